@@ -1,0 +1,1 @@
+"""Benchmarks of mqrl against other libraries."""

@@ -1,0 +1,36 @@
+"""What every library is asked to do, and what one run of it yields.
+
+W1  PPO on CartPole-v1 as ordinary Python environments, with a 64x64 MLP, rollouts of 32 steps and 2,048
+    samples a gradient step, each trained on once. The figure is env steps trained on per second.
+W2  CartPole-v1 with the library's own tuned settings, once for each of five seeds. The figure is seconds
+    from process start until the last 100 training episodes, a full 100, average 475.
+W4  PPO on ALE/Pong-v5 at 84x84x4, with the Nature CNN, rollouts of 32 steps and 256 samples a gradient
+    step, each trained on once. The figure is agent steps trained on per second.
+
+Dropped steps do not count. A peer may use whatever number of environments and threads suits it best.
+"""
+
+from dataclasses import dataclass
+
+W1_MEASURE_S = 12.0
+W4_MEASURE_S = 25.0
+W2_SEEDS = (1, 2, 3, 4, 5)
+W2_TARGET_RETURN = 475.0
+W2_LIMIT_S = 120.0
+
+# Time beyond a run's own limit, for starting and stopping, after which it is taken to hang.
+OVERRUN_S = 120.0
+
+
+@dataclass(frozen=True)
+class Run:
+    seed: int
+    steps: int
+    seconds: float
+    dropped_steps: int = 0
+    peak_pss_mb: float | None = None
+    solved: bool | None = None
+
+    @property
+    def steps_per_s(self) -> float:
+        return self.steps / self.seconds
