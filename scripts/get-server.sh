@@ -1,0 +1,77 @@
+#!/usr/bin/env bash
+# Puts one server in .venv/servers/bin, without root and without starting a system service.
+# Usage: get-server.sh redis|valkey|minio
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+kind=${1:-}
+servers=$PWD/.venv/servers
+prefix=$servers/$kind
+log=$servers/$kind.log
+
+from_conda() {
+    local tool
+    tool=$(command -v micromamba || command -v mamba || command -v conda) || return 1
+    rm -rf "$prefix"
+    "$tool" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$1" &&
+        ln -sf "../$kind/bin/$program" "$target"
+}
+
+# Unpacks the packages instead of installing them, because installing redis-server starts a service.
+from_apt() {
+    command -v apt-get || return 1
+    rm -rf "$prefix"
+    local work=$prefix/apt missing deb
+    mkdir -p "$work/lists/partial" "$work/cache"
+    local apt=(apt-get -qq -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache" -o Debug::NoLocking=1)
+    "${apt[@]}" update || true # one broken source need not hide the others
+    missing=$("${apt[@]}" install --simulate --no-install-recommends redis-tools | awk '/^Inst/ {print $2}')
+    # shellcheck disable=SC2086
+    (cd "$work" && "${apt[@]}" download redis-tools $missing) || return 1
+    for deb in "$work"/*.deb; do
+        dpkg-deb --extract "$deb" "$prefix" || return 1
+    done
+    rm -rf "$work"
+
+    # Debian ships one binary, which takes its role from the name it is called by.
+    ln -s redis-check-rdb "$prefix/usr/bin/redis-server"
+    local libraries
+    libraries=$(printf '%s:' "$prefix"/usr/lib/*-linux-*)
+    printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q exec %q "$@"\n' \
+        "${libraries%:}" "$prefix/usr/bin/redis-server" >"$target"
+    chmod +x "$target"
+}
+
+from_brew() {
+    command -v brew && brew install "$kind" && ln -sf "$(brew --prefix "$kind")/bin/$program" "$target"
+}
+
+works() {
+    local version
+    version=$("$target" --version 2>/dev/null) || return 1
+    [ "$kind" = minio ] || { [[ $version =~ v=([0-9]+) ]] && ((BASH_REMATCH[1] >= 7)); }
+}
+
+case $kind in
+    # apt comes first because Debian's Redis is the oldest that mqrl supports, so the one worth testing.
+    redis) program=redis-server sources=(from_apt "from_conda redis-server" from_brew) ;;
+    valkey) program=valkey-server sources=("from_conda valkey-server") ;;
+    minio) program=minio sources=("from_conda minio-server" from_brew) ;;
+    *) echo "usage: $0 redis|valkey|minio" >&2 && exit 2 ;;
+esac
+# Where apt exists, set-up should go on to its Redis instead of having brew install anything.
+[ "$kind" = valkey ] && ! command -v apt-get >/dev/null && sources+=(from_brew)
+target=$servers/bin/$program
+
+works && exit 0
+echo "Getting $program."
+mkdir -p "$servers/bin"
+: >"$log"
+for source in "${sources[@]}"; do
+    rm -f "$target"
+    $source >>"$log" 2>&1 && works && exit 0
+done
+rm -f "$target"
+tail -n 5 "$log" >&2
+echo "Could not get $program with this machine's package managers; micromamba can get it." >&2
+exit 1
