@@ -1,0 +1,86 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.servers import Minio, MissingServer, Moto, RedisServer
+
+# Done at import, so that no test or child process can reach the developer's own runs or cloud account.
+for name in [name for name in os.environ if name.startswith(("MQRL_", "AWS_"))]:
+    del os.environ[name]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing-secret",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    AWS_EC2_METADATA_DISABLED="true",
+    BOTO_CONFIG=os.devnull,
+    PATH=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
+)
+
+settings.register_profile("quick", max_examples=50, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def _skip_slow_test_without_its_server(item):
+    try:
+        return (yield)
+    except MissingServer as error:
+        if item.get_closest_marker("slow") and not os.environ.get("CI"):
+            pytest.skip(str(error))
+        raise
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item):
+    return (yield from _skip_slow_test_without_its_server(item))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    return (yield from _skip_slow_test_without_its_server(item))
+
+
+@pytest.fixture
+def redis_server(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    return redis_server.url
+
+
+@pytest.fixture(scope="session")
+def moto(tmp_path_factory):
+    with Moto(tmp_path_factory.mktemp("moto")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3_url(moto, monkeypatch):
+    return _fresh_store_url(moto, monkeypatch)
+
+
+@pytest.fixture
+def minio_url(minio, monkeypatch):
+    return _fresh_store_url(minio, monkeypatch)
+
+
+def _fresh_store_url(server, monkeypatch):
+    # An earlier test may have left the shared server frozen or dead.
+    server.thaw()
+    server.start()
+    for name, value in server.env().items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{server.bucket()}/runs"
