@@ -1,0 +1,2 @@
+learner: exec .venv/bin/python workers/learner.py
+collector: exec .venv/bin/python workers/collector.py

@@ -1,0 +1,48 @@
+"""mqrl: distributed reinforcement learning as a message-queue pipeline.
+
+This is the whole public API. Its names are imported on first use, so that `import mqrl` costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mqrl.algos.batch import Batch as Batch
+    from mqrl.algos.returns import gae as gae
+    from mqrl.algos.trainer import Trainer as Trainer
+    from mqrl.cli.api import Result as Result
+    from mqrl.cli.api import serve as serve
+    from mqrl.cli.api import train as train
+    from mqrl.config.algorithms import AlgoSettings as AlgoSettings
+    from mqrl.config.section import Settings as Settings
+    from mqrl.errors import BadInput as BadInput
+    from mqrl.errors import MqrlError as MqrlError
+    from mqrl.roles.policy import Policy as Policy
+    from mqrl.roles.policy import load as load
+
+_HOMES = {
+    "train": "cli.api",
+    "serve": "cli.api",
+    "Result": "cli.api",
+    "load": "roles.policy",
+    "Policy": "roles.policy",
+    "Trainer": "algos.trainer",
+    "Batch": "algos.batch",
+    "gae": "algos.returns",
+    "AlgoSettings": "config.algorithms",
+    "Settings": "config.section",
+    "MqrlError": "errors",
+    "BadInput": "errors",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mqrl' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"mqrl.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

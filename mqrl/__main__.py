@@ -1,0 +1,3 @@
+from mqrl.cli import main
+
+main()

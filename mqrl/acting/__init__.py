@@ -1,0 +1,1 @@
+"""From observations to actions, in NumPy. Nothing here imports torch."""

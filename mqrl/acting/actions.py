@@ -1,0 +1,55 @@
+"""Between the network's action (options from 0, floats around [-1, 1]) and the environment's."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mqrl.wire.spaces import EnvSpec, Leaf
+
+# Some environments write "no bound" as the largest float.
+_BOUNDLESS = 1e30
+
+
+@dataclass(frozen=True)
+class LeafAction:
+    """The environment gets `offset + scale * x`, cut to the bounds, where x is `columns` of its source."""
+
+    leaf: Leaf
+    columns: slice
+    offset: np.ndarray
+    scale: np.ndarray
+
+
+def leaf_actions(spec: EnvSpec) -> list[LeafAction]:
+    actions, used = [], {True: 0, False: 0}
+    for leaf in spec.action.leaves:
+        real = leaf.kind == "box"
+        columns = slice(used[real], used[real] + leaf.size)
+        used[real] += leaf.size
+        if not real:
+            actions.append(LeafAction(leaf, columns, leaf.low.astype(np.int64), np.ones(leaf.size, np.int64)))
+            continue
+        bounded = (leaf.low > -_BOUNDLESS) & (leaf.high < _BOUNDLESS)
+        low, high = np.where(bounded, leaf.low, -1.0), np.where(bounded, leaf.high, 1.0)
+        # With one bound, start just inside it, where the noise is not all cut away.
+        unbounded_centre = np.clip(0.0, leaf.low + 1, np.maximum(leaf.high - 1, leaf.low + 1))
+        actions.append(
+            LeafAction(leaf, columns, np.where(bounded, (low + high) / 2, unbounded_centre), (high - low) / 2)
+        )
+    return actions
+
+
+def to_env(actions: list[LeafAction], choice: np.ndarray, real: np.ndarray) -> list[np.ndarray]:
+    """Fresh arrays [B, ...], one a leaf, in the declared shape, dtype and bounds."""
+    arrays = []
+    for action in actions:
+        leaf = action.leaf
+        if leaf.kind == "box":
+            values = action.offset + action.scale * real[:, action.columns]
+            values = np.minimum(
+                np.maximum(values if leaf.dtype.kind == "f" else np.rint(values), leaf.low), leaf.high
+            )
+        else:
+            values = choice[:, action.columns] + action.offset
+        arrays.append(values.astype(leaf.dtype, copy=False).reshape(-1, *leaf.shape))
+    return arrays

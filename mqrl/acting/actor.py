@@ -1,0 +1,83 @@
+"""The actor of the on-policy algorithms: categorical choices and Gaussian floats."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mqrl.acting.actions import leaf_actions, to_env
+from mqrl.acting.forward import Forward
+from mqrl.acting.plan import Plan
+from mqrl.store.tensors import Tensors
+
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Decision(NamedTuple):
+    action: list[np.ndarray]  # for the environments
+    choice: np.ndarray  # [B, choices]
+    real: np.ndarray  # [B, reals]
+    logp: np.ndarray  # [B]
+    state: np.ndarray  # [B, H]
+
+
+class Actor:
+    def __init__(self, plan: Plan, forward: Forward, rng: np.random.Generator) -> None:
+        self.plan = plan
+        self.rng = rng
+        self._forward = forward
+        self._spec = plan.spec
+        self._actions = leaf_actions(plan.spec)
+
+    def load(self, acting: Tensors) -> None:
+        self._forward.load(acting)
+        self._std = np.exp(acting["log_std"])
+        self._log_peak = -float((acting["log_std"] + HALF_LOG_2PI).sum())
+
+    def blank_state(self, count: int) -> np.ndarray:
+        return np.zeros((count, self.plan.state_size), np.float32)
+
+    def act(
+        self,
+        obs: Sequence[np.ndarray],
+        mask: np.ndarray | None,
+        state: np.ndarray,
+        *,
+        deterministic: bool = False,
+    ) -> Decision:
+        out, state = self._forward(obs, state)
+        if not math.isfinite(out.sum()):
+            # The learner refuses the NaN observation behind this. It must not spread to what follows.
+            out, state = (np.nan_to_num(x, posinf=0, neginf=0) for x in (out, state))
+        logits, real = out[:, : self._spec.logits], out[:, self._spec.logits :]
+        if self._spec.logits:
+            choice, logp = self._choose(logits, mask, deterministic)
+        else:
+            choice, logp = np.zeros((len(out), 0), np.int64), np.zeros(len(out), np.float32)
+        if self._spec.reals and not deterministic:
+            noise = self.rng.standard_normal(real.shape, np.float32)
+            real = real + self._std * noise
+            logp += self._log_peak - 0.5 * (noise * noise).sum(axis=1)
+        return Decision(to_env(self._actions, choice, real), choice, real, logp, state)
+
+    def _choose(
+        self, logits: np.ndarray, mask: np.ndarray | None, deterministic: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        count = len(logits)
+        if mask is not None:
+            logits = np.where(mask, logits, -np.inf)
+        if len(self._spec.choices) > 1:
+            padded = np.concatenate([logits, np.full((count, 1), -np.inf, np.float32)], axis=1)
+            logits = padded[:, self._spec.choice_columns].reshape(count * len(self._spec.choices), -1)
+        # Options go first: NumPy reduces across a few long rows much faster than along many short ones.
+        scores = np.ascontiguousarray(logits.T)
+        scores = scores - scores.max(axis=0)
+        cumulative = np.exp(scores).cumsum(axis=0, dtype=np.float64)
+        if deterministic:
+            picked = scores.argmax(axis=0)
+        else:
+            # An illegal option adds nothing to the sum, so no draw can land on it.
+            picked = (cumulative <= self.rng.random(len(logits)) * cumulative[-1]).sum(axis=0)
+        logp = scores[picked, np.arange(len(logits))] - np.log(cumulative[-1])
+        return picked.reshape(count, -1), logp.reshape(count, -1).sum(axis=1)

@@ -1,0 +1,120 @@
+"""Which network fits the spaces. Both the torch and the NumPy forward pass are built from this plan."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from mqrl.config.settings import NetworkSettings
+from mqrl.errors import BadInput
+from mqrl.wire.spaces import EnvSpec, Leaf
+
+NORMALIZED_LIMIT = 10.0
+
+_MIN_SIDE = {"nature": 36, "resnet": 8, "board": 1}
+
+
+@dataclass(frozen=True)
+class Image:
+    """A leaf that is read as [channels, height, width]."""
+
+    index: int  # among the observation's leaves
+    encoder: str
+    channels_last: bool
+    shape: tuple[int, int, int]
+    scale: float  # brings its values into [-1, 1]
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: EnvSpec
+    settings: NetworkSettings
+    images: tuple[Image, ...]
+    vectors: tuple[int, ...]  # Box leaves that are flattened and normalised
+    symbols: tuple[int, ...]  # discrete leaves, which become one-hot vectors or stay bits
+
+    @classmethod
+    def of(cls, spec: EnvSpec, settings: NetworkSettings) -> "Plan":
+        leaves = spec.observation.leaves
+        images = tuple(image for n, leaf in enumerate(leaves) if (image := _as_image(n, leaf, settings)))
+        if settings.encoder in _MIN_SIDE and not images:
+            raise BadInput(
+                f"network.encoder = {settings.encoder!r} needs an image, but the observations are "
+                f"{spec.observation}. Use auto or mlp."
+            )
+        rest = [n for n in range(len(leaves)) if n not in {image.index for image in images}]
+        vectors = tuple(n for n in rest if leaves[n].kind == "box")
+        return cls(spec, settings, images, vectors, tuple(n for n in rest if n not in vectors))
+
+    @property
+    def custom(self) -> bool:
+        return ":" in self.settings.encoder
+
+    @property
+    def is_mlp(self) -> bool:
+        return not self.images and not self.custom
+
+    @property
+    def shares_trunk(self) -> bool:
+        """A small network learns better with a critic of its own; a large or recurrent one cannot afford it."""
+        return not self.is_mlp or self.state_size > 0
+
+    @property
+    def vector_size(self) -> int:
+        return sum(self.spec.observation.leaves[n].size for n in self.vectors)
+
+    @property
+    def state_size(self) -> int:
+        return {"none": 0, "gru": 1, "lstm": 2}[self.settings.memory] * self.settings.memory_size
+
+    def __str__(self) -> str:
+        settings, leaves = self.settings, self.spec.observation.leaves
+        stages = [
+            f"{image.encoder} CNN on {leaves[image.index].name or 'the image'} "
+            f"({'x'.join(map(str, image.shape))}, from channels {'last' if image.channels_last else 'first'})"
+            for image in self.images
+        ]
+        if self.custom:
+            stages = [settings.encoder]
+        elif len(leaves) > len(self.images) or len(self.images) > 1:
+            stages.append(f"MLP {'x'.join(map(str, settings.hidden))} {settings.activation}")
+        if self.state_size:
+            stages.append(f"{settings.memory.upper()} {settings.memory_size}")
+        return " + ".join(stages)
+
+
+def one_hot_offsets(leaf: Leaf) -> np.ndarray:
+    """[size]: added to a discrete leaf's values, it gives the columns to set."""
+    return np.cumsum(leaf.counts) - leaf.counts - leaf.low.astype(np.int64)
+
+
+def _as_image(index: int, leaf: Leaf, settings: NetworkSettings) -> Image | None:
+    if leaf.kind not in ("box", "multi_binary") or not 2 <= len(leaf.shape) <= 4 or settings.encoder == "mlp":
+        return None
+    last = len(leaf.shape) > 2 and (
+        _looks_channels_last(leaf.shape) if settings.channels == "auto" else settings.channels == "last"
+    )
+    height, width = leaf.shape[-3:-1] if last else leaf.shape[-2:]
+    side, peak = min(height, width), float(np.abs([leaf.low, leaf.high]).max())
+    encoder = settings.encoder
+    if encoder not in _MIN_SIDE:
+        # Without bounds, or with two dimensions and few pixels, it is more likely a table of features.
+        if not math.isfinite(peak) or side < 3 or (len(leaf.shape) == 2 and side < _MIN_SIDE["nature"]):
+            return None
+        encoder = "nature" if side >= _MIN_SIDE["nature"] else "board"
+    elif side < _MIN_SIDE[encoder]:
+        if len(leaf.shape) == 2:
+            return None
+        raise BadInput(
+            f"network.encoder = {encoder!r} needs images of {_MIN_SIDE[encoder]} pixels a side or more, "
+            f"not {height}x{width}. Use board or auto, or set network.channels."
+        )
+    scale = 1 / peak if 0 < peak < 1e30 else 1.0
+    return Image(index, encoder, last, (leaf.size // (height * width), height, width), scale)
+
+
+def _looks_channels_last(shape: tuple[int, ...]) -> bool:
+    first, middle, last = shape[-3:]
+    if (first == middle) != (middle == last):
+        return first == middle  # the two equal sides are the picture
+    return last <= first

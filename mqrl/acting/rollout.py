@@ -1,0 +1,83 @@
+"""Plays an actor in a batch of environments, and records segments."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from mqrl.acting.actor import Actor
+from mqrl.envs.batch import EnvBatch
+from mqrl.wire.trajectory import TrajectoryFormat
+
+Arrays = dict[str, np.ndarray]
+
+
+class Rollout:
+    """Episodes and memory carry over from one segment to the next."""
+
+    def __init__(self, envs: EnvBatch, actor: Actor, form: TrajectoryFormat, seed: int) -> None:
+        self.episodes = 0
+        self.failure: Exception | None = None
+        self._envs, self._actor, self._form = envs, actor, form
+        self._obs, self._mask = envs.reset(seed)
+        self._state = actor.blank_state(envs.count)
+        self._so_far = np.zeros((2, envs.count))  # each episode's return and length
+
+    def record(self, should_end: Callable[[], bool]) -> Arrays | None:
+        """A segment, cut short once `should_end`, or None if it has no steps.
+
+        If an environment raises, this sets `failure` and returns the steps before it. They end in no
+        flag, so the learner bootstraps from the last observation.
+        """
+        layout = self._form.layout(self._form.max_steps)
+        arrays = {name: np.empty(shape, dtype) for name, (shape, dtype) in layout.items()}
+        obs_rows = [arrays[f"obs.{n}"] for n in range(len(self._obs))]
+        if "state" in arrays:
+            arrays["state"][:] = self._state
+        finals: list[list[np.ndarray]] = []
+        episodes = [np.zeros((0, 2))]
+        steps = 0
+        self._observe(obs_rows, 0)
+        while steps < self._form.max_steps and not (steps and should_end()):
+            if self._mask is not None:
+                arrays["mask"][steps] = self._mask
+            decision = self._actor.act(self._obs, self._mask, self._state)
+            try:
+                step = self._envs.step(decision.action)
+            except Exception as error:  # noqa: BLE001
+                self.failure = error
+                break
+            for name in ("choice", "real", "logp"):
+                arrays[name][steps] = getattr(decision, name)
+            for name in ("reward", "terminated", "truncated", "valid"):
+                arrays[name][steps] = getattr(step, name)
+            self._obs, self._mask, self._state = step.obs, step.mask, decision.state
+            steps += 1
+            self._observe(obs_rows, steps)
+            finals += step.final
+
+            done = step.terminated | step.truncated
+            self._so_far[0] += step.reward
+            self._so_far[1] += step.valid
+            if done.any():
+                episodes.append(self._so_far[:, done].T)
+                self._so_far[:, done] = 0
+            if self._state.size:
+                self._state = self._state * (step.valid & ~done)[:, None]
+        return self._finish(arrays, steps, finals, np.concatenate(episodes))
+
+    def _observe(self, obs_rows: list[np.ndarray], step: int) -> None:
+        for rows, leaf in zip(obs_rows, self._obs, strict=True):
+            rows[step] = leaf
+
+    def _finish(
+        self, arrays: Arrays, steps: int, finals: list[list[np.ndarray]], episodes: np.ndarray
+    ) -> Arrays | None:
+        self.episodes += len(episodes)
+        # An infinite reward costs its own segment, not also the later one in which its episode ends.
+        arrays["episodes"] = episodes[np.isfinite(episodes[:, 0])]
+        arrays["info"] = self._envs.info.take()
+        for n, leaves in enumerate(zip(*finals, strict=True)):
+            arrays[f"final.{n}"] = np.stack(leaves)
+        layout = self._form.layout(steps, len(finals), len(arrays["episodes"]))
+        arrays = {name: arrays[name][: shape[0]] for name, (shape, _) in layout.items()}
+        return arrays if arrays["valid"].any() else None

@@ -1,0 +1,1 @@
+"""The trainers. They turn batches into updates, and know nothing of Redis or the store."""

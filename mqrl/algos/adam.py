@@ -1,0 +1,51 @@
+"""Fused Adam with gradient clipping, which skips a step whose gradient is not finite.
+
+It calls torch's functional Adam: building a `torch.optim.Adam` imports the compiler, which takes as
+long again as importing torch.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+
+class Adam:
+    def __init__(self, parameters: Iterable[tuple[str, Tensor]], max_grad_norm: float) -> None:
+        named = {name: tensor for name, tensor in parameters if tensor.requires_grad and tensor.numel()}
+        self._names, self._parameters = list(named), list(named.values())
+        self._max_grad_norm = max_grad_norm
+        self._first = [torch.zeros_like(tensor) for tensor in self._parameters]
+        self._second = [torch.zeros_like(tensor) for tensor in self._parameters]
+        self._steps = [tensor.new_zeros(()) for tensor in self._parameters]
+        self.skipped = self._parameters[0].new_zeros(())
+        self.grad_norm = self._parameters[0].new_zeros(())
+
+    def step(self, loss: Tensor, lr: float) -> None:
+        """Nothing here waits for the device."""
+        found = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+        with torch.no_grad():
+            # The fused kernel walks a gradient and its parameter in step, so they must be laid out alike.
+            grads = [
+                grad if grad.stride() == tensor.stride() else torch.empty_like(tensor).copy_(grad)
+                for grad, tensor in zip(found, self._parameters, strict=True)
+            ]
+            self.grad_norm = torch.nn.utils.get_total_norm(grads, foreach=True)
+            broken = (~self.grad_norm.isfinite()).float()
+            self.skipped += broken
+            adam(
+                self._parameters, grads, self._first, self._second, [], self._steps,
+                fused=True, grad_scale=(self.grad_norm / self._max_grad_norm).clamp(min=1.0), found_inf=broken,
+                lr=lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0, amsgrad=False, maximize=False,
+            )  # fmt: skip
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, by name."""
+        groups = {"first": self._first, "second": self._second, "steps": self._steps}
+        tensors = {
+            f"{kind}.{name}": t
+            for kind, group in groups.items()
+            for name, t in zip(self._names, group, strict=True)
+        }
+        return {**tensors, "skipped": self.skipped}

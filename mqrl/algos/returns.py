@@ -1,0 +1,64 @@
+"""Advantages and value targets. Every argument is [T, B].
+
+`value_next` is the value of the observation that a step led to, even if the episode ended there.
+`discount_t` is 0 after a termination and gamma elsewhere; `continues_t` is false after any episode's end.
+So a truncated step bootstraps, and nothing flows back across a reset.
+"""
+
+import torch
+from torch import Tensor
+
+
+def gae(
+    reward_t: Tensor,
+    discount_t: Tensor,
+    continues_t: Tensor,
+    value_t: Tensor,
+    value_next: Tensor,
+    decay: float,
+) -> Tensor:
+    """Advantages, by Schulman et al. 2016, "High-dimensional continuous control using GAE"."""
+    _check_shapes(reward_t, discount_t, continues_t, value_t, value_next)
+    error_t = reward_t + discount_t * value_next - value_t
+    return discounted_sum(error_t, decay * discount_t * continues_t)
+
+
+def vtrace(
+    reward_t: Tensor,
+    discount_t: Tensor,
+    continues_t: Tensor,
+    value_t: Tensor,
+    value_next: Tensor,
+    ratio_t: Tensor,
+    *,
+    decay: float = 1.0,
+    max_rho: float = 1.0,
+    max_c: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Value targets and policy-gradient advantages, by Espeholt et al. 2018, "IMPALA".
+
+    `ratio_t` is the probability of each action now, over its probability when it was taken. `decay` is the
+    paper's lambda; it also fades the later errors in the advantages, so that on-policy they equal GAE's.
+    """
+    _check_shapes(reward_t, discount_t, continues_t, value_t, value_next, ratio_t)
+    rho_t = ratio_t.clamp(max=max_rho)
+    flow_t = decay * discount_t * continues_t
+    error_t = reward_t + discount_t * value_next - value_t
+    correction_t = discounted_sum(rho_t * error_t, flow_t * ratio_t.clamp(max=max_c))
+    correction_next = torch.cat([correction_t[1:], torch.zeros_like(correction_t[:1])])
+    return value_t + correction_t, rho_t * (error_t + flow_t * correction_next)
+
+
+def discounted_sum(x_t: Tensor, factor_t: Tensor) -> Tensor:
+    """y[t] = x[t] + factor[t] * y[t + 1], in log2(T) passes that each double the steps summed."""
+    total, factor, reach = x_t.clone(), factor_t, 1
+    while reach < len(total):
+        total[:-reach] += factor[: len(total) - reach] * total[reach:]
+        factor = factor[:-reach] * factor[reach:]
+        reach *= 2
+    return total
+
+
+def _check_shapes(*arrays: Tensor) -> None:
+    if arrays[0].ndim != 2 or any(array.shape != arrays[0].shape for array in arrays):
+        raise ValueError(f"expected equal [T, B] shapes, not {[tuple(array.shape) for array in arrays]}")

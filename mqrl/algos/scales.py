@@ -1,0 +1,56 @@
+"""Running statistics that keep a network's inputs and values near unit size."""
+
+import math
+
+import numpy as np
+
+
+class Normalizer:
+    """The mean and variance of every observation consumed, merged a batch at a time (Chan et al. 1979)."""
+
+    def __init__(self, size: int) -> None:
+        self.count = np.zeros((), np.float64)
+        self.mean = np.zeros(size, np.float64)
+        self.variance = np.ones(size, np.float64)
+
+    def add(self, samples: np.ndarray) -> None:
+        """[N, size]"""
+        samples = samples.astype(np.float64)
+        count = len(samples)
+        mean = np.einsum("ij->j", samples) / count  # several times faster than mean() on narrow arrays
+        samples -= mean
+        share, shift = count / (self.count + count), mean - self.mean
+        variance = np.einsum("ij,ij->j", samples, samples) / count
+        self.variance += share * (variance - self.variance + (1 - share) * shift**2)
+        self.mean += share * shift
+        self.count += count
+
+    @property
+    def scale(self) -> np.ndarray:
+        """1 / deviation. The floor keeps float32's rounding of a constant feature from becoming a signal."""
+        floor = np.maximum(1e-6 * np.abs(self.mean), 1e-8)
+        scale: np.ndarray = 1 / np.maximum(np.sqrt(np.maximum(self.variance, 0)), floor)
+        return scale
+
+
+class ReturnScale:
+    """The size of recent discounted returns, as if rewards and terminations were independent.
+
+    It reads rewards alone. A scale taken from value targets would feed the critic's errors back to it.
+    """
+
+    def __init__(self) -> None:
+        self.moments = np.zeros(4, np.float64)  # batches; then the means of reward, its square, termination
+
+    def add(self, reward: np.ndarray, terminated: np.ndarray) -> None:
+        reward = reward.astype(np.float64)
+        self.moments[0] += 1
+        batch = np.array([reward.sum(), reward @ reward, np.count_nonzero(terminated)]) / len(reward)
+        self.moments[1:] += max(1 / self.moments[0], 0.005) * (batch - self.moments[1:])
+
+    def at(self, gamma: float) -> float | None:
+        """None while every reward has been 0."""
+        _, mean, square, ends = self.moments.tolist()
+        drift = mean / max(1 - gamma * (1 - ends), 1e-3)
+        spread = max(square - mean**2, 0) / max(1 - gamma**2 * (1 - ends), 1e-3)
+        return min(max(math.sqrt(drift**2 + spread), 1e-8), 1e30) if square else None

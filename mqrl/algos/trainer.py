@@ -1,0 +1,156 @@
+"""What every on-policy algorithm has: a network, its optimiser and statistics, and saving them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mqrl.acting.plan import Plan
+from mqrl.algos.adam import Adam
+from mqrl.algos.batch import Arrays, Batch
+from mqrl.algos.scales import Normalizer, ReturnScale
+from mqrl.config.algorithms import AlgoSettings
+from mqrl.config.settings import Config
+from mqrl.nets.network import Network, is_acting
+from mqrl.store.tensors import Tensors
+
+
+class Evaluation(NamedTuple):
+    """What the network makes of a batch. Each is [T, B], and values are in units of reward."""
+
+    logp: Tensor
+    entropy: Tensor
+    value: Tensor
+    next_value: Tensor  # of the observation that the step led to; it carries no gradient
+
+
+class Trainer(ABC):
+    """Subclass it, and write `learn`. All else is saved and restored here, so keep no state of your own."""
+
+    Settings: ClassVar[type[AlgoSettings]] = AlgoSettings
+
+    def __init__(self, plan: Plan, config: Config, device: torch.device) -> None:
+        self.settings: Any = self.Settings.model_validate(config.algo.model_dump())
+        self.steps = 0  # consumed before this update; what schedules run on
+        self.rng = np.random.default_rng(config.seed)
+        torch.manual_seed(config.seed)
+        self.network = Network(plan, config.import_dirs).to(device)
+        self._plan, self._seed, self._device = plan, config.seed, device
+        self._adam = Adam(self.network.named_parameters(), self.settings.max_grad_norm)
+        self._normalizer = Normalizer(plan.vector_size)
+        self._returns = ReturnScale()
+
+    @abstractmethod
+    def learn(self, batch: Batch) -> Mapping[str, Tensor | float]:
+        """Calls `descend` once or more, and returns the numbers to chart."""
+
+    def evaluate(self, batch: Batch) -> Evaluation:
+        net = self.network
+        inputs = net.inputs(batch.obs)
+        features = net.encoder(*inputs)
+        if net.core is None:
+            values = net.value_of(net.value_encoder(*inputs) if net.value_encoder else features)
+            out, value = _rows(net.policy(features), batch.row), _rows(values, batch.row)
+            next_value = _rows(values.detach(), batch.next_row)
+        else:
+            states = net.core.unroll(_rows(features, batch.row), batch.state, batch.continues)
+            memory = states[..., : net.core.size]
+            out, value = net.policy(memory), net.value_of(memory)
+            with torch.no_grad():
+                after = net.core(features[batch.next_row.flatten()], states.flatten(0, 1))
+                next_value = net.value_of(after[:, : net.core.size]).view_as(value)
+        logp, entropy = net.distribution(out, net.log_std, batch.mask, batch.choice, batch.real)
+        return Evaluation(logp, entropy, value, next_value)
+
+    def value_loss(self, value: Tensor, target: Tensor) -> Tensor:
+        """Half the squared error of each step, in the units in which values are learned."""
+        return 0.5 * ((value - target) / self.network.value_scale).square()
+
+    def descend(self, loss: Tensor) -> None:
+        """One step of Adam, clipped. It is skipped and counted if the gradient is not finite."""
+        self._adam.step(loss, self.settings.lr.at(self.steps))
+
+    def update(self, segments: Sequence[Arrays], updates: int, steps: int) -> dict[str, Tensor | float]:
+        # Randomness follows from the update's number, so a restarted learner repeats it with nothing saved.
+        self.steps, self.rng = steps, np.random.default_rng([self._seed, updates])
+        if self._plan.custom:
+            torch.manual_seed(int(self.rng.integers(2**63)))
+        self._rescale(segments)
+        batch = Batch.of(segments, self._device)
+        if limit := self.settings.clip_rewards:
+            batch = replace(batch, reward=batch.reward.clamp(-limit, limit))
+        charts = dict(self.learn(batch))
+        if self._plan.spec.reals:
+            self.network.log_std.data.clamp_(
+                -10, 2
+            )  # the entropy bonus would widen an idle dimension for ever
+        adam = self._adam
+        return {
+            **charts,
+            "lr": self.settings.lr.at(steps),
+            "grad_norm": adam.grad_norm,
+            "skipped": adam.skipped,
+        }
+
+    def weights(self) -> dict[str, Tensors]:
+        """A version's two parts. They may be views: use them before the next update."""
+        parts: dict[str, Tensors] = {"acting": {}, "rest": self._statistics()}
+        for name, array in self.network.arrays().items():
+            parts["acting" if is_acting(name) else "rest"][name] = array
+        return parts
+
+    def load_weights(self, arrays: Tensors) -> None:
+        """Takes both parts of a version, as one table."""
+        self.network.load_arrays(arrays)
+        for name, array in self._statistics().items():
+            array[...] = arrays[name]
+
+    def save(self) -> Tensors:
+        """Copies of everything that `restore` needs, on the CPU."""
+        optimiser = {f"adam.{name}": tensor.cpu().numpy() for name, tensor in self._adam.state().items()}
+        arrays = {**self.network.arrays(), **self._statistics(), **optimiser}
+        return {name: array.copy() for name, array in arrays.items()}
+
+    def restore(self, arrays: Tensors) -> None:
+        self.load_weights(arrays)
+        for name, tensor in self._adam.state().items():
+            tensor.copy_(torch.from_numpy(arrays[f"adam.{name}"]))
+
+    def _statistics(self) -> Tensors:
+        normalizer = {f"normalizer.{name}": array for name, array in vars(self._normalizer).items()}
+        return {**normalizer, "returns.moments": self._returns.moments}
+
+    @torch.no_grad()
+    def _rescale(self, segments: Sequence[Arrays]) -> None:
+        def valid_steps(name: str) -> np.ndarray:
+            pieces = [s[name][: len(s["valid"])].reshape(s["valid"].size, -1) for s in segments]
+            return np.concatenate(
+                [p.compress(s["valid"].ravel(), 0) for p, s in zip(pieces, segments, strict=True)]
+            )
+
+        net, plan = self.network, self._plan
+        if plan.vectors and plan.settings.normalize_obs:
+            self._normalizer.add(np.concatenate([valid_steps(f"obs.{n}") for n in plan.vectors], axis=1))
+            net.inputs.mean.copy_(torch.from_numpy(self._normalizer.mean))
+            net.inputs.scale.copy_(torch.from_numpy(self._normalizer.scale))
+        if self.settings.scale_rewards:
+            limit, first = self.settings.clip_rewards or np.inf, self._returns.at(self.settings.gamma) is None
+            self._returns.add(valid_steps("reward").ravel().clip(-limit, limit), valid_steps("terminated"))
+            if scale := self._returns.at(self.settings.gamma):
+                # The values stay what they were (van Hasselt et al. 2016, "PopArt"), once they mean something.
+                for tensor in () if first else (net.value.weight, net.value.bias):
+                    tensor *= net.value_scale / scale
+                net.value_scale.fill_(scale)
+
+
+def explained_variance(batch: Batch, value: Tensor, target: Tensor) -> Tensor:
+    error, spread = (batch.mean((x - batch.mean(x)).square()) for x in (target - value, target))
+    return 1 - error / spread
+
+
+def _rows(values: Tensor, row: Tensor) -> Tensor:
+    return values.index_select(0, row.flatten()).unflatten(0, row.shape)

@@ -1,0 +1,165 @@
+"""A connection to one run's keys, from a `redis://`, `rediss://`, `unix://` or `redis+sentinel://` URL."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.retry import Retry
+
+from mqrl.broker.keys import run_keys
+from mqrl.errors import BadInput, MqrlError, Unavailable
+
+_LUA = Path(__file__).with_name("lua")
+_FORMS = "Write redis://HOST:PORT, rediss://HOST:PORT, unix:///PATH or redis+sentinel://HOST:PORT/NAME."
+
+
+class Deposed(MqrlError):
+    """This learner does not hold the lease: another took it, or Redis forgot."""
+
+
+class OutOfMemory(Unavailable):
+    """Redis is at its `maxmemory`."""
+
+
+class Broker:
+    """Thread-safe. It never retries: a failure is `Unavailable`, and every script is safe to repeat."""
+
+    def __init__(self, url: str, run: str, run_id: str, timeout_s: float = 10.0) -> None:
+        self.address = without_secrets(url)
+        self.run_id = run_id
+        self.keys = run_keys(run, run_id)
+        self._client = _open_client(url, timeout_s)
+
+    def command(self, *words: Any) -> Any:
+        try:
+            return self._client.execute_command(*words)
+        except (redis.RedisError, OSError) as error:
+            raise self._explain(error) from None
+
+    def script(self, name: str, *args: Any) -> Any:
+        source, digest = _script(name)
+        try:
+            return self._client.execute_command("EVALSHA", digest, 1, self.keys["stream"], *args)
+        except redis.exceptions.NoScriptError:
+            return self.command("EVAL", source, 1, self.keys["stream"], *args)
+        except (redis.RedisError, OSError) as error:
+            raise self._explain(error) from None
+
+    def check(self) -> None:
+        """Raises unless the server answers and, as far as it will tell, is fit to hold a log."""
+        self.command("PING")
+        about: dict[str, Any] = {}
+        try:
+            about = {**self._client.info("server"), **self._client.info("memory")}  # type: ignore[dict-item]
+        except redis.ResponseError:
+            return  # managed servers and ACLs may hide INFO
+        except (redis.RedisError, OSError) as error:
+            raise self._explain(error) from None
+        if int(str(about.get("redis_version", 7)).partition(".")[0]) < 7:
+            raise MqrlError(
+                f"Redis at {self.address} is {about['redis_version']}. Use 7.0 or later, or Valkey."
+            )
+        # No key of a run has an expiry, so the volatile-* policies never evict one.
+        if str(policy := about.get("maxmemory_policy", "")).startswith("allkeys"):
+            raise MqrlError(
+                f"Redis at {self.address} has maxmemory-policy {policy}, and would evict the queue. "
+                "Run: redis-cli CONFIG SET maxmemory-policy noeviction"
+            )
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _explain(self, error: Exception) -> MqrlError:
+        cause = str(error).rstrip(".")
+        if "DEPOSED" in cause:
+            return Deposed("another learner holds the lease, or Redis lost it")
+        if isinstance(error, redis.exceptions.OutOfMemoryError) or "maxmemory" in cause:
+            return OutOfMemory(
+                f"Redis at {self.address} is full. Raise its maxmemory, or lower queue.max_mb."
+            )
+        if isinstance(error, redis.AuthenticationError):
+            fix = "Check the user and password in the URL; percent-encode any @ : / # or ? in them."
+        elif "permission" in cause.lower() or "can't" in cause:
+            fix = "Give this user the rights in deploy/redis/users.acl."
+        elif "certificate" in cause.lower():
+            fix = "Add ?ssl_ca_certs=FILE to the URL."
+        else:
+            fix = "Check that it is running, and that --redis or MQRL_REDIS names it."
+        if "READONLY" in cause or isinstance(error, redis.ReadOnlyError):
+            self._client.connection_pool.disconnect()  # a failover made it a replica; find the new primary
+        return Unavailable(f"Cannot use Redis at {self.address}: {cause}. {fix}")
+
+
+def without_secrets(url: str) -> str:
+    """The URL without its user, password and options, even if they were not percent-encoded."""
+    scheme, separator, rest = url.partition("://")
+    if not separator:
+        scheme, rest = "", url
+    rest = re.split(r"[?&]\w*password=", rest)[0].rpartition("@")[2]
+    return f"{scheme}{separator}{rest.partition('?')[0]}"
+
+
+def as_dict(flat: Sequence[bytes]) -> dict[str, str]:
+    """A script's [field, value, ...] reply."""
+    words = [word.decode(errors="replace") for word in flat]
+    return dict(zip(words[::2], words[1::2], strict=True))
+
+
+@functools.cache
+def _script(name: str) -> tuple[bytes, str]:
+    source = (_LUA / "prelude.lua").read_bytes() + (_LUA / f"{name}.lua").read_bytes()
+    return source, hashlib.sha1(source, usedforsecurity=False).hexdigest()
+
+
+def _open_client(url: str, timeout_s: float) -> redis.Redis:
+    options: dict[str, Any] = {
+        "protocol": 2,
+        "socket_timeout": timeout_s,
+        "socket_connect_timeout": timeout_s,
+        "retry": Retry(NoBackoff(), 0),
+    }
+    url = url.strip()
+    try:
+        parts = urlsplit(url)
+        if "@" in parts.fragment or (parts.scheme != "unix" and "@" in parts.path):
+            raise ValueError("the password ran over into the rest of the URL")
+        if parts.scheme.endswith("+sentinel"):
+            client = _through_sentinel(url, options)
+        else:
+            client = redis.Redis.from_url(parts.scheme + url[len(parts.scheme) :], **options)
+        pool = client.connection_pool
+        pool.connection_class(**pool.connection_kwargs)  # refuses unknown options now, without connecting
+    except (ValueError, TypeError):
+        # The library's message may quote a piece of the password.
+        raise BadInput(
+            f"The Redis URL {without_secrets(url)!r} or one of its options is not valid. {_FORMS} "
+            "Percent-encode any @ : / # or ? in a password."
+        ) from None
+    return client
+
+
+def _through_sentinel(url: str, options: dict[str, Any]) -> redis.Redis:
+    """`redis[s]+sentinel://[USER:PASSWORD@]HOST:PORT[,HOST:PORT]/NAME[?sentinel_password=...]`"""
+    parts = urlsplit(url)
+    login, at, hosts = parts.netloc.rpartition("@")
+    addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
+    name = unquote(parts.path.strip("/"))
+    if not name or parts.scheme not in ("redis+sentinel", "rediss+sentinel"):
+        raise ValueError("no primary is named")
+    given = parse_url(f"redis://{login}{at}primary?{parts.query}")  # type: ignore[no-untyped-call]
+    del given["host"]
+    options = {**options, **given, **({"ssl": True} if parts.scheme.startswith("rediss") else {})}
+    own_login = {key: options.pop(f"sentinel_{key}", None) for key in ("username", "password")}
+    sentinel = redis.Sentinel(  # type: ignore[no-untyped-call]
+        [(address.hostname, address.port or 26379) for address in addresses],
+        sentinel_kwargs={**options, **own_login, "db": 0},
+    )
+    client: redis.Redis = sentinel.master_for(name, **options)  # type: ignore[no-untyped-call]
+    return client

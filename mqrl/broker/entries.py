@@ -1,0 +1,48 @@
+"""Reading the log by cursor."""
+
+from dataclasses import dataclass
+
+from mqrl.broker.connection import Broker
+
+START = "0-0"
+
+_SEALED = (b"sender", b"seq", b"steps", b"end", b"update")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`seq` is 0 for an entry that did not come through the push script. It counts no steps."""
+
+    id: str
+    sender: str
+    seq: int
+    steps: int
+    end: int
+    update: int
+    size: int
+    ref: str | None
+    data: bytes
+
+
+def read_entries(broker: Broker, cursor: str, count: int, block_ms: int = 0) -> list[Entry]:
+    block = ("BLOCK", block_ms) if block_ms else ()
+    reply = broker.command("XREAD", "COUNT", count, *block, "STREAMS", broker.keys["stream"], cursor)
+    return [_entry(broker.run_id, id.decode(), fields) for id, fields in (reply[0][1] if reply else ())]
+
+
+def position(entry_id: str) -> tuple[int, int]:
+    """An id in a form that sorts as the log does."""
+    time_ms, _, serial = entry_id.partition("-")
+    return int(time_ms), int(serial)
+
+
+def _entry(run_id: str, id: str, fields: dict[bytes, bytes]) -> Entry:
+    sender, *numbers = sealed = [fields.get(name, b"") for name in _SEALED]
+    name, data = sender[:32].decode(errors="replace") or "unknown", fields.get(b"data", b"")
+    numbers.append(fields.get(b"size", b""))
+    readable = all(number.isdigit() and len(number) < 19 for number in numbers)
+    if not readable or fields.get(b"seal") != b":".join([run_id.encode(), *sealed]):
+        return Entry(id, name, 0, 0, 0, 0, sum(map(len, fields.values())), None, data)
+    seq, steps, end, update, size = map(int, numbers)
+    ref = fields[b"ref"][:200].decode(errors="replace") if b"ref" in fields else None
+    return Entry(id, name, seq, steps, end, update, size, ref, data)

@@ -1,0 +1,38 @@
+"""Every Redis key of a run.
+
+A key is `mqrl:{RUN}:AREA:ID:NAME`. The braces are a cluster hash tag. ID is the random id in the run's
+record, so two runs that share a name never meet. Collectors write the area `in` and only read `ctl`.
+
+| key | type | holds |
+|---|---|---|
+| `in:stream` | stream | the log; see below |
+| `in:tally` | hash | `produced` steps; `entries` and `bytes` ever pushed; `trimmed` bytes; `promised` steps; `stale` segments; the flags `full` and `stuck` |
+| `in:senders` | hash | collector id -> `SEQ:END`, its last sequence number and its steps so far |
+| `in:credits` | hash | collector id -> the steps that it may collect |
+| `in:expiries` | sorted set | collector id -> when its credit expires |
+| `in:turns` | hash | in lockstep, slot -> the update that it last sent a segment for |
+| `in:workers` | hash | worker id -> what it says of itself, as JSON |
+| `in:alive` | sorted set | worker id -> when it counts as dead |
+| `in:slots` | sorted set | worker id -> its slot |
+| `ctl:state` | hash | the lease (`holder`, `until`, `epoch`), the `gate`, the staleness rules, and the learner's progress and ledger |
+| `ctl:version` | hash | the version key: `number`, `epoch`, `update`, `at`, and the hashes `acting` and `rest` |
+| `ctl:cache` | hash | `NUMBER:PART` -> the bytes of a recent version |
+| `ctl:cached` | list | the numbers in the cache, oldest first |
+| `ctl:dead` | list | the last 100 quarantined entries, as JSON: reason, sender and first bytes |
+
+A log entry has `sender`, `seq`, `steps`, `end` (the sender's steps up to and including these), `update`
+(which made its weights), `size`, `n` and `at` (entries and bytes pushed before it), `seal` (which marks it
+as written by the push script), and either `data` or `ref`, the name of an object in the store.
+
+Times are milliseconds on Redis's clock.
+"""  # noqa: E501
+
+PROTOCOL = 1
+
+INBOUND = ("stream", "tally", "senders", "credits", "expiries", "turns", "workers", "alive", "slots")
+CONTROL = ("state", "version", "cache", "cached", "dead")
+
+
+def run_keys(run: str, run_id: str) -> dict[str, str]:
+    areas = {**dict.fromkeys(INBOUND, "in"), **dict.fromkeys(CONTROL, "ctl")}
+    return {name: f"mqrl:{{{run}}}:{area}:{run_id}:{name}" for name, area in areas.items()}

@@ -1,0 +1,48 @@
+-- A collector asks whether to collect, and with which version. Replies {verdict, detail, version key}.
+local worker, slot, steps, ttl_ms = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
+local held, uses, revision, protocol = ARGV[5], tonumber(ARGV[6]), tonumber(ARGV[7]), ARGV[8]
+run_even_when_full()
+local now = now_ms()
+local rules = as_table(redis.call('HGETALL', state))
+local flat_version = redis.call('HGETALL', control('version'))
+local version = as_table(flat_version)
+release_credit(worker)
+reap(now)
+
+if rules.protocol and rules.protocol ~= protocol then return { 'protocol', rules.protocol } end
+if tonumber(rules.revision or 0) > revision then return { 'revised' } end
+if rules.gate == 'finished' and tonumber(rules.revision) == revision then return { 'finished' } end
+if rules.gate ~= 'open' or not version.number or tonumber(rules.revision) < revision then
+  return { 'no_learner' }
+end
+if redis.call('HEXISTS', tally, 'full') == 1 then return { 'full' } end
+
+local verdict, fresh_ms = 'go', -1
+if tonumber(rules.slots) > 0 then
+  if slot >= tonumber(rules.slots) then return { 'spare' } end
+  if redis.call('HGET', inbound('turns'), int(slot)) == version.update then return { 'turn' } end
+  if tonumber(version.update) < tonumber(rules.updates) then return { 'turn' } end
+else
+  -- The update that will consume this segment, if all that was produced or promised comes before it.
+  local ahead = count(tally, 'produced') - tonumber(rules.settled) + count(tally, 'promised')
+  local update = tonumber(rules.updates) + math.floor((ahead + tonumber(rules.surplus)) / tonumber(rules.batch))
+  if update - tonumber(version.update) > tonumber(rules.run_ahead) then return { 'no_credit' } end
+
+  local max_reuse, max_age_ms = tonumber(rules.max_reuse), tonumber(rules.max_age_ms)
+  local left_ms = tonumber(version.at) + max_age_ms - now
+  local used_up = max_reuse > 0 and held == version.number and uses >= max_reuse
+  if used_up or (max_age_ms > 0 and left_ms <= 0) then
+    if rules.on_stale == 'wait' then
+      redis.call('HSET', tally, 'stuck', version.number)
+      return { 'stale' }
+    end
+    redis.call('HINCRBY', tally, 'stale', 1)
+    verdict = 'go_stale'
+  elseif max_age_ms > 0 and rules.on_stale == 'wait' then
+    fresh_ms = left_ms
+  end
+end
+redis.call('HSET', inbound('credits'), worker, int(steps))
+redis.call('ZADD', inbound('expiries'), int(now + ttl_ms), worker)
+redis.call('HINCRBY', tally, 'promised', int(steps))
+return { verdict, int(fresh_ms), flat_version }

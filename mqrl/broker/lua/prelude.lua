@@ -1,0 +1,98 @@
+-- Goes before every script. A script declares the stream alone, which routes it to the run's cluster slot.
+-- Redis demands write access to a declared key, so declaring a control key would lock collectors out.
+local head, run_id = string.match(KEYS[1], '^(.*):in:(%w+):stream$')
+local function inbound(name) return head .. ':in:' .. run_id .. ':' .. name end
+local function control(name) return head .. ':ctl:' .. run_id .. ':' .. name end
+local stream, tally, state = KEYS[1], inbound('tally'), control('state')
+
+-- Lua would write a large number as 1e+15.
+local function int(number) return string.format('%.0f', number) end
+
+local function now_ms()
+  local time = redis.call('TIME')
+  return tonumber(time[1]) * 1000 + math.floor(tonumber(time[2]) / 1000)
+end
+
+local function as_table(flat)
+  local fields = {}
+  for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
+  return fields
+end
+
+local function count(key, field) return tonumber(redis.call('HGET', key, field) or 0) end
+
+-- A full Redis lets a script finish once it has made a write that needs no memory.
+local function run_even_when_full() redis.call('HDEL', tally, '') end
+
+local function release_credit(worker)
+  local steps = redis.call('HGET', inbound('credits'), worker)
+  if steps then
+    redis.call('HDEL', inbound('credits'), worker)
+    redis.call('ZREM', inbound('expiries'), worker)
+    redis.call('HINCRBY', tally, 'promised', int(-tonumber(steps)))
+  end
+end
+
+local function remove_worker(worker)
+  release_credit(worker)
+  redis.call('HDEL', inbound('workers'), worker)
+  redis.call('ZREM', inbound('alive'), worker)
+  redis.call('ZREM', inbound('slots'), worker)
+end
+
+local function reap(now)
+  for _, worker in ipairs(redis.call('ZRANGEBYSCORE', inbound('alive'), '-inf', int(now))) do
+    remove_worker(worker)
+  end
+  for _, worker in ipairs(redis.call('ZRANGEBYSCORE', inbound('expiries'), '-inf', int(now))) do
+    release_credit(worker)
+  end
+end
+
+local function sender_position(sender)
+  local seq, steps = string.match(redis.call('HGET', inbound('senders'), sender) or '0:0', '(%d+):(%d+)')
+  return tonumber(seq), tonumber(steps)
+end
+
+-- Moves a sender forward, never back. Steps that Redis accepted and then forgot come back this way:
+-- they are produced again but not in the log, so the learner counts them as lost.
+local function advance_sender(sender, seq, steps)
+  local known_seq, known_steps = sender_position(sender)
+  if seq > known_seq then
+    redis.call('HSET', inbound('senders'), sender, int(seq) .. ':' .. int(steps))
+    redis.call('HINCRBY', tally, 'produced', int(steps - known_steps))
+  end
+end
+
+-- The learner forgets a sender that has been away for an hour. One that is back after half of that may
+-- have been forgotten, and would then count its steps twice.
+local function may_be_forgotten(sender, heard_ms, now)
+  return heard_ms > 0 and now - heard_ms > 1800000 and sender_position(sender) == 0
+end
+
+local function log_bytes() return count(tally, 'bytes') - count(tally, 'trimmed') end
+
+local function seal(sender, seq, steps, last, update)
+  return table.concat({ run_id, sender, seq, steps, last, update }, ':')
+end
+
+-- The entries and bytes that were pushed before the first proper entry after `cursor`.
+local function pushed_before(cursor)
+  local entries, bytes = count(tally, 'entries'), count(tally, 'bytes')
+  for _ = 1, 32 do
+    local entry = redis.call('XRANGE', stream, '(' .. cursor, '+', 'COUNT', 1)[1]
+    if not entry then break end
+    local fields = as_table(entry[2])
+    local n, at = tonumber(fields.n or ''), tonumber(fields.at or '')
+    if n and at and n >= 0 and n < entries and at >= 0 and at < bytes then return n, at end
+    cursor = entry[1]
+  end
+  return entries, bytes
+end
+
+local function has_entries_after(cursor)
+  return #redis.call('XRANGE', stream, '(' .. cursor, '+', 'COUNT', 1) > 0
+end
+
+local function holds_lease(token) return redis.call('HGET', state, 'holder') == token end
+local DEPOSED = { err = 'DEPOSED another learner holds the lease' }

@@ -1,0 +1,22 @@
+-- Appends a segment to the log, once: a sequence number that was seen before is a retry.
+-- Replies with the learner's count of updates, or with the reason for a refusal.
+local sender, seq, steps, last, update = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
+local size, slot, heard_ms = tonumber(ARGV[6]), ARGV[7], tonumber(ARGV[8])
+local updates = count(state, 'updates')
+if tonumber(seq) <= sender_position(sender) then return updates end
+if may_be_forgotten(sender, heard_ms, now_ms()) then return 'forgotten' end
+local rules = redis.call('HMGET', state, 'gate', 'max_bytes', 'slots')
+if rules[1] ~= 'open' then return rules[1] == 'finished' and 'finished' or 'no_learner' end
+if size > tonumber(rules[2]) then return 'too_large' end
+if log_bytes() + size > tonumber(rules[2]) then return 'full' end
+
+-- The first write: a full Redis refuses it, and then nothing has changed.
+redis.call('XADD', stream, '*', 'sender', sender, 'seq', seq, 'steps', steps, 'end', last, 'update', update,
+  'size', int(size), 'n', int(count(tally, 'entries')), 'at', int(count(tally, 'bytes')),
+  'seal', seal(sender, seq, steps, last, update), ARGV[9], ARGV[10])
+redis.call('HINCRBY', tally, 'entries', 1)
+redis.call('HINCRBY', tally, 'bytes', int(size))
+advance_sender(sender, tonumber(seq), tonumber(last))
+release_credit(sender)
+if tonumber(rules[3]) > 0 then redis.call('HSET', inbound('turns'), slot, update) end
+return updates

@@ -1,0 +1,23 @@
+-- Brings Redis's list of senders up to the learner's, after either has lost something, and replies with it.
+if not holds_lease(ARGV[1]) then return DEPOSED end
+run_even_when_full()
+local cursor, produced, senders = ARGV[2], tonumber(ARGV[3]), inbound('senders')
+for i = 4, #ARGV, 3 do
+  if ARGV[i + 1] == 'forget' then
+    redis.call('HDEL', senders, ARGV[i])
+  else
+    advance_sender(ARGV[i], tonumber(ARGV[i + 1]), tonumber(ARGV[i + 2]))
+  end
+end
+local known = redis.call('HGETALL', senders)
+for i = 2, #known, 2 do produced = produced + tonumber(string.match(known[i], ':(%d+)')) end
+redis.call('HSET', tally, 'produced', int(produced))
+
+-- On a new server whose clock is behind, entries would get ids that the cursor has already passed.
+local last = redis.call('XREVRANGE', stream, '+', '-', 'COUNT', 1)[1]
+if cursor ~= '0-0' and not has_entries_after(cursor) and not (last and last[1] == cursor) then
+  if redis.pcall('XADD', stream, cursor, 'placeholder', 1) == cursor then redis.call('XDEL', stream, cursor) end
+end
+local now = now_ms()
+local alive = redis.call('ZRANGEBYSCORE', inbound('alive'), int(now), '+inf')
+return { known, alive, has_entries_after(cursor) and last[1] or '', int(now) }

@@ -1,0 +1,47 @@
+"""Who is alive, and which slot each has."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from mqrl.broker.connection import Broker
+from mqrl.errors import MqrlError
+
+WORKER_TTL_S = 5.0
+
+
+class Replaced(MqrlError):
+    """This worker was out of touch for so long that it must start afresh, under a new id."""
+
+
+class Member:
+    """One worker's entry in the registry."""
+
+    def __init__(self, broker: Broker, worker: str, lowest_slot: int | None = None) -> None:
+        self.broker = broker
+        self.worker = worker
+        self.slot = -1
+        self.accepted = (0, 0)  # the last sequence number that Redis accepted, and the steps up to it
+        self.heard_ms = 0
+        self._lowest_slot = -1 if lowest_slot is None else lowest_slot
+
+    def beat(self, about: Mapping[str, Any]) -> None:
+        """Also repeats what Redis has accepted, which is how a loss of its data gets counted."""
+        ttl_ms, slots = int(WORKER_TTL_S * 1000), (self.slot, self._lowest_slot)
+        verdict, slot, now_ms = self.broker.script(
+            "beat", self.worker, json.dumps(about), ttl_ms, *slots, *self.accepted, self.heard_ms
+        )
+        if verdict != b"ok":
+            raise Replaced("it was out of touch, and " + _WHY[verdict])
+        self.slot, self.heard_ms = slot, int(now_ms)
+
+
+def vouch_for(broker: Broker, workers: Iterable[str]) -> None:
+    broker.script("vouch", int(WORKER_TTL_S * 1000), *workers)
+
+
+def remove_worker(broker: Broker, worker: str) -> None:
+    broker.script("leave", worker)
+
+
+_WHY = {b"replaced": "its slot went to another worker", b"forgotten": "the run has closed its account"}

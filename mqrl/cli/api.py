@@ -1,0 +1,92 @@
+"""`mqrl.train` and `mqrl.serve`: the commands of the same names, as functions."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mqrl.cli.options import run_overrides
+from mqrl.cli.progress import showing_progress
+from mqrl.cli.terminal import say, showing_logs
+from mqrl.errors import MqrlError
+from mqrl.fleet import launch
+from mqrl.fleet.place import Place
+from mqrl.fleet.supervisor import Interrupted
+
+Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a call to `train` ended. `status` is all that `mqrl train --json` prints."""
+
+    run: str
+    version: int
+    steps: int  # consumed
+    return_mean: float | None
+    reached: bool | None  # None with no target return
+    seconds: float
+    status: dict[str, Any]
+
+
+def train(
+    target: Path,
+    *,
+    algo: str | None = None,
+    run: str | None = None,
+    collectors: int | str | None = None,
+    seed: int | None = None,
+    steps: int | None = None,
+    minutes: float | None = None,
+    target_return: float | None = None,
+    settings: Mapping[str, Any] | None = None,
+    redis: str | None = None,
+    store: Path | None = None,
+    quiet: bool = False,
+) -> Result:
+    """Trains until a limit is met. `settings` has the dotted keys of `--set`.
+
+    Raises BadInput for a mistake, MqrlError for a failure, and KeyboardInterrupt once Ctrl-C has saved.
+    """
+    started_at = time.monotonic()
+    overrides = run_overrides(settings or {}, algo, collectors, seed, steps, minutes, target_return)
+    place = Place.of(run, redis, store)
+    try:
+        with showing_logs(level=logging.WARNING) if quiet else showing_progress() as watch:
+            ending = launch.train(place, os.fspath(target), overrides, watch, started_at)
+    except Interrupted:
+        raise KeyboardInterrupt from None
+    if ending.interrupted:
+        raise KeyboardInterrupt
+    status = ending.result
+    numbers = (status["steps"]["consumed"], status["return_mean"], status["reached"], status["seconds"])
+    return Result(status["run"], status["version"], *numbers, status)
+
+
+def serve(
+    role: str,
+    *,
+    count: int | None = None,
+    default_target: str | None = None,
+    run: str | None = None,
+    redis: str | None = None,
+    store: Path | None = None,
+) -> int:
+    """Runs "learner", "collector" or "evaluator" under a supervisor, and returns an exit status.
+
+    With `default_target`, a learner records the run if there is none yet, and other roles wait for that.
+    If no run is named, it is the store's only run, unless that has finished, and otherwise "default".
+    """
+    try:
+        with (
+            contextlib.suppress(Interrupted),
+            showing_progress() if role == "learner" else showing_logs() as watch,
+        ):
+            launch.serve(Place.of(run, redis, store), role, count, None, default_target, watch)
+    except MqrlError as error:
+        say(f"error: {error}")
+        return error.exit_status
+    return 0

@@ -1,0 +1,76 @@
+"""The options that several commands share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+_WHERE = "Where the run is"
+_LIMITS = "Limits (the first one met ends training)"
+
+Run = Annotated[
+    str | None, Option("--run", metavar="NAME", rich_help_panel=_WHERE, help="The run's name. Or MQRL_RUN.")
+]
+Redis = Annotated[
+    str | None,
+    Option(
+        "--redis", metavar="URL", rich_help_panel=_WHERE, help="By default, a private server. Or MQRL_REDIS."
+    ),
+]
+Store = Annotated[
+    str | None,
+    Option(
+        "--store",
+        metavar="URL",
+        rich_help_panel=_WHERE,
+        help="A path or s3://bucket/prefix; by default ./runs. Or MQRL_STORE.",
+    ),
+]
+Json = Annotated[
+    bool, Option("--json", help="Print one JSON document, and nothing else, on standard output.")
+]
+
+_TARGET = "A Gymnasium id, package.module:factory, file.py:factory, or a TOML config."
+Target = Annotated[str, Argument(metavar="TARGET", help=_TARGET, show_default=False)]
+OptionalTarget = Annotated[str | None, Argument(metavar="[TARGET]", help=_TARGET, show_default=False)]
+
+# Numbers are taken as text and read by the config, so that 1e6 and 1_000_000 work here as they do there.
+Algo = Annotated[
+    str | None, Option("--algo", metavar="NAME", help="ppo (the default), impala, or an import path.")
+]
+Collectors = Annotated[str | None, Option("--collectors", metavar="N|auto", help="Collector processes.")]
+Seed = Annotated[str | None, Option("--seed", metavar="N", help="The run's seed.")]
+Set = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; `mqrl config` lists them.")
+]
+Steps = Annotated[
+    str | None, Option("--steps", metavar="N", rich_help_panel=_LIMITS, help="The run's consumed env steps.")
+]
+Minutes = Annotated[
+    str | None, Option("--minutes", metavar="M", rich_help_panel=_LIMITS, help="Training time.")
+]
+TargetReturn = Annotated[
+    str | None,
+    Option(
+        "--target-return",
+        metavar="R",
+        rich_help_panel=_LIMITS,
+        help="The mean of the last 100 training episodes.",
+    ),
+]
+Version = Annotated[str, Option("--version", metavar="V", help="A number, latest or best.")]
+
+
+def run_overrides(
+    settings: Mapping[str, Any],
+    algo: Any,
+    collectors: Any,
+    seed: Any,
+    steps: Any,
+    minutes: Any,
+    target_return: Any,
+) -> dict[str, Any]:
+    """Each of these options is a setting, under a shorter name."""
+    named = {"algo.name": algo, "collector.count": collectors, "seed": seed}
+    named |= {"stop.steps": steps, "stop.minutes": minutes, "stop.target_return": target_return}
+    return {**settings, **{key: value for key, value in named.items() if value is not None}}

@@ -1,0 +1,112 @@
+"""The commands that record or run something."""
+
+import typer
+
+from mqrl.cli import STARTED_AT
+from mqrl.cli import options as o
+from mqrl.cli.progress import showing_progress
+from mqrl.cli.terminal import answer, duration, number, showing_logs
+from mqrl.config.tables import parse_assignments
+from mqrl.errors import BadInput
+from mqrl.fleet import launch
+from mqrl.fleet.place import Place
+from mqrl.run.status import read_status
+
+TARGET_MISSED = 3
+
+
+def train(
+    target: o.Target,
+    algo: o.Algo = None,
+    collectors: o.Collectors = None,
+    seed: o.Seed = None,
+    settings: o.Set = None,
+    steps: o.Steps = None,
+    minutes: o.Minutes = None,
+    target_return: o.TargetReturn = None,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Train, with every role on this machine. With the name of an existing run, resume it."""
+    overrides = o.run_overrides(
+        parse_assignments(settings or []), algo, collectors, seed, steps, minutes, target_return
+    )
+    with showing_progress() as watch:
+        result = launch.train(Place.of(run, redis, store), target, overrides, watch, STARTED_AT).result
+    verdict = {True: "reached its target", False: "did not reach its target", None: result["state"]}[
+        result["reached"]
+    ]
+    text = (
+        f"Run {result['run']!r} {verdict}: return {number(result['return_mean'])} after "
+        f"{result['steps']['consumed']:,} steps, in {duration(result['seconds'])}. Its latest version is {result['version']}."
+    )
+    answer(text, result, as_json=as_json)
+    if result["reached"] is False:
+        raise typer.Exit(TARGET_MISSED)
+
+
+def init(
+    target: o.Target,
+    algo: o.Algo = None,
+    collectors: o.Collectors = None,
+    seed: o.Seed = None,
+    settings: o.Set = None,
+    steps: o.Steps = None,
+    minutes: o.Minutes = None,
+    target_return: o.TargetReturn = None,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Record a run, or new settings for one, and start nothing."""
+    overrides = o.run_overrides(
+        parse_assignments(settings or []), algo, collectors, seed, steps, minutes, target_return
+    )
+    objects, record = launch.init(Place.of(run, redis, store), target, overrides)
+    text = f"{launch.describe(objects, record)}\nStart it with `mqrl learner` and `mqrl collector`."
+    answer(text, read_status(objects, record, None), as_json=as_json)
+
+
+def learner(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+    """Run the learner. A second one waits as a standby."""
+    _serve(Place.of(run, redis, store), "learner", as_json)
+
+
+def collector(
+    count: str = typer.Option(
+        "1", "--count", metavar="N|auto", help="Processes; auto is the run's collector.count."
+    ),
+    settings: o.Set = None,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Run collectors. They may come and go at any time."""
+    count = count.strip().lower()
+    if count != "auto" and not (count.isdecimal() and len(count) < 10):
+        raise BadInput(f"--count is a whole number or auto, not {count[:40]!r}.")
+    _serve(
+        Place.of(run, redis, store), "collector", as_json, None if count == "auto" else int(count), settings
+    )
+
+
+def evaluator(
+    run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False
+) -> None:
+    """Run the evaluator, which scores versions and keeps the best."""
+    _serve(Place.of(run, redis, store), "evaluator", as_json)
+
+
+def _serve(
+    place: Place, role: str, as_json: bool, count: int | None = None, settings: list[str] | None = None
+) -> None:
+    with showing_progress() if role == "learner" else showing_logs() as watch:
+        objects, record = launch.serve(place, role, count, parse_assignments(settings or []), watch=watch)
+    if as_json:
+        answer("", read_status(objects, record, None), as_json=True)
+    if role == "learner" and launch.missed_target(objects, record):
+        raise typer.Exit(TARGET_MISSED)

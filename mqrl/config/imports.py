@@ -1,0 +1,77 @@
+"""Finds what `package.module:name` or `path/to/file.py:name` names."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mqrl.errors import BadInput, nearest
+
+
+def anchor(path: str, folders: Sequence[Path]) -> str:
+    """Makes a file's import path absolute, so that it works from any folder. Other names pass through."""
+    source, _, name = path.rpartition(":")
+    if not source.endswith(".py"):
+        if path.endswith(".py"):
+            raise BadInput(f"{path!r} names a file but nothing in it. Write {path}:NAME.")
+        return path
+    return f"{_find_file([folder / Path(source).expanduser() for folder in folders])}:{name}"
+
+
+def load_object(path: str, folders: Sequence[str] = ()) -> Any:
+    source, _, name = path.rpartition(":")
+    found: Any = load_module(source, folders)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [key for key, value in vars(found).items() if callable(value) and key[0] != "_"]
+            raise BadInput(f"{source} has no {name!r}. {nearest(part, public)}")
+        found = getattr(found, part)
+    return found
+
+
+def load_module(source: str, folders: Sequence[str] = ()) -> ModuleType:
+    searched = list(dict.fromkeys([*folders, str(Path.cwd())]))
+    sys.path.extend(folder for folder in searched if folder not in sys.path)
+    if source.endswith(".py"):
+        # Another host keeps its copy elsewhere; the folder that it starts in is the second place to look.
+        return _load_file(_find_file([Path(source), Path.cwd() / Path(source).name]))
+    if not all(part.isidentifier() for part in source.split(".")):
+        raise BadInput(f"{source!r} is neither a module's name nor a .py file.")
+    try:
+        return importlib.import_module(source)
+    except ModuleNotFoundError as error:
+        if not f"{source}.".startswith(f"{error.name}."):
+            raise  # the module was found, and one of its own imports failed
+        raise BadInput(
+            f"There is no module {source!r}. Looked in {', '.join(searched)} and the installed packages."
+        ) from None
+
+
+def _find_file(candidates: Sequence[Path]) -> Path:
+    for candidate in candidates:
+        if candidate.is_file():
+            return candidate.resolve()
+    looked = " and ".join(dict.fromkeys(str(candidate.absolute()) for candidate in candidates))
+    raise BadInput(f"There is no file {candidates[0].name!r}. Looked for {looked}.")
+
+
+def _load_file(file: Path) -> ModuleType:
+    # A name of its own, so that a file called `random.py` neither hides nor is hidden by a real module.
+    name = f"mqrl_user_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec is not None
+        assert spec.loader is not None
+        if str(file.parent) not in sys.path:
+            sys.path.append(str(file.parent))
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

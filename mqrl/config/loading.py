@@ -1,0 +1,175 @@
+"""Builds a config from its layers: defaults, then a preset or the stored config, the file, and `--set`."""
+
+import fnmatch
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mqrl.config.algorithms import BUILT_IN, AlgoSettings
+from mqrl.config.imports import anchor, load_object
+from mqrl.config.section import Settings
+from mqrl.config.settings import ENCODERS, Config, StopSettings
+from mqrl.config.tables import Table, differences, flatten, merge, nest, read_toml
+from mqrl.config.validation import validate
+from mqrl.errors import BadInput, nearest
+
+PRESETS = Path(__file__).with_name("presets")
+
+# The stored weights, or the meaning of the stored data, depend on these.
+FIXED_FOR_A_RUN = ("env.target", "algo.name", "network.", "start.", "staleness.lockstep")
+
+LOCAL_TO_A_HOST = (
+    "import_dirs",
+    *(
+        f"collector.{key}"
+        for key in ("backend", "vector", "step_timeout_s", "recycle_episodes", "recycle_mb")
+    ),
+)
+
+
+def load_config(target: str, overrides: Mapping[str, Any], stored: Config | None = None) -> Config:
+    """`overrides` has dotted keys. With `stored`, what is not mentioned stays as it was, limits aside."""
+    file = Path(target).expanduser() if target.lower().endswith(".toml") else None
+    given = merge(read_toml(file) if file else {"env": {"target": target.strip()}}, nest(overrides))
+    _require_plain_values(given)
+    folders = [*([file.parent.resolve()] if file else []), Path.cwd()]
+    _anchor_import_paths(given, folders)
+    if "target" not in given.get("env", {}):
+        raise BadInput(f'{file} names no environment. Add a line like target = "CartPole-v1" under [env].')
+
+    name = _algorithm_name(given.get("algo", {}).get("name", stored.algo.name if stored else "ppo"))
+    if stored:
+        _refuse_changes(
+            {"algo.name": f"{stored.algo.name!r} -> {name!r}"} if name != stored.algo.name else {}
+        )
+        table = merge({**stored.table(), "stop": {}}, given)
+    else:
+        table = merge(_preset(str(given["env"]["target"]), name), given)
+    table = merge(table, {"algo": {"name": name}})
+    if _has_import_paths(table) and isinstance(table.get("import_dirs", []), list):
+        known = [str(folders[0] / Path(str(folder)).expanduser()) for folder in table.get("import_dirs", [])]
+        table["import_dirs"] = list(dict.fromkeys([*known, *map(str, folders)]))
+
+    config = _validate(table, name)
+    if stored:
+        changed = differences(stored.table(), config.table())
+        _refuse_changes({key: text for key, text in changed.items() if key.startswith(FIXED_FOR_A_RUN)})
+    return config
+
+
+def with_local_settings(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """The config of one host's collectors. They may differ from the run in how they work, not in what they make."""
+    given = nest(overrides)
+    _require_plain_values(given)
+    table = merge(config.table(), given)
+    local = validate(Config, {**table, "algo": validate(type(config.algo), table["algo"], "algo.")})
+    changed = differences(config.table(), local.table())
+    if listed := "".join(f"\n  {key}: {text}" for key, text in changed.items() if key not in LOCAL_TO_A_HOST):
+        raise BadInput(
+            f"This collector's settings differ from the run's (run -> here):{listed}\n"
+            f"Only these may differ: {', '.join(LOCAL_TO_A_HOST)}."
+        )
+    return local
+
+
+def algorithm_settings(name: str, import_dirs: list[str]) -> type[AlgoSettings]:
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    settings = getattr(load_object(name, import_dirs), "Settings", None)
+    if not (isinstance(settings, type) and issubclass(settings, AlgoSettings)):
+        raise BadInput(
+            f"{name} is not an algorithm. Subclass mqrl.Trainer, and mqrl.AlgoSettings as Settings."
+        )
+    return settings
+
+
+def encoder_settings(name: str, import_dirs: list[str]) -> type[Settings]:
+    settings = Settings if name in ENCODERS else getattr(load_object(name, import_dirs), "Settings", Settings)
+    if not (isinstance(settings, type) and issubclass(settings, Settings)):
+        raise BadInput(f"{name}.Settings should be a subclass of mqrl.Settings.")
+    return settings
+
+
+def _validate(table: Table, name: str) -> Config:
+    import_dirs = table.get("import_dirs", [])
+    settings = algorithm_settings(name, import_dirs)
+    stop = validate(StopSettings, table.get("stop", {}), "stop.")
+    algo = {key: _with_horizon(value, stop.steps) for key, value in table["algo"].items()}
+    table = merge({"staleness": settings.staleness}, table)
+    config = validate(Config, {**table, "algo": validate(settings, algo, "algo.")})
+
+    encoder = config.network.encoder
+    if ":" not in encoder and (encoder := encoder.strip().lower()) not in ENCODERS:
+        raise BadInput(f"There is no encoder {config.network.encoder!r}. {nearest(encoder, ENCODERS)}")
+    options = validate(encoder_settings(encoder, import_dirs), config.network.options, "network.options.")
+    network = config.network.model_copy(
+        update={"encoder": encoder, "options": options.model_dump(mode="json")}
+    )
+    return config.model_copy(update={"network": network})
+
+
+def _with_horizon(value: Any, steps: int | None) -> Any:
+    """A decay with no length of its own lasts for `--steps`. The length is stored, so a resume keeps it."""
+    if isinstance(value, dict) and str(value.get("kind")).lower() in ("linear", "cosine"):
+        return {"steps": steps, **value}
+    return value
+
+
+def _algorithm_name(name: Any) -> str:
+    name = str(name).strip()
+    if ":" in name:
+        return name
+    if name.lower() not in BUILT_IN:
+        raise BadInput(f"There is no algorithm {name!r}. {nearest(name, BUILT_IN)}")
+    return name.lower()
+
+
+def _preset(target: str, algorithm: str) -> Table:
+    """A preset file has `match` patterns, an `all` table, and a table for each algorithm."""
+    for file in sorted(PRESETS.glob("*.toml")):
+        preset = read_toml(file)
+        if ":" not in target and any(fnmatch.fnmatchcase(target, pattern) for pattern in preset["match"]):
+            return merge(preset.get("all", {}), preset.get(algorithm, {}))
+    return {}
+
+
+def _require_plain_values(given: Table) -> None:
+    for key, value in flatten(given).items():
+        try:
+            json.dumps(value, allow_nan=False)
+        except (TypeError, ValueError):
+            raise BadInput(
+                f"{key} = {value!r} cannot be stored. Use finite numbers, strings, lists and tables."
+            ) from None
+    for key, field in Config.model_fields.items():
+        is_table = isinstance(field.annotation, type) and issubclass(field.annotation, Settings)
+        if is_table and not isinstance(given.get(key, {}), dict):
+            example = {"env": "env.target", "algo": "algo.name"}.get(key, f"{key}.NAME")
+            raise BadInput(f"{key} is a table of settings. Write {example} = {given[key]!r}.")
+
+
+def _named(table: Table) -> list[tuple[Any, Any]]:
+    """(container, key) of each value that may be an import path."""
+    env = table.get("env", {})
+    places: list[tuple[Any, Any]] = [(env, "target"), (table.get("algo", {}), "name")]
+    places.append((table.get("network", {}), "encoder"))
+    if isinstance(env.get("wrappers"), list):
+        wrappers = env["wrappers"] = [{"name": w} if isinstance(w, str) else w for w in env["wrappers"]]
+        places += [(wrapper, "name") for wrapper in wrappers if isinstance(wrapper, dict)]
+    return [(owner, key) for owner, key in places if isinstance(owner.get(key), str)]
+
+
+def _anchor_import_paths(table: Table, folders: list[Path]) -> None:
+    for owner, key in _named(table):
+        owner[key] = anchor(owner[key].strip(), folders)
+
+
+def _has_import_paths(table: Table) -> bool:
+    return any(":" in owner[key] for owner, key in _named(table))
+
+
+def _refuse_changes(changes: Mapping[str, str]) -> None:
+    if changes:
+        listed = "".join(f"\n  {key}: {text}" for key, text in changes.items())
+        raise BadInput(f"These cannot change when a run resumes:{listed}\nUndo them, or pick another --run.")

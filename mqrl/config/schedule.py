@@ -1,0 +1,61 @@
+"""A number that changes with the steps consumed."""
+
+import math
+from itertools import pairwise
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, model_serializer, model_validator
+
+from mqrl.config.section import Settings
+
+
+class Schedule(Settings):
+    """Written as a plain number, or as a table such as `{kind = "linear", start = 3e-4, end = 0}`."""
+
+    kind: Literal["constant", "linear", "cosine", "piecewise"] = "constant"
+    start: float | None = Field(None, ge=0, description="The first value.")
+    end: float = Field(0.0, ge=0, description="The value from `steps` on.")
+    steps: int | None = Field(None, gt=0, description="The length of the decay; by default, `--steps`.")
+    points: list[tuple[NonNegativeFloat, NonNegativeFloat]] = Field(
+        [], description="[steps, value] pairs, joined by straight lines."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_number(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | Schedule) else {"start": value}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.kind == "piecewise":
+            if not self.points or any(a[0] >= b[0] for a, b in pairwise(self.points)):
+                raise ValueError("a piecewise schedule needs `points`: [steps, value] pairs in rising order")
+        elif self.points:
+            raise ValueError('`points` goes with kind = "piecewise"')
+        elif self.start is None:
+            raise ValueError(f"a {self.kind} schedule needs `start`")
+        elif self.kind == "constant" and (self.end or self.steps):
+            raise ValueError('`end` and `steps` go with kind = "linear" or "cosine"')
+        elif self.kind != "constant" and self.steps is None:
+            raise ValueError(f"a {self.kind} schedule needs `steps`, or a run with --steps")
+        return self
+
+    @model_serializer
+    def _as_written(self) -> Any:
+        if self.kind == "constant":
+            return self.start
+        if self.kind == "piecewise":
+            return {"kind": self.kind, "points": [list(point) for point in self.points]}
+        return {"kind": self.kind, "start": self.start, "end": self.end, "steps": self.steps}
+
+    def at(self, steps: int) -> float:
+        if self.kind == "piecewise":
+            for (x0, y0), (x1, y1) in pairwise(self.points):
+                if steps < x1:
+                    return y0 + (y1 - y0) * max(steps - x0, 0) / (x1 - x0)
+            return self.points[-1][1]
+        assert self.start is not None
+        done = min(steps / self.steps, 1.0) if self.steps else 0.0
+        if self.kind == "cosine":
+            done = (1 - math.cos(math.pi * done)) / 2
+        return self.start + (self.end - self.start) * done

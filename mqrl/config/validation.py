@@ -1,0 +1,68 @@
+"""Validates a table, and turns pydantic's complaints into sentences with the nearest valid name."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from mqrl.config.algorithms import BUILT_IN
+from mqrl.errors import BadInput, nearest
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validate(model: type[Model], table: Mapping[str, Any], prefix: str = "") -> Model:
+    try:
+        return model.model_validate(table)
+    except ValidationError as error:
+        problems = dict.fromkeys(_explain(model, prefix, problem) for problem in error.errors())
+        raise BadInput("\n".join(list(problems)[:10])) from None
+
+
+def _explain(model: type[BaseModel], prefix: str, problem: Mapping[str, Any]) -> str:
+    key = prefix + ".".join(str(part) for part in problem["loc"])
+    value = problem["input"]
+    if problem["type"] == "extra_forbidden":
+        while isinstance(value, dict) and value:  # name the whole key, as it was typed
+            inner, value = next(iter(value.items()))
+            key = f"{key}.{inner}"
+        return f"There is no setting {key!r}. {_suggest(key, list(_keys(model, prefix)))}"
+    if problem["type"] == "missing":
+        return f"The setting {key} is missing."
+    if problem["type"] == "literal_error":
+        choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
+        return f"{key} cannot be {value!r}. {nearest(str(value), choices)}"
+    if problem["type"] == "model_type":
+        return f"{key} should be a table of settings, not {value!r}."
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if isinstance(value, dict):
+        return f"{key}: {message}." if key else f"{message[0].upper()}{message[1:]}."
+    key = key.removesuffix(".start") if key.startswith("algo.") else key
+    return f"{key} = {repr(value)[:80]}: {message}."
+
+
+def _suggest(key: str, known: list[str]) -> str:
+    field = key.rpartition(".")[2]
+    owners = [name for name, settings in BUILT_IN.items() if field in settings.model_fields]
+    if owners and key == f"algo.{field}":
+        return f"It belongs to --algo {owners[0]}."
+    if owners and not key.startswith("algo."):
+        return f"Did you mean 'algo.{field}'?"
+    moved = [name for name in known if name.endswith(f".{field}")]
+    if len(moved) == 1:
+        return f"Did you mean {moved[0]!r}?"
+    section = key.rpartition(".")[0]
+    siblings = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section]
+    if section and siblings:
+        return nearest(field, siblings).replace("mean '", f"mean '{section}.")
+    algo = [f"algo.{name}" for settings in BUILT_IN.values() for name in settings.model_fields]
+    return nearest(key, known + algo) or "`mqrl config TARGET` prints every setting."
+
+
+def _keys(model: type[BaseModel], prefix: str) -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        for inner in (field.annotation, *get_args(field.annotation)):
+            if isinstance(inner, type) and issubclass(inner, BaseModel):
+                yield from _keys(inner, f"{prefix}{name}.")

@@ -1,0 +1,1 @@
+"""Making environments, and stepping many of them as one batch."""

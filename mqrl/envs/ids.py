@@ -1,0 +1,63 @@
+"""Gymnasium ids: finding them, and naming the extra that one needs."""
+
+import importlib
+from collections.abc import Sequence
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec as Registration
+from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
+
+from mqrl.config.imports import load_module
+from mqrl.errors import BadInput, nearest
+
+_EXTRA_OF_MODULE = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco", "ale_py": "atari"}
+
+
+def look_up(target: str, import_dirs: Sequence[str]) -> Registration:
+    """`module:Id-v0` imports the module first, so that it can register the id."""
+    source, _, env_id = target.rpartition(":")
+    if source:
+        load_module(source, import_dirs)
+    if env_id not in gym.registry:
+        _register_extras(env_id)
+    try:
+        namespace, name, version = parse_env_id(env_id)
+        env_id = get_env_id(
+            namespace, name, find_highest_version(namespace, name) if version is None else version
+        )
+    except gym.error.Error:
+        pass  # not even shaped like an id
+    if env_id not in gym.registry:
+        hint = (
+            nearest(env_id, gym.registry)
+            or "Give a Gymnasium id, module:factory, file.py:factory or a .toml file."
+        )
+        raise BadInput(f"There is no environment {target!r}. {hint}")
+    return gym.registry[env_id]
+
+
+def missing_extra(registration: Registration) -> BadInput | None:
+    for module, extra in _EXTRA_OF_MODULE.items():
+        if str(registration.entry_point).startswith(module):
+            return needs_extra(registration.id, extra)
+    return None
+
+
+def needs_extra(what: str, extra: str) -> BadInput:
+    return BadInput(f'{what} needs the {extra} extra. In the mqrl checkout, run: pip install ".[{extra}]"')
+
+
+def _register_extras(env_id: str) -> None:
+    if env_id.lower().startswith("minatar"):
+        try:
+            minatar = importlib.import_module("minatar.gym")
+        except ImportError:
+            raise needs_extra(env_id, "minatar") from None
+        if "MinAtar/Breakout-v1" not in gym.registry:
+            minatar.register_envs()
+        return
+    try:
+        importlib.import_module("ale_py")  # registers the Atari games
+    except ImportError:
+        if env_id.upper().startswith("ALE/") or "NoFrameskip" in env_id:
+            raise needs_extra(env_id, "atari") from None

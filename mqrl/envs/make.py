@@ -1,0 +1,170 @@
+"""Builds the environments that a config names."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec as Registration
+from gymnasium.envs.registration import load_env_creator
+
+from mqrl.config.imports import load_object
+from mqrl.config.settings import Config
+from mqrl.envs import atari
+from mqrl.envs.batch import EnvBatch
+from mqrl.envs.ids import look_up, missing_extra
+from mqrl.envs.python import PythonBatch
+from mqrl.envs.vector import VectorBatch
+from mqrl.errors import BadInput, nearest
+
+Made = gym.Env | gym.vector.VectorEnv
+
+
+def make_batch(
+    config: Config,
+    count: int,
+    slot: int = 0,
+    *,
+    render: bool = False,
+    sample: bool = False,
+    on_progress: Callable[[], None] = lambda: None,
+) -> EnvBatch:
+    """`count` environments, or however many a factory's own vector environment has.
+
+    A factory that takes `index` gets `slot * collector.envs + n` for copy n. A `sample` is the least that
+    shows the spaces, and that count.
+    """
+    if sample and not _is_factory(config.env.target):
+        count = 1
+    kwargs = {**config.env.kwargs, **({"render_mode": "rgb_array"} if render else {})}
+    make = _maker(config, kwargs, count, native_allowed=not render)
+    envs: list[gym.Env] = []
+    try:
+        for n in range(1 if sample else count):
+            env = _wrapped(make(slot * config.collector.envs + n), config)
+            if isinstance(env, gym.vector.VectorEnv):
+                return VectorBatch(env, config.env.info, on_progress)
+            envs.append(env)
+            on_progress()
+    except BaseException:
+        for made in envs:
+            made.close()
+        raise
+    return PythonBatch(envs, config.env.info, on_progress)
+
+
+def copies_in_a_collector(config: Config, sample: EnvBatch) -> int:
+    """A factory's vector environment has the size that it has, whatever `collector.envs` says."""
+    own_size = isinstance(sample, VectorBatch) and _is_factory(config.env.target)
+    return sample.count if own_size else config.collector.envs
+
+
+def _maker(
+    config: Config, kwargs: dict[str, Any], count: int, *, native_allowed: bool
+) -> Callable[[int], Made]:
+    target = config.env.target
+    if _is_factory(target):
+        factory = load_object(target, config.import_dirs)
+        return lambda index: _from_factory(target, factory, kwargs, {"index": index, "num_envs": count})
+
+    registration = look_up(target, config.import_dirs)
+    pixels = atari.is_pixel_game(registration, kwargs)
+    exists = atari.fits_native(kwargs) if pixels else _has_native(registration)
+    possible = exists and not config.env.wrappers
+    if config.collector.vector == "native" and not possible:
+        why = "takes no env.wrappers" if exists else "does not exist for these settings"
+        raise BadInput(f"A native vector environment for {target} {why}. Set collector.vector=auto.")
+    native = possible and native_allowed and config.collector.vector != "python"
+
+    def make(index: int) -> Made:
+        try:
+            if pixels:
+                return (
+                    atari.native_games(registration, kwargs, count)
+                    if native
+                    else atari.python_game(registration, kwargs)
+                )
+            return _from_id(registration, kwargs, {"index": index}, count if native else None)
+        except (gym.error.DependencyNotInstalled, ImportError) as error:
+            raise missing_extra(registration) or error from None
+
+    return make
+
+
+def _is_factory(target: str) -> bool:
+    source, _, name = target.rpartition(":")
+    return bool(source) and all(part.isidentifier() for part in name.split("."))
+
+
+def _has_native(registration: Registration) -> bool:
+    return bool(registration.vector_entry_point) and not str(registration.entry_point).startswith("ale_py")
+
+
+def _from_id(
+    registration: Registration, kwargs: dict[str, Any], offered: dict[str, int], count: int | None
+) -> Made:
+    if count and _accepts(_creator(registration.vector_entry_point), kwargs):
+        return gym.make_vec(registration, count, vectorization_mode="vector_entry_point", **kwargs)
+    own = {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
+    extra = _arguments(
+        registration.id, _creator(registration.entry_point), {**registration.kwargs, **own}, offered
+    )
+    return gym.make(registration, disable_env_checker=True, **extra, **kwargs)
+
+
+def _from_factory(target: str, factory: Any, kwargs: dict[str, Any], offered: dict[str, int]) -> Made:
+    if not callable(factory):
+        raise BadInput(f"{target} is a {type(factory).__name__}. Name a function or class that makes one.")
+    if "render_mode" in kwargs and not _accepts(factory, {"render_mode": None}):
+        kwargs = {key: value for key, value in kwargs.items() if key != "render_mode"}
+    env = factory(**kwargs, **_arguments(target, factory, kwargs, offered))
+    if not isinstance(env, Made):
+        raise BadInput(f"{target} returned {type(env).__name__}, not a gymnasium.Env or VectorEnv.")
+    return env
+
+
+def _wrapped(env: Made, config: Config) -> Made:
+    module = gym.wrappers.vector if isinstance(env, gym.vector.VectorEnv) else gym.wrappers
+    for wrapper in config.env.wrappers:
+        name = wrapper.name.removeprefix(f"{module.__name__}.")
+        if ":" not in name and name not in module.__all__:
+            raise BadInput(
+                f"There is no wrapper {name!r} in {module.__name__}. {nearest(name, module.__all__)}"
+            )
+        wrap = load_object(name, config.import_dirs) if ":" in name else getattr(module, name)
+        _arguments(name, wrap, wrapper.kwargs, {}, env)
+        env = wrap(env, **wrapper.kwargs)
+    return env
+
+
+def _creator(entry_point: Any) -> Any:
+    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+
+def _accepts(function: Any, kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind_partial(**kwargs)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _arguments(
+    name: str, function: Any, kwargs: dict[str, Any], offered: dict[str, int], *args: Any
+) -> dict[str, int]:
+    """Those of `offered` that the function asks for by name. Refuses `kwargs` that do not fit it."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return {}  # written in C
+    extra = {
+        key: value for key, value in offered.items() if key in signature.parameters and key not in kwargs
+    }
+    for key in kwargs:
+        if not _accepts(function, {key: None}):
+            raise BadInput(f"{name} takes no argument {key!r}. {nearest(key, signature.parameters)}")
+    try:
+        signature.bind(*args, **kwargs, **extra)
+    except TypeError as error:
+        raise BadInput(f"{name} cannot be called: {error}. Give it in the config's kwargs.") from None
+    return extra

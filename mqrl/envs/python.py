@@ -1,0 +1,123 @@
+"""Ordinary Gymnasium environments, stepped one after another and reset as soon as they end."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from mqrl.envs.batch import InfoTotals, Misbehaved, Step, as_numbers, leaf_value
+from mqrl.envs.describe import describe
+from mqrl.envs.masks import read_mask, refuse_late_mask, require_legal_actions
+from mqrl.wire.spaces import MASK_KEY, EnvSpec
+
+
+class PythonBatch:
+    spec: EnvSpec
+
+    def __init__(self, envs: list[gym.Env], info: Sequence[str], on_progress: Callable[[], None]) -> None:
+        self.count = len(envs)
+        self.info = InfoTotals(info)
+        self._envs = envs
+        self._steppers = [_without_order_check(env).step for env in envs]
+        self._on_progress = on_progress
+        self._all_valid = np.ones(self.count, bool)
+
+    def reset(self, seed: int) -> tuple[list[np.ndarray], np.ndarray | None]:
+        for n, env in enumerate(self._envs):
+            result = env.reset(seed=seed + n)
+            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+                raise Misbehaved("reset() must return (observation, info), as Gymnasium's does.")
+            if n == 0:
+                self._prepare(describe(env.observation_space, env.action_space, result[1]))
+            self._keep(n, *result)
+            self._on_progress()
+        if self._mask is not None:
+            require_legal_actions(self.spec, self._mask)
+        return self._obs, self._mask
+
+    def step(self, actions: Sequence[np.ndarray]) -> Step:
+        terminated, truncated = np.zeros((2, self.count), bool)
+        rewards, final = [], []
+        # This loop is most of a collector's time, so the common case stays out of function calls.
+        rows, shape, charted, on_progress = (
+            self._obs[0],
+            self._plain_shape,
+            self.info.fields,
+            self._on_progress,
+        )
+        for n, (step, action) in enumerate(zip(self._steppers, self._each(actions), strict=True)):
+            result = step(action)
+            try:
+                obs, reward, ended, cut, info = result
+            except (TypeError, ValueError):
+                raise Misbehaved(
+                    "step() must return (observation, reward, terminated, truncated, info)."
+                ) from None
+            rewards.append(reward)
+            if charted:
+                self.info.add(info)
+            if ended or cut:
+                (terminated if ended else truncated)[n] = True
+                if not ended:
+                    final.append([leaf_value(leaf, obs) for leaf in self.spec.observation.leaves])
+                obs, info = self._envs[n].reset()
+            if type(obs) is np.ndarray and obs.shape == shape and not info:
+                rows[n] = obs
+            else:
+                self._keep(n, obs, info)
+            on_progress()
+        if self._mask is not None:
+            require_legal_actions(self.spec, self._mask)
+        return Step(
+            self._obs,
+            self._mask,
+            as_numbers(rewards, self.count),
+            terminated,
+            truncated,
+            self._all_valid,
+            final,
+        )
+
+    def render(self) -> Any:
+        return self._envs[0].render()
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def _prepare(self, spec: EnvSpec) -> None:
+        self.spec = spec
+        leaves = spec.observation.leaves
+        self._obs = [np.zeros((self.count, *leaf.shape), leaf.wire_dtype) for leaf in leaves]
+        self._mask = np.ones((self.count, spec.logits), bool) if spec.mask_in else None
+        self._plain_shape = None if leaves[0].path or spec.mask_in else leaves[0].shape
+
+    def _keep(self, n: int, obs: Any, info: Any) -> None:
+        for rows, leaf in zip(self._obs, self.spec.observation.leaves, strict=True):
+            rows[n] = leaf_value(leaf, obs)
+        if self._mask is not None:
+            self._mask[n] = read_mask(self.spec, obs, info)
+        elif isinstance(info, dict) and MASK_KEY in info:
+            raise refuse_late_mask()
+
+    def _each(self, actions: Sequence[np.ndarray]) -> Sequence[Any]:
+        """One action an environment, in its declared form."""
+        space, columns = self.spec.action, []
+        for leaf, array in zip(space.leaves, actions, strict=True):
+            if leaf.kind == "discrete":
+                columns.append(array.tolist() if leaf.dtype == np.int64 else list(array))
+            else:
+                columns.append([array[n, ...] for n in range(self.count)])
+        return (
+            [space.join(values) for values in zip(*columns, strict=True)]
+            if space.leaves[0].path
+            else columns[0]
+        )
+
+
+def _without_order_check(env: gym.Env) -> gym.Env:
+    """Takes out the wrapper that only checks that reset came before step: it costs 3% of CartPole."""
+    if type(env) is gym.wrappers.TimeLimit and type(env.env) is gym.wrappers.OrderEnforcing:
+        env.env = env.env.env
+    return env

@@ -1,0 +1,33 @@
+"""The failures that mqrl explains itself. Each message says what was wrong, where, and what to do."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MqrlError(Exception):
+    """A failure at run time, shown without a traceback."""
+
+    exit_status = 1
+
+
+class BadInput(MqrlError):
+    """A mistake in a command, a config or a name."""
+
+    exit_status = 2
+
+
+class Unavailable(MqrlError):
+    """Redis or the store failed. Trying again may work."""
+
+
+class Corrupt(MqrlError):
+    """Bytes that are not what they claim to be."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest valid name, or else lists the choices."""
+    by_lower = {choice.lower(): choice for choice in known}
+    close = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.6)
+    if close:
+        return f"Did you mean {by_lower[close[0]]!r}?"
+    return f"Choose from: {', '.join(by_lower.values())}." if 0 < len(by_lower) <= 30 else ""

@@ -1,0 +1,1 @@
+"""Local processes: the supervisor, its children, and the embedded server. Nothing here imports torch."""

@@ -1,0 +1,103 @@
+"""The entry point of a supervised process: `python -m mqrl.fleet.child ROLE`.
+
+Standard input is a socket to the supervisor. Its orders come as one line of JSON, which keeps secrets off
+the command line; news goes back the same way; and EOF means that the supervisor has gone.
+"""
+
+import contextlib
+import gc
+import importlib
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from mqrl.errors import MqrlError
+from mqrl.run.patience import Patience, Stopped
+
+ORPHAN_GRACE_S = 7.0
+
+
+def main(role: str) -> NoReturn:
+    line = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def tell(**news: Any) -> None:
+        with contextlib.suppress(OSError):
+            line.sendall(json.dumps(news).encode() + b"\n")
+
+    handler = logging.StreamHandler()
+    logging.getLogger("mqrl").addHandler(handler)
+    logging.getLogger("mqrl").setLevel(logging.INFO)
+    logging.getLogger("mqrl").propagate = False
+    status = 1
+    try:
+        tell(**_run(role, line, tell))  # not an exit status, which an environment could imitate
+        status = 0
+    except Stopped:
+        tell(outcome="AGAIN")
+        status = 0
+    except MqrlError as error:
+        tell(error=str(error), kind=type(error).__name__)
+    except BaseException as error:  # noqa: BLE001 - an environment may even call sys.exit(0)
+        tell(error=_their_traceback(error), kind="crash")
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)  # tearing torch down takes half a second, and an environment's threads may never end
+
+
+def _run(role: str, line: socket.socket, tell: Callable[..., None]) -> dict[str, Any]:
+    if role == "evaluator":
+        os.nice(19)
+    gc.disable()  # collections during a large import find nothing, and take a fifth of its time
+    module = importlib.import_module(f"mqrl.roles.{role}")
+    gc.freeze()
+    gc.enable()
+
+    orders = json.loads(line.makefile("rb").readline() or b"null")
+    if orders is None:
+        raise Stopped
+    sys.path.extend(folder for folder in orders["sys_path"] if folder not in sys.path)
+    patience = Patience()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: patience.stop())
+    # A process that an environment forks should die of SIGTERM as usual.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    threading.Thread(target=_follow_supervisor, args=(line, patience), daemon=True).start()
+    if role == "probe":
+        return {"result": module.run(orders["config"])}
+
+    from mqrl.roles.worker import open_job
+
+    return {"outcome": module.run(open_job(role, orders, patience, lambda: tell(working=True))).name}
+
+
+def _follow_supervisor(line: socket.socket, patience: Patience) -> None:
+    with contextlib.suppress(OSError):
+        line.recv(1)
+    for descriptor in (1, 2):  # nobody reads these now, and a print must not cost the last segment
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    patience.stop()
+    time.sleep(ORPHAN_GRACE_S)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _their_traceback(error: BaseException) -> str:
+    """Without mqrl's own frames on top, if the failure is in somebody else's code."""
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith((package, "<frozen")):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,207 @@
+"""The private Redis of a run that was given none. Whoever needs it starts it, and the last to leave stops it."""
+
+import contextlib
+import fcntl
+import json
+import logging
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import psutil
+
+from mqrl.errors import BadInput, MqrlError
+from mqrl.fleet.embedded_lock import STARTING, USERS, hold_server, lock
+
+log = logging.getLogger(__name__)
+
+ADDRESS = "redis.json"
+START_S = 30.0
+
+_MAX_SOCKET_PATH = 100
+
+
+class EmbeddedServer:
+    """It listens on a Unix socket in a folder that only this user can enter, and writes nothing to disk."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._hold = hold_server(folder)
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def ensure(self) -> str:
+        """The server's URL. One that has died is started again, empty, at the same address."""
+        if self._process:
+            self._process.poll()  # leaves no zombie
+        if url := running_url(self.folder):
+            return url
+        starting = lock(self.folder / STARTING, fcntl.LOCK_EX)
+        try:
+            return running_url(self.folder) or self._start()
+        finally:
+            os.close(starting)
+
+    def release(self) -> None:
+        os.close(self._hold)
+        stop_if_unused(self.folder)
+        if self._process:
+            self._process.poll()
+
+    def _start(self) -> str:
+        address = _read_address(self.folder)
+        _kill(address)
+        path = (
+            Path(address["socket"])
+            if address and _is_private(Path(address["socket"]).parent)
+            else _new_socket()
+        )
+        servers = _installed_servers()
+        # A server that is too old refuses this option, which came with Redis 7.
+        options = [
+            "--port",
+            "0",
+            "--unixsocket",
+            str(path),
+            "--unixsocketperm",
+            "700",
+            "--save",
+            "",
+            "--enable-debug-command",
+            "no",
+        ]
+        for command in [
+            *([server, *options] for server in servers),
+            [sys.executable, "-P", "-m", "mqrl.fleet.fallback", str(path)],
+        ]:
+            if self._launch(command, path):
+                if command[0] not in servers:
+                    log.warning(
+                        "No working Redis 7 or Valkey server was found, so this run uses fakeredis. A real one is at least "
+                        "twice as fast: run `make setup`, or install redis-server or valkey-server."
+                    )
+                return _url(path)
+        output = (path.parent / "output").read_text(errors="replace")[-500:]
+        raise MqrlError(
+            f"The embedded server did not start: {output}\nGive a server of your own with --redis."
+        )
+
+    def _launch(self, command: list[str], path: Path) -> bool:
+        path.unlink(missing_ok=True)
+        with (path.parent / "output").open("wb") as output:
+            # In a session of its own, since it must outlast the signal that stops the roles.
+            process = self._process = subprocess.Popen(
+                command,
+                cwd=path.parent,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        address = {"socket": str(path), "host": socket.gethostname(), "pid": process.pid}
+        address["started"] = psutil.Process(process.pid).create_time()
+        draft = self.folder / f"{ADDRESS}.new"
+        draft.write_text(json.dumps(address))
+        draft.replace(self.folder / ADDRESS)
+        deadline = time.monotonic() + START_S
+        while process.poll() is None and time.monotonic() < deadline:
+            if _answers(path):
+                return True
+            time.sleep(0.003)
+        process.kill()
+        process.wait()
+        return False
+
+
+def running_url(folder: Path) -> str | None:
+    address = _read_address(folder)
+    path = Path(address["socket"]) if address else None
+    return _url(path) if path and _is_private(path.parent) and _answers(path) else None
+
+
+def refuse_other_hosts(folder: Path) -> None:
+    """A shared disk does not make a Unix socket reachable. Call it before holding the server."""
+    address = _read_address(folder)
+    if address and address["host"] != socket.gethostname():
+        try:
+            os.close(lock(folder / USERS, fcntl.LOCK_EX | fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise BadInput(
+                f"This run uses a private Redis on {address['host']}. Give all hosts the same --redis."
+            ) from None
+
+
+def stop_if_unused(folder: Path) -> None:
+    try:
+        alone = lock(folder / USERS, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return
+    try:
+        if address := _read_address(folder):
+            _kill(address)
+            home = Path(address["socket"]).parent
+            if _is_private(home):
+                shutil.rmtree(home, ignore_errors=True)
+        (folder / ADDRESS).unlink(missing_ok=True)
+    finally:
+        os.close(alone)
+
+
+def _installed_servers() -> list[str]:
+    places = (str(Path(sys.executable).parent), os.environ.get("PATH", ""))
+    found = (shutil.which(name, path=place) for place in places for name in ("valkey-server", "redis-server"))
+    return list(dict.fromkeys(os.path.abspath(server) for server in found if server))
+
+
+def _new_socket() -> Path:
+    too_deep = len(os.fsencode(tempfile.gettempdir())) > _MAX_SOCKET_PATH - 30
+    return Path(tempfile.mkdtemp(prefix="mqrl-", dir="/tmp" if too_deep else None)) / "redis.sock"  # noqa: S108
+
+
+def _is_private(home: Path) -> bool:
+    try:
+        status = home.lstat()
+    except OSError:
+        return False
+    return home.name.startswith("mqrl-") and status.st_uid == os.getuid() and status.st_mode & 0o777 == 0o700
+
+
+def _read_address(folder: Path) -> dict[str, Any] | None:
+    try:
+        address = json.loads((folder / ADDRESS).read_text())
+        return {key: address[key] for key in ("socket", "host", "pid", "started")}
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _answers(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(str(path))
+        except BlockingIOError:
+            return True  # it listens, and is too busy to accept
+        except OSError:
+            return False
+    return True
+
+
+def _kill(address: dict[str, Any] | None) -> None:
+    with contextlib.suppress(psutil.Error):
+        if address and address["host"] == socket.gethostname():
+            server = psutil.Process(address["pid"])
+            if abs(server.create_time() - address["started"]) < 2:  # or the pid is another's by now
+                server.kill()
+                deadline = time.monotonic() + 2
+                while server.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(0.002)
+
+
+def _url(path: Path) -> str:
+    return f"unix://{quote(str(path))}"

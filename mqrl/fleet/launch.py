@@ -1,0 +1,177 @@
+"""`train`, `init` and the single roles: the same supervisor, over all roles or over one."""
+
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mqrl.broker.connection import Broker
+from mqrl.config.loading import with_local_settings
+from mqrl.errors import BadInput, nearest
+from mqrl.fleet.embedded import EmbeddedServer, refuse_other_hosts
+from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
+from mqrl.fleet.prepare import collector_count, prepare
+from mqrl.fleet.steward import Steward
+from mqrl.fleet.supervisor import Supervisor
+from mqrl.run.record import NoSuchRun, Record, open_run, run_names
+from mqrl.run.status import Status, read_status, read_status_and_summary
+from mqrl.store.layout import RunStore
+
+log = logging.getLogger(__name__)
+
+ROLES = ("learner", "collector", "evaluator")
+DEFAULT_RUN = "default"
+
+Watcher = Callable[[Record, Status, dict[str, Any]], None]
+
+
+@dataclass(frozen=True)
+class Ending:
+    result: dict[str, Any]  # the status, plus `reached`, `seconds` and `train_seconds`
+    interrupted: bool  # by Ctrl-C
+
+
+def init(place: Place, target: str, overrides: Mapping[str, Any]) -> tuple[RunStore, Record]:
+    place.store.check()
+    with Supervisor() as supervisor:
+        return prepare(place, target, overrides, supervisor, lambda: None)
+
+
+def train(
+    place: Place, target: str, overrides: Mapping[str, Any], watch: Watcher | None, started_at: float
+) -> Ending:
+    with _supervised() as (supervisor, resources):
+
+        def start_importing() -> None:
+            place.check()
+            supervisor.spawn("learner")
+
+        objects, record = prepare(place, target, overrides, supervisor, start_importing)
+        config = record.config
+        counts = {"learner": 1, "collector": collector_count(config), "evaluator": int(config.eval.enabled)}
+        log.info("%s", describe(objects, record))
+        _supervise(supervisor, resources, place, objects, record, counts, {}, watch)
+    status, summary = read_status_and_summary(objects, record, None)
+    current = summary["revision"] == record.revision
+    reached = None if config.stop.target_return is None else bool(current and summary["reached"])
+    timing = {
+        "seconds": time.monotonic() - started_at,
+        "train_seconds": summary["train_seconds"] if current else 0.0,
+    }
+    result = {**status, "reached": reached, **{key: round(value, 3) for key, value in timing.items()}}
+    return Ending(result, signal.SIGINT in supervisor.signals)
+
+
+def serve(
+    place: Place,
+    role: str,
+    count: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    default_target: str | None = None,
+    watch: Watcher | None = None,
+) -> tuple[RunStore, Record]:
+    """Runs one role until the run finishes or a signal comes. The run need not exist yet."""
+    if role not in ROLES:
+        raise BadInput(f"There is no role {role!r}. {nearest(role, ROLES)}")
+    if count is not None and not (role == "collector" and 1 <= count <= 4096):
+        raise BadInput(f"Only collectors have a count, from 1 to 4096. It cannot be {count} for a {role}.")
+    place.check()
+    with _supervised() as (supervisor, resources):
+        if default_target and place.run is None:
+            place = replace(place, run=_unfinished_run(place) or DEFAULT_RUN)
+        objects, record = _await_run(supervisor, place, role, default_target)
+        with_local_settings(record.config, overrides or {})
+        counts = {role: (count or collector_count(record.config)) if role == "collector" else 1}
+        log.info(
+            "%s", describe(objects, record) if role == "learner" else f"Serving the run {objects.run!r}."
+        )
+        _supervise(supervisor, resources, place, objects, record, counts, overrides or {}, watch)
+    return objects, record
+
+
+def missed_target(objects: RunStore, record: Record) -> bool:
+    """Whether the run met another limit first."""
+    status, summary = read_status_and_summary(objects, record, None)
+    return status["state"] == "finished" and summary["reached"] is False
+
+
+def describe(objects: RunStore, record: Record) -> str:
+    config, spec = record.config, record.spec
+    return (
+        f"Run {objects.run!r} in {objects.store.url}: {config.algo.name} on {config.env.target}\n"
+        f"  observations {spec.observation!s:.300}, actions {spec.action!s:.300}{', masked' if spec.mask_in else ''}\n"
+        f"  network {record.plan}\n"
+        f"  segments of {config.collector.segment_steps} steps x {config.collector.envs} environments, "
+        f"batches of {config.batch_size:,} steps"
+    )
+
+
+@contextlib.contextmanager
+def _supervised() -> Iterator[tuple[Supervisor, contextlib.ExitStack]]:
+    """The resources outlast the supervisor, whose children need the embedded server until they have saved."""
+    with contextlib.ExitStack() as resources, Supervisor() as supervisor:
+        yield supervisor, resources
+
+
+def _supervise(
+    supervisor: Supervisor,
+    resources: contextlib.ExitStack,
+    place: Place,
+    objects: RunStore,
+    record: Record,
+    counts: Mapping[str, int],
+    overrides: Mapping[str, Any],
+    watch: Watcher | None,
+) -> None:
+    keep_server: Callable[[], str] = lambda: str(place.redis)  # noqa: E731
+    if not place.redis:
+        assert place.store.path
+        folder = place.store.path / objects.run
+        refuse_other_hosts(folder)
+        server = EmbeddedServer(folder)
+        resources.callback(server.release)
+        supervisor.guard_server(folder)
+        keep_server = server.ensure
+    url = keep_server()
+    broker = Broker(url, objects.run, record.id, LOOK_TIMEOUT_S)
+    resources.callback(broker.close)
+
+    def show() -> None:
+        if watch:
+            watch(record, *read_status_and_summary(objects, record, broker))
+
+    steward = Steward(broker, supervisor.living, show)
+    resources.callback(steward.close)
+    supervisor.on_end = steward.ended
+    orders = {"store": place.store.url, "run": objects.run, "redis": url, "overrides": dict(overrides)}
+    supervisor.run(counts, orders, keep_server)
+    if failure := supervisor.stop_children():
+        raise failure
+
+
+def _unfinished_run(place: Place) -> str | None:
+    names = run_names(place.store)
+    if len(names) == 1 and read_status(*open_run(place.store, names[0]), None)["state"] != "finished":
+        return names[0]
+    return None
+
+
+def _await_run(
+    supervisor: Supervisor, place: Place, role: str, default_target: str | None
+) -> tuple[RunStore, Record]:
+    told = False
+    while True:
+        try:
+            return open_run(place.store, place.run)
+        except NoSuchRun as error:
+            if default_target and role == "learner":
+                return prepare(place, default_target, {}, supervisor, lambda: supervisor.spawn(role))
+            if not default_target and (role == "learner" or run_names(place.store)):
+                raise  # most likely a misspelt name
+            if not told and not default_target:
+                log.info("%s Waiting for it.", error)
+            told = True
+        supervisor.pause(0.2)

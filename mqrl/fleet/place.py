@@ -1,0 +1,46 @@
+"""Where a run is: its name, its Redis and its store, from arguments or the environment."""
+
+import os
+from dataclasses import dataclass, field
+
+from mqrl.broker.connection import Broker
+from mqrl.errors import BadInput
+from mqrl.fleet.embedded import running_url
+from mqrl.run.record import Record, checked_name
+from mqrl.store import Store, open_store
+from mqrl.store.layout import RunStore
+
+LOOK_TIMEOUT_S = 3.0
+
+
+@dataclass(frozen=True)
+class Place:
+    store: Store
+    run: str | None
+    redis: str | None = field(repr=False)  # None means the embedded server
+
+    @classmethod
+    def of(cls, run: str | None, redis: str | None, store: str | os.PathLike[str] | None) -> "Place":
+        run = os.environ.get("MQRL_RUN") or None if run is None else run
+        return cls(
+            open_store(os.environ.get("MQRL_STORE") or "runs" if store is None else store),
+            None if run is None else checked_name(run.strip()),
+            redis or os.environ.get("MQRL_REDIS") or None,
+        )
+
+    def check(self) -> None:
+        """Raises unless roles could work here."""
+        if self.redis:
+            broker = Broker(self.redis, self.run or "check", "check", LOOK_TIMEOUT_S)
+            broker.check()
+            broker.close()
+        elif self.store.path is None:
+            raise BadInput(
+                f"Roles on {self.store.url} need a Redis that they all reach. Give --redis or MQRL_REDIS."
+            )
+        self.store.check()
+
+    def live_broker(self, objects: RunStore, record: Record) -> Broker | None:
+        """For looking: it starts no server."""
+        url = self.redis or (self.store.path and running_url(self.store.path / objects.run))
+        return Broker(url, objects.run, record.id, LOOK_TIMEOUT_S) if url else None

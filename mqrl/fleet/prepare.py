@@ -1,0 +1,132 @@
+"""Records a new run, or a new revision of an existing one."""
+
+import itertools
+import logging
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mqrl.config.loading import load_config
+from mqrl.config.settings import Config
+from mqrl.config.tables import differences
+from mqrl.errors import BadInput
+from mqrl.fleet.place import Place
+from mqrl.fleet.supervisor import Supervisor
+from mqrl.roles.cores import usable_cores
+from mqrl.run.record import Record, open_run, read_record, write_record
+from mqrl.run.versions import load_version
+from mqrl.store import Store, open_store
+from mqrl.store.layout import Bundle, RunStore
+from mqrl.store.tensors import dump_tensors
+from mqrl.wire.spaces import EnvSpec
+
+log = logging.getLogger(__name__)
+
+
+def prepare(
+    place: Place,
+    target: str,
+    overrides: Mapping[str, Any],
+    supervisor: Supervisor,
+    on_config: Callable[[], object],
+) -> tuple[RunStore, Record]:
+    """Nothing is written until all is checked. `on_config` is called once the settings are known to be valid."""
+    stored = read_record(RunStore(place.store, place.run)) if place.run else None
+    config = load_config(target, overrides, stored.config if stored else None)
+    on_config()
+    config, spec = _with_environment(config, stored, supervisor)
+    record = (
+        replace(stored, revision=stored.revision + 1, config=config) if stored else Record.first(config, spec)
+    )
+    record.check_sizes()
+
+    if stored:
+        _check_resume(stored, config, spec)
+    start = _starting_version(place.store, record) if config.start.run and not stored else None
+    objects = RunStore(place.store, place.run or _free_name(place.store, config.env.target))
+    if start:
+        objects.write(*start)
+    write_record(objects, record)
+    return objects, record
+
+
+def collector_count(config: Config) -> int:
+    return config.collector.count or min(max(usable_cores() - 1, 1), useful_collectors(config))
+
+
+def useful_collectors(config: Config) -> int:
+    """More than this would only wait for credit."""
+    return max((config.run_ahead + 1) * config.batch_size // config.segment_size, 1)
+
+
+def _with_environment(
+    config: Config, stored: Record | None, supervisor: Supervisor
+) -> tuple[Config, EnvSpec]:
+    collector = config.collector
+    if (
+        config.staleness.lockstep and collector.count is None
+    ):  # the set of slots must be the same on every host
+        collector = collector.model_copy(update={"count": max(usable_cores() - 1, 1)})
+    if stored and (config.env, collector.envs, collector.vector) == (
+        stored.config.env, stored.config.collector.envs, stored.config.collector.vector
+    ):  # fmt: skip
+        spec = stored.spec  # and a copy is not started beside those of a run that is live
+    else:
+        found = supervisor.ask("probe", {"config": config.table()})
+        spec, collector = (
+            EnvSpec.from_json(found["spaces"]),
+            collector.model_copy(update={"envs": found["envs"]}),
+        )
+    return config.model_copy(update={"collector": collector}), spec
+
+
+def _check_resume(stored: Record, config: Config, spec: EnvSpec) -> None:
+    if changed := stored.spec.differences(spec):
+        raise BadInput(f"The spaces cannot change when a run resumes:{_listed(changed)}\nPick another --run.")
+    if changes := differences(stored.config.table(), config.table()):
+        log.info(
+            "Settings changed for this run:%s", _listed([f"{key}: {text}" for key, text in changes.items()])
+        )
+
+
+def _starting_version(store: Store, record: Record) -> tuple[Bundle, dict[str, bytes]]:
+    """A copy, so that the new run does not depend on the other's retention."""
+    start = record.config.start
+    objects, source = open_run(open_store(start.store) if start.store else store, start.run)
+    theirs, ours = ({"network": {**r.config.network.model_dump(), "log_std": 0}} for r in (source, record))
+    changed = source.spec.differences(record.spec) + [
+        f"{key}: {text}" for key, text in differences(theirs, ours).items()
+    ]
+    if changed:
+        raise BadInput(f"The weights of {start.run!r} do not fit this run (there -> here):{_listed(changed)}")
+    number, tensors = load_version(objects, start.version)
+    log.info("Starting from version %d of %r.", number, start.run)
+    parts = {"weights": dump_tensors(tensors)}
+    return Bundle.of("start", number, 0, parts), parts
+
+
+def _free_name(store: Store, target: str) -> str:
+    source, _, name = target.rpartition(":")
+    name = Path(source).stem if source.endswith(".py") else name.rpartition("/")[2]
+    stem = re.sub(r"[^a-z0-9]+", "-", re.sub(r"-v\d+$", "", name).lower())[:40].strip("-") or "run"
+    taken = set(store.folders())
+    for candidate in itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2))):
+        if candidate not in taken and _reserve(store, candidate):
+            break
+    return candidate
+
+
+def _reserve(store: Store, name: str) -> bool:
+    """On a directory, two commands that start together get different names."""
+    try:
+        if store.path:
+            (store.path / name).mkdir(parents=True)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _listed(lines: list[str]) -> str:
+    return "".join(f"\n  {line[:400]}" for line in lines)

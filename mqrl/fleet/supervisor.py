@@ -1,0 +1,224 @@
+"""Owns the local processes: starts them, restarts them with back-off, and leaves none behind."""
+
+import contextlib
+import json
+import logging
+import os
+import secrets
+import select
+import signal
+import subprocess
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from mqrl.errors import BadInput, MqrlError
+from mqrl.fleet.family import MARK
+from mqrl.fleet.process import Child, child_environment, python_command
+from mqrl.fleet.restarts import SHORT_LIFE_S, Restarts
+
+log = logging.getLogger(__name__)
+
+GRACE_S = {"learner": 20.0}  # to stop in; the others get three seconds
+LAST_EVALUATION_S = 20.0
+
+
+class Interrupted(Exception):
+    """A signal came before the run had started."""
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        if MARK in os.environ:
+            raise BadInput(
+                "mqrl was started from inside one of its own workers. If a file holds both an environment and "
+                'a call to mqrl.train, put the call under `if __name__ == "__main__":`.'
+            )
+        self.signals: list[int] = []
+        self.on_end: Callable[[str], None] = lambda worker: None
+        self._family = secrets.token_hex(8)
+        self._children: list[Child] = []
+        self._embedded: Path | None = None
+        self._reaper: subprocess.Popen[bytes] | None = None
+        self._handlers: dict[int, Any] = {}
+        self._parent = os.getppid()
+
+    def __enter__(self) -> "Supervisor":
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    self._handlers[number] = signal.signal(number, lambda got, _: self.signals.append(got))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop_children()
+        if self._reaper:
+            with contextlib.suppress(OSError):
+                self._reaper.communicate(b'{"done": true}\n')
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    @property
+    def stopping(self) -> bool:
+        # SIGHUP kills honcho without a word to its children.
+        return bool(self.signals) or ("HONCHO_PROCESS_NAME" in os.environ and os.getppid() != self._parent)
+
+    def living(self) -> list[str]:
+        return [child.worker for child in list(self._children) if child.is_running]
+
+    def spawn(self, role: str) -> Child:
+        """Spawned early, a role does its imports while the run is still being prepared."""
+        self._children.append(Child(role, self._family))
+        self._tell_reaper()
+        return self._children[-1]
+
+    def guard_server(self, folder: Path) -> None:
+        self._embedded = folder
+        self._tell_reaper()
+
+    def pause(self, seconds: float) -> None:
+        self._listen(seconds)
+        if self.stopping:
+            raise Interrupted
+
+    def ask(self, role: str, orders: dict[str, Any]) -> Any:
+        """Runs one child for its result."""
+        child = self.spawn(role)
+        child.order(orders)
+        while child.status is None and not child.news.keys() & {"result", "error"}:
+            self.pause(0.05)
+        self._bury(child)
+        if "result" not in child.news:
+            raise _failure(child, "The environment could not be started.")
+        return child.news["result"]
+
+    def run(
+        self, counts: Mapping[str, int], orders: dict[str, Any], each_second: Callable[[], object]
+    ) -> None:
+        """Keeps so many of each role going, until the run finishes or a signal comes."""
+        wanted, history = dict(counts), defaultdict[str, Restarts](Restarts)
+        starts: list[tuple[float, str]] = []  # when, and which role
+        for role, count in wanted.items():
+            starts += [(0.0, role)] * (count - sum(child.role == role for child in self._children))
+        next_second = 0.0
+        while not self.stopping:
+            now = time.monotonic()
+            for due in [due for due in starts if due[0] <= now]:
+                starts.remove(due)
+                self.spawn(due[1])
+            for child in list(self._children):
+                if not child.has_orders:
+                    child.order(orders)
+                if child.status is not None and child.news.get("outcome") == "FINISHED":
+                    self._bury(child)
+                    return self._await_last_evaluation()
+                if child.status is not None:
+                    self._bury(child)
+                    starts.append(
+                        (now + self._delay_s(child, history[child.role], wanted[child.role]), child.role)
+                    )
+            if now >= next_second:
+                next_second = now + 1
+                each_second()
+                self._tell_reaper()
+            self._listen(0.1)
+        return None
+
+    def stop_children(self) -> MqrlError | None:
+        """All at once, as honcho would. A further signal ends the grace. Returns the learner's failure, if any."""
+        started, signals, failure = time.monotonic(), max(len(self.signals), 1), None
+        for child in self._children:
+            child.ask_to_stop()
+        while self._children:
+            # A terminal or a wrapper script may deliver one Ctrl-C twice.
+            signals = max(signals, len(self.signals)) if time.monotonic() < started + 0.5 else signals
+            for child in list(self._children):
+                overdue = (
+                    time.monotonic() > started + GRACE_S.get(child.role, 3.0) or len(self.signals) > signals
+                )
+                if child.status is not None or overdue or not child.has_orders:
+                    self._bury(child)
+                    if child.role == "learner" and "error" in child.news:
+                        failure = _failure(child, "The learner failed as it stopped.")
+            self._listen(0.02 if self._children else 0)
+        return failure
+
+    def _delay_s(self, child: Child, history: Restarts, copies: int) -> float:
+        status, kind = child.status, child.news.get("kind")
+        assert status is not None
+        life_s, worked = time.monotonic() - child.started_at, bool(child.news.get("working"))
+        if child.news.get("outcome") == "AGAIN":
+            return 0.0
+        if kind == "Misbehaved":  # a bug in the environment, which is worth bearing only if it is rare
+            worked = worked and life_s > 3 * SHORT_LIFE_S
+        elif kind not in (None, "crash", "Replaced"):
+            raise _failure(child, "")
+        siblings_work = any(
+            other.role == child.role and other.news.get("working") for other in self._children
+        )
+        history.has_worked |= siblings_work and kind != "Misbehaved"
+        delay_s = history.delay_s(status, life_s, worked=worked, copies=copies)
+        if delay_s is None:
+            raise _failure(child, f"The {child.role} keeps failing, so the run stops.")
+        cause = child.cause_of_death
+        log.warning(
+            "%s %s ended, and restarts in %.1f s.%s%s",
+            child.role,
+            child.worker,
+            delay_s,
+            "\n" if "\n" in cause else " ",
+            cause,
+        )
+        return delay_s
+
+    def _await_last_evaluation(self) -> None:
+        """Whoever saw the run finish first, a learner here has saved by then, and an evaluator has one more job."""
+        deadline = time.monotonic() + LAST_EVALUATION_S
+        for child in self._children:
+            if child.role == "collector":
+                child.ask_to_stop()
+        while not self.stopping and any(c.role == "evaluator" and c.status is None for c in self._children):
+            if time.monotonic() > deadline:
+                log.warning(
+                    "The last version's evaluation takes too long to wait for. `mqrl eval` scores it."
+                )
+                return
+            self._listen(0.02)
+
+    def _listen(self, timeout_s: float) -> None:
+        poller, owners = select.poll(), {fd: child for child in self._children for fd in child.sources}
+        for descriptor in owners:
+            poller.register(descriptor, select.POLLIN)
+        # A child that has closed both is about to exit, and no event will say when.
+        closing = any(not child.sources and child.status is None for child in self._children)
+        for descriptor, _ in poller.poll(1000 * (min(timeout_s, 0.005) if closing else timeout_s)):
+            owners[descriptor].receive(descriptor)
+
+    def _bury(self, child: Child) -> None:
+        self._children.remove(child)
+        self.on_end(child.worker)
+        child.bury()
+        self._tell_reaper()
+
+    def _tell_reaper(self) -> None:
+        if self._reaper is None or self._reaper.poll() is not None:
+            self._reaper = subprocess.Popen(
+                python_command("mqrl.fleet.reaper", self._family), bufsize=0, env=child_environment(),
+                stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True,
+            )  # fmt: skip
+        note = {
+            "children": [child.pid for child in self._children],
+            "embedded": self._embedded and str(self._embedded),
+        }
+        assert self._reaper.stdin
+        with contextlib.suppress(OSError):
+            self._reaper.stdin.write(json.dumps(note).encode() + b"\n")
+
+
+def _failure(child: Child, headline: str) -> MqrlError:
+    if child.news.get("kind") == "BadInput":
+        return BadInput(child.cause_of_death)
+    return MqrlError(f"{headline}\n{child.cause_of_death}".strip())

@@ -1,0 +1,133 @@
+"""Encoders: from a network's inputs to one vector of features a sample."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from mqrl.acting.plan import Image, Plan
+from mqrl.config.imports import load_object
+from mqrl.config.loading import encoder_settings
+from mqrl.errors import BadInput
+from mqrl.nets.inputs import join
+
+
+class Encoder(nn.Module):
+    """A CNN for each image. Unless one image is all there is, an MLP mixes their features with the rest."""
+
+    def __init__(self, plan: Plan, flat_width: int) -> None:
+        super().__init__()
+        cnns = [_CNNS[image.encoder](image) for image in plan.images]
+        self.cnns = nn.ModuleList(cnn for cnn, _ in cnns)
+        self.width = flat_width + sum(width for _, width in cnns)
+        self.mlp = nn.Sequential()
+        for width in plan.settings.hidden if flat_width or len(cnns) > 1 else ():
+            activation = nn.Tanh() if plan.settings.activation == "tanh" else nn.ReLU()
+            self.mlp.extend([nn.Linear(self.width, width), activation])
+            self.width = width
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                initialize(layer, math.sqrt(2))
+        for block in self.modules():
+            if isinstance(block, _Residual):
+                initialize(block.second, 0.1)  # or each block would double the variance
+
+    def forward(self, flat: Tensor | None, images: list[Tensor]) -> Tensor:
+        parts = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
+        features: Tensor = self.mlp(join(parts if flat is None else [*parts, flat]))
+        return features
+
+
+class UserEncoder(nn.Module):
+    """Hands a user's module its inputs by name."""
+
+    def __init__(self, plan: Plan, flat_widths: dict[int, int], import_dirs: Sequence[str]) -> None:
+        super().__init__()
+        names = [leaf.name or "obs" for leaf in plan.spec.observation.leaves]
+        self._flat = {names[n]: width for n, width in flat_widths.items()}
+        self._images = {names[image.index]: image.shape for image in plan.images}
+        shapes = {**{name: (width,) for name, width in self._flat.items()}, **self._images}
+        path = plan.settings.encoder
+        settings = encoder_settings(path, list(import_dirs)).model_validate(plan.settings.options)
+        self.module = load_object(path, import_dirs)(shapes, settings)
+        if not isinstance(self.module, nn.Module):
+            raise BadInput(f"The encoder {path} must be a torch.nn.Module.")
+        with torch.no_grad():
+            features = self.module.eval()({name: torch.zeros(2, *shape) for name, shape in shapes.items()})
+        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
+            raise BadInput(f"The encoder {path} must return one tensor of shape [samples, features].")
+        self.module.train()
+        self.width = features.shape[1]
+
+    def forward(self, flat: Tensor | None, images: list[Tensor]) -> Tensor:
+        parts = [] if flat is None else flat.split(list(self._flat.values()), dim=1)
+        features: Tensor = self.module(
+            dict(zip([*self._flat, *self._images], [*parts, *images], strict=True))
+        )
+        return features
+
+
+def initialize(layer: nn.Linear | nn.Conv2d, gain: float) -> None:
+    # A QR of a large layer takes a second, and random rows of that length are nearly orthogonal anyway.
+    if layer.weight.numel() > 1 << 18:
+        nn.init.normal_(layer.weight, std=gain / math.sqrt(max(layer.weight[0].numel(), len(layer.weight))))
+    else:
+        nn.init.orthogonal_(layer.weight, gain)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+
+
+def _nature(image: Image) -> tuple[nn.Module, int]:
+    """Mnih et al. 2015, "Human-level control through deep reinforcement learning"."""
+    layers: list[nn.Module] = []
+    for before, after, kernel, stride in ((image.shape[0], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)):
+        layers += [nn.Conv2d(before, after, kernel, stride), nn.ReLU(inplace=True)]
+    return _with_dense_layer(layers, image, 512)
+
+
+def _resnet(image: Image) -> tuple[nn.Module, int]:
+    """The deep network of Espeholt et al. 2018, "IMPALA"."""
+    layers: list[nn.Module] = []
+    for before, after in ((image.shape[0], 16), (16, 32), (32, 32)):
+        layers += [
+            nn.Conv2d(before, after, 3, padding=1),
+            nn.MaxPool2d(3, 2, 1),
+            _Residual(after),
+            _Residual(after),
+        ]
+    return _with_dense_layer([*layers, nn.ReLU()], image, 256)
+
+
+def _board(image: Image) -> tuple[nn.Module, int]:
+    """The network of Young and Tian 2019, "MinAtar". Small boards are padded, to keep their edges."""
+    conv = nn.Conv2d(image.shape[0], 16, 3, padding=int(min(image.shape[1:]) < 8))
+    return _with_dense_layer([conv, nn.ReLU(inplace=True)], image, 128)
+
+
+def _with_dense_layer(layers: list[nn.Module], image: Image, width: int) -> tuple[nn.Module, int]:
+    cnn = nn.Sequential(*layers, _FlattenPixels())
+    with torch.no_grad():
+        size = cnn(torch.zeros(1, *image.shape)).shape[1]
+    return cnn.extend([nn.Linear(size, width), nn.ReLU(inplace=True)]), width
+
+
+class _FlattenPixels(nn.Module):
+    """Flattens in channels-last order, in which that needs no copy."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(channels, channels, 3, padding=1)
+        self.second = nn.Conv2d(channels, channels, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        change: Tensor = self.second(self.first(x.relu()).relu())
+        return x + change
+
+
+_CNNS = {"nature": _nature, "resnet": _resnet, "board": _board}

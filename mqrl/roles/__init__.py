@@ -1,0 +1,1 @@
+"""The loops that a run's processes spend their lives in."""

@@ -1,0 +1,178 @@
+"""The collector: take a credit, fetch its version, play a segment, push it."""
+
+import logging
+import math
+import time
+from contextlib import closing
+
+import numpy as np
+import psutil
+
+from mqrl.acting.rollout import Arrays, Rollout
+from mqrl.broker.producer import Credit, Producer
+from mqrl.broker.versions import Version
+from mqrl.envs.batch import EnvBatch
+from mqrl.envs.make import make_batch
+from mqrl.errors import BadInput, Corrupt
+from mqrl.roles.equipment import make_actor, require_same_spaces
+from mqrl.roles.watchdog import Watchdog
+from mqrl.roles.worker import Job, Outcome, Presence
+from mqrl.run.versions import fetch_part
+from mqrl.store import Missing
+from mqrl.store.references import put_segment
+from mqrl.store.tensors import load_tensors
+from mqrl.wire.segment import Segment, encode
+
+log = logging.getLogger(__name__)
+
+PARTING_S = 2.0  # for sending the last segment, once told to stop
+
+WAITS = {
+    "no_learner": "waiting for a learner",
+    "no_credit": "waiting for credit",
+    "stale": "waiting for a fresh version",
+    "full": "waiting for room in the queue",
+    "turn": "waiting for its turn",
+    "spare": "spare: every lockstep slot is taken",
+}
+
+
+def run(job: Job) -> Outcome:
+    watchdog = Watchdog(job.config.collector.step_timeout_s)
+    with Presence(job, "collector", lowest_slot=0) as presence:
+        with watchdog.watching():
+            envs = make_batch(
+                job.config, job.config.collector.envs, presence.member.slot, on_progress=watchdog.progress
+            )
+        with closing(envs):
+            return Collector(job, presence, envs, watchdog).collect()
+
+
+class Collector:
+    def __init__(self, job: Job, presence: Presence, envs: EnvBatch, watchdog: Watchdog) -> None:
+        self.job, self.config, self.patience = job, job.config, job.patience
+        self.presence, self.envs, self.watchdog = presence, envs, watchdog
+        self.producer = Producer(presence.member, job.record.revision)
+        self.actor = make_actor(job.record)
+        self.rollout = self._begin(int(job.worker, 16))
+        self.version: Version | None = None
+        self.uses = 0  # segments made with that version
+        self.timer_s = self.config.collector.segment_max_s
+        self.last_steps, self.last_s = self.config.segment_size, self.timer_s
+
+    def collect(self) -> Outcome:
+        while not self.patience.stopping and not self._worn_out():
+            credit = self._claim()
+            if isinstance(credit, Outcome):
+                return credit
+            expires = time.monotonic() + (math.inf if credit.fresh_s is None else credit.fresh_s)
+            if self._fetch(credit.version):
+                self.presence.state = "collecting, past a staleness limit" if credit.stale else "collecting"
+                if arrays := self._play(expires):
+                    self._push(arrays, credit.version)
+                if self.rollout.failure:
+                    raise self.rollout.failure
+        return Outcome.AGAIN
+
+    def _begin(self, nonce: int) -> Rollout:
+        self.actor.rng = np.random.default_rng([self.config.seed, self.presence.member.slot, nonce])
+        with self.watchdog.watching():
+            rollout = Rollout(
+                self.envs, self.actor, self.job.record.form, int(self.actor.rng.integers(2**30 - 2**16))
+            )
+        require_same_spaces(self.job.record, self.envs.spec)
+        if self.envs.count != self.config.collector.envs:
+            raise BadInput(
+                f"The vector environment here has {self.envs.count} copies, and the run's has {self.config.collector.envs}."
+            )
+        return rollout
+
+    def _claim(self) -> Credit | Outcome:
+        held, since = self.version.number if self.version else -1, time.monotonic()
+        while True:
+            self.presence.check()
+            answer = self.patience.retry(
+                "Redis", lambda: self.producer.claim(self.last_steps, 1 + 2 * self.last_s, held, self.uses)
+            )
+            if isinstance(answer, Credit):
+                return answer
+            if answer not in WAITS:
+                return Outcome.FINISHED if answer == "finished" else Outcome.AGAIN
+            self._wait(answer, since)
+
+    def _fetch(self, version: Version) -> bool:
+        if version == self.version:
+            return True
+        job = self.job
+        try:
+            acting = self.patience.retry(
+                "Fetching", lambda: fetch_part(job.broker, job.objects, version, "acting")
+            )
+        except (Missing, Corrupt) as error:  # overtaken by newer ones, most likely
+            if isinstance(error, Corrupt):
+                log.warning("Refused version %d: %s.", version.number, error)
+            self.patience.retry("Redis", lambda: self.producer.cannot_fetch(version))
+            self.patience.sleep(0.5 if isinstance(error, Corrupt) else 0.02)
+            return False
+        if self.version is None and self.config.staleness.lockstep:
+            self.rollout = self._begin(version.update)  # seeds that are the same in every such run
+        self.actor.load(load_tensors(acting))
+        self.version, self.uses, self.presence.version = version, 0, version.number
+        return True
+
+    def _play(self, expires: float) -> Arrays | None:
+        started, lockstep = time.monotonic(), self.config.staleness.lockstep
+        deadline = math.inf if lockstep else min(started + self.timer_s, expires)
+        with self.watchdog.watching():
+            arrays = self.rollout.record(lambda: self.patience.stopping or time.monotonic() >= deadline)
+        self.last_s, self.uses = time.monotonic() - started, self.uses + 1
+        return None if lockstep and self.patience.stopping else arrays
+
+    def _push(self, arrays: Arrays, version: Version) -> None:
+        job, producer, since = self.job, self.producer, time.monotonic()
+        payload = encode(Segment(version.number, self.presence.member.slot, arrays))
+        self.last_steps = steps = int(np.count_nonzero(arrays["valid"]))
+        ref = None
+        if len(payload) > self.config.queue.inline_mb * 1e6:
+            name = (job.worker, producer.next_seq, payload, int(time.time()))
+            ref = self.patience.retry("The store", lambda: put_segment(job.objects, *name), PARTING_S)
+        while True:
+            self.presence.check()
+            answer = self.patience.retry(
+                "Redis", lambda: producer.push(payload, steps, version.update, ref), PARTING_S
+            )
+            if answer not in WAITS:
+                break
+            self._wait(answer, since)
+        job.on_working()
+        # A collector that is too slow for the fleet's pace sends shorter segments, until they arrive in time.
+        too_late = producer.last_lag > self.config.staleness.max_lag
+        self.timer_s = (
+            self.last_s / 2 if too_late else min(1.1 * self.timer_s, self.config.collector.segment_max_s)
+        )
+
+    def _wait(self, reason: str, since: float) -> None:
+        self.presence.state, before = WAITS[reason], time.monotonic()
+        self.patience.poll(since)
+        self.presence.waited_s += time.monotonic() - before
+
+    def _worn_out(self) -> bool:
+        settings = self.config.collector
+        if settings.recycle_episodes and self.rollout.episodes >= settings.recycle_episodes:
+            log.info("Restarting after %d episodes.", self.rollout.episodes)
+        elif settings.recycle_mb and self.uses and (used_mb := _family_memory_mb()) > settings.recycle_mb:
+            log.info("Restarting at %.0f MB.", used_mb)
+        else:
+            return False
+        return True
+
+
+def _family_memory_mb() -> float:
+    """With the environments' own processes."""
+    total = 0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        try:
+            total += process.memory_info().rss
+        except psutil.Error:
+            continue
+    return total / 1e6

@@ -1,0 +1,95 @@
+"""The evaluator: now and then, plays the newest version on fixed seeds, and keeps the best."""
+
+import json
+import logging
+import math
+import time
+from contextlib import ExitStack, closing
+
+from mqrl.acting.evaluation import Score, play
+from mqrl.broker.versions import Version
+from mqrl.broker.view import look
+from mqrl.envs.batch import EnvBatch
+from mqrl.envs.make import make_batch
+from mqrl.errors import Corrupt
+from mqrl.roles.equipment import make_actor, require_same_spaces
+from mqrl.roles.watchdog import Watchdog
+from mqrl.roles.worker import Job, Outcome, Presence
+from mqrl.run.events import Row, write_events
+from mqrl.run.versions import fetch_part, record_score
+from mqrl.store import Missing
+from mqrl.store.layout import PARTS
+from mqrl.store.tensors import load_tensors
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job) -> Outcome:
+    # Its slot gives its environments their `index`. Lockstep needs the first ones for collectors.
+    lowest_slot = (job.config.collector.count or 0) if job.config.staleness.lockstep else 0
+    with Presence(job, "evaluator", lowest_slot) as presence, ExitStack() as resources:
+        return Evaluator(job, presence, resources).watch()
+
+
+class Evaluator:
+    def __init__(self, job: Job, presence: Presence, resources: ExitStack) -> None:
+        self.job, self.presence, self.resources = job, presence, resources
+        self.watchdog = Watchdog(job.config.collector.step_timeout_s)
+        self.actor = make_actor(job.record)
+        self.envs: EnvBatch | None = None
+
+    def watch(self) -> Outcome:
+        job, every_s = self.job, self.job.config.eval.every_s
+        scored, due = None, time.monotonic() + every_s
+        while True:
+            self.presence.state = "waiting"
+            self.presence.check()
+            view = job.patience.retry("Redis", lambda: look(job.broker))
+            if int(view.state.get("revision", 0)) > job.record.revision:
+                return Outcome.AGAIN
+            finished, version = view.finished(job.record.revision), view.version
+            if version and version.update != scored and (finished or time.monotonic() >= due):
+                steps = json.loads(view.state["summary"])["steps"]["consumed"]
+                if self._score(version, steps) or finished:
+                    scored, due = version.update, time.monotonic() + every_s
+            elif finished:
+                return Outcome.FINISHED
+            job.patience.sleep(0 if finished else min(0.1, every_s))
+
+    def _score(self, version: Version, steps: int) -> bool:
+        job, retry = self.job, self.job.patience.retry
+        try:
+            parts = retry(
+                "Fetching",
+                lambda: {p: fetch_part(job.broker, job.objects, version, p) for p in PARTS["versions"]},
+            )
+        except (Missing, Corrupt):
+            return False
+        self.presence.state, self.presence.version = "evaluating", version.number
+        self.actor.load(load_tensors(parts["acting"]))
+        score = self._play()
+        if not math.isfinite(score.mean):
+            log.warning("Version %d has no score: a reward was not finite.", version.number)
+            return True
+        result = {"version": version.number, "steps": steps, "mean": score.mean, "returns": score.returns}
+        is_best = retry("The store", lambda: record_score(job.objects, version, parts, result))
+        row = Row(step=steps, time=time.time(), scalars={"eval/return": score.mean})
+        retry("The store", lambda: write_events(job.objects, "evaluator", version.number, [row]))
+        log.info(
+            "Version %d scores %.5g%s.", version.number, score.mean, ", the best so far" if is_best else ""
+        )
+        return True
+
+    def _play(self) -> Score:
+        job, settings = self.job, self.job.config.eval
+        with self.watchdog.watching():
+            if self.envs is None:
+                count, slot = min(settings.episodes, job.config.collector.envs), self.presence.member.slot
+                self.envs = make_batch(job.config, count, slot, on_progress=self.watchdog.progress)
+                self.resources.enter_context(closing(self.envs))
+                self.envs.reset(0)
+                require_same_spaces(job.record, self.envs.spec)
+                job.on_working()
+            return play(
+                self.envs, self.actor, settings.episodes, settings.max_steps, lambda _: job.patience.sleep(0)
+            )

@@ -1,0 +1,75 @@
+"""The learner: read the log, update, publish, checkpoint."""
+
+import contextlib
+import logging
+import time
+
+import torch
+
+from mqrl.algos.choose import make_trainer
+from mqrl.broker.connection import Deposed
+from mqrl.roles.cores import usable_cores
+from mqrl.roles.worker import Job, Outcome, Presence
+from mqrl.run.learning import Learning
+from mqrl.run.patience import Stopped
+from mqrl.run.takeover import take_over
+from mqrl.run.tenure import Tenure
+
+log = logging.getLogger(__name__)
+
+READ_MS = 20
+
+
+def run(job: Job) -> Outcome:
+    with Presence(job, "learner") as presence:
+        torch.set_num_threads(job.config.learner.threads or _threads(job))
+        # Built before the lease is taken, so that a standby is ready at once.
+        learning = Learning(job.record, job.objects, make_trainer(job.config, job.record.spec), job.patience)
+        while True:
+            presence.state, presence.lease = "standby", None
+            try:
+                tenure = take_over(
+                    learning, job.broker, job.worker, lambda lease: setattr(presence, "lease", lease)
+                )
+                if isinstance(tenure, str):
+                    return Outcome.FINISHED if tenure == "finished" else Outcome.AGAIN
+                with contextlib.closing(tenure):
+                    return _lead(job, presence, learning, tenure)
+            except Deposed as error:
+                log.warning("No longer leading the run: %s.", error)
+
+
+def _lead(job: Job, presence: Presence, learning: Learning, tenure: Tenure) -> Outcome:
+    intake, lap = learning.intake, learning.charts.stopwatch.lap
+    with contextlib.suppress(Stopped):
+        tenure.open()
+        idle_since = time.monotonic()
+        while not (learning.limit_met or job.patience.stopping or tenure.revised):
+            batch = intake.next_batch(learning.progress.updates)
+            lap("decode")
+            if batch:
+                presence.state = "replaying" if tenure.replaying else "learning"
+                learning.update(batch)
+                lap("update")
+                if tenure.publish_if_due():
+                    job.on_working()
+                lap("publish")
+                presence.version, idle_since = tenure.version, time.monotonic()
+            else:
+                tenure.caught_up()
+                if not intake.read(READ_MS):
+                    idle_s = time.monotonic() - idle_since
+                    reason = tenure.starving(idle_s)
+                    presence.state = reason if idle_s > 1 else presence.state
+                lap("wait")
+            tenure.checkpoint_if_due()
+            lap("checkpoint")
+    presence.state = "saving"
+    return Outcome.FINISHED if tenure.conclude() else Outcome.AGAIN
+
+
+def _threads(job: Job) -> int:
+    """A small network gains nothing from threads. In lockstep their number must not vary with the host."""
+    plan = job.record.plan
+    large = any(image.encoder != "board" for image in plan.images)
+    return min(usable_cores(), 8) if large and not job.config.staleness.lockstep else 1

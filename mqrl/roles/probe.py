@@ -1,0 +1,17 @@
+"""Tries the environment once, before a run is recorded. In a process of its own, it can crash or hang."""
+
+from contextlib import closing
+from typing import Any
+
+from mqrl.config.settings import Config
+from mqrl.envs.make import copies_in_a_collector, make_batch
+from mqrl.roles.watchdog import Watchdog
+
+
+def run(table: dict[str, Any]) -> dict[str, Any]:
+    config = Config.from_stored(table)
+    watchdog = Watchdog(config.collector.step_timeout_s)
+    with watchdog.watching(), closing(make_batch(config, config.collector.envs, sample=True)) as envs:
+        watchdog.progress()
+        envs.reset(0)
+        return {"spaces": envs.spec.to_json(), "envs": copies_in_a_collector(config, envs)}

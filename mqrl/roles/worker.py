@@ -1,0 +1,109 @@
+"""What every role starts with: the run, a place in the registry, and a heartbeat."""
+
+import contextlib
+import enum
+import functools
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mqrl.broker.connection import Broker, Deposed
+from mqrl.broker.lease import LEASE_S, Lease
+from mqrl.broker.registry import Member, Replaced, remove_worker
+from mqrl.config.loading import with_local_settings
+from mqrl.config.settings import Config
+from mqrl.errors import Unavailable
+from mqrl.run.patience import Patience
+from mqrl.run.record import Record, open_run
+from mqrl.store import open_store
+from mqrl.store.layout import RunStore
+
+BEAT_S = 0.5
+
+
+class Outcome(enum.Enum):
+    """Why a role's loop ended."""
+
+    FINISHED = enum.auto()  # the run has met a limit
+    AGAIN = enum.auto()  # start another in its place, unless everything is stopping
+
+
+@dataclass(frozen=True)
+class Job:
+    worker: str  # a random id, new for each process
+    objects: RunStore
+    record: Record
+    broker: Broker
+    patience: Patience
+    on_working: Callable[[], None]  # tells the supervisor that this process has done something useful
+
+    @property
+    def config(self) -> Config:
+        return self.record.config
+
+
+def open_job(role: str, orders: dict[str, Any], patience: Patience, tell_working: Callable[[], None]) -> Job:
+    store = open_store(orders["store"])
+    objects, record = patience.retry("The store", lambda: open_run(store, orders["run"]))
+    if orders["overrides"]:
+        record = replace(record, config=with_local_settings(record.config, orders["overrides"]))
+    # A learner must notice a dead Redis in time to save within honcho's five seconds.
+    broker = Broker(orders["redis"], objects.run, record.id, timeout_s=2.0 if role == "learner" else 10.0)
+    return Job(orders["worker"], objects, record, broker, patience, functools.cache(tell_working))
+
+
+class Presence:
+    """Keeps a worker in the registry, and a learner's lease alive, however long the loop's steps take."""
+
+    def __init__(self, job: Job, role: str, lowest_slot: int | None = None) -> None:
+        self.member = Member(job.broker, job.worker, lowest_slot)
+        self.lease: Lease | None = None
+        self.state = "starting"
+        self.version: int | None = None
+        self.waited_s = 0.0  # for a credit, in all
+        self._job = job
+        self._identity = {"role": role, "host": socket.gethostname(), "pid": os.getpid()}
+        self._replaced: Replaced | None = None
+        self._done = threading.Event()
+        self._beating = threading.Lock()
+        self._mark = (time.monotonic(), 0.0, 0.0)  # time, `waited_s` then, and the recent share of waiting
+
+    def __enter__(self) -> "Presence":
+        self._job.patience.retry("Redis", self._beat)
+        threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        with self._beating, contextlib.suppress(Unavailable):
+            if "Redis" not in self._job.patience.problems:
+                remove_worker(self._job.broker, self._job.worker)
+
+    def check(self) -> None:
+        if self._replaced:
+            raise self._replaced
+
+    def _keep_beating(self) -> None:
+        while not self._done.wait(min(BEAT_S, LEASE_S / 4)):
+            with self._beating, contextlib.suppress(Unavailable, Deposed):  # the loop meets these too
+                try:
+                    if not self._done.is_set():
+                        self._beat()
+                except Replaced as error:
+                    self._replaced = error
+                    return
+                if lease := self.lease:
+                    lease.renew()
+
+    def _beat(self) -> None:
+        now, (then, waited_s, share) = time.monotonic(), self._mark
+        share += 0.3 * (min((self.waited_s - waited_s) / max(now - then, 1e-3), 1.0) - share)
+        self._mark = (now, self.waited_s, share)
+        about: dict[str, Any] = {"state": self.state, "version": self.version, "waiting": round(share, 2)}
+        about["slot"] = self.member.slot if self.member.slot >= 0 else None
+        about["problem"] = " ".join(self._job.patience.problems.copy().values())[:500] or None
+        self.member.beat({**self._identity, **about})

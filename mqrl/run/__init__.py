@@ -1,0 +1,1 @@
+"""What needs both the broker and the store. Nothing here imports torch."""

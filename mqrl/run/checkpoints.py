@@ -1,0 +1,70 @@
+"""Reading checkpoints. One is a bundle of `tensors` (the trainer, and held segments) and a JSON `state`."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from mqrl.errors import Corrupt
+from mqrl.run.epochs import Epoch, owned
+from mqrl.run.record import require_format
+from mqrl.store import Missing
+from mqrl.store.layout import Bundle, RunStore
+from mqrl.store.tensors import Tensors, load_tensors
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    state: dict[str, Any]
+    tensors: Tensors
+
+
+def newest_checkpoint(objects: RunStore, epoch: Epoch | None) -> tuple[Checkpoint | None, list[Bundle]]:
+    """The newest one that is whole, and the damaged ones after it."""
+    damaged: list[Bundle] = []
+    causes = []
+    for bundle in reversed(owned(objects, "checkpoints", epoch)):
+        try:
+            checkpoint = Checkpoint(_state(objects, bundle), load_tensors(objects.read(bundle, "tensors")))
+        except (Corrupt, Missing) as error:
+            damaged.append(bundle)
+            causes.append(str(error).rstrip("."))
+            continue
+        if damaged:
+            log.warning(
+                "A checkpoint is damaged: %s. %s", "; ".join(causes), _cost(objects, damaged[0], checkpoint)
+            )
+        return checkpoint, damaged
+    if damaged:
+        raise Corrupt(
+            f"Every checkpoint of {objects.run!r} is damaged: {'; '.join(causes)}. Restore one, or start a "
+            f"new run from a version with --set start.run={objects.run}."
+        )
+    return None, []
+
+
+def newest_state(objects: RunStore) -> dict[str, Any] | None:
+    for bundle in reversed(owned(objects, "checkpoints")):
+        try:
+            return _state(objects, bundle)
+        except (Corrupt, Missing):
+            continue
+    return None
+
+
+def _state(objects: RunStore, bundle: Bundle) -> dict[str, Any]:
+    state: dict[str, Any] = objects.read_json(bundle, "state")
+    require_format(state, f"The checkpoint {bundle.stem}")
+    return state
+
+
+def _cost(objects: RunStore, damaged: Bundle, fallback: Checkpoint) -> str:
+    kept = fallback.state["summary"]
+    sentence = f"Going back to the one at update {kept['updates']:,}"
+    try:
+        gone = _state(objects, damaged)["summary"]
+    except (Corrupt, Missing):
+        return f"{sentence}. The steps between them count as lost, unless the log still has them."
+    updates, steps = gone["updates"] - kept["updates"], gone["steps"]["consumed"] - kept["steps"]["consumed"]
+    return f"{sentence} costs {updates:,} updates and {steps:,} steps, which count as lost unless the log still has them."

@@ -1,0 +1,65 @@
+"""Which versions and checkpoints belong to the run, when a deposed learner may still be uploading.
+
+A learner that takes over writes an epoch record, which lists all that it inherits. From then on the run
+consists of that list and of what carries the new epoch in its key. The record's own number is the end
+of the block of version numbers that the learner may use.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mqrl.errors import Corrupt
+from mqrl.run.record import FORMAT, require_format
+from mqrl.store import Missing
+from mqrl.store.layout import Bundle, RunStore
+
+BLOCK = 1000
+
+_INHERITED = ("checkpoints", "versions")
+
+
+@dataclass(frozen=True)
+class Epoch:
+    number: int
+    end_version: int  # the first number after its block
+    inherited: dict[str, list[str]] | None  # stems by kind; None if the record is damaged
+
+    def owns(self, bundle: Bundle) -> bool:
+        if bundle.epoch >= self.number or self.inherited is None:
+            return bundle.epoch <= self.number
+        return bundle.stem in self.inherited[bundle.kind]
+
+    def extended(self) -> "Epoch":
+        return replace(self, end_version=self.end_version + BLOCK)
+
+    def write(self, objects: RunStore) -> None:
+        record: dict[str, Any] = {"format": FORMAT, "inherited": self.inherited}
+        objects.write_json("epochs", self.end_version, self.number, record)
+
+
+def current_epoch(objects: RunStore) -> Epoch | None:
+    while records := objects.bundles("epochs"):
+        try:
+            data = objects.read_json(records[-1], "record")
+            require_format(data, f"The run {objects.run!r}")
+        except Missing:
+            continue  # its learner has just replaced it
+        except Corrupt:
+            data = {"inherited": None}
+        # A deposed learner may have reserved further than the newest one did.
+        return Epoch(records[-1].epoch, max(record.number for record in records), data["inherited"])
+    return None
+
+
+def owned(objects: RunStore, kind: str, epoch: Epoch | None = None) -> list[Bundle]:
+    """The run's versions or checkpoints, oldest first."""
+    epoch = epoch or current_epoch(objects)
+    return [bundle for bundle in objects.bundles(kind) if epoch and epoch.owns(bundle)]
+
+
+def successor(objects: RunStore, before: Epoch | None, number: int, damaged: list[Bundle]) -> Epoch:
+    """The epoch after `before`, not yet written. Call it with the lease held."""
+    inherited = {
+        kind: [b.stem for b in owned(objects, kind, before) if b not in damaged] for kind in _INHERITED
+    }
+    return Epoch(number, (before.end_version if before else 0) + BLOCK, inherited)

@@ -1,0 +1,185 @@
+"""Turns the log into batches. What a batch holds follows from the log alone, so a restart repeats it."""
+
+import logging
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mqrl.broker.entries import Entry, read_entries
+from mqrl.broker.lease import Accounts, Lease
+from mqrl.errors import Corrupt
+from mqrl.run.ledger import Ledger, Sender
+from mqrl.run.patience import Patience
+from mqrl.run.record import Record
+from mqrl.store.layout import RunStore
+from mqrl.store.references import get_segment
+from mqrl.store.tensors import Tensors
+from mqrl.wire.segment import Segment, decode
+
+log = logging.getLogger(__name__)
+
+READ_AHEAD = 16
+
+
+class Accepted(NamedTuple):
+    entry: Entry
+    segment: Segment
+    lag: int
+
+
+class Intake:
+    """An entry waits in the inbox, is then dropped, quarantined or accepted, and at last consumed.
+
+    Each call that can fail comes before or after a change to the ledger, never in the middle of one.
+    """
+
+    lease: Lease  # set by each tenure
+
+    def __init__(self, record: Record, objects: RunStore, patience: Patience) -> None:
+        self.ledger = Ledger()
+        self.surplus = 0  # steps by which earlier batches ran over; the next is that much smaller
+        self.bytes_read = 0
+        self._inbox: deque[Entry] = deque()
+        self._accepted: list[Accepted] = []
+        self._record, self._objects, self._patience = record, objects, patience
+        self._max_bytes = record.form.nbytes(worst_case=True)
+        self._fetcher = ThreadPoolExecutor(2, "fetch")
+        self._fetches: dict[str, Future[bytes]] = {}
+        self._warned_at = -np.inf
+
+    @property
+    def held(self) -> list[Entry]:
+        """Read, and still queued."""
+        return [*(accepted.entry for accepted in self._accepted), *self._inbox]
+
+    @property
+    def missing_slots(self) -> set[int]:
+        """In lockstep, the collectors that the batch still waits for."""
+        config = self._record.config
+        slots = range(config.collector.count or 1) if config.staleness.lockstep else ()
+        return set(slots) - {accepted.segment.slot for accepted in self._accepted}
+
+    def read(self, block_ms: int = 0) -> bool:
+        """Moves entries from Redis to the inbox. False if there were none."""
+        broker, ledger = self.lease.broker, self.ledger
+        entries = self._patience.retry(
+            "Redis", lambda: read_entries(broker, ledger.cursor, READ_AHEAD, block_ms)
+        )
+        lost = ledger.lost
+        for entry in entries:
+            self.bytes_read += entry.size
+            if ledger.admit(entry):
+                self._enqueue(entry)
+            else:
+                reason = (
+                    "it repeats a sequence number" if entry.seq else "it did not come through the push script"
+                )
+                self._quarantine(replace(entry, steps=0), reason)
+        self._report_loss(lost)
+        return bool(entries)
+
+    def next_batch(self, updates: int) -> list[Accepted] | None:
+        """Sifts the inbox. A batch counts as consumed from the moment that it is returned."""
+        config = self._record.config
+        max_lag = 0 if config.staleness.lockstep else config.staleness.max_lag
+        while self._inbox:
+            entry = self._inbox[0]
+            # Weights can be ahead of the learner's, if it lost updates along with Redis's data.
+            lag = abs(updates - entry.update)
+            try:
+                segment = self._open(entry) if lag <= max_lag else None
+            except Corrupt as error:
+                self._quarantine(self._dequeue(), str(error))
+                continue
+            self._dequeue()
+            if segment is None or (config.staleness.lockstep and segment.slot not in self.missing_slots):
+                self.ledger.drop(entry)
+                continue
+            self._accepted.append(Accepted(entry, segment, lag))
+            steps = sum(accepted.entry.steps for accepted in self._accepted)
+            if config.staleness.lockstep:
+                if not self.missing_slots:
+                    return sorted(self._consume(steps), key=lambda accepted: accepted.segment.slot)
+            elif self.surplus + steps >= config.batch_size:
+                self.surplus = (self.surplus + steps) % config.batch_size
+                return self._consume(steps)
+        return None
+
+    def reconcile(self) -> Accounts:
+        """Squares the ledger with Redis, either of which may know of steps that the other does not."""
+        ledger, lost = self.ledger, self.ledger.lost
+        senders = {name: (sender.seq, sender.end) for name, sender in ledger.senders.items()}
+        others = ledger.seen - sum(end for _, end in senders.values())
+        accounts = self._patience.retry(
+            "Redis", lambda: self.lease.reconcile(ledger.cursor, senders, ledger.forgotten, others)
+        )
+        ledger.forgotten = []
+        ledger.settle(accounts)
+        ledger.forget_the_long_gone(accounts, {entry.sender for entry in self.held})
+        self._report_loss(lost)
+        return accounts
+
+    def save(self) -> tuple[dict[str, Any], Tensors]:
+        """Held entries go into the checkpoint, so that all that was read can be trimmed."""
+        held = self.held
+        entries = [{**vars(entry), "data": None} for entry in held]
+        payloads = {f"held.{n}": np.frombuffer(entry.data, np.uint8) for n, entry in enumerate(held)}
+        return {"ledger": asdict(self.ledger), "surplus": self.surplus, "held": entries}, payloads
+
+    def restore(self, state: dict[str, Any], tensors: Tensors) -> None:
+        senders = {name: Sender(**sender) for name, sender in state["ledger"]["senders"].items()}
+        self.ledger = Ledger(**{**state["ledger"], "senders": senders})
+        self.surplus = state["surplus"] % self._record.config.batch_size
+        for n, entry in enumerate(state["held"]):
+            self._enqueue(Entry(**{**entry, "data": tensors[f"held.{n}"].tobytes()}))
+
+    def drop_held(self) -> None:
+        for entry in self.held:
+            self.ledger.drop(entry)
+        self._inbox.clear()
+        self._accepted, self._fetches = [], {}
+
+    def _enqueue(self, entry: Entry) -> None:
+        self._inbox.append(entry)
+        if name := entry.ref:
+            self._fetches[entry.id] = self._fetcher.submit(
+                self._patience.retry, "The store", lambda: get_segment(self._objects, name)
+            )
+
+    def _dequeue(self) -> Entry:
+        self._fetches.pop(self._inbox[0].id, None)
+        return self._inbox.popleft()
+
+    def _open(self, entry: Entry) -> Segment:
+        payload = entry.data
+        if fetch := self._fetches.get(entry.id):
+            while not wait([fetch], timeout=0.1).done:
+                self._patience.sleep(0)
+            payload = fetch.result()
+        segment = decode(payload, self._max_bytes)
+        self._record.form.check(segment.arrays, entry.steps)
+        return segment
+
+    def _consume(self, steps: int) -> list[Accepted]:
+        batch, self._accepted = self._accepted, []
+        self.ledger.consumed += steps
+        return batch
+
+    def _quarantine(self, entry: Entry, reason: str) -> None:
+        self.ledger.quarantined += entry.steps
+        self.ledger.quarantined_entries += 1
+        if time.monotonic() > self._warned_at + 1:
+            self._warned_at = time.monotonic()
+            log.warning("Quarantined a segment from collector %r: %s.", entry.sender, reason)
+        self._patience.retry("Redis", lambda: self.lease.quarantine(entry, reason))
+
+    def _report_loss(self, before: int) -> None:
+        if self.ledger.lost > before:
+            log.warning(
+                "%s steps that Redis had accepted are gone from its log. They count as lost.",
+                f"{self.ledger.lost - before:,}",
+            )

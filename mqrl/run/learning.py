@@ -1,0 +1,102 @@
+"""Everything that a checkpoint holds: the trainer, the place in the log, and the counts."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from mqrl.run.charts import Charts
+from mqrl.run.checkpoints import Checkpoint
+from mqrl.run.intake import Accepted, Intake
+from mqrl.run.patience import Patience
+from mqrl.run.progress import Progress
+from mqrl.run.record import FORMAT, Record
+from mqrl.store.layout import RunStore
+from mqrl.store.tensors import Tensors
+
+
+class Trains(Protocol):
+    """An algorithm's learning half, as the learner sees it."""
+
+    def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> Mapping[str, Any]: ...
+    def weights(self) -> dict[str, Tensors]: ...
+    def load_weights(self, arrays: Tensors) -> None: ...
+    def save(self) -> Tensors: ...
+    def restore(self, arrays: Tensors) -> None: ...
+
+
+class Learning:
+    def __init__(self, record: Record, objects: RunStore, trainer: Trains, patience: Patience) -> None:
+        self.record, self.objects, self.trainer, self.patience = record, objects, trainer, patience
+        self.epoch: int | None = None  # the last one in which this state led the run
+        self.intake = Intake(record, objects, patience)
+        self.progress = Progress(record.revision)
+        self.charts = Charts(record.config.env.info)
+
+    @property
+    def limit_met(self) -> bool:
+        return self.progress.limit_met(self.record.config.stop, self.intake.ledger.consumed)
+
+    def update(self, batch: Sequence[Accepted]) -> None:
+        started_s = self.progress.seconds
+        steps_before = self.intake.ledger.consumed - sum(accepted.entry.steps for accepted in batch)
+        segments = [accepted.segment.arrays for accepted in batch]
+        self.charts.observe(batch, self.trainer.update(segments, self.progress.updates, steps_before))
+        self.progress.count(batch, started_s)
+        self.charts.add_row(self.progress, self.intake.ledger)
+
+    def summary(self, state: str, version: int) -> dict[str, Any]:
+        """What status is made from."""
+        ledger, held = self.intake.ledger, self.intake.held
+        steps_per_s, waiting = self.charts.stopwatch.rates(ledger.consumed)
+        return {
+            "state": state,
+            "revision": self.record.revision,
+            "version": version,
+            **self.progress.summary(),
+            "reached": self.progress.reached(self.record.config.stop),
+            "steps_per_s": steps_per_s,
+            "waiting": waiting,
+            "seen": ledger.seen,
+            "steps": {fate: getattr(ledger, fate) for fate in ("consumed", "dropped", "quarantined", "lost")},
+            "held": {
+                "steps": sum(e.steps for e in held),
+                "segments": len(held),
+                "bytes": sum(e.size for e in held),
+            },
+            "quarantined_entries": ledger.quarantined_entries,
+            "drops": {name: sender.dropped for name, sender in ledger.senders.items() if sender.dropped},
+        }
+
+    def report(self, state: str, version: int) -> dict[str, Any]:
+        """The fields of `ctl:state` that change as the run goes on."""
+        summary, intake = self.summary(state, version), self.intake
+        return {
+            "updates": self.progress.updates,
+            "settled": summary["seen"] - summary["held"]["steps"],
+            "surplus": intake.surplus,
+            "cursor": intake.ledger.cursor,
+            "summary": json.dumps(summary),
+        }
+
+    def save(self, state: str, version: int) -> Checkpoint:
+        intake, held = self.intake.save()
+        parts = {"intake": intake, "progress": self.progress.save(), "charts": self.charts.save()}
+        header = {
+            "format": FORMAT,
+            "summary": self.summary(state, version),
+            "segments": self._segment_shape(),
+        }
+        return Checkpoint({**header, **parts}, {**self.trainer.save(), **held})
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Call it on a new Learning only."""
+        self.trainer.restore(checkpoint.tensors)
+        self.intake.restore(checkpoint.state["intake"], checkpoint.tensors)
+        self.progress.restore(checkpoint.state["progress"])
+        self.charts.restore(checkpoint.state["charts"])
+        if checkpoint.state["segments"] != self._segment_shape():
+            self.intake.drop_held()  # made under other settings, through no fault of their sender
+
+    def _segment_shape(self) -> list[int]:
+        form = self.record.form
+        return [form.max_steps, form.envs, form.info_fields]

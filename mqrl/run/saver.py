@@ -1,0 +1,94 @@
+"""Stores checkpoints off the training thread, and then trims and deletes what they cover."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from mqrl.broker.lease import Lease
+from mqrl.run.checkpoints import Checkpoint
+from mqrl.run.epochs import Epoch
+from mqrl.run.events import write_events
+from mqrl.run.patience import Patience, Stopped
+from mqrl.run.publisher import SAVE_GRACE_S
+from mqrl.run.record import Record, latest_revision
+from mqrl.run.retention import expired_bundles, expired_segments
+from mqrl.store.layout import Bundle, RunStore, to_json
+from mqrl.store.references import remove_segments
+from mqrl.store.tensors import dump_tensors
+
+T = TypeVar("T")
+
+
+class Saver:
+    """One checkpoint at a time."""
+
+    def __init__(
+        self, objects: RunStore, record: Record, lease: Lease, epoch: Epoch, patience: Patience
+    ) -> None:
+        self.revised = False  # the store has a newer config than this learner
+        self._objects, self._record, self._lease, self._epoch, self._patience = (
+            objects,
+            record,
+            lease,
+            epoch,
+            patience,
+        )
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._job: Future[int] | None = None
+        self._count = 0
+        self._every_s = record.config.checkpoint.every_s or 2.0
+        self._started_at = time.monotonic()
+
+    @property
+    def busy(self) -> bool:
+        return self._job is not None
+
+    @property
+    def timer_is_due(self) -> bool:
+        return time.monotonic() >= self._started_at + self._every_s
+
+    def start(self, checkpoint: Checkpoint, version_stored: Future[None], *, write_charts: bool) -> None:
+        self._count += 1
+        self._started_at = time.monotonic()
+        self._job = self._thread.submit(self._save, self._count, checkpoint, version_stored, write_charts)
+
+    def collect(self, *, wait: bool = False) -> int:
+        """Raises what the last save raised. Returns how many rows of charts it wrote."""
+        if self._job is None or not (wait or self._job.done()):
+            return 0
+        job, self._job = self._job, None
+        return job.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _save(
+        self, number: int, checkpoint: Checkpoint, version_stored: Future[None], write_charts: bool
+    ) -> int:
+        objects, config, state = self._objects, self._record.config, checkpoint.state
+        parts = {"tensors": dump_tensors(checkpoint.tensors), "state": to_json(state)}
+        self._every_s = config.checkpoint.every_s or min(2 + 2 * len(parts["tensors"]) / 1e6, 60)
+        bundle = Bundle.of("checkpoints", number, self._epoch.number, parts)
+        self._in_store(lambda: objects.write(bundle, parts))
+        version_stored.result()
+
+        expired = self._in_store(lambda: expired_bundles(objects, self._epoch, config))
+        segments = self._in_store(lambda: expired_segments(objects, state["intake"]))
+        try:
+            published = self._patience.retry(
+                "Redis", lambda: self._lease.trim(state["intake"]["ledger"]["cursor"])
+            )
+        except Stopped:
+            return 0  # saved all the same; the next learner trims, and writes these charts
+        rows = state["charts"]["rows"] if write_charts else []
+        if rows:
+            self._in_store(lambda: write_events(objects, "learner", state["charts"]["files"], rows))
+        spared = {("versions", published), ("versions", state["summary"]["version"])}
+        self._in_store(lambda: objects.remove(b for b in expired if (b.kind, b.number) not in spared))
+        self._in_store(lambda: remove_segments(objects, segments))
+        self.revised = self._in_store(lambda: latest_revision(objects)) > self._record.revision
+        return len(rows)
+
+    def _in_store(self, action: Callable[[], T]) -> T:
+        return self._patience.retry("The store", action, SAVE_GRACE_S)

@@ -1,0 +1,123 @@
+"""A run's status: from Redis while it knows the run, else from the newest checkpoint."""
+
+import json
+import math
+from typing import Any
+
+from mqrl.broker.connection import Broker
+from mqrl.broker.view import View, look, quarantined
+from mqrl.run.checkpoints import newest_state
+from mqrl.run.record import Record
+from mqrl.store.layout import RunStore
+
+Status = dict[str, Any]
+
+_BEFORE_THE_FIRST = {
+    "state": "created",
+    "revision": 0,
+    "version": 0,
+    "updates": 0,
+    "episodes": 0,
+    "return_mean": None,
+    "reached": None,
+    "learner_seconds": 0.0,
+    "train_seconds": 0.0,
+    "lag": {"p50": 0, "p95": 0, "max": 0},
+    "steps": {"consumed": 0, "dropped": 0, "quarantined": 0, "lost": 0},
+    "held": {"steps": 0, "segments": 0, "bytes": 0},
+    "seen": 0,
+    "quarantined_entries": 0,
+    "drops": {},
+}
+
+_WORKER_FIELDS = {
+    "role": str,
+    "host": str,
+    "pid": int,
+    "slot": int,
+    "version": int,
+    "state": str,
+    "problem": str,
+}
+
+
+def read_status(objects: RunStore, record: Record, broker: Broker | None) -> Status:
+    return read_status_and_summary(objects, record, broker)[0]
+
+
+def read_status_and_summary(
+    objects: RunStore, record: Record, broker: Broker | None
+) -> tuple[Status, dict[str, Any]]:
+    """The summary is the learner's own last word, which the status is made from."""
+    view = look(broker) if broker else None
+    live = view if view and "summary" in view.state else None
+    if live:
+        summary = json.loads(live.state["summary"])
+    else:
+        summary = state["summary"] if (state := newest_state(objects)) else _BEFORE_THE_FIRST
+    held, counts = summary["held"], summary["steps"]
+    produced = live.tally.get("produced", 0) if live else summary["seen"]
+    workers = [_worker(name, about, summary) for name, about in sorted(view.workers.items())] if view else []
+    state_name = _state(summary, record, view)
+    running = state_name == "running"
+    status = {
+        "run": objects.run,
+        "state": state_name,
+        "version": live.version.number if live and live.version else summary["version"],
+        **{key: summary[key] for key in ("updates", "episodes", "return_mean")},
+        "steps_per_s": round(summary.get("steps_per_s", 0.0), 1) if running else 0.0,
+        "bottleneck": _bottleneck(summary, workers) if running else None,
+        "queue": {
+            "segments": held["segments"] + (live.unread_entries if live else 0),
+            "bytes": held["bytes"] + (live.unread_bytes if live else 0),
+        },
+        "lag": summary["lag"],
+        "steps": {
+            "produced": produced,
+            **{fate: counts[fate] for fate in ("consumed", "dropped", "quarantined")},
+            "queued": produced - summary["seen"] + held["steps"],
+            "lost": counts["lost"],
+        },
+        "stale_segments": live.tally.get("stale", 0) if live else summary.get("stale_segments", 0),
+        "quarantine": {"entries": summary["quarantined_entries"], "last": _last_refused(broker, summary)},
+        "workers": workers,
+    }
+    return status, summary
+
+
+def _state(summary: dict[str, Any], record: Record, view: View | None) -> str:
+    if summary["state"] == "finished" and summary["revision"] >= record.revision:
+        return "finished"
+    if view and view.has_learner and summary["state"] == "running":
+        return "running"
+    if view and view.workers:
+        return "waiting"  # for a learner
+    return "created" if summary["state"] == "created" else "stopped"
+
+
+def _bottleneck(summary: dict[str, Any], workers: list[dict[str, Any]]) -> str:
+    if summary["waiting"] < 0.15:
+        return "learner"
+    collectors = [worker for worker in workers if worker["role"] == "collector"]
+    # The learner waits for data while collectors wait for credit: more of them would not help.
+    if collectors and sum(worker["waiting"] for worker in collectors) > 0.3 * len(collectors):
+        return "staleness"
+    return "collectors"
+
+
+def _worker(name: str, about: dict[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
+    """Any collector can write the registry, so only what has the right type is passed on."""
+    fields = {
+        key: about[key] if type(about.get(key)) is kind else None for key, kind in _WORKER_FIELDS.items()
+    }
+    waiting = (
+        about["waiting"]
+        if isinstance(about.get("waiting"), float) and math.isfinite(about["waiting"])
+        else 0.0
+    )
+    return {"id": name, **fields, "waiting": waiting, "dropped": summary["drops"].get(name, 0)}
+
+
+def _last_refused(broker: Broker | None, summary: dict[str, Any]) -> dict[str, Any] | None:
+    notes = quarantined(broker, 1) if broker and summary["quarantined_entries"] else []
+    return {key: notes[0][key] for key in ("sender", "reason")} if notes else None

@@ -1,0 +1,97 @@
+"""How a learner comes to lead the run: the lease, then the checkpoint, then its own epoch record."""
+
+import logging
+from collections.abc import Callable
+
+from mqrl.broker.connection import Broker
+from mqrl.broker.lease import Lease
+from mqrl.broker.view import look
+from mqrl.run.checkpoints import newest_checkpoint
+from mqrl.run.epochs import Epoch, current_epoch, successor
+from mqrl.run.events import event_keys, events_key, write_events
+from mqrl.run.learning import Learning
+from mqrl.run.record import latest_revision
+from mqrl.run.tenure import Tenure
+from mqrl.store.layout import Bundle
+from mqrl.store.tensors import load_tensors
+
+log = logging.getLogger(__name__)
+
+STANDBY_POLL_S = 0.1
+
+
+def take_over(
+    learning: Learning, broker: Broker, token: str, on_lease: Callable[[Lease], None]
+) -> Tenure | str:
+    """Waits as a standby. Returns "finished" or "restart" where there is nothing for this process to lead."""
+    objects, retry = learning.objects, learning.patience.retry
+    seconds = learning.progress.seconds if learning.epoch else 0.0
+    lease = _wait_for_lease(learning, broker, token)
+    if lease is None:
+        return "finished"
+    on_lease(lease)
+    before = retry("The store", lambda: current_epoch(objects))
+    if before and before.number >= lease.epoch:  # the store has seen an epoch that Redis has not
+        stored = before.number
+        if not (lease := retry("Redis", lambda: Lease.acquire(broker, token, stored))):
+            return "restart"
+    if retry("The store", lambda: latest_revision(objects)) > learning.record.revision:
+        return "restart"
+
+    learning.progress.resume_clock(seconds)
+    damaged: list[Bundle] = []
+    if learning.epoch is None:
+        damaged = _recover(learning, before)
+    elif before is None or before.number != learning.epoch:
+        return "restart"  # another learner has led since, so what this one has in memory is a dead end
+    else:
+        log.info("Redis had lost the lease. Going on from update %d, in memory.", learning.progress.updates)
+
+    number = lease.epoch
+    epoch = retry("The store", lambda: successor(objects, before, number, damaged))
+    retry("The store", lambda: epoch.write(objects))
+    recovered, learning.epoch = learning.epoch is None, epoch.number
+    retry("Redis", lease.renew)
+    if recovered:
+        retry("The store", lambda: _square_charts(learning))
+    return Tenure(learning, lease, epoch)
+
+
+def _wait_for_lease(learning: Learning, broker: Broker, token: str) -> Lease | None:
+    patience, told = learning.patience, False
+    patience.retry("Redis", broker.check)
+    while True:
+        if told and patience.retry("Redis", lambda: look(broker)).finished(learning.record.revision):
+            return None
+        if lease := patience.retry("Redis", lambda: Lease.acquire(broker, token)):
+            return lease
+        if not told:
+            log.info("Another learner holds the lease. Standing by.")
+            told = True
+        patience.sleep(STANDBY_POLL_S)
+
+
+def _recover(learning: Learning, epoch: Epoch | None) -> list[Bundle]:
+    objects, retry = learning.objects, learning.patience.retry
+    checkpoint, damaged = retry("The store", lambda: newest_checkpoint(objects, epoch))
+    if checkpoint:
+        learning.restore(checkpoint)
+        log.info(
+            "Resuming at update %s, %s steps.",
+            f"{learning.progress.updates:,}",
+            f"{learning.intake.ledger.consumed:,}",
+        )
+    elif learning.record.config.start.run:
+        weights = retry("The store", lambda: objects.read(objects.bundles("start")[-1], "weights"))
+        learning.trainer.load_weights(load_tensors(weights))
+    return damaged
+
+
+def _square_charts(learning: Learning) -> None:
+    """Makes the event files end where the checkpoint does, whether its learner wrote them or not."""
+    objects, charts = learning.objects, learning.charts
+    first_unwritten = events_key(objects, "learner", charts.files + bool(charts.rows))
+    objects.store.delete([key for key in event_keys(objects, "learner") if key >= first_unwritten])
+    if charts.rows:
+        write_events(objects, "learner", charts.files, charts.rows)
+        charts.written(len(charts.rows))

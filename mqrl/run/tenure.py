@@ -1,0 +1,213 @@
+"""One learner's time at the head of the run: when to publish, when to checkpoint, and how to end."""
+
+import contextlib
+import logging
+import time
+from typing import Any
+
+from mqrl.broker.connection import Deposed
+from mqrl.broker.entries import position
+from mqrl.broker.lease import Lease, rules
+from mqrl.broker.versions import current_version
+from mqrl.errors import MqrlError
+from mqrl.run.epochs import Epoch
+from mqrl.run.learning import Learning
+from mqrl.run.patience import Patience, Stopped
+from mqrl.run.publisher import Draft, Publisher
+from mqrl.run.saver import Saver
+
+log = logging.getLogger(__name__)
+
+RECONCILE_S = 60.0
+LIFT_AFTER_S = 1.0  # how long a starved learner leaves some collectors waiting while others work
+LAST_SEGMENTS_S = 1.0
+
+
+class Tenure:
+    def __init__(self, learning: Learning, lease: Lease, epoch: Epoch) -> None:
+        self.version = 0
+        self._learning, self._intake, self._lease = learning, learning.intake, lease
+        self._intake.lease = lease
+        self._config = learning.record.config
+        self._patience = Patience(learning.patience)
+        self._publisher = Publisher(learning.objects, lease, epoch, self._config.publish, self._patience)
+        self._saver = Saver(learning.objects, learning.record, lease, epoch, self._patience)
+        self._inherited_update = -1  # of the version that an earlier learner published
+        self._replay_until: str | None = None
+        self._saved: tuple[int, int, int] | None = (
+            None  # updates, steps seen and bytes read at the last checkpoint
+        )
+        self._bytes_covered = self._intake.bytes_read
+        self._full = False
+        self._reported_drops = 0
+        self._reconciled_at = self._reported_at = self._published_at = time.monotonic()
+
+    @property
+    def replaying(self) -> bool:
+        return self._replay_until is not None
+
+    @property
+    def revised(self) -> bool:
+        return self._saver.revised
+
+    def open(self) -> None:
+        record = self._learning.record
+        if published := self._patience.retry("Redis", lambda: current_version(self._lease.broker)):
+            self.version, self._inherited_update = published.number, published.update
+        self._replay_until = self._intake.reconcile().tail or self._intake.ledger.cursor
+        self._report(rules(record.config, record.revision, record.queue_bytes))
+
+    def publish_if_due(self) -> bool:
+        """After an update. A replay repeats what an earlier learner published, so it publishes nothing."""
+        updates = self._learning.progress.updates
+        if updates > self._inherited_update:
+            self._replay_until = None
+        if self.replaying or updates % self._config.publish.every_updates:
+            self._report()
+            return False
+        self._publish()
+        return True
+
+    def caught_up(self) -> None:
+        """With an empty inbox. Once the old log is used up, collectors need weights that this learner has."""
+        if self._replay_until and position(self._intake.ledger.cursor) >= position(self._replay_until):
+            self._end_replay()
+        elif (
+            time.monotonic() > self._reported_at + 0.1 or self._intake.ledger.dropped != self._reported_drops
+        ):
+            self._report()  # what was dropped frees credits
+
+    def starving(self, idle_s: float) -> str:
+        """When nothing came. Lifts whatever wait could otherwise last for ever, and says what it waits for."""
+        intake = self._intake
+        hunger = self._patience.retry(
+            "Redis", lambda: self._lease.hunger(intake.ledger.cursor, intake.missing_slots)
+        )
+        if hunger is None:
+            return "learning"
+        if self.replaying:
+            self._end_replay()
+        if hunger.produced != intake.ledger.seen:
+            intake.reconcile()
+            self._report()
+        self._full = hunger.full
+        quiet_s = min(idle_s, time.monotonic() - self._published_at)
+        if hunger.stuck and not self._publisher.busy and (not hunger.promised or quiet_s > LIFT_AFTER_S):
+            self._publish()  # a new number resets both the reuse count and the age
+        if slots := intake.missing_slots:
+            return f"waiting for lockstep slots {', '.join(map(str, sorted(slots)[:8]))}"
+        return (
+            f"waiting for {hunger.promised:,} steps that collectors are playing"
+            if hunger.promised
+            else "waiting for collectors"
+        )
+
+    def checkpoint_if_due(self) -> None:
+        learning, saver = self._learning, self._saver
+        self._publisher.tend()
+        learning.charts.written(saver.collect())
+        if time.monotonic() > self._reconciled_at + RECONCILE_S:
+            self._reconciled_at = time.monotonic()
+            self._intake.reconcile()
+        if saver.busy or self.replaying:
+            return
+        crowded = (
+            self._full or self._intake.bytes_read - self._bytes_covered >= learning.record.queue_bytes / 2
+        )
+        at_a_version = learning.progress.updates % self._config.publish.every_updates == 0
+        if crowded and self._marks() == self._saved:
+            self._patience.retry(
+                "Redis", lambda: self._lease.trim(self._intake.ledger.cursor)
+            )  # clears the flag
+            self._full = False
+        elif crowded or (at_a_version and saver.timer_is_due and self._marks() != self._saved):
+            self._checkpoint("running", self._version_to_save())
+
+    def conclude(self) -> bool:
+        """Closes the log, takes what is left in it into a last checkpoint, and says whether the run finished."""
+        learning = self._learning
+        state = "finished" if learning.limit_met else "stopped"
+        with contextlib.suppress(Stopped):  # without Redis there is still the store
+            self._drain()
+            self._version_to_save()
+        learning.charts.add_row(learning.progress, self._intake.ledger, force=True)
+        try:
+            learning.charts.written(self._saver.collect(wait=True))
+        except Stopped:
+            log.debug("The checkpoint before the last one was cut short.")
+        try:
+            self._checkpoint(state, self._current() or self._draft())
+            learning.charts.written(self._saver.collect(wait=True))
+        except Stopped:
+            raise MqrlError(
+                f"Could not save a last checkpoint. {' '.join(self._patience.problems.values())}"
+            ) from None
+        with contextlib.suppress(Stopped, Deposed):
+            self._report({"gate": "finished" if state == "finished" else "closed"}, state)
+        log.info(
+            "Saved at update %s, %s steps.",
+            f"{learning.progress.updates:,}",
+            f"{self._intake.ledger.consumed:,}",
+        )
+        return state == "finished"
+
+    def close(self) -> None:
+        """Waits for the threads: a later tenure of this process has the same token, which they must not use."""
+        self._patience.abandon()
+        self._publisher.close()
+        self._saver.close()
+
+    def _drain(self) -> None:
+        intake, deadline = self._intake, time.monotonic() + LAST_SEGMENTS_S
+        while (
+            self._patience.stopping and time.monotonic() < deadline
+        ):  # collectors are sending what they have
+            if not intake.read(5):
+                hunger = self._patience.retry("Redis", lambda: self._lease.hunger(intake.ledger.cursor))
+                if hunger and not hunger.promised:
+                    break
+        self._report({"gate": "closed"})
+        while intake.read():
+            pass
+        intake.reconcile()
+
+    def _end_replay(self) -> None:
+        self._replay_until = None
+        if self._learning.progress.updates != self._inherited_update:
+            self._publish()
+
+    def _current(self) -> Draft | None:
+        latest = self._publisher.latest
+        return latest if latest and latest.version.update == self._learning.progress.updates else None
+
+    def _version_to_save(self) -> Draft:
+        is_news = not self.replaying and self._learning.progress.updates != self._inherited_update
+        return self._current() or (self._publish() if is_news else self._draft())
+
+    def _draft(self) -> Draft:
+        return self._publisher.draft(self._learning.trainer.weights(), self._learning.progress.updates)
+
+    def _publish(self) -> Draft:
+        draft = self._draft()
+        self.version, self._published_at = draft.version.number, time.monotonic()
+        self._publisher.publish(draft, self._fields("running"))
+        return draft
+
+    def _report(self, more: dict[str, Any] | None = None, state: str = "running") -> None:
+        fields = {**self._fields(state), **(more or {})}
+        self._patience.retry("Redis", lambda: self._lease.report(fields))
+
+    def _fields(self, state: str) -> dict[str, Any]:
+        self._reported_at, self._reported_drops = time.monotonic(), self._intake.ledger.dropped
+        return self._learning.report(state, self.version)
+
+    def _marks(self) -> tuple[int, int, int]:
+        return self._learning.progress.updates, self._intake.ledger.seen, self._intake.bytes_read
+
+    def _checkpoint(self, state: str, draft: Draft) -> None:
+        learning = self._learning
+        self._saved, self._bytes_covered, self._full = self._marks(), self._intake.bytes_read, False
+        charts = state != "running" or learning.charts.file_is_due(learning.progress)
+        self._saver.start(
+            learning.save(state, draft.version.number), self._publisher.store(draft), write_charts=charts
+        )

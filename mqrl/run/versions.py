@@ -1,0 +1,86 @@
+"""Finding and fetching versions: by the version key, by number, and `best`."""
+
+from dataclasses import replace
+from typing import Any
+
+from mqrl.broker.connection import Broker
+from mqrl.broker.versions import Version, cached_part
+from mqrl.errors import BadInput, Corrupt, MqrlError, nearest
+from mqrl.run.epochs import owned
+from mqrl.store import Missing
+from mqrl.store.layout import PARTS, Bundle, RunStore, sha256, to_json
+from mqrl.store.tensors import Tensors, load_tensors
+
+
+def fetch_part(broker: Broker, objects: RunStore, version: Version, part: str) -> bytes:
+    """From the cache or else the store, with its hash checked. Raises Missing or Corrupt."""
+    data = cached_part(broker, version, part)
+    if data is not None and sha256(data) == version.bundle.hashes[part]:
+        return data
+    return objects.read(version.bundle, part)
+
+
+def load_version(objects: RunStore, wanted: int | str) -> tuple[int, Tensors]:
+    """The number and all the tensors of `latest`, `best` or a numbered version, from the store alone."""
+    failure: MqrlError | None = None
+    for _ in range(5):  # a live run's retention may remove it between the listing and the read
+        bundle = _find(objects, str(wanted).strip().lower())
+        try:
+            parts = [load_tensors(objects.read(bundle, part)) for part in PARTS["versions"]]
+        except Missing as error:
+            failure = error
+        except Corrupt as error:
+            raise Corrupt(f"Version {bundle.number} is damaged: {error}. Choose another version.") from None
+        else:
+            return bundle.number, {name: array for part in parts for name, array in part.items()}
+    raise MqrlError(f"Version {wanted} kept vanishing while it was read: {failure}")
+
+
+def best(objects: RunStore) -> tuple[Bundle, dict[str, Any]] | None:
+    """The kept version with the highest score; of equals, the newest."""
+    scored = []
+    for bundle in objects.bundles("best"):
+        try:
+            scored.append((bundle, objects.read_json(bundle, "score")))
+        except (Missing, Corrupt):
+            continue
+    return max(scored, key=lambda pair: (pair[1]["mean"], pair[0].number), default=None)
+
+
+def record_score(objects: RunStore, version: Version, parts: dict[str, bytes], score: dict[str, Any]) -> bool:
+    """True if it is the new best. `best` has a copy of the bytes, so no retention can race with it."""
+    objects.write_json("scores", version.number, version.bundle.epoch, score)
+    if (leader := best(objects)) and leader[1]["mean"] > score["mean"]:
+        return False
+    parts = {**parts, "score": to_json(score)}
+    if leader and leader[0].stem == version.bundle.stem:
+        return True
+    beaten = objects.bundles("best", half_written=True)
+    kept = replace(
+        version.bundle, kind="best", hashes={**version.bundle.hashes, "score": sha256(parts["score"])}
+    )
+    objects.write(kept, parts)
+    objects.remove(bundle for bundle in beaten if bundle.number < kept.number)
+    return True
+
+
+def _find(objects: RunStore, wanted: str) -> Bundle:
+    if wanted == "best":
+        if leader := best(objects):
+            return leader[0]
+        raise BadInput(
+            f"The run {objects.run!r} has no best version, as no evaluator has scored one. Use latest."
+        )
+    if wanted != "latest" and not (wanted.isdecimal() and len(wanted) < 19):
+        raise BadInput(
+            f"A version is a number, latest or best, not {wanted[:40]!r}. {nearest(wanted, ['latest', 'best'])}"
+        )
+    if not (stored := owned(objects, "versions")):
+        raise BadInput(f"The run {objects.run!r} has no version yet. Train it first.")
+    if wanted == "latest":
+        return stored[-1]
+    by_number = {bundle.number: bundle for bundle in [*objects.bundles("best"), *stored]}
+    if int(wanted) not in by_number:
+        kept = ", ".join(map(str, sorted(by_number)[-20:]))
+        raise BadInput(f"The store does not keep version {wanted} of {objects.run!r}. It has: {kept}.")
+    return by_number[int(wanted)]

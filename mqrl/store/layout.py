@@ -1,0 +1,102 @@
+"""Where a run's objects lie in the store.
+
+Nearly everything is a bundle: a few immutable parts under `RUN/KIND/NUMBER-EPOCH.PART.SHA256.SUFFIX`.
+A bundle exists once all its parts do, and each read checks the hash in the key.
+"""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mqrl.errors import Corrupt
+from mqrl.store.backend import Store
+
+PARTS = {
+    "config": {"record": "json"},  # numbered by revision
+    "epochs": {"record": "json"},  # numbered by the end of its block of version numbers
+    "versions": {"acting": "safetensors", "rest": "safetensors"},
+    "checkpoints": {"tensors": "safetensors", "state": "json"},
+    "start": {"weights": "safetensors"},  # a copy of another run's version, under its number there
+    "scores": {"score": "json"},  # numbered by version
+    "best": {"acting": "safetensors", "rest": "safetensors", "score": "json"},
+}
+
+_NAME = re.compile(r"(\d+)-(\d+)\.([a-z]+)\.([0-9a-f]{64})\.[a-z]+")
+
+
+def sha256(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def to_json(value: Any) -> bytes:
+    return json.dumps(value, allow_nan=False).encode()
+
+
+@dataclass(frozen=True)
+class Bundle:
+    kind: str
+    number: int
+    epoch: int
+    hashes: dict[str, str]  # by part
+
+    @classmethod
+    def of(cls, kind: str, number: int, epoch: int, parts: Mapping[str, bytes]) -> "Bundle":
+        return cls(kind, number, epoch, {part: sha256(data) for part, data in parts.items()})
+
+    @property
+    def stem(self) -> str:
+        return f"{self.number:010d}-{self.epoch}"
+
+    @property
+    def whole(self) -> bool:
+        return self.hashes.keys() == PARTS[self.kind].keys()
+
+    def verified(self, part: str, data: bytes) -> bytes:
+        if sha256(data) != self.hashes[part]:
+            raise Corrupt(f"{self.kind}/{self.stem}.{part} does not match its SHA-256")
+        return data
+
+
+@dataclass(frozen=True)
+class RunStore:
+    """One run's prefix of a store."""
+
+    store: Store
+    run: str
+
+    def write(self, bundle: Bundle, parts: Mapping[str, bytes]) -> None:
+        for part in PARTS[bundle.kind]:
+            self.store.put(self.key(bundle, part), parts[part])
+
+    def write_json(self, kind: str, number: int, epoch: int, value: Any) -> Bundle:
+        parts = dict.fromkeys(PARTS[kind], to_json(value))
+        bundle = Bundle.of(kind, number, epoch, parts)
+        self.write(bundle, parts)
+        return bundle
+
+    def read(self, bundle: Bundle, part: str) -> bytes:
+        return bundle.verified(part, self.store.get(self.key(bundle, part)))
+
+    def read_json(self, bundle: Bundle, part: str) -> Any:
+        return json.loads(self.read(bundle, part))
+
+    def bundles(self, kind: str, *, half_written: bool = False) -> list[Bundle]:
+        """Oldest first."""
+        hashes: dict[tuple[int, int], dict[str, str]] = defaultdict(dict)
+        for key in self.store.keys(f"{self.run}/{kind}/"):
+            if (name := _NAME.fullmatch(key.rpartition("/")[2])) and name[3] in PARTS[kind]:
+                hashes[int(name[2]), int(name[1])][name[3]] = name[4]
+        found = (Bundle(kind, number, epoch, parts) for (epoch, number), parts in sorted(hashes.items()))
+        return [bundle for bundle in found if half_written or bundle.whole]
+
+    def remove(self, bundles: Iterable[Bundle]) -> None:
+        if keys := [self.key(bundle, part) for bundle in bundles for part in bundle.hashes]:
+            self.store.delete(keys)
+
+    def key(self, bundle: Bundle, part: str) -> str:
+        suffix = PARTS[bundle.kind][part]
+        return f"{self.run}/{bundle.kind}/{bundle.stem}.{part}.{bundle.hashes[part]}.{suffix}"

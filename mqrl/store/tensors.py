@@ -1,0 +1,23 @@
+"""Named arrays as safetensors bytes."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from mqrl.errors import Corrupt
+
+Tensors = dict[str, np.ndarray]
+
+
+def dump_tensors(tensors: Mapping[str, np.ndarray]) -> bytes:
+    # safetensors writes an array's memory as it lies, so a strided one would come back shuffled.
+    return safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in tensors.items()})
+
+
+def load_tensors(data: bytes) -> Tensors:
+    try:
+        return safetensors.numpy.load(data)
+    except safetensors.SafetensorError as error:
+        raise Corrupt(f"the tensors cannot be read: {error}") from None

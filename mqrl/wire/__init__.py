@@ -1,0 +1,1 @@
+"""What travels between processes: segments and space descriptions. NumPy and msgpack only."""

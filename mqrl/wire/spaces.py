@@ -1,0 +1,167 @@
+"""A description of an environment's spaces that needs no Gymnasium to read.
+
+A space is a JSON tree. Its branches are `{"kind": "dict" | "tuple", "items": [[key, space], ...]}`, and
+its leaves `{"kind", "shape", "dtype", "low", "high"}`. Bounds are inclusive, and null where infinite.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+MASK_KEY = "action_mask"
+Tree = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    """One array of a space. `kind` is box, discrete, multi_discrete or multi_binary."""
+
+    path: tuple[str | int, ...]
+    kind: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    low: np.ndarray  # [size]
+    high: np.ndarray  # [size]
+
+    @property
+    def name(self) -> str:
+        return ".".join(map(str, self.path))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def wire_dtype(self) -> np.dtype:
+        return np.dtype(np.float32) if self.dtype.kind == "f" else self.dtype
+
+    @property
+    def counts(self) -> np.ndarray:
+        """How many values each element of a discrete leaf can take."""
+        return (self.high - self.low + 1).astype(np.int64)
+
+    def pick(self, value: Any) -> Any:
+        for key in self.path:
+            value = value[key]
+        return value
+
+
+@dataclass(frozen=True)
+class Space:
+    tree: Tree
+
+    @cached_property
+    def leaves(self) -> tuple[Leaf, ...]:
+        return tuple(_leaves(self.tree, ()))
+
+    def join(self, values: Sequence[Any]) -> Any:
+        """One value a leaf, as the dicts and tuples that the environment expects."""
+        return _join(self.tree, iter(values))
+
+    def __str__(self) -> str:
+        return _show(self.tree)
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    """All that the learner knows of the environment. `observation` leaves the action mask out."""
+
+    observation: Space
+    action: Space
+    mask_in: str | None = None  # "info" or "observation"
+
+    @cached_property
+    def choices(self) -> np.ndarray:
+        """The sizes of the categorical choices that make up an action. A MultiBinary bit is one of two."""
+        counts = [leaf.counts for leaf in self.action.leaves if leaf.kind != "box"]
+        return np.concatenate([np.zeros(0, np.int64), *counts])
+
+    @cached_property
+    def logits(self) -> int:
+        return int(self.choices.sum())
+
+    @cached_property
+    def reals(self) -> int:
+        """How many continuous numbers an action has."""
+        return sum(leaf.size for leaf in self.action.leaves if leaf.kind == "box")
+
+    @cached_property
+    def choice_columns(self) -> np.ndarray:
+        """[choices, widest]: each option's column among the logits, or `logits` where there is none."""
+        options = np.arange(self.choices.max(initial=1))
+        starts = np.cumsum(self.choices) - self.choices
+        return np.where(options < self.choices[:, None], starts[:, None] + options, self.logits)
+
+    def to_json(self) -> Tree:
+        return {"observation": self.observation.tree, "action": self.action.tree, "mask_in": self.mask_in}
+
+    @classmethod
+    def from_json(cls, data: Tree) -> "EnvSpec":
+        return cls(Space(data["observation"]), Space(data["action"]), data["mask_in"])
+
+    def differences(self, other: "EnvSpec") -> list[str]:
+        pairs = {
+            "observations": (self.observation, other.observation),
+            "actions": (self.action, other.action),
+        }
+        lines = [
+            f"{what}: {a} -> {b}"
+            if str(a) != str(b)
+            else f"{what}: {json.dumps(a.tree)} -> {json.dumps(b.tree)}"
+            for what, (a, b) in pairs.items()
+            if a != b
+        ]
+        if self.mask_in != other.mask_in:
+            lines.append(f"action mask: {self.mask_in or 'none'} -> {other.mask_in or 'none'}")
+        return lines
+
+
+def leaf_tree(kind: str, shape: Sequence[int], dtype: Any, low: Any, high: Any) -> Tree:
+    bounds = {}
+    for key, bound in (("low", low), ("high", high)):
+        flat = np.asarray(bound, np.float64).ravel()
+        uniform = flat.size > 0 and (flat == flat[0]).all()
+        values = [x if math.isfinite(x) else None for x in (flat[:1] if uniform else flat).tolist()]
+        bounds[key] = values[0] if uniform else values
+    return {"kind": kind, "shape": [int(n) for n in shape], "dtype": np.dtype(dtype).name, **bounds}
+
+
+def _leaves(tree: Tree, path: tuple[str | int, ...]) -> Iterator[Leaf]:
+    if "items" in tree:
+        for key, item in tree["items"]:
+            yield from _leaves(item, (*path, key))
+        return
+    shape = tuple(tree["shape"])
+    low, high = _bound(tree["low"], -np.inf, shape), _bound(tree["high"], np.inf, shape)
+    yield Leaf(path, tree["kind"], shape, np.dtype(tree["dtype"]), low, high)
+
+
+def _bound(stored: Any, infinity: float, shape: tuple[int, ...]) -> np.ndarray:
+    values = np.array(stored, np.float64)  # null reads as NaN
+    return np.broadcast_to(np.where(np.isnan(values), infinity, values), math.prod(shape))
+
+
+def _join(tree: Tree, values: Iterator[Any]) -> Any:
+    if tree["kind"] == "dict":
+        return {key: _join(item, values) for key, item in tree["items"]}
+    if tree["kind"] == "tuple":
+        return tuple([_join(item, values) for _, item in tree["items"]])
+    return next(values)
+
+
+def _show(tree: Tree) -> str:
+    if tree["kind"] == "dict":
+        return "Dict(" + ", ".join(f"{key}: {_show(item)}" for key, item in tree["items"]) + ")"
+    if tree["kind"] == "tuple":
+        return "Tuple(" + ", ".join(_show(item) for _, item in tree["items"]) + ")"
+    if tree["kind"] == "discrete":
+        start = f", start={tree['low']:.0f}" if tree["low"] else ""
+        return f"Discrete({tree['high'] - tree['low'] + 1:.0f}{start})"
+    name = tree["kind"].title().replace("_", "")
+    dtype = f", {tree['dtype']}" if tree["kind"] == "box" else ""
+    return f"{name}({'x'.join(map(str, tree['shape'])) or '()'}{dtype})"

@@ -1,0 +1,101 @@
+"""The arrays of a segment of experience: T steps of B environments.
+
+| array | shape | |
+|---|---|---|
+| `obs.N` | [T + 1, B, ...] | raw observation leaf N; the last row is there to bootstrap from |
+| `final.N` | [F, ...] | the last observation of each truncated step, in time order |
+| `choice`, `real` | [T, B, K], [T, B, D] | the action: options counted from 0, and floats before scaling |
+| `logp`, `reward` | [T, B] | the action's log-probability under the version; the raw reward |
+| `terminated`, `truncated` | [T, B] | never both: a step with both flags is terminal |
+| `valid` | [T, B] | false where the environment spent the step on a reset |
+| `mask` | [T, B, logits] | legal options, if the environment has masks |
+| `state` | [B, H] | the memory before the first step, if the network has any |
+| `episodes` | [E, 2] | return and length of each episode that ended |
+| `info` | [fields, 2] | sum and count of each charted `info` field |
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from mqrl.errors import Corrupt
+from mqrl.wire.spaces import EnvSpec
+
+Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
+
+_F32, _F64, _BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(bool)
+
+
+@dataclass(frozen=True)
+class TrajectoryFormat:
+    spec: EnvSpec
+    max_steps: int
+    envs: int
+    state_size: int
+    info_fields: int
+
+    def layout(self, steps: int, truncations: int = 0, episodes: int = 0) -> Layout:
+        spec, grid = self.spec, (steps, self.envs)
+        arrays: Layout = {}
+        for n, leaf in enumerate(spec.observation.leaves):
+            arrays[f"obs.{n}"] = ((steps + 1, self.envs, *leaf.shape), leaf.wire_dtype)
+            arrays[f"final.{n}"] = ((truncations, *leaf.shape), leaf.wire_dtype)
+        choice = np.dtype(np.uint8 if spec.choices.max(initial=0) <= 256 else np.int32)
+        arrays |= {"choice": ((*grid, len(spec.choices)), choice), "real": ((*grid, spec.reals), _F32)}
+        arrays |= dict.fromkeys(("logp", "reward"), (grid, _F32))
+        arrays |= dict.fromkeys(("terminated", "truncated", "valid"), (grid, _BOOL))
+        arrays |= {"episodes": ((episodes, 2), _F64), "info": ((self.info_fields, 2), _F64)}
+        if spec.mask_in:
+            arrays["mask"] = ((*grid, spec.logits), _BOOL)
+        if self.state_size:
+            arrays["state"] = ((self.envs, self.state_size), _F32)
+        return arrays
+
+    def nbytes(self, *, worst_case: bool = False) -> int:
+        """A full segment's size before compression. At worst every step ends an episode."""
+        ends = self.max_steps * self.envs if worst_case else 0
+        layout = self.layout(self.max_steps, ends, ends)
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
+
+    def check(self, arrays: dict[str, np.ndarray], steps: int) -> None:
+        """Raises Corrupt, naming the field, unless the arrays are safe to learn from."""
+        if missing := self.layout(0).keys() ^ arrays.keys():
+            raise Corrupt(f"the array {min(missing)[:40]!r} is missing or unexpected")
+        length = arrays["valid"].shape[0] if arrays["valid"].ndim else 0
+        if not 1 <= length <= self.max_steps:
+            raise Corrupt(f"it has {length} steps of each environment; the run allows 1 to {self.max_steps}")
+        layout = self.layout(length, np.count_nonzero(arrays["truncated"]), arrays["episodes"].size // 2)
+        for name, (shape, dtype) in layout.items():
+            array = arrays[name]
+            if array.shape != shape or array.dtype != dtype:
+                found = f"{array.dtype}{list(array.shape)}"
+                raise Corrupt(f"{self._field(name)} is {found}, not {dtype}{list(shape)}")
+            if dtype.kind == "f" and not np.isfinite(array).all():
+                raise Corrupt(f"{self._field(name)} has a NaN or infinite value")
+            if dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
+                raise Corrupt(f"{self._field(name)} has a flag that is neither true nor false")
+        if (valid := np.count_nonzero(arrays["valid"])) != steps or not steps:
+            raise Corrupt(f"it has {valid} steps where its entry says {steps}")
+        self._check_ranges(arrays)
+
+    def _check_ranges(self, arrays: dict[str, np.ndarray]) -> None:
+        spec, choice = self.spec, arrays["choice"]
+        if ((choice < 0) | (choice >= spec.choices)).any():
+            raise Corrupt("the action is outside the action space")
+        if spec.mask_in:
+            columns = spec.choice_columns[np.arange(len(spec.choices)), choice]
+            if not np.take_along_axis(arrays["mask"], columns, axis=-1).all():
+                raise Corrupt("the action is one that its mask forbids")
+        for n, leaf in enumerate(spec.observation.leaves):
+            for name in (f"obs.{n}", f"final.{n}") if leaf.kind != "box" else ():
+                values = arrays[name].reshape(-1, leaf.size)
+                if ((values < leaf.low) | (values > leaf.high)).any():
+                    raise Corrupt(f"{self._field(name)} is outside the observation space")
+
+    def _field(self, name: str) -> str:
+        kind, _, n = name.partition(".")
+        if not n:
+            return f"the field {name!r}"
+        leaf = self.spec.observation.leaves[int(n)].name
+        return ("the observation" if kind == "obs" else "the final observation") + (leaf and f" {leaf!r}")
