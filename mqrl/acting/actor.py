@@ -9,7 +9,7 @@ import numpy as np
 from mqrl.acting.actions import leaf_actions, to_env
 from mqrl.acting.forward import Forward
 from mqrl.acting.plan import Plan
-from mqrl.store.tensors import Tensors
+from mqrl.wire.tensors import Tensors
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 

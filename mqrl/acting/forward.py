@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from mqrl.acting.plan import NORMALIZED_LIMIT, Plan, one_hot_offsets
-from mqrl.store.tensors import Tensors
+from mqrl.wire.tensors import Tensors
 
 
 class Forward(Protocol):

@@ -56,7 +56,7 @@ class Plan:
 
     @property
     def shares_trunk(self) -> bool:
-        """A small network learns better with a critic of its own; a large or recurrent one cannot afford it."""
+        """A small network learns better with its own critic; a large or recurrent one cannot afford it."""
         return not self.is_mlp or self.state_size > 0
 
     @property

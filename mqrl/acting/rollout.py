@@ -43,7 +43,7 @@ class Rollout:
             decision = self._actor.act(self._obs, self._mask, self._state)
             try:
                 step = self._envs.step(decision.action)
-            except Exception as error:  # noqa: BLE001
+            except Exception as error:
                 self.failure = error
                 break
             for name in ("choice", "real", "logp"):

@@ -34,10 +34,11 @@ class Adam:
             self.grad_norm = torch.nn.utils.get_total_norm(grads, foreach=True)
             broken = (~self.grad_norm.isfinite()).float()
             self.skipped += broken
+            shrink = (self.grad_norm / self._max_grad_norm).clamp(min=1.0)
             adam(
                 self._parameters, grads, self._first, self._second, [], self._steps,
-                fused=True, grad_scale=(self.grad_norm / self._max_grad_norm).clamp(min=1.0), found_inf=broken,
-                lr=lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0, amsgrad=False, maximize=False,
+                fused=True, grad_scale=shrink, found_inf=broken,
+                lr=lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
             )  # fmt: skip
 
     def state(self) -> dict[str, Tensor]:

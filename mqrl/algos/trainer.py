@@ -16,7 +16,7 @@ from mqrl.algos.scales import Normalizer, ReturnScale
 from mqrl.config.algorithms import AlgoSettings
 from mqrl.config.settings import Config
 from mqrl.nets.network import Network, is_acting
-from mqrl.store.tensors import Tensors
+from mqrl.wire.tensors import Tensors
 
 
 class Evaluation(NamedTuple):
@@ -141,7 +141,7 @@ class Trainer(ABC):
             limit, first = self.settings.clip_rewards or np.inf, self._returns.at(self.settings.gamma) is None
             self._returns.add(valid_steps("reward").ravel().clip(-limit, limit), valid_steps("terminated"))
             if scale := self._returns.at(self.settings.gamma):
-                # The values stay what they were (van Hasselt et al. 2016, "PopArt"), once they mean something.
+                # Values stay what they were (van Hasselt et al. 2016, "PopArt"), once they mean something.
                 for tensor in () if first else (net.value.weight, net.value.bias):
                     tensor *= net.value_scale / scale
                 net.value_scale.fill_(scale)

@@ -57,7 +57,7 @@ class Broker:
         self.command("PING")
         about: dict[str, Any] = {}
         try:
-            about = {**self._client.info("server"), **self._client.info("memory")}  # type: ignore[dict-item]
+            about = {**self._client.info("server"), **self._client.info("memory")}
         except redis.ResponseError:
             return  # managed servers and ACLs may hide INFO
         except (redis.RedisError, OSError) as error:
@@ -153,13 +153,13 @@ def _through_sentinel(url: str, options: dict[str, Any]) -> redis.Redis:
     name = unquote(parts.path.strip("/"))
     if not name or parts.scheme not in ("redis+sentinel", "rediss+sentinel"):
         raise ValueError("no primary is named")
-    given = parse_url(f"redis://{login}{at}primary?{parts.query}")  # type: ignore[no-untyped-call]
+    given = parse_url(f"redis://{login}{at}primary?{parts.query}")
     del given["host"]
     options = {**options, **given, **({"ssl": True} if parts.scheme.startswith("rediss") else {})}
     own_login = {key: options.pop(f"sentinel_{key}", None) for key in ("username", "password")}
-    sentinel = redis.Sentinel(  # type: ignore[no-untyped-call]
-        [(address.hostname, address.port or 26379) for address in addresses],
+    sentinel = redis.Sentinel(
+        [(address.hostname or "", address.port or 26379) for address in addresses],
         sentinel_kwargs={**options, **own_login, "db": 0},
     )
-    client: redis.Redis = sentinel.master_for(name, **options)  # type: ignore[no-untyped-call]
+    client: redis.Redis = sentinel.master_for(name, **options)
     return client

@@ -70,7 +70,7 @@ def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
             return _dropping_nulls(value)
         return "auto" if key in ("count", "threads", "max_mb", "every_s") else "none"
 
-    return _dropping_nulls(  # type: ignore[no-any-return]
+    return _dropping_nulls(
         {
             name: {key: spelt(name, key, value) for key, value in section.items()}
             if isinstance(section, dict)
@@ -91,7 +91,7 @@ def _status_text(status: Status, record: Record) -> str:
     advice = {
         "learner": "the learner: more collectors would not help",
         "collectors": "the collectors: add more",
-        "staleness": f"staleness: these settings keep about {useful_collectors(record.config)} collectors busy; "
+        "staleness": f"staleness: these settings keep about {useful_collectors(record.config)} busy; "
         "raise staleness.max_lag or algo.batch_steps",
     }
     rows = {

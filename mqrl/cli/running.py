@@ -40,7 +40,8 @@ def train(
     ]
     text = (
         f"Run {result['run']!r} {verdict}: return {number(result['return_mean'])} after "
-        f"{result['steps']['consumed']:,} steps, in {duration(result['seconds'])}. Its latest version is {result['version']}."
+        f"{result['steps']['consumed']:,} steps, in {duration(result['seconds'])}. "
+        f"Its latest version is {result['version']}."
     )
     answer(text, result, as_json=as_json)
     if result["reached"] is False:

@@ -59,7 +59,7 @@ def load_config(target: str, overrides: Mapping[str, Any], stored: Config | None
 
 
 def with_local_settings(config: Config, overrides: Mapping[str, Any]) -> Config:
-    """The config of one host's collectors. They may differ from the run in how they work, not in what they make."""
+    """One host's collectors may differ from the run in how they work, but not in what they make."""
     given = nest(overrides)
     _require_plain_values(given)
     table = merge(config.table(), given)

@@ -68,7 +68,7 @@ def nest(values: Mapping[str, Any]) -> Table:
         branch = value
         for part in reversed(key.split(".")):
             branch = {part.strip(): branch}
-        table = merge(table, branch, replace_schedules=False)
+        table = merge(table, branch)
     return table
 
 
@@ -82,17 +82,19 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return values
 
 
-def merge(under: Table, over: Table, *, replace_schedules: bool = True) -> Table:
+def merge(under: Table, over: Table) -> Table:
     merged = dict(under)
     for key, value in over.items():
         below = merged.get(key)
-        if not (isinstance(value, dict) and isinstance(below, dict)):
-            merged[key] = value
-        elif replace_schedules and "kind" in value and value["kind"] != below.get("kind"):
-            merged[key] = value
-        else:
-            merged[key] = merge(below, value, replace_schedules=replace_schedules and key != "env")
+        both_tables = isinstance(value, dict) and isinstance(below, dict)
+        merged[key] = merge(under[key], value) if both_tables and not _new_kind(under[key], value) else value
     return merged
+
+
+def _new_kind(under: Table, over: Table) -> bool:
+    """A schedule of another kind replaces the one below it, whose keys would not fit."""
+    kinds = ("constant", "linear", "cosine", "piecewise")
+    return under.get("kind") in kinds and over.get("kind", under["kind"]) != under["kind"]
 
 
 def differences(old: Table, new: Table) -> dict[str, str]:

@@ -43,8 +43,8 @@ class VectorBatch:
         truncated = np.asarray(cut, bool).reshape(self.count) & valid & ~terminated
         done = terminated | truncated
         obs, masks = self._leaves(raw), self._masks(raw, info)
-        final = [self._final(n, obs, info) for n in np.flatnonzero(truncated)]
-        for n in np.flatnonzero(valid) if self.info.fields else ():
+        final = [self._final(n, obs, info) for n in np.flatnonzero(truncated).tolist()]
+        for n in np.flatnonzero(valid).tolist() if self.info.fields else ():
             last = done[n] and self._mode is AutoresetMode.SAME_STEP
             self.info.add(_row(info.get("final_info", info) if last else info, n))
 

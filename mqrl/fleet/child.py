@@ -17,6 +17,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from mqrl.errors import MqrlError
@@ -46,7 +47,7 @@ def main(role: str) -> NoReturn:
         status = 0
     except MqrlError as error:
         tell(error=str(error), kind=type(error).__name__)
-    except BaseException as error:  # noqa: BLE001 - an environment may even call sys.exit(0)
+    except BaseException as error:
         tell(error=_their_traceback(error), kind="crash")
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
@@ -92,7 +93,7 @@ def _follow_supervisor(line: socket.socket, patience: Patience) -> None:
 
 def _their_traceback(error: BaseException) -> str:
     """Without mqrl's own frames on top, if the failure is in somebody else's code."""
-    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    package = f"{Path(__file__).parents[1]}{os.sep}"
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith((package, "<frozen")):
         frames = frames.tb_next

@@ -1,4 +1,4 @@
-"""The private Redis of a run that was given none. Whoever needs it starts it, and the last to leave stops it."""
+"""The private Redis of a run that was given none. The first to need it starts it; the last stops it."""
 
 import contextlib
 import fcntl
@@ -83,8 +83,9 @@ class EmbeddedServer:
             if self._launch(command, path):
                 if command[0] not in servers:
                     log.warning(
-                        "No working Redis 7 or Valkey server was found, so this run uses fakeredis. A real one is at least "
-                        "twice as fast: run `make setup`, or install redis-server or valkey-server."
+                        "No working Redis 7 or Valkey server was found, so this run uses fakeredis. "
+                        "A real one is at least twice as fast: run `make setup`, "
+                        "or install redis-server or valkey-server."
                     )
                 return _url(path)
         output = (path.parent / "output").read_text(errors="replace")[-500:]
@@ -156,12 +157,12 @@ def stop_if_unused(folder: Path) -> None:
 def _installed_servers() -> list[str]:
     places = (str(Path(sys.executable).parent), os.environ.get("PATH", ""))
     found = (shutil.which(name, path=place) for place in places for name in ("valkey-server", "redis-server"))
-    return list(dict.fromkeys(os.path.abspath(server) for server in found if server))
+    return list(dict.fromkeys(str(Path(server).absolute()) for server in found if server))
 
 
 def _new_socket() -> Path:
     too_deep = len(os.fsencode(tempfile.gettempdir())) > _MAX_SOCKET_PATH - 30
-    return Path(tempfile.mkdtemp(prefix="mqrl-", dir="/tmp" if too_deep else None)) / "redis.sock"  # noqa: S108
+    return Path(tempfile.mkdtemp(prefix="mqrl-", dir="/tmp" if too_deep else None)) / "redis.sock"
 
 
 def _is_private(home: Path) -> bool:

@@ -100,9 +100,10 @@ def missed_target(objects: RunStore, record: Record) -> bool:
 
 def describe(objects: RunStore, record: Record) -> str:
     config, spec = record.config, record.spec
+    masked = ", masked" if spec.mask_in else ""
     return (
         f"Run {objects.run!r} in {objects.store.url}: {config.algo.name} on {config.env.target}\n"
-        f"  observations {spec.observation!s:.300}, actions {spec.action!s:.300}{', masked' if spec.mask_in else ''}\n"
+        f"  observations {spec.observation!s:.300}, actions {spec.action!s:.300}{masked}\n"
         f"  network {record.plan}\n"
         f"  segments of {config.collector.segment_steps} steps x {config.collector.envs} environments, "
         f"batches of {config.batch_size:,} steps"

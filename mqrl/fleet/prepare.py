@@ -19,8 +19,8 @@ from mqrl.run.record import Record, open_run, read_record, write_record
 from mqrl.run.versions import load_version
 from mqrl.store import Store, open_store
 from mqrl.store.layout import Bundle, RunStore
-from mqrl.store.tensors import dump_tensors
 from mqrl.wire.spaces import EnvSpec
+from mqrl.wire.tensors import dump_tensors
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def prepare(
     supervisor: Supervisor,
     on_config: Callable[[], object],
 ) -> tuple[RunStore, Record]:
-    """Nothing is written until all is checked. `on_config` is called once the settings are known to be valid."""
+    """Nothing is written until all is checked. `on_config` is called once the settings prove valid."""
     stored = read_record(RunStore(place.store, place.run)) if place.run else None
     config = load_config(target, overrides, stored.config if stored else None)
     on_config()

@@ -55,7 +55,8 @@ class Child:
             # A group of its own, so that Ctrl-C reaches only the supervisor.
             self._process = subprocess.Popen(
                 python_command("mqrl.fleet.child", role),
-                stdin=theirs.fileno(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment, process_group=0,
+                stdin=theirs.fileno(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+                env=environment, process_group=0,
             )  # fmt: skip
         assert self._process.stdout
         self.pid = self._process.pid
@@ -78,7 +79,7 @@ class Child:
             return str(self.news["error"])
         status = self._process.returncode
         if self.news.get("timed_out"):
-            return "Its environment made no progress for collector.step_timeout_s; the traceback above shows where."
+            return "Its environment made no progress for collector.step_timeout_s. See the stack above."
         return (
             f"It was ended by {_signal_name(-status)}." if status < 0 else f"It exited with status {status}."
         )
@@ -129,4 +130,4 @@ class Child:
 
 
 def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in iter(signal.Signals) else f"signal {number}"
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"

@@ -34,7 +34,7 @@ class Supervisor:
     def __init__(self) -> None:
         if MARK in os.environ:
             raise BadInput(
-                "mqrl was started from inside one of its own workers. If a file holds both an environment and "
+                "mqrl was started from inside one of its own workers. If a file holds an environment and "
                 'a call to mqrl.train, put the call under `if __name__ == "__main__":`.'
             )
         self.signals: list[int] = []
@@ -128,7 +128,7 @@ class Supervisor:
         return None
 
     def stop_children(self) -> MqrlError | None:
-        """All at once, as honcho would. A further signal ends the grace. Returns the learner's failure, if any."""
+        """All at once, as honcho would; a second signal ends the grace. Returns the learner's failure."""
         started, signals, failure = time.monotonic(), max(len(self.signals), 1), None
         for child in self._children:
             child.ask_to_stop()
@@ -175,7 +175,7 @@ class Supervisor:
         return delay_s
 
     def _await_last_evaluation(self) -> None:
-        """Whoever saw the run finish first, a learner here has saved by then, and an evaluator has one more job."""
+        """Once anyone has seen the run finish, the learner has saved. An evaluator has one more job."""
         deadline = time.monotonic() + LAST_EVALUATION_S
         for child in self._children:
             if child.role == "collector":
@@ -207,7 +207,8 @@ class Supervisor:
         if self._reaper is None or self._reaper.poll() is not None:
             self._reaper = subprocess.Popen(
                 python_command("mqrl.fleet.reaper", self._family), bufsize=0, env=child_environment(),
-                stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True,
+                stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
+                start_new_session=True,
             )  # fmt: skip
         note = {
             "children": [child.pid for child in self._children],

@@ -12,7 +12,7 @@ from mqrl.nets.cores import Core
 from mqrl.nets.distribution import Distribution
 from mqrl.nets.encoders import Encoder, UserEncoder, initialize
 from mqrl.nets.inputs import Inputs
-from mqrl.store.tensors import Tensors
+from mqrl.wire.tensors import Tensors
 
 
 class Network(nn.Module):
@@ -69,7 +69,7 @@ class Network(nn.Module):
                 if name not in arrays or arrays[name].shape != tensor.shape:
                     found = list(arrays[name].shape) if name in arrays else "absent"
                     raise BadInput(
-                        f"The stored weights fit another network: {name} is {found}, not {list(tensor.shape)}."
+                        f"The weights fit another network: {name} is {found}, not {list(tensor.shape)}."
                     )
                 tensor.copy_(torch.from_numpy(arrays[name]))
 

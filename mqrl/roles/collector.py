@@ -20,8 +20,8 @@ from mqrl.roles.worker import Job, Outcome, Presence
 from mqrl.run.versions import fetch_part
 from mqrl.store import Missing
 from mqrl.store.references import put_segment
-from mqrl.store.tensors import load_tensors
 from mqrl.wire.segment import Segment, encode
+from mqrl.wire.tensors import load_tensors
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,8 @@ class Collector:
         require_same_spaces(self.job.record, self.envs.spec)
         if self.envs.count != self.config.collector.envs:
             raise BadInput(
-                f"The vector environment here has {self.envs.count} copies, and the run's has {self.config.collector.envs}."
+                f"The vector environment here has {self.envs.count} copies, "
+                f"and the run's has {self.config.collector.envs}."
             )
         return rollout
 

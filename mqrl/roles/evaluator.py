@@ -19,7 +19,7 @@ from mqrl.run.events import Row, write_events
 from mqrl.run.versions import fetch_part, record_score
 from mqrl.store import Missing
 from mqrl.store.layout import PARTS
-from mqrl.store.tensors import load_tensors
+from mqrl.wire.tensors import load_tensors
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from mqrl.roles.equipment import make_actor
 from mqrl.run.record import Record, open_run
 from mqrl.run.versions import load_version
 from mqrl.store import open_store
-from mqrl.store.tensors import Tensors
 from mqrl.wire.spaces import MASK_KEY
+from mqrl.wire.tensors import Tensors
 
 
 def load(
@@ -91,7 +91,7 @@ class Policy:
                 leaf.kind != "box" and ((flat < leaf.low) | (flat > leaf.high)).any()
             ):
                 raise BadInput(
-                    f"The observation {leaf.name and repr(leaf.name) + ' '}is not finite, or not in its space."
+                    f"The observation {leaf.name and repr(leaf.name) + ' '}is not finite, or out of range."
                 )
         return leaves
 

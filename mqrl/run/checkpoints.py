@@ -9,7 +9,7 @@ from mqrl.run.epochs import Epoch, owned
 from mqrl.run.record import require_format
 from mqrl.store import Missing
 from mqrl.store.layout import Bundle, RunStore
-from mqrl.store.tensors import Tensors, load_tensors
+from mqrl.wire.tensors import Tensors, load_tensors
 
 log = logging.getLogger(__name__)
 
@@ -67,4 +67,5 @@ def _cost(objects: RunStore, damaged: Bundle, fallback: Checkpoint) -> str:
     except (Corrupt, Missing):
         return f"{sentence}. The steps between them count as lost, unless the log still has them."
     updates, steps = gone["updates"] - kept["updates"], gone["steps"]["consumed"] - kept["steps"]["consumed"]
-    return f"{sentence} costs {updates:,} updates and {steps:,} steps, which count as lost unless the log still has them."
+    cost = f"{updates:,} updates and {steps:,} steps"
+    return f"{sentence} costs {cost}, which count as lost unless the log still has them."

@@ -17,8 +17,8 @@ from mqrl.run.patience import Patience
 from mqrl.run.record import Record
 from mqrl.store.layout import RunStore
 from mqrl.store.references import get_segment
-from mqrl.store.tensors import Tensors
 from mqrl.wire.segment import Segment, decode
+from mqrl.wire.tensors import Tensors
 
 log = logging.getLogger(__name__)
 

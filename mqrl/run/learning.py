@@ -11,7 +11,7 @@ from mqrl.run.patience import Patience
 from mqrl.run.progress import Progress
 from mqrl.run.record import FORMAT, Record
 from mqrl.store.layout import RunStore
-from mqrl.store.tensors import Tensors
+from mqrl.wire.tensors import Tensors
 
 
 class Trains(Protocol):

@@ -55,12 +55,12 @@ class Patience:
         raise Stopped
 
     def poll(self, since: float, grace_s: float = 0.0) -> None:
-        """Pauses for a share of the time waited so far, so that short waits end soon and long ones are cheap."""
+        """Pauses for a share of the time waited, so that short waits end soon and long ones are cheap."""
         waited_s = time.monotonic() - since
         self.sleep(min(0.001 + 0.2 * waited_s, max(0.02, min(0.02 * waited_s, 0.25))) * jitter(), grace_s)
 
     def retry(self, service: str, action: Callable[[], T], grace_s: float = 0.0) -> T:
-        """Repeats `action` until the service answers. Meanwhile the failure shows in the log and in status."""
+        """Repeats `action` until the service answers. Meanwhile the log and status show the failure."""
         delay_s = 0.05
         if service in self.problems:
             self.sleep(0, grace_s)  # when stopping, spend no time-out on what is known to be down

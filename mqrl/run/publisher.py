@@ -16,7 +16,7 @@ from mqrl.errors import MqrlError
 from mqrl.run.epochs import BLOCK, Epoch
 from mqrl.run.patience import Patience
 from mqrl.store.layout import Bundle, RunStore
-from mqrl.store.tensors import Tensors, dump_tensors
+from mqrl.wire.tensors import Tensors, dump_tensors
 
 CACHED_VERSIONS = 4
 WAITING_UPLOADS = 2

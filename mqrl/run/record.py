@@ -136,5 +136,5 @@ def write_record(objects: RunStore, record: Record) -> None:
 def require_format(data: dict[str, object], what: str) -> None:
     if data.get("format") != FORMAT:
         raise MqrlError(
-            f"{what} is stored in format {data.get('format')}, and this mqrl reads format {FORMAT}. Upgrade mqrl."
+            f"{what} is in format {data.get('format')}, and this mqrl reads format {FORMAT}. Upgrade mqrl."
         )

@@ -15,7 +15,7 @@ from mqrl.run.record import Record, latest_revision
 from mqrl.run.retention import expired_bundles, expired_segments
 from mqrl.store.layout import Bundle, RunStore, to_json
 from mqrl.store.references import remove_segments
-from mqrl.store.tensors import dump_tensors
+from mqrl.wire.tensors import dump_tensors
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from mqrl.run.learning import Learning
 from mqrl.run.record import latest_revision
 from mqrl.run.tenure import Tenure
 from mqrl.store.layout import Bundle
-from mqrl.store.tensors import load_tensors
+from mqrl.wire.tensors import load_tensors
 
 log = logging.getLogger(__name__)
 

@@ -78,7 +78,7 @@ class Tenure:
             self._report()  # what was dropped frees credits
 
     def starving(self, idle_s: float) -> str:
-        """When nothing came. Lifts whatever wait could otherwise last for ever, and says what it waits for."""
+        """When nothing came. Lifts any wait that could last for ever, and says what it waits for."""
         intake = self._intake
         hunger = self._patience.retry(
             "Redis", lambda: self._lease.hunger(intake.ledger.cursor, intake.missing_slots)
@@ -124,7 +124,7 @@ class Tenure:
             self._checkpoint("running", self._version_to_save())
 
     def conclude(self) -> bool:
-        """Closes the log, takes what is left in it into a last checkpoint, and says whether the run finished."""
+        """Closes the log, and takes what is left in it into a last checkpoint. True if the run finished."""
         learning = self._learning
         state = "finished" if learning.limit_met else "stopped"
         with contextlib.suppress(Stopped):  # without Redis there is still the store
@@ -152,7 +152,7 @@ class Tenure:
         return state == "finished"
 
     def close(self) -> None:
-        """Waits for the threads: a later tenure of this process has the same token, which they must not use."""
+        """Waits for the threads, which must not use the token once this process's next tenure has it."""
         self._patience.abandon()
         self._publisher.close()
         self._saver.close()

@@ -5,11 +5,11 @@ from typing import Any
 
 from mqrl.broker.connection import Broker
 from mqrl.broker.versions import Version, cached_part
-from mqrl.errors import BadInput, Corrupt, MqrlError, nearest
+from mqrl.errors import BadInput, Corrupt, MqrlError
 from mqrl.run.epochs import owned
 from mqrl.store import Missing
 from mqrl.store.layout import PARTS, Bundle, RunStore, sha256, to_json
-from mqrl.store.tensors import Tensors, load_tensors
+from mqrl.wire.tensors import Tensors, load_tensors
 
 
 def fetch_part(broker: Broker, objects: RunStore, version: Version, part: str) -> bytes:
@@ -72,9 +72,7 @@ def _find(objects: RunStore, wanted: str) -> Bundle:
             f"The run {objects.run!r} has no best version, as no evaluator has scored one. Use latest."
         )
     if wanted != "latest" and not (wanted.isdecimal() and len(wanted) < 19):
-        raise BadInput(
-            f"A version is a number, latest or best, not {wanted[:40]!r}. {nearest(wanted, ['latest', 'best'])}"
-        )
+        raise BadInput(f"A version is a number, latest or best, not {wanted[:40]!r}.")
     if not (stored := owned(objects, "versions")):
         raise BadInput(f"The run {objects.run!r} has no version yet. Train it first.")
     if wanted == "latest":

@@ -65,7 +65,7 @@ class TrajectoryFormat:
         length = arrays["valid"].shape[0] if arrays["valid"].ndim else 0
         if not 1 <= length <= self.max_steps:
             raise Corrupt(f"it has {length} steps of each environment; the run allows 1 to {self.max_steps}")
-        layout = self.layout(length, np.count_nonzero(arrays["truncated"]), arrays["episodes"].size // 2)
+        layout = self.layout(length, int(np.count_nonzero(arrays["truncated"])), arrays["episodes"].size // 2)
         for name, (shape, dtype) in layout.items():
             array = arrays[name]
             if array.shape != shape or array.dtype != dtype:
