@@ -4,7 +4,7 @@ It calls torch's functional Adam: building a `torch.optim.Adam` imports the comp
 long again as importing torch.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -12,9 +12,17 @@ from torch.optim.adam import adam
 
 
 class Adam:
-    def __init__(self, parameters: Iterable[tuple[str, Tensor]], max_grad_norm: float) -> None:
+    def __init__(
+        self,
+        parameters: Iterable[tuple[str, Tensor]],
+        max_grad_norm: float,
+        lr_ratio: Callable[[str], float] = lambda name: 1.0,
+    ) -> None:
         named = {name: tensor for name, tensor in parameters if tensor.requires_grad and tensor.numel()}
         self._names, self._parameters = list(named), list(named.values())
+        self._groups: dict[float, list[int]] = {}
+        for n, name in enumerate(named):
+            self._groups.setdefault(lr_ratio(name), []).append(n)
         self._max_grad_norm = max_grad_norm
         self._first = [torch.zeros_like(tensor) for tensor in self._parameters]
         self._second = [torch.zeros_like(tensor) for tensor in self._parameters]
@@ -35,11 +43,14 @@ class Adam:
             broken = (~self.grad_norm.isfinite()).float()
             self.skipped += broken
             shrink = (self.grad_norm / self._max_grad_norm).clamp(min=1.0)
-            adam(
-                self._parameters, grads, self._first, self._second, [], self._steps,
-                fused=True, grad_scale=shrink, found_inf=broken,
-                lr=lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
-            )  # fmt: skip
+            everything = (self._parameters, grads, self._first, self._second, self._steps)
+            for ratio, members in self._groups.items():
+                *tensors, steps = ([group[n] for n in members] for group in everything)
+                adam(
+                    tensors[0], tensors[1], tensors[2], tensors[3], [], steps,
+                    fused=True, grad_scale=shrink, found_inf=broken, lr=lr * ratio,
+                    beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
+                )  # fmt: skip
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, by name."""

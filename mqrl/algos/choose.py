@@ -3,6 +3,7 @@
 import torch
 
 from mqrl.acting.plan import Plan
+from mqrl.algos.allocator import keep_freed_memory
 from mqrl.algos.trainer import Trainer
 from mqrl.config.imports import load_object
 from mqrl.config.settings import Config
@@ -17,6 +18,7 @@ def make_trainer(config: Config, spec: EnvSpec) -> Trainer:
     trainer = load_object(_BUILT_IN.get(name, name), config.import_dirs)
     if not (isinstance(trainer, type) and issubclass(trainer, Trainer)) or trainer.__abstractmethods__:
         raise BadInput(f"{name} must be a subclass of mqrl.Trainer with a `learn` method.")
+    keep_freed_memory()
     return trainer(Plan.of(spec, config.network), config, choose_device(config.learner.device))
 
 

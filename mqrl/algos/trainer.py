@@ -40,7 +40,11 @@ class Trainer(ABC):
         torch.manual_seed(config.seed)
         self.network = Network(plan, config.import_dirs).to(device)
         self._plan, self._seed, self._device = plan, config.seed, device
-        self._adam = Adam(self.network.named_parameters(), self.settings.max_grad_norm)
+        self._adam = Adam(
+            self.network.named_parameters(),
+            self.settings.max_grad_norm,
+            lambda name: 1.0 if is_acting(name) else self.settings.value_lr_ratio,
+        )
         self._normalizer = Normalizer(plan.vector_size)
         self._returns = ReturnScale()
 

@@ -17,6 +17,7 @@ class AlgoSettings(Settings):
     name: str = Field("ppo", description="`ppo`, `impala`, or an import path.")
     gamma: float = Field(0.99, ge=0, le=1, description="The discount.")
     lr: Schedule = Field(Schedule(start=1e-3), description="Adam's learning rate: a number or a schedule.")
+    value_lr_ratio: float = Field(4.0, gt=0, description="The critic's own weights learn this much faster.")
     batch_steps: int = Field(1024, ge=1, le=2**26, description="Env steps an update; at least one segment.")
     max_grad_norm: float = Field(0.5, gt=0, description="Longer gradients are scaled down to this norm.")
     scale_rewards: bool = Field(True, description="Learn values in units of their running magnitude.")
@@ -41,6 +42,7 @@ class PpoSettings(ActorCriticSettings):
 class ImpalaSettings(ActorCriticSettings):
     name: str = Field("impala", description="`ppo`, `impala`, or an import path.")
     batch_steps: int = Field(512, ge=1, le=2**26, description="Env steps an update; at least one segment.")
+    value_lr_ratio: float = Field(8.0, gt=0, description="The critic's own weights learn this much faster.")
     max_rho: float = Field(1.0, gt=0, description="V-trace's cap on the weight of a step.")
     max_c: float = Field(1.0, gt=0, description="V-trace's cap on the weight of a trace.")
 

@@ -1,5 +1,6 @@
 """Ordinary Gymnasium environments, stepped one after another and reset as soon as they end."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,11 +20,15 @@ class PythonBatch:
         self.count = len(envs)
         self.info = InfoTotals(info)
         self._envs = envs
-        self._steppers = [_without_order_check(env).step for env in envs]
+        self._bare, self._limits = zip(*map(_unwrapped, envs), strict=True)
+        self._steppers = [env.step for env in self._bare]
+        self._clock = 0
+        self._cut_at = list(self._limits)  # on that clock
         self._on_progress = on_progress
         self._all_valid = np.ones(self.count, bool)
 
     def reset(self, seed: int) -> tuple[list[np.ndarray], np.ndarray | None]:
+        self._clock, self._cut_at = 0, list(self._limits)
         for n, env in enumerate(self._envs):
             result = env.reset(seed=seed + n)
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
@@ -46,7 +51,11 @@ class PythonBatch:
             self.info.fields,
             self._on_progress,
         )
-        for n, (step, action) in enumerate(zip(self._steppers, self._each(actions), strict=True)):
+        clock = self._clock = self._clock + 1
+        ndarray, each = np.ndarray, self._each(actions)
+        for n, step, action, cut_at in zip(
+            range(self.count), self._steppers, each, self._cut_at, strict=True
+        ):
             result = step(action)
             try:
                 obs, reward, ended, cut, info = result
@@ -57,12 +66,13 @@ class PythonBatch:
             rewards.append(reward)
             if charted:
                 self.info.add(info)
-            if ended or cut:
+            if ended or cut or clock >= cut_at:
                 (terminated if ended else truncated)[n] = True
                 if not ended:
                     final.append([leaf_value(leaf, obs) for leaf in self.spec.observation.leaves])
-                obs, info = self._envs[n].reset()
-            if type(obs) is np.ndarray and obs.shape == shape and not info:
+                obs, info = self._bare[n].reset()
+                self._cut_at[n] = clock + self._limits[n]
+            if type(obs) is ndarray and obs.shape == shape and not info:
                 rows[n] = obs
             else:
                 self._keep(n, obs, info)
@@ -116,8 +126,9 @@ class PythonBatch:
         )
 
 
-def _without_order_check(env: gym.Env) -> gym.Env:
-    """Takes out the wrapper that only checks that reset came before step: it costs 3% of CartPole."""
-    if type(env) is gym.wrappers.TimeLimit and type(env.env) is gym.wrappers.OrderEnforcing:
-        env.env = env.env.env
-    return env
+def _unwrapped(env: gym.Env) -> tuple[gym.Env, float]:
+    """Without the two wrappers that `gym.make` adds, and its time limit. They cost a tenth of CartPole."""
+    limit = math.inf
+    if type(env) is gym.wrappers.TimeLimit:
+        env, limit = env.env, env._max_episode_steps
+    return env.env if type(env) is gym.wrappers.OrderEnforcing else env, limit

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ class Encoder(nn.Module):
         self.width = flat_width + sum(width for _, width in cnns)
         self.mlp = nn.Sequential()
         for width in plan.settings.hidden if flat_width or len(cnns) > 1 else ():
-            activation = nn.Tanh() if plan.settings.activation == "tanh" else nn.ReLU()
+            activation = _Tanh() if plan.settings.activation == "tanh" else nn.ReLU()
             self.mlp.extend([nn.Linear(self.width, width), activation])
             self.width = width
         for layer in self.modules():
@@ -110,6 +111,28 @@ def _with_dense_layer(layers: list[nn.Module], image: Image, width: int) -> tupl
     with torch.no_grad():
         size = cnn(torch.zeros(1, *image.shape)).shape[1]
     return cnn.extend([nn.Linear(size, width), nn.ReLU(inplace=True)]), width
+
+
+class _Tanh(nn.Module):
+    """On a CPU, torch's tanh takes twice as long as the same curve by way of its sigmoid."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu and self.training:
+            y: Tensor = _TanhBySigmoid.apply(x)
+            return y
+        return x.tanh()
+
+
+class _TanhBySigmoid(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        y = x.mul(2).sigmoid_().mul_(2).sub_(1)
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return torch.ops.aten.tanh_backward(grads[0], ctx.saved_tensors[0])
 
 
 class _FlattenPixels(nn.Module):
