@@ -1,0 +1,35 @@
+"""An environment whose observations say which process made them, and after how many steps."""
+
+import os
+import time
+
+import gymnasium
+import numpy as np
+
+from mqrl.fleet.family import MARK
+
+STEP_S = 0.006  # a simulator's pace, which leaves the cores to the processes that are restarting
+EPISODE_STEPS = 25
+
+
+class Numbered(gymnasium.Env):
+    """It observes [high half of the worker's id, low half, steps since the process began]."""
+
+    observation_space = gymnasium.spaces.Box(0, 2**24, (3,), np.float32)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self) -> None:
+        # Redis knows a collector by this id too, so segments can be matched without opening them.
+        self._worker = divmod(int(os.environ[MARK].rpartition(".")[2], 16), 2**16)
+        self._steps = 0
+
+    def reset(self, *, seed=None, options=None):
+        return self._observe(), {}
+
+    def step(self, action):
+        time.sleep(STEP_S)
+        self._steps += 1
+        return self._observe(), float(action), self._steps % EPISODE_STEPS == 0, False, {}
+
+    def _observe(self) -> np.ndarray:
+        return np.array([*self._worker, self._steps], np.float32)

@@ -1,0 +1,56 @@
+"""One round: start a cluster, let a storm blow, see that the run goes on, and judge it."""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from tests.chaos.checker import Evidence, Verdict, judge
+from tests.chaos.cluster import running_cluster
+from tests.chaos.faults import Storm
+
+
+@dataclass(frozen=True)
+class Round:
+    faults: Counter[tuple[str, str]]
+    evidence: Evidence
+    verdict: Verdict
+    crashes: list[str]  # logs with a traceback, or in which a supervisor gave up
+    versions_in_storm: int
+    longest_pause_s: float  # between two versions
+
+    @property
+    def problems(self) -> list[str]:
+        return [*self.verdict.problems, *(f"a role crashed; see {log}" for log in self.crashes)]
+
+
+def play_round(
+    folder: Path,
+    seed: int,
+    faults: int,
+    gap_s: float,
+    *,
+    losses: bool,
+    settings: Mapping[str, object],
+    binary: str | None = None,
+) -> Round:
+    """Raises TimeoutError if the run makes no progress once the faults have stopped."""
+    with running_cluster(folder, settings, binary) as cluster:
+        storm, began = Storm(cluster, seed, losses=losses), time.time()
+        storm.blow(faults, gap_s)
+        ended = time.time()
+        cluster.wait_for_progress()
+        evidence = cluster.finish()
+    times = [version.at_s for version in evidence.published]
+    logs = [host.log for host in cluster.links]
+    return Round(
+        storm.dealt,
+        evidence,
+        judge(evidence),
+        crashes=[str(log) for log in logs if re.search("Traceback|keeps failing", log.read_text())],
+        versions_in_storm=sum(began < at < ended for at in times),
+        longest_pause_s=max(after - before for before, after in pairwise(times)),
+    )
