@@ -1,11 +1,15 @@
 """The `mqrl` command."""
 
+import sys
 import time
 
 STARTED_AT = time.monotonic()
 
 
 def main() -> None:
-    from mqrl.cli.app import run
+    try:
+        from mqrl.cli.app import run
+    except KeyboardInterrupt:
+        sys.exit("Stopped before anything had started.")
 
     run()

@@ -11,7 +11,7 @@ from typing import Any
 from mqrl.cli.options import run_overrides
 from mqrl.cli.progress import showing_progress
 from mqrl.cli.terminal import say, showing_logs
-from mqrl.errors import MqrlError
+from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet import launch
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Interrupted
@@ -52,6 +52,11 @@ def train(
     Raises BadInput for a mistake, MqrlError for a failure, and KeyboardInterrupt once Ctrl-C has saved.
     """
     started_at = time.monotonic()
+    if not isinstance(target, str | os.PathLike):
+        raise BadInput(
+            f"The target is a {type(target).__name__}, but collectors make their environments from a name. "
+            'Give a Gymnasium id, "package.module:factory", "file.py:factory" or a TOML file.'
+        )
     overrides = run_overrides(settings or {}, algo, collectors, seed, steps, minutes, target_return)
     place = Place.of(run, redis, store)
     try:

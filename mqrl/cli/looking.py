@@ -5,14 +5,15 @@ from typing import Any
 import tomli_w
 
 from mqrl.cli import options as o
-from mqrl.cli.terminal import answer, number
+from mqrl.cli.terminal import answer, number, say
+from mqrl.config.algorithms import BUILT_IN
 from mqrl.config.loading import load_config
 from mqrl.config.tables import parse_assignments
 from mqrl.errors import BadInput
 from mqrl.fleet.place import Place
 from mqrl.fleet.prepare import useful_collectors
 from mqrl.run.record import Record, open_run, read_record
-from mqrl.run.status import Status, read_status
+from mqrl.run.status import Status, read_status_and_summary
 from mqrl.store.layout import RunStore
 
 MAX_WORKERS_SHOWN = 40
@@ -22,7 +23,10 @@ def status(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_j
     """Show a run's progress, queue, ledger and workers."""
     place = Place.of(run, redis, store)
     objects, record = open_run(place.store, place.run)
-    found = read_status(objects, record, place.live_broker(objects, record))
+    broker = place.live_broker(objects, record)
+    found, summary = read_status_and_summary(objects, record, broker)
+    if broker is None and summary["state"] == "running":
+        say("This is the last checkpoint. If the run is live on a Redis of yours, name that with --redis.")
     answer(_status_text(found, record), found, as_json=as_json)
 
 
@@ -63,10 +67,11 @@ def config(
 
 
 def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
-    """TOML has no null. In a table of mqrl's own settings a word stands for it; elsewhere it is left out."""
+    """TOML has no null. A word stands for it, except where a word would be taken for a name."""
+    own_algorithm = table["algo"]["name"] not in BUILT_IN
 
     def spelt(section: str, key: str, value: Any) -> Any:
-        if value is not None or section in ("start", "algo"):
+        if value is not None or section == "start" or (section == "algo" and own_algorithm):
             return _dropping_nulls(value)
         return "auto" if key in ("count", "threads", "max_mb", "every_s") else "none"
 

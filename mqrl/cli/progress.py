@@ -1,7 +1,9 @@
 """Live progress: one line that redraws on a terminal, and a plain line every few seconds elsewhere."""
 
 import contextlib
+import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -14,39 +16,40 @@ from mqrl.run.status import Status
 PLAIN_EVERY_S = 2.0
 PLAIN_SLOWEST_S = 30.0
 
+_ERASE = "\r\x1b[J"
+_BOLD, _PLAIN = "\x1b[1m", "\x1b[m"
+_NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"
+
 
 @contextlib.contextmanager
 def showing_progress() -> Iterator[Watcher]:
-    with _live() if sys.stderr.isatty() else _plain() as watch:
+    with _live() if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" else _plain() as watch:
         yield watch
 
 
-def progress_line(record: Record, status: Status, summary: dict[str, Any]) -> str:
+def progress_parts(record: Record, status: Status, summary: dict[str, Any]) -> list[str]:
+    """What matters most comes first, since a narrow terminal loses the last parts."""
     learner = next((w for w in status["workers"] if w["role"] == "learner" and w["state"] != "standby"), None)
     if status["state"] == "finished":
-        return "finishing"
+        return ["finishing"]
     if status["state"] != "running" or learner is None:
-        return "waiting for a learner"
+        return ["waiting for the learner to start"]
     stop, steps = record.config.stop, status["steps"]
-    parts = [
-        f"return {number(status['return_mean'])}"
-        + ("" if stop.target_return is None else f" of {number(stop.target_return)}"),
-        f"{steps['consumed']:,} steps",
-        f"{number(status['steps_per_s'])} steps/s",
-        f"lag {status['lag']['p50']}",
-        f"version {status['version']}",
-    ]
+    trouble = learner["problem"] or (str(learner["state"]).startswith("waiting") and learner["state"])
+    goal = "" if stop.target_return is None else f" of {number(stop.target_return)}"
     left_s = [60 * stop.minutes - summary["learner_seconds"]] if stop.minutes else []
     if stop.steps and status["steps_per_s"]:
         left_s.append((stop.steps - steps["consumed"]) / status["steps_per_s"])
-    if left_s:
-        parts.append(f"{duration(max(min(left_s), 0))} left")
-    parts += [f"{steps[fate]:,} {fate}" for fate in ("dropped", "quarantined", "lost") if steps[fate]]
-    if trouble := learner["problem"] or (
-        learner["state"] if str(learner["state"]).startswith("waiting") else None
-    ):
-        parts.append(trouble)
-    return " | ".join(parts)
+    return [
+        *([trouble] if trouble else []),
+        f"return {number(status['return_mean'])}{goal}",
+        f"{steps['consumed']:,} steps",
+        *(f"{steps[fate]:,} {fate}" for fate in ("dropped", "quarantined", "lost") if steps[fate]),
+        f"{number(status['steps_per_s'])} steps/s",
+        *([f"{duration(max(min(left_s), 0))} left"] if left_s else []),
+        f"lag {status['lag']['p50']}",
+        f"version {status['version']}",
+    ]
 
 
 @contextlib.contextmanager
@@ -58,7 +61,7 @@ def _plain() -> Iterator[Watcher]:
         now = time.monotonic()
         if now >= last + min(max(PLAIN_EVERY_S, (now - started) / 20), PLAIN_SLOWEST_S):
             last = now
-            say(f"{duration(now - started)} {progress_line(record, status, summary)}")
+            say(f"{duration(now - started)} {' | '.join(progress_parts(record, status, summary))}")
 
     with showing_logs():
         yield watch
@@ -66,29 +69,52 @@ def _plain() -> Iterator[Watcher]:
 
 @contextlib.contextmanager
 def _live() -> Iterator[Watcher]:
-    from rich.console import Console
-    from rich.live import Live
-    from rich.spinner import Spinner
-    from rich.text import Text
+    line = _LiveLine()
+    try:
+        with showing_logs(line.print_above):
+            yield lambda *news: line.show(progress_parts(*news))
+    finally:
+        line.close()
 
-    console, started = Console(stderr=True, highlight=False), time.monotonic()
-    spinner = Spinner("dots", Text("starting"), style="green")
 
-    def show(text: str) -> None:
-        with contextlib.suppress(OSError):
-            console.print(Text(printable(text)), soft_wrap=True)
+class _LiveLine:
+    """It never wraps, so that it can always be erased, and it leaves the cursor visible in case of a kill."""
 
-    def watch(record: Record, status: Status, summary: dict[str, Any]) -> None:
-        line = f"{duration(time.monotonic() - started)} {progress_line(record, status, summary)}"
-        spinner.update(text=Text(printable(line), style="bold"))
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+        self._lock = threading.Lock()
+        self._parts: list[str] | None = ["starting"]  # None once closed
+        self._draw()
 
-    live = Live(
-        spinner,
-        console=console,
-        refresh_per_second=4,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )
-    with live, showing_logs(show):
-        yield watch
+    def show(self, parts: list[str]) -> None:
+        with self._lock:
+            if self._parts is not None:
+                self._parts = parts
+                self._draw()
+
+    def print_above(self, text: str) -> None:
+        with self._lock:
+            self._draw(f"{printable(text)}\n")
+
+    def close(self) -> None:
+        with self._lock:
+            self._parts = None
+            self._draw()
+
+    def _draw(self, above: str = "") -> None:
+        with contextlib.suppress(OSError):  # a closed terminal must not keep a run from saving
+            line = self._fitted(os.get_terminal_size(sys.stderr.fileno()).columns or 80)
+            # The cursor rests at the line's start, where a terminal that is made narrower leaves it too.
+            sys.stderr.write(f"{_ERASE}{above}{_NO_WRAP}{_BOLD}{line}{_PLAIN}{_WRAP}\r")
+            sys.stderr.flush()
+
+    def _fitted(self, columns: int) -> str:
+        if self._parts is None:
+            return ""
+        first, *rest = (" ".join(printable(part).split()) for part in self._parts)
+        line = f"{duration(time.monotonic() - self._started)} {first}"
+        for part in rest:
+            if len(f"{line} | {part}") >= columns:
+                break
+            line += f" | {part}"
+        return line[: columns - 1]

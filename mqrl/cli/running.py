@@ -1,5 +1,8 @@
 """The commands that record or run something."""
 
+import shlex
+from typing import Any
+
 import typer
 
 from mqrl.cli import STARTED_AT
@@ -7,9 +10,10 @@ from mqrl.cli import options as o
 from mqrl.cli.progress import showing_progress
 from mqrl.cli.terminal import answer, duration, number, showing_logs
 from mqrl.config.tables import parse_assignments
-from mqrl.errors import BadInput
+from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet import launch
 from mqrl.fleet.place import Place
+from mqrl.fleet.supervisor import Interrupted
 from mqrl.run.status import read_status
 
 TARGET_MISSED = 3
@@ -33,17 +37,12 @@ def train(
     overrides = o.run_overrides(
         parse_assignments(settings or []), algo, collectors, seed, steps, minutes, target_return
     )
-    with showing_progress() as watch:
-        result = launch.train(Place.of(run, redis, store), target, overrides, watch, STARTED_AT).result
-    verdict = {True: "reached its target", False: "did not reach its target", None: result["state"]}[
-        result["reached"]
-    ]
-    text = (
-        f"Run {result['run']!r} {verdict}: return {number(result['return_mean'])} after "
-        f"{result['steps']['consumed']:,} steps, in {duration(result['seconds'])}. "
-        f"Its latest version is {result['version']}."
-    )
-    answer(text, result, as_json=as_json)
+    try:
+        with showing_progress() as watch:
+            result = launch.train(Place.of(run, redis, store), target, overrides, watch, STARTED_AT).result
+    except Interrupted:
+        raise MqrlError("Stopped before training had started. Nothing was recorded.") from None
+    answer(_ending_text(result, target), result, as_json=as_json)
     if result["reached"] is False:
         raise typer.Exit(TARGET_MISSED)
 
@@ -100,6 +99,19 @@ def evaluator(
 ) -> None:
     """Run the evaluator, which scores versions and keeps the best."""
     _serve(Place.of(run, redis, store), "evaluator", as_json)
+
+
+def _ending_text(result: dict[str, Any], target: str) -> str:
+    verdicts = {True: "reached its target", False: "did not reach its target", None: result["state"]}
+    text = (
+        f"Run {result['run']!r} {verdicts[result['reached']]}: return {number(result['return_mean'])} after "
+        f"{result['steps']['consumed']:,} steps, in {duration(result['seconds'])}."
+    )
+    if result["version"]:
+        text += f" Its latest version is {result['version']}."
+    if result["state"] != "finished":
+        text += f"\nTo resume it, train {shlex.quote(target)} again with --run {shlex.quote(result['run'])}."
+    return text
 
 
 def _serve(

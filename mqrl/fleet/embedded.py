@@ -35,47 +35,44 @@ class EmbeddedServer:
         self.folder = folder
         self._hold = hold_server(folder)
         self._process: subprocess.Popen[bytes] | None = None
+        self._address: dict[str, Any] | None = None  # as last seen, for when the folder is removed
 
     def ensure(self) -> str:
         """The server's URL. One that has died is started again, empty, at the same address."""
         if self._process:
             self._process.poll()  # leaves no zombie
-        if url := running_url(self.folder):
-            return url
-        starting = lock(self.folder / STARTING, fcntl.LOCK_EX)
-        try:
-            return running_url(self.folder) or self._start()
-        finally:
-            os.close(starting)
+        if self._is_removed():
+            raise MqrlError(f"The run's folder {self.folder} was removed while the run was going on.")
+        if not (url := running_url(self.folder)):
+            starting = lock(self.folder / STARTING, fcntl.LOCK_EX)
+            try:
+                url = running_url(self.folder) or self._start()
+            finally:
+                os.close(starting)
+        self._address = _read_address(self.folder) or self._address
+        return url
 
     def release(self) -> None:
+        if self._is_removed():
+            _stop(self._address)
         os.close(self._hold)
         stop_if_unused(self.folder)
         if self._process:
             self._process.poll()
 
+    def _is_removed(self) -> bool:
+        return os.fstat(self._hold).st_nlink == 0
+
     def _start(self) -> str:
+        if self._address:
+            log.warning("The embedded server has died. It starts again, and the run goes on from the store.")
         address = _read_address(self.folder)
         _kill(address)
-        path = (
-            Path(address["socket"])
-            if address and _is_private(Path(address["socket"]).parent)
-            else _new_socket()
-        )
+        path = _socket_path(address)
         servers = _installed_servers()
         # A server that is too old refuses this option, which came with Redis 7.
-        options = [
-            "--port",
-            "0",
-            "--unixsocket",
-            str(path),
-            "--unixsocketperm",
-            "700",
-            "--save",
-            "",
-            "--enable-debug-command",
-            "no",
-        ]
+        options = ["--enable-debug-command", "no"]
+        options += ["--port", "0", "--unixsocket", str(path), "--unixsocketperm", "700", "--save", ""]
         for command in [
             *([server, *options] for server in servers),
             [sys.executable, "-P", "-m", "mqrl.fleet.fallback", str(path)],
@@ -144,14 +141,16 @@ def stop_if_unused(folder: Path) -> None:
     except OSError:
         return
     try:
-        if address := _read_address(folder):
-            _kill(address)
-            home = Path(address["socket"]).parent
-            if _is_private(home):
-                shutil.rmtree(home, ignore_errors=True)
+        _stop(_read_address(folder))
         (folder / ADDRESS).unlink(missing_ok=True)
     finally:
         os.close(alone)
+
+
+def _stop(address: dict[str, Any] | None) -> None:
+    _kill(address)
+    if address and _is_private(home := Path(address["socket"]).parent):
+        shutil.rmtree(home, ignore_errors=True)
 
 
 def _installed_servers() -> list[str]:
@@ -160,7 +159,13 @@ def _installed_servers() -> list[str]:
     return list(dict.fromkeys(str(Path(server).absolute()) for server in found if server))
 
 
-def _new_socket() -> Path:
+def _socket_path(address: dict[str, Any] | None) -> Path:
+    """The same as before if that can be, since living roles know no other."""
+    if address and (path := Path(address["socket"])).parent.name.startswith("mqrl-"):
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(0o700)  # a cleaner of temporary files may have taken it
+        if _is_private(path.parent):
+            return path
     too_deep = len(os.fsencode(tempfile.gettempdir())) > _MAX_SOCKET_PATH - 30
     return Path(tempfile.mkdtemp(prefix="mqrl-", dir="/tmp" if too_deep else None)) / "redis.sock"
 

@@ -1,21 +1,46 @@
-"""Finds and ends the processes that a supervisor started, however deep, by a mark in their environment."""
+"""Finds and ends the processes that a supervisor started, however deep, by marks that they inherit."""
 
 import contextlib
 import os
+import resource
+import secrets
 import signal
+import sys
 import time
 
 import psutil
 
-MARK = "MQRL_FAMILY"  # its value is SUPERVISOR.WORKER
+MARK = "MQRL_FAMILY"  # its value is SUPERVISOR.WORKER, in hexadecimal
+
+_WORKER_DIGITS = 8
+_FAMILY_DIGITS = 7  # together they fit a resource limit
+
+
+def new_family() -> str:
+    # Its first digit is never 0, so that no limit that a person would set looks like a mark.
+    return f"{secrets.choice(range(16 ** (_FAMILY_DIGITS - 1), 16**_FAMILY_DIGITS)):x}"
+
+
+def new_worker() -> str:
+    return secrets.token_hex(_WORKER_DIGITS // 2)
+
+
+def brand(pid: int, mark: str) -> None:
+    """A second mark, for simulators that get both a session and an environment of their own.
+
+    Linux ignores the limit on file locks, but hands it down through every fork and exec.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, ValueError):
+            resource.prlimit(pid, psutil.RLIMIT_LOCKS, (int(mark.replace(".", ""), 16),) * 2)
 
 
 def relatives(mark: str) -> list[psutil.Process]:
-    """Those whose mark starts with `mark`. It survives `setsid` and the death of a parent."""
+    """The living whose mark starts with `mark`. It survives `setsid` and the death of a parent."""
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            if process.pid != os.getpid() and process.environ().get(MARK, "").startswith(mark):
+            if process.pid != os.getpid() and _is_marked(process, mark):
                 found.append(process)
     return found
 
@@ -34,3 +59,12 @@ def kill_family(mark: str) -> None:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         time.sleep(0.01)
+
+
+def _is_marked(process: psutil.Process, mark: str) -> bool:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            limit = resource.prlimit(process.pid, psutil.RLIMIT_LOCKS)[1]
+            if f"{limit:0{_FAMILY_DIGITS + _WORKER_DIGITS}x}".startswith(mark.replace(".", "")):
+                return process.status() != psutil.STATUS_ZOMBIE
+    return process.environ().get(MARK, "").startswith(mark)

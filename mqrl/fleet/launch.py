@@ -16,7 +16,7 @@ from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
 from mqrl.fleet.prepare import collector_count, prepare
 from mqrl.fleet.steward import Steward
 from mqrl.fleet.supervisor import Supervisor
-from mqrl.run.record import NoSuchRun, Record, open_run, run_names
+from mqrl.run.record import NoSuchRun, Record, open_run, read_record, run_names
 from mqrl.run.status import Status, read_status, read_status_and_summary
 from mqrl.store.layout import RunStore
 
@@ -84,11 +84,17 @@ def serve(
             place = replace(place, run=_unfinished_run(place) or DEFAULT_RUN)
         objects, record = _await_run(supervisor, place, role, default_target)
         with_local_settings(record.config, overrides or {})
+        if role == "collector" and _is_finished(objects, record):  # no learner will come to say so
+            log.info("%s", _finished(objects))
+            return objects, record
         counts = {role: (count or collector_count(record.config)) if role == "collector" else 1}
         log.info(
             "%s", describe(objects, record) if role == "learner" else f"Serving the run {objects.run!r}."
         )
         _supervise(supervisor, resources, place, objects, record, counts, overrides or {}, watch)
+    record = read_record(objects) or record  # it may have been revised meanwhile
+    if not supervisor.stopping:
+        log.info("%s", _finished(objects))
     return objects, record
 
 
@@ -155,9 +161,15 @@ def _supervise(
 
 def _unfinished_run(place: Place) -> str | None:
     names = run_names(place.store)
-    if len(names) == 1 and read_status(*open_run(place.store, names[0]), None)["state"] != "finished":
-        return names[0]
-    return None
+    return names[0] if len(names) == 1 and not _is_finished(*open_run(place.store, names[0])) else None
+
+
+def _is_finished(objects: RunStore, record: Record) -> bool:
+    return bool(read_status(objects, record, None)["state"] == "finished")
+
+
+def _finished(objects: RunStore) -> str:
+    return f"The run {objects.run!r} has finished. To go on, give it new limits with `mqrl init`."
 
 
 def _await_run(

@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 import os
-import secrets
+import re
 import signal
 import socket
 import subprocess
@@ -15,12 +15,13 @@ from typing import Any
 
 import psutil
 
-from mqrl.fleet.family import MARK, kill_family, kill_group
+from mqrl.fleet.family import MARK, brand, kill_family, kill_group, new_worker
 
 log = logging.getLogger(__name__)
 
 MAX_LINE_BYTES = 8192
 
+_WATCHDOG_BARK = re.compile(r"Timeout \(.*\d:\d\d:\d\d[.\d]*\)!$")  # as faulthandler words it
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
@@ -42,7 +43,7 @@ class Child:
 
     def __init__(self, role: str, family: str) -> None:
         self.role = role
-        self.worker = secrets.token_hex(4)
+        self.worker = new_worker()
         self.started_at = time.monotonic()
         self.has_orders = False
         self.news: dict[str, Any] = {}  # `working`, `outcome`, `result`, or `error` and its `kind`
@@ -60,6 +61,7 @@ class Child:
             )  # fmt: skip
         assert self._process.stdout
         self.pid = self._process.pid
+        brand(self.pid, self._mark)
         self.sources = {self._line.fileno(): "line", self._process.stdout.fileno(): "output"}
 
     @property
@@ -109,7 +111,8 @@ class Child:
             if source == "line":
                 self.news |= json.loads(line)
             elif text := line.decode(errors="replace").rstrip():
-                self.news["timed_out"] = self.news.get("timed_out") or text.startswith("Timeout (")
+                if _WATCHDOG_BARK.search(text):
+                    self.news["timed_out"] = True
                 log.info("%s %s: %s", self.role, self.worker, text)
         if not data:
             del self.sources[descriptor]

@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import os
-import secrets
 import select
 import signal
 import subprocess
@@ -16,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from mqrl.errors import BadInput, MqrlError
-from mqrl.fleet.family import MARK
+from mqrl.fleet.family import MARK, new_family
 from mqrl.fleet.process import Child, child_environment, python_command
 from mqrl.fleet.restarts import SHORT_LIFE_S, Restarts
 
@@ -39,7 +38,7 @@ class Supervisor:
             )
         self.signals: list[int] = []
         self.on_end: Callable[[str], None] = lambda worker: None
-        self._family = secrets.token_hex(8)
+        self._family = new_family()
         self._children: list[Child] = []
         self._embedded: Path | None = None
         self._reaper: subprocess.Popen[bytes] | None = None
@@ -162,7 +161,7 @@ class Supervisor:
         history.has_worked |= siblings_work and kind != "Misbehaved"
         delay_s = history.delay_s(status, life_s, worked=worked, copies=copies)
         if delay_s is None:
-            raise _failure(child, f"The {child.role} keeps failing, so the run stops.")
+            raise _failure(child, f"The {child.role} keeps failing, and is not started again.")
         cause = child.cause_of_death
         log.warning(
             "%s %s ended, and restarts in %.1f s.%s%s",
@@ -199,8 +198,8 @@ class Supervisor:
 
     def _bury(self, child: Child) -> None:
         self._children.remove(child)
-        self.on_end(child.worker)
         child.bury()
+        self.on_end(child.worker)  # only now, as its simulators may have held the ports of its slot
         self._tell_reaper()
 
     def _tell_reaper(self) -> None:

@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-from contextlib import closing
 
 import numpy as np
 import psutil
@@ -38,14 +37,17 @@ WAITS = {
 
 
 def run(job: Job) -> Outcome:
-    watchdog = Watchdog(job.config.collector.step_timeout_s)
+    watchdog = Watchdog(job.config.collector.step_timeout_s, job.patience)
     with Presence(job, "collector", lowest_slot=0) as presence:
         with watchdog.watching():
             envs = make_batch(
                 job.config, job.config.collector.envs, presence.member.slot, on_progress=watchdog.progress
             )
-        with closing(envs):
+        try:
             return Collector(job, presence, envs, watchdog).collect()
+        finally:
+            with watchdog.watching():  # a simulator that has failed may also hang as it closes
+                envs.close()
 
 
 class Collector:
@@ -124,7 +126,7 @@ class Collector:
     def _play(self, expires: float) -> Arrays | None:
         started, lockstep = time.monotonic(), self.config.staleness.lockstep
         deadline = math.inf if lockstep else min(started + self.timer_s, expires)
-        with self.watchdog.watching():
+        with self.watchdog.watching(interruptible=True):
             arrays = self.rollout.record(lambda: self.patience.stopping or time.monotonic() >= deadline)
         self.last_s, self.uses = time.monotonic() - started, self.uses + 1
         return None if lockstep and self.patience.stopping else arrays
