@@ -49,7 +49,7 @@ def run_tree(
             status, peak_pss_mb = _watch(process, started + timeout_s, sample_memory)
             wall_s = time.perf_counter() - started
         finally:
-            _stop(process)
+            stop_tree(process)
         stdout.seek(0)
         stderr.seek(0)
         if status is None:
@@ -71,11 +71,11 @@ def _watch(process: psutil.Popen, deadline: float, sample_memory: bool) -> tuple
             status = int(process.wait(MEMORY_PERIOD_S))
         except psutil.TimeoutExpired:
             if sample_memory:
-                samples_mb.append(_summed_pss_mb(process))
+                samples_mb.append(summed_pss_mb(process))
     return status, max(samples_mb, default=None)
 
 
-def _summed_pss_mb(root: psutil.Process) -> float:
+def summed_pss_mb(root: psutil.Process) -> float:
     total_bytes = 0
     for process in _tree(root):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -90,7 +90,7 @@ def _tree(root: psutil.Process) -> list[psutil.Process]:
         return []
 
 
-def _stop(root: psutil.Process) -> None:
+def stop_tree(root: psutil.Process) -> None:
     """Leave nothing of this tree to compete with the next run."""
     tree = _tree(root)
     with contextlib.suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):

@@ -1,7 +1,7 @@
 """Ordinary Gymnasium environments, stepped one after another and reset as soon as they end."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -19,6 +19,7 @@ class PythonBatch:
     def __init__(self, envs: list[gym.Env], info: Sequence[str], on_progress: Callable[[], None]) -> None:
         self.count = len(envs)
         self.info = InfoTotals(info)
+        self.metadata: Mapping[str, Any] = envs[0].metadata
         self._envs = envs
         self._bare, self._limits = zip(*map(_unwrapped, envs), strict=True)
         self._steppers = [env.step for env in self._bare]

@@ -1,0 +1,49 @@
+"""Rewrites the table of settings in docs/configuration.md from the settings classes."""
+
+import json
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from mqrl.config.algorithms import BUILT_IN
+from mqrl.config.settings import Config
+
+PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
+HEADING = "## Every setting\n"
+
+
+def reference() -> str:
+    rows = ["| key | default | |", "|---|---|---|"]
+    for section, field in Config.model_fields.items():
+        if section == "algo":
+            rows += _algorithm_rows()
+        elif isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            for name, inner in field.annotation.model_fields.items():
+                default = "" if inner.is_required() else _shown(inner.default)
+                rows.append(f"| `{section}.{name}` | {default} | {inner.description} |")
+        else:
+            rows.append(f"| `{section}` | {_shown(field.default)} | {field.description} |")
+    return f"{HEADING}\n" + "\n".join(rows) + "\n"
+
+
+def _algorithm_rows() -> list[str]:
+    rows = []
+    fields = {name: field for settings in BUILT_IN.values() for name, field in settings.model_fields.items()}
+    for name, field in fields.items():
+        defaults = {
+            a: _shown(s.model_fields[name].default) for a, s in BUILT_IN.items() if name in s.model_fields
+        }
+        shared = name == "name" or (len(defaults) == len(BUILT_IN) and len(set(defaults.values())) == 1)
+        default = defaults["ppo"] if shared else ", ".join(f"{a}: {value}" for a, value in defaults.items())
+        rows.append(f"| `algo.{name}` | {default} | {field.description} |")
+    return rows
+
+
+def _shown(value: object) -> str:
+    if value is None:
+        return "unset"
+    return f"`{json.dumps(value.model_dump() if isinstance(value, BaseModel) else value)}`"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(PAGE.read_text().partition(HEADING)[0] + reference())
