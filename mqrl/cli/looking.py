@@ -5,7 +5,7 @@ from typing import Any
 import tomli_w
 
 from mqrl.cli import options as o
-from mqrl.cli.terminal import answer, number, say
+from mqrl.cli.terminal import CONTROL, answer, number, say
 from mqrl.config.algorithms import BUILT_IN
 from mqrl.config.loading import load_config
 from mqrl.config.tables import parse_assignments
@@ -63,7 +63,9 @@ def config(
     else:
         effective = open_run(place.store, place.run)[1].config
     table = effective.table()
-    answer(tomli_w.dumps(_without_nulls(table)).rstrip(), table, as_json=as_json)
+    # Control codes can only be inside strings there, where TOML has an escape of its own for them.
+    toml = CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", tomli_w.dumps(_without_nulls(table)))
+    answer(toml.rstrip(), table, as_json=as_json)
 
 
 def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:

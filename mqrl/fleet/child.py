@@ -68,11 +68,13 @@ def _run(role: str, line: socket.socket, tell: Callable[..., None]) -> dict[str,
         raise Stopped
     sys.path.extend(folder for folder in orders["sys_path"] if folder not in sys.path)
     patience = Patience()
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in () if role == "probe" else (signal.SIGTERM, signal.SIGINT):  # a probe has nothing to save
         signal.signal(number, lambda *_: patience.stop())
     # A process that an environment forks should die of SIGTERM as usual.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     threading.Thread(target=_follow_supervisor, args=(line, patience), daemon=True).start()
+    if hasattr(module, "answer"):  # asked one question, rather than kept going
+        return {"result": module.answer(orders, patience)}
     if role == "probe":
         return {"result": module.run(orders["config"])}
 

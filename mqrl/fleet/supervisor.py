@@ -83,7 +83,9 @@ class Supervisor:
         if self.stopping:
             raise Interrupted
 
-    def ask(self, role: str, orders: dict[str, Any]) -> Any:
+    def ask(
+        self, role: str, orders: dict[str, Any], headline: str = "The environment could not be started."
+    ) -> Any:
         """Runs one child for its result."""
         child = self.spawn(role)
         child.order(orders)
@@ -91,7 +93,7 @@ class Supervisor:
             self.pause(0.05)
         self._bury(child)
         if "result" not in child.news:
-            raise _failure(child, "The environment could not be started.")
+            raise _failure(child, headline)
         return child.news["result"]
 
     def run(

@@ -39,7 +39,7 @@ WAITS = {
 def run(job: Job) -> Outcome:
     watchdog = Watchdog(job.config.collector.step_timeout_s, job.patience)
     with Presence(job, "collector", lowest_slot=0) as presence:
-        with watchdog.watching():
+        with watchdog.watching(interruptible=True):
             envs = make_batch(
                 job.config, job.config.collector.envs, presence.member.slot, on_progress=watchdog.progress
             )
@@ -78,7 +78,7 @@ class Collector:
 
     def _begin(self, nonce: int) -> Rollout:
         self.actor.rng = np.random.default_rng([self.config.seed, self.presence.member.slot, nonce])
-        with self.watchdog.watching():
+        with self.watchdog.watching(interruptible=True):
             rollout = Rollout(
                 self.envs, self.actor, self.job.record.form, int(self.actor.rng.integers(2**30 - 2**16))
             )

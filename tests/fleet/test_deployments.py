@@ -1,0 +1,98 @@
+"""The ways to run mqrl besides `mqrl train` in a checkout."""
+
+import os
+import shutil
+import signal
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import mqrl
+from tests.fleet.commands import CHECKOUT, NO_EVALUATOR, balances, mean_cartpole_return, settings
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+
+def test_roles_started_apart_solve_cartpole_with_every_version_through_s3(shell, redis_url, minio_url):
+    shell.env |= {"MQRL_REDIS": redis_url, "MQRL_STORE": minio_url, "MQRL_RUN": "apart"}
+    collectors = [shell.start("collector") for _ in range(2)]
+    for collector in collectors:
+        collector.says("Waiting for it.")
+    shell.run("init", "CartPole-v1", "--target-return", 475, "--steps", 3e6, *settings("publish.cache_mb=0"))
+    collectors[0].until(lambda: len(shell.workers("collector")) == 2, "both joining")
+    learner = shell.start("learner", "--json")
+    learner.until(lambda: all(w["version"] for w in shell.workers("collector")), "both fetching")
+    broker = shell.open()[2]
+    assert broker.command("HLEN", broker.keys["cache"]) == 0
+
+    status = learner.ends(timeout_s=500).json
+    assert (status["state"], status["steps"]["lost"]) == ("finished", 0)
+    assert status["return_mean"] >= 475
+    assert balances(status)
+    for collector in collectors:
+        assert "has finished" in collector.ends().err
+    assert mean_cartpole_return(mqrl.load("apart", store=minio_url)) >= 400
+
+
+def test_honcho_trains_with_no_settings_outlives_a_collector_and_saves_on_sigterm(shell):
+    for name in ("Procfile", "workers"):
+        (shell.folder / name).symlink_to(CHECKOUT / name)
+    (shell.folder / ".venv").symlink_to(sys.prefix)
+    honcho = shell.spawn(".venv/bin/honcho", "start")
+    shell.trains(honcho)
+    (victim,) = shell.workers("collector")
+    os.kill(victim["pid"], signal.SIGKILL)
+    honcho.until(lambda: any(w["id"] != victim["id"] for w in shell.workers("collector")), "a replacement")
+    shell.trains(honcho, updates=10)
+
+    updates = shell.status()["updates"]
+    shell.processes()
+    honcho.stop(status=143)
+    assert "sending SIGKILL" not in honcho.out
+    assert honcho.out.count("stopped (rc=0)") == 2
+    assert "Saved at update" in honcho.out
+    shell.falls_silent()
+    status = shell.status()
+    assert status["updates"] >= updates
+    assert (status["state"], status["steps"]["lost"]) == ("stopped", 0)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_mqrl_installed_outside_the_checkout_trains_cartpole(shell, tmp_path, source):
+    def call(*words):
+        subprocess.run(words, cwd=copy, check=True)
+
+    copy, venv = tmp_path / "copy", tmp_path / "venv"
+    shutil.copytree(CHECKOUT / "mqrl", copy / "mqrl", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        if (CHECKOUT / name).exists():
+            shutil.copy(CHECKOUT / name, copy)
+    call(sys.executable, "-m", "venv", "--without-pip", venv)
+    (packages,) = venv.glob("lib/*/site-packages")
+    # The .pth files of a folder that is named this way are not read, so the editable mqrl stays out.
+    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+    pip, offline = (
+        [venv / "bin/python", "-m", "pip", "-q"],
+        ["--no-deps", "--no-index", "--no-build-isolation"],
+    )
+    if source == "wheel":
+        call(*pip, "wheel", *offline, ".")
+        (requirement,) = copy.glob("*.whl")
+    else:
+        call("git", "init", "-q")
+        call("git", "add", ".")
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+        call("git", *identity, "commit", "-qm", "Copy")
+        requirement = f"git+{copy.as_uri()}"
+    call(*pip, "install", *offline, "--ignore-installed", requirement)
+    shutil.rmtree(copy)
+
+    words = ["train", "CartPole-v1", *NO_EVALUATOR, "--target-return", 100, "--steps", 1e6, "--json"]
+    train = shell.spawn(venv / "bin/mqrl", *words, PYTHONVERBOSE="1").ends()
+    assert train.json["reached"] is True
+    for role in ("learner", "collector"):
+        assert str(Path(packages, "mqrl", "roles", f"{role}.py")) in train.err
+    assert str(CHECKOUT / "mqrl") + os.sep not in train.err
