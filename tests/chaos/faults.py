@@ -29,6 +29,8 @@ VICTIMS = ["leader", "leader", "leader", "standby", "collector", "collector", "e
 
 HOST_OUTAGE_S = (0.3, 4.0)  # on both sides of the lease's length
 SERVER_OUTAGE_S = (0.2, 2.5)
+RESPITE_S = 6.0
+CATCH_UP_S = 4.0  # faults that a respite has put off come in a burst, but not in an endless one
 
 
 class Storm:
@@ -48,7 +50,7 @@ class Storm:
             fault, draw = next(self._faults), random.Random(self._random.random())
             if self._deal(*fault, draw):
                 self.dealt[fault] += 1
-                due += gap_s * draw.uniform(0.1, 1.9)
+                due = max(due, time.monotonic() - CATCH_UP_S) + gap_s * draw.uniform(0.1, 1.9)
                 self._pass_time(due)
         for victim in list(self._lasting):
             self._end(victim)
@@ -56,8 +58,12 @@ class Storm:
 
     def _deal(self, verb: str, what: str, draw: random.Random) -> bool:
         cluster = self._cluster
-        if (verb, what) in HOST_FAULTS:
-            role = next(self._victims)
+        role = next(self._victims) if (verb, what) in HOST_FAULTS else None
+        # Else a busy machine would spend the round importing torch. Some blows still fall on a recovery.
+        if (role == "leader" or (verb, what) in LOSS_FAULTS) and draw.random() < 0.75:
+            published, before = cluster.witness.published, len(cluster.witness.published)
+            self._pass_time(time.monotonic() + RESPITE_S, unless=lambda: len(published) > before)
+        if role:
             victim = self._host(role, draw)
             self._end(victim)
             cluster.note(f"{verb} {what}: {victim.name}, the {role}")
@@ -108,12 +114,12 @@ class Storm:
         send(dies, SIGKILL)
         return done
 
-    def _pass_time(self, until: float) -> None:
+    def _pass_time(self, until: float, unless: Callable[[], bool] = lambda: False) -> None:
         while True:
             for victim in [v for v, (end, _) in self._lasting.items() if end <= time.monotonic()]:
                 self._end(victim)
             self._cluster.tend()
-            if time.monotonic() >= until:
+            if time.monotonic() >= until or unless():
                 return
             time.sleep(0.05)
 

@@ -85,12 +85,12 @@ class Host:
         self._ever.update(found)
         return found
 
-    def running(self, *words: str) -> list[psutil.Process]:
-        """The supervisor's descendants that have all these words in their command line."""
+    def running(self, words: str) -> list[psutil.Process]:
+        """The supervisor's descendants that have these words in their command line."""
         found = []
         for process in self.processes()[1:]:
             with contextlib.suppress(psutil.Error):
-                if all(word in " ".join(process.cmdline()) for word in words):
+                if words in " ".join(process.cmdline()):
                     found.append(process)
         return found
 

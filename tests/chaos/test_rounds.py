@@ -1,4 +1,4 @@
-from signal import SIGKILL
+from signal import SIGKILL, SIGSTOP
 
 import pytest
 
@@ -34,6 +34,37 @@ def test_loss_faults_cost_only_what_they_destroyed_and_the_ledger_counts_it(tmp_
 
     assert played.problems == []
     assert played.faults.keys() & set(LOSS_FAULTS)
+
+
+def test_each_loss_fault_does_lose_steps_and_a_living_collector_makes_the_count_exact(tmp_path):
+    def lose_by(fault):
+        """The learner is frozen first, so that what the fault destroys is nowhere else."""
+        learner, excused = cluster.learners()[0].workers().values(), len(cluster.excused)
+        send(learner, SIGSTOP)
+        before = len(cluster.witness.accepted)
+        cluster.wait_for(lambda: len(cluster.witness.accepted) >= before + 3, "three more segments")
+        fault()
+        send(learner, SIGKILL)
+        assert len(cluster.excused) > excused
+        cluster.wait_for_progress(updates=3)
+
+    def wait_for_new_checkpoints():
+        older = owned(cluster.objects, "checkpoints")
+        cluster.wait_for(
+            lambda: not any(c in older for c in owned(cluster.objects, "checkpoints")), "checkpoints"
+        )
+
+    settings = {**THROUGH_THE_STORE, "queue.max_mb": 64}
+    with running_cluster(tmp_path, settings, roles=["learner", "collector"]) as cluster:
+        wait_for_new_checkpoints()
+        lose_by(cluster.corrupt_newest_checkpoint)
+        lose_by(lambda: cluster.fail_over(behind_s=0.5))
+        lose_by(cluster.wipe_redis)
+        evidence = cluster.finish()
+    verdict = judge(evidence)
+
+    assert verdict.problems == []
+    assert evidence.ledger["lost"] == verdict.missing_steps > 0
 
 
 def judge_after_one_kill(folder, trainer, settings, checkpoints):

@@ -100,7 +100,7 @@ class Witness:
         if (name, key) == (b"XADD", b"stream") and b"sender" in (entry := _fields(args[2:])):
             end = int(entry[b"end"])
             span = Span(int(entry[b"sender"], 16), end - int(entry[b"steps"]), end)
-            now.log[entry_id(args[1])] = self.accepted[span] = entry_id(args[1])
+            now.log[entry_id(args[1])], self.accepted[span] = span, entry_id(args[1])
         elif (name, key) == (b"XTRIM", b"stream"):
             assert args[1].upper() == b"MINID", f"the witness cannot follow {args}"
             now.log = {id: span for id, span in now.log.items() if id >= entry_id(args[-1])}
