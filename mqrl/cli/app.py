@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from mqrl.cli import looking, running
+from mqrl.cli import charting, checking, looking, running, taking
 from mqrl.cli.terminal import say, showing_logs
 from mqrl.errors import MqrlError
 from mqrl.fleet.supervisor import Interrupted
@@ -18,9 +18,10 @@ app = typer.Typer(
 )
 
 _COMMANDS = {
-    "Train": (running.train, running.init),
+    "Train": (checking.check, running.train, running.init),
     "Run one role": (running.learner, running.collector, running.evaluator),
-    "Look": (looking.status, looking.config),
+    "Look": (looking.status, looking.config, charting.plot, charting.events),
+    "Take the policy home": (taking.eval_, taking.export),
 }
 
 for _panel, _commands in _COMMANDS.items():

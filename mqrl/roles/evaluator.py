@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 from mqrl.acting.evaluation import Score, play
 from mqrl.broker.versions import Version
@@ -13,21 +13,21 @@ from mqrl.envs.batch import EnvBatch
 from mqrl.envs.make import make_batch
 from mqrl.errors import Corrupt
 from mqrl.roles.equipment import make_actor, require_same_spaces
+from mqrl.roles.guest import lowest_spare_slot
 from mqrl.roles.watchdog import Watchdog
 from mqrl.roles.worker import Job, Outcome, Presence
 from mqrl.run.events import Row, write_events
 from mqrl.run.versions import fetch_part, record_score
 from mqrl.store import Missing
-from mqrl.store.layout import PARTS
+from mqrl.store.layout import PARTS, RunStore
 from mqrl.wire.tensors import load_tensors
 
 log = logging.getLogger(__name__)
 
 
 def run(job: Job) -> Outcome:
-    # Its slot gives its environments their `index`. Lockstep needs the first ones for collectors.
-    lowest_slot = (job.config.collector.count or 0) if job.config.staleness.lockstep else 0
-    with Presence(job, "evaluator", lowest_slot) as presence, ExitStack() as resources:
+    # Its slot gives its environments their `index`.
+    with Presence(job, "evaluator", lowest_spare_slot(job.config)) as presence, ExitStack() as resources:
         return Evaluator(job, presence, resources).watch()
 
 
@@ -37,6 +37,7 @@ class Evaluator:
         self.watchdog = Watchdog(job.config.collector.step_timeout_s)
         self.actor = make_actor(job.record)
         self.envs: EnvBatch | None = None
+        self.charted_steps: int | None = None
 
     def watch(self) -> Outcome:
         job, every_s = self.job, self.job.config.eval.every_s
@@ -74,7 +75,12 @@ class Evaluator:
         result = {"version": version.number, "steps": steps, "mean": score.mean, "returns": score.returns}
         is_best = retry("The store", lambda: record_score(job.objects, version, parts, result))
         row = Row(step=steps, time=time.time(), scalars={"eval/return": score.mean})
-        retry("The store", lambda: write_events(job.objects, "evaluator", version.number, [row]))
+        # A resumed learner publishes the weights that it ended with again, under a new number.
+        if self.charted_steps is None:
+            self.charted_steps = retry("The store", lambda: _steps_scored_before(job.objects, version))
+        if steps > self.charted_steps:
+            retry("The store", lambda: write_events(job.objects, "evaluator", version.number, [row]))
+            self.charted_steps = steps
         log.info(
             "Version %d scores %.5g%s.", version.number, score.mean, ", the best so far" if is_best else ""
         )
@@ -93,3 +99,11 @@ class Evaluator:
             return play(
                 self.envs, self.actor, settings.episodes, settings.max_steps, lambda _: job.patience.sleep(0)
             )
+
+
+def _steps_scored_before(objects: RunStore, version: Version) -> int:
+    for bundle in reversed(objects.bundles("scores")):
+        with suppress(Missing, Corrupt):
+            if bundle.number < version.number:
+                return int(objects.read_json(bundle, "score")["steps"])
+    return -1

@@ -1,0 +1,51 @@
+"""Tries the GPU and builds the trainer for `mqrl check`, in a process that a bad driver may crash."""
+
+import shutil
+from typing import Any
+
+import torch
+
+from mqrl.acting.plan import Plan
+from mqrl.algos.choose import choose_device, make_trainer
+from mqrl.config.settings import Config
+from mqrl.errors import BadInput
+from mqrl.roles.findings import Finding, failed, ok, warning
+from mqrl.run.patience import Patience
+from mqrl.wire.spaces import EnvSpec
+
+
+def answer(orders: dict[str, Any], patience: Patience) -> list[Finding]:
+    found = [try_gpu(orders["device"])]
+    if orders["spaces"]:
+        config, spec = Config.from_stored(orders["config"]), EnvSpec.from_json(orders["spaces"])
+        # On the CPU, so that a fault of the GPU is reported once.
+        on_cpu = config.model_copy(update={"learner": config.learner.model_copy(update={"device": "cpu"})})
+        weights = sum(tensor.numel() for tensor in make_trainer(on_cpu, spec).network.parameters())
+        found.insert(0, ok("network", f"{Plan.of(spec, config.network)}, with {weights:,} weights"))
+    return found
+
+
+def try_gpu(setting: str) -> Finding:
+    try:
+        device = choose_device(setting)
+    except BadInput as error:
+        return failed("gpu", str(error))
+    if setting == "cpu":
+        return ok("gpu", "not tried, as learner.device is cpu")
+    if device.type == "cpu":
+        if not shutil.which("nvidia-smi"):
+            return ok("gpu", "none, so the learner uses the CPU")
+        fix = (
+            "sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+            if torch.version.cuda
+            else "was built without CUDA. Install a CUDA build"
+        )
+        return warning("gpu", f"There is an NVIDIA driver, but torch {torch.__version__} {fix} to use it.")
+    try:
+        ones = torch.ones(8, 8, device=device)
+        (ones @ ones).sum().item()
+        free, total = torch.cuda.mem_get_info()
+    except RuntimeError as error:
+        fix = "Free its memory, install a torch that is built for it, or set learner.device=cpu."
+        return failed("gpu", f"It cannot compute: {str(error).splitlines()[0].rstrip('.')}. {fix}")
+    return ok("gpu", f"{torch.cuda.get_device_name()}, with {free / 1e9:.1f} of {total / 1e9:.1f} GB free")

@@ -1,0 +1,103 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mqrl
+from mqrl.broker.versions import Version
+from mqrl.run.versions import record_score
+from tests.home.envs import Rewarded
+from tests.home.runs import ENVS, EXAMPLES, always, dice_run, record_run, store_version
+
+OBS = {"velocity": [0, 0], "position": [0.8, -0.8]}
+
+
+def test_a_policy_loads_with_no_redis_gymnasium_torch_or_environment(docking, tmp_path):
+    shutil.copytree(docking, tmp_path / "runs")
+    script = f"""
+import json, sys
+sys.modules.update(gymnasium=None, torch=None)
+import mqrl
+action, state = mqrl.load().act({OBS})
+print(json.dumps([action.tolist(), state, [m for m in sys.modules if m.startswith("mqrl_user")]]))
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE, check=True)
+    action, state, environments = json.loads(done.stdout)
+    assert action == mqrl.load("docking", docking).act(OBS)[0].tolist()
+    assert (np.sign(action).tolist(), state, environments) == ([-1, 1], None, [])
+
+
+def test_the_value_is_higher_at_the_dock(docking):
+    policy = mqrl.load(store=docking)
+    assert policy.value(OBS) + 2 < policy.value({"position": [0, 0], "velocity": [0, 0]}) < 1
+
+
+def test_a_version_is_latest_best_or_a_number(tmp_path):
+    objects, record = record_run(tmp_path, "run", "Own-v0", Rewarded.observation_space, Rewarded.action_space)
+    with pytest.raises(mqrl.BadInput, match="no version yet"):
+        mqrl.load(store=tmp_path)
+    stored = [store_version(objects, 10 + action, always(record, action)) for action in range(3)]
+    with pytest.raises(mqrl.BadInput, match="no best version"):
+        mqrl.load(store=tmp_path, version="best")
+    bundle, parts = stored[1]
+    record_score(objects, Version(bundle, 1), parts, {"mean": 1.0})
+    for version, action in (("latest", 2), ("best", 1), (10, 0), ("11", 1)):
+        policy = mqrl.load("run", tmp_path, version)
+        assert (policy.version, policy.act([0.0])[0]) == (10 + action, action)
+    for arguments, complaint in (
+        ({"version": 5}, "It has: 10, 11, 12"),
+        ({"version": "newest"}, "a number, latest"),
+        ({"run": "rum"}, "Did you mean 'run'"),
+    ):
+        with pytest.raises(mqrl.BadInput, match=complaint):
+            mqrl.load(store=tmp_path, **arguments)
+    objects.store.put(objects.key(stored[2][0], "acting"), b"rot")
+    with pytest.raises(mqrl.MqrlError, match="Version 12 is damaged"):
+        mqrl.load(store=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ({"obs": np.zeros((4, 2))}, "takes one Box"),
+        ({"obs": (np.zeros(2), {})}, "takes one Box"),
+        ({"obs": [np.nan, 0]}, "not finite"),
+        ({"obs": [0, 0], "mask": [1, 1]}, "needs 3 flags"),
+        ({"obs": [0, 0], "mask": [0, 0, 0]}, "is empty"),
+        ({"obs": [0, 0], "state": np.zeros(3)}, "has 64 numbers, not 3"),
+    ],
+)
+def test_a_policy_refuses_what_it_cannot_act_on(tmp_path, arguments, complaint):
+    dice_run(tmp_path, {"network.memory": "gru"})
+    with pytest.raises(mqrl.BadInput, match=complaint):
+        mqrl.load(store=tmp_path).act(**arguments)
+
+
+def test_a_new_run_starts_where_another_ended_and_outlives_it(cli, docking):
+    shutil.copytree(docking, "elsewhere")
+    start = ["--set", "start.run=docking", "--set", "start.store=elsewhere", "--set", "eval.enabled=false"]
+    assert cli("init", EXAMPLES / "docking.toml", "--run", "heir", *start).status == 0
+    shutil.rmtree("elsewhere")
+    heir = cli(
+        "train", EXAMPLES / "docking.toml", "--run", "heir", "--steps", 3000, "--collectors", 1, "--json"
+    )
+    assert heir.json["steps"]["consumed"] < 5000
+    assert heir.json["return_mean"] > -15  # random play scores about -40
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ([EXAMPLES / "docking.toml", "--set", "network.hidden=[32]"], "network.hidden: [64, 64] -> [32]"),
+        ([f"{ENVS}:Dice"], "actions: Box(2, float32) -> Discrete(3, start=5)"),
+    ],
+)
+def test_a_start_from_weights_that_do_not_fit_is_refused(cli, docking, words, complaint):
+    ended = cli("init", *words, "--set", "start.run=docking", "--set", f"start.store={docking}")
+    assert ended.status == 2
+    assert complaint in ended.err
+    assert not list(Path().glob("runs/*"))
