@@ -97,9 +97,9 @@ class Batch:
         if parts == 1:
             yield self, lambda values: values
             return
-        count = self.valid.shape[1] if sequences else self.valid.numel()
-        order = torch.from_numpy(rng.permutation(count)).to(self.valid.device)
-        for share in order.tensor_split(min(parts, count)):
+        members = (self.valid.any(0) if sequences else self.valid.flatten()).nonzero()[:, 0]
+        order = members[torch.from_numpy(rng.permutation(len(members))).to(members.device)]
+        for share in order.tensor_split(min(parts, len(order))):
             yield self._sequences(share) if sequences else self._steps(share)
 
     def _sequences(self, envs: Tensor) -> tuple["Batch", Pick]:
