@@ -17,6 +17,7 @@ from mqrl.broker.keys import run_keys
 from mqrl.errors import BadInput, MqrlError, Unavailable
 
 _LUA = Path(__file__).with_name("lua")
+_PLACE = re.compile(r"((\[[\w:.%]+\]|[\w.-]+)(:\d+)?(,|(?=/)|$))*(/[\w./%-]*)?")
 _FORMS = "Write redis://HOST:PORT, rediss://HOST:PORT, unix:///PATH or redis+sentinel://HOST:PORT/NAME."
 
 
@@ -78,6 +79,12 @@ class Broker:
 
     def _explain(self, error: Exception) -> MqrlError:
         cause = str(error).rstrip(".")
+        if isinstance(error, redis.sentinel.MasterNotFoundError):
+            # The library's message prints each Sentinel's options, which can include its password.
+            return Unavailable(
+                f"Cannot use Redis at {self.address}: no Sentinel there names that primary. Check that they "
+                "are running, the primary's name, and ?sentinel_password= if they need one."
+            )
         if "DEPOSED" in cause:
             return Deposed("another learner holds the lease, or Redis lost it")
         if isinstance(error, redis.exceptions.OutOfMemoryError) or "maxmemory" in cause:
@@ -100,10 +107,14 @@ class Broker:
 def without_secrets(url: str) -> str:
     """The URL without its user, password and options, even if they were not percent-encoded."""
     scheme, separator, rest = url.partition("://")
-    if not separator:
-        scheme, rest = "", url
-    rest = re.split(r"[?&]\w*password=", rest)[0].rpartition("@")[2]
-    return f"{scheme}{separator}{rest.partition('?')[0]}"
+    if not (separator and re.fullmatch(r"\s*[a-zA-Z0-9+]+", scheme)):
+        scheme, separator, rest = "", "", url
+    if re.search(r"[?#].*@", rest, re.DOTALL):  # the secret could be on either side of the @
+        return f"{scheme}{separator}..."
+    place = re.split(r"[?#&]", rest.rpartition("@")[2])[0]
+    if scheme.strip().lower() != "unix" and not _PLACE.fullmatch(place.strip()):
+        place = "..."  # a login with no host after it, perhaps
+    return f"{scheme}{separator}{place}"
 
 
 def as_dict(flat: Sequence[bytes]) -> dict[str, str]:
@@ -128,7 +139,7 @@ def _open_client(url: str, timeout_s: float) -> redis.Redis:
     url = url.strip()
     try:
         parts = urlsplit(url)
-        if "@" in parts.fragment or (parts.scheme != "unix" and "@" in parts.path):
+        if "#" in url or "@" in parts.query or (parts.netloc and "@" in parts.path):
             raise ValueError("the password ran over into the rest of the URL")
         if parts.scheme.endswith("+sentinel"):
             client = _through_sentinel(url, options)

@@ -6,7 +6,7 @@ record, so two runs that share a name never meet. Collectors write the area `in`
 | key | type | holds |
 |---|---|---|
 | `in:stream` | stream | the log; see below |
-| `in:tally` | hash | `produced` steps; `entries` and `bytes` ever pushed; `trimmed` bytes; `promised` steps; `stale` segments; the flags `full` and `stuck` |
+| `in:tally` | hash | `produced` steps; `entries` and `bytes` ever pushed; `trimmed` bytes; `promised` steps; `stale` segments; the flags `full`, `stuck` and `revision` |
 | `in:senders` | hash | collector id -> `SEQ:END`, its last sequence number and its steps so far |
 | `in:credits` | hash | collector id -> the steps that it may collect |
 | `in:expiries` | sorted set | collector id -> when its credit expires |

@@ -1,11 +1,11 @@
 """The learner's side of Redis. Every write here is refused, as `Deposed`, unless it holds the lease."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mqrl.broker.connection import Broker, as_dict
+from mqrl.broker.connection import Broker, Deposed, as_dict
 from mqrl.broker.entries import Entry
 from mqrl.broker.keys import PROTOCOL
 from mqrl.broker.versions import Version
@@ -24,6 +24,9 @@ class Hunger:
     promised: int  # steps that collectors are working on
     full: bool  # collectors wait for a trim
     stuck: bool  # collectors wait for a new version
+    open: bool  # the gate
+    update: int  # of the version key, or -1
+    revision: int  # the one that a collector wants a learner for, or 0
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Accounts:
     alive: set[str]
     tail: str | None  # the id of the log's last entry, if it is after the cursor
     now_ms: int
+    forgotten: set[str]  # no longer in Redis's list, as of this call
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Lease:
     broker: Broker
     token: str
     epoch: int
+    stored_epoch: Callable[[], int] = lambda: 0  # asks the store for its newest
 
     @classmethod
     def acquire(cls, broker: Broker, token: str, stored_epoch: int = 0) -> "Lease | None":
@@ -46,7 +51,11 @@ class Lease:
         return cls(broker, token, int(epoch)) if epoch else None
 
     def renew(self) -> None:
-        self.broker.script("renew", self.token, int(LEASE_S * 1000))
+        """Never waits for the store, so it cannot revive a lease that has run out."""
+        self.broker.script("renew", self.token, int(LEASE_S * 1000), 0)
+
+    def confirm(self) -> None:
+        self._guarded("renew", int(LEASE_S * 1000), 0)
 
     def report(
         self,
@@ -67,35 +76,49 @@ class Lease:
                 bundle.hashes["rest"],
             ]
             args += [keep_cached, memoryview(parts["acting"]), memoryview(parts["rest"])] if parts else [0]
-        return int(self.broker.script("report", self.token, *args))
+        return int(self._guarded("report", *args))
 
     def hunger(self, cursor: str, missing_slots: Iterable[int] = ()) -> Hunger | None:
-        reply = self.broker.script("starve", self.token, cursor, *missing_slots)
-        return Hunger(int(reply[0]), reply[1], bool(reply[2]), bool(reply[3])) if reply else None
+        reply = self._guarded("starve", cursor, *missing_slots)
+        if not reply:
+            return None
+        produced, promised, full, stuck, is_open, update, revision = map(int, reply)
+        return Hunger(produced, promised, bool(full), bool(stuck), bool(is_open), update, revision)
 
     def reconcile(
-        self, cursor: str, senders: Senders, forgotten: Iterable[str], their_steps: int
+        self, cursor: str, senders: Senders, long_gone: Container[str], forgotten_steps: int
     ) -> Accounts:
-        """`their_steps` is the sum over every sender that was ever forgotten."""
-        rows = [word for sender, position in senders.items() for word in (sender, *position)]
-        rows += [word for sender in forgotten for word in (sender, "forget", 0)]
-        known, alive, tail, now_ms = self.broker.script("reconcile", self.token, cursor, their_steps, *rows)
+        """Redis forgets those of `long_gone` that have not come back."""
+        rows = [word for name, place in senders.items() for word in (name, *place, int(name in long_gone))]
+        known, alive, tail, now_ms, forgotten = self._guarded("reconcile", cursor, forgotten_steps, *rows)
         positions = {sender: text.split(":") for sender, text in as_dict(known).items()}
         return Accounts(
             {sender: (int(seq), int(end)) for sender, (seq, end) in positions.items()},
             {worker.decode() for worker in alive},
             tail.decode() or None,
             int(now_ms),
+            {sender.decode() for sender in forgotten},
         )
 
     def trim(self, cursor: str) -> int:
         """Returns the number in the version key, or -1."""
-        return int(self.broker.script("trim", self.token, cursor))
+        return int(self._guarded("trim", cursor))
 
     def quarantine(self, entry: Entry, reason: str) -> None:
         note = {"id": entry.id, "sender": entry.sender, "seq": entry.seq, "steps": entry.steps}
         note |= {"bytes": entry.size, "reason": reason[:500], "first_bytes": entry.data[:256].hex()}
-        self.broker.script("quarantine", self.token, json.dumps(note))
+        self._guarded("quarantine", json.dumps(note))
+
+    def _guarded(self, script: str, *args: Any) -> Any:
+        """A lease that ran out is revived if nobody took it. Only the store can tell: Redis may forget."""
+        while True:
+            try:
+                return self.broker.script(script, self.token, *args)
+            except Deposed:
+                holder = self.broker.command("HGET", self.broker.keys["state"], "holder")
+                if holder != self.token.encode() or self.stored_epoch() > self.epoch:
+                    raise
+            self.broker.script("renew", self.token, int(LEASE_S * 1000), 1)
 
 
 def rules(config: Config, revision: int, max_bytes: int) -> dict[str, Any]:

@@ -18,7 +18,7 @@ class Credit:
 
 class Producer:
     def __init__(self, member: Member, revision: int) -> None:
-        self.last_lag = 0  # of the last segment, when Redis accepted it
+        self.last_lag = 0  # that the last segment will have when consumed
         self._member = member
         self._broker = member.broker
         self._revision = revision
@@ -30,7 +30,7 @@ class Producer:
     def claim(self, steps: int, ttl_s: float, held: int = -1, uses: int = 0) -> Credit | str:
         """A credit for `steps`, or the reason why not. The collector has made `uses` segments with `held`.
 
-        The reasons: no_learner, no_credit, stale, full, turn, spare, revised and finished.
+        The reasons: no_learner, no_credit, stale, full, turn, spare, vacancy, revised and finished.
         """
         member, ttl_ms = self._member, int(ttl_s * 1000)
         verdict, *details = self._broker.script(

@@ -21,22 +21,25 @@ class Checkpoint:
 
 
 def newest_checkpoint(objects: RunStore, epoch: Epoch | None) -> tuple[Checkpoint | None, list[Bundle]]:
-    """The newest one that is whole, and the damaged ones after it."""
+    """The newest one that is sound, and the bundles up to and including it."""
+    found = [b for b in objects.bundles("checkpoints", half_written=True) if epoch and epoch.owns(b)]
     damaged: list[Bundle] = []
     causes = []
-    for bundle in reversed(owned(objects, "checkpoints", epoch)):
+    while found:
+        bundle = found[-1]
         try:
+            if not bundle.whole:
+                raise Corrupt(f"checkpoints/{bundle.stem} is half written")
             checkpoint = Checkpoint(_state(objects, bundle), load_tensors(objects.read(bundle, "tensors")))
         except (Corrupt, Missing) as error:
-            damaged.append(bundle)
+            damaged.append(found.pop())
             causes.append(str(error).rstrip("."))
             continue
         if damaged:
-            log.warning(
-                "A checkpoint is damaged: %s. %s", "; ".join(causes), _cost(objects, damaged[0], checkpoint)
-            )
-        return checkpoint, damaged
-    if damaged:
+            cost = _cost(objects, damaged[0], checkpoint)
+            log.warning("A checkpoint is damaged: %s. %s", "; ".join(causes), cost)
+        return checkpoint, [bundle for bundle in found if bundle.whole]
+    if any(bundle.whole for bundle in damaged):
         raise Corrupt(
             f"Every checkpoint of {objects.run!r} is damaged: {'; '.join(causes)}. Restore one, or start a "
             f"new run from a version with --set start.run={objects.run}."
@@ -63,8 +66,10 @@ def _cost(objects: RunStore, damaged: Bundle, fallback: Checkpoint) -> str:
     kept = fallback.state["summary"]
     sentence = f"Going back to the one at update {kept['updates']:,}"
     try:
-        gone = _state(objects, damaged)["summary"]
+        gone = _state(objects, damaged)["summary"] if "state" in damaged.hashes else None
     except (Corrupt, Missing):
+        gone = None
+    if gone is None:
         return f"{sentence}. The steps between them count as lost, unless the log still has them."
     updates, steps = gone["updates"] - kept["updates"], gone["steps"]["consumed"] - kept["steps"]["consumed"]
     cost = f"{updates:,} updates and {steps:,} steps"

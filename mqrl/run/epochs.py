@@ -15,8 +15,6 @@ from mqrl.store.layout import Bundle, RunStore
 
 BLOCK = 1000
 
-_INHERITED = ("checkpoints", "versions")
-
 
 @dataclass(frozen=True)
 class Epoch:
@@ -51,15 +49,21 @@ def current_epoch(objects: RunStore) -> Epoch | None:
     return None
 
 
+def newest_epoch_number(objects: RunStore) -> int:
+    return max((record.epoch for record in objects.bundles("epochs")), default=0)
+
+
 def owned(objects: RunStore, kind: str, epoch: Epoch | None = None) -> list[Bundle]:
     """The run's versions or checkpoints, oldest first."""
     epoch = epoch or current_epoch(objects)
     return [bundle for bundle in objects.bundles(kind) if epoch and epoch.owns(bundle)]
 
 
-def successor(objects: RunStore, before: Epoch | None, number: int, damaged: list[Bundle]) -> Epoch:
-    """The epoch after `before`, not yet written. Call it with the lease held."""
-    inherited = {
-        kind: [b.stem for b in owned(objects, kind, before) if b not in damaged] for kind in _INHERITED
-    }
+def successor(objects: RunStore, before: Epoch | None, number: int, checkpoints: list[Bundle]) -> Epoch:
+    """The epoch after `before`, not yet written. Call it with the lease held.
+
+    `checkpoints` end with the one that the learner loaded. Listing them anew could find a late upload.
+    """
+    versions = owned(objects, "versions", before) if before else []
+    inherited = {"checkpoints": [b.stem for b in checkpoints], "versions": [b.stem for b in versions]}
     return Epoch(number, (before.end_version if before else 0) + BLOCK, inherited)

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mqrl.broker.entries import Entry, read_entries
+from mqrl.broker.entries import START, Entry, position, read_entries
 from mqrl.broker.lease import Accounts, Lease
 from mqrl.errors import Corrupt
 from mqrl.run.ledger import Ledger, Sender
 from mqrl.run.patience import Patience
 from mqrl.run.record import Record
+from mqrl.store.backend import Missing
 from mqrl.store.layout import RunStore
 from mqrl.store.references import get_segment
 from mqrl.wire.segment import Segment, decode
@@ -43,6 +44,7 @@ class Intake:
         self.ledger = Ledger()
         self.surplus = 0  # steps by which earlier batches ran over; the next is that much smaller
         self.bytes_read = 0
+        self.inherited_until = START  # where the log ended when this learner took over
         self._inbox: deque[Entry] = deque()
         self._accepted: list[Accepted] = []
         self._record, self._objects, self._patience = record, objects, patience
@@ -50,6 +52,7 @@ class Intake:
         self._fetcher = ThreadPoolExecutor(2, "fetch")
         self._fetches: dict[str, Future[bytes]] = {}
         self._warned_at = -np.inf
+        self._reconciled_ms = 0  # on Redis's clock
 
     @property
     def held(self) -> list[Entry]:
@@ -95,6 +98,9 @@ class Intake:
             except Corrupt as error:
                 self._quarantine(self._dequeue(), str(error))
                 continue
+            except Missing:
+                self._write_off(self._dequeue())
+                continue
             self._dequeue()
             if segment is None or (config.staleness.lockstep and segment.slot not in self.missing_slots):
                 self.ledger.drop(entry)
@@ -114,12 +120,13 @@ class Intake:
         ledger, lost = self.ledger, self.ledger.lost
         senders = {name: (sender.seq, sender.end) for name, sender in ledger.senders.items()}
         others = ledger.seen - sum(end for _, end in senders.values())
+        busy = {entry.sender for entry in self.held}
+        long_gone = ledger.long_gone(self._reconciled_ms) - busy
         accounts = self._patience.retry(
-            "Redis", lambda: self.lease.reconcile(ledger.cursor, senders, ledger.forgotten, others)
+            "Redis", lambda: self.lease.reconcile(ledger.cursor, senders, long_gone, others)
         )
-        ledger.forgotten = []
-        ledger.settle(accounts)
-        ledger.forget_the_long_gone(accounts, {entry.sender for entry in self.held})
+        ledger.settle(accounts, busy)
+        self._reconciled_ms = accounts.now_ms
         self._report_loss(lost)
         return accounts
 
@@ -176,6 +183,13 @@ class Intake:
             self._warned_at = time.monotonic()
             log.warning("Quarantined a segment from collector %r: %s.", entry.sender, reason)
         self._patience.retry("Redis", lambda: self.lease.quarantine(entry, reason))
+
+    def _write_off(self, entry: Entry) -> None:
+        if position(entry.id) > position(self.inherited_until):
+            self._quarantine(entry, "the object that it refers to is not in the store")
+        else:  # a checkpoint that has since been damaged covered it, and so deleted it
+            self.ledger.lost += entry.steps
+            self._report_loss(self.ledger.lost - entry.steps)
 
     def _report_loss(self, before: int) -> None:
         if self.ledger.lost > before:

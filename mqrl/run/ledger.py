@@ -13,7 +13,7 @@ class Sender:
     seq: int = 0
     end: int = 0  # its steps so far
     dropped: int = 0
-    seen_ms: int = 0
+    gone_ms: int = 0  # since when it has been away with nothing left to read
 
 
 @dataclass
@@ -28,7 +28,6 @@ class Ledger:
     quarantined: int = 0
     lost: int = 0
     quarantined_entries: int = 0
-    forgotten: list[str] = field(default_factory=list)  # gone from `senders`, and perhaps still in Redis
 
     def admit(self, entry: Entry) -> bool:
         """Moves the cursor. False if the entry is not a new one from the push script."""
@@ -43,21 +42,26 @@ class Ledger:
         self.dropped += entry.steps
         self.senders.setdefault(entry.sender, Sender(entry.seq, entry.end)).dropped += entry.steps
 
-    def settle(self, accounts: Accounts) -> None:
-        """With the whole log read, what Redis accepted and the learner has not seen is lost."""
-        for name, (seq, end) in accounts.senders.items() if accounts.tail is None else ():
-            if seq > self.senders.get(name, Sender()).seq:
-                self._advance(name, seq, end, in_the_log=0)
+    def settle(self, accounts: Accounts, busy: set[str]) -> None:
+        """With the whole log read, what Redis accepted and the learner has not seen is lost.
 
-    def forget_the_long_gone(self, accounts: Accounts, busy: set[str]) -> None:
-        """Keeps the list short on a fleet whose members come and go. `busy` still have entries waiting."""
-        for name, sender in list(self.senders.items()):
-            all_read = accounts.senders.get(name, (0, 0))[0] <= sender.seq
-            if name in accounts.alive or name in busy or not all_read or not sender.seen_ms:
-                sender.seen_ms = accounts.now_ms
-            elif accounts.now_ms - sender.seen_ms > FORGET_AFTER_MS:
+        `busy` senders have entries that were read and still wait.
+        """
+        for name, (seq, end) in accounts.senders.items():
+            # Listed even before it is read, so that retention spares the objects that it refers to.
+            sender = self.senders.setdefault(name, Sender())
+            if seq > sender.seq and accounts.tail is None:
+                self._advance(name, seq, end, in_the_log=0)
+            away = name not in accounts.alive and name not in busy and seq <= sender.seq
+            sender.gone_ms = (sender.gone_ms or accounts.now_ms) if away else 0
+            if name in accounts.forgotten:
                 del self.senders[name]
-                self.forgotten = [*self.forgotten[-10_000:], name]
+
+    def long_gone(self, now_ms: int) -> set[str]:
+        """Forgetting them keeps the list short on a fleet whose members come and go."""
+        return {
+            name for name, sender in self.senders.items() if 0 < sender.gone_ms < now_ms - FORGET_AFTER_MS
+        }
 
     def _advance(self, name: str, seq: int, end: int, in_the_log: int) -> None:
         sender = self.senders.setdefault(name, Sender())

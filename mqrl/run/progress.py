@@ -1,5 +1,6 @@
 """How far a run has come, and whether that meets one of its limits."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -86,4 +87,5 @@ class Progress:
 
 
 def mean(values: Sequence[float]) -> float | None:
-    return sum(values) / len(values) if values else None
+    total = sum(values)  # finite values can overflow, and a checkpoint's JSON has no infinity
+    return total / len(values) if values and math.isfinite(total) else None

@@ -47,6 +47,7 @@ class Publisher:
         self._next_number = epoch.end_version - BLOCK
         self._uploader = ThreadPoolExecutor(1, "upload")
         self._jobs: deque[Future[None]] = deque()
+        self._announcement: Future[None] | None = None
         self._stored_at = -np.inf
 
     def draft(self, weights: Mapping[str, Tensors], update: int) -> Draft:
@@ -72,7 +73,7 @@ class Publisher:
         self._patience.retry("Redis", lambda: self._lease.report(report))
         while len(self._jobs) >= WAITING_UPLOADS:
             self._wait_for_a_job()
-        draft.upload = self._submit(self._store_and_announce, draft)
+        draft.upload = self._announcement = self._submit(self._store_and_announce, draft)
 
     def store(self, draft: Draft) -> Future[None]:
         if draft.upload is None:
@@ -88,8 +89,9 @@ class Publisher:
             self.store(self.latest)
 
     @property
-    def busy(self) -> bool:
-        return bool(self._jobs)
+    def announcing(self) -> bool:
+        """Whether a version is on its way to the version key, through the store."""
+        return self._announcement is not None and not self._announcement.done()
 
     def close(self) -> None:
         self._uploader.shutdown(cancel_futures=True)

@@ -27,13 +27,8 @@ class Saver:
         self, objects: RunStore, record: Record, lease: Lease, epoch: Epoch, patience: Patience
     ) -> None:
         self.revised = False  # the store has a newer config than this learner
-        self._objects, self._record, self._lease, self._epoch, self._patience = (
-            objects,
-            record,
-            lease,
-            epoch,
-            patience,
-        )
+        self._objects, self._record, self._patience = objects, record, patience
+        self._lease, self._epoch = lease, epoch
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._job: Future[int] | None = None
         self._count = 0
@@ -59,6 +54,9 @@ class Saver:
             return 0
         job, self._job = self._job, None
         return job.result()
+
+    def look_for_revision(self) -> None:
+        self.revised = self._in_store(lambda: latest_revision(self._objects)) > self._record.revision
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -87,7 +85,7 @@ class Saver:
         spared = {("versions", published), ("versions", state["summary"]["version"])}
         self._in_store(lambda: objects.remove(b for b in expired if (b.kind, b.number) not in spared))
         self._in_store(lambda: remove_segments(objects, segments))
-        self.revised = self._in_store(lambda: latest_revision(objects)) > self._record.revision
+        self.look_for_revision()
         return len(rows)
 
     def _in_store(self, action: Callable[[], T]) -> T:

@@ -56,7 +56,8 @@ def read_status_and_summary(
     else:
         summary = state["summary"] if (state := newest_state(objects)) else _BEFORE_THE_FIRST
     held, counts = summary["held"], summary["steps"]
-    produced = live.tally.get("produced", 0) if live else summary["seen"]
+    # After a failover, Redis may know of fewer steps than the learner does.
+    produced = max(live.tally.get("produced", 0) if live else 0, summary["seen"])
     workers = [_worker(name, about, summary) for name, about in sorted(view.workers.items())] if view else []
     state_name = _state(summary, record, view)
     running = state_name == "running"

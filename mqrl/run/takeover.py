@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from mqrl.broker.connection import Broker
 from mqrl.broker.lease import Lease
 from mqrl.broker.view import look
 from mqrl.run.checkpoints import newest_checkpoint
-from mqrl.run.epochs import Epoch, current_epoch, successor
+from mqrl.run.epochs import Epoch, current_epoch, newest_epoch_number, owned, successor
 from mqrl.run.events import event_keys, events_key, write_events
 from mqrl.run.learning import Learning
 from mqrl.run.record import latest_revision
@@ -39,19 +40,20 @@ def take_over(
         return "restart"
 
     learning.progress.resume_clock(seconds)
-    damaged: list[Bundle] = []
     if learning.epoch is None:
-        damaged = _recover(learning, before)
+        checkpoints = _recover(learning, before)
     elif before is None or before.number != learning.epoch:
         return "restart"  # another learner has led since, so what this one has in memory is a dead end
     else:
         log.info("Redis had lost the lease. Going on from update %d, in memory.", learning.progress.updates)
+        checkpoints = retry("The store", lambda: owned(objects, "checkpoints", before))
 
     number = lease.epoch
-    epoch = retry("The store", lambda: successor(objects, before, number, damaged))
+    epoch = retry("The store", lambda: successor(objects, before, number, checkpoints))
     retry("The store", lambda: epoch.write(objects))
     recovered, learning.epoch = learning.epoch is None, epoch.number
-    retry("Redis", lease.renew)
+    lease = replace(lease, stored_epoch=lambda: newest_epoch_number(objects))
+    retry("Redis", lease.confirm)
     if recovered:
         retry("The store", lambda: _square_charts(learning))
     return Tenure(learning, lease, epoch)
@@ -73,7 +75,7 @@ def _wait_for_lease(learning: Learning, broker: Broker, token: str) -> Lease | N
 
 def _recover(learning: Learning, epoch: Epoch | None) -> list[Bundle]:
     objects, retry = learning.objects, learning.patience.retry
-    checkpoint, damaged = retry("The store", lambda: newest_checkpoint(objects, epoch))
+    checkpoint, sound = retry("The store", lambda: newest_checkpoint(objects, epoch))
     if checkpoint:
         learning.restore(checkpoint)
         log.info(
@@ -84,7 +86,7 @@ def _recover(learning: Learning, epoch: Epoch | None) -> list[Bundle]:
     elif learning.record.config.start.run:
         weights = retry("The store", lambda: objects.read(objects.bundles("start")[-1], "weights"))
         learning.trainer.load_weights(load_tensors(weights))
-    return damaged
+    return sound
 
 
 def _square_charts(learning: Learning) -> None:

@@ -34,9 +34,7 @@ class Tenure:
         self._saver = Saver(learning.objects, learning.record, lease, epoch, self._patience)
         self._inherited_update = -1  # of the version that an earlier learner published
         self._replay_until: str | None = None
-        self._saved: tuple[int, int, int] | None = (
-            None  # updates, steps seen and bytes read at the last checkpoint
-        )
+        self._saved: tuple[int, int, int] | None = None  # the marks of the last checkpoint
         self._bytes_covered = self._intake.bytes_read
         self._full = False
         self._reported_drops = 0
@@ -51,11 +49,11 @@ class Tenure:
         return self._saver.revised
 
     def open(self) -> None:
-        record = self._learning.record
         if published := self._patience.retry("Redis", lambda: current_version(self._lease.broker)):
             self.version, self._inherited_update = published.number, published.update
         self._replay_until = self._intake.reconcile().tail or self._intake.ledger.cursor
-        self._report(rules(record.config, record.revision, record.queue_bytes))
+        self._intake.inherited_until = self._replay_until
+        self._open_gate()
 
     def publish_if_due(self) -> bool:
         """After an update. A replay repeats what an earlier learner published, so it publishes nothing."""
@@ -79,7 +77,7 @@ class Tenure:
 
     def starving(self, idle_s: float) -> str:
         """When nothing came. Lifts any wait that could last for ever, and says what it waits for."""
-        intake = self._intake
+        intake, learning, announcing = self._intake, self._learning, self._publisher.announcing
         hunger = self._patience.retry(
             "Redis", lambda: self._lease.hunger(intake.ledger.cursor, intake.missing_slots)
         )
@@ -87,12 +85,18 @@ class Tenure:
             return "learning"
         if self.replaying:
             self._end_replay()
-        if hunger.produced != intake.ledger.seen:
+            return "learning"
+        # A failover can take Redis back to any earlier state of this tenure, with the lease intact.
+        if hunger.produced != intake.ledger.seen or not hunger.open:
             intake.reconcile()
-            self._report()
+            self._open_gate()
+        if hunger.revision > learning.record.revision:
+            self._saver.look_for_revision()
         self._full = hunger.full
         quiet_s = min(idle_s, time.monotonic() - self._published_at)
-        if hunger.stuck and not self._publisher.busy and (not hunger.promised or quiet_s > LIFT_AFTER_S):
+        stuck = hunger.stuck and (not hunger.promised or quiet_s > LIFT_AFTER_S)
+        outdated = not 0 <= learning.progress.updates - hunger.update < self._config.publish.every_updates
+        if (stuck or outdated) and not announcing:
             self._publish()  # a new number resets both the reuse count and the age
         if slots := intake.missing_slots:
             return f"waiting for lockstep slots {', '.join(map(str, sorted(slots)[:8]))}"
@@ -116,9 +120,8 @@ class Tenure:
         )
         at_a_version = learning.progress.updates % self._config.publish.every_updates == 0
         if crowded and self._marks() == self._saved:
-            self._patience.retry(
-                "Redis", lambda: self._lease.trim(self._intake.ledger.cursor)
-            )  # clears the flag
+            # Nothing is left to save, but only a trim tells the collectors to try again.
+            self._patience.retry("Redis", lambda: self._lease.trim(self._intake.ledger.cursor))
             self._full = False
         elif crowded or (at_a_version and saver.timer_is_due and self._marks() != self._saved):
             self._checkpoint("running", self._version_to_save())
@@ -159,9 +162,8 @@ class Tenure:
 
     def _drain(self) -> None:
         intake, deadline = self._intake, time.monotonic() + LAST_SEGMENTS_S
-        while (
-            self._patience.stopping and time.monotonic() < deadline
-        ):  # collectors are sending what they have
+        # Collectors that are stopping too are sending what they have.
+        while self._patience.stopping and time.monotonic() < deadline:
             if not intake.read(5):
                 hunger = self._patience.retry("Redis", lambda: self._lease.hunger(intake.ledger.cursor))
                 if hunger and not hunger.promised:
@@ -170,6 +172,10 @@ class Tenure:
         while intake.read():
             pass
         intake.reconcile()
+
+    def _open_gate(self) -> None:
+        record = self._learning.record
+        self._report(rules(record.config, record.revision, record.queue_bytes))
 
     def _end_replay(self) -> None:
         self._replay_until = None

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 
 from mqrl.errors import Corrupt
-from mqrl.store.backend import Missing
 from mqrl.store.layout import RunStore, sha256
 
 _NAME = re.compile(r"([0-9a-z]{1,32})-(\d{1,18})-(\d{1,18})\.([0-9a-f]{64})\.msgpack")
@@ -25,12 +24,10 @@ def put_segment(objects: RunStore, sender: str, seq: int, payload: bytes, writte
 
 
 def get_segment(objects: RunStore, name: str) -> bytes:
+    """Raises Missing or Corrupt."""
     if not (parts := _NAME.fullmatch(name)):
         raise Corrupt("its reference is not the name of a segment")
-    try:
-        payload = objects.store.get(_key(objects, name))
-    except Missing:
-        raise Corrupt("the object that it refers to is not in the store") from None
+    payload = objects.store.get(_key(objects, name))
     if sha256(payload) != parts[4]:
         raise Corrupt("the object that it refers to does not match its SHA-256")
     return payload

@@ -12,20 +12,24 @@ reap(now)
 if rules.protocol and rules.protocol ~= protocol then return { 'protocol', rules.protocol } end
 if tonumber(rules.revision or 0) > revision then return { 'revised' } end
 if rules.gate == 'finished' and tonumber(rules.revision) == revision then return { 'finished' } end
-if rules.gate ~= 'open' or not version.number or tonumber(rules.revision) < revision then
+if rules.gate ~= 'open' or not version.number then return { 'no_learner' } end
+if tonumber(rules.revision) < revision then
+  redis.call('HSET', tally, 'revision', int(revision))
   return { 'no_learner' }
 end
 if redis.call('HEXISTS', tally, 'full') == 1 then return { 'full' } end
 
 local verdict, fresh_ms = 'go', -1
 if tonumber(rules.slots) > 0 then
-  if slot >= tonumber(rules.slots) then return { 'spare' } end
+  if slot >= tonumber(rules.slots) then
+    -- Its environments were made for its slot, so it takes a vacant one by starting afresh.
+    local taken = redis.call('ZCOUNT', inbound('slots'), 0, '(' .. rules.slots)
+    return { taken < tonumber(rules.slots) and 'vacancy' or 'spare' }
+  end
   if redis.call('HGET', inbound('turns'), int(slot)) == version.update then return { 'turn' } end
   if tonumber(version.update) < tonumber(rules.updates) then return { 'turn' } end
 else
-  -- The update that will consume this segment, if all that was produced or promised comes before it.
-  local ahead = count(tally, 'produced') - tonumber(rules.settled) + count(tally, 'promised')
-  local update = tonumber(rules.updates) + math.floor((ahead + tonumber(rules.surplus)) / tonumber(rules.batch))
+  local update = consuming_update(count(tally, 'promised'))
   if update - tonumber(version.update) > tonumber(rules.run_ahead) then return { 'no_credit' } end
 
   local max_reuse, max_age_ms = tonumber(rules.max_reuse), tonumber(rules.max_age_ms)

@@ -72,6 +72,14 @@ end
 
 local function log_bytes() return count(tally, 'bytes') - count(tally, 'trimmed') end
 
+-- The update that will consume a segment, if all that was produced and `more` steps come before it.
+local function consuming_update(more)
+  local learner = redis.call('HMGET', state, 'updates', 'settled', 'surplus', 'batch')
+  if not learner[4] then return 0 end
+  local ahead = count(tally, 'produced') - tonumber(learner[2]) + tonumber(learner[3]) + more
+  return tonumber(learner[1]) + math.floor(math.max(ahead, 0) / tonumber(learner[4]))
+end
+
 local function seal(sender, seq, steps, last, update)
   return table.concat({ run_id, sender, seq, steps, last, update }, ':')
 end
@@ -94,5 +102,8 @@ local function has_entries_after(cursor)
   return #redis.call('XRANGE', stream, '(' .. cursor, '+', 'COUNT', 1) > 0
 end
 
-local function holds_lease(token) return redis.call('HGET', state, 'holder') == token end
+local function holds_lease(token)
+  local lease = redis.call('HMGET', state, 'holder', 'until')
+  return lease[1] == token and tonumber(lease[2]) > now_ms()
+end
 local DEPOSED = { err = 'DEPOSED another learner holds the lease' }

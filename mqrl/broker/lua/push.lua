@@ -1,9 +1,9 @@
 -- Appends a segment to the log, once: a sequence number that was seen before is a retry.
--- Replies with the learner's count of updates, or with the reason for a refusal.
+-- Replies with the update that will consume it, or with the reason for a refusal.
 local sender, seq, steps, last, update = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
 local size, slot, heard_ms = tonumber(ARGV[6]), ARGV[7], tonumber(ARGV[8])
-local updates = count(state, 'updates')
-if tonumber(seq) <= sender_position(sender) then return updates end
+local consumer = consuming_update(0)
+if tonumber(seq) <= sender_position(sender) then return consumer end
 if may_be_forgotten(sender, heard_ms, now_ms()) then return 'forgotten' end
 local rules = redis.call('HMGET', state, 'gate', 'max_bytes', 'slots')
 if rules[1] ~= 'open' then return rules[1] == 'finished' and 'finished' or 'no_learner' end
@@ -19,4 +19,4 @@ redis.call('HINCRBY', tally, 'bytes', int(size))
 advance_sender(sender, tonumber(seq), tonumber(last))
 release_credit(sender)
 if tonumber(rules[3]) > 0 then redis.call('HSET', inbound('turns'), slot, update) end
-return updates
+return consumer
