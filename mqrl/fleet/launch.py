@@ -54,6 +54,7 @@ def train(
         counts = {"learner": 1, "collector": collector_count(config), "evaluator": int(config.eval.enabled)}
         log.info("%s", describe(objects, record))
         _supervise(supervisor, resources, place, objects, record, counts, {}, watch)
+    record = read_record(objects) or record  # `init` may have given it other limits meanwhile
     status, summary = read_status_and_summary(objects, record, None)
     current = summary["revision"] == record.revision
     reached = None if config.stop.target_return is None else bool(current and summary["reached"])
@@ -147,8 +148,12 @@ def _supervise(
     resources.callback(broker.close)
 
     def show() -> None:
+        nonlocal record
         if watch:
-            watch(record, *read_status_and_summary(objects, record, broker))
+            status, summary = read_status_and_summary(objects, record, broker)
+            if summary["revision"] > record.revision:
+                record = read_record(objects) or record
+            watch(record, status, summary)
 
     steward = Steward(broker, supervisor.living, show)
     resources.callback(steward.close)

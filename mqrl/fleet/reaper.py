@@ -25,11 +25,12 @@ def main() -> None:
             folder = Path(note["embedded"])
             hold = hold_server(folder)  # so that the children can still save
 
+    deadline = time.monotonic() + GRACE_S  # the children saw the same EOF, and are stopping
+
     # Imported only now, since this process is idle for the whole run and should stay small.
     from mqrl.fleet.embedded import stop_if_unused
     from mqrl.fleet.family import kill_family, kill_group, relatives
 
-    deadline = time.monotonic() + GRACE_S  # the children saw the same EOF, and are stopping
     while time.monotonic() < deadline and any(process.pid in children for process in relatives(mark)):
         time.sleep(0.05)
     for pid in children:

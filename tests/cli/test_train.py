@@ -6,6 +6,7 @@ import pytest
 
 import mqrl
 from mqrl.fleet.embedded import ADDRESS
+from mqrl.run.status import read_status_and_summary
 from tests.fleet.commands import (
     MQRL,
     NO_EVALUATOR,
@@ -87,8 +88,28 @@ def test_minutes_end_a_run_whose_supervisor_imports_no_torch(shell):
     words = ["train", SIMULATOR, *SMALL, *NO_EVALUATOR, "--minutes", 0.02]
     train = shell.spawn(sys.executable, "-X", "importtime", MQRL, *words).ends()
     assert re.fullmatch(r"Run 'simulator' finished: return \w+ after [\d,]+ steps, in .*\n", train.out)
+    assert read_status_and_summary(*shell.open())[1]["learner_seconds"] >= 1.2
     assert re.search(r"\| +mqrl.fleet.supervisor$", train.err, re.MULTILINE)
     assert not re.search(r"\| +torch$", train.err, re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_a_live_run_takes_new_limits_from_init(shell):
+    train = shell.start("train", SIMULATOR, *SMALL, *NO_EVALUATOR, "--target-return", 11, "--json")
+    shell.trains(train)
+    shell.run("init", SIMULATOR, "--run", "simulator", "--target-return", 10)
+    assert (train.ends().json["state"], train.json["reached"]) == ("finished", True)
+
+
+@pytest.mark.slow
+def test_a_run_whose_output_is_closed_saves_on_a_hang_up(shell):
+    shell.run("init", SIMULATOR, *SMALL, *NO_EVALUATOR, "--run", "mine")
+    train = shell.spawn("sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", MQRL, "train", SIMULATOR, "--run", "mine")
+    updates = train.until(lambda: shell.status()["updates"], "training")
+    shell.processes()
+    train.stop(signal.SIGHUP)
+    assert shell.status()["updates"] >= updates
+    assert shell.processes() == []
 
 
 def test_an_environment_that_cannot_be_made_exits_1_with_its_own_traceback(shell):

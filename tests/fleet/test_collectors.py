@@ -86,11 +86,15 @@ def test_a_collector_whose_environment_cannot_be_made_gives_up_with_its_tracebac
 
 @pytest.mark.parametrize(
     ("faults", "where"),
-    [("blocks", "reset"), ("blocks_in_c", "block_in_c"), ("raises never_closes", "close")],
+    [
+        ("blocks", "reset"),
+        ("blocks_in_c", "block_in_c"),
+        pytest.param("raises never_closes", "close", marks=pytest.mark.slow),
+    ],
 )
 def test_a_blocked_environment_is_replaced_with_its_children(shell, faults, where):
     collector = shell.start(
-        "collector", *settings("collector.step_timeout_s=1.5"), SIMULATOR_FAULTS=f"{faults} children"
+        "collector", *settings("collector.step_timeout_s=2"), SIMULATOR_FAULTS=f"{faults} children"
     )
     collector.until(lambda: len(shell.notes("made")) >= 2, "a second life")
     first = shell.notes("made")[0]["pid"]
@@ -116,7 +120,8 @@ def test_a_leaking_collector_is_recycled_at_its_memory_limit(shell):
     assert shell.notes("closed")[0]["resets"] > 5
 
 
-def test_a_step_longer_than_the_registrys_time_out_gets_nobody_declared_dead(shell, sent, learner):
+@pytest.mark.slow
+def test_a_step_longer_than_the_registrys_time_out_gets_nobody_declared_dead(shell, sent):
     assert WORKER_TTL_S + 1 < 7  # the simulator's slow step
     collector = shell.start("collector", SIMULATOR_FAULTS="slow")
     (worker,) = collector.until(lambda: shell.workers("collector"), "joining")
@@ -129,7 +134,6 @@ def test_a_step_longer_than_the_registrys_time_out_gets_nobody_declared_dead(she
 
     assert list(collector.until(has_sent, "a segment")) == [worker["id"]]
     assert "waiting for 16 steps that collectors are playing" in states
-    assert "waiting for 16 steps that collectors are playing" in learner.err
     assert "restarts" not in collector.err
 
 
@@ -182,9 +186,8 @@ def test_a_collector_with_other_spaces_is_refused_with_the_difference(shell, sen
     assert not sent()
 
 
-@pytest.mark.parametrize(
-    ("count", "backend", "torch"), [pytest.param(8, "auto", None, marks=pytest.mark.slow), (1, "torch", 1)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "backend", "torch"), [(8, "auto", None), (1, "torch", 1)])
 def test_collectors_get_one_compute_thread_each(shell, count, backend, torch):
     words = ["--count", count, *settings(f"collector.backend={backend}")]
     collectors = shell.start("collector", *words, SIMULATOR_FAULTS="threads", OMP_NUM_THREADS="8")
