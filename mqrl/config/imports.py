@@ -12,6 +12,13 @@ from typing import Any
 from mqrl.errors import BadInput, nearest
 
 
+def expand_home(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:  # `~name` with no such user is an ordinary name, as it is in a shell
+        return Path(path)
+
+
 def anchor(path: str, folders: Sequence[Path]) -> str:
     """Makes a file's import path absolute, so that it works from any folder. Other names pass through."""
     source, _, name = path.rpartition(":")
@@ -19,7 +26,7 @@ def anchor(path: str, folders: Sequence[Path]) -> str:
         if path.endswith(".py"):
             raise BadInput(f"{path!r} names a file but nothing in it. Write {path}:NAME.")
         return path
-    return f"{_find_file([folder / Path(source).expanduser() for folder in folders])}:{name}"
+    return f"{_find_file([folder / expand_home(source) for folder in folders])}:{name}"
 
 
 def load_object(path: str, folders: Sequence[str] = ()) -> Any:

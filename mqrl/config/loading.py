@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mqrl.config.algorithms import BUILT_IN, AlgoSettings
-from mqrl.config.imports import anchor, load_object
+from mqrl.config.imports import anchor, expand_home, load_object
 from mqrl.config.section import Settings
 from mqrl.config.settings import ENCODERS, Config, StopSettings
 from mqrl.config.tables import Table, differences, flatten, merge, nest, read_toml
@@ -30,12 +30,19 @@ LOCAL_TO_A_HOST = (
 
 def load_config(target: str, overrides: Mapping[str, Any], stored: Config | None = None) -> Config:
     """`overrides` has dotted keys. With `stored`, what is not mentioned stays as it was, limits aside."""
-    file = Path(target).expanduser() if target.lower().endswith(".toml") else None
-    given = merge(read_toml(file) if file else {"env": {"target": target.strip()}}, nest(overrides))
+    target = target.strip()
+    file = expand_home(target) if target.lower().endswith(".toml") else None
+    given = merge(read_toml(file) if file else {"env": {"target": target}}, nest(overrides))
     _require_plain_values(given)
     folders = [*([file.parent.resolve()] if file else []), Path.cwd()]
     _anchor_import_paths(given, folders)
-    if "target" not in given.get("env", {}):
+    if given.get("env", {}).get("target", "") == "":
+        if not file:
+            raise BadInput(
+                "TARGET is empty. Give a Gymnasium id, module:factory, file.py:factory or a .toml file."
+            )
+        # The likely cause is a misspelt or misplaced key, and that deserves its own message.
+        validate(Config, merge(given, {"env": {"target": ""}}) | {"algo": AlgoSettings()})
         raise BadInput(f'{file} names no environment. Add a line like target = "CartPole-v1" under [env].')
 
     name = _algorithm_name(given.get("algo", {}).get("name", stored.algo.name if stored else "ppo"))
@@ -47,8 +54,8 @@ def load_config(target: str, overrides: Mapping[str, Any], stored: Config | None
     else:
         table = merge(_preset(str(given["env"]["target"]), name), given)
     table = merge(table, {"algo": {"name": name}})
-    if _has_import_paths(table) and isinstance(table.get("import_dirs", []), list):
-        known = [str(folders[0] / Path(str(folder)).expanduser()) for folder in table.get("import_dirs", [])]
+    if _has_import_paths(table):
+        known = [str(folders[0] / expand_home(folder)) for folder in table.get("import_dirs", [])]
         table["import_dirs"] = list(dict.fromkeys([*known, *map(str, folders)]))
 
     config = _validate(table, name)
@@ -142,6 +149,9 @@ def _require_plain_values(given: Table) -> None:
             raise BadInput(
                 f"{key} = {value!r} cannot be stored. Use finite numbers, strings, lists and tables."
             ) from None
+    folders = given.get("import_dirs", [])
+    if not (isinstance(folders, list) and all(isinstance(folder, str) for folder in folders)):
+        raise BadInput(f'import_dirs = {folders!r}: should be a list of folders, such as ["src"].')
     for key, field in Config.model_fields.items():
         is_table = isinstance(field.annotation, type) and issubclass(field.annotation, Settings)
         if is_table and not isinstance(given.get(key, {}), dict):

@@ -23,6 +23,8 @@ class Schedule(Settings):
     @model_validator(mode="before")
     @classmethod
     def _from_number(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.strip().lower() in ("auto", "none"):
+            raise ValueError("should be a number or a schedule")
         return value if isinstance(value, dict | Schedule) else {"start": value}
 
     @model_validator(mode="after")
@@ -30,6 +32,8 @@ class Schedule(Settings):
         if self.kind == "piecewise":
             if not self.points or any(a[0] >= b[0] for a, b in pairwise(self.points)):
                 raise ValueError("a piecewise schedule needs `points`: [steps, value] pairs in rising order")
+            if self.start is not None or self.end or self.steps:
+                raise ValueError("a piecewise schedule takes `points` only, not `start`, `end` or `steps`")
         elif self.points:
             raise ValueError('`points` goes with kind = "piecewise"')
         elif self.start is None:

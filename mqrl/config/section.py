@@ -1,6 +1,6 @@
 """The parent class of every table of settings."""
 
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
@@ -17,17 +17,30 @@ class Settings(BaseModel):
         options = (annotation, *get_args(annotation))
         if isinstance(value, bool) and bool not in options and (int in options or float in options):
             raise ValueError("should be a number")
+        if isinstance(value, list) and get_origin(annotation) is list and _holds_numbers(options[-1]):
+            if any(isinstance(item, bool) for item in value):
+                raise ValueError("should be a list of numbers")
+            return [_as_number(item) for item in value]
         if not isinstance(value, str) or str in options:
             return value
         word = value.strip().lower()
-        if get_origin(annotation) is Literal:
-            return word
+        for choices in (get_args(option) for option in options if get_origin(option) is Literal):
+            if matches := [choice for choice in choices if str(choice).lower() == word]:
+                return value if value in matches else matches[0]
         if word in ("auto", "none") and type(None) in options:  # TOML has no null
             return None
-        if int in options or float in options:
-            for number in (int, float):
-                try:
-                    return number(word)
-                except ValueError:
-                    continue
-        return value
+        return _as_number(value) if int in options or float in options else value
+
+
+def _holds_numbers(annotation: Any) -> bool:
+    return (get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation) in (int, float)
+
+
+def _as_number(value: Any) -> Any:
+    """The number that a text spells; anything else is left for the field to refuse."""
+    for number in (int, float) if isinstance(value, str) else ():
+        try:
+            return number(value.replace("\N{MINUS SIGN}", "-"))
+        except ValueError:
+            continue
+    return value

@@ -1,7 +1,9 @@
 """Nested tables of settings: read from TOML or `--set`, merged, compared and written."""
 
 import codecs
+import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,13 +25,28 @@ def read_toml(file: Path) -> Table:
         raise BadInput(f"{file} is over 1 MB, the limit for a config.")
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        text = data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        return tomllib.loads(text)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{file} is not UTF-8 text at line {line}. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise BadInput(f"{file} is not valid TOML: {error}.") from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{file} is not valid TOML: {error}.{_point_at(text, str(error))}") from None
+
+
+def _point_at(text: str, complaint: str) -> str:
+    """The line at fault, and what is wrong with it where the eye cannot tell."""
+    if not (place := re.search(r"at line (\d+), column (\d+)", complaint)):
+        return ""
+    line = text.split("\n")[int(place[1]) - 1]
+    found, hint = line[int(place[2]) - 1 :][:1], ""
+    if not found.isascii():
+        hint = f"\nIt has a {unicodedata.name(found, 'strange character').lower()}. Retype it in plain ASCII."
+    elif re.search(r'"[^"]*\\', line):
+        hint = "\nA backslash between double quotes is an escape. Put a path in single quotes."
+    elif found.isalpha() and "Invalid value" in complaint:
+        hint = "\nText needs quotes, and true and false are lower case."
+    return f"\n  {''.join(c if c.isprintable() else ' ' for c in line.strip()[:120])}{hint}"
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -50,7 +67,7 @@ def _parse_value(key: str, text: str) -> Any:
         return text  # TOML would cut it short
     try:
         return tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         if text[0] in "[{":
             raise BadInput(
                 f"The value of {key} is not valid TOML ({error}). Strings inside it need quotes."
@@ -82,19 +99,23 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return values
 
 
-def merge(under: Table, over: Table) -> Table:
+def merge(under: Table, over: Table, path: tuple[str, ...] = ()) -> Table:
     merged = dict(under)
     for key, value in over.items():
         below = merged.get(key)
-        both_tables = isinstance(value, dict) and isinstance(below, dict)
-        merged[key] = merge(under[key], value) if both_tables and not _new_kind(under[key], value) else value
+        if isinstance(value, dict) and isinstance(below, dict):
+            replaced = path == ("algo",) and _takes_other_keys(below, value)
+            merged[key] = value if replaced else merge(below, value, (*path, key))
+        else:
+            merged[key] = value
     return merged
 
 
-def _new_kind(under: Table, over: Table) -> bool:
-    """A schedule of another kind replaces the one below it, whose keys would not fit."""
-    kinds = ("constant", "linear", "cosine", "piecewise")
-    return under.get("kind") in kinds and over.get("kind", under["kind"]) != under["kind"]
+def _takes_other_keys(under: Table, over: Table) -> bool:
+    """Whether two schedules are of kinds whose keys do not fit each other."""
+    families = {"constant": "start", "linear": "decay", "cosine": "decay", "piecewise": "points"}
+    old, new = (families.get(str(table.get("kind")).strip().lower()) for table in (under, over))
+    return bool(old and new) and old != new
 
 
 def differences(old: Table, new: Table) -> dict[str, str]:

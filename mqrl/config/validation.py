@@ -1,5 +1,6 @@
 """Validates a table, and turns pydantic's complaints into sentences with the nearest valid name."""
 
+import difflib
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, get_args
@@ -27,7 +28,8 @@ def _explain(model: type[BaseModel], prefix: str, problem: Mapping[str, Any]) ->
         while isinstance(value, dict) and value:  # name the whole key, as it was typed
             inner, value = next(iter(value.items()))
             key = f"{key}.{inner}"
-        return f"There is no setting {key!r}. {_suggest(key, list(_keys(model, prefix)))}"
+        hint = _suggest(re.sub(r"\.\d+(?=\.)", "", key), list(_keys(model, prefix)), prefix)
+        return f"There is no setting {key!r}. {hint}"
     if problem["type"] == "missing":
         return f"The setting {key} is missing."
     if problem["type"] == "literal_error":
@@ -36,28 +38,43 @@ def _explain(model: type[BaseModel], prefix: str, problem: Mapping[str, Any]) ->
     if problem["type"] == "model_type":
         return f"{key} should be a table of settings, not {value!r}."
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if problem["type"] == "list_type" and not isinstance(value, dict):
+        items = value if re.fullmatch(r"[\d, ]+", str(value)) else repr(value)
+        message = f"should be a list, in brackets: [{items}]"
+    elif problem["type"] in ("int_parsing", "float_parsing"):
+        message = "should be a plain number, written like 1000, 1_000_000, 0.99 or 3e-4"
+    elif problem["type"] == "int_parsing_size":
+        message = "is too large"
+    elif problem["type"] == "string_type":
+        message = "should be text, in quotes"
     if isinstance(value, dict):
         return f"{key}: {message}." if key else f"{message[0].upper()}{message[1:]}."
     key = key.removesuffix(".start") if key.startswith("algo.") else key
     return f"{key} = {repr(value)[:80]}: {message}."
 
 
-def _suggest(key: str, known: list[str]) -> str:
-    field = key.rpartition(".")[2]
+def _suggest(key: str, known: list[str], prefix: str) -> str:
+    if not known:
+        return "The encoder takes no options."
+    section, _, field = key.rpartition(".")
     owners = [name for name, settings in BUILT_IN.items() if field in settings.model_fields]
     if owners and key == f"algo.{field}":
         return f"It belongs to --algo {owners[0]}."
-    if owners and not key.startswith("algo."):
+    if owners and not prefix:
         return f"Did you mean 'algo.{field}'?"
     moved = [name for name in known if name.endswith(f".{field}")]
     if len(moved) == 1:
         return f"Did you mean {moved[0]!r}?"
-    section = key.rpartition(".")[0]
     siblings = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section]
     if section and siblings:
         return nearest(field, siblings).replace("mean '", f"mean '{section}.")
-    algo = [f"algo.{name}" for settings in BUILT_IN.values() for name in settings.model_fields]
-    return nearest(key, known + algo) or "`mqrl config TARGET` prints every setting."
+    if prefix:
+        return nearest(key, known)
+    known = known + [f"algo.{name}" for settings in BUILT_IN.values() for name in settings.model_fields]
+    by_field = {name.rpartition(".")[2]: name for name in reversed(known)}
+    if not section and (close := difflib.get_close_matches(key.lower(), by_field, n=1, cutoff=0.75)):
+        return f"Did you mean {by_field[close[0]]!r}?"
+    return nearest(key, known) or "`mqrl config TARGET` prints every setting."
 
 
 def _keys(model: type[BaseModel], prefix: str) -> Iterator[str]:
