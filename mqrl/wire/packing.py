@@ -12,7 +12,8 @@ import zstandard
 
 from mqrl.errors import Corrupt
 
-STACK_AXES = {"stack_first": 2, "stack_last": -1}
+# The axis that frames are stacked along, and how many of its channels make one frame.
+STACKS = {"stack_first": (2, 1), "stack_last": (-1, 1), "rgb_first": (2, 3), "rgb_last": (-1, 3)}
 
 # Floats rarely shrink, so only large arrays of them are worth a trial.
 _MIN_BYTES = {True: 8 << 10, False: 512 << 10}
@@ -26,8 +27,8 @@ def pack(array: np.ndarray) -> tuple[str, Any]:
     if array.nbytes < _MIN_BYTES[array.itemsize == 1]:
         return "raw", raw
     compressor = zstandard.ZstdCompressor(level=1)
-    for packing, axis in STACK_AXES.items():
-        if (frames := _without_repeats(array, axis)) is not None:
+    for packing in STACKS:
+        if _is_stack(array.shape, packing) and (frames := _without_repeats(array, packing)) is not None:
             return packing, compressor.compress(frames)
     trial = raw[:_TRIAL_BYTES]
     if len(compressor.compress(trial)) > _WORTH_IT * len(trial):
@@ -38,9 +39,9 @@ def pack(array: np.ndarray) -> tuple[str, Any]:
 def unpack(packing: str, data: memoryview, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     """A raw array is a read-only view of `data`."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if packing in STACK_AXES and len(shape) >= 4 and nbytes:
+    if packing in STACKS and _is_stack(shape, packing) and nbytes:
         frames = _decompress(data, nbytes + shape[0] * shape[1])
-        return _with_repeats(frames, dtype, shape, STACK_AXES[packing])
+        return _with_repeats(frames, dtype, shape, packing)
     if packing not in ("raw", "zstd"):
         raise Corrupt(f"the packing {packing[:20]!r} is unknown or does not fit the shape")
     plain = data if packing == "raw" else _decompress(data, nbytes)
@@ -59,11 +60,23 @@ def _decompress(data: memoryview, max_bytes: int) -> bytes:
         raise Corrupt(f"zstd cannot read it: {error}") from None
 
 
-def _without_repeats(array: np.ndarray, axis: int) -> bytes | None:
-    if array.ndim < 4 or len(array) < 2 or not 2 <= array.shape[axis] <= 32:
-        return None
+def _is_stack(shape: tuple[int, ...], packing: str) -> bool:
+    axis, channels = STACKS[packing]
+    return len(shape) >= 4 and shape[0] >= 2 and shape[axis] in range(2 * channels, 33 * channels, channels)
+
+
+def _by_frame(array: np.ndarray, packing: str) -> np.ndarray:
+    """A [T, B, frames, pixels, channels] view of a C-contiguous array."""
+    axis, channels = STACKS[packing]
+    grid, depth = array.shape[:2], array.shape[axis] // channels
+    if axis == 2:
+        return array.reshape(*grid, depth, -1, 1)
+    return array.reshape(*grid, -1, depth, channels).swapaxes(2, 3)
+
+
+def _without_repeats(array: np.ndarray, packing: str) -> bytes | None:
     # Compared as bits, so that -0.0 and NaN come back as they went in.
-    stack = np.moveaxis(array.view(f"u{array.itemsize}"), axis, 2)  # [T, B, frames, ...]
+    stack = _by_frame(array.view(f"u{array.itemsize}"), packing)
     repeats = np.zeros(array.shape[:2], bool)
     for t in range(1, len(array)):  # a step at a time stays in the CPU's cache
         repeats[t] = (stack[t, :, :-1] == stack[t - 1, :, 1:]).reshape(array.shape[1], -1).all(axis=1)
@@ -74,8 +87,9 @@ def _without_repeats(array: np.ndarray, axis: int) -> bytes | None:
     return b"".join((repeats.tobytes(), stack[~repeats].tobytes(), stack[:, :, -1][repeats].tobytes()))
 
 
-def _with_repeats(data: bytes, dtype: np.dtype, shape: tuple[int, ...], axis: int) -> np.ndarray:
-    cells, depth = shape[0] * shape[1], shape[axis]
+def _with_repeats(data: bytes, dtype: np.dtype, shape: tuple[int, ...], packing: str) -> np.ndarray:
+    axis, channels = STACKS[packing]
+    cells, depth = shape[0] * shape[1], shape[axis] // channels
     frame_size = math.prod(shape[2:]) // depth
     flags = np.frombuffer(data[:cells], np.uint8) != 0
     fresh = cells - int(flags.sum())
@@ -85,7 +99,7 @@ def _with_repeats(data: bytes, dtype: np.dtype, shape: tuple[int, ...], axis: in
     repeats = flags.reshape(shape[:2])
     values = np.frombuffer(data, dtype, offset=cells)
     array = np.empty(shape, dtype)
-    stack = np.moveaxis(array, axis, 2)
+    stack = _by_frame(array, packing)
     stack[~repeats] = values[: fresh * depth * frame_size].reshape(fresh, *stack.shape[2:])
     stack[:, :, -1][repeats] = values[fresh * depth * frame_size :].reshape(cells - fresh, *stack.shape[3:])
     for t in range(1, shape[0]):

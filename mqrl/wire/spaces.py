@@ -45,6 +45,13 @@ class Leaf:
         """How many values each element of a discrete leaf can take."""
         return (self.high - self.low + 1).astype(np.int64)
 
+    @property
+    def bounded(self) -> np.ndarray:
+        """[size]. "No bound" is often written as the largest float, and always as the largest integer."""
+        limit = 1e30 if self.dtype.kind == "f" else 2**31 - 1
+        bounded: np.ndarray = (self.low > -limit) & (self.high < limit)
+        return bounded
+
     def pick(self, value: Any) -> Any:
         for key in self.path:
             value = value[key]

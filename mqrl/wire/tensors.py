@@ -19,5 +19,5 @@ def dump_tensors(tensors: Mapping[str, np.ndarray]) -> bytes:
 def load_tensors(data: bytes) -> Tensors:
     try:
         return safetensors.numpy.load(data)
-    except safetensors.SafetensorError as error:
+    except (safetensors.SafetensorError, KeyError) as error:  # a KeyError is a dtype that NumPy lacks
         raise Corrupt(f"the tensors cannot be read: {error}") from None

@@ -24,6 +24,8 @@ from mqrl.wire.spaces import EnvSpec
 
 Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
 
+MAX_TOTAL = 1e100
+
 _F32, _F64, _BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(bool)
 
 
@@ -81,6 +83,12 @@ class TrajectoryFormat:
 
     def _check_ranges(self, arrays: dict[str, np.ndarray]) -> None:
         spec, choice = self.spec, arrays["choice"]
+        if (arrays["terminated"] & arrays["truncated"]).any():
+            raise Corrupt("a step is both 'terminated' and 'truncated'")
+        for name in ("episodes", "info"):
+            # These are summed again for charts, where they must stay finite.
+            if np.abs(arrays[name]).max(initial=0) > MAX_TOTAL or (arrays[name][:, 1] < 0).any():
+                raise Corrupt(f"{self._field(name)} has a negative count or an impossible total")
         if ((choice < 0) | (choice >= spec.choices)).any():
             raise Corrupt("the action is outside the action space")
         if spec.mask_in:
