@@ -6,9 +6,6 @@ import numpy as np
 
 from mqrl.wire.spaces import EnvSpec, Leaf
 
-# Some environments write "no bound" as the largest float.
-_BOUNDLESS = 1e30
-
 
 @dataclass(frozen=True)
 class LeafAction:
@@ -29,7 +26,7 @@ def leaf_actions(spec: EnvSpec) -> list[LeafAction]:
         if not real:
             actions.append(LeafAction(leaf, columns, leaf.low.astype(np.int64), np.ones(leaf.size, np.int64)))
             continue
-        bounded = (leaf.low > -_BOUNDLESS) & (leaf.high < _BOUNDLESS)
+        bounded = leaf.bounded
         low, high = np.where(bounded, leaf.low, -1.0), np.where(bounded, leaf.high, 1.0)
         # With one bound, start just inside it, where the noise is not all cut away.
         unbounded_centre = np.clip(0.0, leaf.low + 1, np.maximum(leaf.high - 1, leaf.low + 1))

@@ -1,6 +1,5 @@
 """Which network fits the spaces. Both the torch and the NumPy forward pass are built from this plan."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,11 +75,11 @@ class Plan:
         ]
         if self.custom:
             stages = [settings.encoder]
-        elif len(leaves) > len(self.images) or len(self.images) > 1:
+        elif settings.hidden and (len(leaves) > len(self.images) or len(self.images) > 1):
             stages.append(f"MLP {'x'.join(map(str, settings.hidden))} {settings.activation}")
         if self.state_size:
             stages.append(f"{settings.memory.upper()} {settings.memory_size}")
-        return " + ".join(stages)
+        return " + ".join(stages) or "linear"
 
 
 def one_hot_offsets(leaf: Leaf) -> np.ndarray:
@@ -96,10 +95,10 @@ def _as_image(index: int, leaf: Leaf, settings: NetworkSettings) -> Image | None
     )
     height, width = leaf.shape[-3:-1] if last else leaf.shape[-2:]
     side, peak = min(height, width), float(np.abs([leaf.low, leaf.high]).max())
-    encoder = settings.encoder
+    encoder, bounded = settings.encoder, leaf.bounded.all()
     if encoder not in _MIN_SIDE:
         # Without bounds, or with two dimensions and few pixels, it is more likely a table of features.
-        if not math.isfinite(peak) or side < 3 or (len(leaf.shape) == 2 and side < _MIN_SIDE["nature"]):
+        if not bounded or side < 3 or (len(leaf.shape) == 2 and side < _MIN_SIDE["nature"]):
             return None
         encoder = "nature" if side >= _MIN_SIDE["nature"] else "board"
     elif side < _MIN_SIDE[encoder]:
@@ -109,7 +108,7 @@ def _as_image(index: int, leaf: Leaf, settings: NetworkSettings) -> Image | None
             f"network.encoder = {encoder!r} needs images of {_MIN_SIDE[encoder]} pixels a side or more, "
             f"not {height}x{width}. Use board or auto, or set network.channels."
         )
-    scale = 1 / peak if 0 < peak < 1e30 else 1.0
+    scale = 1 / peak if bounded and peak else 1.0
     return Image(index, encoder, last, (leaf.size // (height * width), height, width), scale)
 
 

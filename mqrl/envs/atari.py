@@ -11,8 +11,12 @@ from gymnasium.envs.registration import EnvSpec as Registration
 _FRAMES_A_STEP = 4
 
 
+def is_game(registration: Registration) -> bool:
+    return str(registration.entry_point).startswith("ale_py")
+
+
 def is_pixel_game(registration: Registration, kwargs: dict[str, Any]) -> bool:
-    return str(registration.entry_point).startswith("ale_py") and kwargs.get("obs_type") != "ram"
+    return is_game(registration) and {**registration.kwargs, **kwargs}.get("obs_type") != "ram"
 
 
 def fits_native(kwargs: dict[str, Any]) -> bool:
@@ -28,7 +32,6 @@ def fits_native(kwargs: dict[str, Any]) -> bool:
 def native_games(registration: Registration, kwargs: dict[str, Any], count: int) -> gym.vector.VectorEnv:
     from ale_py.vector_env import AtariVectorEnv
 
-    _quieten()
     return AtariVectorEnv(
         **{**registration.kwargs, "frameskip": _FRAMES_A_STEP, **kwargs},
         num_envs=count,
@@ -40,13 +43,12 @@ def native_games(registration: Registration, kwargs: dict[str, Any], count: int)
 
 
 def python_game(registration: Registration, kwargs: dict[str, Any]) -> gym.Env:
-    _quieten()
     game = gym.make(registration, **{**kwargs, "frameskip": 1}, disable_env_checker=True)
     game = gym.wrappers.AtariPreprocessing(game, frame_skip=kwargs.get("frameskip", _FRAMES_A_STEP))
     return gym.wrappers.FrameStackObservation(game, 4, padding_type="zero")
 
 
-def _quieten() -> None:
+def quieten() -> None:
     import ale_py
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)

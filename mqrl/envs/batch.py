@@ -30,6 +30,7 @@ class EnvBatch(Protocol):
     count: int
     spec: EnvSpec  # known after the first reset
     info: "InfoTotals"
+    metadata: Mapping[str, Any]  # Gymnasium's
 
     def reset(self, seed: int) -> tuple[list[np.ndarray], np.ndarray | None]:
         """Observations and masks. Environment n gets `seed + n`."""
@@ -57,7 +58,7 @@ class InfoTotals:
                 value = value.get(key) if isinstance(value, Mapping) else None
             if isinstance(value, np.ndarray | np.generic) and value.size == 1:
                 value = value.item()
-            if isinstance(value, Real) and abs(value) < 1e300:  # type: ignore[operator]
+            if isinstance(value, Real) and abs(value) < 1e80:  # type: ignore[operator]
                 self._totals[n] += (float(value), 1)
 
     def take(self) -> np.ndarray:
@@ -69,9 +70,19 @@ def leaf_value(leaf: Leaf, obs: Any, rows: tuple[int, ...] = ()) -> np.ndarray:
     """A copy of one leaf of an observation, in the shape that the space declares."""
     where = f"observation {leaf.name!r}" if leaf.path else "observation"
     try:
-        value = np.array(leaf.pick(obs), leaf.wire_dtype)
+        given = np.asarray(leaf.pick(obs))
+        if given.dtype.kind not in "fiub":
+            given = np.asarray(given.tolist())  # an array of objects may still hold plain numbers
+        if given.dtype.kind not in "fiub":
+            raise TypeError(f"{given.tolist()!r:.60} is not made of numbers")
+        value = given.astype(leaf.wire_dtype, order="C")
     except (LookupError, TypeError, ValueError, OverflowError) as error:
         raise Misbehaved(f"The {where} is missing, or does not fit its space: {error!r}.") from None
+    if given.dtype != value.dtype and value.dtype.kind != "f" and (changed := value != given).any():
+        raise Misbehaved(
+            f"The {where} has the value {given[changed].flat[0]}, which its space's dtype, {leaf.dtype}, "
+            "cannot hold. Convert the observation, or declare the dtype that it has."
+        )
     shape = (*rows, *leaf.shape)
     if value.shape == shape:
         return value
@@ -83,10 +94,16 @@ def leaf_value(leaf: Leaf, obs: Any, rows: tuple[int, ...] = ()) -> np.ndarray:
 def as_numbers(values: Any, count: int, what: str = "reward") -> np.ndarray:
     """[count] floats from ints, floats, NumPy scalars and arrays of one."""
     try:
-        numbers = np.array(values, np.float64).reshape(count)
+        # A plain cast would turn None, from a step that forgot its reward, into NaN.
+        return np.array(values).astype(np.float64, casting="same_kind", copy=False).reshape(count)
     except (ValueError, TypeError):
+        pass
+    numbers = []
+    for value in values if np.iterable(values) else [values]:
         try:
-            numbers = np.array([np.asarray(value, np.float64).item() for value in values]).reshape(count)
+            numbers.append(float(np.asarray(value).item()))
         except (ValueError, TypeError):
-            raise Misbehaved(f"Each {what} must be one number, but a step gave {values[0]!r:.80}.") from None
-    return numbers
+            raise Misbehaved(f"Each {what} must be one number, but a step gave {value!r:.80}.") from None
+    if len(numbers) != count:
+        raise Misbehaved(f"A step of {count} environments gave {len(numbers)} {what}s.")
+    return np.array(numbers)

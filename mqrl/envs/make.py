@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
@@ -42,6 +43,11 @@ def make_batch(
     try:
         for n in range(1 if sample else count):
             env = _wrapped(make(slot * config.collector.envs + n), config)
+            if envs and env.unwrapped is envs[0].unwrapped:
+                raise BadInput(
+                    f"{config.env.target} returned the same environment twice. "
+                    "Make a new one on each call, or set collector.envs=1."
+                )
             if isinstance(env, gym.vector.VectorEnv):
                 return VectorBatch(env, config.env.info, on_progress)
             envs.append(env)
@@ -78,7 +84,10 @@ def _maker(
 
     def make(index: int) -> Made:
         try:
+            if atari.is_game(registration):
+                atari.quieten()
             if pixels:
+                _id_arguments(registration, kwargs, {})
                 return (
                     atari.native_games(registration, kwargs, count)
                     if native
@@ -97,7 +106,7 @@ def _is_factory(target: str) -> bool:
 
 
 def _has_native(registration: Registration) -> bool:
-    return bool(registration.vector_entry_point) and not str(registration.entry_point).startswith("ale_py")
+    return bool(registration.vector_entry_point) and not atari.is_game(registration)
 
 
 def _from_id(
@@ -105,11 +114,16 @@ def _from_id(
 ) -> Made:
     if count and _accepts(_creator(registration.vector_entry_point), kwargs):
         return gym.make_vec(registration, count, vectorization_mode="vector_entry_point", **kwargs)
-    own = {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
-    extra = _arguments(
-        registration.id, _creator(registration.entry_point), {**registration.kwargs, **own}, offered
-    )
+    extra = _id_arguments(registration, kwargs, offered)
     return gym.make(registration, disable_env_checker=True, **extra, **kwargs)
+
+
+def _id_arguments(
+    registration: Registration, kwargs: dict[str, Any], offered: dict[str, int]
+) -> dict[str, Any]:
+    own = {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
+    creator = _creator(registration.entry_point)
+    return _arguments(registration.id, creator, {**registration.kwargs, **own}, offered)
 
 
 def _from_factory(target: str, factory: Any, kwargs: dict[str, Any], offered: dict[str, int]) -> Made:
@@ -133,8 +147,16 @@ def _wrapped(env: Made, config: Config) -> Made:
             )
         wrap = load_object(name, config.import_dirs) if ":" in name else getattr(module, name)
         _arguments(name, wrap, wrapper.kwargs, {}, env)
-        env = wrap(env, **wrapper.kwargs)
+        env = wrap(env, **(wrapper.kwargs if ":" in name else _without_lists(wrap, wrapper.kwargs)))
     return env
+
+
+def _without_lists(wrap: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """TOML has only lists, and Gymnasium's wrappers insist on tuples for shapes and arrays for bounds."""
+    parameters = inspect.signature(wrap).parameters
+    arrays = {key for key, parameter in parameters.items() if "ndarray" in str(parameter.annotation)}
+    lists = {key: value for key, value in kwargs.items() if isinstance(value, list)}
+    return kwargs | {key: np.array(v, np.float32) if key in arrays else tuple(v) for key, v in lists.items()}
 
 
 def _creator(entry_point: Any) -> Any:

@@ -18,7 +18,7 @@ def read_mask(spec: EnvSpec, obs: Any, info: Any) -> np.ndarray:
 def flat_mask(spec: EnvSpec, mask: Any) -> np.ndarray:
     """Takes one flat array, or arrays nested as the action space is, with None for a part with no mask."""
     if isinstance(mask, np.ndarray) and mask.dtype != object and mask.size == spec.logits:
-        return mask.reshape(-1) != 0
+        return _flags(mask.reshape(-1))
     try:
         flat = _flatten(mask) if not isinstance(mask, Mapping) else None
     except (TypeError, ValueError):
@@ -62,4 +62,15 @@ def _flatten(mask: Any) -> np.ndarray:
         raise TypeError("not an array")
     if isinstance(mask, tuple | list) and not all(np.isscalar(item) for item in mask[:1]):
         return np.concatenate([_flatten(item) for item in mask])
-    return np.asarray(mask, np.float64).reshape(-1) != 0
+    return _flags(np.asarray(mask, np.float64).reshape(-1))
+
+
+def _flags(values: np.ndarray) -> np.ndarray:
+    flags: np.ndarray = values != 0
+    # A list of legal actions, or a mask that is added to logits, would be read as something else.
+    if values.dtype != bool and np.count_nonzero(flags != values):
+        raise Misbehaved(
+            f"The {MASK_KEY} has the value {values[flags != values][0]}. "
+            "It needs 1 or True for each legal option, and 0 or False for each other."
+        )
+    return flags

@@ -21,6 +21,7 @@ class VectorBatch:
     ) -> None:
         self.count = env.num_envs
         self.info = InfoTotals(info)
+        self.metadata: Mapping[str, Any] = env.metadata
         self._env = env
         self._on_progress = on_progress
         # Instances may share their metadata, so the attribute is the better witness.

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(params=["ppo", "impala"])
+def algo(request):
+    return request.param
