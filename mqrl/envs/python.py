@@ -102,7 +102,9 @@ class PythonBatch:
         leaves = spec.observation.leaves
         self._obs = [np.zeros((self.count, *leaf.shape), leaf.wire_dtype) for leaf in leaves]
         self._mask = np.ones((self.count, spec.logits), bool) if spec.mask_in else None
-        self._plain_shape = None if leaves[0].path or spec.mask_in else leaves[0].shape
+        # Only floats can be copied in unchecked: a cast to integers may lose values silently.
+        plain = not leaves[0].path and not spec.mask_in and leaves[0].dtype.kind == "f"
+        self._plain_shape = leaves[0].shape if plain else None
 
     def _keep(self, n: int, obs: Any, info: Any) -> None:
         for rows, leaf in zip(self._obs, self.spec.observation.leaves, strict=True):
@@ -131,5 +133,5 @@ def _unwrapped(env: gym.Env) -> tuple[gym.Env, float]:
     """Without the two wrappers that `gym.make` adds, and its time limit. They cost a tenth of CartPole."""
     limit = math.inf
     if type(env) is gym.wrappers.TimeLimit:
-        env, limit = env.env, env._max_episode_steps
+        limit, env = env._max_episode_steps, env.env
     return env.env if type(env) is gym.wrappers.OrderEnforcing else env, limit
