@@ -1,6 +1,7 @@
 """The list of commands, and what an error looks like."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -17,7 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_COMMANDS = {
+_COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Train": (checking.check, running.train, running.init),
     "Run one role": (running.learner, running.collector, running.evaluator),
     "Look": (looking.status, looking.config, charting.plot, charting.events),

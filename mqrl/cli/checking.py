@@ -54,7 +54,9 @@ def check(
             place = replace(place, run=place.run or run_names(place.store)[0])
             stored = read_record(RunStore(place.store, str(place.run)))
     if place.run and target is None and not report.status:
-        config = _load((stored or open_run(place.store, place.run)[1]).config.env.target, overrides, stored)
+        # As it stands if nothing changes: this host may keep the run's files in another folder.
+        config = (stored or open_run(place.store, place.run)[1]).config
+        config = _load(config.env.target, overrides, stored) if overrides else config
     elif place.run and target is not None:
         config = _load(target, overrides, stored)
     elif overrides and target is None and not report.status:
@@ -145,7 +147,7 @@ def _try_roles(report: _Report, place: Place, config: Config | None, stored: Rec
     with Supervisor() as supervisor:
         if config:
             with report.trying("environment"):
-                broker = stored and place.live_broker(RunStore(place.store, str(place.run)), stored)
+                broker = place.live_broker(RunStore(place.store, str(place.run)), stored) if stored else None
                 with guest_slot(broker, config, "check") as slot:
                     found = supervisor.ask("env_trial", {**orders, "slot": slot}, "")
                 report.add(*found["findings"])

@@ -58,6 +58,7 @@ def draw(curves: Sequence[Curve], file: Path, title: str, *, seconds: bool) -> N
 
     runs, tags = (list(dict.fromkeys(getattr(curve, key) for curve in curves)) for key in ("run", "tag"))
     figure = Figure(figsize=(8, 4.8), dpi=150, layout="constrained")
+    figure.get_layout_engine().set(w_pad=0.12, h_pad=0.1)  # type: ignore[union-attr, call-arg]
     axes = figure.subplots()
 
     def style(tag: str, run: int | None) -> dict[str, object]:

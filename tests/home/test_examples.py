@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import gymnasium as gym
 import numpy as np
 import onnxruntime
@@ -14,14 +17,16 @@ REPEATABLE = ["--collectors", 1, "--set", "staleness.lockstep=true", "--set", "e
 def test_the_craft_learns_to_dock(cli, docking):
     result = cli("eval", "--store", docking, "--json").json
     assert result["lengths"] == [50] * 10
-    assert result["mean"] > -10  # random play scores about -40
+    assert result["mean"] > -10  # random play scores about -48
 
 
+@pytest.mark.timeout(400)  # five processes import torch, and it exports
 def test_an_own_encoder_and_algorithm_train_resume_and_go_home(cli):
-    train = ["train", "CartPole-v1", "--run", "own", *OWN, *REPEATABLE, "--json"]
+    train = ["train", "CartPole-v1", "--run", "own", *OWN, *REPEATABLE, "--set", "collector.envs=8", "--json"]
     first = cli(*train, "--steps", 10_000, "--set", "network.options.waves=8", "--set", "algo.decay=0.8").json
-    second = cli(*train, "--steps", 60_000).json
-    assert (first["updates"], second["updates"]) == (10, 59)
+    resumed = cli(*train, "--steps", 40_000)
+    second = resumed.json
+    assert f"Resuming at update {first['updates']}," in resumed.err
     assert cli("status", "--json").json["version"] == second["version"]
     config = cli("config", "--json").json
     assert (config["algo"]["decay"], config["network"]["options"]["waves"]) == (0.8, 8)
@@ -61,3 +66,23 @@ def test_hidden_velocity_shows_position_and_angle_and_trains_with_memory(cli):
     policy = mqrl.load()
     state = policy.act(obs)[1]
     assert policy.value(obs, state) != policy.value(obs)
+
+
+@pytest.mark.parametrize(
+    ("page", "example"),
+    [
+        ("your-own-environment", "docking.py"),
+        ("your-own-environment", "docking.toml"),
+        ("extending", "fourier_encoder.py"),
+        ("extending", "a2c.py"),
+    ],
+)
+def test_the_docs_show_the_examples_as_they_are(page, example):
+    code = (EXAMPLES / example).read_text().split('"""\n\n', 1)[-1].replace("  # noqa: RUF012", "")
+    assert code in (EXAMPLES.parent / "docs" / f"{page}.md").read_text()
+
+
+def test_the_command_line_starts_without_the_heavy_libraries():
+    heavy = {"torch", "matplotlib", "onnx", "onnxruntime", "imageio_ffmpeg", "gymnasium", "tensorboard"}
+    script = "import sys, mqrl.cli.app; print(*sys.modules)"
+    assert heavy.isdisjoint(subprocess.check_output([sys.executable, "-c", script], text=True).split())

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Dict, MultiBinary
 
 import mqrl
 from mqrl.broker.versions import Version
@@ -86,7 +87,7 @@ def test_a_new_run_starts_where_another_ended_and_outlives_it(cli, docking):
         "train", EXAMPLES / "docking.toml", "--run", "heir", "--steps", 3000, "--collectors", 1, "--json"
     )
     assert heir.json["steps"]["consumed"] < 5000
-    assert heir.json["return_mean"] > -15  # random play scores about -40
+    assert heir.json["return_mean"] > -15  # random play scores about -48
 
 
 @pytest.mark.parametrize(
@@ -101,3 +102,11 @@ def test_a_start_from_weights_that_do_not_fit_is_refused(cli, docking, words, co
     assert ended.status == 2
     assert complaint in ended.err
     assert not list(Path().glob("runs/*"))
+
+
+def test_a_mask_inside_the_observation_is_found(tmp_path):
+    observation = Dict(seen=Rewarded.observation_space, action_mask=MultiBinary(3))
+    objects, record = record_run(tmp_path, "run", "Own-v0", observation, Rewarded.action_space)
+    store_version(objects, 1, always(record, 0))
+    policy = mqrl.load(store=tmp_path)
+    assert [policy.act({"seen": [0], "action_mask": mask})[0] for mask in ([1, 1, 1], [0, 0, 1])] == [0, 2]
