@@ -72,4 +72,5 @@ def _threads(job: Job) -> int:
     """A small network gains nothing from threads. In lockstep their number must not vary with the host."""
     plan = job.record.plan
     large = any(image.encoder != "board" for image in plan.images)
-    return min(usable_cores(), 8) if large and not job.config.staleness.lockstep else 1
+    half = min(max(usable_cores() // 2, 1), 8)  # its threads spin, and would starve collectors beside it
+    return half if large and not job.config.staleness.lockstep else 1

@@ -1,6 +1,5 @@
 """How far a run has come, and whether that meets one of its limits."""
 
-import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -87,5 +86,4 @@ class Progress:
 
 
 def mean(values: Sequence[float]) -> float | None:
-    total = sum(values)  # finite values can overflow, and a checkpoint's JSON has no infinity
-    return total / len(values) if values and math.isfinite(total) else None
+    return sum(values) / len(values) if values else None

@@ -96,7 +96,7 @@ class Tenure:
         quiet_s = min(idle_s, time.monotonic() - self._published_at)
         stuck = hunger.stuck and (not hunger.promised or quiet_s > LIFT_AFTER_S)
         outdated = not 0 <= learning.progress.updates - hunger.update < self._config.publish.every_updates
-        if (stuck or outdated) and not announcing:
+        if (stuck or outdated) and not (announcing or self._patience.stopping):
             self._publish()  # a new number resets both the reuse count and the age
         if slots := intake.missing_slots:
             return f"waiting for lockstep slots {', '.join(map(str, sorted(slots)[:8]))}"
