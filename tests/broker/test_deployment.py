@@ -1,0 +1,135 @@
+"""The files in deploy/redis, filled in as docs/redis.md says, under the real roles."""
+
+import hashlib
+import re
+import threading
+from pathlib import Path
+
+import pytest
+import redis
+
+from mqrl.broker.connection import Broker
+from mqrl.broker.lease import Lease
+from mqrl.broker.view import look
+from mqrl.errors import Unavailable
+from mqrl.roles.worker import Outcome
+from tests.run.rig import OFTEN, SEGMENT, Recorder, rigs
+from tests.servers import HOST, RedisServer, wait_until
+
+SHIPPED = Path(__file__).parents[2] / "deploy" / "redis"
+USERS = ("learner", "collector", "viewer")
+
+
+class ShippedServer(RedisServer):
+    def __init__(self, folder, binary, filled_in):
+        super().__init__(folder, binary)
+        self._args = ["--port", self.port]
+        acl = (SHIPPED / "users.acl").read_text()
+        for user in USERS if filled_in else ():
+            digest = hashlib.sha256(f"{user}-secret".encode()).hexdigest()
+            acl = re.sub(f"(?m)^user {user} .*", rf"\g<0> #{digest}", acl.replace("{RUN}", "{rig}"))
+        self._data.mkdir()
+        (self._data / "users.acl").write_text(acl)
+        (self._data / "redis.conf").write_text((SHIPPED / "redis.conf").read_text())
+
+    def url_of(self, user):
+        return f"redis://{user}:{user}-secret@{HOST}:{self.port}/1"
+
+    def client_of(self, user):
+        return self.client(username=user, password=f"{user}-secret", db=1)
+
+
+@pytest.fixture(scope="module")
+def server(binary, tmp_path_factory):
+    with ShippedServer(tmp_path_factory.mktemp("redis"), binary, filled_in=True) as server:
+        yield server
+
+
+@pytest.fixture
+def new_rig(server, tmp_path_factory, monkeypatch):
+    """Its status is read as the viewer."""
+    with rigs(tmp_path_factory, monkeypatch) as make:
+        yield lambda settings=None: make(server.url_of("viewer"), settings)
+
+
+def test_the_files_as_shipped_let_nobody_in(binary, tmp_path):
+    assert not re.search(r"nopass| [>#]", (SHIPPED / "users.acl").read_text())
+    with ShippedServer(tmp_path, binary, filled_in=False) as server:
+        logins = [{"username": user, "password": word} for user in ("default", *USERS) for word in ("", user)]
+        for login in ({}, *logins):
+            with server.client(**login) as client, pytest.raises(redis.AuthenticationError):
+                client.ping()
+
+
+@pytest.mark.parametrize("settings", [{}, {"staleness.lockstep": True, "collector.count": 2}])
+def test_a_run_trains_to_its_end_under_the_shipped_users(server, new_rig, settings, caplog):
+    rig = new_rig({**settings, "stop.steps": 400, "queue.max_mb": 0.006, "staleness.max_reuse": 1})
+    learner = rig.learner(url=server.url_of("learner"))
+    wait_until(rig.version)
+    with server.client_of("collector") as client:
+        client.xadd(rig.broker.keys["stream"], {"junk": 1})
+    fleet = [rig.collector(server.url_of("collector")) for _ in range(2)]
+    assert [worker.join() for worker in (learner, *fleet)] == [Outcome.FINISHED] * 3
+    status = rig.wait_for(state="finished", consumed=400, lost=0, workers=[])
+    assert status["quarantine"]["entries"] == 1
+    assert not rig.log()
+    assert "Retrying" not in caplog.text
+    assert look(rig.connect(server.url_of("collector"))).finished(1)
+
+
+@pytest.mark.parametrize("user", ["collector", "viewer"])
+def test_only_the_learner_can_publish_trim_or_delete(server, new_rig, user):
+    rig = new_rig()
+    learner = rig.learner(url=server.url_of("learner"))
+    rig.sender(server.url_of("collector")).train(1)
+    learner.kill()
+    keys, log, version = rig.broker.keys, rig.log(), rig.version()
+    stream, other = keys["stream"], keys["stream"].replace("{rig}", "{rig2}")
+    forbidden = [
+        ("HSET", keys["version"], "number", 99),
+        ("HDEL", keys["state"], "holder"),
+        ("XTRIM", stream, "MAXLEN", 0),
+        ("XDEL", stream, log[0][0]),
+        *((command, stream) for command in ("DEL", "UNLINK")),
+        *((command, stream, 0) for command in ("SET", "EXPIRE")),
+        ("RENAME", stream, keys["turns"]),
+        ("XADD", other, "*", "a", 1),
+        ("XRANGE", other, "-", "+"),
+        *([("XADD", stream, "*", "a", 1)] if user == "viewer" else []),
+    ]
+    with server.client_of(user) as client:
+        for command in forbidden:
+            with pytest.raises(redis.exceptions.NoPermissionError):
+                client.execute_command(*command)
+            with pytest.raises(redis.ResponseError, match=r"(?i)permission|can't|ACL"):
+                client.eval("return redis.call(unpack(ARGV))", 0, *command)
+    with pytest.raises(Unavailable, match="deploy/redis/users.acl"):
+        Lease(rig.connect(server.url_of(user)), learner.id, 1).trim(log[-1][0])
+    assert (rig.log(), rig.version()) == (log, version)
+
+
+@pytest.mark.parametrize("user", USERS)
+def test_no_user_reaches_another_run(server, user):
+    broker = Broker(server.url_of(user), "other", "id")
+    with pytest.raises(Unavailable, match="deploy/redis/users.acl"):
+        look(broker)
+    broker.close()
+
+
+@pytest.mark.parametrize("sends_again", [True, False])
+def test_the_gap_that_xadd_maxlen_leaves_is_counted_as_lost(server, new_rig, sends_again):
+    rig, trainer, busy, go = new_rig(OFTEN), Recorder(), threading.Event(), threading.Event()
+    trainer.before_update = lambda: busy.set() or go.wait(60)
+    rig.learner(trainer, server.url_of("learner"))
+    sender = rig.sender(server.url_of("collector"))
+    sender.send(2)
+    assert busy.wait(60)
+    sender.send(3)
+    with server.client_of("collector") as client:
+        client.xadd(rig.broker.keys["stream"], {"junk": 1}, maxlen=0, approximate=False)
+    if sends_again:
+        sender.push(update=0)
+    go.set()
+    rig.wait_for(consumed=2 * SEGMENT, lost=3 * SEGMENT, queued=SEGMENT * sends_again)
+    sender.train(1)
+    assert trainer.tags == [1, 2, 6, 7]
