@@ -5,6 +5,7 @@ from gymnasium import spaces
 
 from mqrl.acting.forward import NumpyForward
 from mqrl.acting.plan import Plan
+from mqrl.config.section import Settings
 from mqrl.config.settings import NetworkSettings
 from mqrl.envs.batch import leaf_value
 from mqrl.envs.describe import describe
@@ -122,3 +123,28 @@ def test_log_probabilities_and_entropy_are_those_of_torchs_distributions():
     (gradient,) = torch.autograd.grad((logp + entropy).sum(), out)
     assert gradient.isfinite().all()
     assert not gradient[::2, :, 4].any()
+
+
+class OwnEncoder(torch.nn.Module):
+    class Settings(Settings):
+        width: int = 3
+
+    def __init__(self, shapes, settings):
+        super().__init__()
+        self.shapes, self.layer = shapes, torch.nn.Linear(shapes["gear"][0], settings.width)
+
+    def forward(self, inputs):
+        self.inputs = inputs
+        return self.layer(inputs["gear"])
+
+
+def test_a_users_encoder_gets_its_settings_and_its_inputs_by_name():
+    plan = plan_of(SPACES["camera and joints"], encoder=f"{__file__}:OwnEncoder", options={"width": 9})
+    network = Network(plan)
+    camera = torch.full((1, 40, 40, 1), 255, dtype=torch.uint8)
+    network([camera, torch.tensor([2]), torch.tensor([[1.0, 2, 3]])], torch.zeros(1, 0))
+    own = network.encoder.module
+    assert network.policy.in_features == 9
+    assert own.shapes == {"camera": (1, 40, 40), "gear": (4,), "joints": (3,)}
+    assert (own.inputs["gear"].tolist(), own.inputs["joints"].tolist()) == ([[0, 0, 1, 0]], [[1, 2, 3]])
+    torch.testing.assert_close(own.inputs["camera"], torch.ones(1, 1, 40, 40))
