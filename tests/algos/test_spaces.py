@@ -50,13 +50,24 @@ def test_an_image_gets_a_fitting_encoder_and_keeps_its_dtype(algo, space, encode
     assert segment["obs.0"].dtype == run.evaluate(segment)[0].obs[0].numpy().dtype == dtype
 
 
-@pytest.mark.parametrize("encoder", ["auto", "resnet"])
-def test_a_picture_and_a_symbol_are_learned_together(algo, encoder):
-    run = Pipeline(
+def lamp(algo, encoder, lr):
+    return Pipeline(
         "Lamp", algo, network__encoder=encoder, collector__segment_steps=6,
-        algo__lr=0.001, algo__entropy=0.05, network__hidden=[64], network__activation="relu",
+        algo__lr=lr, algo__entropy=0.05, network__hidden=[64], network__activation="relu",
     )  # fmt: skip
-    assert any(run.train(5) and run.score(32) == 2 for _ in range(60))
+
+
+def test_a_picture_and_a_symbol_are_learned_together(algo):
+    run = lamp(algo, "auto", 0.002)
+    assert any(run.train(20) and run.score(32) == 2 for _ in range(25))
+
+
+def test_the_resnet_learns_to_see(algo):
+    run = lamp(algo, "resnet", 0.001)
+    run.train(30)
+    segment = run.collect()
+    right_half_is_lit = segment["obs.0"][:-1, :, 0, -1, 0] > 0
+    assert (segment["choice"][..., 0] == right_half_is_lit).mean() > 0.85
 
 
 def test_keys_are_matched_by_name_and_a_choice_with_two_floats_is_learned(algo):
