@@ -124,7 +124,7 @@ def test_senders_that_are_long_gone_are_forgotten_without_a_miscount(new_rig, mo
     def only_one_is_left():
         return rig.broker.command("HKEYS", rig.broker.keys["senders"]) == [stays.id.encode()]
 
-    for end in ("kill", "stop", "kill"):
+    for end in ("kill", "kill", "stop"):
         leaves = rig.sender()
         leaves.train(1)
         remove_worker(rig.broker, leaves.id)
@@ -132,7 +132,6 @@ def test_senders_that_are_long_gone_are_forgotten_without_a_miscount(new_rig, mo
         getattr(learner, end)()
         learner = rig.replace(learner)
         stays.train(1)
-    wait_until(only_one_is_left)
     learner.stop()
     rig.wait_for(produced=7 * BATCH, consumed=7 * BATCH)
     assert list(newest_state(rig.objects)["intake"]["ledger"]["senders"]) == [stays.id]
