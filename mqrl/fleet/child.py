@@ -57,7 +57,7 @@ def main(role: str) -> NoReturn:
 
 def _run(role: str, line: socket.socket, tell: Callable[..., None]) -> dict[str, Any]:
     if role == "evaluator":
-        os.nice(19)
+        os.nice(5)  # much lower, and a busy machine would hold up the last evaluation
     gc.disable()  # collections during a large import find nothing, and take a fifth of its time
     module = importlib.import_module(f"mqrl.roles.{role}")
     gc.freeze()

@@ -85,7 +85,7 @@ def serve(
             place = replace(place, run=_unfinished_run(place) or DEFAULT_RUN)
         objects, record = _await_run(supervisor, place, role, default_target)
         with_local_settings(record.config, overrides or {})
-        if role == "collector" and _is_finished(objects, record):  # no learner will come to say so
+        if role != "learner" and _is_finished(objects, record):  # no learner will come to say so
             log.info("%s", _finished(objects))
             return objects, record
         counts = {role: (count or collector_count(record.config)) if role == "collector" else 1}

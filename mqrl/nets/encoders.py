@@ -13,6 +13,8 @@ from mqrl.config.loading import encoder_settings
 from mqrl.errors import BadInput
 from mqrl.nets.inputs import join
 
+_WIDENED = 128
+
 
 class Encoder(nn.Module):
     """A CNN for each image. Unless one image is all there is, an MLP mixes their features with the rest."""
@@ -21,7 +23,8 @@ class Encoder(nn.Module):
         super().__init__()
         cnns = [_CNNS[image.encoder](image) for image in plan.images]
         self.cnns = nn.ModuleList(cnn for cnn, _ in cnns)
-        self.width = flat_width + sum(width for _, width in cnns)
+        widens = bool(cnns and flat_width)
+        self.width = (_WIDENED if widens else flat_width) + sum(width for _, width in cnns)
         self.mlp = nn.Sequential()
         for width in plan.settings.hidden if flat_width or len(cnns) > 1 else ():
             activation = _Tanh() if plan.settings.activation == "tanh" else nn.ReLU()
@@ -33,10 +36,11 @@ class Encoder(nn.Module):
         for block in self.modules():
             if isinstance(block, _Residual):
                 initialize(block.second, 0.1)  # or each block would double the variance
+        self.widen = _widening(flat_width) if widens else nn.Identity()
 
     def forward(self, flat: Tensor | None, images: list[Tensor]) -> Tensor:
         parts = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
-        features: Tensor = self.mlp(join(parts if flat is None else [*parts, flat]))
+        features: Tensor = self.mlp(join(parts if flat is None else [*parts, self.widen(flat)]))
         return features
 
 
@@ -77,6 +81,13 @@ def initialize(layer: nn.Linear | nn.Conv2d, gain: float) -> None:
         nn.init.orthogonal_(layer.weight, gain)
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
+
+
+def _widening(width: int) -> nn.Module:
+    """Beside hundreds of image features, a few raw numbers would hardly be noticed."""
+    layer = nn.Linear(width, _WIDENED)
+    initialize(layer, math.sqrt(2 * max(_WIDENED / width, 1)))
+    return nn.Sequential(layer, nn.ReLU())
 
 
 def _nature(image: Image) -> tuple[nn.Module, int]:

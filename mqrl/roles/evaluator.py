@@ -24,6 +24,8 @@ from mqrl.wire.tensors import load_tensors
 
 log = logging.getLogger(__name__)
 
+MAX_CORE_SHARE = 0.1  # so that long episodes do not slow the training beside it
+
 
 def run(job: Job) -> Outcome:
     # Its slot gives its environments their `index`.
@@ -51,8 +53,10 @@ class Evaluator:
             finished, version = view.finished(job.record.revision), view.version
             if version and version.update != scored and (finished or time.monotonic() >= due):
                 steps = json.loads(view.state["summary"])["steps"]["consumed"]
+                cpu_s = time.process_time()
                 if self._score(version, steps) or finished:
-                    scored, due = version.update, time.monotonic() + every_s
+                    rest_s = (time.process_time() - cpu_s) * (1 / MAX_CORE_SHARE - 1)
+                    scored, due = version.update, time.monotonic() + max(every_s, rest_s)
             elif finished:
                 return Outcome.FINISHED
             job.patience.sleep(0 if finished else min(0.1, every_s))
