@@ -17,7 +17,7 @@ class A2c(mqrl.Trainer):
         entropy: float = Field(0.003, ge=0, description="The entropy bonus.")
 
         # Nothing below corrects for lag, so ask for fresh data.
-        staleness: ClassVar[dict[str, int]] = {"max_lag": 1}
+        defaults: ClassVar[dict[str, dict[str, int]]] = {"staleness": {"max_lag": 1}}
 
     def learn(self, batch: mqrl.Batch) -> dict[str, Tensor]:
         s, now = self.settings, self.evaluate(batch)

@@ -1,6 +1,6 @@
 """Between the network's action (options from 0, floats around [-1, 1]) and the environment's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,7 +17,8 @@ class LeafAction:
     scale: np.ndarray
 
 
-def leaf_actions(spec: EnvSpec) -> list[LeafAction]:
+def leaf_actions(spec: EnvSpec, bounds: tuple[float, float] | None = None) -> list[LeafAction]:
+    """`bounds` stand in for those that the space lacks."""
     actions, used = [], {True: 0, False: 0}
     for leaf in spec.action.leaves:
         real = leaf.kind == "box"
@@ -26,6 +27,12 @@ def leaf_actions(spec: EnvSpec) -> list[LeafAction]:
         if not real:
             actions.append(LeafAction(leaf, columns, leaf.low.astype(np.int64), np.ones(leaf.size, np.int64)))
             continue
+        if bounds:
+            low, high = (
+                np.where(leaf.bounded, own, np.clip(given, leaf.low, leaf.high))
+                for own, given in zip((leaf.low, leaf.high), bounds, strict=True)
+            )
+            leaf = replace(leaf, low=low, high=high)
         bounded = leaf.bounded
         low, high = np.where(bounded, leaf.low, -1.0), np.where(bounded, leaf.high, 1.0)
         # With one bound, start just inside it, where the noise is not all cut away.
@@ -50,3 +57,15 @@ def to_env(actions: list[LeafAction], choice: np.ndarray, real: np.ndarray) -> l
             values = choice[:, action.columns] + action.offset
         arrays.append(values.astype(leaf.dtype, copy=False).reshape(-1, *leaf.shape))
     return arrays
+
+
+def from_env(actions: list[LeafAction], values: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse of `to_env`: (choice, real)."""
+    choices, reals = [np.zeros((len(values[0]), 0), np.int64)], [np.zeros((len(values[0]), 0), np.float32)]
+    for action, value in zip(actions, values, strict=True):
+        shifted = value.reshape(len(value), -1) - action.offset
+        if action.leaf.kind == "box":
+            reals.append(shifted / np.where(action.scale > 0, action.scale, 1))
+        else:
+            choices.append(shifted.astype(np.int64))
+    return np.concatenate(choices, axis=1), np.concatenate(reals, axis=1, dtype=np.float32)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,14 +26,21 @@ class Actor:
     def __init__(self, plan: Plan, forward: Forward, rng: np.random.Generator) -> None:
         self.plan = plan
         self.rng = rng
+        self.settings: Any = plan.algo
         self._forward = forward
         self._spec = plan.spec
-        self._actions = leaf_actions(plan.spec)
+        self._actions = leaf_actions(plan.spec, plan.bounds)
 
     def load(self, acting: Tensors) -> None:
         self._forward.load(acting)
         self._std = np.exp(acting["log_std"])
         self._log_peak = -float((acting["log_std"] + HALF_LOG_2PI).sum())
+
+    def begin(self, rank: int, fleet: int) -> None:
+        """Before each segment. This collector is number `rank` of the `fleet` that are alive."""
+
+    def annotate(self, arrays: Tensors) -> None:
+        """After each segment, to add what only the actor can work out."""
 
     def blank_state(self, count: int) -> np.ndarray:
         return np.zeros((count, self.plan.state_size), np.float32)

@@ -16,6 +16,9 @@ class Forward(Protocol):
     def __call__(self, obs: Sequence[np.ndarray], state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Raw leaves [B, ...] and memory [B, H] -> logits then means [B, logits + reals], and new memory."""
 
+    def q(self, obs: Sequence[np.ndarray], action: np.ndarray) -> np.ndarray:
+        """[B]: the lowest critic's value of whole actions, for a network with such critics."""
+
 
 class NumpyForward:
     """At these sizes torch spends its time on dispatch, and importing it takes longer than CartPole does."""
@@ -39,6 +42,10 @@ class NumpyForward:
             linear(f"encoder.mlp.{2 * n}.weight", f"encoder.mlp.{2 * n}.bias") for n in range(depth)
         ]
         self._head = linear("policy.weight", "policy.bias")
+        if "critic.weights.0" in acting:
+            self._critics = [
+                (acting[f"critic.weights.{n}"], acting[f"critic.biases.{n}"]) for n in range(depth + 1)
+            ]
         if self._plan.state_size:
             self._core = [linear(f"core.{side}.weight", f"core.{side}.bias") for side in ("input", "hidden")]
 
@@ -47,10 +54,22 @@ class NumpyForward:
         for weight, bias in self._layers:
             x = x @ weight
             x += bias
-            x = np.tanh(x, out=x) if self._plan.settings.activation == "tanh" else np.maximum(x, 0, out=x)
+            self._activate(x)
         if self._plan.state_size:
             x, state = self._remember(x, state)
         return x @ self._head[0] + self._head[1], state
+
+    def q(self, obs: Sequence[np.ndarray], action: np.ndarray) -> np.ndarray:
+        x = np.concatenate([self._features(obs, len(action)), action], axis=1)
+        for n, (weight, bias) in enumerate(self._critics):
+            x = (self._activate(x) if n else x) @ weight + bias
+        lowest: np.ndarray = x[..., 0].min(axis=0)
+        return lowest
+
+    def _activate(self, x: np.ndarray) -> np.ndarray:
+        """In place."""
+        np.tanh(x, out=x) if self._plan.settings.activation == "tanh" else np.maximum(x, 0, out=x)
+        return x
 
     def _features(self, obs: Sequence[np.ndarray], count: int) -> np.ndarray:
         parts = [obs[n].reshape(count, -1).astype(np.float32, copy=False) for n in self._plan.vectors]

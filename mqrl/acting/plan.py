@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mqrl.config.learning import LearningSettings
+from mqrl.config.replay import CriticSettings, DqnSettings, SacSettings
 from mqrl.config.settings import NetworkSettings
 from mqrl.errors import BadInput
 from mqrl.wire.spaces import EnvSpec, Leaf
@@ -31,9 +33,11 @@ class Plan:
     images: tuple[Image, ...]
     vectors: tuple[int, ...]  # Box leaves that are flattened and normalised
     symbols: tuple[int, ...]  # discrete leaves, which become one-hot vectors or stay bits
+    algo: LearningSettings | None = None
 
     @classmethod
-    def of(cls, spec: EnvSpec, settings: NetworkSettings) -> "Plan":
+    def of(cls, spec: EnvSpec, settings: NetworkSettings, algo: LearningSettings | None = None) -> "Plan":
+        _require_actions_that_fit(spec, algo)
         leaves = spec.observation.leaves
         images = tuple(image for n, leaf in enumerate(leaves) if (image := _as_image(n, leaf, settings)))
         if settings.encoder in _MIN_SIDE and not images:
@@ -43,7 +47,19 @@ class Plan:
             )
         rest = [n for n in range(len(leaves)) if n not in {image.index for image in images}]
         vectors = tuple(n for n in rest if leaves[n].kind == "box")
-        return cls(spec, settings, images, vectors, tuple(n for n in rest if n not in vectors))
+        return cls(spec, settings, images, vectors, tuple(n for n in rest if n not in vectors), algo)
+
+    @property
+    def outputs(self) -> int:
+        """The width of the network's head."""
+        if isinstance(self.algo, DqnSettings):
+            return (self.spec.logits + self.algo.dueling) * self.algo.atoms
+        return self.spec.logits + self.spec.reals * (2 if isinstance(self.algo, SacSettings) else 1)
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        """For actions that have none of their own."""
+        return self.algo.action_bounds if isinstance(self.algo, CriticSettings) else None
 
     @property
     def custom(self) -> bool:
@@ -85,6 +101,23 @@ class Plan:
 def one_hot_offsets(leaf: Leaf) -> np.ndarray:
     """[size]: added to a discrete leaf's values, it gives the columns to set."""
     return np.cumsum(leaf.counts) - leaf.counts - leaf.low.astype(np.int64)
+
+
+def _require_actions_that_fit(spec: EnvSpec, algo: LearningSettings | None) -> None:
+    if isinstance(algo, DqnSettings) and (spec.reals or len(spec.choices) != 1):
+        other = "td3 or ppo" if spec.logits else "sac, td3 or ppo"
+        raise BadInput(
+            f"{algo.name} needs one Discrete action, not {spec.action!s:.300}. Use --algo {other}."
+        )
+    if isinstance(algo, SacSettings) and spec.logits:
+        other = "dqn, td3 or ppo" if len(spec.choices) == 1 and not spec.reals else "td3 or ppo"
+        raise BadInput(f"sac needs Box actions, not {spec.action!s:.300}. Use --algo {other}.")
+    unbounded = any(leaf.kind == "box" and not leaf.bounded.all() for leaf in spec.action.leaves)
+    if isinstance(algo, CriticSettings) and unbounded and not algo.action_bounds:
+        raise BadInput(
+            f"{algo.name} needs bounded actions. Give bounds with --set algo.action_bounds=[-1,1], "
+            "or use --algo ppo."
+        )
 
 
 def _as_image(index: int, leaf: Leaf, settings: NetworkSettings) -> Image | None:

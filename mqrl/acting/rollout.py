@@ -20,6 +20,7 @@ class Rollout:
         self._envs, self._actor, self._form = envs, actor, form
         self._obs, self._mask = envs.reset(seed)
         self._state = actor.blank_state(envs.count)
+        self._stream = np.array([actor.rng.spawn(1)[0].integers(2**63), 0])
         self._so_far = np.zeros((2, envs.count))  # each episode's return and length
 
     def record(self, should_end: Callable[[], bool]) -> Arrays | None:
@@ -36,7 +37,7 @@ class Rollout:
         finals: list[list[np.ndarray]] = []
         episodes = [np.zeros((0, 2))]
         steps = 0
-        self._observe(obs_rows, 0)
+        self._observe(arrays, obs_rows, 0)
         while steps < self._form.max_steps and not (steps and should_end()):
             if self._mask is not None:
                 arrays["mask"][steps] = self._mask
@@ -52,7 +53,7 @@ class Rollout:
                 arrays[name][steps] = getattr(step, name)
             self._obs, self._mask, self._state = step.obs, step.mask, decision.state
             steps += 1
-            self._observe(obs_rows, steps)
+            self._observe(arrays, obs_rows, steps)
             finals += step.final
 
             done = step.terminated | step.truncated
@@ -65,7 +66,9 @@ class Rollout:
                 self._state = self._state * (step.valid & ~done)[:, None]
         return self._finish(arrays, steps, finals, np.concatenate(episodes))
 
-    def _observe(self, obs_rows: list[np.ndarray], step: int) -> None:
+    def _observe(self, arrays: Arrays, obs_rows: list[np.ndarray], step: int) -> None:
+        if self._mask is not None:
+            arrays["last_mask"][:] = self._mask
         for rows, leaf in zip(obs_rows, self._obs, strict=True):
             rows[step] = leaf
 
@@ -76,8 +79,13 @@ class Rollout:
         # An infinite reward costs its own segment, not also the later one in which its episode ends.
         arrays["episodes"] = episodes[np.isfinite(episodes[:, 0])]
         arrays["info"] = self._envs.info.take()
+        arrays["stream"] = self._stream.copy()
+        self._stream[1] += steps
         for n, leaves in enumerate(zip(*finals, strict=True)):
-            arrays[f"final.{n}"] = np.stack(leaves)
+            arrays[f"final.{n}" if n < len(self._obs) else "final_mask"] = np.stack(leaves)
         layout = self._form.layout(steps, len(finals), len(arrays["episodes"]))
         arrays = {name: arrays[name][: shape[0]] for name, (shape, _) in layout.items()}
-        return arrays if arrays["valid"].any() else None
+        if not arrays["valid"].any():
+            return None
+        self._actor.annotate(arrays)
+        return arrays

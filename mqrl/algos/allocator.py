@@ -1,7 +1,10 @@
-"""Tuning of the C allocator, for a process that makes the same large tensors again and again."""
+"""The learner's memory: how much there is, and an allocator that suits the same tensors again and again."""
 
 import contextlib
 import ctypes
+from pathlib import Path
+
+import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -12,3 +15,12 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
         mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+
+def memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's memory, or its container's limit."""
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
+            limits.append(int((cgroup / name).read_text()))
+    return min(limits)

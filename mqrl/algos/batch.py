@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mqrl.nets.network import as_tensor
+from mqrl.wire.trajectory import Rows
 
 Arrays = dict[str, np.ndarray]
 Pick = Callable[[Tensor], Tensor]
@@ -37,19 +38,18 @@ class Batch:
 
     @classmethod
     def of(cls, segments: Sequence[Arrays], device: torch.device) -> "Batch":
-        leaves = sum(name.startswith("obs.") for name in segments[0])
-        obs: list[list[np.ndarray]] = [[] for _ in range(leaves)]
+        laid = [Rows.of(segment) for segment in segments]
         rows, next_rows, first = [], [], 0
-        for segment in segments:
-            steps, envs = segment["valid"].shape
-            for n, pieces in enumerate(obs):
-                final = segment[f"final.{n}"]
-                pieces += [segment[f"obs.{n}"].reshape((steps + 1) * envs, *final.shape[1:]), final]
-            rows.append(first + np.arange(steps * envs).reshape(steps, envs))
-            next_rows.append(rows[-1] + envs)
-            first += (steps + 1) * envs
-            next_rows[-1][segment["truncated"]] = first + np.arange(len(segment["final.0"]))
-            first += len(segment["final.0"])
+        for segment, own in zip(segments, laid, strict=True):
+            cells, shape = segment["valid"].size, segment["valid"].shape
+            rows.append(first + np.arange(cells).reshape(shape))
+            next_rows.append(first + own.next[:cells].reshape(shape))
+            first += len(own.next)
+        obs = (
+            laid[0].obs
+            if len(laid) == 1
+            else map(np.concatenate, zip(*(own.obs for own in laid), strict=True))
+        )
 
         def tensor(array: np.ndarray) -> Tensor:
             return as_tensor(array).to(device)
@@ -61,7 +61,7 @@ class Batch:
         }
         states = [s.get("state", np.zeros((s["valid"].shape[1], 0), np.float32)) for s in segments]
         return cls(
-            obs=[tensor(np.concatenate(pieces)) for pieces in obs],
+            obs=[tensor(leaf) for leaf in obs],
             row=tensor(_side_by_side(rows)),
             next_row=tensor(_side_by_side(next_rows)),
             state=tensor(np.concatenate(states)),

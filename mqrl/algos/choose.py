@@ -3,23 +3,50 @@
 import torch
 
 from mqrl.acting.plan import Plan
-from mqrl.algos.allocator import keep_freed_memory
+from mqrl.algos.allocator import keep_freed_memory, memory_bytes
+from mqrl.algos.ddpg import Ddpg
+from mqrl.algos.dqn import Dqn
+from mqrl.algos.impala import Impala
+from mqrl.algos.off_policy import OffPolicyTrainer
+from mqrl.algos.ppo import Ppo
+from mqrl.algos.replay.ring import estimated_bytes
+from mqrl.algos.sac import Sac
 from mqrl.algos.trainer import Trainer
 from mqrl.config.imports import load_object
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 from mqrl.wire.spaces import EnvSpec
 
-_BUILT_IN = {"ppo": "mqrl.algos.ppo:Ppo", "impala": "mqrl.algos.impala:Impala"}
+_ON_POLICY: dict[str, type[Trainer]] = {"ppo": Ppo, "impala": Impala}
+_OFF_POLICY: dict[str, type[OffPolicyTrainer]] = {
+    "dqn": Dqn,
+    "rainbow": Dqn,
+    "ddpg": Ddpg,
+    "td3": Ddpg,
+    "sac": Sac,
+}
 
 
-def make_trainer(config: Config, spec: EnvSpec) -> Trainer:
-    name = config.algo.name
-    trainer = load_object(_BUILT_IN.get(name, name), config.import_dirs)
+def make_trainer(config: Config, spec: EnvSpec) -> Trainer | OffPolicyTrainer:
+    name, plan = config.algo.name, Plan.of(spec, config.network, config.algo)
+    device = choose_device(config.learner.device)
+    keep_freed_memory()
+    if config.replay:
+        _require_room(estimated_bytes(plan, config.replay), config.replay.replay_steps)
+        return _OFF_POLICY[name](plan, config, device)
+    trainer = _ON_POLICY.get(name) or load_object(name, config.import_dirs)
     if not (isinstance(trainer, type) and issubclass(trainer, Trainer)) or trainer.__abstractmethods__:
         raise BadInput(f"{name} must be a subclass of mqrl.Trainer with a `learn` method.")
-    keep_freed_memory()
-    return trainer(Plan.of(spec, config.network), config, choose_device(config.learner.device))
+    return trainer(plan, config, device)
+
+
+def _require_room(needed: int, steps: int) -> None:
+    if needed > (room := memory_bytes()):
+        raise BadInput(
+            f"A replay of {steps:,} steps would take about {needed / 1e9:,.1f} GB, and this learner may use "
+            f"{room / 1e9:,.1f} GB. "
+            f"Start a run with algo.replay_steps below {int(0.8 * steps * room / needed):,}."
+        )
 
 
 def choose_device(setting: str) -> torch.device:

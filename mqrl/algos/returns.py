@@ -62,3 +62,16 @@ def discounted_sum(x_t: Tensor, factor_t: Tensor) -> Tensor:
 def _check_shapes(*arrays: Tensor) -> None:
     if arrays[0].ndim != 2 or any(array.shape != arrays[0].shape for array in arrays):
         raise ValueError(f"expected equal [T, B] shapes, not {[tuple(array.shape) for array in arrays]}")
+
+
+def project(values: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
+    """Shares each of [N, atoms] values between its two neighbours on an even `support` [atoms].
+
+    Bellemare et al. 2017, "A distributional perspective on reinforcement learning".
+    """
+    last = len(support) - 1
+    place = ((values - support[0]) / (support[-1] - support[0]) * last).clamp(0, last)
+    below = place.floor().clamp(max=last - 1)
+    upper_share = probabilities * (place - below)
+    projected = torch.zeros_like(probabilities).scatter_add_(1, below.long(), probabilities - upper_share)
+    return projected.scatter_add_(1, below.long() + 1, upper_share)

@@ -1,8 +1,13 @@
 """Running statistics that keep a network's inputs and values near unit size."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
+import torch
+
+from mqrl.nets.inputs import Inputs
+from mqrl.wire.tensors import Tensors
 
 
 class Normalizer:
@@ -24,6 +29,10 @@ class Normalizer:
         self.variance += share * (variance - self.variance + (1 - share) * shift**2)
         self.mean += share * shift
         self.count += count
+
+    def arrays(self) -> Tensors:
+        """The live arrays, by name."""
+        return {f"normalizer.{name}": array for name, array in vars(self).items()}
 
     @property
     def scale(self) -> np.ndarray:
@@ -54,3 +63,18 @@ class ReturnScale:
         drift = mean / max(1 - gamma * (1 - ends), 1e-3)
         spread = max(square - mean**2, 0) / max(1 - gamma**2 * (1 - ends), 1e-3)
         return min(max(math.sqrt(drift**2 + spread), 1e-8), 1e30) if square else None
+
+
+def normalize_inputs(normalizer: Normalizer, inputs: Inputs, segments: Sequence[Tensors]) -> None:
+    """Counts the segments' observations, and hands the network the new statistics."""
+    plan = inputs.plan
+    if plan.vectors and plan.settings.normalize_obs:
+        normalizer.add(np.concatenate([valid_steps(segments, f"obs.{n}") for n in plan.vectors], axis=1))
+        inputs.mean.copy_(torch.from_numpy(normalizer.mean))
+        inputs.scale.copy_(torch.from_numpy(normalizer.scale))
+
+
+def valid_steps(segments: Sequence[Tensors], name: str) -> np.ndarray:
+    """[steps, size]: one array of the segments, without resets."""
+    pieces = [(s[name][: len(s["valid"])].reshape(s["valid"].size, -1), s["valid"].ravel()) for s in segments]
+    return np.concatenate([values.compress(valid, 0) for values, valid in pieces])

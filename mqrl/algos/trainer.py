@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from mqrl.acting.plan import Plan
-from mqrl.algos.adam import Adam
 from mqrl.algos.batch import Arrays, Batch
-from mqrl.algos.scales import Normalizer, ReturnScale
+from mqrl.algos.optimizer import Optimizer
+from mqrl.algos.scales import Normalizer, ReturnScale, normalize_inputs, valid_steps
 from mqrl.config.algorithms import AlgoSettings
 from mqrl.config.settings import Config
 from mqrl.nets.network import Network, is_acting
@@ -33,6 +33,8 @@ class Trainer(ABC):
 
     Settings: ClassVar[type[AlgoSettings]] = AlgoSettings
 
+    replay = None  # the learner saves one, where an algorithm has it
+
     def __init__(self, plan: Plan, config: Config, device: torch.device) -> None:
         self.settings: Any = self.Settings.model_validate(config.algo.model_dump())
         self.steps = 0  # consumed before this update; what schedules run on
@@ -40,10 +42,11 @@ class Trainer(ABC):
         torch.manual_seed(config.seed)
         self.network = Network(plan, config.import_dirs).to(device)
         self._plan, self._seed, self._device = plan, config.seed, device
-        self._adam = Adam(
+        self._optimizer = Optimizer(
             self.network.named_parameters(),
             self.settings.max_grad_norm,
             lambda name: 1.0 if is_acting(name) else self.settings.value_lr_ratio,
+            self.settings.optimizer,
         )
         self._normalizer = Normalizer(plan.vector_size)
         self._returns = ReturnScale()
@@ -75,8 +78,8 @@ class Trainer(ABC):
         return 0.5 * ((value - target) / self.network.value_scale).square()
 
     def descend(self, loss: Tensor) -> None:
-        """One step of Adam, clipped. It is skipped and counted if the gradient is not finite."""
-        self._adam.step(loss, self.settings.lr.at(self.steps))
+        """One step of the optimiser, clipped. It is skipped and counted if the gradient is not finite."""
+        self._optimizer.step(loss, self.settings.lr.at(self.steps))
 
     def update(self, segments: Sequence[Arrays], updates: int, steps: int) -> dict[str, Tensor | float]:
         # Randomness follows from the update's number, so a restarted learner repeats it with nothing saved.
@@ -92,12 +95,12 @@ class Trainer(ABC):
             self.network.log_std.data.clamp_(
                 -10, 2
             )  # the entropy bonus would widen an idle dimension for ever
-        adam = self._adam
+        optimizer = self._optimizer
         return {
             **charts,
             "lr": self.settings.lr.at(steps),
-            "grad_norm": adam.grad_norm,
-            "skipped": adam.skipped,
+            "grad_norm": optimizer.grad_norm,
+            "skipped": optimizer.skipped,
         }
 
     def weights(self) -> dict[str, Tensors]:
@@ -115,35 +118,30 @@ class Trainer(ABC):
 
     def save(self) -> Tensors:
         """Copies of everything that `restore` needs, on the CPU."""
-        optimiser = {f"adam.{name}": tensor.cpu().numpy() for name, tensor in self._adam.state().items()}
+        optimiser = {
+            f"optimizer.{name}": tensor.cpu().numpy() for name, tensor in self._optimizer.state().items()
+        }
         arrays = {**self.network.arrays(), **self._statistics(), **optimiser}
         return {name: array.copy() for name, array in arrays.items()}
 
     def restore(self, arrays: Tensors) -> None:
         self.load_weights(arrays)
-        for name, tensor in self._adam.state().items():
-            tensor.copy_(torch.from_numpy(arrays[f"adam.{name}"]))
+        for name, tensor in self._optimizer.state().items():
+            tensor.copy_(torch.from_numpy(arrays[f"optimizer.{name}"]))
 
     def _statistics(self) -> Tensors:
-        normalizer = {f"normalizer.{name}": array for name, array in vars(self._normalizer).items()}
-        return {**normalizer, "returns.moments": self._returns.moments}
+        return {**self._normalizer.arrays(), "returns.moments": self._returns.moments}
 
     @torch.no_grad()
     def _rescale(self, segments: Sequence[Arrays]) -> None:
-        def valid_steps(name: str) -> np.ndarray:
-            pieces = [s[name][: len(s["valid"])].reshape(s["valid"].size, -1) for s in segments]
-            return np.concatenate(
-                [p.compress(s["valid"].ravel(), 0) for p, s in zip(pieces, segments, strict=True)]
-            )
-
-        net, plan = self.network, self._plan
-        if plan.vectors and plan.settings.normalize_obs:
-            self._normalizer.add(np.concatenate([valid_steps(f"obs.{n}") for n in plan.vectors], axis=1))
-            net.inputs.mean.copy_(torch.from_numpy(self._normalizer.mean))
-            net.inputs.scale.copy_(torch.from_numpy(self._normalizer.scale))
+        net = self.network
+        normalize_inputs(self._normalizer, net.inputs, segments)
         if self.settings.scale_rewards:
             limit, first = self.settings.clip_rewards or np.inf, self._returns.at(self.settings.gamma) is None
-            self._returns.add(valid_steps("reward").ravel().clip(-limit, limit), valid_steps("terminated"))
+            self._returns.add(
+                valid_steps(segments, "reward").ravel().clip(-limit, limit),
+                valid_steps(segments, "terminated"),
+            )
             if scale := self._returns.at(self.settings.gamma):
                 # Values stay what they were (van Hasselt et al. 2016, "PopArt"), once they mean something.
                 for tensor in () if first else (net.value.weight, net.value.bias):

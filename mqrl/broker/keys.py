@@ -6,7 +6,7 @@ record, so two runs that share a name never meet. Collectors write the area `in`
 | key | type | holds |
 |---|---|---|
 | `in:stream` | stream | the log; see below |
-| `in:tally` | hash | `produced` steps; `entries` and `bytes` ever pushed; `trimmed` bytes; `promised` steps; `stale` segments; the flags `full`, `stuck` and `revision` |
+| `in:tally` | hash | `produced` steps; `entries` and `bytes` ever pushed; `trimmed` bytes; `promised` steps; `stale` segments; the flags `full`, `stuck`, `revision` and `best` |
 | `in:senders` | hash | collector id -> `SEQ:END`, its last sequence number and its steps so far |
 | `in:credits` | hash | collector id -> the steps that it may collect |
 | `in:expiries` | sorted set | collector id -> when its credit expires |
@@ -14,6 +14,7 @@ record, so two runs that share a name never meet. Collectors write the area `in`
 | `in:workers` | hash | worker id -> what it says of itself, as JSON |
 | `in:alive` | sorted set | worker id -> when it counts as dead |
 | `in:slots` | sorted set | worker id -> its slot |
+| `in:collectors` | sorted set | the same, of those that have taken a credit: the rungs of the epsilon ladder |
 | `ctl:state` | hash | the lease (`holder`, `until`, `epoch`), the `gate`, the staleness rules, and the learner's progress and ledger |
 | `ctl:version` | hash | the version key: `number`, `epoch`, `update`, `at`, and the hashes `acting` and `rest` |
 | `ctl:cache` | hash | `NUMBER:PART` -> the bytes of a recent version |
@@ -29,7 +30,18 @@ Times are milliseconds on Redis's clock.
 
 PROTOCOL = 1
 
-INBOUND = ("stream", "tally", "senders", "credits", "expiries", "turns", "workers", "alive", "slots")
+INBOUND = (
+    "stream",
+    "tally",
+    "senders",
+    "credits",
+    "expiries",
+    "turns",
+    "workers",
+    "alive",
+    "slots",
+    "collectors",
+)
 CONTROL = ("state", "version", "cache", "cached", "dead")
 
 

@@ -14,6 +14,8 @@ class Credit:
     version: Version
     fresh_s: float | None  # how much longer the version may be used
     stale: bool  # it is past a limit, and the run says to continue
+    rank: int  # of this collector, by slot
+    fleet: int  # collectors alive
 
 
 class Producer:
@@ -44,7 +46,9 @@ class Producer:
         if verdict not in (b"go", b"go_stale"):
             return str(verdict.decode())
         fresh_ms, version = int(details[0]), Version.from_fields(as_dict(details[1]))
-        return Credit(version, fresh_ms / 1000 if fresh_ms >= 0 else None, verdict == b"go_stale")
+        return Credit(
+            version, fresh_ms / 1000 if fresh_ms >= 0 else None, verdict == b"go_stale", *details[2:]
+        )
 
     def push(self, payload: bytes, steps: int, update: int, ref: str | None = None) -> str:
         """Replies accepted, full, no_learner or finished. Until it is accepted, push the same one again."""

@@ -34,3 +34,13 @@ def current_version(broker: Broker) -> Version | None:
 def cached_part(broker: Broker, version: Version, part: str) -> bytes | None:
     data: bytes | None = broker.command("HGET", broker.keys["cache"], f"{version.number}:{part}")
     return data
+
+
+def announce_best(broker: Broker, number: int) -> None:
+    broker.script("flag", "best", number)
+
+
+def announced_best(broker: Broker) -> bytes | None:
+    """A hint that the store is worth a look. The store has the score."""
+    number: bytes | None = broker.command("HGET", broker.keys["tally"], "best")
+    return number

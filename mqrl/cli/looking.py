@@ -93,6 +93,17 @@ def _dropping_nulls(value: Any) -> Any:
     return [_dropping_nulls(item) for item in value] if isinstance(value, list) else value
 
 
+def _replay_text(replay: dict[str, Any]) -> str:
+    waiting = {
+        "collectors": "; collectors wait for the learner",
+        "learner": "; the learner waits for collectors",
+    }
+    return (
+        f"{replay['replay_steps']:,} steps held, {replay['gradient_steps']:,} gradient steps, "
+        f"{replay['samples_per_step']:.3g} samples a step{waiting.get(replay['waiting'], '')}"
+    )
+
+
 def _status_text(status: Status, record: Record) -> str:
     lag, queue, steps, refused = status["lag"], status["queue"], status["steps"], status["quarantine"]
     advice = {
@@ -107,6 +118,7 @@ def _status_text(status: Status, record: Record) -> str:
         "return": f"{number(status['return_mean'])}, of {status['episodes']:,} episodes",
         "speed": status["bottleneck"]
         and f"{number(status['steps_per_s'])} steps/s, limited by {advice[status['bottleneck']]}",
+        "replay": status["replay"] and _replay_text(status["replay"]),
         "lag": f"median {lag['p50']}, 95% {lag['p95']}, max {lag['max']}",
         "queue": f"{queue['segments']} segments, {queue['bytes'] / 1e6:.2f} MB",
         "steps": f"{steps['produced']:,} produced = "

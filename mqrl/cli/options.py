@@ -36,7 +36,12 @@ OptionalTarget = Annotated[str | None, Argument(metavar="[TARGET]", help=_TARGET
 
 # Numbers are taken as text and read by the config, so that 1e6 and 1_000_000 work here as they do there.
 Algo = Annotated[
-    str | None, Option("--algo", metavar="NAME", help="ppo (the default), impala, or an import path.")
+    str | None,
+    Option(
+        "--algo",
+        metavar="NAME",
+        help="ppo (the default), impala, dqn, rainbow, ddpg, td3, sac, or an import path.",
+    ),
 ]
 Collectors = Annotated[str | None, Option("--collectors", metavar="N|auto", help="Collector processes.")]
 Seed = Annotated[str | None, Option("--seed", metavar="N", help="The run's seed.")]
@@ -55,7 +60,7 @@ TargetReturn = Annotated[
         "--target-return",
         metavar="R",
         rich_help_panel=_LIMITS,
-        help="The mean of the last 100 training episodes.",
+        help="The mean of the last 100 training episodes; with a replay, of an evaluation.",
     ),
 ]
 Version = Annotated[str, Option("--version", metavar="V", help="A number, latest or best.")]

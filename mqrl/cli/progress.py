@@ -37,13 +37,15 @@ def progress_parts(record: Record, status: Status, summary: dict[str, Any]) -> l
     stop, steps = record.config.stop, status["steps"]
     trouble = learner["problem"] or (str(learner["state"]).startswith("waiting") and learner["state"])
     goal = "" if stop.target_return is None else f" of {number(stop.target_return)}"
+    judged = goal and record.config.replay
     left_s = [60 * stop.minutes - summary["learner_seconds"]] if stop.minutes else []
     if stop.steps and status["steps_per_s"]:
-        left_s.append((stop.steps - steps["consumed"]) / status["steps_per_s"])
+        left_s.append((stop.steps - summary["trained_steps"]) / status["steps_per_s"])
     return [
         *([trouble] if trouble else []),
-        f"return {number(status['return_mean'])}{goal}",
-        f"{steps['consumed']:,} steps",
+        *([f"best {number(summary['best_mean'])}{goal}"] if judged else []),
+        f"return {number(status['return_mean'])}{'' if judged else goal}",
+        f"{summary['trained_steps']:,} steps",
         *(f"{steps[fate]:,} {fate}" for fate in ("dropped", "quarantined", "lost") if steps[fate]),
         f"{number(status['steps_per_s'])} steps/s",
         *([f"{duration(max(min(left_s), 0))} left"] if left_s else []),

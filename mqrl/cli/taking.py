@@ -73,10 +73,10 @@ def export(
         raise needs_extra("mqrl export", "export")
     # A user's encoder may print.
     with replacing(file, (".onnx",)) as draft, contextlib.redirect_stdout(sys.stderr):
+        from mqrl.nets.choose import make_network
         from mqrl.nets.export import ports, to_onnx
-        from mqrl.nets.network import Network
 
-        network = Network(record.plan, record.config.import_dirs)
+        network = make_network(record.plan, record.config.import_dirs)
         network.load_arrays(tensors)
         about = {"mqrl.run": objects.run, "mqrl.version": str(found)}
         size = draft.write_bytes(to_onnx(record.plan, network, about))

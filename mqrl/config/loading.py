@@ -1,6 +1,7 @@
 """Builds a config from its layers: defaults, then a preset or the stored config, the file, and `--set`."""
 
 import fnmatch
+import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from mqrl.config.algorithms import BUILT_IN, AlgoSettings
 from mqrl.config.imports import anchor, expand_home, load_object
+from mqrl.config.learning import LearningSettings
 from mqrl.config.section import Settings
 from mqrl.config.settings import ENCODERS, Config, StopSettings
 from mqrl.config.tables import Table, differences, flatten, merge, nest, read_toml
@@ -17,7 +19,11 @@ from mqrl.errors import BadInput, nearest
 PRESETS = Path(__file__).with_name("presets")
 
 # The stored weights, or the meaning of the stored data, depend on these.
-FIXED_FOR_A_RUN = ("env.target", "algo.name", "network.", "start.", "staleness.lockstep")
+FIXED_FOR_A_RUN = (
+    "env.target", "network.", "start.", "staleness.lockstep", "algo.name", "algo.optimizer",
+    "algo.replay_steps", "algo.prioritized", "algo.offline", "algo.dueling", "algo.noisy", "algo.atoms",
+    "algo.value_range", "algo.critics", "algo.action_bounds", "algo.reward_scale",
+)  # fmt: skip
 
 LOCAL_TO_A_HOST = (
     "import_dirs",
@@ -80,7 +86,7 @@ def with_local_settings(config: Config, overrides: Mapping[str, Any]) -> Config:
     return local
 
 
-def algorithm_settings(name: str, import_dirs: list[str]) -> type[AlgoSettings]:
+def algorithm_settings(name: str, import_dirs: list[str]) -> type[LearningSettings]:
     if name in BUILT_IN:
         return BUILT_IN[name]
     settings = getattr(load_object(name, import_dirs), "Settings", None)
@@ -103,7 +109,7 @@ def _validate(table: Table, name: str) -> Config:
     settings = algorithm_settings(name, import_dirs)
     stop = validate(StopSettings, table.get("stop", {}), "stop.")
     algo = {key: _with_horizon(value, stop.steps) for key, value in table["algo"].items()}
-    table = merge({"staleness": settings.staleness}, table)
+    table = merge(settings.defaults, table)
     config = validate(Config, {**table, "algo": validate(settings, algo, "algo.")})
 
     encoder = config.network.encoder
@@ -133,11 +139,12 @@ def _algorithm_name(name: Any) -> str:
 
 
 def _preset(target: str, algorithm: str) -> Table:
-    """A preset file has `match` patterns, an `all` table, and a table for each algorithm."""
+    """A preset file has `match` patterns, an `all` table, and one for each algorithm or group of them."""
     for file in sorted(PRESETS.glob("*.toml")):
         preset = read_toml(file)
         if ":" not in target and any(fnmatch.fnmatchcase(target, pattern) for pattern in preset["match"]):
-            return merge(preset.get("all", {}), preset.get(algorithm, {}))
+            tables = [table for names, table in preset.items() if algorithm in names.split("-")]
+            return functools.reduce(merge, tables, preset.get("all", {}))
     return {}
 
 

@@ -4,7 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, model_validator
 
-from mqrl.config.algorithms import BUILT_IN, AlgoSettings, UnopenedSettings
+from mqrl.config.algorithms import BUILT_IN, UnopenedSettings
+from mqrl.config.learning import LearningSettings
+from mqrl.config.replay import ReplaySettings
 from mqrl.config.section import Settings
 
 ENCODERS = ("auto", "mlp", "nature", "resnet", "board")
@@ -96,20 +98,27 @@ class EvalSettings(Settings):
 class StartSettings(Settings):
     run: str | None = Field(None, description="Start from the weights of this run.")
     version: int | str = Field("latest", description="Its version: a number, `latest` or `best`.")
-    store: str | None = Field(None, description="Its store, if that is another.")
+    archive: str | None = Field(None, description="Fill the replay from the archive of this run.")
+    store: str | None = Field(None, description="The store of those runs, if that is another.")
+
+
+class ArchiveSettings(Settings):
+    enabled: bool = Field(False, description="Keep every consumed segment in the store.")
 
 
 class StopSettings(Settings):
     steps: int | None = Field(None, ge=1, description="The run's consumed env steps.")
     minutes: float | None = Field(None, gt=0, description="Training time since the last `train` or `init`.")
-    target_return: float | None = Field(None, description="The mean of the last 100 training episodes.")
+    target_return: float | None = Field(
+        None, description="The last 100 training episodes' mean; with a replay, the evaluator's."
+    )
 
 
 class Config(Settings):
     seed: int = Field(0, ge=0, lt=2**63, description="Seeds the weights, the learner and lockstep runs.")
     import_dirs: list[str] = Field([], description="Folders in which import paths are looked up.")
     env: EnvSettings
-    algo: SerializeAsAny[AlgoSettings]
+    algo: SerializeAsAny[LearningSettings]
     network: NetworkSettings = NetworkSettings()
     collector: CollectorSettings = CollectorSettings()
     learner: LearnerSettings = LearnerSettings()
@@ -118,6 +127,7 @@ class Config(Settings):
     queue: QueueSettings = QueueSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
+    archive: ArchiveSettings = ArchiveSettings()
     start: StartSettings = StartSettings()
     stop: StopSettings = StopSettings()
 
@@ -133,6 +143,27 @@ class Config(Settings):
             )
         return self
 
+    @model_validator(mode="after")
+    def _fit_the_replay(self) -> Self:
+        replay = self.replay
+        if self.start.archive and not replay:
+            raise ValueError(
+                f"start.archive needs a replay, and {self.algo.name} has none; use --algo td3 or dqn"
+            )
+        if not replay:
+            return self
+        if self.network.memory != "none":
+            raise ValueError(f"{replay.name} cannot train network.memory; use --algo ppo")
+        if replay.offline and not self.start.archive:
+            raise ValueError("algo.offline needs start.archive, the name of a run that kept one")
+        if replay.replay_steps < 3 * self.segment_size:
+            raise ValueError(f"algo.replay_steps must hold three segments: {3 * self.segment_size:,} or more")
+        if self.stop.target_return is not None and not (self.eval.enabled and self.eval.episodes >= 20):
+            raise ValueError(
+                f"with {replay.name}, a target return needs an evaluator and eval.episodes of 20 or more"
+            )
+        return self
+
     @classmethod
     def from_stored(cls, table: dict[str, Any]) -> "Config":
         """Reads a config that was validated before, without importing a user's algorithm."""
@@ -141,6 +172,15 @@ class Config(Settings):
 
     def table(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
+
+    @property
+    def replay(self) -> ReplaySettings | None:
+        """The algorithm's settings, if it learns from a replay."""
+        return self.algo if isinstance(self.algo, ReplaySettings) else None
+
+    @property
+    def offline(self) -> bool:
+        return bool(self.replay and self.replay.offline)
 
     @property
     def segment_size(self) -> int:
@@ -158,4 +198,8 @@ class Config(Settings):
     def run_ahead(self) -> int:
         """The lag that credits aim for. One update is left spare, for a segment that others overtake."""
         lag = self.staleness.max_lag
-        return max(lag - 1 if lag > 1 else lag, self.publish.every_updates - 1)
+        ahead = lag - 1 if lag > 1 else lag
+        if self.replay:
+            tolerance = self.replay.tolerance_steps or 4 * self.batch_size
+            ahead = min(ahead, -(-tolerance // self.batch_size) - 1)
+        return max(ahead, self.publish.every_updates - 1)

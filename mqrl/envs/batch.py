@@ -23,7 +23,7 @@ class Step(NamedTuple):
     terminated: np.ndarray  # [B]
     truncated: np.ndarray  # [B], false where terminated
     valid: np.ndarray  # [B], false where the step was spent on a reset
-    final: list[list[np.ndarray]]  # the last observation of each truncated environment, in order
+    final: list[list[np.ndarray]]  # of each truncated environment: the last observation, then any mask
 
 
 class EnvBatch(Protocol):

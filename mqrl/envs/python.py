@@ -71,6 +71,7 @@ class PythonBatch:
                 (terminated if ended else truncated)[n] = True
                 if not ended:
                     final.append([leaf_value(leaf, obs) for leaf in self.spec.observation.leaves])
+                    final[-1] += [read_mask(self.spec, obs, info)] if self.spec.mask_in else []
                 obs, info = self._bare[n].reset()
                 self._cut_at[n] = clock + self._limits[n]
             if type(obs) is ndarray and obs.shape == shape and not info:

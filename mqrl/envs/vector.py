@@ -44,7 +44,10 @@ class VectorBatch:
         truncated = np.asarray(cut, bool).reshape(self.count) & valid & ~terminated
         done = terminated | truncated
         obs, masks = self._leaves(raw), self._masks(raw, info)
-        final = [self._final(n, obs, info) for n in np.flatnonzero(truncated).tolist()]
+        final = [
+            self._final(n, obs if masks is None else [*obs, masks], info)
+            for n in np.flatnonzero(truncated).tolist()
+        ]
         for n in np.flatnonzero(valid).tolist() if self.info.fields else ():
             last = done[n] and self._mode is AutoresetMode.SAME_STEP
             self.info.add(_row(info.get("final_info", info) if last else info, n))
@@ -75,7 +78,12 @@ class VectorBatch:
         if "final_obs" not in info:
             raise Misbehaved('In same-step mode, a step that truncates must give info["final_obs"].')
         last = _row(info["final_obs"], n)
-        return [leaf_value(leaf, last) for leaf in self.spec.observation.leaves]
+        leaves = [leaf_value(leaf, last) for leaf in self.spec.observation.leaves]
+        return (
+            [*leaves, read_mask(self.spec, last, _row(info.get("final_info", {}), n))]
+            if self.spec.mask_in
+            else leaves
+        )
 
     def _masks(self, obs: Any, info: dict[str, Any]) -> np.ndarray | None:
         if not self.spec.mask_in:

@@ -85,6 +85,8 @@ def serve(
             place = replace(place, run=_unfinished_run(place) or DEFAULT_RUN)
         objects, record = _await_run(supervisor, place, role, default_target)
         with_local_settings(record.config, overrides or {})
+        if role == "collector" and record.config.offline:
+            raise BadInput(f"The run {objects.run!r} trains from an archive, and takes no collectors.")
         if role != "learner" and _is_finished(objects, record):  # no learner will come to say so
             log.info("%s", _finished(objects))
             return objects, record

@@ -15,6 +15,7 @@ from mqrl.errors import BadInput
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.roles.cores import usable_cores
+from mqrl.run.archive import starting_archive
 from mqrl.run.record import Record, open_run, read_record, write_record
 from mqrl.run.versions import load_version
 from mqrl.store import Store, open_store
@@ -44,6 +45,8 @@ def prepare(
 
     if stored:
         _check_resume(stored, config, spec)
+    if config.start.archive and not stored:
+        starting_archive(place.store, record)
     start = _starting_version(place.store, record) if config.start.run and not stored else None
     objects = RunStore(place.store, place.run or _free_name(place.store, config.env.target))
     if start:
@@ -53,6 +56,8 @@ def prepare(
 
 
 def collector_count(config: Config) -> int:
+    if config.offline:
+        return 0
     return config.collector.count or min(max(usable_cores() - 1, 1), useful_collectors(config))
 
 
@@ -95,7 +100,10 @@ def _starting_version(store: Store, record: Record) -> tuple[Bundle, dict[str, b
     """A copy, so that the new run does not depend on the other's retention."""
     start = record.config.start
     objects, source = open_run(open_store(start.store) if start.store else store, start.run)
-    theirs, ours = ({"network": {**r.config.network.model_dump(), "log_std": 0}} for r in (source, record))
+    theirs, ours = (
+        {"network": {**r.config.network.model_dump(), "log_std": 0}, "algo": _head(r.config)}
+        for r in (source, record)
+    )
     changed = source.spec.differences(record.spec) + [
         f"{key}: {text}" for key, text in differences(theirs, ours).items()
     ]
@@ -105,6 +113,14 @@ def _starting_version(store: Store, record: Record) -> tuple[Bundle, dict[str, b
     log.info("Starting from version %d of %r.", number, start.run)
     parts = {"weights": dump_tensors(tensors)}
     return Bundle.of("start", number, 0, parts), parts
+
+
+def _head(config: Config) -> dict[str, Any]:
+    """What an algorithm's settings say about the shape and meaning of its weights."""
+    name, table = config.algo.name, config.algo.model_dump(mode="json")
+    family = {"rainbow": "dqn", "td3": "ddpg"}.get(name, name) if config.replay else "on-policy"
+    keys = ("dueling", "noisy", "atoms", "value_range", "critics", "action_bounds", "reward_scale")
+    return {"family": family, **{key: table.get(key) for key in keys if config.replay}}
 
 
 def _free_name(store: Store, target: str) -> str:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from mqrl.acting.actions import LeafAction, leaf_actions
 from mqrl.acting.plan import Plan
 from mqrl.errors import BadInput, MqrlError
-from mqrl.nets.network import Network
+from mqrl.nets.network import ActingNetwork
 from mqrl.wire.spaces import MASK_KEY, Leaf
 
 OPSET = 18
@@ -49,7 +49,7 @@ def ports(plan: Plan) -> tuple[list[Port], list[Port]]:
     return inputs, outputs
 
 
-def to_onnx(plan: Plan, network: Network, about: Mapping[str, str]) -> bytes:
+def to_onnx(plan: Plan, network: ActingNetwork, about: Mapping[str, str]) -> bytes:
     """`about` becomes the model's metadata. The model has been run once it is returned."""
     inputs, outputs = ports(plan)
     try:
@@ -74,18 +74,18 @@ def to_onnx(plan: Plan, network: Network, about: Mapping[str, str]) -> bytes:
 class _Shipped(nn.Module):
     """What `Policy.act` does deterministically, for a batch."""
 
-    def __init__(self, plan: Plan, network: Network) -> None:
+    def __init__(self, plan: Plan, network: ActingNetwork) -> None:
         super().__init__()
         self.network = network
-        self.actions = nn.ModuleList(_ToEnv(action) for action in leaf_actions(plan.spec))
-        self._leaves, self._logits = len(plan.spec.observation.leaves), plan.spec.logits
+        self.actions = nn.ModuleList(_ToEnv(action) for action in leaf_actions(plan.spec, plan.bounds))
+        self._leaves = len(plan.spec.observation.leaves)
         self._masked, self._remembers = bool(plan.spec.mask_in), bool(plan.state_size)
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         out, state = self.network(inputs[: self._leaves], inputs[-1] if self._remembers else torch.empty(0))
         mask = inputs[self._leaves] if self._masked else None
-        choice = self.network.distribution.scores(out, mask).argmax(-1) if self._logits else None
-        actions = [to_env(choice, out[:, self._logits :]) for to_env in self.actions]
+        choice, real = self.network.greedy(out, mask)
+        actions = [to_env(choice, real) for to_env in self.actions]
         return [*actions, state] if self._remembers else actions
 
 

@@ -1,4 +1,4 @@
-"""The actor-critic network, and its forward pass for collectors."""
+"""The network that acts, and the actor-critic that is built on it."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,47 +15,30 @@ from mqrl.nets.inputs import Inputs
 from mqrl.wire.tensors import Tensors
 
 
-class Network(nn.Module):
-    value_scale: Tensor
+class ActingNetwork(nn.Module):
+    """An encoder, perhaps a memory, and a head: what every algorithm's collectors run."""
 
     def __init__(self, plan: Plan, import_dirs: Sequence[str] = ()) -> None:
         super().__init__()
-        spec, settings = plan.spec, plan.settings
+        settings = plan.settings
         self.inputs = Inputs(plan)
-        flat_width = sum(self.inputs.widths.values())
-        self.encoder = (
-            UserEncoder(plan, self.inputs.widths, import_dirs) if plan.custom else Encoder(plan, flat_width)
-        )
+        self.encoder = make_encoder(plan, self.inputs, import_dirs)
         self.core = (
             Core(settings.memory, self.encoder.width, settings.memory_size) if plan.state_size else None
         )
-        width = self.core.size if self.core else self.encoder.width
-        self.policy = nn.Linear(width, spec.logits + spec.reals)
-        self.log_std = nn.Parameter(torch.full((spec.reals,), settings.log_std))
-        self.distribution = Distribution(spec)
-        self.value_encoder = None if plan.shares_trunk else Encoder(plan, flat_width)
-        self.value = nn.Linear(width, 1)
-        self.register_buffer("value_scale", torch.ones(()))
+        self.policy = nn.Linear(self.core.size if self.core else self.encoder.width, plan.outputs)
+        self.distribution = Distribution(plan.spec)
         initialize(self.policy, 0.01)
-        initialize(self.value, 0.1)
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d) and not plan.custom:
-                layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, obs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
-        """One step: logits then means [B, logits + reals], and the next state [B, H]."""
+        """One step: the head's output [B, outputs], and the next state [B, H]."""
         features, state = self._remember(self.encoder(*self.inputs(obs)), state)
         return self.policy(features), state
 
-    def estimate(self, obs: Sequence[Tensor], state: Tensor) -> Tensor:
-        """One step's values [B]."""
-        encoder = self.value_encoder or self.encoder
-        return self.value_of(self._remember(encoder(*self.inputs(obs)), state)[0])
-
-    def value_of(self, features: Tensor) -> Tensor:
-        """In units of reward."""
-        value: Tensor = self.value(features).squeeze(-1) * self.value_scale
-        return value
+    def greedy(self, out: Tensor, mask: Tensor | None) -> tuple[Tensor | None, Tensor]:
+        """The deterministic action, as choices and floats."""
+        logits = self.distribution.logits
+        return self.distribution.scores(out, mask).argmax(-1) if logits else None, out[:, logits:]
 
     def arrays(self) -> Tensors:
         """Views, where the network is on the CPU: use them before the next update."""
@@ -64,7 +47,7 @@ class Network(nn.Module):
     def load_arrays(self, arrays: Mapping[str, np.ndarray], *, acting_only: bool = False) -> None:
         with torch.no_grad():
             for name, tensor in self.state_dict().items():
-                if acting_only and not is_acting(name):
+                if acting_only and name not in arrays and name.startswith(("value", "critic.")):
                     continue
                 if name not in arrays or arrays[name].shape != tensor.shape:
                     found = list(arrays[name].shape) if name in arrays else "absent"
@@ -80,8 +63,39 @@ class Network(nn.Module):
         return state[:, : self.core.size], state
 
 
+class Network(ActingNetwork):
+    """The actor-critic of the on-policy algorithms."""
+
+    value_scale: Tensor
+
+    def __init__(self, plan: Plan, import_dirs: Sequence[str] = ()) -> None:
+        super().__init__(plan, import_dirs)
+        self.log_std = nn.Parameter(torch.full((plan.spec.reals,), plan.settings.log_std))
+        self.value_encoder = None if plan.shares_trunk else make_encoder(plan, self.inputs, import_dirs)
+        self.value = nn.Linear(self.policy.in_features, 1)
+        self.register_buffer("value_scale", torch.ones(()))
+        initialize(self.value, 0.1)
+
+    def estimate(self, obs: Sequence[Tensor], state: Tensor) -> Tensor:
+        """One step's values [B]."""
+        encoder = self.value_encoder or self.encoder
+        return self.value_of(self._remember(encoder(*self.inputs(obs)), state)[0])
+
+    def value_of(self, features: Tensor) -> Tensor:
+        """In units of reward."""
+        value: Tensor = self.value(features).squeeze(-1) * self.value_scale
+        return value
+
+
+def make_encoder(plan: Plan, inputs: Inputs, import_dirs: Sequence[str]) -> Encoder | UserEncoder:
+    if plan.custom:
+        return UserEncoder(plan, inputs.widths, import_dirs)
+    encoder = Encoder(plan, sum(inputs.widths.values()))
+    return encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+
+
 def is_acting(name: str) -> bool:
-    """Whether collectors need the tensor of this name."""
+    """Whether an on-policy collector needs the tensor of this name."""
     return not name.startswith("value")
 
 
@@ -90,16 +104,3 @@ def as_tensor(array: np.ndarray) -> Tensor:
     if array.dtype.kind == "u" and array.itemsize > 1:
         array = array.astype(np.int64)
     return torch.from_numpy(array if array.flags.writeable else array.copy())
-
-
-class TorchForward:
-    def __init__(self, network: Network) -> None:
-        self._network = network.eval()
-
-    def load(self, acting: Tensors) -> None:
-        self._network.load_arrays(acting, acting_only=True)
-
-    def __call__(self, obs: Sequence[np.ndarray], state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        with torch.inference_mode():
-            out, new_state = self._network([as_tensor(leaf) for leaf in obs], as_tensor(state))
-        return out.numpy(), new_state.numpy()

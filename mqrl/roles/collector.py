@@ -70,6 +70,7 @@ class Collector:
             expires = time.monotonic() + (math.inf if credit.fresh_s is None else credit.fresh_s)
             if self._fetch(credit.version):
                 self.presence.state = "collecting, past a staleness limit" if credit.stale else "collecting"
+                self.actor.begin(credit.rank, credit.fleet)
                 if arrays := self._play(expires):
                     self._push(arrays, credit.version)
                 if self.rollout.failure:

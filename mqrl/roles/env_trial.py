@@ -79,6 +79,9 @@ class _Indifferent:
     def __init__(self, width: int) -> None:
         self._width = width
 
+    def q(self, obs: Sequence[np.ndarray], action: np.ndarray) -> np.ndarray:
+        return np.zeros(len(action))
+
     def load(self, acting: Tensors) -> None:
         pass
 

@@ -7,7 +7,7 @@ import time
 from contextlib import ExitStack, closing, suppress
 
 from mqrl.acting.evaluation import Score, play
-from mqrl.broker.versions import Version
+from mqrl.broker.versions import Version, announce_best
 from mqrl.broker.view import look
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.make import make_batch
@@ -25,6 +25,7 @@ from mqrl.wire.tensors import load_tensors
 log = logging.getLogger(__name__)
 
 MAX_CORE_SHARE = 0.1  # so that long episodes do not slow the training beside it
+JUDGE_CORE_SHARE = 0.5  # when the run goes on until it says that the target is met
 
 
 def run(job: Job) -> Outcome:
@@ -38,6 +39,8 @@ class Evaluator:
         self.job, self.presence, self.resources = job, presence, resources
         self.watchdog = Watchdog(job.config.collector.step_timeout_s)
         self.actor = make_actor(job.record)
+        self.target = job.config.stop.target_return if job.config.replay else None
+        self.met_by = -1
         self.envs: EnvBatch | None = None
         self.charted_steps: int | None = None
 
@@ -51,11 +54,17 @@ class Evaluator:
             if int(view.state.get("revision", 0)) > job.record.revision:
                 return Outcome.AGAIN
             finished, version = view.finished(job.record.revision), view.version
-            if version and version.update != scored and (finished or time.monotonic() >= due):
-                steps = json.loads(view.state["summary"])["steps"]["consumed"]
+            if self.met_by >= 0:  # nothing may replace the version that met the target as `best`
+                if finished:
+                    return Outcome.FINISHED
+                job.patience.retry("Redis", lambda: announce_best(job.broker, self.met_by))
+            elif version and version.update != scored and (finished or time.monotonic() >= due):
+                steps = json.loads(view.state["summary"])["trained_steps"]
                 cpu_s = time.process_time()
                 if self._score(version, steps) or finished:
-                    rest_s = (time.process_time() - cpu_s) * (1 / MAX_CORE_SHARE - 1)
+                    rest_s = (time.process_time() - cpu_s) * (
+                        1 / (JUDGE_CORE_SHARE if self.target is not None else MAX_CORE_SHARE) - 1
+                    )
                     scored, due = version.update, time.monotonic() + max(every_s, rest_s)
             elif finished:
                 return Outcome.FINISHED
@@ -78,6 +87,9 @@ class Evaluator:
             return True
         result = {"version": version.number, "steps": steps, "mean": score.mean, "returns": score.returns}
         is_best = retry("The store", lambda: record_score(job.objects, version, parts, result))
+        if self.target is not None and (is_best or score.mean >= self.target):
+            self.met_by = version.number if score.mean >= self.target else -1
+            retry("Redis", lambda: announce_best(job.broker, version.number))
         row = Row(step=steps, time=time.time(), scalars={"eval/return": score.mean})
         # A resumed learner publishes the weights that it ended with again, under a new number.
         if self.charted_steps is None:

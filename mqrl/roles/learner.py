@@ -45,9 +45,9 @@ def _lead(job: Job, presence: Presence, learning: Learning, tenure: Tenure) -> O
         tenure.open()
         idle_since = time.monotonic()
         while not (learning.limit_met or job.patience.stopping or tenure.revised):
-            batch = intake.next_batch(learning.progress.updates)
+            batch = learning.next_batch()
             lap("decode")
-            if batch:
+            if batch is not None:
                 presence.state = "replaying" if tenure.replaying else "learning"
                 learning.update(batch)
                 lap("update")

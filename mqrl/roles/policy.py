@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from mqrl.acting.actions import from_env, leaf_actions
+from mqrl.acting.critic_actor import CriticActor
+from mqrl.acting.q_actor import QActor
 from mqrl.envs.batch import Misbehaved, leaf_value
 from mqrl.envs.masks import flat_mask, require_legal_actions
 from mqrl.errors import BadInput
@@ -47,23 +50,28 @@ class Policy:
         """
         spec = self._record.spec
         leaves = self._leaves(obs)
-        if mask is None and spec.mask_in == "observation":
-            mask = obs.get(MASK_KEY)
-        try:
-            masks = None if mask is None else flat_mask(spec, mask)[None]
-            if masks is not None:
-                require_legal_actions(spec, masks)
-        except Misbehaved as error:
-            raise BadInput(str(error)) from None
-        decision = self._actor.act(leaves, masks, self._state(state), deterministic=deterministic)
+        decision = self._actor.act(
+            leaves, self._masks(obs, mask), self._state(state), deterministic=deterministic
+        )
         parts = [
             a[0] if leaf.kind == "discrete" else a[0, ...]
             for leaf, a in zip(spec.action.leaves, decision.action, strict=True)
         ]
         return spec.action.join(parts), decision.state[0] if decision.state.size else None
 
-    def value(self, obs: Any, state: np.ndarray | None = None) -> float:
-        """The expected discounted return, in units of reward. `state` is the one that `act` would get."""
+    def value(self, obs: Any, state: np.ndarray | None = None, mask: Any = None, action: Any = None) -> float:
+        """The expected discounted return, in units of reward. `state` and `mask` are as for `act`.
+
+        An algorithm that learns Q gives that of its own best legal action, or of `action`.
+        """
+        if replay := self._record.config.replay:
+            assert isinstance(self._actor, QActor | CriticActor)
+            leaves, chosen = self._leaves(obs), None if action is None else self._action(action)
+            return float(self._actor.value(leaves, self._masks(obs, mask), chosen)[0]) / replay.reward_scale
+        if action is not None:
+            raise BadInput(
+                f"{self._record.config.algo.name} values observations, not actions. Leave `action` out."
+            )
         import torch
 
         from mqrl.nets.network import as_tensor
@@ -79,6 +87,32 @@ class Policy:
         network = Network(self._record.plan, self._record.config.import_dirs).eval()
         network.load_arrays(self._tensors)
         return network
+
+    def _masks(self, obs: Any, mask: Any) -> np.ndarray | None:
+        spec = self._record.spec
+        if mask is None and spec.mask_in == "observation":
+            mask = obs.get(MASK_KEY)
+        try:
+            masks = None if mask is None else flat_mask(spec, mask)[None]
+            if masks is not None:
+                require_legal_actions(spec, masks)
+        except Misbehaved as error:
+            raise BadInput(str(error)) from None
+        return masks
+
+    def _action(self, action: Any) -> tuple[np.ndarray, np.ndarray]:
+        space = self._record.spec.action
+        try:
+            values = [leaf_value(leaf, action).reshape(1, -1) for leaf in space.leaves]
+        except Misbehaved:
+            values = []
+        fits = [
+            (value >= leaf.low).all() and (value <= leaf.high).all()
+            for leaf, value in zip(space.leaves, values, strict=False)
+        ]
+        if not (fits and all(fits)):
+            raise BadInput(f"The action {action!r:.80} is not in {space}.")
+        return from_env(leaf_actions(self._record.spec, self._record.plan.bounds), values)
 
     def _leaves(self, obs: Any) -> list[np.ndarray]:
         try:

@@ -63,7 +63,7 @@ class Charts:
         for accepted in batch:
             self._info += accepted.segment.arrays["info"]
 
-    def add_row(self, progress: Progress, ledger: Ledger, *, force: bool = False) -> None:
+    def add_row(self, progress: Progress, ledger: Ledger, steps: int, *, force: bool = False) -> None:
         """Rows thin out as the run grows: from ten a second to one in ten seconds."""
         seconds = progress.earlier_s + progress.seconds
         if not self._training or not (force or seconds >= self._row_at + min(max(seconds / 200, 0.1), 10)):
@@ -73,7 +73,7 @@ class Charts:
             "episodes/return": mean(progress.returns),
             "episodes/length": mean(progress.lengths),
             "pipeline/seconds": seconds,
-            "pipeline/steps_per_s": self.stopwatch.rates(ledger.consumed)[0],
+            "pipeline/steps_per_s": self.stopwatch.rates(steps)[0],
             "pipeline/lag": mean(progress.lags),
             **{f"steps/{fate}": getattr(ledger, fate) for fate in ("dropped", "quarantined", "lost")},
             **{f"stages/{stage}": part / (sum(spent.values()) or 1) for stage, part in spent.items()},
@@ -87,7 +87,7 @@ class Charts:
         finite = {
             tag: float(value) for tag, value in scalars.items() if value is not None and abs(value) < 3e38
         }
-        self.rows.append(Row(step=ledger.consumed, time=time.time(), scalars=finite))
+        self.rows.append(Row(step=steps, time=time.time(), scalars=finite))
         if (skipped := finite.get("train/skipped", 0)) > self._skipped:
             log.warning("Gradient steps skipped so far because they were not finite: %d.", skipped)
         self._row_at, self._stages, self._training, self._skipped = (

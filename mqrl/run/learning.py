@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from mqrl.run.bulk import Bulk, Remembers
 from mqrl.run.charts import Charts
 from mqrl.run.checkpoints import Checkpoint
 from mqrl.run.intake import Accepted, Intake
@@ -17,6 +18,9 @@ from mqrl.wire.tensors import Tensors
 class Trains(Protocol):
     """An algorithm's learning half, as the learner sees it."""
 
+    @property
+    def replay(self) -> Remembers | None: ...
+
     def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> Mapping[str, Any]: ...
     def weights(self) -> dict[str, Tensors]: ...
     def load_weights(self, arrays: Tensors) -> None: ...
@@ -29,25 +33,37 @@ class Learning:
         self.record, self.objects, self.trainer, self.patience = record, objects, trainer, patience
         self.epoch: int | None = None  # the last one in which this state led the run
         self.intake = Intake(record, objects, patience)
-        self.progress = Progress(record.revision)
+        self.progress = Progress(record.revision, judged=record.config.replay is not None)
         self.charts = Charts(record.config.env.info)
+        self.bulk = Bulk(record, objects, trainer.replay)
+
+    @property
+    def steps(self) -> int:
+        """What limits, schedules and charts count. Offline, each update stands for a batch of steps."""
+        config = self.record.config
+        return self.progress.updates * config.batch_size if config.offline else self.intake.ledger.consumed
 
     @property
     def limit_met(self) -> bool:
-        return self.progress.limit_met(self.record.config.stop, self.intake.ledger.consumed)
+        return self.progress.limit_met(self.record.config.stop, self.steps)
+
+    def next_batch(self) -> list[Accepted] | None:
+        """Offline, an update needs no new data."""
+        return [] if self.record.config.offline else self.intake.next_batch(self.progress.updates)
 
     def update(self, batch: Sequence[Accepted]) -> None:
         started_s = self.progress.seconds
-        steps_before = self.intake.ledger.consumed - sum(accepted.entry.steps for accepted in batch)
+        steps_before = self.steps - sum(accepted.entry.steps for accepted in batch)
         segments = [accepted.segment.arrays for accepted in batch]
         self.charts.observe(batch, self.trainer.update(segments, self.progress.updates, steps_before))
         self.progress.count(batch, started_s)
-        self.charts.add_row(self.progress, self.intake.ledger)
+        self.bulk.archive(batch)
+        self.charts.add_row(self.progress, self.intake.ledger, self.steps)
 
     def summary(self, state: str, version: int) -> dict[str, Any]:
         """What status is made from."""
         ledger, held = self.intake.ledger, self.intake.held
-        steps_per_s, waiting = self.charts.stopwatch.rates(ledger.consumed)
+        steps_per_s, waiting = self.charts.stopwatch.rates(self.steps)
         return {
             "state": state,
             "revision": self.record.revision,
@@ -56,6 +72,8 @@ class Learning:
             "reached": self.progress.reached(self.record.config.stop),
             "steps_per_s": steps_per_s,
             "waiting": waiting,
+            "trained_steps": self.steps,
+            "replay": self.trainer.summary() if self.trainer.replay else None,  # type: ignore[attr-defined]
             "seen": ledger.seen,
             "steps": {fate: getattr(ledger, fate) for fate in ("consumed", "dropped", "quarantined", "lost")},
             "held": {
@@ -86,11 +104,14 @@ class Learning:
             "summary": self.summary(state, version),
             "segments": self._segment_shape(),
         }
-        return Checkpoint({**header, **parts}, {**self.trainer.save(), **held})
+        return Checkpoint(
+            {**header, **parts, **self.bulk.save(self.epoch or 0)}, {**self.trainer.save(), **held}
+        )
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Call it on a new Learning only."""
         self.trainer.restore(checkpoint.tensors)
+        self.patience.retry("The store", lambda: self.bulk.restore(checkpoint.state))
         self.intake.restore(checkpoint.state["intake"], checkpoint.tensors)
         self.progress.restore(checkpoint.state["progress"])
         self.charts.restore(checkpoint.state["charts"])

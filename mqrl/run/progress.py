@@ -12,7 +12,9 @@ WINDOW_EPISODES = 100
 
 
 class Progress:
-    def __init__(self, revision: int) -> None:
+    def __init__(self, revision: int, *, judged: bool = False) -> None:
+        self._judged = judged  # by the evaluator, since training episodes explore
+        self.best_mean: float | None = None
         self.revision = revision
         self.updates = 0
         self.episodes = 0
@@ -49,6 +51,8 @@ class Progress:
     def reached(self, stop: StopSettings) -> bool | None:
         if stop.target_return is None:
             return None
+        if self._judged:
+            return self.best_mean is not None and self.best_mean >= stop.target_return
         return (
             len(self.returns) == WINDOW_EPISODES and sum(self.returns) / WINDOW_EPISODES >= stop.target_return
         )
@@ -64,6 +68,7 @@ class Progress:
             "updates": self.updates,
             "episodes": self.episodes,
             "return_mean": mean(self.returns),
+            "best_mean": self.best_mean,
             "lag": {"p50": lags[len(lags) // 2], "p95": lags[len(lags) * 95 // 100], "max": self.max_lag},
             "learner_seconds": self.seconds,
             "train_seconds": 0.0 if self.first_batch_s is None else self.last_update_s - self.first_batch_s,

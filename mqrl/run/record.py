@@ -37,13 +37,18 @@ class Record:
 
     @cached_property
     def plan(self) -> Plan:
-        return Plan.of(self.spec, self.config.network)
+        return Plan.of(self.spec, self.config.network, self.config.algo)
 
     @cached_property
     def form(self) -> TrajectoryFormat:
-        collector, info = self.config.collector, self.config.env.info
+        collector, info, replay = self.config.collector, self.config.env.info, self.config.replay
         return TrajectoryFormat(
-            self.spec, collector.segment_steps, collector.envs, self.plan.state_size, len(info)
+            self.spec,
+            collector.segment_steps,
+            collector.envs,
+            self.plan.state_size,
+            len(info),
+            bool(replay and replay.uses_priorities),
         )
 
     @cached_property

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from mqrl.broker.lease import Lease
+from mqrl.run.bulk import Bulk
 from mqrl.run.checkpoints import Checkpoint
 from mqrl.run.epochs import Epoch
 from mqrl.run.events import write_events
@@ -24,11 +25,11 @@ class Saver:
     """One checkpoint at a time."""
 
     def __init__(
-        self, objects: RunStore, record: Record, lease: Lease, epoch: Epoch, patience: Patience
+        self, objects: RunStore, record: Record, bulk: Bulk, lease: Lease, epoch: Epoch, patience: Patience
     ) -> None:
         self.revised = False  # the store has a newer config than this learner
         self._objects, self._record, self._patience = objects, record, patience
-        self._lease, self._epoch = lease, epoch
+        self._bulk, self._lease, self._epoch = bulk, lease, epoch
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._job: Future[int] | None = None
         self._count = 0
@@ -68,6 +69,7 @@ class Saver:
         parts = {"tensors": dump_tensors(checkpoint.tensors), "state": to_json(state)}
         self._every_s = config.checkpoint.every_s or min(2 + 2 * len(parts["tensors"]) / 1e6, 60)
         bundle = Bundle.of("checkpoints", number, self._epoch.number, parts)
+        self._in_store(self._bulk.write)
         self._in_store(lambda: objects.write(bundle, parts))
         version_stored.result()
 
@@ -85,6 +87,7 @@ class Saver:
         spared = {("versions", published), ("versions", state["summary"]["version"])}
         self._in_store(lambda: objects.remove(b for b in expired if (b.kind, b.number) not in spared))
         self._in_store(lambda: remove_segments(objects, segments))
+        self._in_store(lambda: self._bulk.sweep(state))
         self.look_for_revision()
         return len(rows)
 

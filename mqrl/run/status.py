@@ -12,6 +12,8 @@ from mqrl.store.layout import RunStore
 
 Status = dict[str, Any]
 
+BUSY_BELOW = 0.15  # the share of its time that a learner spends waiting
+
 _BEFORE_THE_FIRST = {
     "state": "created",
     "revision": 0,
@@ -26,6 +28,9 @@ _BEFORE_THE_FIRST = {
     "steps": {"consumed": 0, "dropped": 0, "quarantined": 0, "lost": 0},
     "held": {"steps": 0, "segments": 0, "bytes": 0},
     "seen": 0,
+    "trained_steps": 0,
+    "best_mean": None,
+    "replay": None,
     "quarantined_entries": 0,
     "drops": {},
 }
@@ -81,6 +86,9 @@ def read_status_and_summary(
         },
         "stale_segments": live.tally.get("stale", 0) if live else summary.get("stale_segments", 0),
         "quarantine": {"entries": summary["quarantined_entries"], "last": _last_refused(broker, summary)},
+        "best_mean": summary["best_mean"],
+        "replay": summary["replay"]
+        and {**summary["replay"], "waiting": _waiting_side(summary) if running else None},
         "workers": workers,
     }
     return status, summary
@@ -96,8 +104,13 @@ def _state(summary: dict[str, Any], record: Record, view: View | None) -> str:
     return "created" if summary["state"] == "created" else "stopped"
 
 
+def _waiting_side(summary: dict[str, Any]) -> str:
+    """To keep the ratio of samples to steps, whichever side is ahead waits for the other."""
+    return "collectors" if summary["waiting"] < BUSY_BELOW else "learner"
+
+
 def _bottleneck(summary: dict[str, Any], workers: list[dict[str, Any]]) -> str:
-    if summary["waiting"] < 0.15:
+    if summary["waiting"] < BUSY_BELOW:
         return "learner"
     collectors = [worker for worker in workers if worker["role"] == "collector"]
     # The learner waits for data while collectors wait for credit: more of them would not help.

@@ -1,5 +1,6 @@
 """How a learner comes to lead the run: the lease, then the checkpoint, then its own epoch record."""
 
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,6 +8,7 @@ from dataclasses import replace
 from mqrl.broker.connection import Broker
 from mqrl.broker.lease import Lease
 from mqrl.broker.view import look
+from mqrl.run.archive import starting_archive
 from mqrl.run.checkpoints import newest_checkpoint
 from mqrl.run.epochs import Epoch, current_epoch, newest_epoch_number, owned, successor
 from mqrl.run.events import event_keys, events_key, write_events
@@ -81,12 +83,31 @@ def _recover(learning: Learning, epoch: Epoch | None) -> list[Bundle]:
         log.info(
             "Resuming at update %s, %s steps.",
             f"{learning.progress.updates:,}",
-            f"{learning.intake.ledger.consumed:,}",
+            f"{learning.steps:,}",
         )
-    elif learning.record.config.start.run:
+        return sound
+    if learning.record.config.start.run:
         weights = retry("The store", lambda: objects.read(objects.bundles("start")[-1], "weights"))
         learning.trainer.load_weights(load_tensors(weights))
+    if learning.record.config.start.archive:
+        _fill_replay(learning)
     return sound
+
+
+def _fill_replay(learning: Learning) -> None:
+    taken = 0
+
+    def take_the_rest() -> None:
+        nonlocal taken
+        for segment in itertools.islice(
+            starting_archive(learning.objects.store, learning.record), taken, None
+        ):
+            learning.patience.sleep(0)
+            learning.trainer.remember([segment])  # type: ignore[attr-defined]
+            taken += 1
+
+    learning.patience.retry("The store", take_the_rest)
+    log.info("Filled the replay with %s segments of %r.", f"{taken:,}", learning.record.config.start.archive)
 
 
 def _square_charts(learning: Learning) -> None:

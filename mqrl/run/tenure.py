@@ -15,6 +15,7 @@ from mqrl.run.learning import Learning
 from mqrl.run.patience import Patience, Stopped
 from mqrl.run.publisher import Draft, Publisher
 from mqrl.run.saver import Saver
+from mqrl.run.verdict import Verdict
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,8 @@ class Tenure:
         self._config = learning.record.config
         self._patience = Patience(learning.patience)
         self._publisher = Publisher(learning.objects, lease, epoch, self._config.publish, self._patience)
-        self._saver = Saver(learning.objects, learning.record, lease, epoch, self._patience)
+        self._saver = Saver(learning.objects, learning.record, learning.bulk, lease, epoch, self._patience)
+        self._verdict = Verdict(learning, lease.broker, self._patience)
         self._inherited_update = -1  # of the version that an earlier learner published
         self._replay_until: str | None = None
         self._saved: tuple[int, int, int] | None = None  # the marks of the last checkpoint
@@ -53,6 +55,7 @@ class Tenure:
             self.version, self._inherited_update = published.number, published.update
         self._replay_until = self._intake.reconcile().tail or self._intake.ledger.cursor
         self._intake.inherited_until = self._replay_until
+        self._verdict.follow()
         self._open_gate()
 
     def publish_if_due(self) -> bool:
@@ -109,6 +112,7 @@ class Tenure:
     def checkpoint_if_due(self) -> None:
         learning, saver = self._learning, self._saver
         self._publisher.tend()
+        self._verdict.follow()
         learning.charts.written(saver.collect())
         if time.monotonic() > self._reconciled_at + RECONCILE_S:
             self._reconciled_at = time.monotonic()
@@ -133,7 +137,7 @@ class Tenure:
         with contextlib.suppress(Stopped):  # without Redis there is still the store
             self._drain()
             self._version_to_save()
-        learning.charts.add_row(learning.progress, self._intake.ledger, force=True)
+        learning.charts.add_row(learning.progress, self._intake.ledger, learning.steps, force=True)
         try:
             learning.charts.written(self._saver.collect(wait=True))
         except Stopped:
@@ -150,7 +154,7 @@ class Tenure:
         log.info(
             "Saved at update %s, %s steps.",
             f"{learning.progress.updates:,}",
-            f"{self._intake.ledger.consumed:,}",
+            f"{learning.steps:,}",
         )
         return state == "finished"
 

@@ -20,6 +20,8 @@ PARTS = {
     "epochs": {"record": "json"},  # numbered by the end of its block of version numbers
     "versions": {"acting": "safetensors", "rest": "safetensors"},
     "checkpoints": {"tensors": "safetensors", "state": "json"},
+    "replay": {"tensors": "safetensors", "link": "json"},  # increments, numbered along their chain
+    "archive": {"tensors": "safetensors", "link": "json"},  # likewise
     "start": {"weights": "safetensors"},  # a copy of another run's version, under its number there
     "scores": {"score": "json"},  # numbered by version
     "best": {"acting": "safetensors", "rest": "safetensors", "score": "json"},

@@ -9,6 +9,9 @@
 | `terminated`, `truncated` | [T, B] | never both: a step with both flags is terminal |
 | `valid` | [T, B] | false where the environment spent the step on a reset |
 | `mask` | [T, B, logits] | legal options, if the environment has masks |
+| `last_mask`, `final_mask` | [B, logits], [F, logits] | the same for the last row of `obs`, and for `final` |
+| `priority` | [T, B] | the size of each step's error, for a prioritised replay |
+| `stream` | [2] | a random id of these environments, and the steps that they took before this segment |
 | `state` | [B, H] | the memory before the first step, if the network has any |
 | `episodes` | [E, 2] | return and length of each episode that ended |
 | `info` | [fields, 2] | sum and count of each charted `info` field |
@@ -36,6 +39,7 @@ class TrajectoryFormat:
     envs: int
     state_size: int
     info_fields: int
+    priorities: bool = False
 
     def layout(self, steps: int, truncations: int = 0, episodes: int = 0) -> Layout:
         spec, grid = self.spec, (steps, self.envs)
@@ -48,8 +52,12 @@ class TrajectoryFormat:
         arrays |= dict.fromkeys(("logp", "reward"), (grid, _F32))
         arrays |= dict.fromkeys(("terminated", "truncated", "valid"), (grid, _BOOL))
         arrays |= {"episodes": ((episodes, 2), _F64), "info": ((self.info_fields, 2), _F64)}
+        arrays["stream"] = ((2,), np.dtype(np.int64))
         if spec.mask_in:
-            arrays["mask"] = ((*grid, spec.logits), _BOOL)
+            shapes = {"mask": grid, "last_mask": (self.envs,), "final_mask": (truncations,)}
+            arrays |= {name: ((*shape, spec.logits), _BOOL) for name, shape in shapes.items()}
+        if self.priorities:
+            arrays["priority"] = (grid, _F32)
         if self.state_size:
             arrays["state"] = ((self.envs, self.state_size), _F32)
         return arrays
@@ -89,6 +97,8 @@ class TrajectoryFormat:
             # These are summed again for charts, where they must stay finite.
             if np.abs(arrays[name]).max(initial=0) > MAX_TOTAL or (arrays[name][:, 1] < 0).any():
                 raise Corrupt(f"{self._field(name)} has a negative count or an impossible total")
+        if not 0 <= arrays["stream"][1] < 2**62:
+            raise Corrupt("the field 'stream' has an impossible count of steps")
         if ((choice < 0) | (choice >= spec.choices)).any():
             raise Corrupt("the action is outside the action space")
         if spec.mask_in:
@@ -107,3 +117,37 @@ class TrajectoryFormat:
             return f"the field {name!r}"
         leaf = self.spec.observation.leaves[int(n)].name
         return ("the observation" if kind == "obs" else "the final observation") + (leaf and f" {leaf!r}")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A segment as one row an observation: its steps in time order, then the last, then the final ones."""
+
+    obs: list[np.ndarray]  # [rows, ...] a leaf
+    mask: np.ndarray | None  # [rows, logits]
+    next: np.ndarray  # [rows], the row that a step led to; any other row names itself
+
+    @classmethod
+    def of(cls, arrays: dict[str, np.ndarray]) -> "Rows":
+        (length, envs), finals = arrays["valid"].shape, len(arrays["final.0"])
+        grid = (length + 1) * envs
+        count = sum(name.startswith("obs.") for name in arrays)
+        leaves = [(arrays[f"obs.{n}"], arrays[f"final.{n}"]) for n in range(count)]
+        obs = [np.concatenate([rows.reshape(grid, *final.shape[1:]), final]) for rows, final in leaves]
+        after = np.arange(grid + finals)
+        after[: length * envs] += envs
+        after[np.flatnonzero(arrays["truncated"])] = grid + np.arange(finals)
+        if "mask" not in arrays:
+            return cls(obs, None, after)
+        mask = np.concatenate(
+            [arrays["mask"].reshape(length * envs, -1), arrays["last_mask"], arrays["final_mask"]]
+        )
+        mask[~mask.any(axis=1)] = True  # an episode's last mask may be empty
+        return cls(obs, mask, after)
+
+    def padded(self, per_step: np.ndarray) -> np.ndarray:
+        """[T, B, ...] -> [rows, ...], with zeros in the rows that are no steps."""
+        cells = per_step.shape[0] * per_step.shape[1]
+        rows = np.zeros((len(self.next), *per_step.shape[2:]), per_step.dtype)
+        rows[:cells] = per_step.reshape(cells, *per_step.shape[2:])
+        return rows

@@ -12,7 +12,8 @@ from mqrl.algos.batch import Batch
 from mqrl.algos.choose import make_trainer
 from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
-from mqrl.nets.network import Network, TorchForward
+from mqrl.nets.choose import TorchForward
+from mqrl.nets.network import Network
 from mqrl.wire.segment import Segment, decode, encode
 from mqrl.wire.tensors import dump_tensors, load_tensors
 from mqrl.wire.trajectory import TrajectoryFormat

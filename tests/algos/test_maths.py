@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from mqrl.algos.adam import Adam
+from mqrl.algos.optimizer import Optimizer
 from mqrl.algos.returns import discounted_sum, gae, vtrace
 from mqrl.algos.scales import Normalizer, ReturnScale
 
@@ -111,7 +111,7 @@ def model():
 @pytest.mark.parametrize("max_norm", [0.1, 3, 1e9])
 def test_adam_is_torchs_with_clipping_and_leaves_out_broken_steps(max_norm):
     ours, theirs = model(), model()
-    adam, reference = Adam(ours.named_parameters(), max_norm), torch.optim.Adam(theirs.parameters())
+    adam, reference = Optimizer(ours.named_parameters(), max_norm), torch.optim.Adam(theirs.parameters())
     for step, weight in enumerate([1, 30, np.nan, 0.1, 5, np.inf, 1, 100]):
         x, lr = torch.randn(5, 2, 3, 3), 0.01 / (1 + step)
         adam.step(weight * ours(x).square().mean(), lr)

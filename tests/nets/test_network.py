@@ -9,10 +9,11 @@ from mqrl.config.section import Settings
 from mqrl.config.settings import NetworkSettings
 from mqrl.envs.batch import leaf_value
 from mqrl.envs.describe import describe
+from mqrl.nets.choose import TorchForward
 from mqrl.nets.cores import Core
 from mqrl.nets.distribution import Distribution
 from mqrl.nets.inputs import Inputs
-from mqrl.nets.network import Network, TorchForward, as_tensor, is_acting
+from mqrl.nets.network import Network, as_tensor, is_acting
 from tests.known_answers import SPACES, box
 
 torch.set_num_threads(1)

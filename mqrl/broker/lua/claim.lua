@@ -49,4 +49,10 @@ end
 redis.call('HSET', inbound('credits'), worker, int(steps))
 redis.call('ZADD', inbound('expiries'), int(now + ttl_ms), worker)
 redis.call('HINCRBY', tally, 'promised', int(steps))
-return { verdict, int(fresh_ms), flat_version }
+local rank, fleet = slot, tonumber(rules.slots)
+if fleet == 0 then
+  local collectors = inbound('collectors')
+  if redis.call('ZSCORE', inbound('alive'), worker) then redis.call('ZADD', collectors, slot, worker) end
+  rank, fleet = redis.call('ZRANK', collectors, worker) or 0, math.max(redis.call('ZCARD', collectors), 1)
+end
+return { verdict, int(fresh_ms), flat_version, rank, fleet }

@@ -38,6 +38,7 @@ local function remove_worker(worker)
   redis.call('HDEL', inbound('workers'), worker)
   redis.call('ZREM', inbound('alive'), worker)
   redis.call('ZREM', inbound('slots'), worker)
+  redis.call('ZREM', inbound('collectors'), worker)
 end
 
 local function reap(now)

@@ -1,6 +1,6 @@
-"""Fused Adam with gradient clipping, which skips a step whose gradient is not finite.
+"""Fused Adam, RMSProp or SGD with gradient clipping. A step whose gradient is not finite is skipped.
 
-It calls torch's functional Adam: building a `torch.optim.Adam` imports the compiler, which takes as
+It calls torch's functions: building a `torch.optim.Optimizer` imports the compiler, which takes as
 long again as importing torch.
 """
 
@@ -9,15 +9,19 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
+from torch.optim.rmsprop import rmsprop
+from torch.optim.sgd import sgd
 
 
-class Adam:
+class Optimizer:
     def __init__(
         self,
         parameters: Iterable[tuple[str, Tensor]],
         max_grad_norm: float,
         lr_ratio: Callable[[str], float] = lambda name: 1.0,
+        kind: str = "adam",
     ) -> None:
+        self._kind = kind
         named = {name: tensor for name, tensor in parameters if tensor.requires_grad and tensor.numel()}
         self._names, self._parameters = list(named), list(named.values())
         self._groups: dict[float, list[int]] = {}
@@ -31,7 +35,7 @@ class Adam:
         self.grad_norm = self._parameters[0].new_zeros(())
 
     def step(self, loss: Tensor, lr: float) -> None:
-        """Nothing here waits for the device."""
+        """With Adam, nothing here waits for the device."""
         found = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
         with torch.no_grad():
             # The fused kernel walks a gradient and its parameter in step, so they must be laid out alike.
@@ -45,12 +49,28 @@ class Adam:
             shrink = (self.grad_norm / self._max_grad_norm).clamp(min=1.0)
             everything = (self._parameters, grads, self._first, self._second, self._steps)
             for ratio, members in self._groups.items():
-                *tensors, steps = ([group[n] for n in members] for group in everything)
-                adam(
-                    tensors[0], tensors[1], tensors[2], tensors[3], [], steps,
-                    fused=True, grad_scale=shrink, found_inf=broken, lr=lr * ratio,
-                    beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
-                )  # fmt: skip
+                parameters, own, first, second, steps = ([group[n] for n in members] for group in everything)
+                if self._kind == "adam":
+                    adam(
+                        parameters, own, first, second, [], steps,
+                        fused=True, grad_scale=shrink, found_inf=broken, lr=lr * ratio,
+                        beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
+                    )  # fmt: skip
+                    continue
+                # These two cannot skip on the device, so the host has to look.
+                if broken:
+                    return
+                own = torch._foreach_div(own, shrink)  # type: ignore[assignment]
+                if self._kind == "sgd":
+                    sgd(
+                        parameters, own, list(first), foreach=True, lr=lr * ratio,
+                        momentum=0.9, dampening=0, weight_decay=0, nesterov=False, maximize=False,
+                    )  # fmt: skip
+                else:
+                    rmsprop(
+                        parameters, own, second, [], [], steps, foreach=False, lr=lr * ratio,
+                        alpha=0.99, eps=1e-5, weight_decay=0, momentum=0, centered=False,
+                    )  # fmt: skip
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, by name."""

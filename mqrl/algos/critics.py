@@ -1,0 +1,53 @@
+"""What DDPG, TD3 and SAC share: critics that learn a target, and an actor with an optimiser of its own."""
+
+import torch
+from torch import Tensor
+
+from mqrl.acting.plan import Plan
+from mqrl.algos.off_policy import OffPolicyTrainer, Transitions
+from mqrl.algos.optimizer import Optimizer
+from mqrl.config.settings import Config
+from mqrl.nets.replay import CriticNetwork
+
+Seen = tuple[Tensor | None, list[Tensor]]  # what `Inputs` makes of observations
+
+
+class CriticTrainer(OffPolicyTrainer):
+    network: CriticNetwork
+    target: CriticNetwork
+
+    def __init__(self, plan: Plan, config: Config, device: torch.device) -> None:
+        super().__init__(plan, config, device)
+        s = self.settings
+        for role in ("actor", "critic"):
+            own = [
+                item
+                for item in self.network.named_parameters()
+                if item[0].startswith("critic.") == (role == "critic")
+            ]
+            self.optimizers[role] = Optimizer(own, s.max_grad_norm, kind=s.optimizer)
+
+    def orders(self) -> dict[str, float]:
+        return {"warming_up": float(self.warming_up)}
+
+    def target_q(self, seen: Seen, action: Tensor) -> Tensor:
+        values: Tensor = self.target.critic(self.target.critic.features(*seen), action)
+        return values.amin(0)
+
+    def fit_critics(self, batch: Transitions, seen: Seen, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the size of each sample's error, and the critics' features without their gradient."""
+        critic = self.network.critic
+        features = critic.features(*seen)
+        error = critic(features, self.network.action_vector(batch.choice, batch.real)) - target
+        loss = self.value_loss(error, batch.weight)
+        self.optimizers["critic"].step(loss, self.settings.critic_lr.at(self.steps))
+        self.charts |= {
+            "value_loss": loss.detach(),
+            "q": target.mean(),
+            "grad_norm": self.optimizers["critic"].grad_norm,
+        }
+        return error.detach().abs().mean(0), features.detach()
+
+    def fit_actor(self, loss: Tensor) -> None:
+        self.optimizers["actor"].step(loss, self.settings.lr.at(self.steps))
+        self.charts["policy_loss"] = loss.detach()

@@ -1,0 +1,57 @@
+"""Ape-X DDPG (Horgan et al. 2018).
+
+With twin critics, noise on the target's action and a slower actor, it is TD3 (Fujimoto et al. 2018). With
+`bc_alpha` it is TD3+BC (Fujimoto and Gu 2021).
+"""
+
+import torch
+from torch import Tensor
+
+from mqrl.algos.critics import CriticTrainer
+from mqrl.algos.off_policy import Transitions
+from mqrl.config.replay import DdpgSettings
+
+# Far out, tanh and softmax have no gradient, and an actor that strays there never comes back.
+SATURATION_PENALTY = 1e-3
+
+
+class Ddpg(CriticTrainer):
+    settings: DdpgSettings
+
+    def orders(self) -> dict[str, float]:
+        return {**super().orders(), "noise_scale": self.settings.noise_scale.at(self.steps)}
+
+    @torch.no_grad()
+    def targets(self, batch: Transitions) -> Tensor:
+        target, seen = self.target, self.network.inputs(batch.next_obs)
+        choice, real = target.greedy(target.policy(target.encoder(*seen)), batch.next_mask)
+        if scale := self.settings.target_noise:
+            real = (real + scale * self.normal(real).clamp(-2.5, 2.5)).clamp(-1, 1)
+        return batch.reward + batch.discount * self.target_q(seen, target.action_vector(choice, real))
+
+    def learn(self, batch: Transitions) -> Tensor:
+        s, net = self.settings, self.network
+        seen = net.inputs(batch.obs)
+        error, features = self.fit_critics(batch, seen, self.targets(batch))
+        if self.gradient_steps % s.actor_every == 0:
+            out = net.policy(net.encoder(*seen))
+            action = self._differentiable_action(out, batch.mask)
+            q = net.critic(features, action)[0]
+            loss = -q.mean()
+            if s.bc_alpha:
+                imitation = (action - net.action_vector(batch.choice, batch.real)).square().mean()
+                loss = s.bc_alpha * loss / q.detach().abs().mean().clamp(min=1e-6) + imitation
+            self.fit_actor(loss + SATURATION_PENALTY * out.square().mean())
+        return error
+
+    def _differentiable_action(self, out: Tensor, mask: Tensor | None) -> Tensor:
+        """Choices are one-hot, with the gradient of a Gumbel-softmax (Jang et al. 2017)."""
+        distribution = self.network.distribution
+        real = out[:, distribution.logits :].tanh()
+        if not distribution.logits:
+            return real
+        scores = distribution.scores(out, mask)
+        soft = (scores + scores.new_tensor(self.rng.gumbel(size=scores.shape))).softmax(-1)
+        hard = self.network.action_vector(soft.argmax(-1), real[:, :0])
+        soft = soft[:, distribution.columns < distribution.logits]
+        return torch.cat([hard + soft - soft.detach(), real], dim=1)

@@ -1,0 +1,64 @@
+"""Ape-X DQN (Horgan et al. 2018), and with atoms and noisy layers, Rainbow (Hessel et al. 2018)."""
+
+import torch
+from torch import Tensor
+
+from mqrl.acting.plan import Plan
+from mqrl.algos.off_policy import OffPolicyTrainer, Transitions
+from mqrl.algos.optimizer import Optimizer
+from mqrl.algos.returns import project
+from mqrl.config.replay import DqnSettings
+from mqrl.config.settings import Config
+from mqrl.nets.replay import QNetwork
+
+
+class Dqn(OffPolicyTrainer):
+    settings: DqnSettings
+    network: QNetwork
+    target: QNetwork
+
+    def __init__(self, plan: Plan, config: Config, device: torch.device) -> None:
+        super().__init__(plan, config, device)
+        s = self.settings
+        self.optimizers["q"] = Optimizer(self.network.named_parameters(), s.max_grad_norm, kind=s.optimizer)
+
+    def orders(self) -> dict[str, float]:
+        return {"epsilon": 1.0 if self.warming_up else min(self.settings.epsilon.at(self.steps), 1.0)}
+
+    @torch.no_grad()
+    def targets(self, batch: Transitions) -> Tensor:
+        """[N, atoms]: the value to learn, or the probabilities of its distribution."""
+        after = self.target.atoms(batch.next_obs)
+        best = self.network.best(
+            self.network.atoms(batch.next_obs) if self.settings.double else after, batch.next_mask
+        )
+        after, reward, discount = _of_action(after, best), batch.reward[:, None], batch.discount[:, None]
+        if self.settings.atoms == 1:
+            return reward + discount * after
+        return project(reward + discount * self.network.support, after.softmax(-1), self.network.support)
+
+    def learn(self, batch: Transitions) -> Tensor:
+        s, net = self.settings, self.network
+        net.resample_noise(self.rng)
+        self.target.resample_noise(self.rng)
+        target = self.targets(batch)
+        taken = _of_action(net.atoms(batch.obs), batch.choice[:, 0])
+        q = net.expected(taken.detach())
+        if s.atoms == 1:
+            error = (taken - target)[:, 0]
+            loss = self.value_loss(error, batch.weight)
+        else:
+            # The priority is the error of the mean, which is what a collector can work out too.
+            error = q - target @ net.support
+            loss = -(batch.weight * (target * taken.log_softmax(-1)).sum(-1)).mean()
+        self.optimizers["q"].step(loss, s.lr.at(self.steps))
+        self.charts |= {
+            "value_loss": loss.detach(),
+            "q": q.mean(),
+            "grad_norm": self.optimizers["q"].grad_norm,
+        }
+        return error.detach().abs()
+
+
+def _of_action(atoms: Tensor, action: Tensor) -> Tensor:
+    return atoms.gather(1, action.view(-1, 1, 1).expand(-1, 1, atoms.shape[2])).squeeze(1)

@@ -1,0 +1,190 @@
+"""What every replay algorithm has: the replay, its rate, target networks, and saving all of it."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mqrl.acting.plan import Plan
+from mqrl.algos.optimizer import Optimizer
+from mqrl.algos.replay.ring import Replay, Sample
+from mqrl.algos.scales import Normalizer, normalize_inputs
+from mqrl.config.settings import Config
+from mqrl.nets.choose import make_network
+from mqrl.nets.network import as_tensor
+from mqrl.wire.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """A `Sample`, as tensors."""
+
+    obs: list[Tensor]
+    mask: Tensor | None
+    choice: Tensor
+    real: Tensor
+    reward: Tensor
+    discount: Tensor
+    next_obs: list[Tensor]
+    next_mask: Tensor | None
+    weight: Tensor
+
+    @classmethod
+    def of(cls, sample: Sample, device: torch.device) -> "Transitions":
+        def convert(value: Any) -> Any:
+            if isinstance(value, list):
+                return [convert(leaf) for leaf in value]
+            return None if value is None else as_tensor(value).to(device)
+
+        fields = {name: convert(value) for name, value in vars(sample).items() if name != "row"}
+        return cls(**{**fields, "choice": fields["choice"].long()})
+
+
+class OffPolicyTrainer(ABC):
+    def __init__(self, plan: Plan, config: Config, device: torch.device) -> None:
+        self.settings: Any = config.algo
+        self.rng = np.random.default_rng(config.seed)
+        torch.manual_seed(config.seed)
+        self.network: Any = make_network(plan, config.import_dirs).to(device)
+        self.target: Any = copy.deepcopy(self.network).requires_grad_(False)
+        self.target.inputs = self.network.inputs
+        self.replay = Replay(plan, self.settings)
+        self.optimizers: dict[str, Optimizer] = {}
+        self.charts: dict[str, Tensor | float] = {}
+        self._plan, self._seed, self._device = plan, config.seed, device
+        self._offline_batch = config.batch_size
+        self._normalizer = Normalizer(plan.vector_size)
+        self._counts = {
+            name: np.zeros(()) for name in ("steps", "remembered", "earned", "owed", "gradient_steps")
+        }
+        self._pairs = list(self.target.parameters()), list(self.network.parameters())
+
+    @abstractmethod
+    def learn(self, batch: Transitions) -> Tensor:
+        """One gradient step. Returns the size of each sample's error, and notes numbers in `charts`."""
+
+    @abstractmethod
+    def orders(self) -> dict[str, float]:
+        """How collectors are to explore with the present weights."""
+
+    @property
+    def steps(self) -> int:
+        """What schedules run on."""
+        return int(self._counts["steps"])
+
+    @property
+    def gradient_steps(self) -> int:
+        return int(self._counts["gradient_steps"])
+
+    @property
+    def warming_up(self) -> bool:
+        return bool(self._counts["remembered"] < self.settings.warmup_steps)
+
+    def remember(self, segments: Sequence[Tensors]) -> int:
+        """Adds to the replay without training. Returns how many of the steps came after the warm-up."""
+        before = max(float(self._counts["remembered"]), self.settings.warmup_steps)
+        normalize_inputs(self._normalizer, self.network.inputs, segments)
+        for segment in segments:
+            self.replay.add(segment)
+            self._counts["remembered"] += np.count_nonzero(segment["valid"])
+        return int(max(self._counts["remembered"] - before, 0))
+
+    def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> dict[str, Tensor | float]:
+        """Each new step earns `samples_per_step` samples. So the log sets the ratio, not the speeds."""
+        s, counts = self.settings, self._counts
+        self.rng = np.random.default_rng([self._seed, updates])
+        if self._plan.custom:
+            torch.manual_seed(int(self.rng.integers(2**63)))
+        new = self.remember(segments) if segments else self._offline_batch
+        counts["steps"][...] = steps + (
+            sum(np.count_nonzero(x["valid"]) for x in segments) if segments else new
+        )
+        counts["earned"] += new
+        counts["owed"] += new * s.samples_per_step
+        while counts["owed"] >= s.minibatch_size and self.replay.steps:
+            sample = self.replay.sample(s.minibatch_size, self.rng, s.importance_exponent.at(self.steps))
+            error = self.learn(Transitions.of(sample, self._device))
+            if s.uses_priorities:
+                self.replay.reprioritize(sample.row, error.detach().cpu().numpy())
+            counts["owed"] -= s.minibatch_size
+            counts["gradient_steps"] += 1
+            if self.gradient_steps % s.target_every == 0:
+                self._move_target()
+        skipped = sum(optimizer.skipped for optimizer in self.optimizers.values())
+        return {
+            **self.charts,
+            **self.orders(),
+            **self.summary(),
+            "lr": s.lr.at(self.steps),
+            "skipped": skipped,
+        }
+
+    def summary(self) -> dict[str, float]:
+        trained, earned = self.gradient_steps * self.settings.minibatch_size, float(self._counts["earned"])
+        ratio = trained / earned if earned else 0.0
+        return {
+            "replay_steps": self.replay.steps,
+            "gradient_steps": self.gradient_steps,
+            "samples_per_step": ratio,
+        }
+
+    def value_loss(self, error: Tensor, weight: Tensor) -> Tensor:
+        if self.settings.loss == "mse":
+            return 0.5 * (weight * error.square()).mean()
+        return (
+            weight * torch.nn.functional.huber_loss(error, torch.zeros_like(error), reduction="none")
+        ).mean()
+
+    def normal(self, like: Tensor) -> Tensor:
+        return torch.from_numpy(self.rng.standard_normal(like.shape, np.float32)).to(like.device)
+
+    def weights(self) -> dict[str, Tensors]:
+        """Collectors get the critics only to work out first priorities."""
+        orders = {f"orders.{name}": np.array(value, np.float32) for name, value in self.orders().items()}
+        parts = {"acting": orders, "rest": self._normalizer.arrays()}
+        for name, array in self.network.arrays().items():
+            parts["rest" if name.startswith("critic.") and not self.settings.uses_priorities else "acting"][
+                name
+            ] = array
+        return parts
+
+    def load_weights(self, arrays: Tensors) -> None:
+        self.network.load_arrays(arrays)
+        self.target.load_arrays(arrays)
+        for name, array in self._normalizer.arrays().items():
+            array[...] = arrays[name]
+
+    def save(self) -> Tensors:
+        """Without the replay's contents, which go into increments."""
+        arrays = {**self.network.arrays(), **self._normalizer.arrays()}
+        arrays |= {name: tensor.detach().cpu().numpy() for name, tensor in self._live_tensors().items()}
+        arrays |= {f"counts.{name}": count for name, count in self._counts.items()}
+        arrays |= {f"replay.{name}": array for name, array in self.replay.save().items()}
+        return {name: array.copy() for name, array in arrays.items()}
+
+    def restore(self, arrays: Tensors) -> None:
+        self.load_weights(arrays)
+        with torch.no_grad():
+            for name, tensor in self._live_tensors().items():
+                tensor.copy_(torch.from_numpy(arrays[name]))
+        for name, count in self._counts.items():
+            count[...] = arrays[f"counts.{name}"]
+        self.replay.restore({name: arrays[f"replay.{name}"] for name in self.replay.save()})
+
+    @torch.no_grad()
+    def _move_target(self) -> None:
+        torch._foreach_lerp_(*self._pairs, self.settings.target_tau)
+        if self._plan.custom:  # a user's encoder may keep running statistics
+            for behind, ahead in zip(self.target.buffers(), self.network.buffers(), strict=True):
+                behind.copy_(ahead)
+
+    def _live_tensors(self) -> dict[str, Tensor]:
+        tensors = {f"target.{name}": tensor for name, tensor in self.target.state_dict().items()}
+        for role, optimizer in self.optimizers.items():
+            tensors |= {f"optimizer.{role}.{name}": tensor for name, tensor in optimizer.state().items()}
+        return tensors

@@ -1,0 +1,1 @@
+"""The replay: a ring of steps, their priorities and their frames. NumPy only."""

@@ -1,0 +1,129 @@
+"""The `[algo]` tables of the algorithms that learn from a replay. Variants differ only in their defaults."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from mqrl.config.learning import LearningSettings, redefault
+from mqrl.config.schedule import Schedule
+
+
+class ReplaySettings(LearningSettings):
+    defaults: ClassVar[dict[str, Any]] = {
+        "staleness": {"max_lag": 10**6, "max_age_s": None},
+        "collector": {"envs": 8, "segment_steps": 16},
+        "network": {"activation": "relu", "hidden": [128, 128]},
+        "eval": {"episodes": 20, "every_s": 2.0},
+    }
+
+    batch_steps: int = redefault(LearningSettings, "batch_steps", 128)
+    max_grad_norm: float = redefault(LearningSettings, "max_grad_norm", 10.0)
+    replay_steps: int = Field(200_000, ge=16, le=2**33, description="About how many steps the replay holds.")
+    warmup_steps: int = Field(1000, ge=0, description="Steps of random play before learning starts.")
+    minibatch_size: int = Field(128, ge=1, le=2**20, description="Samples a gradient step.")
+    samples_per_step: float = Field(32.0, gt=0, le=1e6, description="Samples trained a step collected.")
+    tolerance_steps: int | None = Field(None, ge=1, description="Collectors' lead; auto is four batches.")
+    n_steps: int = Field(3, ge=1, le=100, description="Rewards summed before a target bootstraps.")
+    prioritized: bool = Field(True, description="Sample by the size of the error, not uniformly.")
+    priority_exponent: float = Field(0.6, ge=0, le=1, description="How much priorities matter.")
+    importance_exponent: Schedule = Field(
+        Schedule(kind="linear", start=0.4, end=1.0, steps=1_000_000),
+        description="How far importance weights undo the priorities: a number or a schedule.",
+    )
+    target_tau: float = Field(0.005, gt=0, le=1, description="How far target networks move; 1 is a copy.")
+    target_every: int = Field(1, ge=1, description="Gradient steps between moves of the target networks.")
+    loss: Literal["huber", "mse"] = Field("huber", description="The loss on a value's error.")
+    reward_scale: float = Field(1.0, gt=0, description="Rewards are learned from multiplied by this.")
+    offline: bool = Field(False, description="Train from `start.archive` alone, with no collectors.")
+
+    @model_validator(mode="after")
+    def _warm_up_fits(self) -> Self:
+        if self.warmup_steps > self.replay_steps:
+            raise ValueError(
+                f"algo.warmup_steps = {self.warmup_steps:,} is more than the replay holds "
+                f"(algo.replay_steps = {self.replay_steps:,}); lower the one or raise the other"
+            )
+        return self
+
+    @property
+    def uses_priorities(self) -> bool:
+        """Offline, no new step ever retires the increments in which changed priorities are saved."""
+        return self.prioritized and not self.offline
+
+
+class DqnSettings(ReplaySettings):
+    name: str = redefault(ReplaySettings, "name", "dqn")
+    samples_per_step: float = redefault(ReplaySettings, "samples_per_step", 16.0)
+    target_tau: float = redefault(ReplaySettings, "target_tau", 1.0)
+    target_every: int = redefault(ReplaySettings, "target_every", 100)
+    double: bool = Field(True, description="The online network picks the action that a target values.")
+    dueling: bool = Field(True, description="Learn a state's value apart from its actions' advantages.")
+    epsilon: Schedule = Field(
+        Schedule(start=0.4), description="The chance of a random action, or a schedule."
+    )
+    epsilon_ladder: float = Field(
+        7.0, ge=0, description="The fleet's environments get epsilon to the powers 1 to 1 + this."
+    )
+    noisy: bool = Field(False, description="Explore with learned noise on the last two layers.")
+    atoms: int = Field(1, ge=1, le=1001, description="Above 1, learn each value's distribution.")
+    value_range: tuple[float, float] = Field((-10.0, 10.0), description="The returns that the atoms span.")
+
+    @model_validator(mode="after")
+    def _range_rises(self) -> Self:
+        if self.value_range[0] >= self.value_range[1]:
+            raise ValueError("algo.value_range is [lowest, highest]")
+        return self
+
+
+class RainbowSettings(DqnSettings):
+    name: str = redefault(DqnSettings, "name", "rainbow")
+    noisy: bool = redefault(DqnSettings, "noisy", True)
+    atoms: int = redefault(DqnSettings, "atoms", 51)
+    epsilon: Schedule = redefault(DqnSettings, "epsilon", Schedule(start=0.1))
+
+
+class CriticSettings(ReplaySettings):
+    """An actor that climbs its critics. `lr` is the actor's."""
+
+    loss: Literal["huber", "mse"] = redefault(ReplaySettings, "loss", "mse")
+    critic_lr: Schedule = Field(
+        Schedule(start=1e-3), description="The critics' learning rate, or a schedule."
+    )
+    critics: int = Field(2, ge=1, le=16, description="A target takes the lowest of so many critics.")
+    action_bounds: tuple[float, float] | None = Field(None, description="[low, high] for unbounded actions.")
+
+    @model_validator(mode="after")
+    def _bounds_rise(self) -> Self:
+        if self.action_bounds and self.action_bounds[0] >= self.action_bounds[1]:
+            raise ValueError("algo.action_bounds is [low, high]")
+        return self
+
+
+class DdpgSettings(CriticSettings):
+    name: str = redefault(CriticSettings, "name", "ddpg")
+    critics: int = redefault(CriticSettings, "critics", 1)
+    noise: Literal["normal", "clipped", "uniform", "ou"] = Field(
+        "normal",
+        description="Exploration: normal, normal cut at two deviations, uniform, Ornstein-Uhlenbeck.",
+    )
+    noise_scale: Schedule = Field(Schedule(start=0.2), description="Its size in half-ranges, or a schedule.")
+    target_noise: float = Field(0.0, ge=0, description="Noise on a target's action, cut at 2.5 times this.")
+    actor_every: int = Field(1, ge=1, description="Gradient steps of the critics for each of the actor's.")
+    bc_alpha: float | None = Field(None, gt=0, description="Imitate the data too; TD3+BC has 2.5.")
+
+
+class Td3Settings(DdpgSettings):
+    name: str = redefault(DdpgSettings, "name", "td3")
+    prioritized: bool = redefault(DdpgSettings, "prioritized", False)
+    critics: int = redefault(DdpgSettings, "critics", 2)
+    target_noise: float = redefault(DdpgSettings, "target_noise", 0.2)
+    actor_every: int = redefault(DdpgSettings, "actor_every", 2)
+    target_every: int = redefault(DdpgSettings, "target_every", 2)
+
+
+class SacSettings(CriticSettings):
+    name: str = redefault(CriticSettings, "name", "sac")
+    prioritized: bool = redefault(CriticSettings, "prioritized", False)
+    n_steps: int = redefault(CriticSettings, "n_steps", 1)
+    temperature: float = Field(0.2, gt=0, description="The weight of entropy, from which it is learned.")
+    target_entropy: float | None = Field(None, description="auto is -1 for each dimension of the action.")

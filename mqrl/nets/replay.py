@@ -1,0 +1,143 @@
+"""The networks of the algorithms that learn from a replay."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mqrl.acting.plan import Plan
+from mqrl.acting.q_actor import factor_noise
+from mqrl.config.replay import CriticSettings, DqnSettings, SacSettings
+from mqrl.nets.distribution import ILLEGAL
+from mqrl.nets.encoders import Encoder
+from mqrl.nets.network import ActingNetwork, make_encoder
+
+
+class QNetwork(ActingNetwork):
+    """Its head gives `atoms` numbers for the state, if dueling, and then for each action."""
+
+    support: Tensor
+
+    def __init__(self, plan: Plan, settings: DqnSettings, import_dirs: Sequence[str] = ()) -> None:
+        super().__init__(plan, import_dirs)
+        self._settings = settings
+        self.register_buffer(
+            "support", torch.linspace(*settings.value_range, settings.atoms), persistent=False
+        )
+        if settings.noisy:
+            self.policy = NoisyLinear(self.policy)
+            if isinstance(self.encoder, Encoder) and (
+                layers := self.encoder.mlp or [*self.encoder.cnns, None][0]
+            ):
+                layers[-2] = NoisyLinear(layers[-2])  # type: ignore[index,operator,arg-type]
+        self._noisy = [layer for layer in self.modules() if isinstance(layer, NoisyLinear)]
+
+    def atoms(self, obs: Sequence[Tensor]) -> Tensor:
+        """[N, actions, atoms]: with one atom Q itself, and otherwise the logits of its distribution."""
+        return self._by_action(self.policy(self.encoder(*self.inputs(obs))))
+
+    def expected(self, atoms: Tensor) -> Tensor:
+        return atoms[..., 0] if self._settings.atoms == 1 else atoms.softmax(-1) @ self.support
+
+    def best(self, atoms: Tensor, mask: Tensor | None) -> Tensor:
+        q = self.expected(atoms)
+        return (q if mask is None else q.masked_fill(~mask, ILLEGAL)).argmax(-1)
+
+    def greedy(self, out: Tensor, mask: Tensor | None) -> tuple[Tensor | None, Tensor]:
+        return self.best(self._by_action(out), mask).unsqueeze(-1), out[:, :0]
+
+    def resample_noise(self, rng: np.random.Generator) -> None:
+        for layer in self._noisy:
+            layer.resample(rng)
+
+    def _by_action(self, out: Tensor) -> Tensor:
+        out = out.unflatten(-1, (-1, self._settings.atoms))
+        if not self._settings.dueling:
+            return out
+        state, advantage = out.split([1, out.shape[1] - 1], dim=1)
+        return advantage + (state - advantage.mean(1, keepdim=True))
+
+
+class CriticNetwork(ActingNetwork):
+    """An actor, and critics that see the observation and a whole action: one-hot choices, then floats."""
+
+    def __init__(self, plan: Plan, settings: CriticSettings, import_dirs: Sequence[str] = ()) -> None:
+        super().__init__(plan, import_dirs)
+        self._logits, self._reals = plan.spec.logits, plan.spec.reals
+        encoder = None if plan.is_mlp else make_encoder(plan, self.inputs, import_dirs)
+        width = (encoder.width if encoder else sum(self.inputs.widths.values())) + self._logits + self._reals
+        self.critic = Critics(
+            encoder, [width, *plan.settings.hidden, 1], settings.critics, plan.settings.activation
+        )
+        if isinstance(settings, SacSettings):
+            self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature)))
+
+    def greedy(self, out: Tensor, mask: Tensor | None) -> tuple[Tensor | None, Tensor]:
+        choice = self.distribution.scores(out, mask).argmax(-1) if self._logits else None
+        return choice, out[:, self._logits : self._logits + self._reals].tanh()
+
+    def action_vector(self, choice: Tensor | None, real: Tensor) -> Tensor:
+        if not self._logits or choice is None:
+            return real
+        one_hot = real.new_zeros(len(real), self._logits).scatter_(
+            1, self.distribution.columns[:, 0] + choice, 1.0
+        )
+        return torch.cat([one_hot, real], dim=1)
+
+    def q(self, obs: Sequence[Tensor], action: Tensor) -> Tensor:
+        values: Tensor = self.critic(self.critic.features(*self.inputs(obs)), action)
+        return values.amin(0)
+
+
+class Critics(nn.Module):
+    """Several MLPs of one shape, run as one batched product a layer. They share the encoder, if any."""
+
+    def __init__(self, encoder: nn.Module | None, widths: list[int], count: int, activation: str) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        for inputs, outputs in pairwise(widths):
+            limit = 1 / math.sqrt(inputs)
+            self.weights.append(torch.empty(count, inputs, outputs).uniform_(-limit, limit))
+            self.biases.append(torch.empty(count, 1, outputs).uniform_(-limit, limit))
+        self._count, self._activate = count, torch.tanh if activation == "tanh" else torch.relu
+
+    def features(self, flat: Tensor | None, images: list[Tensor]) -> Tensor:
+        features: Tensor = self.encoder(flat, images) if self.encoder else flat  # type: ignore[assignment]
+        return features
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        """[critics, N]"""
+        x = torch.cat([features, action], dim=1).expand(self._count, -1, -1)
+        # ParameterList's own iteration is slow enough to show at these sizes.
+        layers = zip(self.weights._parameters.values(), self.biases._parameters.values(), strict=True)
+        for n, (weight, bias) in enumerate(layers):
+            x = torch.baddbmm(bias, self._activate(x) if n else x, weight)  # type: ignore[arg-type]
+        return x.squeeze(-1)
+
+
+class NoisyLinear(nn.Linear):
+    """Fortunato et al. 2018. It is a plain layer until `resample` is called."""
+
+    def __init__(self, plain: nn.Linear) -> None:
+        super().__init__(plain.in_features, plain.out_features)
+        self.load_state_dict(plain.state_dict())
+        scale = 0.5 / math.sqrt(self.in_features)
+        self.weight_noise = nn.Parameter(torch.full_like(self.weight, scale))
+        self.bias_noise = nn.Parameter(torch.full_like(self.bias, scale))
+        self._noise: list[Tensor] = []
+
+    def resample(self, rng: np.random.Generator) -> None:
+        self._noise = [
+            torch.from_numpy(factor_noise(rng, size)).to(self.weight.device) for size in self.weight.shape
+        ]
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self._noise:
+            return super().forward(input)
+        outer, inner = self._noise
+        weight = torch.addcmul(self.weight, self.weight_noise, torch.outer(outer, inner))
+        return nn.functional.linear(input, weight, torch.addcmul(self.bias, self.bias_noise, outer))

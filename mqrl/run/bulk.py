@@ -1,0 +1,85 @@
+"""The learner's two chains of increments: its replay, and the archive of what it consumed."""
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from mqrl.errors import Corrupt
+from mqrl.run.increments import Chain, newest_first
+from mqrl.run.intake import Accepted
+from mqrl.run.record import Record
+from mqrl.store import Missing
+from mqrl.store.layout import Bundle, RunStore
+from mqrl.wire.segment import encode
+from mqrl.wire.tensors import Tensors, load_tensors
+
+log = logging.getLogger(__name__)
+
+SWEEP_EVERY = 16  # retired increments
+
+
+class Remembers(Protocol):
+    """A trainer's replay."""
+
+    head: int
+
+    @property
+    def tail(self) -> int: ...
+    def take_increment(self) -> Tensors | None: ...
+    def apply_increment(self, increment: Tensors) -> None: ...
+
+
+class Bulk:
+    def __init__(self, record: Record, objects: RunStore, replay: Remembers | None) -> None:
+        self._objects, self._replay, self._archiving = objects, replay, record.config.archive.enabled
+        self._chains = {kind: Chain(kind) for kind in ("replay", "archive")}
+        self._consumed: list[bytes] = []
+        self._oldest: deque[int] = deque(
+            maxlen=record.config.checkpoint.keep + 1
+        )  # that kept checkpoints need
+        self._swept_to = 0
+
+    def archive(self, batch: Sequence[Accepted]) -> None:
+        if self._archiving:
+            self._consumed += [accepted.entry.data or encode(accepted.segment) for accepted in batch]
+
+    def save(self, epoch: int) -> dict[str, Any]:
+        if self._consumed:
+            messages = {str(n): np.frombuffer(data, np.uint8) for n, data in enumerate(self._consumed)}
+            self._chains["archive"].append(messages, epoch)
+            self._consumed = []
+        if self._replay and (increment := self._replay.take_increment()):
+            self._chains["replay"].append(increment, epoch, self._replay.head)
+            self._chains["replay"].retire(self._replay.tail)
+        return {kind: chain.save() for kind, chain in self._chains.items()}
+
+    def write(self) -> None:
+        """Before the checkpoint that names them."""
+        for chain in self._chains.values():
+            chain.write(self._objects)
+
+    def sweep(self, state: dict[str, Any]) -> None:
+        """After that checkpoint. Listing costs more as the replay grows, so it is done only now and then."""
+        if len(self._oldest) == self._oldest.maxlen and self._oldest[0] >= self._swept_to + SWEEP_EVERY:
+            found = self._objects.bundles("replay", half_written=True)
+            self._objects.remove(bundle for bundle in found if bundle.number < self._oldest[0])
+            self._swept_to = self._oldest[0]
+        self._oldest.append(state["replay"]["oldest"])
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Every kept checkpoint shares the older increments, so damage costs them, not the run."""
+        self._chains["archive"].restore(state["archive"])
+        sound: list[tuple[Bundle, int]] = []
+        parts: list[bytes] = []
+        try:
+            for bundle, end in newest_first(self._objects, state["replay"]):
+                parts.append(self._objects.read(bundle, "tensors"))
+                sound.append((bundle, end))
+        except (Missing, Corrupt) as error:
+            log.warning("Part of the stored replay is damaged: %s. Going on with the steps after it.", error)
+        self._chains["replay"].restore(state["replay"], sound[::-1])
+        while self._replay and parts:  # each is freed as the ring fills
+            self._replay.apply_increment(load_tensors(parts.pop()))

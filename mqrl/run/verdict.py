@@ -1,0 +1,31 @@
+"""For a replay algorithm, whose training episodes explore, the evaluator says when the target is met."""
+
+import math
+import time
+
+from mqrl.broker.connection import Broker
+from mqrl.broker.versions import announced_best
+from mqrl.run.learning import Learning
+from mqrl.run.patience import Patience
+from mqrl.run.versions import best
+
+POLL_S = 0.05
+EPISODES = 20
+
+
+class Verdict:
+    def __init__(self, learning: Learning, broker: Broker, patience: Patience) -> None:
+        self._learning, self._broker, self._patience = learning, broker, patience
+        config = learning.record.config
+        self._due_at = -math.inf if config.replay and config.stop.target_return is not None else math.inf
+        self._heard: bytes | None = b""  # no announcement equals this, so the store is read once at the start
+
+    def follow(self) -> None:
+        if time.monotonic() < self._due_at:
+            return
+        self._due_at = time.monotonic() + POLL_S
+        if (announced := self._patience.retry("Redis", lambda: announced_best(self._broker))) != self._heard:
+            leader = self._patience.retry("The store", lambda: best(self._learning.objects))
+            if leader and len(leader[1]["returns"]) >= EPISODES:
+                self._learning.progress.best_mean = leader[1]["mean"]
+            self._heard = announced
