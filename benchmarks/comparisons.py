@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks import mqrl_runs
 from benchmarks.peers import sb3
-from benchmarks.workloads import W2_SEEDS, Run
+from benchmarks.workloads import W2_SEEDS, W3_SEEDS, Run
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Comparison:
 
 def comparisons(rounds: int, algo: str) -> dict[str, Comparison]:
     seeds = tuple(range(1, rounds + 1))
-    return {"w1": _w1(seeds), "w2": _w2(algo), "w4": _w4(seeds)}
+    return {"w1": _w1(seeds), "w2": _w2(algo), "w3": _w3(), "w4": _w4(seeds)}
 
 
 def _w1(seeds: tuple[int, ...]) -> Comparison:
@@ -71,6 +71,22 @@ def _w2(algo: str) -> Comparison:
         Row(f"{title}, default command: env steps", "steps", "mqrl default"),
     )
     return Comparison(runners, W2_SEEDS, rows)
+
+
+def _w3() -> Comparison:
+    rate = f"{sb3.NAME}, same size"
+    runners = {
+        "mqrl": mqrl_runs.w3,
+        sb3.NAME: sb3.w3,
+        "mqrl, same size": mqrl_runs.w3_rate,
+        rate: sb3.w3_rate,
+    }
+    rows = (
+        Row("W3 solve Pendulum with SAC: seconds", "seconds", "mqrl", sb3.NAME, Target(0.333, at_most=True)),
+        Row("W3 solve Pendulum with SAC: env steps", "steps", "mqrl", sb3.NAME),
+        Row("SAC, 256x256, 256 samples: gradient steps/s", "steps_per_s", "mqrl, same size", rate),
+    )
+    return Comparison(runners, W3_SEEDS, rows)
 
 
 def _w4(seeds: tuple[int, ...]) -> Comparison:

@@ -40,6 +40,7 @@ class Task:
     arguments: str
     target: float | Callable[[], float]
     seeds: int
+    source: str | None = None  # a run to make first, in the same store; it is not timed
 
 
 TASKS = {
@@ -53,15 +54,24 @@ TASKS = {
     "cheetah": Task("HalfCheetah-v5", 2000, 1),
     "minatar": Task("MinAtar/Breakout-v1", 10, 1),
     "frostbite": Task("examples/frostbite_ram.toml", twice_random_frostbite, 1),
+    **{f"cartpole-{algo}": Task(f"CartPole-v1 --algo {algo}", 475, 3) for algo in ("dqn", "rainbow")},
+    **{f"pendulum-{algo}": Task(f"Pendulum-v1 --algo {algo}", -200, 3) for algo in ("ddpg", "td3", "sac")},
+    "lunar-dqn": Task("LunarLander-v3 --algo dqn", 200, 1),
+    "minatar-rainbow": Task("MinAtar/Breakout-v1 --algo rainbow", 10, 1),
+    "offline": Task(
+        "Pendulum-v1 --algo td3 --set start.archive=source --set algo.offline=true --set algo.bc_alpha=2.5",
+        -250,
+        1,
+        source="Pendulum-v1 --algo sac --run source --steps 20000 --set archive.enabled=true",
+    ),
 }
 
 
-def train(arguments: list[str], seed: int) -> dict[str, Any]:
+def train(arguments: str, seed: int, store: str) -> dict[str, Any]:
     env = {name: value for name, value in os.environ.items() if not name.startswith("MQRL_")}
-    with tempfile.TemporaryDirectory(prefix="mqrl-benchmark-") as store:
-        options = ["--seed", str(seed), "--minutes", str(LIMIT_MINUTES), "--store", store, "--json"]
-        command = [sys.executable, "-m", "mqrl", "train", *arguments, *options]
-        finished = run_tree(command, timeout_s=60 * LIMIT_MINUTES + 120, ok_statuses=(0, 3), env=env)
+    options = ["--seed", str(seed), "--minutes", str(LIMIT_MINUTES), "--store", store, "--json"]
+    command = [sys.executable, "-m", "mqrl", "train", *arguments.split(), *options]
+    finished = run_tree(command, timeout_s=60 * LIMIT_MINUTES + 120, ok_statuses=(0, 3), env=env)
     return {**finished.report, "wall_s": finished.wall_s}
 
 
@@ -70,8 +80,11 @@ def row(task: Task) -> str:
     arguments = f"{task.arguments} --target-return {target:g}"
     runs = []
     for seed in range(1, task.seeds + 1):
-        runs.append(run := train(arguments.split(), seed))
-        outcome = f"return {run['return_mean']} after {run['steps']['consumed']:,} steps"
+        with tempfile.TemporaryDirectory(prefix="mqrl-benchmark-") as store:
+            if task.source:
+                train(task.source, seed, store)
+            runs.append(run := train(arguments, seed, store))
+        outcome = f"return {run['best_mean'] or run['return_mean']} after {run['steps']['consumed']:,} steps"
         print(f"{arguments}, seed {seed}: {outcome}, {run['wall_s']:.0f} s", file=sys.stderr, flush=True)
     steps = _spread([run["steps"]["consumed"] / 1000 for run in runs], "k")
     reached = f"{sum(run['reached'] for run in runs)} of {len(runs)}"

@@ -33,6 +33,25 @@ def w2(seed: int, *, algo: str, vector: str | None = None) -> Run:
     return Run(seed, steps["consumed"], finished.wall_s, steps["dropped"], solved=finished.report["reached"])
 
 
+def w3(seed: int) -> Run:
+    arguments = ["Pendulum-v1", "--algo", "sac", f"--target-return={workloads.W3_TARGET_RETURN}"]
+    finished = _train(arguments, seed, workloads.W3_LIMIT_S)
+    steps = finished.report["steps"]
+    return Run(seed, steps["consumed"], finished.wall_s, steps["dropped"], solved=finished.report["reached"])
+
+
+def w3_rate(seed: int) -> Run:
+    sizes = (
+        "network.hidden=[256,256]",
+        "algo.minibatch_size=256",
+        "algo.samples_per_step=256",
+        "algo.n_steps=1",
+    )
+    settings = _set(*sizes, "algo.warmup_steps=200", "eval.enabled=false")
+    report = _train(["Pendulum-v1", "--algo", "sac", *settings], seed, workloads.W3_MEASURE_S).report
+    return Run(seed, report["replay"]["gradient_steps"], report["train_seconds"])
+
+
 def w4(seed: int) -> Run:
     settings = _set("collector.envs=8", "algo.batch_steps=256", *TRAIN_ONCE_ON_ROLLOUTS_OF_32)
     arguments = ["ALE/Pong-v5", "--collectors", "1", *settings]

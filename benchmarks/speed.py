@@ -61,7 +61,7 @@ def main() -> int:
         epilog=workloads.__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="w1, w2 or w4 (default: all)")
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="w1, w2, w3 or w4 (default: all)")
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="runs of W1 and W4 (default: 3)")
     parser.add_argument("--algo", choices=["ppo", "impala"], default="ppo", help="mqrl's algorithm on W2")
     parser.add_argument("--json", type=Path, metavar="FILE", help="keep every run's figures in FILE")

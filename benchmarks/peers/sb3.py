@@ -23,6 +23,16 @@ def w2(seed: int) -> Run:
     return Run(seed, finished.report["steps"], finished.wall_s, solved=finished.report["solved"])
 
 
+def w3(seed: int) -> Run:
+    finished = _train("w3", seed, workloads.W3_LIMIT_S, f"--target-return={workloads.W3_TARGET_RETURN}")
+    return Run(seed, finished.report["steps"], finished.wall_s, solved=finished.report["solved"])
+
+
+def w3_rate(seed: int) -> Run:
+    finished = _train("w3-rate", seed, workloads.W3_MEASURE_S)
+    return Run(seed, finished.report["steps"], finished.report["seconds"])
+
+
 def w4(seed: int) -> Run:
     finished = _train("w4", seed, workloads.W4_MEASURE_S)
     return Run(seed, finished.report["steps"], finished.report["seconds"])

@@ -13,12 +13,15 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor
 
 NO_STEP_LIMIT = 10**12
 ZOO_SCHEDULE_STEPS = 100_000
+FIRST_EVALUATION_SEED = 2**30  # as in mqrl
+EVALUATE_EVERY_STEPS = 250
+SAC_THREADS = 2
 
 
 class Throughput(BaseCallback):
@@ -139,6 +142,32 @@ def w2(seed: int, limit_s: float, target_return: float) -> dict[str, Any]:
     return {"steps": model.num_timesteps, "solved": until_solved.solved}
 
 
+def pendulum_sac(seed: int) -> SAC:
+    """RL Zoo's settings for Pendulum-v1 are the defaults, with this learning rate."""
+    torch.set_num_threads(SAC_THREADS)
+    return SAC("MlpPolicy", gymnasium.make("Pendulum-v1"), learning_rate=1e-3, seed=seed, device="cpu")
+
+
+def w3(seed: int, limit_s: float, target_return: float) -> dict[str, Any]:
+    model, deadline = pendulum_sac(seed), time.perf_counter() + limit_s
+    envs = gymnasium.make_vec("Pendulum-v1", 20, disable_env_checker=True)
+    mean = -np.inf
+    while mean < target_return and time.perf_counter() < deadline:
+        model.learn(EVALUATE_EVERY_STEPS, reset_num_timesteps=False, log_interval=None)
+        obs, mean, over = envs.reset(seed=FIRST_EVALUATION_SEED)[0], 0.0, False
+        while not over:  # all its episodes have the same length
+            obs, reward, _, truncated, _ = envs.step(model.predict(obs, deterministic=True)[0])
+            mean, over = mean + float(reward.mean()), truncated.all()
+    return {"steps": model.num_timesteps, "solved": mean >= target_return}
+
+
+def w3_rate(seed: int, measure_s: float) -> dict[str, Any]:
+    model = pendulum_sac(seed).learn(150, log_interval=None)  # past its warm-up
+    meter = Throughput(measure_s)
+    model.learn(NO_STEP_LIMIT, callback=meter, reset_num_timesteps=False, log_interval=None)
+    return {"steps": meter.steps, "seconds": meter.seconds}
+
+
 def w4(seed: int, measure_s: float) -> dict[str, Any]:
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     return throughput("CnnPolicy", NativePong(64), 256, seed, measure_s)
@@ -146,7 +175,7 @@ def w4(seed: int, measure_s: float) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["w1", "w2", "w4", "versions"])
+    parser.add_argument("job", choices=["w1", "w2", "w3", "w3-rate", "w4", "versions"])
     parser.add_argument("--seed", type=int)
     parser.add_argument("--seconds", type=float)
     parser.add_argument("--target-return", type=float)
@@ -155,6 +184,8 @@ def main() -> None:
     jobs: dict[str, Callable[[], dict[str, Any]]] = {
         "w1": lambda: w1(args.seed, args.seconds),
         "w2": lambda: w2(args.seed, args.seconds, args.target_return),
+        "w3": lambda: w3(args.seed, args.seconds, args.target_return),
+        "w3-rate": lambda: w3_rate(args.seed, args.seconds),
         "w4": lambda: w4(args.seed, args.seconds),
         "versions": lambda: {name: metadata.version(name) for name in packages},
     }

@@ -47,7 +47,8 @@ class Transitions:
 
 class OffPolicyTrainer(ABC):
     def __init__(self, plan: Plan, config: Config, device: torch.device) -> None:
-        self.settings: Any = config.algo
+        assert config.replay
+        self.settings: Any = config.replay
         self.rng = np.random.default_rng(config.seed)
         torch.manual_seed(config.seed)
         self.network: Any = make_network(plan, config.import_dirs).to(device)
@@ -62,7 +63,7 @@ class OffPolicyTrainer(ABC):
         self._counts = {
             name: np.zeros(()) for name in ("steps", "remembered", "earned", "owed", "gradient_steps")
         }
-        self._pairs = list(self.target.parameters()), list(self.network.parameters())
+        self._pairs: Any = list(self.target.parameters()), list(self.network.parameters())
 
     @abstractmethod
     def learn(self, batch: Transitions) -> Tensor:
@@ -92,7 +93,7 @@ class OffPolicyTrainer(ABC):
         for segment in segments:
             self.replay.add(segment)
             self._counts["remembered"] += np.count_nonzero(segment["valid"])
-        return int(max(self._counts["remembered"] - before, 0))
+        return max(int(self._counts["remembered"] - before), 0)
 
     def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> dict[str, Tensor | float]:
         """Each new step earns `samples_per_step` samples. So the log sets the ratio, not the speeds."""

@@ -103,10 +103,14 @@ def evaluator(
 
 def _ending_text(result: dict[str, Any], target: str) -> str:
     verdicts = {True: "reached its target", False: "did not reach its target", None: result["state"]}
-    text = (
-        f"Run {result['run']!r} {verdicts[result['reached']]}: return {number(result['return_mean'])} after "
-        f"{result['steps']['consumed']:,} steps, in {duration(result['seconds'])}."
-    )
+    work = f"return {number(result['return_mean'])} after {result['steps']['consumed']:,} steps"
+    if result["replay"]:  # whose training episodes explore, if it has any
+        work = (
+            f"{result['steps']['consumed']:,} steps and {result['replay']['gradient_steps']:,} gradient steps"
+        )
+    text = f"Run {result['run']!r} {verdicts[result['reached']]}: {work}, in {duration(result['seconds'])}."
+    if result["best_mean"] is not None:
+        text += f" Its best version scores {number(result['best_mean'])}."
     if result["version"]:
         text += f" Its latest version is {result['version']}."
     if result["state"] != "finished":

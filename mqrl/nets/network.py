@@ -91,7 +91,7 @@ def make_encoder(plan: Plan, inputs: Inputs, import_dirs: Sequence[str]) -> Enco
     if plan.custom:
         return UserEncoder(plan, inputs.widths, import_dirs)
     encoder = Encoder(plan, sum(inputs.widths.values()))
-    return encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def is_acting(name: str) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,10 +30,10 @@ class QNetwork(ActingNetwork):
         )
         if settings.noisy:
             self.policy = NoisyLinear(self.policy)
-            if isinstance(self.encoder, Encoder) and (
-                layers := self.encoder.mlp or [*self.encoder.cnns, None][0]
-            ):
-                layers[-2] = NoisyLinear(layers[-2])  # type: ignore[index,operator,arg-type]
+            if isinstance(self.encoder, Encoder):
+                layers: Any = self.encoder.mlp or next(iter(self.encoder.cnns), None)
+                if layers:  # each ends in a dense layer and its activation
+                    layers[-2] = NoisyLinear(layers[-2])
         self._noisy = [layer for layer in self.modules() if isinstance(layer, NoisyLinear)]
 
     def atoms(self, obs: Sequence[Tensor]) -> Tensor:

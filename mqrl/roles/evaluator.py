@@ -87,7 +87,7 @@ class Evaluator:
             return True
         result = {"version": version.number, "steps": steps, "mean": score.mean, "returns": score.returns}
         is_best = retry("The store", lambda: record_score(job.objects, version, parts, result))
-        if self.target is not None and (is_best or score.mean >= self.target):
+        if self.target is not None:
             self.met_by = version.number if score.mean >= self.target else -1
             retry("Redis", lambda: announce_best(job.broker, version.number))
         row = Row(step=steps, time=time.time(), scalars={"eval/return": score.mean})

@@ -77,8 +77,8 @@ class Policy:
         from mqrl.nets.network import as_tensor
 
         with torch.inference_mode():
-            leaves = [as_tensor(leaf) for leaf in self._leaves(obs)]
-            return float(self._network.estimate(leaves, as_tensor(self._state(state))))
+            tensors = [as_tensor(leaf) for leaf in self._leaves(obs)]
+            return float(self._network.estimate(tensors, as_tensor(self._state(state))))
 
     @cached_property
     def _network(self) -> Any:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-WIDTH = 16  # children a node: five levels hold a million leaves
+WIDTH = 16  # children a node
+MAX_ROOTS = 8192  # up to here, one running sum over a level is quicker than the levels above it
 
 
 class SumTree:
@@ -10,29 +11,28 @@ class SumTree:
 
     def __init__(self, size: int) -> None:
         self._levels: list[np.ndarray] = []  # [nodes, WIDTH] each, from the leaves up
-        while size > 1 or not self._levels:
+        while size > MAX_ROOTS or not self._levels:
             size = -(-size // WIDTH)
             self._levels.append(np.zeros((size, WIDTH)))
+        self._roots = np.zeros(size)
+        self._parents = [*(level.reshape(-1) for level in self._levels[1:]), self._roots]
         self.leaves = self._levels[0].reshape(-1)
 
     def set(self, index: np.ndarray, values: np.ndarray) -> None:
         self.leaves[index] = values
-        for below, above in zip(self._levels, self._levels[1:], strict=False):
-            index = index // WIDTH
-            if len(index) > len(below):
-                index = np.arange(len(below))
-            above.reshape(-1)[index] = np.einsum("ij->i", below[index])
+        for children, parents in zip(self._levels, self._parents, strict=True):
+            index = index // WIDTH if len(index) < len(children) else np.arange(len(children))
+            parents[index] = children.take(index, axis=0).sum(axis=1)
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Leaves in proportion to their values: one from each of `count` equal shares of the total."""
-        node, rows = np.zeros(count, np.int64), np.arange(count)
-        left = (rows + rng.random(count)) / count * self._levels[-1].sum()
-        for level in reversed(self._levels):
-            children = level[node]
-            cumulative = children.cumsum(axis=1)
-            # Kept just inside the node, or rounding could step past its last child that is not 0.
-            left = np.clip(left, 0, np.nextafter(cumulative[:, -1], 0))
-            child = (cumulative > left[:, None]).argmax(axis=1)
-            left -= cumulative[rows, child] - children[rows, child]
-            node = node * WIDTH + child
+        """Leaves in proportion to their values, spread evenly over the whole."""
+        running = self._roots.cumsum()
+        shares = (np.arange(count) + rng.random(count)) * (running[-1] / count)
+        node = running.searchsorted(np.minimum(shares, np.nextafter(running[-1], 0)), side="right")
+        # A fresh draw within each node: what is left of the first could round past its last child.
+        for level, draw in zip(
+            reversed(self._levels), rng.random((len(self._levels), count, 1)), strict=True
+        ):
+            running = level.take(node, axis=0).cumsum(axis=1)
+            node = node * WIDTH + (running > draw * running[:, -1:]).argmax(axis=1)
         return node
