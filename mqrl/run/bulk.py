@@ -25,6 +25,7 @@ class Remembers(Protocol):
     """A trainer's replay."""
 
     head: int
+    steps: int
 
     @property
     def tail(self) -> int: ...
@@ -37,9 +38,8 @@ class Bulk:
         self._objects, self._replay, self._archiving = objects, replay, record.config.archive.enabled
         self._chains = {kind: Chain(kind) for kind in ("replay", "archive")}
         self._consumed: list[bytes] = []
-        self._oldest: deque[int] = deque(
-            maxlen=record.config.checkpoint.keep + 1
-        )  # that kept checkpoints need
+        # The oldest increment that each of the last checkpoints needs. A fallback may use any that is kept.
+        self._needed: deque[int] = deque(maxlen=record.config.checkpoint.keep + 1)
         self._swept_to = 0
 
     def archive(self, batch: Sequence[Accepted]) -> None:
@@ -54,7 +54,8 @@ class Bulk:
         if self._replay and (increment := self._replay.take_increment()):
             self._chains["replay"].append(increment, epoch, self._replay.head)
             self._chains["replay"].retire(self._replay.tail)
-        return {kind: chain.save() for kind, chain in self._chains.items()}
+        # Without `needed`, learners that each live for only a few checkpoints would never sweep.
+        return {"needed": list(self._needed), **{kind: chain.save() for kind, chain in self._chains.items()}}
 
     def write(self) -> None:
         """Before the checkpoint that names them."""
@@ -63,11 +64,12 @@ class Bulk:
 
     def sweep(self, state: dict[str, Any]) -> None:
         """After that checkpoint. Listing costs more as the replay grows, so it is done only now and then."""
-        if len(self._oldest) == self._oldest.maxlen and self._oldest[0] >= self._swept_to + SWEEP_EVERY:
+        oldest = min(self._needed) if len(self._needed) == self._needed.maxlen else 0
+        if oldest >= self._swept_to + SWEEP_EVERY:
             found = self._objects.bundles("replay", half_written=True)
-            self._objects.remove(bundle for bundle in found if bundle.number < self._oldest[0])
-            self._swept_to = self._oldest[0]
-        self._oldest.append(state["replay"]["oldest"])
+            self._objects.remove(bundle for bundle in found if bundle.number < oldest)
+            self._swept_to = oldest
+        self._needed.append(state["replay"]["oldest"])
 
     def restore(self, state: dict[str, Any]) -> None:
         """Every kept checkpoint shares the older increments, so damage costs them, not the run."""
@@ -81,5 +83,6 @@ class Bulk:
         except (Missing, Corrupt) as error:
             log.warning("Part of the stored replay is damaged: %s. Going on with the steps after it.", error)
         self._chains["replay"].restore(state["replay"], sound[::-1])
+        self._needed.extend([*state["needed"], state["replay"]["oldest"]])
         while self._replay and parts:  # each is freed as the ring fills
             self._replay.apply_increment(load_tensors(parts.pop()))

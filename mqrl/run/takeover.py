@@ -85,6 +85,8 @@ def _recover(learning: Learning, epoch: Epoch | None) -> list[Bundle]:
             f"{learning.progress.updates:,}",
             f"{learning.steps:,}",
         )
+        if learning.record.config.offline and (replay := learning.trainer.replay) and not replay.steps:
+            _fill_replay(learning)  # its one increment is damaged, and no collector will bring new steps
         return sound
     if learning.record.config.start.run:
         weights = retry("The store", lambda: objects.read(objects.bundles("start")[-1], "weights"))

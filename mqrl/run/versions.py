@@ -7,9 +7,12 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.versions import Version, cached_part
 from mqrl.errors import BadInput, Corrupt, MqrlError
 from mqrl.run.epochs import owned
+from mqrl.run.record import read_record
 from mqrl.store import Missing
 from mqrl.store.layout import PARTS, Bundle, RunStore, sha256, to_json
 from mqrl.wire.tensors import Tensors, load_tensors
+
+JUDGED_EPISODES = 20  # the fewest on which an evaluator may say that the target is met
 
 
 def fetch_part(broker: Broker, objects: RunStore, version: Version, part: str) -> bytes:
@@ -50,7 +53,8 @@ def best(objects: RunStore) -> tuple[Bundle, dict[str, Any]] | None:
 def record_score(objects: RunStore, version: Version, parts: dict[str, bytes], score: dict[str, Any]) -> bool:
     """True if it is the new best. `best` has a copy of the bytes, so no retention can race with it."""
     objects.write_json("scores", version.number, version.bundle.epoch, score)
-    if (leader := best(objects)) and leader[1]["mean"] > score["mean"]:
+    leader = best(objects)
+    if leader and leader[1]["mean"] > score["mean"] and not _gives_way(objects, leader[1], score):
         return False
     parts = {**parts, "score": to_json(score)}
     if leader and leader[0].stem == version.bundle.stem:
@@ -62,6 +66,14 @@ def record_score(objects: RunStore, version: Version, parts: dict[str, bytes], s
     objects.write(kept, parts)
     objects.remove(bundle for bundle in beaten if bundle.number < kept.number)
     return True
+
+
+def _gives_way(objects: RunStore, leading: dict[str, Any], score: dict[str, Any]) -> bool:
+    """A lucky score of too few episodes, from before a resume, would hide every verdict from the learner."""
+    if not len(leading["returns"]) < JUDGED_EPISODES <= len(score["returns"]):
+        return False
+    record = read_record(objects)
+    return bool(record and record.config.replay and record.config.stop.target_return is not None)
 
 
 def _find(objects: RunStore, wanted: str) -> Bundle:
