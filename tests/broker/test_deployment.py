@@ -13,7 +13,7 @@ from mqrl.broker.lease import Lease
 from mqrl.broker.view import look
 from mqrl.errors import Unavailable
 from mqrl.roles.worker import Outcome
-from tests.run.rig import OFTEN, SEGMENT, Recorder, rigs
+from tests.run.rig import DQN, OFTEN, SEGMENT, Recorder, rigs
 from tests.servers import HOST, RedisServer, wait_until
 
 SHIPPED = Path(__file__).parents[2] / "deploy" / "redis"
@@ -75,6 +75,17 @@ def test_a_run_trains_to_its_end_under_the_shipped_users(server, new_rig, settin
     assert not rig.log()
     assert "Retrying" not in caplog.text
     assert look(rig.connect(server.url_of("collector"))).finished(1)
+
+
+@pytest.mark.parametrize("user", ["collector", "learner"])  # `mqrl train` runs every role as the learner
+def test_a_replay_run_gets_its_ladder_and_its_verdict_under_the_shipped_users(server, new_rig, user, caplog):
+    rig = new_rig({**DQN, "stop.target_return": 5, "eval.every_s": 0.01})
+    learner = rig.learner(url=server.url_of("learner"))
+    credit = rig.sender(server.url_of(user)).credit()
+    assert (credit.rank, credit.fleet) == (0, 1)
+    evaluator = rig.evaluator(server.url_of(user))
+    assert [learner.join(), evaluator.join()] == [Outcome.FINISHED] * 2
+    assert "Retrying" not in caplog.text
 
 
 @pytest.mark.parametrize("user", ["collector", "viewer"])

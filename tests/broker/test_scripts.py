@@ -295,3 +295,28 @@ def test_a_replayed_refusal_is_noted_once(broker, lease):
     for _ in range(2):
         lease.quarantine(log(broker)[0], "why")
     assert [(note["sender"], note["reason"]) for note in quarantined(broker)] == [("a", "why")]
+
+
+def test_the_ladder_is_dealt_among_the_living_collectors_that_have_taken_a_credit(broker, lease):
+    def places(*names):
+        credits = [producers[name].claim(1, 600) for name in names]
+        return [(credit.rank, credit.fleet) for credit in credits]
+
+    join(broker, "evaluator")
+    producers = {name: join(broker, name)[1] for name in "abc"}
+    assert places(*"cab") == [(0, 1), (0, 2), (1, 3)]
+    assert places(*"abc") == [(0, 3), (1, 3), (2, 3)]
+    remove_worker(broker, "a")
+    assert places(*"bc") == [(0, 2), (1, 2)]
+    broker.command("ZADD", broker.keys["alive"], 0, "b")  # its heartbeat has run out
+    assert places("c") == [(0, 1)]
+    assert places(*"bc") == [(0, 1), (0, 1)], "one that is taken for dead gets no rung by asking"
+    producers["d"] = join(broker, "d")[1]
+    assert places(*"dc") == [(0, 2), (1, 2)]
+
+
+def test_in_lockstep_the_ladder_has_a_rung_for_each_slot_whoever_is_alive(broker, lease):
+    lease.report({"slots": 4})
+    join(broker, "a")
+    credit = join(broker, "b")[1].claim(1, 600)
+    assert (credit.rank, credit.fleet) == (1, 4)

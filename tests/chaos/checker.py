@@ -81,6 +81,23 @@ def judge(evidence: Evidence) -> Verdict:
     )
 
 
+def judge_replay(
+    accepted: Sequence[Span], remembered: Sequence[tuple[int, int]], held: Sequence[Span]
+) -> list[str]:
+    """Of a run that lost nothing, whose replay never filled. `remembered` has (sender, step) of each row."""
+    found, expected = Counter([*remembered, *_each_step(held)]), set(_each_step(accepted))
+    wrong = {
+        "steps kept twice": [step for step, count in found.items() if count > 1],
+        "steps kept that Redis never accepted": sorted(found.keys() - expected),
+        "steps neither in the replay nor held": sorted(expected - found.keys()),
+    }
+    return [f"{len(steps)} {what}: {steps[:5]}" for what, steps in wrong.items() if steps]
+
+
+def _each_step(spans: Sequence[Span]) -> list[tuple[int, int]]:
+    return [(span.sender, step) for span in spans for step in range(span.first, span.end)]
+
+
 def _steps(spans: Sequence[Span]) -> int:
     return sum(span.steps for span in spans)
 

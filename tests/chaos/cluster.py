@@ -116,15 +116,16 @@ class Cluster:
         self.excused |= {span for span, id in self.witness.accepted.items() if id <= cursor} - kept
         return True
 
-    def finish(self) -> Evidence:
+    def finish(self, read_trained: Callable[[RunStore], list[Span]] | None = None) -> Evidence:
         """Stops the collectors and then the learners, and reads the model that survives."""
         for host in (*self.hosts["evaluator"], *self.hosts["collector"], *reversed(self.learners())):
             host.stop()
         witness = self.witness
         witness.follow()
+        last = owned(self.objects, "checkpoints")[-1]
         return Evidence(
             accepted=sorted(witness.accepted, key=witness.accepted.__getitem__),
-            trained=self._trained(owned(self.objects, "checkpoints")[-1]),
+            trained=read_trained(self.objects) if read_trained else self._trained(last),
             excused=self.excused,
             told=witness.now.told,
             published=witness.published,

@@ -9,7 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from tests.chaos.checker import Evidence, Verdict, judge
-from tests.chaos.cluster import running_cluster
+from tests.chaos.cluster import Cluster, running_cluster
 from tests.chaos.faults import Storm
 
 
@@ -25,6 +25,11 @@ class Round:
     @property
     def problems(self) -> list[str]:
         return [*self.verdict.problems, *(f"a role crashed; see {log}" for log in self.crashes)]
+
+
+def crashes(cluster: Cluster) -> list[str]:
+    logs = [host.log for host in cluster.links]
+    return [str(log) for log in logs if re.search("Traceback|keeps failing", log.read_text())]
 
 
 def play_round(
@@ -45,12 +50,11 @@ def play_round(
         cluster.wait_for_progress()
         evidence = cluster.finish()
     times = [version.at_s for version in evidence.published]
-    logs = [host.log for host in cluster.links]
     return Round(
         storm.dealt,
         evidence,
         judge(evidence),
-        crashes=[str(log) for log in logs if re.search("Traceback|keeps failing", log.read_text())],
+        crashes=crashes(cluster),
         versions_in_storm=sum(began < at < ended for at in times),
         longest_pause_s=max(after - before for before, after in pairwise(times)),
     )

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.chaos.checker import Evidence, judge
+from tests.chaos.checker import Evidence, judge, judge_replay
 from tests.chaos.witness import Publication, Span, Witness
 from tests.servers import RedisServer, find_server
 
@@ -50,6 +50,21 @@ def test_a_loss_may_go_uncounted_only_if_no_word_of_it_survived(told, lost, pass
     evidence = replace(SOUND, trained=[A1, B1, A3], excused={A2, B2}, told=told, ledger=counts)
 
     assert (judge(evidence).problems == []) == passes
+
+
+@pytest.mark.parametrize(
+    ("remembered", "problems"),
+    [
+        ([0, 1], []),
+        ([0], ["1 steps neither in the replay nor held: [(1, 1)]"]),
+        ([0, 1, 1, 2], ["2 steps kept twice: [(1, 1), (1, 2)]"]),
+        ([0, 1, 4], ["1 steps kept that Redis never accepted: [(1, 4)]"]),
+    ],
+)
+def test_each_accepted_step_must_be_in_the_replay_or_held_exactly_once(remembered, problems):
+    accepted = [Span(1, 0, 2), Span(1, 2, 4)]
+
+    assert judge_replay(accepted, [(1, step) for step in remembered], accepted[1:]) == problems
 
 
 @pytest.mark.slow

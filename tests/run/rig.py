@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import secrets
 import threading
 import time
@@ -18,7 +19,7 @@ from mqrl.broker.versions import current_version
 from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
 from mqrl.errors import Unavailable
-from mqrl.roles import collector, learner
+from mqrl.roles import collector, evaluator, learner
 from mqrl.roles.worker import Job, Presence
 from mqrl.run.checkpoints import newest_state
 from mqrl.run.patience import Patience, Stopped
@@ -35,6 +36,13 @@ from tests.servers import wait_until
 SEGMENT = 8  # steps
 BATCH = 16
 OFTEN = {"checkpoint.every_s": 0.01}
+DQN = {
+    "algo.name": "dqn",
+    "algo.replay_steps": 1000,
+    "algo.warmup_steps": BATCH,
+    "algo.minibatch_size": 8,
+    "algo.samples_per_step": 1,
+}
 
 _SETTINGS = {
     "collector.envs": 2,
@@ -59,6 +67,8 @@ def _cartpole():
 class Recorder:
     """A trainer whose whole state is the tags that it was given. After update N its policy picks N % 2."""
 
+    replay = None
+
     def __init__(self):
         self.tags, self.updates = [], 0
         self.bias = 100.0
@@ -82,6 +92,17 @@ class Recorder:
 
     def restore(self, arrays):
         self.tags, self.updates = arrays["tags"].tolist(), int(arrays["updates"][0])
+
+
+def up_to(last, first=1):
+    return list(range(first, last + 1))
+
+
+def remembered(trainer):
+    """The tags of the whole segments in a replay, oldest first."""
+    replay = trainer.replay
+    rewards = replay._columns["reward"][replay.step_rows()].tolist()
+    return [int(tag) for tag, steps in itertools.groupby(rewards) if len(list(steps)) == SEGMENT]
 
 
 class Killed(BaseException):
@@ -136,6 +157,18 @@ class Worker:
         self.thread = threading.Thread(target=main, daemon=True)
         self.thread.start()
 
+    def freeze_at_puts(self, *patterns):
+        """At the last of several uploads, whose keys match these in turn."""
+        waiting = list(patterns)
+
+        def on_call(name, *args):
+            if waiting and name == "put" and re.search(waiting[0], args[0]):
+                del waiting[0]
+                if not waiting:
+                    self.awake.clear()
+
+        self.on_call = on_call
+
     def join(self):
         wait_until(lambda: not self.thread.is_alive(), what="a worker's end")
         error, self.error = self.error, None
@@ -162,6 +195,7 @@ class Sender:
         self.rig, self.id = rig, secrets.token_hex(6)
         self.member = Member(rig.connect(url), self.id, lowest_slot=0)
         self.producer = Producer(self.member, rig.record.revision)
+        self.clock = 0
         self.beat()
 
     def beat(self):
@@ -181,6 +215,7 @@ class Sender:
         layout = self.rig.record.form.layout(rows)
         arrays = {name: np.zeros(shape, dtype) for name, (shape, dtype) in layout.items()}
         arrays["valid"][:], arrays["reward"][:] = True, next(self.rig.tags)
+        arrays["stream"][:], self.clock = (int(self.id, 16), self.clock), self.clock + rows
         return arrays
 
     def payload(self, arrays=None):
@@ -208,12 +243,21 @@ class Sender:
             self.send(BATCH // SEGMENT)
             self.rig.wait_for(updates=before + 1)
 
+    def train_and_save(self, updates):
+        """With OFTEN, each update gets a checkpoint of its own."""
+        for _ in range(updates):
+            self.train(1)
+            self.rig.wait(lambda status: self.rig.saved().get("updates") == status["updates"])
+
 
 class _NoWatchdog:
     """The real one would end the test process."""
 
     def watching(self, **_):
         return contextlib.nullcontext()
+
+    def progress(self):
+        pass
 
 
 class Rig:
@@ -229,18 +273,21 @@ class Rig:
         monkeypatch.setattr("mqrl.broker.lease.LEASE_S", 600)
         monkeypatch.setattr("mqrl.broker.registry.WORKER_TTL_S", 600)
         monkeypatch.setattr(learner, "make_trainer", lambda *_: self._trainers[threading.get_ident()])
+        monkeypatch.setattr(evaluator, "Watchdog", lambda *_: _NoWatchdog())
 
     def connect(self, url=None):
         self._brokers.append(Broker(url or self.url, self.objects.run, self.record.id, timeout_s=2))
         return self._brokers[-1]
 
-    def revise(self):
-        self.record = replace(self.record, revision=self.record.revision + 1)
+    def revise(self, settings=None):
+        config = load_config("CartPole-v1", settings, self.record.config) if settings else self.record.config
+        self.record = replace(self.record, revision=self.record.revision + 1, config=config)
         write_record(self.objects, self.record)
 
     def learner(self, trainer=None, url=None, on_call=None):
         worker = self._worker(url)
-        worker.trainer = trainer or Recorder()
+        config = self.record.config
+        worker.trainer = trainer or (make_trainer(config, self.record.spec) if config.replay else Recorder())
         worker.on_call = on_call or worker.on_call
 
         def note_version(*call):
@@ -268,6 +315,11 @@ class Rig:
 
         worker = self._worker(url)
         worker.start(loop)
+        return worker
+
+    def evaluator(self, url=None):
+        worker = self._worker(url)
+        worker.start(evaluator.run)
         return worker
 
     def sender(self, url=None):
@@ -320,6 +372,10 @@ class Rig:
     def file(self, bundle, part):
         return self.objects.store.path / self.objects.key(bundle, part)
 
+    def damage(self, bundle, part):
+        file = self.file(bundle, part)
+        file.write_bytes(file.read_bytes()[:-1])
+
     def expire_lease(self):
         self.broker.command("HSET", self.broker.keys["state"], "until", 0)
 
@@ -327,6 +383,15 @@ class Rig:
         dying.kill()
         self.expire_lease()
         return self.learner(trainer)
+
+    def take_over(self, dying):
+        """Replaces a learner, and waits until the new one has recovered and leads."""
+        opened = threading.Event()
+        dying.kill()
+        self.expire_lease()
+        worker = self.learner(on_call=lambda *call: call[:2] == ("script", "starve") and opened.set())
+        wait_until(lambda: self.raise_errors() or opened.is_set(), what="a learner with nothing left to read")
+        return worker
 
     def raise_errors(self):
         for worker in self._workers:

@@ -11,12 +11,8 @@ from mqrl.run.epochs import BLOCK, current_epoch, owned
 from mqrl.run.status import read_status
 from mqrl.run.versions import load_version
 from mqrl.store.layout import Bundle
-from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder
+from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder, up_to
 from tests.servers import wait_until
-
-
-def up_to(last):
-    return list(range(1, last + 1))
 
 
 def two_checkpoints(rig):

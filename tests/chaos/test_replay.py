@@ -1,0 +1,73 @@
+from signal import SIGKILL
+
+import numpy as np
+import pytest
+
+from mqrl.algos.replay.ring import Replay
+from mqrl.run.archive import segments
+from mqrl.run.bulk import Bulk
+from mqrl.run.checkpoints import newest_checkpoint
+from mqrl.run.epochs import current_epoch
+from mqrl.run.record import read_record
+from mqrl.wire.segment import decode
+from tests.chaos.checker import judge, judge_replay
+from tests.chaos.cluster import running_cluster
+from tests.chaos.faults import Storm
+from tests.chaos.hosts import send
+from tests.chaos.rounds import crashes
+from tests.chaos.witness import Span
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+SETTINGS = {
+    "algo.name": "dqn",
+    "algo.warmup_steps": 48,
+    "algo.minibatch_size": 16,
+    "algo.samples_per_step": 1,
+    "algo.n_steps": 3,
+    "algo.tolerance_steps": 480,
+    "archive.enabled": "true",
+    "collector.envs": 1,  # so that a worker's id and a count name one step
+    "collector.segment_steps": 16,
+}
+
+
+def named(obs):
+    """[N, 3] -> the worker and the count of each observation."""
+    high, low, count = obs.astype(np.int64).T
+    return high << 16 | low, count
+
+
+def span_of(segment):
+    worker, count = named(segment["obs.0"][:, 0])
+    return Span(int(worker[0]), int(count[0]), int(count[-1]))
+
+
+def survivors(objects):
+    """Every step of the last checkpoint's replay, and the segments that it holds."""
+    record, (checkpoint, _) = read_record(objects), newest_checkpoint(objects, current_epoch(objects))
+    replay = Replay(record.plan, record.config.replay)
+    Bulk(record, objects, replay).restore(checkpoint.state)
+    held = [decode(data.tobytes()) for name, data in checkpoint.tensors.items() if name.startswith("held.")]
+    return replay.at(replay.step_rows(), np.ones(replay.steps)), [span_of(each.arrays) for each in held]
+
+
+def test_through_a_storm_each_step_reaches_the_replay_and_each_segment_the_archive_once(tmp_path):
+    with running_cluster(tmp_path, SETTINGS) as cluster:
+        Storm(cluster, seed=4, losses=False).blow(12, 1.1)
+        cluster.wait_for_progress(updates=3)
+        # Whatever the storm dealt, the last learner has restored its replay from the store.
+        send(cluster.learners()[0].workers().values(), SIGKILL)
+        cluster.wait_for_progress(updates=3)
+        evidence = cluster.finish(lambda objects: [span_of(segment) for segment in segments(objects)])
+        sample, held = survivors(cluster.objects)
+    (worker, count), (next_worker, next_count) = named(sample.obs[0]), named(sample.next_obs[0])
+
+    assert (
+        judge_replay(evidence.accepted, list(zip(worker.tolist(), count.tolist(), strict=True)), held) == []
+    )
+    assert evidence.trained + held == evidence.accepted
+    assert judge(evidence).problems == crashes(cluster) == []
+    assert (next_worker == worker).all()
+    assert set(next_count - count) == {1, 2, 3}
+    assert any("Resuming at update" in host.log.read_text() for host in cluster.hosts["learner"])
