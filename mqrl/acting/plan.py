@@ -112,11 +112,24 @@ def _require_actions_that_fit(spec: EnvSpec, algo: LearningSettings | None) -> N
     if isinstance(algo, SacSettings) and spec.logits:
         other = "dqn, td3 or ppo" if len(spec.choices) == 1 and not spec.reals else "td3 or ppo"
         raise BadInput(f"sac needs Box actions, not {spec.action!s:.300}. Use --algo {other}.")
-    unbounded = any(leaf.kind == "box" and not leaf.bounded.all() for leaf in spec.action.leaves)
-    if isinstance(algo, CriticSettings) and unbounded and not algo.action_bounds:
+    if isinstance(algo, CriticSettings):
+        for leaf in spec.action.leaves:
+            if leaf.kind == "box" and not leaf.bounded.all():
+                _require_bounds(leaf, algo)
+
+
+def _require_bounds(leaf: Leaf, algo: CriticSettings) -> None:
+    if not algo.action_bounds:
         raise BadInput(
             f"{algo.name} needs bounded actions. Give bounds with --set algo.action_bounds=[-1,1], "
             "or use --algo ppo."
+        )
+    low, high = algo.action_bounds
+    if (outside := ~leaf.bounded & ((high <= leaf.low) | (low >= leaf.high))).any():
+        n = outside.argmax()
+        raise BadInput(
+            f"algo.action_bounds = [{low:g}, {high:g}] leaves no room for an action that lies in "
+            f"[{leaf.low[n]:g}, {leaf.high[n]:g}]. Give bounds that overlap it."
         )
 
 

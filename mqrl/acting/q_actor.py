@@ -83,9 +83,9 @@ class QActor(Actor):
 
     def _with_noise(self) -> Tensors:
         noisy = dict(self._acting)
-        for layer in [
-            name.removesuffix(f".weight{NOISE}") for name in noisy if name.endswith(f".weight{NOISE}")
-        ]:
+        # Sorted, since tensors are loaded in no fixed order, and lockstep runs must repeat.
+        for key in sorted(key for key in noisy if key.endswith(f".weight{NOISE}")):
+            layer = key.removesuffix(f".weight{NOISE}")
             outer, inner = (factor_noise(self.rng, size) for size in noisy[f"{layer}.weight"].shape)
             for name, noise in ((f"{layer}.weight", np.outer(outer, inner)), (f"{layer}.bias", outer)):
                 noisy[name] = noisy[name] + noisy[name + NOISE] * noise

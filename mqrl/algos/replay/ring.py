@@ -69,8 +69,10 @@ class Replay:
         values |= {f"obs.{n}": leaf for n, leaf in enumerate(laid.obs)}
         values |= {} if laid.mask is None else {"mask": laid.mask}
         self.steps += int(values["valid"].sum()) - int(self._columns["valid"][at].sum())
-        for name, column in (*self._columns.items(), *self._frames.items()):
+        for name, column in self._columns.items():
             column[at] = values[name]
+        for name, frames in self._frames.items():
+            frames[at] = values[name]
         priority = np.full(len(at), self._top_priority)
         if self._settings.uses_priorities and "priority" in segment:
             priority = self._priority(laid.padded(segment["priority"]))
