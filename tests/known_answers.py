@@ -18,8 +18,10 @@ class Counter(gym.Env):
     observation_space = box(1)
     action_space = spaces.Discrete(2)
 
-    def __init__(self, length=5, end="truncated"):
+    def __init__(self, length=5, end="truncated", action=None):
         self.length, self.end = length, end
+        if action:
+            self.action_space = SPACES[action]
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -87,18 +89,29 @@ class MaskedCounter(Counter):
         return {"t": self.t, **self.mask("info")}
 
 
-def uneven(mode, masks=None, end="truncated"):
+class Rota(Counter):
+    """Only the action `t % 3` is legal, even in the observation that ends an episode."""
+
+    action_space = spaces.Discrete(3)
+
+    def info(self):
+        return {"action_mask": np.arange(3) == self.t % 3}
+
+
+def uneven(mode, masks=None, end="truncated", action=None):
     """A vector environment with episodes of 3, 5 and 7 steps."""
-    make, more = (MaskedCounter, [masks]) if masks else (Counter, [])
     return gym.vector.SyncVectorEnv(
-        [lambda length=length: make(length, end, *more) for length in (3, 5, 7)],
+        [lambda index=index: uneven_copy(index, masks, end, action) for index in range(3)],
         autoreset_mode=gym.vector.AutoresetMode[mode],
     )
 
 
-def uneven_copy(index, masks=None, end="truncated"):
+def uneven_copy(index, masks=None, end="truncated", action=None):
     """The same episodes, from ordinary environments."""
-    return MaskedCounter(3 + 2 * index, end, masks) if masks else Counter(3 + 2 * index, end)
+    length = 3 + 2 * (index % 3)
+    if masks == "rota":
+        return Rota(length, end)
+    return MaskedCounter(length, end, masks) if masks else Counter(length, end, action)
 
 
 SPACES = {
@@ -236,6 +249,21 @@ class Lamp(Counter):
 
     def reward(self, action):
         return np.count_nonzero(action == [self.half, self.symbol])
+
+
+class Film(Counter):
+    """Observes the last four of its frames, each of which is noise."""
+
+    def __init__(self, axis):
+        super().__init__(length=1000)
+        self.axis, self.frames = axis, []
+        shape = (4, 36, 40) if axis == 0 else (36, 40, 4)
+        self.observation_space = box(*shape, low=0, high=255, dtype=np.uint8)
+
+    def observe(self):
+        fresh = self.np_random.integers(256, size=(1 if self.t else 4, 36, 40), dtype=np.uint8)
+        self.frames = [*self.frames, *fresh][-4:]
+        return np.stack(self.frames, self.axis)
 
 
 class OneLegal(Counter):

@@ -3,20 +3,18 @@
 import numpy as np
 import torch
 
-from mqrl.acting.actor import Actor
 from mqrl.acting.evaluation import play
-from mqrl.acting.forward import NumpyForward
-from mqrl.acting.plan import Plan
 from mqrl.acting.rollout import Rollout
 from mqrl.algos.batch import Batch
 from mqrl.algos.choose import make_trainer
+from mqrl.algos.off_policy import Transitions
 from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
-from mqrl.nets.choose import TorchForward
-from mqrl.nets.network import Network
+from mqrl.roles.equipment import make_actor
+from mqrl.roles.policy import Policy
+from mqrl.run.record import Record
 from mqrl.wire.segment import Segment, decode, encode
 from mqrl.wire.tensors import dump_tensors, load_tensors
-from mqrl.wire.trajectory import TrajectoryFormat
 
 torch.set_num_threads(1)
 
@@ -25,11 +23,32 @@ _SETTINGS = {
     "learner": {"device": "cpu"},
     "collector": {"envs": 8, "segment_steps": 16},
     "network": {"hidden": [16], "activation": "tanh", "memory_size": 16, "log_std": -0.5},
-    "algo": {
-        "gamma": 0.9, "lr": 0.01, "epochs": 1, "minibatches": 1, "gae_lambda": 0.95, "entropy": 0.0,
-        "value_weight": 0.5, "max_grad_norm": 0.5, "scale_rewards": True,
-    },
+}
+_ON_POLICY = {
+    "gamma": 0.9, "lr": 0.01, "epochs": 1, "minibatches": 1, "gae_lambda": 0.95, "entropy": 0.0,
+    "value_weight": 0.5, "max_grad_norm": 0.5, "scale_rewards": True,
 }  # fmt: skip
+_REPLAY = {
+    "gamma": 0.9, "lr": 0.01, "optimizer": "adam", "max_grad_norm": 10, "replay_steps": 4000,
+    "warmup_steps": 0, "minibatch_size": 32, "samples_per_step": 2, "n_steps": 3, "prioritized": True,
+    "priority_exponent": 0.6, "importance_exponent": 0.5, "target_tau": 0.5, "target_every": 2, "loss": "mse",
+    "reward_scale": 1,
+}  # fmt: skip
+_Q = {**_REPLAY, "double": True, "dueling": True, "epsilon": 0.4, "epsilon_ladder": 7}
+_CRITICS = {**_REPLAY, "critic_lr": 0.01, "critics": 2, "prioritized": False}
+_DDPG = {**_CRITICS, "noise": "normal", "noise_scale": 0.3}
+REPLAY_ALGOS = {
+    "dqn": {**_Q, "noisy": False, "atoms": 1},
+    "rainbow": {**_Q, "noisy": True, "atoms": 21, "value_range": [0, 20]},
+    "ddpg": {**_DDPG, "critics": 1, "prioritized": True, "target_noise": 0, "actor_every": 1},
+    "td3": {**_DDPG, "target_noise": 0.2, "actor_every": 2},
+    "sac": {**_CRITICS, "temperature": 0.01},
+}
+
+
+def fitting_action(algo):
+    """A name in SPACES."""
+    return "two" if algo in ("dqn", "rainbow") else "one float"
 
 
 class Pipeline:
@@ -38,30 +57,23 @@ class Pipeline:
     def __init__(self, env, algo="ppo", kwargs=None, **settings):
         target = f"tests.known_answers:{env}" if env.isidentifier() else env
         overrides = {key.replace("__", "."): value for key, value in settings.items()}
+        table = {**REPLAY_ALGOS.get(algo, _ON_POLICY), "name": algo}
         self.config = config = load_config(
-            target, {**_SETTINGS, "algo.name": algo, "env.kwargs": kwargs or {}, **overrides}
+            target, {**_SETTINGS, "algo": table, "env.kwargs": kwargs or {}, **overrides}
         )
         sample = make_batch(config, config.collector.envs, sample=True)
         sample.reset(0)
         sample.close()
         self.spec = sample.spec
-        self.plan = Plan.of(self.spec, config.network)
-        self.form = TrajectoryFormat(
-            self.spec,
-            config.collector.segment_steps,
-            config.collector.envs,
-            self.plan.state_size,
-            len(config.env.info),
-        )
+        self._record = Record.first(config, self.spec)
+        self.plan, self.form = self._record.plan, self._record.form
         self.trainer = make_trainer(config, self.spec)
         self.updates = self.steps = 0
-        self.collectors = {}
+        self.collectors, self.increments = {}, []
 
     def actor(self, seed=0):
         """A new one, with the learner's present weights."""
-        plan = self.plan
-        forward = NumpyForward(plan) if plan.is_mlp else TorchForward(Network(plan, self.config.import_dirs))
-        return self._refresh(Actor(plan, forward, np.random.default_rng(seed)))
+        return self._refresh(make_actor(self._record, np.random.default_rng(seed)))
 
     def record(self, slot=0, steps=None):
         """The bytes of one segment, cut short after `steps`."""
@@ -69,7 +81,7 @@ class Pipeline:
             actor, envs = self.actor(slot), make_batch(self.config, self.form.envs, slot)
             self.collectors[slot] = actor, Rollout(envs, actor, self.form, 1000 * slot)
         actor, self.rollout = self.collectors[slot]
-        self._refresh(actor)
+        self._refresh(actor).begin(slot, slot + 1)
         taken = iter(range(1, self.form.max_steps + 1))
         arrays = self.rollout.record(lambda: next(taken) == steps)
         if self.rollout.failure:
@@ -96,10 +108,24 @@ class Pipeline:
             charts = self.update(self.collect())
         return charts
 
+    def checkpoint(self):
+        if self.config.replay and (increment := self.trainer.replay.take_increment()):
+            self.increments.append(dump_tensors(increment))
+        return self.trainer.save()
+
     def restart(self, checkpoint=None):
-        saved = dump_tensors(checkpoint or self.trainer.save())
+        saved = dump_tensors(checkpoint or self.checkpoint())
         self.trainer = make_trainer(self.config, self.spec)
         self.trainer.restore(load_tensors(saved))
+        for increment in self.increments:
+            self.trainer.replay.apply_increment(load_tensors(increment))
+
+    def remembered(self):
+        """Every step in the replay, oldest first."""
+        rows = self.trainer.replay.step_rows()
+        return Transitions.of(
+            self.trainer.replay.at(rows, np.ones(len(rows), np.float32)), torch.device("cpu")
+        )
 
     def evaluate(self, *segments):
         """The batch, and what the learner makes of it."""
@@ -116,9 +142,19 @@ class Pipeline:
         decision = actor.act([np.array([x]) for x in obs], None, actor.blank_state(1), deterministic=True)
         return [leaf[0] for leaf in decision.action]
 
+    def policy(self):
+        """As `mqrl.load` would give it."""
+        parts = self.trainer.weights()
+        return Policy(self._record, 0, load_tensors(dump_tensors(parts["acting"] | parts["rest"])))
+
     def _refresh(self, actor):
         actor.load(load_tensors(dump_tensors(self.trainer.weights()["acting"])))
         return actor
+
+
+def steps_of(segments, name):
+    """One array's valid steps, in the order in which a replay keeps them."""
+    return np.concatenate([s[name][: len(s["valid"])][s["valid"]] for s in segments])
 
 
 def assert_learner_agrees(run, *segments):

@@ -1,11 +1,13 @@
 """The fast forms against slow ones that are written as in the papers."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
 
 from mqrl.algos.optimizer import Optimizer
-from mqrl.algos.returns import discounted_sum, gae, vtrace
+from mqrl.algos.returns import discounted_sum, gae, project, vtrace
 from mqrl.algos.scales import Normalizer, ReturnScale
 
 LENGTHS = [1, 2, 3, 7, 8, 9, 33]
@@ -102,26 +104,47 @@ def test_the_return_scale_is_the_size_of_a_discounted_return(reward, terminated,
     assert scale.at(0.9) == pytest.approx(size)
 
 
+@pytest.mark.parametrize("atoms", [2, 5, 51])
+def test_the_projection_is_equation_seven_of_the_paper(atoms):
+    rng, (support, gap) = np.random.default_rng(atoms), np.linspace(-3, 5, atoms, retstep=True)
+    values = np.concatenate([rng.normal(1, 4, (6, atoms)), [support, support + gap, np.full(atoms, 5)]])
+    probabilities, expected = rng.dirichlet(np.ones(atoms), len(values)), np.zeros_like(values)
+    for n, i, j in np.ndindex(len(values), atoms, atoms):
+        nearness = 1 - abs(min(max(values[n, j], -3), 5) - support[i]) / gap
+        expected[n, i] += max(nearness, 0) * probabilities[n, j]
+    found = project(*map(torch.tensor, (values, probabilities, support)))
+    np.testing.assert_allclose(found, expected, atol=1e-12)
+
+
 def model():
     torch.manual_seed(0)
     conv = torch.nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
     return torch.nn.Sequential(conv, torch.nn.Tanh(), torch.nn.Flatten(), torch.nn.Linear(12, 1))
 
 
+OPTIMIZERS = {
+    "adam": torch.optim.Adam,
+    "rmsprop": functools.partial(torch.optim.RMSprop, eps=1e-5),
+    "sgd": functools.partial(torch.optim.SGD, momentum=0.9),
+}
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("max_norm", [0.1, 3, 1e9])
-def test_adam_is_torchs_with_clipping_and_leaves_out_broken_steps(max_norm):
+def test_an_optimiser_is_torchs_with_clipping_and_leaves_out_broken_steps(max_norm, kind):
     ours, theirs = model(), model()
-    adam, reference = Optimizer(ours.named_parameters(), max_norm), torch.optim.Adam(theirs.parameters())
+    optimizer = Optimizer(ours.named_parameters(), max_norm, kind=kind)
+    reference = OPTIMIZERS[kind](theirs.parameters())
     for step, weight in enumerate([1, 30, np.nan, 0.1, 5, np.inf, 1, 100]):
         x, lr = torch.randn(5, 2, 3, 3), 0.01 / (1 + step)
-        adam.step(weight * ours(x).square().mean(), lr)
+        optimizer.step(weight * ours(x).square().mean(), lr)
         if np.isfinite(weight):
             reference.zero_grad()
             (weight * theirs(x).square().mean()).backward()
             torch.testing.assert_close(
-                adam.grad_norm, torch.nn.utils.clip_grad_norm_(theirs.parameters(), max_norm)
+                optimizer.grad_norm, torch.nn.utils.clip_grad_norm_(theirs.parameters(), max_norm)
             )
             reference.param_groups[0]["lr"] = lr
             reference.step()
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-6)
-    assert adam.skipped == 2
+    assert optimizer.skipped == 2

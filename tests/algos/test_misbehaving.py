@@ -44,7 +44,7 @@ def test_a_nan_gradient_skips_the_update_and_the_next_one_works(algo):
     before, descend = run.trainer.save(), run.trainer.descend
     run.trainer.descend = lambda loss: descend(loss * np.nan)
     assert run.train(1)["skipped"] == 1
-    assert_same_tensors(run.trainer.save(), {**before, "adam.skipped": np.float32(1)})
+    assert_same_tensors(run.trainer.save(), {**before, "optimizer.skipped": np.float32(1)})
     del run.trainer.descend
     assert run.train(1)["skipped"] == 1
     assert (run.trainer.save()["policy.weight"] != before["policy.weight"]).any()
@@ -57,7 +57,7 @@ def test_a_huge_finite_value_never_makes_the_weights_infinite(algo, field, value
     run.train(1)
     segment = run.collect()
     run.update({**segment, field: np.full_like(segment[field], value)})
-    skipped = float(run.trainer.save()["adam.skipped"])
+    skipped = float(run.trainer.save()["optimizer.skipped"])
     assert run.train(1)["skipped"] == skipped
     assert all(np.isfinite(array).all() for array in run.trainer.save().values())
 

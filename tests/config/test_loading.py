@@ -186,19 +186,20 @@ def test_set_beats_the_file_which_beats_the_preset_which_beats_the_defaults(file
     (presets / "pendulum.toml").write_text(
         'match = ["Pendulum-v*"]\n'
         "[all]\nseed = 1\nalgo = {gamma = 0.1, epochs = 11, minibatches = 12}\n"
+        "[impala-ppo.algo]\nepochs = 15\nvalue_weight = 16\n"
         "[ppo.algo]\nepochs = 13\n[impala.algo]\nepochs = 14\n"
     )
     monkeypatch.setattr(loading, "PRESETS", presets)
     config = load("seed=2", target=file)
     assert (config.seed, config.algo.gamma, config.algo.epochs, config.algo.minibatches) == (2, 0.95, 13, 12)
-    assert config.algo.clip == BUILT_IN["ppo"]().clip
+    assert (config.algo.clip, config.algo.value_weight) == (BUILT_IN["ppo"]().clip, 16)
     assert load("algo.name=IMPALA", target=file).algo.epochs == 14
     assert load("env.target=Other-v0", target=file).algo.epochs == BUILT_IN["ppo"]().epochs
     assert load("seed=2", "seed=3").seed == 3
 
 
 def test_staleness_defaults_come_from_the_algorithm_and_yield_to_the_user(monkeypatch):
-    monkeypatch.setattr(BUILT_IN["impala"], "staleness", {"max_lag": 77})
+    monkeypatch.setattr(BUILT_IN["impala"], "defaults", {"staleness": {"max_lag": 77}})
     assert load("algo.name=impala").staleness.max_lag == 77
     assert load("algo.name=impala", "staleness.max_lag=5").staleness.max_lag == 5
 
@@ -218,8 +219,10 @@ def test_a_schedule_of_another_family_replaces_the_one_below(file):
 @pytest.mark.parametrize("preset", sorted(loading.PRESETS.glob("*.toml")), ids=lambda file: file.stem)
 def test_every_preset_is_valid_takes_effect_and_sets_no_limit(preset, algo):
     table = read_toml(preset)
-    assert table.keys() <= {"match", "all", *BUILT_IN}
-    wanted = flatten(table.get("all", {})) | flatten(table.get(algo, {}))
+    wanted = flatten(table.get("all", {}))
+    for group in (key for key in table if key not in ("match", "all")):
+        assert set(group.split("-")) <= BUILT_IN.keys()
+        wanted |= flatten(table[group]) if algo in group.split("-") else {}
     for pattern in table["match"]:
         config = load(f"algo.name={algo}", target=re.sub(r"\[(.).*?\]", r"\1", pattern).replace("*", "1"))
         assert set(config.stop.model_dump().values()) == {None}

@@ -60,13 +60,15 @@ def dice_run(store, settings=None, **kwargs):
 
 def random_weights(record, seed=0):
     """A new network's actions hardly depend on its input. These do."""
-    from mqrl.nets.network import Network
+    from mqrl.nets.choose import make_network
 
     rng, weights = np.random.default_rng(seed), {}
-    for name, array in Network(record.plan, record.config.import_dirs).arrays().items():
+    for name, array in make_network(record.plan, record.config.import_dirs).arrays().items():
         scale = 2 / np.sqrt(array[0].size) if array.ndim > 1 else 0.1
         noise = scale * rng.standard_normal(array.shape)
         weights[name] = np.asarray(1 + noise if name.endswith("scale") else noise, array.dtype)
+    if record.config.replay:
+        weights |= {f"orders.{name}": np.zeros((), np.float32) for name in ("epsilon", "warming_up")}
     return weights
 
 

@@ -30,6 +30,7 @@ MIXED = Dict(
         ]
     ),
 )
+BOUNDS = {"algo.action_bounds": [-2, 5]}
 CASES = {
     "MLP with a mask in info": (Box(-3, 3, (4,), np.float64), Discrete(5, start=3), {}, True),
     "GRU from shape () to Box": (Box(-3, 3, ()), ODD_BOX, {"network.memory": "gru"}, False),
@@ -40,6 +41,16 @@ CASES = {
         False,
     ),
     "nested spaces with CNNs, LSTM and masks": (NESTED, MIXED, {"network.memory": "lstm"}, True),
+    "dqn with a mask": (Box(-3, 3, (4,)), Discrete(5, start=3), {"algo.name": "dqn"}, True),
+    "rainbow on a board": (NESTED["board"], Discrete(9), {"algo.name": "rainbow"}, True),
+    "ddpg with drifting noise": (
+        Box(-3, 3, ()),
+        ODD_BOX,
+        {"algo.name": "ddpg", "algo.noise": "ou", **BOUNDS},
+        False,
+    ),
+    "td3 with mixed actions": (NESTED["parts"], MIXED, {"algo.name": "td3", **BOUNDS}, True),
+    "sac": (Box(-3, 3, (4,)), ODD_BOX, {"algo.name": "sac", **BOUNDS}, False),
 }
 
 

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Dict, MultiBinary
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 import mqrl
 from mqrl.broker.versions import Version
+from mqrl.nets.choose import make_network
 from mqrl.run.versions import record_score
 from tests.home.envs import Rewarded
-from tests.home.runs import ENVS, EXAMPLES, always, dice_run, record_run, store_version
+from tests.home.runs import ENVS, EXAMPLES, always, dice_run, random_weights, record_run, store_version
 
 OBS = {"velocity": [0, 0], "position": [0.8, -0.8]}
 
@@ -110,3 +112,62 @@ def test_a_mask_inside_the_observation_is_found(tmp_path):
     store_version(objects, 1, always(record, 0))
     policy = mqrl.load(store=tmp_path)
     assert [policy.act({"seen": [0], "action_mask": mask})[0] for mask in ([1, 1, 1], [0, 0, 1])] == [0, 2]
+
+
+def replay_policy(store, algo, action, **settings):
+    """With the learner's network, and its input for the observation [0.5, -1]."""
+    settings = {"algo.name": algo, "algo.reward_scale": 4, "network.hidden": [16], **settings}
+    info = {} if isinstance(action, Box) else {"action_mask": []}
+    objects, record = record_run(store, "run", "Own-v0", Box(-3, 3, (2,)), action, settings, info)
+    weights, network = random_weights(record), make_network(record.plan).requires_grad_(False)
+    store_version(objects, 1, weights)
+    network.load_arrays(weights)
+    return mqrl.load(store=store), network, [torch.tensor([[0.5, -1]])]
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("algo", ["dqn", "rainbow"])
+def test_a_q_policy_values_its_best_legal_action_or_a_given_one(tmp_path, algo, backend):
+    policy, network, seen = replay_policy(
+        tmp_path, algo, Discrete(4, start=2), **{"collector.backend": backend}
+    )
+    obs, q = [0.5, -1], network.expected(network.atoms(seen))[0].numpy() / 4
+    assert [policy.value(obs, action=2 + n) for n in range(4)] == pytest.approx(q, abs=1e-5)
+    second, best = np.argsort(q)[-2:]
+    for mask, option in ((None, best), (np.arange(4) != best, second)):
+        assert policy.act(obs, mask=mask) == (2 + option, None)
+        assert policy.value(obs, mask=mask) == pytest.approx(q[option], abs=1e-5)
+    for action in (1, 6, 2.5, [2, 3], "left"):
+        with pytest.raises(mqrl.BadInput, match="is not in Discrete"):
+            policy.value(obs, action=action)
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("algo", ["ddpg", "td3", "sac"])
+def test_a_critic_values_the_policys_own_action_or_a_given_one(tmp_path, algo, dtype, backend):
+    space = Box(dtype([10, -0.1]), dtype([12, 0.3]), dtype=dtype)
+    policy, network, seen = replay_policy(tmp_path, algo, space, **{"collector.backend": backend})
+    obs, own = [0.5, -1], network(seen, torch.zeros(0))[0][:, :2].tanh()
+    assert policy.act(obs)[0] == pytest.approx([11, 0.1] + own[0].numpy() * [1, 0.2], abs=1e-5)
+    assert policy.value(obs) == pytest.approx(float(network.q(seen, own)) / 4, abs=1e-5)
+    for action, scaled in (([11.5, 0], [0.5, -0.5]), (space.low, [-1.0, -1]), (space.high, [1.0, 1])):
+        expected = float(network.q(seen, torch.tensor([scaled]))) / 4
+        assert policy.value(obs, action=action) == pytest.approx(expected, abs=1e-5)
+    for action in ([13, 0], [np.nan, 0], 11):
+        with pytest.raises(mqrl.BadInput, match="is not in Box"):
+            policy.value(obs, action=action)
+
+
+def test_a_critic_values_a_masked_choice_with_its_floats(tmp_path):
+    policy, network, seen = replay_policy(
+        tmp_path, "td3", Dict(gear=Discrete(3, start=-1), push=Box(0, 2, (1,)))
+    )
+    obs = [0.5, -1]
+    for mask in np.eye(3):
+        action = policy.act(obs, mask=mask)[0]
+        assert action["gear"] == mask.argmax() - 1
+        expected = float(network.q(seen, torch.tensor([[*mask, action["push"][0] - 1]]).float())) / 4
+        assert [policy.value(obs, mask=mask), policy.value(obs, action=action)] == pytest.approx(
+            [expected] * 2, abs=1e-5
+        )
