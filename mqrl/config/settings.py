@@ -153,7 +153,7 @@ class Config(Settings):
         if not replay:
             return self
         if self.network.memory != "none":
-            raise ValueError(f"{replay.name} cannot train network.memory; use --algo ppo")
+            raise ValueError(f"the algorithm {replay.name} cannot train network.memory; use --algo ppo")
         if replay.offline and not self.start.archive:
             raise ValueError("algo.offline needs start.archive, the name of a run that kept one")
         if replay.replay_steps < 3 * self.segment_size:

@@ -107,7 +107,7 @@ class Policy:
         except Misbehaved:
             values = []
         fits = [
-            (value >= leaf.low).all() and (value <= leaf.high).all()
+            (value >= leaf.low.astype(value.dtype)).all() and (value <= leaf.high.astype(value.dtype)).all()
             for leaf, value in zip(space.leaves, values, strict=False)
         ]
         if not (fits and all(fits)):
