@@ -16,23 +16,25 @@ def assert_frequencies(drawn, weights):
     assert ((counts - expected)[used] ** 2 / expected[used]).sum() <= freedom + 4 * np.sqrt(2 * freedom)
 
 
-@pytest.mark.parametrize("size", [1, 16, 17, 300, 5000])
+@pytest.mark.parametrize("size", [1, 16, 17, 300, 5000, 3_000_000])
 def test_the_tree_samples_in_proportion_after_any_updates(size):
     rng, tree, weights = np.random.default_rng(size), SumTree(size), np.zeros(size)
-    for count in (size, 3, size // 2):
-        index = rng.permutation(size)[:count]
+    used = np.unique(np.append(rng.integers(size, size=2000), np.arange(min(size, 600))))
+    for count in (len(used), 3, len(used) // 2):
+        index = rng.permutation(used)[:count]
         weights[index] = rng.uniform(0.2, 5, len(index)) * ((rng.random(len(index)) < 0.7) | (index == 0))
         tree.set(index, weights[index])
     assert_frequencies(np.concatenate([tree.sample(500, rng) for _ in range(200)]), weights)
 
 
+@pytest.mark.parametrize("size", [5000, 200_000])
 @pytest.mark.parametrize("draw", [0.0, np.nextafter(1, 0)])
-def test_rounding_never_lands_on_an_empty_leaf(draw):
+def test_rounding_never_lands_on_an_empty_leaf(draw, size):
     class Extreme:
         def random(self, count):
             return np.full(count, draw)
 
-    tree, index = SumTree(5000), np.array([17, 18, 300, 4000])
+    tree, index = SumTree(size), np.array([17, 18, 300, 4000])
     tree.set(index, np.array([0.1, 1e6, 0.3, 1e-9]))
     assert set(tree.sample(7, Extreme())) <= set(index)
 
@@ -59,8 +61,9 @@ def test_an_error_of_zero_or_nan_leaves_sampling_sound():
     replay = run.trainer.replay
     replay.add(run.collect())
     replay.reprioritize(replay.step_rows(), np.array([0, np.nan, 0]))
-    sample = replay.sample(30, np.random.default_rng(0), 1.0)
-    assert (np.bincount(sample.row).tolist(), set(sample.weight)) == ([10, 10, 10], {1})
+    sample = replay.sample(3000, np.random.default_rng(0), 1.0)
+    assert_frequencies(sample.row, np.ones(3))
+    assert set(sample.weight) == {1}
 
 
 @pytest.mark.parametrize("n", [1, 2, 5, 20])
