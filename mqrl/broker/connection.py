@@ -18,6 +18,7 @@ from mqrl.errors import BadInput, MqrlError, Unavailable
 
 _LUA = Path(__file__).with_name("lua")
 _PLACE = re.compile(r"((\[[\w:.%]+\]|[\w.-]+)(:\d+)?(,|(?=/)|$))*(/[\w./%-]*)?")
+_NO_PERMISSION = re.compile(r"permission|can't (access|run)|ACL failure", re.IGNORECASE)
 _FORMS = "Write redis://HOST:PORT, rediss://HOST:PORT, unix:///PATH or redis+sentinel://HOST:PORT/NAME."
 
 
@@ -29,14 +30,24 @@ class OutOfMemory(Unavailable):
     """Redis is at its `maxmemory`."""
 
 
-class Broker:
-    """Thread-safe. It never retries: a failure is `Unavailable`, and every script is safe to repeat."""
+class Denied(MqrlError):
+    """Redis refuses a role that it has never served, so trying again would not help."""
 
-    def __init__(self, url: str, run: str, run_id: str, timeout_s: float = 10.0) -> None:
+
+class Broker:
+    """Thread-safe. It never retries: a failure is `Unavailable`, and every script is safe to repeat.
+
+    For a `role`, a refusal is `Denied` instead, until a call has succeeded on that role's own keys.
+    """
+
+    def __init__(
+        self, url: str, run: str, run_id: str, timeout_s: float = 10.0, role: str | None = None
+    ) -> None:
         self.address = without_secrets(url)
         self.run_id = run_id
         self.keys = run_keys(run, run_id)
         self._client = _open_client(url, timeout_s)
+        self._role, self._admitted = role, False
 
     def command(self, *words: Any) -> Any:
         try:
@@ -47,15 +58,21 @@ class Broker:
     def script(self, name: str, *args: Any) -> Any:
         source, digest = _script(name)
         try:
-            return self._client.execute_command("EVALSHA", digest, 1, self.keys["stream"], *args)
+            reply = self._client.execute_command("EVALSHA", digest, 1, self.keys["stream"], *args)
         except redis.exceptions.NoScriptError:
-            return self.command("EVAL", source, 1, self.keys["stream"], *args)
+            reply = self.command("EVAL", source, 1, self.keys["stream"], *args)
         except (redis.RedisError, OSError) as error:
             raise self._explain(error) from None
+        self._admitted |= self._role != "learner"  # a collector's user can run a standby's scripts too
+        return reply
 
     def check(self) -> None:
         """Raises unless the server answers and, as far as it will tell, is fit to hold a log."""
         self.command("PING")
+        if self._role:
+            # A write that changes nothing.
+            self.command("HDEL", self.keys["state" if self._role == "learner" else "tally"], "")
+            self._admitted = True
         about: dict[str, Any] = {}
         try:
             about = {**self._client.info("server"), **self._client.info("memory")}
@@ -91,17 +108,28 @@ class Broker:
             return OutOfMemory(
                 f"Redis at {self.address} is full. Raise its maxmemory, or lower queue.max_mb."
             )
-        if isinstance(error, redis.AuthenticationError):
+        refused = False
+        if "READONLY" in cause or isinstance(error, redis.ReadOnlyError):
+            self._client.connection_pool.disconnect()  # a failover made it a replica; find the new primary
+            fix = "It is a replica. Name the primary, or the Sentinels in a redis+sentinel:// URL."
+        elif isinstance(error, redis.AuthenticationError):
+            refused = True
             fix = "Check the user and password in the URL; percent-encode any @ : / # or ? in them."
-        elif "permission" in cause.lower() or "can't" in cause:
-            fix = "Give this user the rights in deploy/redis/users.acl."
+        elif isinstance(error, redis.ResponseError) and _NO_PERMISSION.search(cause):
+            refused = True
+            whose = f"a {'learner' if self._role == 'learner' else 'collector'}'s" if self._role else "the"
+            fix = f"Give this user {whose} rights in deploy/redis/users.acl."
+        elif "WRONGTYPE" in cause:
+            refused = True
+            fix = "Another program wrote one of this run's keys. Delete that key."
         elif "certificate" in cause.lower():
             fix = "Add ?ssl_ca_certs=FILE to the URL."
         else:
             fix = "Check that it is running, and that --redis or MQRL_REDIS names it."
-        if "READONLY" in cause or isinstance(error, redis.ReadOnlyError):
-            self._client.connection_pool.disconnect()  # a failover made it a replica; find the new primary
-        return Unavailable(f"Cannot use Redis at {self.address}: {cause}. {fix}")
+            if isinstance(error, redis.TimeoutError):
+                fix += " If the link is slow, add ?socket_timeout=SECONDS to the URL."
+        kind = Denied if refused and self._role and not self._admitted else Unavailable
+        return kind(f"Cannot use Redis at {self.address}: {cause}. {fix}")
 
 
 def without_secrets(url: str) -> str:

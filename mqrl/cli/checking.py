@@ -13,7 +13,7 @@ from typing import Any
 
 import typer
 
-from mqrl.broker.connection import Broker
+from mqrl.broker.connection import Broker, Denied
 from mqrl.cli import options as o
 from mqrl.cli.terminal import answer, showing_logs
 from mqrl.config.loading import load_config
@@ -88,7 +88,13 @@ def try_store(place: Place) -> Finding:
 
 def try_redis(place: Place) -> Finding:
     if place.redis:
-        return ok("redis", _describe_server(place.redis)[0])
+        text = _describe_server(place.redis)[0]
+        place.check_redis("collector")
+        try:
+            place.check_redis("learner")
+        except Denied as error:
+            return warning("redis", f"{text}. This user can run collectors, but no learner. {error}")
+        return ok("redis", text)
     if place.store.path is None:
         return failed("redis", f"Roles on {place.store.url} need a Redis. Give --redis or MQRL_REDIS.")
     with tempfile.TemporaryDirectory() as folder, showing_logs(level=logging.ERROR):

@@ -46,7 +46,7 @@ def train(
     with _supervised() as (supervisor, resources):
 
         def start_importing() -> None:
-            place.check()
+            place.check("learner")
             supervisor.spawn("learner")
 
         objects, record = prepare(place, target, overrides, supervisor, start_importing)
@@ -79,7 +79,7 @@ def serve(
         raise BadInput(f"There is no role {role!r}. {nearest(role, ROLES)}")
     if count is not None and not (role == "collector" and 1 <= count <= 4096):
         raise BadInput(f"Only collectors have a count, from 1 to 4096. It cannot be {count} for a {role}.")
-    place.check()
+    place.check(role)
     with _supervised() as (supervisor, resources):
         if default_target and place.run is None:
             place = replace(place, run=_unfinished_run(place) or DEFAULT_RUN)

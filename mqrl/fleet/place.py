@@ -1,6 +1,7 @@
 """Where a run is: its name, its Redis and its store, from arguments or the environment."""
 
 import os
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from mqrl.broker.connection import Broker
@@ -21,24 +22,29 @@ class Place:
 
     @classmethod
     def of(cls, run: str | None, redis: str | None, store: str | os.PathLike[str] | None) -> "Place":
-        run = os.environ.get("MQRL_RUN") or None if run is None else run
+        run = (os.environ.get("MQRL_RUN") or None) if run is None else run
         return cls(
-            open_store(os.environ.get("MQRL_STORE") or "runs" if store is None else store),
+            open_store((os.environ.get("MQRL_STORE") or "runs") if store is None else store),
             None if run is None else checked_name(run.strip()),
             redis or os.environ.get("MQRL_REDIS") or None,
         )
 
-    def check(self) -> None:
-        """Raises unless roles could work here."""
+    def check(self, role: str) -> None:
+        """Raises unless the role could work here."""
         if self.redis:
-            broker = Broker(self.redis, self.run or "check", "check", LOOK_TIMEOUT_S)
-            broker.check()
-            broker.close()
+            self.check_redis(role)
         elif self.store.path is None:
             raise BadInput(
                 f"Roles on {self.store.url} need a Redis that they all reach. Give --redis or MQRL_REDIS."
             )
         self.store.check()
+
+    def check_redis(self, role: str) -> None:
+        """An ACL names the run, so a user's rights can be tried only if the run has a name."""
+        assert self.redis
+        rights = role if self.run else None
+        with closing(Broker(self.redis, self.run or "check", "check", LOOK_TIMEOUT_S, rights)) as broker:
+            broker.check()
 
     def live_broker(self, objects: RunStore, record: Record) -> Broker | None:
         """For looking: it starts no server."""

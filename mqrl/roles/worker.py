@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mqrl.broker.connection import Broker, Deposed
+from mqrl.broker.connection import Broker, Denied, Deposed
 from mqrl.broker.lease import LEASE_S, Lease
 from mqrl.broker.registry import Member, Replaced, remove_worker
 from mqrl.config.loading import with_local_settings
@@ -52,7 +52,7 @@ def open_job(role: str, orders: dict[str, Any], patience: Patience, tell_working
     if orders["overrides"]:
         record = replace(record, config=with_local_settings(record.config, orders["overrides"]))
     # A learner must notice a dead Redis in time to save within honcho's five seconds.
-    broker = Broker(orders["redis"], objects.run, record.id, timeout_s=2.0 if role == "learner" else 10.0)
+    broker = Broker(orders["redis"], objects.run, record.id, 2.0 if role == "learner" else 10.0, role)
     return Job(orders["worker"], objects, record, broker, patience, functools.cache(tell_working))
 
 
@@ -79,7 +79,7 @@ class Presence:
 
     def __exit__(self, *_: object) -> None:
         self._done.set()
-        with self._beating, contextlib.suppress(Unavailable):
+        with self._beating, contextlib.suppress(Unavailable, Denied):
             if "Redis" not in self._job.patience.problems:
                 remove_worker(self._job.broker, self._job.worker)
 
@@ -89,7 +89,7 @@ class Presence:
 
     def _keep_beating(self) -> None:
         while not self._done.wait(min(BEAT_S, LEASE_S / 4)):
-            with self._beating, contextlib.suppress(Unavailable, Deposed):  # the loop meets these too
+            with self._beating, contextlib.suppress(Unavailable, Denied, Deposed):  # the loop meets these too
                 try:
                     if not self._done.is_set():
                         self._beat()

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 import pytest
 
-from mqrl.broker.connection import Broker, without_secrets
+from mqrl.broker.connection import Broker, Denied, without_secrets
 from mqrl.errors import BadInput, MqrlError, Unavailable
 from tests.servers import HOST, RedisServer, free_port
 
@@ -103,3 +103,38 @@ def test_an_evicting_policy_is_refused_where_the_server_will_tell(binary, tmp_pa
             check(server.url)
         admin.execute_command("ACL", "SETUSER", "default", "-info")
         check(server.url)
+
+
+def test_a_replica_is_not_blamed_on_the_acl(redis_server):
+    with (
+        redis_server.client() as admin,
+        closing(Broker(redis_server.url, "run", "id", 5, "learner")) as broker,
+    ):
+        with socket.create_server((HOST, 0)) as primary:
+            admin.replicaof(*primary.getsockname())
+            for write in (broker.check, lambda: broker.script("flag", "full", 1)):
+                with pytest.raises(Unavailable, match="It is a replica"):
+                    write()
+
+
+def test_the_url_sets_the_time_out_and_its_error_says_so(redis_server):
+    def block(options):
+        with closing(Broker(redis_server.url + options, "run", "id", timeout_s=0.05)) as broker:
+            return broker.command("XREAD", "BLOCK", 500, "STREAMS", "nothing", "$")
+
+    with pytest.raises(Unavailable, match=r"add \?socket_timeout=SECONDS"):
+        block("")
+    assert not block("?socket_timeout=60")
+
+
+@pytest.mark.parametrize("role", ["learner", "collector"])
+def test_a_refusal_is_final_only_until_the_role_has_been_served(redis_server, role):
+    with redis_server.client() as admin, closing(Broker(redis_server.url, "run", "id", 5, role)) as broker:
+        admin.set(broker.keys["tally"], "no hash")
+        with pytest.raises(Denied, match="Delete that key"):
+            broker.script("flag", "full", 1)
+        admin.delete(broker.keys["tally"])
+        broker.check() if role == "learner" else broker.script("flag", "full", 1)
+        admin.execute_command("ACL", "SETUSER", "default", "-hset")
+        with pytest.raises(Unavailable, match="users.acl"):
+            broker.script("flag", "full", 1)

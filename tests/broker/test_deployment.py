@@ -8,11 +8,16 @@ from pathlib import Path
 import pytest
 import redis
 
-from mqrl.broker.connection import Broker
+from mqrl.broker.connection import Broker, Denied
 from mqrl.broker.lease import Lease
 from mqrl.broker.view import look
+from mqrl.cli.checking import try_redis
 from mqrl.errors import Unavailable
-from mqrl.roles.worker import Outcome
+from mqrl.fleet.place import Place
+from mqrl.roles.worker import Outcome, Presence, open_job
+from mqrl.run.learning import Learning
+from mqrl.run.patience import Patience
+from mqrl.run.takeover import take_over
 from tests.run.rig import OFTEN, SEGMENT, Recorder, rigs
 from tests.servers import HOST, RedisServer, wait_until
 
@@ -133,3 +138,26 @@ def test_the_gap_that_xadd_maxlen_leaves_is_counted_as_lost(server, new_rig, sen
     rig.wait_for(consumed=2 * SEGMENT, lost=3 * SEGMENT, queued=SEGMENT * sends_again)
     sender.train(1)
     assert trainer.tags == [1, 2, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("role", "user"), [("learner", "collector"), ("learner", "viewer"), ("evaluator", "viewer")]
+)
+def test_a_role_with_the_wrong_user_stops_with_the_error(server, new_rig, role, user):
+    rig = new_rig()
+    orders = {"store": rig.objects.store.url, "run": "rig", "redis": server.url_of(user), "overrides": {}}
+    job = open_job(role, {**orders, "worker": "abc"}, Patience(), lambda: None)
+    with pytest.raises(Denied, match="deploy/redis/users.acl"), Presence(job, role):
+        take_over(Learning(job.record, job.objects, Recorder(), job.patience), job.broker, "abc", print)
+    job.broker.close()
+    with pytest.raises(Denied, match="deploy/redis/users.acl"):
+        Place.of("rig", server.url_of(user), rig.objects.store.url).check(role)
+
+
+def test_check_tries_the_users_rights(server, tmp_path):
+    def found(user, run="rig"):
+        return try_redis(Place.of(run, server.url_of(user), tmp_path))["status"]
+
+    assert [found("learner"), found("collector"), found("collector", None)] == ["ok", "warning", "ok"]
+    with pytest.raises(Denied):
+        found("learner", "other")
