@@ -18,6 +18,7 @@ from mqrl.run.tenure import Tenure
 log = logging.getLogger(__name__)
 
 READ_MS = 20
+STANDBY_TURN_S = 2.0
 
 
 def run(job: Job) -> Outcome:
@@ -37,6 +38,10 @@ def run(job: Job) -> Outcome:
                     return _lead(job, presence, learning, tenure)
             except Deposed as error:
                 log.warning("No longer leading the run: %s.", error)
+            if presence.gave_way:  # it must not take the lease straight back
+                presence.state, presence.lease, presence.gave_way = "waiting for the store", None, False
+                job.patience.sleep(STANDBY_TURN_S)
+                job.patience.retry("The store", job.objects.store.check)
 
 
 def _lead(job: Job, presence: Presence, learning: Learning, tenure: Tenure) -> Outcome:

@@ -14,6 +14,7 @@ from typing import Any
 from mqrl.broker.connection import Broker, Denied, Deposed
 from mqrl.broker.lease import LEASE_S, Lease
 from mqrl.broker.registry import Member, Replaced, remove_worker
+from mqrl.broker.view import look
 from mqrl.config.loading import with_local_settings
 from mqrl.config.settings import Config
 from mqrl.errors import Unavailable
@@ -23,6 +24,7 @@ from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 
 BEAT_S = 0.5
+GIVE_WAY_S = 30.0  # how long a learner without the store keeps a standby waiting
 
 
 class Outcome(enum.Enum):
@@ -62,12 +64,14 @@ class Presence:
     def __init__(self, job: Job, role: str, lowest_slot: int | None = None) -> None:
         self.member = Member(job.broker, job.worker, lowest_slot)
         self.lease: Lease | None = None
+        self.gave_way = False
         self.state = "starting"
         self.version: int | None = None
         self.waited_s = 0.0  # for a credit, in all
         self._job = job
         self._identity = {"role": role, "host": socket.gethostname(), "pid": os.getpid()}
         self._replaced: Replaced | None = None
+        self._store_failed_at: float | None = None  # with the lease held
         self._done = threading.Event()
         self._beating = threading.Lock()
         self._mark = (time.monotonic(), 0.0, 0.0)  # time, `waited_s` then, and the recent share of waiting
@@ -96,8 +100,25 @@ class Presence:
                 except Replaced as error:
                     self._replaced = error
                     return
+                self._give_way_if_cut_off()
                 if lease := self.lease:
                     lease.renew()
+
+    def _give_way_if_cut_off(self) -> None:
+        """Frees the lease, since one that only ran out would be revived by the loop's next report."""
+        job, now = self._job, time.monotonic()
+        if not self.lease or job.patience.stopping or "The store" not in job.patience.problems:
+            self._store_failed_at = None
+        elif self._store_failed_at is None:
+            self._store_failed_at = now
+        elif now > self._store_failed_at + GIVE_WAY_S and any(
+            worker != job.worker and about.get("role") == "learner" and not about.get("problem")
+            for worker, about in look(job.broker).workers.items()
+        ):
+            self.gave_way = True
+            remove_worker(job.broker, job.worker)
+            self._store_failed_at = None
+            self._beat()
 
     def _beat(self) -> None:
         now, (then, waited_s, share) = time.monotonic(), self._mark

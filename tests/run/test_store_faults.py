@@ -189,3 +189,25 @@ def test_an_object_that_was_never_pushed_is_deleted_once_it_is_old(new_rig):
     wait_until(rig.version)
     learner.stop()
     assert references(rig) == {young}
+
+
+def test_a_learner_that_cannot_write_to_the_store_gives_way_only_to_a_standby(new_rig, monkeypatch):
+    monkeypatch.setattr("mqrl.roles.worker.GIVE_WAY_S", 0)
+    rig, back, looks = new_rig(OFTEN), threading.Event(), []
+    first, sender = rig.learner(), rig.sender()
+    sender.train(1)
+    rig.wait_for_trim()
+    first.on_call = failing(lambda: not back.is_set(), "put", "check")
+    first.after_call = lambda *call: call == ("script", "look") and looks.append(call)
+    sender.train(1)
+    wait_until(lambda: len(looks) >= 2)
+    assert rig.broker.command("HGET", rig.broker.keys["state"], "holder") == first.id.encode()
+
+    second = rig.learner()
+    rig.wait_for_worker(first, "state", "waiting for the store")
+    rig.wait_for_trim()
+    sender.train(1)
+    assert second.trainer.tags == [1, 2, 3, 4, 5, 6]
+    back.set()
+    rig.wait_for_worker(first, "state", "standby")
+    assert rig.broker.command("HGET", rig.broker.keys["state"], "holder") == second.id.encode()
