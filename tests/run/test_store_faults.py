@@ -211,3 +211,15 @@ def test_a_learner_that_cannot_write_to_the_store_gives_way_only_to_a_standby(ne
     back.set()
     rig.wait_for_worker(first, "state", "standby")
     assert rig.broker.command("HGET", rig.broker.keys["state"], "holder") == second.id.encode()
+
+
+def test_a_finished_run_leaves_no_cache_and_its_last_version_is_in_the_store(new_rig):
+    rig = new_rig({"stop.steps": 2 * BATCH})
+    learner, sender = rig.learner(), rig.sender()
+    cache = rig.broker.keys["cache"], rig.broker.keys["cached"]
+    sender.train(1)
+    assert rig.broker.command("EXISTS", *cache) == 2
+    sender.train(1)
+    learner.join()
+    assert rig.broker.command("EXISTS", *cache) == 0
+    assert rig.fetch(rig.version(), "rest")["updates"] == 2
