@@ -42,6 +42,11 @@ def look(broker: Broker) -> View:
     )
 
 
+def leading_revision(broker: Broker) -> int:
+    """Of the config that the last learner led the run with."""
+    return int(broker.command("HGET", broker.keys["state"], "revision") or 0)
+
+
 def quarantined(broker: Broker, count: int = 100) -> list[dict[str, Any]]:
     """Newest first."""
     return [json.loads(note) for note in broker.command("LRANGE", broker.keys["dead"], 0, count - 1)]

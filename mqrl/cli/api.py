@@ -1,13 +1,14 @@
 """`mqrl.train` and `mqrl.serve`: the commands of the same names, as functions."""
 
-import contextlib
 import logging
 import os
+import signal
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mqrl.cli import exits
 from mqrl.cli.options import run_overrides
 from mqrl.cli.progress import showing_progress
 from mqrl.cli.terminal import say, showing_logs
@@ -49,7 +50,8 @@ def train(
 ) -> Result:
     """Trains until a limit is met. `settings` has the dotted keys of `--set`.
 
-    Raises BadInput for a mistake, MqrlError for a failure, and KeyboardInterrupt once Ctrl-C has saved.
+    Raises BadInput for a mistake and MqrlError for a failure. After a signal it saves, and then raises
+    KeyboardInterrupt for Ctrl-C, or SystemExit(128 + signal) for SIGTERM and SIGHUP.
     """
     started_at = time.monotonic()
     if not isinstance(target, str | os.PathLike):
@@ -62,10 +64,10 @@ def train(
     try:
         with showing_logs(level=logging.WARNING) if quiet else showing_progress() as watch:
             ending = launch.train(place, os.fspath(target), overrides, watch, started_at)
-    except Interrupted:
-        raise KeyboardInterrupt from None
-    if ending.interrupted:
-        raise KeyboardInterrupt
+    except Interrupted as early:
+        raise _passed_on(early.signal) from None
+    if ending.signal:
+        raise _passed_on(ending.signal)
     status = ending.result
     numbers = (status["steps"]["consumed"], status["return_mean"], status["reached"], status["seconds"])
     return Result(status["run"], status["version"], *numbers, status)
@@ -86,12 +88,17 @@ def serve(
     If no run is named, it is the store's only run, unless that has finished, and otherwise "default".
     """
     try:
-        with (
-            contextlib.suppress(Interrupted),
-            showing_progress() if role == "learner" else showing_logs() as watch,
-        ):
-            launch.serve(Place.of(run, redis, store), role, count, None, default_target, watch)
+        with showing_progress() if role == "learner" else showing_logs() as watch:
+            objects, record = launch.serve(
+                Place.of(run, redis, store), role, count, None, default_target, watch
+            )
+        return exits.after_role(role, objects, record)
+    except Interrupted:
+        return 0
     except MqrlError as error:
         say(f"error: {error}")
         return error.exit_status
-    return 0
+
+
+def _passed_on(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from mqrl.cli import STARTED_AT
+from mqrl.cli import STARTED_AT, exits
 from mqrl.cli import options as o
 from mqrl.cli.progress import showing_progress
 from mqrl.cli.terminal import answer, duration, number, showing_logs
@@ -15,8 +15,6 @@ from mqrl.fleet import launch
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Interrupted
 from mqrl.run.status import read_status
-
-TARGET_MISSED = 3
 
 
 def train(
@@ -39,12 +37,11 @@ def train(
     )
     try:
         with showing_progress() as watch:
-            result = launch.train(Place.of(run, redis, store), target, overrides, watch, STARTED_AT).result
+            ending = launch.train(Place.of(run, redis, store), target, overrides, watch, STARTED_AT)
     except Interrupted:
         raise MqrlError("Stopped before training had started. Nothing was recorded.") from None
-    answer(_ending_text(result, target), result, as_json=as_json)
-    if result["reached"] is False:
-        raise typer.Exit(TARGET_MISSED)
+    answer(_ending_text(ending.result, target), ending.result, as_json=as_json)
+    raise typer.Exit(exits.after_train(ending))
 
 
 def init(
@@ -65,7 +62,10 @@ def init(
     overrides = o.run_overrides(
         parse_assignments(settings or []), algo, collectors, seed, steps, minutes, target_return
     )
-    objects, record = launch.init(Place.of(run, redis, store), target, overrides)
+    try:
+        objects, record = launch.init(Place.of(run, redis, store), target, overrides)
+    except (Interrupted, KeyboardInterrupt):
+        raise MqrlError("Stopped. Nothing was recorded.") from None
     text = f"{launch.describe(objects, record)}\nStart it with `mqrl learner` and `mqrl collector`."
     answer(text, read_status(objects, record, None), as_json=as_json)
 
@@ -121,5 +121,4 @@ def _serve(
         objects, record = launch.serve(place, role, count, parse_assignments(settings or []), watch=watch)
     if as_json:
         answer("", read_status(objects, record, None), as_json=True)
-    if role == "learner" and launch.missed_target(objects, record):
-        raise typer.Exit(TARGET_MISSED)
+    raise typer.Exit(exits.after_role(role, objects, record))

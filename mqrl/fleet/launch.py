@@ -2,14 +2,15 @@
 
 import contextlib
 import logging
-import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mqrl.broker.connection import Broker
+from mqrl.broker.view import leading_revision
 from mqrl.config.loading import with_local_settings
+from mqrl.config.settings import Config
 from mqrl.errors import BadInput, nearest
 from mqrl.fleet.embedded import EmbeddedServer, refuse_other_hosts
 from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
@@ -31,7 +32,7 @@ Watcher = Callable[[Record, Status, dict[str, Any]], None]
 @dataclass(frozen=True)
 class Ending:
     result: dict[str, Any]  # the status, plus `reached`, `seconds` and `train_seconds`
-    interrupted: bool  # by Ctrl-C
+    signal: int | None  # that stopped it
 
 
 def init(place: Place, target: str, overrides: Mapping[str, Any]) -> tuple[RunStore, Record]:
@@ -50,20 +51,18 @@ def train(
             supervisor.spawn("learner")
 
         objects, record = prepare(place, target, overrides, supervisor, start_importing)
-        config = record.config
-        counts = {"learner": 1, "collector": collector_count(config), "evaluator": int(config.eval.enabled)}
         log.info("%s", describe(objects, record))
-        _supervise(supervisor, resources, place, objects, record, counts, {}, watch)
+        _supervise(supervisor, resources, place, objects, record, _all_roles, {}, watch)
     record = read_record(objects) or record  # `init` may have given it other limits meanwhile
     status, summary = read_status_and_summary(objects, record, None)
     current = summary["revision"] == record.revision
-    reached = None if config.stop.target_return is None else bool(current and summary["reached"])
+    reached = None if record.config.stop.target_return is None else bool(current and summary["reached"])
     timing = {
         "seconds": time.monotonic() - started_at,
         "train_seconds": summary["train_seconds"] if current else 0.0,
     }
     result = {**status, "reached": reached, **{key: round(value, 3) for key, value in timing.items()}}
-    return Ending(result, signal.SIGINT in supervisor.signals)
+    return Ending(result, supervisor.stopped_by)
 
 
 def serve(
@@ -88,7 +87,10 @@ def serve(
         if role != "learner" and _is_finished(objects, record):  # no learner will come to say so
             log.info("%s", _finished(objects))
             return objects, record
-        counts = {role: (count or collector_count(record.config)) if role == "collector" else 1}
+
+        def counts(config: Config) -> dict[str, int]:
+            return {role: (count or collector_count(config)) if role == "collector" else 1}
+
         log.info(
             "%s", describe(objects, record) if role == "learner" else f"Serving the run {objects.run!r}."
         )
@@ -97,12 +99,6 @@ def serve(
     if not supervisor.stopping:
         log.info("%s", _finished(objects))
     return objects, record
-
-
-def missed_target(objects: RunStore, record: Record) -> bool:
-    """Whether the run met another limit first."""
-    status, summary = read_status_and_summary(objects, record, None)
-    return status["state"] == "finished" and summary["reached"] is False
 
 
 def describe(objects: RunStore, record: Record) -> str:
@@ -115,6 +111,10 @@ def describe(objects: RunStore, record: Record) -> str:
         f"  segments of {config.collector.segment_steps} steps x {config.collector.envs} environments, "
         f"batches of {config.batch_size:,} steps"
     )
+
+
+def _all_roles(config: Config) -> dict[str, int]:
+    return {"learner": 1, "collector": collector_count(config), "evaluator": int(config.eval.enabled)}
 
 
 @contextlib.contextmanager
@@ -130,7 +130,7 @@ def _supervise(
     place: Place,
     objects: RunStore,
     record: Record,
-    counts: Mapping[str, int],
+    counts: Callable[[Config], Mapping[str, int]],
     overrides: Mapping[str, Any],
     watch: Watcher | None,
 ) -> None:
@@ -147,19 +147,21 @@ def _supervise(
     broker = Broker(url, objects.run, record.id, LOOK_TIMEOUT_S)
     resources.callback(broker.close)
 
-    def show() -> None:
-        nonlocal record
-        if watch:
-            status, summary = read_status_and_summary(objects, record, broker)
-            if summary["revision"] > record.revision:
-                record = read_record(objects) or record
-            watch(record, status, summary)
+    wanted = counts(record.config)
 
-    steward = Steward(broker, supervisor.living, show)
+    def follow() -> None:
+        nonlocal record, wanted
+        if leading_revision(broker) > record.revision:
+            record = read_record(objects) or record
+            wanted = counts(record.config)
+        if watch:
+            watch(record, *read_status_and_summary(objects, record, broker))
+
+    steward = Steward(broker, supervisor.living, follow)
     resources.callback(steward.close)
     supervisor.on_end = steward.ended
     orders = {"store": place.store.url, "run": objects.run, "redis": url, "overrides": dict(overrides)}
-    supervisor.run(counts, orders, keep_server)
+    supervisor.run(lambda: wanted, orders, keep_server)
     if failure := supervisor.stop_children():
         raise failure
 

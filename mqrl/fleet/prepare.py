@@ -45,6 +45,7 @@ def prepare(
     if stored:
         _check_resume(stored, config, spec)
     start = _starting_version(place.store, record) if config.start.run and not stored else None
+    supervisor.pause(0)  # the last moment at which a signal leaves nothing recorded
     objects = RunStore(place.store, place.run or _free_name(place.store, config.env.target))
     if start:
         objects.write(*start)

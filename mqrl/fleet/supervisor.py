@@ -21,12 +21,17 @@ from mqrl.fleet.restarts import SHORT_LIFE_S, Restarts
 
 log = logging.getLogger(__name__)
 
-GRACE_S = {"learner": 20.0}  # to stop in; the others get three seconds
+LEARNER_GRACE_S = 20.0  # to stop in
+GRACE_S = 3.0  # for the others
 LAST_EVALUATION_S = 20.0
 
 
 class Interrupted(Exception):
     """A signal came before the run had started."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.signal = number
 
 
 class Supervisor:
@@ -40,6 +45,8 @@ class Supervisor:
         self.on_end: Callable[[str], None] = lambda worker: None
         self._family = new_family()
         self._children: list[Child] = []
+        self._surplus: dict[Child, float] = {}  # asked to stop for good, and by when
+        self._finished = False
         self._embedded: Path | None = None
         self._reaper: subprocess.Popen[bytes] | None = None
         self._handlers: dict[int, Any] = {}
@@ -62,8 +69,14 @@ class Supervisor:
 
     @property
     def stopping(self) -> bool:
+        return self.stopped_by is not None
+
+    @property
+    def stopped_by(self) -> int | None:
+        """The first signal."""
         # SIGHUP kills honcho without a word to its children.
-        return bool(self.signals) or ("HONCHO_PROCESS_NAME" in os.environ and os.getppid() != self._parent)
+        orphaned = "HONCHO_PROCESS_NAME" in os.environ and os.getppid() != self._parent
+        return next(iter(self.signals), signal.SIGHUP if orphaned else None)
 
     def living(self) -> list[str]:
         return [child.worker for child in list(self._children) if child.is_running]
@@ -80,8 +93,8 @@ class Supervisor:
 
     def pause(self, seconds: float) -> None:
         self._listen(seconds)
-        if self.stopping:
-            raise Interrupted
+        if number := self.stopped_by:
+            raise Interrupted(number)
 
     def ask(
         self, role: str, orders: dict[str, Any], headline: str = "The environment could not be started."
@@ -97,16 +110,19 @@ class Supervisor:
         return child.news["result"]
 
     def run(
-        self, counts: Mapping[str, int], orders: dict[str, Any], each_second: Callable[[], object]
+        self,
+        counts: Callable[[], Mapping[str, int]],
+        orders: dict[str, Any],
+        each_second: Callable[[], object],
     ) -> None:
         """Keeps so many of each role going, until the run finishes or a signal comes."""
-        wanted, history = dict(counts), defaultdict[str, Restarts](Restarts)
+        history = defaultdict[str, Restarts](Restarts)
         starts: list[tuple[float, str]] = []  # when, and which role
-        for role, count in wanted.items():
-            starts += [(0.0, role)] * (count - sum(child.role == role for child in self._children))
         next_second = 0.0
         while not self.stopping:
-            now = time.monotonic()
+            now, wanted = time.monotonic(), counts()
+            for role, count in wanted.items():
+                self._resize(role, count, starts)
             for due in [due for due in starts if due[0] <= now]:
                 starts.remove(due)
                 self.spawn(due[1])
@@ -115,8 +131,12 @@ class Supervisor:
                     child.order(orders)
                 if child.status is not None and child.news.get("outcome") == "FINISHED":
                     self._bury(child)
+                    self._finished = True
                     return self._await_last_evaluation()
-                if child.status is not None:
+                if child in self._surplus:
+                    if child.status is not None or now > self._surplus[child]:
+                        self._bury(child)
+                elif child.status is not None:
                     self._bury(child)
                     starts.append(
                         (now + self._delay_s(child, history[child.role], wanted[child.role]), child.role)
@@ -137,15 +157,37 @@ class Supervisor:
             # A terminal or a wrapper script may deliver one Ctrl-C twice.
             signals = max(signals, len(self.signals)) if time.monotonic() < started + 0.5 else signals
             for child in list(self._children):
-                overdue = (
-                    time.monotonic() > started + GRACE_S.get(child.role, 3.0) or len(self.signals) > signals
-                )
+                grace_s = LEARNER_GRACE_S if child.role == "learner" else GRACE_S
+                overdue = time.monotonic() > started + grace_s or len(self.signals) > signals
                 if child.status is not None or overdue or not child.has_orders:
                     self._bury(child)
-                    if child.role == "learner" and "error" in child.news:
-                        failure = _failure(child, "The learner failed as it stopped.")
+                    if child.role == "learner":
+                        failure = self._failure_to_save(child) or failure
             self._listen(0.02 if self._children else 0)
         return failure
+
+    def _resize(self, role: str, count: int, starts: list[tuple[float, str]]) -> None:
+        """Those that are yet to start go first, and then the youngest."""
+        kept = [child for child in self._children if child.role == role and child not in self._surplus]
+        waiting = [due for due in starts if due[1] == role]
+        starts += [(0.0, role)] * (count - len(kept) - len(waiting))
+        for due in waiting[max(count - len(kept), 0) :]:
+            starts.remove(due)
+        for child in kept[count:]:
+            self._surplus[child] = time.monotonic() + GRACE_S
+            child.ask_to_stop()
+
+    def _failure_to_save(self, learner: Child) -> MqrlError | None:
+        if "error" in learner.news:
+            return _failure(learner, "The learner failed as it stopped.")
+        # SIGTERM ends only one that is still importing, which has nothing to save.
+        started = learner.has_orders and learner.status != -signal.SIGTERM
+        if started and "outcome" not in learner.news and not self._finished:
+            return MqrlError(
+                f"The learner did not finish saving as it stopped. {learner.cause_of_death} "
+                "The run resumes from its last checkpoint."
+            )
+        return None
 
     def _delay_s(self, child: Child, history: Restarts, copies: int) -> float:
         status, kind = child.status, child.news.get("kind")
@@ -200,6 +242,7 @@ class Supervisor:
 
     def _bury(self, child: Child) -> None:
         self._children.remove(child)
+        self._surplus.pop(child, None)
         child.bury()
         self.on_end(child.worker)  # only now, as its simulators may have held the ports of its slot
         self._tell_reaper()
