@@ -25,7 +25,7 @@ from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
 from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.roles.findings import Finding, failed, ok, warning
 from mqrl.roles.guest import guest_slot
-from mqrl.run.record import Record, open_run, read_record, run_names
+from mqrl.run.record import Record, open_run, read_record, require_same_spaces, run_names
 from mqrl.store.layout import RunStore
 from mqrl.wire.spaces import EnvSpec
 
@@ -166,11 +166,8 @@ def _try_roles(report: _Report, place: Place, config: Config | None, stored: Rec
 
 
 def _check_fit(config: Config, spec: EnvSpec, envs: int, stored: Record | None) -> None:
-    if stored and (changed := stored.spec.differences(spec)):
-        listed = "; ".join(line[:400] for line in changed)
-        raise MqrlError(
-            f"It differs from the run's (run -> here): {listed}. Undo that, or start another run."
-        )
+    if stored:
+        require_same_spaces(stored, spec)
     collector = config.collector.model_copy(update={"envs": envs})
     Record.first(config.model_copy(update={"collector": collector}), spec).check_sizes()
 

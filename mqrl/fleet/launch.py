@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 
 from mqrl.broker.connection import Broker
 from mqrl.broker.view import leading_revision
-from mqrl.config.loading import with_local_settings
+from mqrl.config.loading import load_config, with_local_settings
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput, nearest
 from mqrl.fleet.embedded import EmbeddedServer, refuse_other_hosts
@@ -83,6 +84,8 @@ def serve(
         if default_target and place.run is None:
             place = replace(place, run=_unfinished_run(place) or DEFAULT_RUN)
         objects, record = _await_run(supervisor, place, role, default_target)
+        if role == "learner" and default_target and default_target == os.environ.get("MQRL_TARGET"):
+            _warn_if_ignored(default_target, objects, record)
         with_local_settings(record.config, overrides or {})
         if role != "learner" and _is_finished(objects, record):  # no learner will come to say so
             log.info("%s", _finished(objects))
@@ -166,6 +169,18 @@ def _supervise(
         raise failure
 
 
+def _warn_if_ignored(target: str, objects: RunStore, record: Record) -> None:
+    with contextlib.suppress(BadInput):
+        if load_config(target, {}).env.target == record.config.env.target:
+            return
+    log.warning(
+        "MQRL_TARGET=%s is ignored, since the run %r exists and trains on %s. Set MQRL_RUN to a new name.",
+        target,
+        objects.run,
+        record.config.env.target,
+    )
+
+
 def _unfinished_run(place: Place) -> str | None:
     names = run_names(place.store)
     return names[0] if len(names) == 1 and not _is_finished(*open_run(place.store, names[0])) else None
@@ -188,7 +203,14 @@ def _await_run(
             return open_run(place.store, place.run)
         except NoSuchRun as error:
             if default_target and role == "learner":
-                return prepare(place, default_target, {}, supervisor, lambda: supervisor.spawn(role))
+                return prepare(
+                    place,
+                    default_target,
+                    {},
+                    supervisor,
+                    lambda: supervisor.spawn(role),
+                    unless_recorded=True,
+                )
             if not default_target and (role == "learner" or run_names(place.store)):
                 raise  # most likely a misspelt name
             if not told and not default_target:

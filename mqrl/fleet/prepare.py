@@ -1,9 +1,13 @@
 """Records a new run, or a new revision of an existing one."""
 
+import contextlib
+import fcntl
 import itertools
 import logging
+import os
 import re
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +15,12 @@ from typing import Any
 from mqrl.config.loading import load_config
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
-from mqrl.errors import BadInput
+from mqrl.errors import BadInput, Unavailable
+from mqrl.fleet.embedded_lock import lock
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.roles.cores import usable_cores
-from mqrl.run.record import Record, open_run, read_record, write_record
+from mqrl.run.record import Record, open_run, read_record, require_same_spaces, write_record
 from mqrl.run.versions import load_version
 from mqrl.store import Store, open_store
 from mqrl.store.layout import Bundle, RunStore
@@ -24,6 +29,8 @@ from mqrl.wire.tensors import dump_tensors
 
 log = logging.getLogger(__name__)
 
+SETTLE_S = 1.0  # for a rival's record to arrive, on a store without locks
+
 
 def prepare(
     place: Place,
@@ -31,9 +38,16 @@ def prepare(
     overrides: Mapping[str, Any],
     supervisor: Supervisor,
     on_config: Callable[[], object],
+    *,
+    unless_recorded: bool = False,
 ) -> tuple[RunStore, Record]:
-    """Nothing is written until all is checked. `on_config` is called once the settings prove valid."""
+    """Nothing is written until all is checked. `on_config` is called once the settings prove valid.
+
+    With `unless_recorded`, a record that another command has written is taken as it is.
+    """
     stored = read_record(RunStore(place.store, place.run)) if place.run else None
+    if stored and unless_recorded:
+        return RunStore(place.store, str(place.run)), stored
     config = load_config(target, overrides, stored.config if stored else None)
     on_config()
     config, spec = _with_environment(config, stored, supervisor)
@@ -47,9 +61,15 @@ def prepare(
     start = _starting_version(place.store, record) if config.start.run and not stored else None
     supervisor.pause(0)  # the last moment at which a signal leaves nothing recorded
     objects = RunStore(place.store, place.run or _free_name(place.store, config.env.target))
-    if start:
-        objects.write(*start)
-    write_record(objects, record)
+    if stored:
+        write_record(objects, record)
+        return objects, record
+    record = _create(objects, record, start, SETTLE_S if unless_recorded else 0.0)
+    if not unless_recorded and differences(record.config.table(), config.table()):
+        raise BadInput(
+            f"Another command has just recorded the run {objects.run!r} with other settings. "
+            "Repeat this one to change them, or pick another --run."
+        )
     return objects, record
 
 
@@ -60,6 +80,35 @@ def collector_count(config: Config) -> int:
 def useful_collectors(config: Config) -> int:
     """More than this would only wait for credit."""
     return max((config.run_ahead + 1) * config.batch_size // config.segment_size, 1)
+
+
+def _create(
+    objects: RunStore, record: Record, start: tuple[Bundle, dict[str, bytes]] | None, settle_s: float
+) -> Record:
+    """Returns the record that counts, which is another's if that came first. Its id names the Redis keys."""
+    with _creation_lock(objects):
+        if existing := read_record(objects):
+            return existing
+        if start:
+            objects.write(*start)
+        write_record(objects, record)
+    if objects.store.path:
+        return record
+    time.sleep(settle_s)
+    return read_record(objects) or record  # of two first revisions, every reader picks the same
+
+
+@contextlib.contextmanager
+def _creation_lock(objects: RunStore) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        if root := objects.store.path:
+            try:
+                (root / objects.run).mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise Unavailable(f"Cannot make {root / objects.run}: {error.strerror}.") from None
+            with contextlib.suppress(OSError):  # some mounts have no locks
+                held.callback(os.close, lock(root / objects.run / "record.lock", fcntl.LOCK_EX))
+        yield
 
 
 def _with_environment(
@@ -84,8 +133,7 @@ def _with_environment(
 
 
 def _check_resume(stored: Record, config: Config, spec: EnvSpec) -> None:
-    if changed := stored.spec.differences(spec):
-        raise BadInput(f"The spaces cannot change when a run resumes:{_listed(changed)}\nPick another --run.")
+    require_same_spaces(stored, spec)
     if changes := differences(stored.config.table(), config.table()):
         log.info(
             "Settings changed for this run:%s", _listed([f"{key}: {text}" for key, text in changes.items()])

@@ -13,9 +13,10 @@ from mqrl.broker.versions import Version
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.make import make_batch
 from mqrl.errors import BadInput, Corrupt
-from mqrl.roles.equipment import make_actor, require_same_spaces
+from mqrl.roles.equipment import make_actor
 from mqrl.roles.watchdog import Watchdog
 from mqrl.roles.worker import Job, Outcome, Presence
+from mqrl.run.record import require_same_spaces
 from mqrl.run.versions import fetch_part
 from mqrl.store import Missing
 from mqrl.store.references import put_segment

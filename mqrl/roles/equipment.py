@@ -1,12 +1,10 @@
-"""The actor and the environments of a role that plays."""
+"""The actor of a role that plays."""
 
 import numpy as np
 
 from mqrl.acting.actor import Actor
 from mqrl.acting.forward import Forward, NumpyForward
-from mqrl.errors import BadInput
 from mqrl.run.record import Record
-from mqrl.wire.spaces import EnvSpec
 
 
 def make_actor(record: Record, rng: np.random.Generator | None = None) -> Actor:
@@ -18,12 +16,3 @@ def make_actor(record: Record, rng: np.random.Generator | None = None) -> Actor:
 
         forward = TorchForward(Network(record.plan, record.config.import_dirs))
     return Actor(record.plan, forward, rng or np.random.default_rng())
-
-
-def require_same_spaces(record: Record, found: EnvSpec) -> None:
-    if differences := record.spec.differences(found):
-        listed = "".join(f"\n  {line[:400]}" for line in differences)
-        raise BadInput(
-            f"The environment here differs from the run's (run -> here):{listed}\n"
-            "Use the same code and env settings everywhere, or start another run."
-        )

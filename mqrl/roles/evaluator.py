@@ -12,11 +12,12 @@ from mqrl.broker.view import look
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.make import make_batch
 from mqrl.errors import Corrupt
-from mqrl.roles.equipment import make_actor, require_same_spaces
+from mqrl.roles.equipment import make_actor
 from mqrl.roles.guest import lowest_spare_slot
 from mqrl.roles.watchdog import Watchdog
 from mqrl.roles.worker import Job, Outcome, Presence
 from mqrl.run.events import Row, write_events
+from mqrl.run.record import require_same_spaces
 from mqrl.run.versions import fetch_part, record_score
 from mqrl.store import Missing
 from mqrl.store.layout import PARTS, RunStore

@@ -15,11 +15,11 @@ from mqrl.envs.batch import EnvBatch, Misbehaved
 from mqrl.envs.ids import needs_extra
 from mqrl.envs.make import make_batch
 from mqrl.errors import BadInput
-from mqrl.roles.equipment import make_actor, require_same_spaces
+from mqrl.roles.equipment import make_actor
 from mqrl.roles.video import Video, cannot_render
 from mqrl.roles.watchdog import Watchdog
 from mqrl.run.patience import Patience
-from mqrl.run.record import Record, open_run
+from mqrl.run.record import Record, open_run, require_same_spaces
 from mqrl.run.versions import load_version
 from mqrl.store import open_store
 

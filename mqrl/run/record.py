@@ -68,6 +68,15 @@ class Record:
             )
 
 
+def require_same_spaces(record: Record, found: EnvSpec) -> None:
+    if differences := record.spec.differences(found):
+        listed = "".join(f"\n  {line[:400]}" for line in differences)
+        raise BadInput(
+            f"The environment here differs from the run's (run -> here):{listed}\n"
+            "Use the same code and env settings everywhere, or start another run."
+        )
+
+
 def checked_name(name: str) -> str:
     if not _NAME.fullmatch(name) or len(name.encode()) > 200:
         raise BadInput(
