@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import secrets
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -143,8 +142,7 @@ class _Report:
 
 
 def _load(target: str, overrides: dict[str, Any], stored: Record | None) -> Config:
-    with contextlib.redirect_stdout(sys.stderr):  # this imports a user's encoder and algorithm
-        return load_config(target, overrides, stored.config if stored else None)
+    return load_config(target, overrides, stored.config if stored else None)
 
 
 def _try_roles(report: _Report, place: Place, config: Config | None, stored: Record | None) -> None:

@@ -1,5 +1,6 @@
 """Finds what `package.module:name` or `path/to/file.py:name` names."""
 
+import contextlib
 import hashlib
 import importlib
 import importlib.util
@@ -41,6 +42,11 @@ def load_object(path: str, folders: Sequence[str] = ()) -> Any:
 
 
 def load_module(source: str, folders: Sequence[str] = ()) -> ModuleType:
+    with contextlib.redirect_stdout(sys.stderr):  # what a user's file prints must not spoil --json
+        return _import(source, folders)
+
+
+def _import(source: str, folders: Sequence[str]) -> ModuleType:
     searched = list(dict.fromkeys([*folders, str(Path.cwd())]))
     sys.path.extend(folder for folder in searched if folder not in sys.path)
     if source.endswith(".py"):

@@ -10,6 +10,7 @@ import pytest
 
 from mqrl.cli import main
 from tests.fleet.commands import MQRL, SIMULATOR, settings
+from tests.home import runs
 from tests.servers import HOST, RedisServer, free_port
 
 
@@ -147,3 +148,10 @@ def test_a_run_from_the_toml_of_config_has_that_config_and_looking_imports_no_to
     for command in (config, status.ends()):
         assert re.search(r"\| +mqrl.cli.looking$", command.err, re.MULTILINE)
         assert not re.search(r"\| +torch$", command.err, re.MULTILINE)
+
+
+def test_what_a_users_file_prints_on_import_stays_out_of_the_json(tmp_path, capsys):
+    (tmp_path / "noisy.py").write_text("print('hello')\nclass Encoder: ...\n")
+    encoder = f"network.encoder={tmp_path}/noisy.py:Encoder"
+    ended = runs.command(capsys, "config", "CartPole-v1", "--set", encoder, "--json")
+    assert (ended.json["env"]["target"], ended.err) == ("CartPole-v1", "hello\n")
