@@ -75,8 +75,6 @@ def _run(role: str, line: socket.socket, tell: Callable[..., None]) -> dict[str,
     threading.Thread(target=_follow_supervisor, args=(line, patience), daemon=True).start()
     if hasattr(module, "answer"):  # asked one question, rather than kept going
         return {"result": module.answer(orders, patience)}
-    if role == "probe":
-        return {"result": module.run(orders["config"])}
 
     from mqrl.roles.worker import open_job
 

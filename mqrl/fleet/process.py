@@ -88,9 +88,10 @@ class Child:
 
     def order(self, orders: dict[str, Any]) -> None:
         self.has_orders = True
+        folders = [folder for folder in sys.path if isinstance(folder, str)]  # imports skip the rest too
         with contextlib.suppress(OSError):  # a death shows soon enough
             self._line.sendall(
-                json.dumps({**orders, "worker": self.worker, "sys_path": sys.path}).encode() + b"\n"
+                json.dumps({**orders, "worker": self.worker, "sys_path": folders}).encode() + b"\n"
             )
 
     def ask_to_stop(self) -> None:

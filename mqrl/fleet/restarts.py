@@ -22,7 +22,8 @@ class Restarts:
         """The pause before the next start, or None if this role will evidently never work."""
         self.has_worked |= worked
         self.short_lives = self.short_lives + 1 if life_s < SHORT_LIFE_S else 0
-        if worked or (status in _KILLED and life_s >= SHORT_LIFE_S):
+        # Killed late without ever having worked, it may run out of memory on its first batch each time.
+        if worked or (self.has_worked and status in _KILLED and life_s >= SHORT_LIFE_S):
             self.failures = self.kills = 0
         elif status in _KILLED:
             self.kills += 1

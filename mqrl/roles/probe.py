@@ -6,10 +6,11 @@ from typing import Any
 from mqrl.config.settings import Config
 from mqrl.envs.make import copies_in_a_collector, make_batch
 from mqrl.roles.watchdog import Watchdog
+from mqrl.run.patience import Patience
 
 
-def run(table: dict[str, Any]) -> dict[str, Any]:
-    config = Config.from_stored(table)
+def answer(orders: dict[str, Any], patience: Patience) -> dict[str, Any]:
+    config = Config.from_stored(orders["config"])
     watchdog = Watchdog(config.collector.step_timeout_s)
     with watchdog.watching(), closing(make_batch(config, config.collector.envs, sample=True)) as envs:
         watchdog.progress()

@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
+from mqrl.config.loading import load_config
 from mqrl.fleet.restarts import SHORT_LIFE_S, Restarts
+from mqrl.fleet.supervisor import Supervisor
 from mqrl.roles.cores import usable_cores
 from tests.fleet.commands import NO_EVALUATOR, SIMULATOR, SMALL, is_alive, settings
 from tests.servers import HOST, RedisServer
@@ -99,3 +101,18 @@ def test_a_cpu_quota_limits_the_usable_cores(tmp_path, monkeypatch, files, cores
 def test_importing_mqrl_costs_nothing():
     code = "import sys, mqrl; print(sorted({'numpy', 'redis', 'pydantic', 'torch'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_a_role_that_is_always_killed_late_and_never_works_is_given_up():
+    def given_up(history):
+        return [history.delay_s(-signal.SIGKILL, 2 * SHORT_LIFE_S, worked=False) is None for _ in range(20)]
+
+    assert given_up(Restarts()) == [False] * 19 + [True]
+    assert not any(given_up(Restarts(has_worked=True)))
+
+
+def test_a_path_object_in_sys_path_does_not_stop_a_child(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
+    config = load_config("CartPole-v1", {"collector.envs": 3})
+    with Supervisor() as supervisor:
+        assert supervisor.ask("probe", {"config": config.table()})["envs"] == 3
