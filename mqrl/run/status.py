@@ -79,7 +79,7 @@ def read_status_and_summary(
             "queued": produced - summary["seen"] + held["steps"],
             "lost": counts["lost"],
         },
-        "stale_segments": live.tally.get("stale", 0) if live else summary.get("stale_segments", 0),
+        "stale_segments": live.tally.get("stale", 0) if live else None,
         "quarantine": {"entries": summary["quarantined_entries"], "last": _last_refused(broker, summary)},
         "workers": workers,
     }

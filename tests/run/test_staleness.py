@@ -11,6 +11,7 @@ from mqrl.broker.entries import START, read_entries
 from mqrl.broker.producer import Credit
 from mqrl.errors import BadInput
 from mqrl.roles.worker import Outcome
+from mqrl.run.status import read_status
 from mqrl.wire.segment import decode
 from tests.run.rig import BATCH, SEGMENT, Recorder
 from tests.servers import wait_until
@@ -271,3 +272,12 @@ def test_an_idle_learner_makes_way_for_the_revision_that_collectors_have(new_rig
     assert learner.join() == Outcome.AGAIN
     rig.learner()
     rig.wait(lambda status: status["updates"])
+
+
+def test_the_store_does_not_claim_to_know_the_stale_segments(new_rig):
+    rig = new_rig()
+    learner = rig.learner()
+    rig.sender().train(1)
+    learner.stop()
+    assert rig.status()["stale_segments"] == 0
+    assert read_status(rig.objects, rig.record, None)["stale_segments"] is None
