@@ -26,6 +26,7 @@ from mqrl.wire.tensors import load_tensors
 log = logging.getLogger(__name__)
 
 MAX_CORE_SHARE = 0.1  # so that long episodes do not slow the training beside it
+MIN_PAUSE_SHARE, LONG_PAUSE_S = 0.01, 600.0  # of its age, up to this: every score stays in the store
 
 
 def run(job: Job) -> Outcome:
@@ -44,7 +45,7 @@ class Evaluator:
 
     def watch(self) -> Outcome:
         job, every_s = self.job, self.job.config.eval.every_s
-        scored, due = None, time.monotonic() + every_s
+        started, scored, due = time.monotonic(), None, time.monotonic() + every_s
         while True:
             self.presence.state = "waiting"
             self.presence.check()
@@ -57,7 +58,8 @@ class Evaluator:
                 cpu_s = time.process_time()
                 if self._score(version, steps) or finished:
                     rest_s = (time.process_time() - cpu_s) * (1 / MAX_CORE_SHARE - 1)
-                    scored, due = version.update, time.monotonic() + max(every_s, rest_s)
+                    aged_s = min(MIN_PAUSE_SHARE * (time.monotonic() - started), LONG_PAUSE_S)
+                    scored, due = version.update, time.monotonic() + max(every_s, rest_s, aged_s)
             elif finished:
                 return Outcome.FINISHED
             job.patience.sleep(0 if finished else min(0.1, every_s))

@@ -91,3 +91,23 @@ def test_the_last_version_of_a_finished_run_is_scored_without_waiting(job, tmp_p
     assert (score["version"], score["steps"]) == (result.version, result.steps)
     assert score["returns"] == [2 + x for x in NOISE]
     assert mqrl.load("run", tmp_path, "best").version == result.version
+
+
+@pytest.mark.usefixtures("publish")
+def test_the_pause_grows_with_the_evaluators_age_up_to_ten_minutes(job, monkeypatch):
+    now, times = [0.0], []
+
+    def look(_):
+        now[0] += 10
+        version = SimpleNamespace(update=now[0]) if now[0] < 100_000 else None
+        state = {"summary": json.dumps({"steps": {"consumed": 0}})}
+        return SimpleNamespace(state=state, version=version, finished=lambda _: version is None)
+
+    monkeypatch.setattr(evaluator, "look", look)
+    monkeypatch.setattr(evaluator, "time", SimpleNamespace(monotonic=lambda: now[0], process_time=lambda: 0))
+    monkeypatch.setattr(evaluator.Evaluator, "_score", lambda *_: times.append(now[0]) or True)
+    monkeypatch.setattr(Patience, "sleep", lambda *_: None)
+    assert evaluator.run(job()) is Outcome.FINISHED
+    for then, pause_s in zip(times, np.diff(times), strict=False):
+        assert pause_s == pytest.approx(min(then / 100, 600), abs=10)
+    assert times[-1] - times[-2] == 600
