@@ -51,6 +51,11 @@ def make_batch(
             if isinstance(env, gym.vector.VectorEnv):
                 return VectorBatch(env, config.env.info, on_progress)
             envs.append(env)
+            if config.collector.vector == "native" and not render:
+                raise BadInput(
+                    f"{config.env.target} gives no native vector environment with these env.kwargs. "
+                    "Set collector.vector=auto."
+                )
             on_progress()
     except BaseException:
         for made in envs:

@@ -158,3 +158,13 @@ def test_a_failure_in_the_users_own_module_keeps_its_traceback(tmp_path, monkeyp
     (tmp_path / "broken_simulator.py").write_text("import absent_dependency")
     with pytest.raises(ModuleNotFoundError, match="absent_dependency"):
         started("broken_simulator:make")
+
+
+def test_native_is_refused_where_only_the_plain_environment_takes_the_kwargs(monkeypatch):
+    plain = "gymnasium.envs.classic_control:PendulumEnv"
+    registration = gym.envs.registration.EnvSpec("Half-v0", plain, vector_entry_point=lambda num_envs: None)
+    monkeypatch.setitem(gym.registry, "Half-v0", registration)
+    assert type(started("Half-v0", env__kwargs={"g": 1.0})[0]) is PythonBatch
+    for target in ("Half-v0", plain):
+        with refused("gives no native vector environment"):
+            started(target, env__kwargs={"g": 1.0}, collector__vector="native")
