@@ -2,7 +2,8 @@
 
 The clip is taken around the weights that the update starts from, not around the older ones that acted.
 A capped importance weight bridges the two (Hilton et al. 2022, "Batch size-invariance for policy
-optimization"). With no lag that weight is 1, and this is plain PPO.
+optimization"). With no lag this is nearly plain PPO: the weight differs from 1 only because the
+observation normaliser moves before each update.
 """
 
 import torch

@@ -138,8 +138,8 @@ class Collector:
         self.last_steps = steps = int(np.count_nonzero(arrays["valid"]))
         ref = None
         if len(payload) > self.config.queue.inline_mb * 1e6:
-            name = (job.worker, producer.next_seq, payload, int(time.time()))
-            ref = self.patience.retry("The store", lambda: put_segment(job.objects, *name), PARTING_S)
+            upload = (job.worker, producer.next_seq, payload, int(time.time()))
+            ref = self.patience.retry("The store", lambda: put_segment(job.objects, *upload), PARTING_S)
         while True:
             self.presence.check()
             answer = self.patience.retry(
