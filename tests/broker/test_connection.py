@@ -109,12 +109,12 @@ def test_a_replica_is_not_blamed_on_the_acl(redis_server):
     with (
         redis_server.client() as admin,
         closing(Broker(redis_server.url, "run", "id", 5, "learner")) as broker,
+        socket.create_server((HOST, 0)) as primary,
     ):
-        with socket.create_server((HOST, 0)) as primary:
-            admin.replicaof(*primary.getsockname())
-            for write in (broker.check, lambda: broker.script("flag", "full", 1)):
-                with pytest.raises(Unavailable, match="It is a replica"):
-                    write()
+        admin.replicaof(*primary.getsockname())
+        for write in (broker.check, lambda: broker.script("flag", "full", 1)):
+            with pytest.raises(Unavailable, match="It is a replica"):
+                write()
 
 
 def test_the_url_sets_the_time_out_and_its_error_says_so(redis_server):

@@ -21,6 +21,7 @@ def test_a_learner_that_is_killed_as_it_stops_is_no_success(shell):
     assert "did not finish saving as it stopped. It was ended by SIGKILL" in train.ends(1).err
 
 
+@pytest.mark.slow
 def test_a_live_run_follows_new_counts_and_a_new_target(shell):
     def revise(*words):
         shell.run("init", SIMULATOR, "--run", "simulator", *words)
