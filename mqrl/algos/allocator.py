@@ -12,3 +12,13 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
         mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+
+def return_large_blocks() -> None:
+    """For a process that runs a network between steps of its environments.
+
+    glibc cannot reuse the holes that torch's aligned blocks leave between small, longer-lived ones, so a
+    Pong collector's heap would grow by megabytes a segment. Blocks of their own leave no holes.
+    """
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)

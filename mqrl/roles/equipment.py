@@ -4,7 +4,15 @@ import numpy as np
 
 from mqrl.acting.actor import Actor
 from mqrl.acting.forward import Forward, NumpyForward
+from mqrl.algos.allocator import return_large_blocks
 from mqrl.run.record import Record
+
+
+def make_long_lived_actor(record: Record) -> Actor:
+    """For a process of mqrl's own, whose allocator it may tune."""
+    if not record.plan.is_mlp:
+        return_large_blocks()
+    return make_actor(record)
 
 
 def make_actor(record: Record, rng: np.random.Generator | None = None) -> Actor:

@@ -12,7 +12,7 @@ from mqrl.broker.view import look
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.make import make_batch
 from mqrl.errors import Corrupt
-from mqrl.roles.equipment import make_actor
+from mqrl.roles.equipment import make_long_lived_actor
 from mqrl.roles.guest import lowest_spare_slot
 from mqrl.roles.watchdog import Watchdog
 from mqrl.roles.worker import Job, Outcome, Presence
@@ -39,7 +39,7 @@ class Evaluator:
     def __init__(self, job: Job, presence: Presence, resources: ExitStack) -> None:
         self.job, self.presence, self.resources = job, presence, resources
         self.watchdog = Watchdog(job.config.collector.step_timeout_s)
-        self.actor = make_actor(job.record)
+        self.actor = make_long_lived_actor(job.record)
         self.envs: EnvBatch | None = None
         self.charted_steps: int | None = None
 
