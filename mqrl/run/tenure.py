@@ -139,14 +139,18 @@ class Tenure:
         except Stopped:
             log.debug("The checkpoint before the last one was cut short.")
         try:
-            self._checkpoint(state, self._current() or self._draft())
+            last = self._current() or self._draft()
+            self._checkpoint(state, last)
             learning.charts.written(self._saver.collect(wait=True))
         except Stopped:
             raise MqrlError(
                 f"Could not save a last checkpoint. {' '.join(self._patience.problems.values())}"
             ) from None
         with contextlib.suppress(Stopped, Deposed):
-            self._report({"gate": "finished" if state == "finished" else "closed"}, state)
+            fields = {**self._fields(state), "gate": "finished" if state == "finished" else "closed"}
+            # Finishing empties the cache, so the version key must name the version that was just stored.
+            version = last.version if state == "finished" else None
+            self._patience.retry("Redis", lambda: self._lease.report(fields, version))
         log.info(
             "Saved at update %s, %s steps.",
             f"{learning.progress.updates:,}",
@@ -199,8 +203,8 @@ class Tenure:
         self._publisher.publish(draft, self._fields("running"))
         return draft
 
-    def _report(self, more: dict[str, Any] | None = None, state: str = "running") -> None:
-        fields = {**self._fields(state), **(more or {})}
+    def _report(self, more: dict[str, Any] | None = None) -> None:
+        fields = {**self._fields("running"), **(more or {})}
         self._patience.retry("Redis", lambda: self._lease.report(fields))
 
     def _fields(self, state: str) -> dict[str, Any]:
