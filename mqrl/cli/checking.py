@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import secrets
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from typing import Any
 
 import typer
 
-from mqrl.broker.connection import Broker
+from mqrl.broker.connection import Broker, Denied
 from mqrl.cli import options as o
 from mqrl.cli.terminal import answer, showing_logs
 from mqrl.config.loading import load_config
@@ -25,7 +24,7 @@ from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
 from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.roles.findings import Finding, failed, ok, warning
 from mqrl.roles.guest import guest_slot
-from mqrl.run.record import Record, open_run, read_record, run_names
+from mqrl.run.record import Record, open_run, read_record, require_same_spaces, run_names
 from mqrl.store.layout import RunStore
 from mqrl.wire.spaces import EnvSpec
 
@@ -88,7 +87,13 @@ def try_store(place: Place) -> Finding:
 
 def try_redis(place: Place) -> Finding:
     if place.redis:
-        return ok("redis", _describe_server(place.redis)[0])
+        text = _describe_server(place.redis)[0]
+        place.check_redis("collector")
+        try:
+            place.check_redis("learner")
+        except Denied as error:
+            return warning("redis", f"{text}. This user can run collectors, but no learner. {error}")
+        return ok("redis", text)
     if place.store.path is None:
         return failed("redis", f"Roles on {place.store.url} need a Redis. Give --redis or MQRL_REDIS.")
     with tempfile.TemporaryDirectory() as folder, showing_logs(level=logging.ERROR):
@@ -137,8 +142,7 @@ class _Report:
 
 
 def _load(target: str, overrides: dict[str, Any], stored: Record | None) -> Config:
-    with contextlib.redirect_stdout(sys.stderr):  # this imports a user's encoder and algorithm
-        return load_config(target, overrides, stored.config if stored else None)
+    return load_config(target, overrides, stored.config if stored else None)
 
 
 def _try_roles(report: _Report, place: Place, config: Config | None, stored: Record | None) -> None:
@@ -160,11 +164,8 @@ def _try_roles(report: _Report, place: Place, config: Config | None, stored: Rec
 
 
 def _check_fit(config: Config, spec: EnvSpec, envs: int, stored: Record | None) -> None:
-    if stored and (changed := stored.spec.differences(spec)):
-        listed = "; ".join(line[:400] for line in changed)
-        raise MqrlError(
-            f"It differs from the run's (run -> here): {listed}. Undo that, or start another run."
-        )
+    if stored:
+        require_same_spaces(stored, spec)
     collector = config.collector.model_copy(update={"envs": envs})
     Record.first(config.model_copy(update={"collector": collector}), spec).check_sizes()
 

@@ -13,9 +13,10 @@ from mqrl.broker.versions import Version
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.make import make_batch
 from mqrl.errors import BadInput, Corrupt
-from mqrl.roles.equipment import make_actor, require_same_spaces
+from mqrl.roles.equipment import make_long_lived_actor
 from mqrl.roles.watchdog import Watchdog
 from mqrl.roles.worker import Job, Outcome, Presence
+from mqrl.run.record import require_same_spaces
 from mqrl.run.versions import fetch_part
 from mqrl.store import Missing
 from mqrl.store.references import put_segment
@@ -55,7 +56,7 @@ class Collector:
         self.job, self.config, self.patience = job, job.config, job.patience
         self.presence, self.envs, self.watchdog = presence, envs, watchdog
         self.producer = Producer(presence.member, job.record.revision)
-        self.actor = make_actor(job.record)
+        self.actor = make_long_lived_actor(job.record)
         self.rollout = self._begin(int(job.worker, 16))
         self.version: Version | None = None
         self.uses = 0  # segments made with that version
@@ -138,8 +139,8 @@ class Collector:
         self.last_steps = steps = int(np.count_nonzero(arrays["valid"]))
         ref = None
         if len(payload) > self.config.queue.inline_mb * 1e6:
-            name = (job.worker, producer.next_seq, payload, int(time.time()))
-            ref = self.patience.retry("The store", lambda: put_segment(job.objects, *name), PARTING_S)
+            upload = (job.worker, producer.next_seq, payload, int(time.time()))
+            ref = self.patience.retry("The store", lambda: put_segment(job.objects, *upload), PARTING_S)
         while True:
             self.presence.check()
             answer = self.patience.retry(

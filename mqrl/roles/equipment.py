@@ -1,4 +1,4 @@
-"""The actor and the environments of a role that plays."""
+"""The actor of a role that plays."""
 
 import numpy as np
 
@@ -6,10 +6,16 @@ from mqrl.acting.actor import Actor
 from mqrl.acting.critic_actor import CriticActor
 from mqrl.acting.forward import Forward, NumpyForward
 from mqrl.acting.q_actor import QActor
+from mqrl.algos.allocator import return_large_blocks
 from mqrl.config.replay import CriticSettings, DqnSettings
-from mqrl.errors import BadInput
 from mqrl.run.record import Record
-from mqrl.wire.spaces import EnvSpec
+
+
+def make_long_lived_actor(record: Record) -> Actor:
+    """For a process of mqrl's own, whose allocator it may tune."""
+    if not record.plan.is_mlp:
+        return_large_blocks()
+    return make_actor(record)
 
 
 def make_actor(record: Record, rng: np.random.Generator | None = None) -> Actor:
@@ -20,21 +26,6 @@ def make_actor(record: Record, rng: np.random.Generator | None = None) -> Actor:
         from mqrl.nets.choose import TorchForward, make_network
 
         forward = TorchForward(make_network(record.plan, record.config.import_dirs))
-    algo = record.config.algo
-    kind = (
-        QActor
-        if isinstance(algo, DqnSettings)
-        else CriticActor
-        if isinstance(algo, CriticSettings)
-        else Actor
-    )
+    kinds = {DqnSettings: QActor, CriticSettings: CriticActor, object: Actor}
+    kind = next(kind for settings, kind in kinds.items() if isinstance(record.config.algo, settings))
     return kind(record.plan, forward, rng or np.random.default_rng())
-
-
-def require_same_spaces(record: Record, found: EnvSpec) -> None:
-    if differences := record.spec.differences(found):
-        listed = "".join(f"\n  {line[:400]}" for line in differences)
-        raise BadInput(
-            f"The environment here differs from the run's (run -> here):{listed}\n"
-            "Use the same code and env settings everywhere, or start another run."
-        )

@@ -12,11 +12,12 @@ from mqrl.broker.view import look
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.make import make_batch
 from mqrl.errors import Corrupt
-from mqrl.roles.equipment import make_actor, require_same_spaces
+from mqrl.roles.equipment import make_long_lived_actor
 from mqrl.roles.guest import lowest_spare_slot
 from mqrl.roles.watchdog import Watchdog
 from mqrl.roles.worker import Job, Outcome, Presence
 from mqrl.run.events import Row, write_events
+from mqrl.run.record import require_same_spaces
 from mqrl.run.versions import fetch_part, record_score
 from mqrl.store import Missing
 from mqrl.store.layout import PARTS, RunStore
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 MAX_CORE_SHARE = 0.1  # so that long episodes do not slow the training beside it
 JUDGE_CORE_SHARE = 0.5  # when the run goes on until it says that the target is met
+MIN_PAUSE_SHARE, LONG_PAUSE_S = 0.01, 600.0  # of its age, up to this: every score stays in the store
 
 
 def run(job: Job) -> Outcome:
@@ -38,7 +40,7 @@ class Evaluator:
     def __init__(self, job: Job, presence: Presence, resources: ExitStack) -> None:
         self.job, self.presence, self.resources = job, presence, resources
         self.watchdog = Watchdog(job.config.collector.step_timeout_s)
-        self.actor = make_actor(job.record)
+        self.actor = make_long_lived_actor(job.record)
         self.target = job.config.stop.target_return if job.config.replay else None
         self.met_by = -1
         self.envs: EnvBatch | None = None
@@ -46,7 +48,7 @@ class Evaluator:
 
     def watch(self) -> Outcome:
         job, every_s = self.job, self.job.config.eval.every_s
-        scored, due = None, time.monotonic() + every_s
+        started, scored, due = time.monotonic(), None, time.monotonic() + every_s
         while True:
             self.presence.state = "waiting"
             self.presence.check()
@@ -62,10 +64,10 @@ class Evaluator:
                 steps = json.loads(view.state["summary"])["trained_steps"]
                 cpu_s = time.process_time()
                 if self._score(version, steps) or finished:
-                    rest_s = (time.process_time() - cpu_s) * (
-                        1 / (JUDGE_CORE_SHARE if self.target is not None else MAX_CORE_SHARE) - 1
-                    )
-                    scored, due = version.update, time.monotonic() + max(every_s, rest_s)
+                    share = MAX_CORE_SHARE if self.target is None else JUDGE_CORE_SHARE
+                    rest_s = (time.process_time() - cpu_s) * (1 / share - 1)
+                    aged_s = min(MIN_PAUSE_SHARE * (time.monotonic() - started), LONG_PAUSE_S)
+                    scored, due = version.update, time.monotonic() + max(every_s, rest_s, aged_s)
             elif finished:
                 return Outcome.FINISHED
             job.patience.sleep(0 if finished else min(0.1, every_s))
