@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from mqrl.config.algorithms import BUILT_IN
 from mqrl.config.settings import Config
+from mqrl.config.tables import flatten
 
 PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
 HEADING = "## Every setting\n"
@@ -23,18 +24,28 @@ def reference() -> str:
                 rows.append(f"| `{section}.{name}` | {default} | {inner.description} |")
         else:
             rows.append(f"| `{section}` | {_shown(field.default)} | {field.description} |")
-    return f"{HEADING}\n" + "\n".join(rows) + "\n"
+    return f"{HEADING}\n{_other_defaults()}\n\n" + "\n".join(rows) + "\n"
+
+
+def _other_defaults() -> str:
+    lines = []
+    for name, who in (("impala", "`impala`"), ("dqn", "The replay algorithms")):
+        values = flatten(BUILT_IN[name].defaults)
+        lines.append(f"- {who}: " + ", ".join(f"`{key}` {_shown(value)}" for key, value in values.items()))
+    return "Some algorithms bring other defaults than the table's:\n\n" + "\n".join(lines)
 
 
 def _algorithm_rows() -> list[str]:
     rows = []
     fields = {name: field for settings in BUILT_IN.values() for name, field in settings.model_fields.items()}
     for name, field in fields.items():
-        defaults = {
-            a: _shown(s.model_fields[name].default) for a, s in BUILT_IN.items() if name in s.model_fields
-        }
-        shared = name == "name" or (len(defaults) == len(BUILT_IN) and len(set(defaults.values())) == 1)
-        default = defaults["ppo"] if shared else ", ".join(f"{a}: {value}" for a, value in defaults.items())
+        owners: dict[str, list[str]] = {}  # by default
+        for algorithm, settings in BUILT_IN.items():
+            if name in settings.model_fields:
+                owners.setdefault(_shown(settings.model_fields[name].default), []).append(algorithm)
+        default = "; ".join(f"{', '.join(names)}: {value}" for value, names in owners.items())
+        if name == "name" or list(owners.values()) == [list(BUILT_IN)]:
+            default = next(iter(owners))
         rows.append(f"| `algo.{name}` | {default} | {field.description} |")
     return rows
 

@@ -179,7 +179,7 @@ class OffPolicyTrainer(ABC):
 
     @torch.no_grad()
     def _move_target(self) -> None:
-        torch._foreach_lerp_(*self._pairs, self.settings.target_tau)
+        torch._foreach_lerp_(self._pairs[0], self._pairs[1], self.settings.target_tau)
         if self._plan.custom:  # a user's encoder may keep running statistics
             for behind, ahead in zip(self.target.buffers(), self.network.buffers(), strict=True):
                 behind.copy_(ahead)
