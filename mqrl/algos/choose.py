@@ -45,7 +45,7 @@ def _require_room(needed: int, steps: int) -> None:
         raise BadInput(
             f"A replay of {steps:,} steps would take about {needed / 1e9:,.1f} GB, and this learner may use "
             f"{room / 1e9:,.1f} GB. "
-            f"Start a run with algo.replay_steps below {int(0.8 * steps * room / needed):,}."
+            f"Set algo.replay_steps below {int(0.8 * steps * room / needed):,}."
         )
 
 

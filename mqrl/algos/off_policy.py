@@ -61,7 +61,8 @@ class OffPolicyTrainer(ABC):
         self._offline_batch = config.batch_size
         self._normalizer = Normalizer(plan.vector_size)
         self._counts = {
-            name: np.zeros(()) for name in ("steps", "remembered", "earned", "owed", "gradient_steps")
+            name: np.zeros(())
+            for name in ("steps", "remembered", "earned", "owed", "trained", "gradient_steps")
         }
         self._pairs: Any = list(self.target.parameters()), list(self.network.parameters())
 
@@ -113,6 +114,7 @@ class OffPolicyTrainer(ABC):
             if s.uses_priorities:
                 self.replay.reprioritize(sample.row, error.detach().cpu().numpy())
             counts["owed"] -= s.minibatch_size
+            counts["trained"] += s.minibatch_size
             counts["gradient_steps"] += 1
             if self.gradient_steps % s.target_every == 0:
                 self._move_target()
@@ -126,7 +128,7 @@ class OffPolicyTrainer(ABC):
         }
 
     def summary(self) -> dict[str, float]:
-        trained, earned = self.gradient_steps * self.settings.minibatch_size, float(self._counts["earned"])
+        trained, earned = float(self._counts["trained"]), float(self._counts["earned"])
         ratio = trained / earned if earned else 0.0
         return {
             "replay_steps": self.replay.steps,

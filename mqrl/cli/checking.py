@@ -24,6 +24,7 @@ from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
 from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.roles.findings import Finding, failed, ok, warning
 from mqrl.roles.guest import guest_slot
+from mqrl.run.archive import starting_archive
 from mqrl.run.record import Record, open_run, read_record, require_same_spaces, run_names
 from mqrl.store.layout import RunStore
 from mqrl.wire.spaces import EnvSpec
@@ -156,18 +157,21 @@ def _try_roles(report: _Report, place: Place, config: Config | None, stored: Rec
                     found = supervisor.ask("env_trial", {**orders, "slot": slot}, "")
                 report.add(*found["findings"])
                 spaces = found["spaces"]
-                _check_fit(config, EnvSpec.from_json(spaces), found["envs"], stored)
+                _check_fit(place, config, EnvSpec.from_json(spaces), found["envs"], stored)
         else:
             report.add(warning("environment", "Not tried. Name one, as in: mqrl check CartPole-v1"))
         with report.trying("learner"):
             report.add(*supervisor.ask("learner_trial", {**orders, "spaces": spaces}, ""))
 
 
-def _check_fit(config: Config, spec: EnvSpec, envs: int, stored: Record | None) -> None:
+def _check_fit(place: Place, config: Config, spec: EnvSpec, envs: int, stored: Record | None) -> None:
     if stored:
         require_same_spaces(stored, spec)
     collector = config.collector.model_copy(update={"envs": envs})
-    Record.first(config.model_copy(update={"collector": collector}), spec).check_sizes()
+    record = Record.first(config.model_copy(update={"collector": collector}), spec)
+    record.check_sizes()
+    if config.start.archive and not stored:
+        starting_archive(place.store, record)
 
 
 def _describe_server(url: str) -> tuple[str, str | None]:

@@ -21,7 +21,8 @@ PRESETS = Path(__file__).with_name("presets")
 # The stored weights, or the meaning of the stored data, depend on these.
 FIXED_FOR_A_RUN = (
     "env.target", "network.", "start.", "staleness.lockstep", "algo.name", "algo.optimizer",
-    "algo.replay_steps", "algo.prioritized", "algo.offline", "algo.dueling", "algo.noisy", "algo.atoms",
+    "algo.temperature", "algo.priority_exponent",
+    "algo.prioritized", "algo.offline", "algo.dueling", "algo.noisy", "algo.atoms",
     "algo.value_range", "algo.critics", "algo.action_bounds", "algo.reward_scale",
 )  # fmt: skip
 
@@ -42,6 +43,8 @@ def load_config(target: str, overrides: Mapping[str, Any], stored: Config | None
     _require_plain_values(given)
     folders = [*([file.parent.resolve()] if file else []), Path.cwd()]
     _anchor_import_paths(given, folders)
+    if isinstance(store := given.get("start", {}).get("store"), str) and "://" not in store:
+        given["start"]["store"] = str(Path.cwd() / expand_home(store))  # a learner may start elsewhere
     if given.get("env", {}).get("target", "") == "":
         if not file:
             raise BadInput(

@@ -69,9 +69,11 @@ class DqnSettings(ReplaySettings):
     value_range: tuple[float, float] = Field((-10.0, 10.0), description="The returns that the atoms span.")
 
     @model_validator(mode="after")
-    def _range_rises(self) -> Self:
+    def _atoms_fit(self) -> Self:
         if self.value_range[0] >= self.value_range[1]:
             raise ValueError("algo.value_range is [lowest, highest]")
+        if self.atoms > 1 and self.loss != "huber":
+            raise ValueError("algo.loss needs algo.atoms = 1; a distribution is learned by cross-entropy")
         return self
 
 

@@ -156,6 +156,8 @@ class Config(Settings):
             raise ValueError(f"the algorithm {replay.name} cannot train network.memory; use --algo ppo")
         if replay.offline and not self.start.archive:
             raise ValueError("algo.offline needs start.archive, the name of a run that kept one")
+        if replay.offline and self.archive.enabled:
+            raise ValueError("an offline run collects nothing, so archive.enabled would keep nothing")
         if replay.replay_steps < 3 * self.segment_size:
             raise ValueError(f"algo.replay_steps must hold three segments: {3 * self.segment_size:,} or more")
         if self.stop.target_return is not None and not (self.eval.enabled and self.eval.episodes >= 20):

@@ -48,7 +48,10 @@ def _explain(model: type[BaseModel], prefix: str, problem: Mapping[str, Any]) ->
     elif problem["type"] == "string_type":
         message = "should be text, in quotes"
     if isinstance(value, dict):
-        return f"{key}: {message}." if key else f"{message[0].upper()}{message[1:]}."
+        if problem["loc"]:
+            return f"{key}: {message}."
+        starts_with_a_key = "." in message.partition(" ")[0]
+        return f"{message}." if starts_with_a_key else f"{message[0].upper()}{message[1:]}."
     key = key.removesuffix(".start") if key.startswith("algo.") else key
     return f"{key} = {repr(value)[:80]}: {message}."
 

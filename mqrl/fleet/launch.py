@@ -20,6 +20,7 @@ from mqrl.fleet.steward import Steward
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.run.record import NoSuchRun, Record, open_run, read_record, run_names
 from mqrl.run.status import Status, read_status, read_status_and_summary
+from mqrl.run.versions import judged_mean
 from mqrl.store.layout import RunStore
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,10 @@ def train(
     status, summary = read_status_and_summary(objects, record, None)
     current = summary["revision"] == record.revision
     reached = None if record.config.stop.target_return is None else bool(current and summary["reached"])
+    if record.config.replay and (mean := judged_mean(objects)) is not None:
+        # The last version is scored after the learner has saved.
+        goal = record.config.stop.target_return
+        status["best_mean"], reached = mean, None if goal is None else mean >= goal
     timing = {
         "seconds": time.monotonic() - started_at,
         "train_seconds": summary["train_seconds"] if current else 0.0,

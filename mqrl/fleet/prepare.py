@@ -21,6 +21,7 @@ from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.roles.cores import usable_cores
 from mqrl.run.archive import starting_archive
+from mqrl.run.checkpoints import newest_state
 from mqrl.run.record import Record, open_run, read_record, require_same_spaces, write_record
 from mqrl.run.versions import load_version
 from mqrl.store import Store, open_store
@@ -58,7 +59,7 @@ def prepare(
     record.check_sizes()
 
     if stored:
-        _check_resume(stored, config, spec)
+        _check_resume(RunStore(place.store, str(place.run)), stored, config, spec)
     if config.start.archive and not stored:
         starting_archive(place.store, record)
     start = _starting_version(place.store, record) if config.start.run and not stored else None
@@ -137,9 +138,17 @@ def _with_environment(
     return config.model_copy(update={"collector": collector}), spec
 
 
-def _check_resume(stored: Record, config: Config, spec: EnvSpec) -> None:
+def _check_resume(objects: RunStore, stored: Record, config: Config, spec: EnvSpec) -> None:
     require_same_spaces(stored, spec)
-    if changes := differences(stored.config.table(), config.table()):
+    changes = differences(stored.config.table(), config.table())
+    # Before the first checkpoint they may change: the learner may have refused the replay's size.
+    built_in = [key for key in ("algo.replay_steps", "algo.clip_rewards") if config.replay and key in changes]
+    if built_in and newest_state(objects):
+        listed = _listed([f"{key}: {changes[key]}" for key in built_in])
+        raise BadInput(
+            f"These cannot change once a run has a replay:{listed}\nUndo them, or pick another --run."
+        )
+    if changes:
         log.info(
             "Settings changed for this run:%s", _listed([f"{key}: {text}" for key, text in changes.items()])
         )

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 
-from mqrl.acting.actions import leaf_actions
 from mqrl.errors import BadInput, Corrupt
 from mqrl.run.checkpoints import newest_state
 from mqrl.run.increments import newest_first
@@ -19,7 +18,7 @@ def read_archive(run: str | None = None, store: str | os.PathLike[str] | None = 
 
     `run` and `store` default to MQRL_RUN and MQRL_STORE, and then to the only run in `./runs`.
     """
-    store = os.environ.get("MQRL_STORE") or "runs" if store is None else store
+    store = (os.environ.get("MQRL_STORE") or "runs") if store is None else store
     return segments(open_run(open_store(store), run or os.environ.get("MQRL_RUN") or None)[0])
 
 
@@ -45,14 +44,12 @@ def starting_archive(store: Store, record: Record) -> Iterator[Tensors]:
     start = record.config.start
     objects, source = open_run(open_store(start.store) if start.store else store, start.archive)
     changed = source.spec.differences(record.spec)
-    if not changed:
-        theirs, ours = (
-            [a.scale.tolist() + a.offset.tolist() for a in leaf_actions(r.spec, r.plan.bounds)]
-            for r in (source, record)
-        )
-        changed = (
-            [f"algo.action_bounds: {source.plan.bounds} -> {record.plan.bounds}"] if theirs != ours else []
-        )
+    if not changed and any(
+        leaf.kind == "box" and not leaf.bounded.all() for leaf in record.spec.action.leaves
+    ):
+        # Actions are stored relative to their bounds, and an on-policy run's have none.
+        differ = source.plan.bounds != record.plan.bounds
+        changed = [f"algo.action_bounds: {source.plan.bounds} -> {record.plan.bounds}"] if differ else []
     rows, room = 3 * source.config.segment_size, getattr(record.config.algo, "replay_steps", 0)
     if changed:
         listed = "".join(f"\n  {line[:400]}" for line in changed)

@@ -19,6 +19,7 @@ from mqrl.wire.tensors import Tensors, load_tensors
 log = logging.getLogger(__name__)
 
 SWEEP_EVERY = 16  # retired increments
+KEEP_READ_BYTES = 128 << 20  # of a chain that is being restored; the rest is read twice
 
 
 class Remembers(Protocol):
@@ -75,14 +76,20 @@ class Bulk:
         """Every kept checkpoint shares the older increments, so damage costs them, not the run."""
         self._chains["archive"].restore(state["archive"])
         sound: list[tuple[Bundle, int]] = []
-        parts: list[bytes] = []
+        at_hand: dict[int, bytes] = {}
+        room = KEEP_READ_BYTES
         try:
+            # All are checked before any is applied, since those before a damaged one must be left out.
             for bundle, end in newest_first(self._objects, state["replay"]):
-                parts.append(self._objects.read(bundle, "tensors"))
+                data = self._objects.read(bundle, "tensors")
                 sound.append((bundle, end))
+                if (room := room - len(data)) >= 0:
+                    at_hand[bundle.number] = data
         except (Missing, Corrupt) as error:
             log.warning("Part of the stored replay is damaged: %s. Going on with the steps after it.", error)
+        for bundle, _ in reversed(sound):
+            assert self._replay
+            data = at_hand.pop(bundle.number, b"") or self._objects.read(bundle, "tensors")
+            self._replay.apply_increment(load_tensors(data))
         self._chains["replay"].restore(state["replay"], sound[::-1])
         self._needed.extend([*state["needed"], state["replay"]["oldest"]])
-        while self._replay and parts:  # each is freed as the ring fills
-            self._replay.apply_increment(load_tensors(parts.pop()))

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from mqrl.acting.plan import Plan
 from mqrl.config.settings import Config
+from mqrl.config.validation import validate
 from mqrl.errors import BadInput, Corrupt, MqrlError, nearest
 from mqrl.store import Store
 from mqrl.store.layout import RunStore
@@ -62,6 +63,8 @@ class Record:
         return int(max_mb * 1e6) if max_mb else max(16 * self.batch_bytes, 64_000_000)
 
     def check_sizes(self) -> None:
+        # Again, since a factory's vector environment may have changed `collector.envs`.
+        validate(Config, {**self.config.table(), "algo": self.config.algo})
         if (size_mb := self.form.nbytes() / 1e6) > MAX_SEGMENT_MB:
             raise BadInput(
                 f"A segment would take {size_mb:,.0f} MB, over the limit of {MAX_SEGMENT_MB:,} MB. "

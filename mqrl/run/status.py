@@ -88,7 +88,10 @@ def read_status_and_summary(
         "quarantine": {"entries": summary["quarantined_entries"], "last": _last_refused(broker, summary)},
         "best_mean": summary["best_mean"],
         "replay": summary["replay"]
-        and {**summary["replay"], "waiting": _waiting_side(summary) if running else None},
+        and {
+            **summary["replay"],
+            "waiting": _waiting_side(summary) if running and not record.config.offline else None,
+        },
         "workers": workers,
     }
     return status, summary

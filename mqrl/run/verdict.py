@@ -7,7 +7,7 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.versions import announced_best
 from mqrl.run.learning import Learning
 from mqrl.run.patience import Patience
-from mqrl.run.versions import JUDGED_EPISODES, best
+from mqrl.run.versions import judged_mean
 
 POLL_S = 0.05
 
@@ -24,7 +24,8 @@ class Verdict:
             return
         self._due_at = time.monotonic() + POLL_S
         if (announced := self._patience.retry("Redis", lambda: announced_best(self._broker))) != self._heard:
-            leader = self._patience.retry("The store", lambda: best(self._learning.objects))
-            if leader and len(leader[1]["returns"]) >= JUDGED_EPISODES:
-                self._learning.progress.best_mean = leader[1]["mean"]
+            learning = self._learning
+            learning.progress.best_mean = self._patience.retry(
+                "The store", lambda: judged_mean(learning.objects)
+            )
             self._heard = announced

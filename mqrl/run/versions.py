@@ -50,6 +50,12 @@ def best(objects: RunStore) -> tuple[Bundle, dict[str, Any]] | None:
     return max(scored, key=lambda pair: (pair[1]["mean"], pair[0].number), default=None)
 
 
+def judged_mean(objects: RunStore) -> float | None:
+    """The best version's score, if it rests on enough episodes to end a run."""
+    leader = best(objects)
+    return leader[1]["mean"] if leader and len(leader[1]["returns"]) >= JUDGED_EPISODES else None
+
+
 def record_score(objects: RunStore, version: Version, parts: dict[str, bytes], score: dict[str, Any]) -> bool:
     """True if it is the new best. `best` has a copy of the bytes, so no retention can race with it."""
     objects.write_json("scores", version.number, version.bundle.epoch, score)

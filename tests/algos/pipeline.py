@@ -39,7 +39,7 @@ _CRITICS = {**_REPLAY, "critic_lr": 0.01, "critics": 2, "prioritized": False}
 _DDPG = {**_CRITICS, "noise": "normal", "noise_scale": 0.3}
 REPLAY_ALGOS = {
     "dqn": {**_Q, "noisy": False, "atoms": 1},
-    "rainbow": {**_Q, "noisy": True, "atoms": 21, "value_range": [0, 20]},
+    "rainbow": {**_Q, "noisy": True, "atoms": 21, "loss": "huber", "value_range": [0, 20]},
     "ddpg": {**_DDPG, "critics": 1, "prioritized": True, "target_noise": 0, "actor_every": 1},
     "td3": {**_DDPG, "target_noise": 0.2, "actor_every": 2},
     "sac": {**_CRITICS, "temperature": 0.01},

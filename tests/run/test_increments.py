@@ -163,3 +163,13 @@ def test_a_damaged_increment_costs_only_the_steps_up_to_it_and_only_once(new_rig
     assert not third.trainer.replay._tree.leaves[: 20 * (number + 1)].any(), "lost rows cannot be sampled"
     assert "damaged" not in caplog.text
     assert newest_state(rig.objects)["summary"]["steps"]["consumed"] == 12 * SEGMENT
+
+
+def test_a_chain_too_large_to_hold_in_memory_is_restored_all_the_same(new_rig, monkeypatch):
+    monkeypatch.setattr("mqrl.run.bulk.KEEP_READ_BYTES", 0)
+    rig = new_rig(DQN | OFTEN)
+    old = rig.learner()
+    rig.sender().train_and_save(3)
+    new = rig.take_over(old)
+    assert remembered(new.trainer) == up_to(6)
+    assert contents(new.trainer) == contents(old.trainer)
