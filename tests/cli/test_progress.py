@@ -24,7 +24,7 @@ def news(state="learning"):
         "steps": {"consumed": 40_000, "dropped": 64, "quarantined": 0, "lost": 0},
         "workers": [{"role": "learner", "state": state, "problem": None}],
     }
-    return SimpleNamespace(config=config), status, {"learner_seconds": 20.0}
+    return SimpleNamespace(config=config), status, {"learner_seconds": 20.0, "trained_steps": 40_000}
 
 
 def on_a_terminal(monkeypatch, columns, state="learning"):
@@ -70,3 +70,10 @@ def test_elsewhere_progress_is_a_plain_line_now_and_then(monkeypatch, capsys):
         for clock.now in (1.0, 2.0, 3.0, 4.0):
             watch(*news())
     assert capsys.readouterr() == ("", f"0:02 {LINE}\n0:04 {LINE}\n")
+
+
+def test_with_a_replay_the_target_stands_beside_the_evaluators_best():
+    _, status, summary = news()
+    config = load_config("CartPole-v1", {"algo.name": "dqn", "stop.target_return": 475})
+    parts = progress.progress_parts(SimpleNamespace(config=config), status, {**summary, "best_mean": 310.5})
+    assert parts[:3] == ["best 310.5 of 475", "return 431.2", "40,000 steps"]
