@@ -33,12 +33,10 @@ class Score:
         return self.mean - half, self.mean + half
 
 
-def play(
-    envs: EnvBatch, actor: Actor, episodes: int, max_steps: int, on_step: Callable[[bool], None]
-) -> Score:
+def play(envs: EnvBatch, actor: Actor, episodes: int, max_steps: int, on_step: Callable[[], None]) -> Score:
     """Only each environment's first episode counts: taking the first to end would favour short ones.
 
-    `on_step` is told whether the very first episode is still going. It may raise to give up.
+    `on_step` may raise to give up.
     """
     returns: list[float] = []
     lengths: list[int] = []
@@ -49,7 +47,7 @@ def play(
         counted = np.arange(envs.count) < episodes - len(returns)
         playing, total, length = counted.copy(), np.zeros(envs.count), np.zeros(envs.count, int)
         while playing.any() and length.max() < max_steps:
-            on_step(bool(playing[0]) and not returns)
+            on_step()
             decision = actor.act(obs, mask, state, deterministic=True)
             step = envs.step(decision.action)
             obs, mask, state = step.obs, step.mask, decision.state

@@ -115,7 +115,7 @@ class Evaluator:
                 require_same_spaces(job.record, self.envs.spec)
                 job.on_working()
             return play(
-                self.envs, self.actor, settings.episodes, settings.max_steps, lambda _: job.patience.sleep(0)
+                self.envs, self.actor, settings.episodes, settings.max_steps, lambda: job.patience.sleep(0)
             )
 
 

@@ -56,14 +56,14 @@ class Scorer:
     def score(self, episodes: int) -> Score:
         config = self.record.config
         with self._environments(min(episodes, config.collector.envs)) as envs:
-            score = play(envs, self.actor, episodes, config.eval.max_steps, lambda _: self.patience.sleep(0))
+            score = play(envs, self.actor, episodes, config.eval.max_steps, lambda: self.patience.sleep(0))
         return _finite(score)
 
     def film(self, file: Path) -> dict[str, Any]:
         """The first seed's episode, in a copy of its own: rendering must not change the score."""
         with closing(Video(file)) as video, self._environments(1, render=True) as envs:
 
-            def shoot(_: bool) -> None:
+            def shoot() -> None:
                 self.patience.sleep(0)
                 video.add(_picture(envs), envs.metadata.get("render_fps"))
 

@@ -135,7 +135,7 @@ class Pipeline:
 
     def score(self, episodes):
         envs = make_batch(self.config, self.form.envs)
-        return play(envs, self.actor(), episodes, 1000, lambda first: None).mean
+        return play(envs, self.actor(), episodes, 1000, lambda: None).mean
 
     def best_action(self, *obs):
         actor = self.actor()

@@ -42,7 +42,7 @@ def publish(tmp_path, job, monkeypatch):
 
     def publish(number, action, update, gate="open"):
         bundle, _ = store_version(objects, number, always(record, action))
-        summary = json.dumps({"steps": {"consumed": 100 * update}})
+        summary = json.dumps({"trained_steps": 100 * update})
         lease.report({"gate": gate, "revision": 1, "summary": summary}, Version(bundle, update))
 
     return publish
@@ -100,7 +100,7 @@ def test_the_pause_grows_with_the_evaluators_age_up_to_ten_minutes(job, monkeypa
     def look(_):
         now[0] += 10
         version = SimpleNamespace(update=now[0]) if now[0] < 100_000 else None
-        state = {"summary": json.dumps({"steps": {"consumed": 0}})}
+        state = {"summary": json.dumps({"trained_steps": 0})}
         return SimpleNamespace(state=state, version=version, finished=lambda _: version is None)
 
     monkeypatch.setattr(evaluator, "look", look)
