@@ -15,7 +15,9 @@ record, so two runs that share a name never meet. Collectors write the area `in`
 | `in:alive` | sorted set | worker id -> when it counts as dead |
 | `in:slots` | sorted set | worker id -> its slot |
 | `in:collectors` | sorted set | the same, of those that have taken a credit: the rungs of the epsilon ladder |
+| `in:hosts` | hash | the supervisors that share the collector count; see `scaling` |
 | `ctl:state` | hash | the lease (`holder`, `until`, `epoch`), the `gate`, the staleness rules, and the learner's progress and ledger |
+| `ctl:scale` | hash | the collector count that is wanted; see `scaling` |
 | `ctl:version` | hash | the version key: `number`, `epoch`, `update`, `at`, and the hashes `acting` and `rest` |
 | `ctl:cache` | hash | `NUMBER:PART` -> the bytes of a recent version |
 | `ctl:cached` | list | the numbers in the cache, oldest first |
@@ -41,8 +43,9 @@ INBOUND = (
     "alive",
     "slots",
     "collectors",
+    "hosts",
 )
-CONTROL = ("state", "version", "cache", "cached", "dead")
+CONTROL = ("state", "version", "cache", "cached", "dead", "scale")
 
 
 def run_keys(run: str, run_id: str) -> dict[str, str]:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, SerializeAsAny, model_validator
 
 from mqrl.config.algorithms import BUILT_IN, UnopenedSettings
+from mqrl.config.autoscale import AutoscaleSettings
 from mqrl.config.learning import LearningSettings
 from mqrl.config.replay import ReplaySettings
 from mqrl.config.section import Settings
@@ -37,8 +38,8 @@ class CollectorSettings(Settings):
     vector: Literal["auto", "python", "native"] = Field(
         "auto", description="Step Python environments, or the id's own vector environment."
     )
-    backend: Literal["auto", "torch"] = Field(
-        "auto", description="What runs the network; auto is NumPy for MLPs, else torch."
+    backend: Literal["auto", "torch", "onnx"] = Field(
+        "auto", description="What runs the network; auto takes the fastest."
     )
     step_timeout_s: float = Field(300.0, gt=0, le=1e6, description="An environment stuck longer is replaced.")
     recycle_episodes: int | None = Field(None, ge=1, description="Restart after this many episodes.")
@@ -121,6 +122,7 @@ class Config(Settings):
     algo: SerializeAsAny[LearningSettings]
     network: NetworkSettings = NetworkSettings()
     collector: CollectorSettings = CollectorSettings()
+    autoscale: AutoscaleSettings = AutoscaleSettings()
     learner: LearnerSettings = LearnerSettings()
     publish: PublishSettings = PublishSettings()
     staleness: StalenessSettings = StalenessSettings()

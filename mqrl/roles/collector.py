@@ -13,7 +13,7 @@ from mqrl.broker.versions import Version
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.make import make_batch
 from mqrl.errors import BadInput, Corrupt
-from mqrl.roles.equipment import make_long_lived_actor
+from mqrl.roles.equipment import make_actor
 from mqrl.roles.watchdog import Watchdog
 from mqrl.roles.worker import Job, Outcome, Presence
 from mqrl.run.record import require_same_spaces
@@ -56,7 +56,7 @@ class Collector:
         self.job, self.config, self.patience = job, job.config, job.patience
         self.presence, self.envs, self.watchdog = presence, envs, watchdog
         self.producer = Producer(presence.member, job.record.revision)
-        self.actor = make_long_lived_actor(job.record)
+        self.actor = make_actor(job.record, objects=job.objects, long_lived=True)
         self.rollout = self._begin(int(job.worker, 16))
         self.version: Version | None = None
         self.uses = 0  # segments made with that version
@@ -150,6 +150,8 @@ class Collector:
                 break
             self._wait(answer, since)
         job.on_working()
+        rate = steps / max(self.last_s, 1e-6)
+        self.presence.rate += (0.3 if self.presence.rate else 1.0) * (rate - self.presence.rate)
         # A collector that is too slow for the fleet's pace sends shorter segments, until they arrive in time.
         too_late = producer.last_lag > self.config.staleness.max_lag
         self.timer_s = (

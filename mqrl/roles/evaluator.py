@@ -12,7 +12,7 @@ from mqrl.broker.view import look
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.make import make_batch
 from mqrl.errors import Corrupt
-from mqrl.roles.equipment import make_long_lived_actor
+from mqrl.roles.equipment import make_actor
 from mqrl.roles.guest import lowest_spare_slot
 from mqrl.roles.watchdog import Watchdog
 from mqrl.roles.worker import Job, Outcome, Presence
@@ -40,7 +40,7 @@ class Evaluator:
     def __init__(self, job: Job, presence: Presence, resources: ExitStack) -> None:
         self.job, self.presence, self.resources = job, presence, resources
         self.watchdog = Watchdog(job.config.collector.step_timeout_s)
-        self.actor = make_long_lived_actor(job.record)
+        self.actor = make_actor(job.record, objects=job.objects, long_lived=True)
         self.target = job.config.stop.target_return if job.config.replay else None
         self.met_by = -1
         self.envs: EnvBatch | None = None

@@ -68,6 +68,7 @@ class Presence:
         self.state = "starting"
         self.version: int | None = None
         self.waited_s = 0.0  # for a credit, in all
+        self.rate = 0.0  # steps a second while it collects, waits for credit aside
         self._job = job
         self._identity = {"role": role, "host": socket.gethostname(), "pid": os.getpid()}
         self._replaced: Replaced | None = None
@@ -125,6 +126,7 @@ class Presence:
         share += 0.3 * (min((self.waited_s - waited_s) / max(now - then, 1e-3), 1.0) - share)
         self._mark = (now, self.waited_s, share)
         about: dict[str, Any] = {"state": self.state, "version": self.version, "waiting": round(share, 2)}
+        about["rate"] = round(self.rate, 3)
         about["slot"] = self.member.slot if self.member.slot >= 0 else None
         about["problem"] = " ".join(self._job.patience.problems.copy().values())[:500] or None
         self.member.beat({**self._identity, **about})

@@ -40,6 +40,11 @@ class Record:
     def plan(self) -> Plan:
         return Plan.of(self.spec, self.config.network, self.config.algo)
 
+    @property
+    def plans(self) -> list[Plan]:
+        """Every distinct network that acts in this run."""
+        return [self.plan]
+
     @cached_property
     def form(self) -> TrajectoryFormat:
         collector, info, replay = self.config.collector, self.config.env.info, self.config.replay

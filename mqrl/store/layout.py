@@ -23,6 +23,8 @@ PARTS = {
     "replay": {"tensors": "safetensors", "link": "json"},  # increments, numbered along their chain
     "archive": {"tensors": "safetensors", "link": "json"},  # likewise
     "start": {"weights": "safetensors"},  # a copy of another run's version, under its number there
+    "graphs": {"graph": "onnx", "about": "json"},  # numbered by the network's place among the run's
+    "pins": {"acting": "safetensors", "rest": "safetensors"},  # copies of versions
     "scores": {"score": "json"},  # numbered by version
     "best": {"acting": "safetensors", "rest": "safetensors", "score": "json"},
 }
