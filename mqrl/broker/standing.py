@@ -1,0 +1,14 @@
+"""How one supervisor's workers stand in a run, at a cost that does not grow with the fleet."""
+
+from collections.abc import Sequence
+
+from mqrl.broker.connection import Broker
+
+
+def lease_holder(broker: Broker) -> str | None:
+    holder = broker.command("HGET", broker.keys["state"], "holder")
+    return holder.decode(errors="replace") if holder else None
+
+
+def any_registered(broker: Broker, workers: Sequence[str]) -> bool:
+    return bool(workers) and any(broker.command("HMGET", broker.keys["workers"], *workers))
