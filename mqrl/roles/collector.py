@@ -8,33 +8,17 @@ import numpy as np
 import psutil
 
 from mqrl.acting.rollout import Arrays, Rollout
-from mqrl.broker.producer import Credit, Producer
 from mqrl.broker.versions import Version
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.make import make_batch
-from mqrl.errors import BadInput, Corrupt
+from mqrl.errors import BadInput
+from mqrl.roles.courier import Courier
 from mqrl.roles.equipment import make_actor
 from mqrl.roles.watchdog import Watchdog
 from mqrl.roles.worker import Job, Outcome, Presence
 from mqrl.run.record import require_same_spaces
-from mqrl.run.versions import fetch_part
-from mqrl.store import Missing
-from mqrl.store.references import put_segment
-from mqrl.wire.segment import Segment, encode
-from mqrl.wire.tensors import load_tensors
 
 log = logging.getLogger(__name__)
-
-PARTING_S = 2.0  # for sending the last segment, once told to stop
-
-WAITS = {
-    "no_learner": "waiting for a learner",
-    "no_credit": "waiting for credit",
-    "stale": "waiting for a fresh version",
-    "full": "waiting for room in the queue",
-    "turn": "waiting for its turn",
-    "spare": "spare: every lockstep slot is taken",
-}
 
 
 def run(job: Job) -> Outcome:
@@ -55,7 +39,7 @@ class Collector:
     def __init__(self, job: Job, presence: Presence, envs: EnvBatch, watchdog: Watchdog) -> None:
         self.job, self.config, self.patience = job, job.config, job.patience
         self.presence, self.envs, self.watchdog = presence, envs, watchdog
-        self.producer = Producer(presence.member, job.record.revision)
+        self.courier = Courier(job, presence)
         self.actor = make_actor(job.record, objects=job.objects, long_lived=True)
         self.rollout = self._begin(int(job.worker, 16))
         self.version: Version | None = None
@@ -65,7 +49,7 @@ class Collector:
 
     def collect(self) -> Outcome:
         while not self.patience.stopping and not self._worn_out():
-            credit = self._claim()
+            credit = self.courier.claim(self.last_steps, 1 + 2 * self.last_s, self.version, self.uses)
             if isinstance(credit, Outcome):
                 return credit
             expires = time.monotonic() + (math.inf if credit.fresh_s is None else credit.fresh_s)
@@ -92,36 +76,14 @@ class Collector:
             )
         return rollout
 
-    def _claim(self) -> Credit | Outcome:
-        held, since = self.version.number if self.version else -1, time.monotonic()
-        while True:
-            self.presence.check()
-            answer = self.patience.retry(
-                "Redis", lambda: self.producer.claim(self.last_steps, 1 + 2 * self.last_s, held, self.uses)
-            )
-            if isinstance(answer, Credit):
-                return answer
-            if answer not in WAITS:
-                return Outcome.FINISHED if answer == "finished" else Outcome.AGAIN
-            self._wait(answer, since)
-
     def _fetch(self, version: Version) -> bool:
         if version == self.version:
             return True
-        job = self.job
-        try:
-            acting = self.patience.retry(
-                "Fetching", lambda: fetch_part(job.broker, job.objects, version, "acting")
-            )
-        except (Missing, Corrupt) as error:  # overtaken by newer ones, most likely
-            if isinstance(error, Corrupt):
-                log.warning("Refused version %d: %s.", version.number, error)
-            self.patience.retry("Redis", lambda: self.producer.cannot_fetch(version))
-            self.patience.sleep(0.5 if isinstance(error, Corrupt) else 0.02)
+        if (acting := self.courier.fetch(version)) is None:
             return False
         if self.version is None and self.config.staleness.lockstep:
             self.rollout = self._begin(version.update)  # seeds that are the same in every such run
-        self.actor.load(load_tensors(acting))
+        self.actor.load(acting)
         self.version, self.uses, self.presence.version = version, 0, version.number
         return True
 
@@ -134,34 +96,13 @@ class Collector:
         return None if lockstep and self.patience.stopping else arrays
 
     def _push(self, arrays: Arrays, version: Version) -> None:
-        job, producer, since = self.job, self.producer, time.monotonic()
-        payload = encode(Segment(version.number, self.presence.member.slot, arrays))
-        self.last_steps = steps = int(np.count_nonzero(arrays["valid"]))
-        ref = None
-        if len(payload) > self.config.queue.inline_mb * 1e6:
-            upload = (job.worker, producer.next_seq, payload, int(time.time()))
-            ref = self.patience.retry("The store", lambda: put_segment(job.objects, *upload), PARTING_S)
-        while True:
-            self.presence.check()
-            answer = self.patience.retry(
-                "Redis", lambda: producer.push(payload, steps, version.update, ref), PARTING_S
-            )
-            if answer not in WAITS:
-                break
-            self._wait(answer, since)
-        job.on_working()
-        rate = steps / max(self.last_s, 1e-6)
+        self.last_steps = int(np.count_nonzero(arrays["valid"]))
+        self.courier.push(arrays, self.last_steps, version, self.presence.member.slot)
+        rate = self.last_steps / max(self.last_s, 1e-6)
         self.presence.rate += (0.3 if self.presence.rate else 1.0) * (rate - self.presence.rate)
         # A collector that is too slow for the fleet's pace sends shorter segments, until they arrive in time.
-        too_late = producer.last_lag > self.config.staleness.max_lag
-        self.timer_s = (
-            self.last_s / 2 if too_late else min(1.1 * self.timer_s, self.config.collector.segment_max_s)
-        )
-
-    def _wait(self, reason: str, since: float) -> None:
-        self.presence.state, before = WAITS[reason], time.monotonic()
-        self.patience.poll(since)
-        self.presence.waited_s += time.monotonic() - before
+        longer_s = min(1.1 * self.timer_s, self.config.collector.segment_max_s)
+        self.timer_s = self.last_s / 2 if self.courier.too_late else longer_s
 
     def _worn_out(self) -> bool:
         settings = self.config.collector

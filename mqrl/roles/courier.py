@@ -1,0 +1,86 @@
+"""The dealings of a role that makes segments: credits, versions and pushes, each tried until it works."""
+
+import logging
+import time
+
+from mqrl.broker.producer import Credit, Producer
+from mqrl.broker.versions import Version
+from mqrl.errors import Corrupt
+from mqrl.roles.worker import Job, Outcome, Presence
+from mqrl.run.versions import fetch_part
+from mqrl.store import Missing
+from mqrl.store.references import put_segment
+from mqrl.wire.segment import Segment, encode
+from mqrl.wire.tensors import Tensors, load_tensors
+
+log = logging.getLogger(__name__)
+
+PARTING_S = 2.0  # for sending the last segment, once told to stop
+WAITS = {
+    "no_learner": "waiting for a learner",
+    "no_credit": "waiting for credit",
+    "stale": "waiting for a fresh version",
+    "full": "waiting for room in the queue",
+    "turn": "waiting for its turn",
+    "spare": "spare: every lockstep slot is taken",
+}
+
+
+class Courier:
+    def __init__(self, job: Job, presence: Presence) -> None:
+        self._job, self._presence, self._patience = job, presence, job.patience
+        self._producer = Producer(presence.member, job.record.revision)
+
+    @property
+    def too_late(self) -> bool:
+        """Whether the last segment will be past the lag limit when its turn comes."""
+        return self._producer.last_lag > self._job.config.staleness.max_lag
+
+    def claim(self, steps: int, ttl_s: float, held: Version | None, uses: int) -> Credit | Outcome:
+        """Waits for a credit. The caller has made `uses` segments with the version `held`."""
+        number, since = held.number if held else -1, time.monotonic()
+        while True:
+            self._presence.check()
+            answer = self._patience.retry("Redis", lambda: self._producer.claim(steps, ttl_s, number, uses))
+            if isinstance(answer, Credit):
+                return answer
+            if answer not in WAITS:
+                return Outcome.FINISHED if answer == "finished" else Outcome.AGAIN
+            self._wait(answer, since)
+
+    def fetch(self, version: Version) -> Tensors | None:
+        """Its acting part, or None if the next credit must bring another version."""
+        job = self._job
+        try:
+            return load_tensors(
+                self._patience.retry(
+                    "Fetching", lambda: fetch_part(job.broker, job.objects, version, "acting")
+                )
+            )
+        except (Missing, Corrupt) as error:  # overtaken by newer ones, most likely
+            if isinstance(error, Corrupt):
+                log.warning("Refused version %d: %s.", version.number, error)
+            self._patience.retry("Redis", lambda: self._producer.cannot_fetch(version))
+            self._patience.sleep(0.5 if isinstance(error, Corrupt) else 0.02)
+            return None
+
+    def push(self, arrays: Tensors, steps: int, version: Version, slot: int) -> None:
+        job, producer, since = self._job, self._producer, time.monotonic()
+        payload, ref = encode(Segment(version.number, slot, arrays)), None
+        if len(payload) > job.config.queue.inline_mb * 1e6:
+            upload = (job.worker, producer.next_seq, payload, int(time.time()))
+            ref = self._patience.retry("The store", lambda: put_segment(job.objects, *upload), PARTING_S)
+        while True:
+            self._presence.check()
+            answer = self._patience.retry(
+                "Redis", lambda: producer.push(payload, steps, version.update, ref), PARTING_S
+            )
+            if answer not in WAITS:
+                break
+            self._wait(answer, since)
+        job.on_working()
+
+    def _wait(self, reason: str, since: float) -> None:
+        self._presence.state, before = WAITS[reason], time.monotonic()
+        self._patience.poll(since)
+        self._presence.waited_s += time.monotonic() - before
