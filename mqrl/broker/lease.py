@@ -130,6 +130,7 @@ def rules(config: Config, revision: int, max_bytes: int) -> dict[str, Any]:
         "revision": revision,
         "batch": config.batch_size,
         "run_ahead": config.run_ahead,
+        "useful": 0 if config.offline else (config.run_ahead + 1) * config.batch_size // config.segment_size,
         "max_bytes": max_bytes,
         "max_reuse": staleness.max_reuse or 0,
         "max_age_ms": max(1, round(staleness.max_age_s * 1000)) if staleness.max_age_s else 0,

@@ -24,6 +24,10 @@ class View:
     def has_learner(self) -> bool:
         return "holder" in self.state and int(self.state["until"]) > self.now_ms
 
+    @property
+    def paused(self) -> bool:
+        return self.state.get("paused") == "1"
+
     def finished(self, revision: int) -> bool:
         return self.state.get("gate") == "finished" and int(self.state["revision"]) >= revision
 

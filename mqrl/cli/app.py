@@ -1,41 +1,62 @@
 """The list of commands, and what an error looks like."""
 
+import atexit
+import gc
 import sys
-from collections.abc import Callable
 
 import typer
 
-from mqrl.cli import charting, checking, looking, running, taking
 from mqrl.cli.terminal import say, showing_logs
 from mqrl.errors import MqrlError
-from mqrl.fleet.supervisor import Interrupted
 
-app = typer.Typer(
-    help="Distributed reinforcement learning as a message-queue pipeline.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
-_COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Train": (checking.check, running.train, running.init),
-    "Run one role": (running.learner, running.collector, running.evaluator),
-    "Look": (looking.status, looking.config, charting.plot, charting.events),
-    "Take the policy home": (taking.eval_, taking.export),
+# MODULE.NAME of a function or a Typer. Imports are most of a short command, so each has only its own.
+_COMMANDS = {
+    "Train": ("checking.check", "running.train", "running.init"),
+    "Run one role": ("running.learner", "running.collector", "running.evaluator"),
+    "Look": ("looking.status", "configuring.config", "charting.plot", "charting.events"),
+    "Take the policy home": ("taking.eval_", "taking.export"),
 }
 
-for _panel, _commands in _COMMANDS.items():
-    for _command in _commands:
-        app.command(_command.__name__.removesuffix("_"), rich_help_panel=_panel)(_command)
+
+def make_app(wanted: str | None = None) -> typer.Typer:
+    """With that command alone, if there is one of that name, and otherwise with all."""
+    app = typer.Typer(
+        help="Distributed reinforcement learning as a message-queue pipeline.",
+        callback=lambda: None,  # keeps a lone command under its name
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    listed = [(panel, *path.split(".")) for panel, paths in _COMMANDS.items() for path in paths]
+    for panel, module, name in [row for row in listed if row[2].removesuffix("_") == wanted] or listed:
+        command = getattr(__import__(f"mqrl.cli.{module}", fromlist=[name]), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, rich_help_panel=panel)
+        else:
+            app.command(name.removesuffix("_"), rich_help_panel=panel)(command)
+    return app
 
 
 def run() -> None:
+    # Collections find nothing during imports, and free nothing that matters at the exit.
+    gc.disable()
+    atexit.register(gc.freeze)
+    try:
+        app = make_app(next(iter(sys.argv[1:]), None))
+    except KeyboardInterrupt:
+        sys.exit("Stopped before anything had started.")
+    finally:
+        gc.enable()
     try:
         with showing_logs():
             app(prog_name="mqrl")
-    except Interrupted:
-        say("Stopped before anything had started.")
     except MqrlError as error:
         say(f"error: {error}")
         sys.exit(error.exit_status)
+    except Exception as error:
+        from mqrl.fleet.supervisor import Interrupted
+
+        if not isinstance(error, Interrupted):
+            raise
+        say("Stopped before anything had started.")

@@ -2,14 +2,16 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mqrl.errors import Corrupt
+from mqrl.run.catalog import require_format
 from mqrl.run.epochs import Epoch, owned
-from mqrl.run.record import require_format
 from mqrl.store import Missing
 from mqrl.store.layout import Bundle, RunStore
-from mqrl.wire.tensors import Tensors, load_tensors
+
+if TYPE_CHECKING:
+    from mqrl.wire.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
@@ -17,11 +19,13 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Checkpoint:
     state: dict[str, Any]
-    tensors: Tensors
+    tensors: "Tensors"
 
 
 def newest_checkpoint(objects: RunStore, epoch: Epoch | None) -> tuple[Checkpoint | None, list[Bundle]]:
     """The newest one that is sound, and the bundles up to and including it."""
+    from mqrl.wire.tensors import load_tensors  # NumPy, which `mqrl status` does without
+
     found = [b for b in objects.bundles("checkpoints", half_written=True) if epoch and epoch.owns(b)]
     damaged: list[Bundle] = []
     causes = []

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mqrl.errors import Corrupt
-from mqrl.run.record import FORMAT, require_format
+from mqrl.run.catalog import FORMAT, require_format
 from mqrl.store import Missing
 from mqrl.store.layout import Bundle, RunStore
 

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from mqrl.run.bulk import Bulk, Remembers
+from mqrl.run.catalog import FORMAT
 from mqrl.run.charts import Charts
 from mqrl.run.checkpoints import Checkpoint
 from mqrl.run.intake import Accepted, Intake
 from mqrl.run.patience import Patience
 from mqrl.run.progress import Progress
-from mqrl.run.record import FORMAT, Record
+from mqrl.run.record import Record
 from mqrl.store.layout import RunStore
 from mqrl.wire.tensors import Tensors
 

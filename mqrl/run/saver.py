@@ -7,12 +7,13 @@ from typing import TypeVar
 
 from mqrl.broker.lease import Lease
 from mqrl.run.bulk import Bulk
+from mqrl.run.catalog import latest_revision
 from mqrl.run.checkpoints import Checkpoint
 from mqrl.run.epochs import Epoch
 from mqrl.run.events import write_events
 from mqrl.run.patience import Patience, Stopped
 from mqrl.run.publisher import SAVE_GRACE_S
-from mqrl.run.record import Record, latest_revision
+from mqrl.run.record import Record
 from mqrl.run.retention import expired_bundles, expired_segments
 from mqrl.store.layout import Bundle, RunStore, to_json
 from mqrl.store.references import remove_segments

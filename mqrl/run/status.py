@@ -1,13 +1,11 @@
 """A run's status: from Redis while it knows the run, else from the newest checkpoint."""
 
 import json
-import math
-from typing import Any
+from typing import Any, Protocol
 
 from mqrl.broker.connection import Broker
 from mqrl.broker.view import View, look, quarantined
 from mqrl.run.checkpoints import newest_state
-from mqrl.run.record import Record
 from mqrl.store.layout import RunStore
 
 Status = dict[str, Any]
@@ -46,12 +44,21 @@ _WORKER_FIELDS = {
 }
 
 
-def read_status(objects: RunStore, record: Record, broker: Broker | None) -> Status:
+class Recorded(Protocol):
+    """A run's `Record`, or only its `Head`."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def revision(self) -> int: ...
+
+
+def read_status(objects: RunStore, record: Recorded, broker: Broker | None) -> Status:
     return read_status_and_summary(objects, record, broker)[0]
 
 
 def read_status_and_summary(
-    objects: RunStore, record: Record, broker: Broker | None
+    objects: RunStore, record: Recorded, broker: Broker | None
 ) -> tuple[Status, dict[str, Any]]:
     """The summary is the learner's own last word, which the status is made from."""
     view = look(broker) if broker else None
@@ -90,16 +97,18 @@ def read_status_and_summary(
         "replay": summary["replay"]
         and {
             **summary["replay"],
-            "waiting": _waiting_side(summary) if running and not record.config.offline else None,
+            "waiting": _waiting_side(summary) if live and running and int(live.state["useful"]) else None,
         },
         "workers": workers,
     }
-    return status, summary
+    return status, {**summary, "useful": int(live.state["useful"]) if live else None}
 
 
-def _state(summary: dict[str, Any], record: Record, view: View | None) -> str:
+def _state(summary: dict[str, Any], record: Recorded, view: View | None) -> str:
     if summary["state"] == "finished" and summary["revision"] >= record.revision:
         return "finished"
+    if view and view.paused:
+        return "paused"
     if view and view.has_learner and summary["state"] == "running":
         return "running"
     if view and view.workers:
@@ -127,12 +136,11 @@ def _worker(name: str, about: dict[str, Any], summary: dict[str, Any]) -> dict[s
     fields = {
         key: about[key] if type(about.get(key)) is kind else None for key, kind in _WORKER_FIELDS.items()
     }
-    waiting = (
-        about["waiting"]
-        if isinstance(about.get("waiting"), float) and math.isfinite(about["waiting"])
-        else 0.0
-    )
-    return {"id": name, **fields, "waiting": waiting, "dropped": summary["drops"].get(name, 0)}
+    shares = {
+        key: about[key] if isinstance(about.get(key), float) and 0 <= about[key] < 1e15 else 0.0
+        for key in ("rate", "waiting")
+    }
+    return {"id": name, **fields, **shares, "dropped": summary["drops"].get(name, 0)}
 
 
 def _last_refused(broker: Broker | None, summary: dict[str, Any]) -> dict[str, Any] | None:

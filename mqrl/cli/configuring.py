@@ -1,0 +1,78 @@
+"""The command that shows a config."""
+
+from typing import Any
+
+import tomli_w
+
+from mqrl.cli import options as o
+from mqrl.cli.terminal import CONTROL, answer
+from mqrl.config.algorithms import BUILT_IN
+from mqrl.config.loading import load_config
+from mqrl.config.tables import parse_assignments
+from mqrl.errors import BadInput
+from mqrl.fleet.place import Place
+from mqrl.run.record import open_run, read_record
+from mqrl.store.layout import RunStore
+
+
+def config(
+    target: o.OptionalTarget = None,
+    algo: o.Algo = None,
+    collectors: o.Collectors = None,
+    seed: o.Seed = None,
+    settings: o.Set = None,
+    steps: o.Steps = None,
+    minutes: o.Minutes = None,
+    target_return: o.TargetReturn = None,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Print the config that `train` would use, or a run's own, as TOML that `train` accepts."""
+    place = Place.of(run, redis, store)
+    overrides = o.run_overrides(
+        parse_assignments(settings or []), algo, collectors, seed, steps, minutes, target_return
+    )
+    if target is not None:
+        stored = read_record(RunStore(place.store, place.run)) if place.run else None
+        effective = load_config(target, overrides, stored.config if stored else None)
+        if ":" not in effective.env.target:
+            from mqrl.envs.ids import look_up
+
+            look_up(effective.env.target, ())
+    elif overrides:
+        raise BadInput(
+            "Settings need a TARGET to apply to, as in: mqrl config CartPole-v1 --set algo.lr=1e-3"
+        )
+    else:
+        effective = open_run(place.store, place.run)[1].config
+    table = effective.table()
+    # Control codes can only be inside strings there, where TOML has an escape of its own for them.
+    toml = CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", tomli_w.dumps(_without_nulls(table)))
+    answer(toml.rstrip(), table, as_json=as_json)
+
+
+def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
+    """TOML has no null. A word stands for it, except where a word would be taken for a name."""
+    own_algorithm = table["algo"]["name"] not in BUILT_IN
+
+    def spelt(section: str, key: str, value: Any) -> Any:
+        if value is not None or section == "start" or (section == "algo" and own_algorithm):
+            return _dropping_nulls(value)
+        return "auto" if key in ("count", "threads", "max_mb", "every_s") else "none"
+
+    return _dropping_nulls(
+        {
+            name: {key: spelt(name, key, value) for key, value in section.items()}
+            if isinstance(section, dict)
+            else section
+            for name, section in table.items()
+        }
+    )
+
+
+def _dropping_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _dropping_nulls(item) for key, item in value.items() if item is not None}
+    return [_dropping_nulls(item) for item in value] if isinstance(value, list) else value

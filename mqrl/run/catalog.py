@@ -1,0 +1,90 @@
+"""Finding a store's runs. It imports neither NumPy nor pydantic, so that looking at a run is quick."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from mqrl.errors import BadInput, Corrupt, MqrlError, nearest
+from mqrl.store import Store
+from mqrl.store.layout import RunStore
+
+FORMAT = 1
+
+_NAME = re.compile(r"\w([\w .+=,-]{0,62}[\w+=-])?")
+
+
+class NoSuchRun(BadInput):
+    """The store does not hold that run, or not yet."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """A run's record as it is stored, before its tables are turned into settings and spaces."""
+
+    id: str
+    revision: int
+    config: dict[str, Any]
+    spaces: dict[str, Any]
+
+
+def checked_name(name: str) -> str:
+    if not _NAME.fullmatch(name) or len(name.encode()) > 200:
+        raise BadInput(
+            f"{name[:80]!r} cannot name a run. Use up to 64 letters, digits, spaces and . _ - + = , "
+            "starting and ending with a letter or digit."
+        )
+    return name
+
+
+def run_names(store: Store) -> list[str]:
+    return [
+        name for name in store.folders() if _NAME.fullmatch(name) and RunStore(store, name).bundles("config")
+    ]
+
+
+def find_run(store: Store, name: str | None) -> RunStore:
+    """With no name, the store's only run."""
+    if name is not None and RunStore(store, checked_name(name)).bundles("config"):
+        return RunStore(store, name)
+    known = run_names(store)
+    if not known:
+        raise NoSuchRun(f"The store {store.url} holds no run. Start one with `mqrl train` or `mqrl init`.")
+    if name is not None:
+        hint = nearest(name, known)
+        listed = ", ".join(known[:30]) + (", and more that `mqrl runs` lists" if len(known) > 30 else "")
+        hint = hint if hint.startswith("Choose") else f"{hint} It holds: {listed}.".lstrip()
+        raise NoSuchRun(f"The store {store.url} holds no run {name!r}. {hint}")
+    if len(known) > 1:
+        raise BadInput(f"The store {store.url} holds several runs: {', '.join(known)}. Name one with --run.")
+    return RunStore(store, known[0])
+
+
+def latest_revision(objects: RunStore) -> int:
+    return max((bundle.number for bundle in objects.bundles("config")), default=0)
+
+
+def read_head(objects: RunStore) -> Head | None:
+    if not (bundles := objects.bundles("config")):
+        return None
+    try:
+        data = objects.read_json(bundles[-1], "record")
+    except Corrupt as error:
+        raise Corrupt(
+            f"The run's record is damaged: {error}. Restore it, or delete it to use the one before."
+        ) from None
+    require_format(data, f"The run {objects.run!r}")
+    return Head(data["id"], bundles[-1].number, data["config"], data["spaces"])
+
+
+def open_head(store: Store, name: str | None) -> tuple[RunStore, Head]:
+    objects = find_run(store, name)
+    if not (head := read_head(objects)):
+        raise NoSuchRun(f"The run {objects.run!r} has just been removed from {store.url}.")
+    return objects, head
+
+
+def require_format(data: dict[str, object], what: str) -> None:
+    if data.get("format") != FORMAT:
+        raise MqrlError(
+            f"{what} is in format {data.get('format')}, and this mqrl reads format {FORMAT}. Upgrade mqrl."
+        )
