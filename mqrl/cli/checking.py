@@ -22,6 +22,8 @@ from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.embedded import EmbeddedServer
 from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
 from mqrl.fleet.supervisor import Interrupted, Supervisor
+from mqrl.gateway.door import Door
+from mqrl.gateway.fit import external_spec
 from mqrl.roles.findings import Finding, failed, ok, warning
 from mqrl.roles.guest import guest_slot
 from mqrl.run.archive import starting_archive
@@ -112,6 +114,16 @@ def try_redis(place: Place) -> Finding:
     )
 
 
+def try_gateway(door: Door) -> Finding:
+    from mqrl.gateway.sockets import AddressTaken, listening  # few commands need ZeroMQ
+
+    try:
+        with listening(door, 1000):
+            return ok("gateway", f"can listen on {door}")
+    except AddressTaken as error:
+        return warning("gateway", f"{error} If that is this run's gateway, all is well.")
+
+
 class _Report:
     """Shows each line as it comes, since a slow environment can take minutes."""
 
@@ -150,7 +162,15 @@ def _try_roles(report: _Report, place: Place, config: Config | None, stored: Rec
     orders = {"config": config and config.table(), "device": config.learner.device if config else "auto"}
     spaces = None
     with Supervisor() as supervisor:
-        if config:
+        if config and config.external:
+            with report.trying("environment"):
+                spec = external_spec(config)
+                report.add(ok("environment", f"outside: {spec.observation!s:.200} -> {spec.action!s:.200}"))
+                spaces = spec.to_json()
+                _check_fit(place, config, spec, config.collector.envs, stored)
+            with report.trying("gateway"):
+                report.add(try_gateway(Door.of()))
+        elif config:
             with report.trying("environment"):
                 broker = place.live_broker(RunStore(place.store, str(place.run)), stored) if stored else None
                 with guest_slot(broker, config, "check") as slot:

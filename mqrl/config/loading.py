@@ -11,7 +11,8 @@ from mqrl.config.algorithms import BUILT_IN, AlgoSettings
 from mqrl.config.imports import anchor, expand_home, load_object
 from mqrl.config.learning import LearningSettings
 from mqrl.config.section import Settings
-from mqrl.config.settings import ENCODERS, Config, StopSettings
+from mqrl.config.settings import ENCODERS, EXTERNAL, Config, StopSettings
+from mqrl.config.spaces import with_spelt_infinities
 from mqrl.config.tables import Table, differences, flatten, merge, nest, read_toml
 from mqrl.config.validation import validate
 from mqrl.errors import BadInput, nearest
@@ -40,6 +41,7 @@ def load_config(target: str, overrides: Mapping[str, Any], stored: Config | None
     target = target.strip()
     file = expand_home(target) if target.lower().endswith(".toml") else None
     given = merge(read_toml(file) if file else {"env": {"target": target}}, nest(overrides))
+    stored = _declare_spaces(given, stored)
     _require_plain_values(given)
     folders = [*([file.parent.resolve()] if file else []), Path.cwd()]
     _anchor_import_paths(given, folders)
@@ -52,7 +54,10 @@ def load_config(target: str, overrides: Mapping[str, Any], stored: Config | None
             )
         # The likely cause is a misspelt or misplaced key, and that deserves its own message.
         validate(Config, merge(given, {"env": {"target": ""}}) | {"algo": AlgoSettings()})
-        raise BadInput(f'{file} names no environment. Add a line like target = "CartPole-v1" under [env].')
+        raise BadInput(
+            f'{file} names no environment. Add a line like target = "CartPole-v1" under [env], '
+            "or env.observation and env.action for an outside simulator."
+        )
 
     name = _algorithm_name(given.get("algo", {}).get("name", stored.algo.name if stored else "ppo"))
     if stored:
@@ -123,6 +128,18 @@ def _validate(table: Table, name: str) -> Config:
         update={"encoder": encoder, "options": options.model_dump(mode="json")}
     )
     return config.model_copy(update={"network": network})
+
+
+def _declare_spaces(given: Table, stored: Config | None) -> Config | None:
+    """Spaces stand in for a target. Returns `stored` without those that are given anew, and not in part."""
+    env = given.get("env")
+    for key in ("observation", "action") if isinstance(env, dict) else ():
+        if env and isinstance(env.get(key), dict):
+            env[key] = with_spelt_infinities(env[key])
+            env.setdefault("target", EXTERNAL)
+            if stored and "kind" in env[key]:
+                stored = stored.model_copy(update={"env": stored.env.model_copy(update={key: None})})
+    return stored
 
 
 def _with_horizon(value: Any, steps: int | None) -> Any:

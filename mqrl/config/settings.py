@@ -6,11 +6,14 @@ from pydantic import Field, SerializeAsAny, model_validator
 
 from mqrl.config.algorithms import BUILT_IN, UnopenedSettings
 from mqrl.config.autoscale import AutoscaleSettings
+from mqrl.config.gateway import GatewaySettings
 from mqrl.config.learning import LearningSettings
 from mqrl.config.replay import ReplaySettings
 from mqrl.config.section import Settings
 
 ENCODERS = ("auto", "mlp", "nature", "resnet", "board")
+THROUGH_A_GATEWAY = ("ppo", "impala", "dqn", "rainbow", "ddpg", "td3", "sac")
+EXTERNAL = "external"  # the target of a run whose spaces are in its config
 
 
 class Wrapper(Settings):
@@ -28,6 +31,11 @@ class EnvSettings(Settings):
     kwargs: dict[str, Any] = Field({}, description="Keyword arguments for the environment or factory.")
     wrappers: list[Wrapper] = Field([], description="Wrappers, innermost first: names or {name, kwargs}.")
     info: list[str] = Field([], max_length=64, description="Numeric `info` fields to chart.")
+    observation: dict[str, Any] | None = Field(
+        None, description="In place of a target: the space of an [outside simulator](gateway.md)."
+    )
+    action: dict[str, Any] | None = Field(None, description="Likewise, its action space.")
+    masked: bool = Field(False, description="Whether that simulator sends action masks.")
 
 
 class CollectorSettings(Settings):
@@ -123,6 +131,7 @@ class Config(Settings):
     network: NetworkSettings = NetworkSettings()
     collector: CollectorSettings = CollectorSettings()
     autoscale: AutoscaleSettings = AutoscaleSettings()
+    gateway: GatewaySettings = GatewaySettings()
     learner: LearnerSettings = LearnerSettings()
     publish: PublishSettings = PublishSettings()
     staleness: StalenessSettings = StalenessSettings()
@@ -162,10 +171,29 @@ class Config(Settings):
             raise ValueError("an offline run collects nothing, so archive.enabled would keep nothing")
         if replay.replay_steps < 3 * self.segment_size:
             raise ValueError(f"algo.replay_steps must hold three segments: {3 * self.segment_size:,} or more")
-        if self.stop.target_return is not None and not (self.eval.enabled and self.eval.episodes >= 20):
+        scored = self.external or (self.eval.enabled and self.eval.episodes >= 20)
+        if self.stop.target_return is not None and not scored:
             raise ValueError(
                 f"with {replay.name}, a target return needs an evaluator and eval.episodes of 20 or more"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _fit_an_outside_simulator(self) -> Self:
+        env = self.env
+        if not (self.external or env.observation is not None or env.action is not None or env.masked):
+            return self
+        if not self.external:
+            raise ValueError(
+                "env.observation, env.action and env.masked describe an outside simulator; "
+                "remove them, or remove env.target"
+            )
+        if env.observation is None or env.action is None:
+            raise ValueError("an outside simulator needs both env.observation and env.action")
+        if env.kwargs or env.wrappers:
+            raise ValueError("env.kwargs and env.wrappers need a Python environment; remove them")
+        if obstacle := self.gateway_obstacle:
+            raise ValueError(f"an outside simulator trains through a gateway, and {obstacle}")
         return self
 
     @classmethod
@@ -185,6 +213,21 @@ class Config(Settings):
     @property
     def offline(self) -> bool:
         return bool(self.replay and self.replay.offline)
+
+    @property
+    def external(self) -> bool:
+        """Whether the spaces come from the config. Then gateways take the place of collectors."""
+        return self.env.target == EXTERNAL
+
+    @property
+    def gateway_obstacle(self) -> str | None:
+        """Why no gateway can serve this run."""
+        name = self.algo.name
+        if name not in THROUGH_A_GATEWAY and ":" not in name:
+            return f"a gateway cannot serve {name}; use {', '.join(THROUGH_A_GATEWAY)} or your own algorithm"
+        if self.staleness.lockstep:
+            return "a gateway cannot keep staleness.lockstep, since its clients set their own pace"
+        return "a run with algo.offline collects nothing" if self.offline else None
 
     @property
     def segment_size(self) -> int:

@@ -35,6 +35,11 @@ def make_batch(
     A factory that takes `index` gets `slot * collector.envs + n` for copy n. A `sample` is the least that
     shows the spaces, and that count.
     """
+    if config.external:
+        raise BadInput(
+            "This run has no Python environment: its simulator plays through `mqrl gateway`. To score the "
+            "policy, have the simulator open episodes with train = false."
+        )
     if sample and not _is_factory(config.env.target):
         count = 1
     kwargs = {**config.env.kwargs, **({"render_mode": "rgb_array"} if render else {})}

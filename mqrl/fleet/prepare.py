@@ -19,6 +19,7 @@ from mqrl.errors import BadInput, Unavailable
 from mqrl.fleet.embedded_lock import lock
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Supervisor
+from mqrl.gateway.fit import external_spec
 from mqrl.roles.cores import usable_cores
 from mqrl.run.archive import starting_archive
 from mqrl.run.checkpoints import newest_state
@@ -64,7 +65,7 @@ def prepare(
         starting_archive(place.store, record)
     start = _starting_version(place.store, record) if config.start.run and not stored else None
     supervisor.pause(0)  # the last moment at which a signal leaves nothing recorded
-    objects = RunStore(place.store, place.run or _free_name(place.store, config.env.target))
+    objects = RunStore(place.store, place.run or _free_name(place.store, _namesake(config, target)))
     if stored:
         write_record(objects, record)
         return objects, record
@@ -78,7 +79,7 @@ def prepare(
 
 
 def collector_count(config: Config) -> int:
-    if config.offline:
+    if config.offline or config.external:
         return 0
     return config.collector.count or min(max(usable_cores() - 1, 1), useful_collectors(config))
 
@@ -120,6 +121,8 @@ def _creation_lock(objects: RunStore) -> Iterator[None]:
 def _with_environment(
     config: Config, stored: Record | None, supervisor: Supervisor
 ) -> tuple[Config, EnvSpec]:
+    if config.external:
+        return config, external_spec(config)
     collector = config.collector
     if (
         config.staleness.lockstep and collector.count is None
@@ -179,6 +182,10 @@ def _head(config: Config) -> dict[str, Any]:
     family = {"rainbow": "dqn", "td3": "ddpg"}.get(name, name) if config.replay else "on-policy"
     keys = ("dueling", "noisy", "atoms", "value_range", "critics", "action_bounds", "reward_scale")
     return {"family": family, **{key: table.get(key) for key in keys if config.replay}}
+
+
+def _namesake(config: Config, target: str) -> str:
+    return Path(target.strip()).stem if config.external else config.env.target
 
 
 def _free_name(store: Store, target: str) -> str:

@@ -1,0 +1,107 @@
+"""The gateway's ROUTER socket."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import zmq
+
+from mqrl.errors import BadInput
+from mqrl.gateway.door import Door
+from mqrl.gateway.keys import gateway_secret, is_allowed
+
+log = logging.getLogger(__name__)
+
+Route = tuple[bytes, ...]  # the connection's id, then whatever frames a REQ socket put before the request
+
+QUEUED_MESSAGES = 4  # of one connection, each way; TCP holds back a client that sends more
+OVERSIZE = 4  # a request up to this many times the limit is answered; a larger one ends its connection
+MAX_FRAMES = 4
+
+# Plain integers, since pyzmq's enums cost more than the calls that they are for.
+_NOW, _MORE_NOW, _HAS_MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE), int(zmq.RCVMORE)
+_send, _get = zmq.backend.Socket.send, zmq.backend.Socket.get
+
+
+class AddressTaken(BadInput):
+    """Another process listens there."""
+
+
+class Router:
+    def __init__(self, socket: zmq.Socket) -> None:
+        self.socket = socket
+
+    def receive(self) -> tuple[Route, bytes] | None:
+        """Does not wait. Of a message with too many frames, the route alone is kept."""
+        socket = self.socket
+        try:
+            route: Route = (socket.recv(_NOW),)
+        except zmq.Again:
+            return None
+        message = socket.recv()
+        while _get(socket, _HAS_MORE):
+            route, message = (*route, message)[:MAX_FRAMES], socket.recv()
+            if len(route) == MAX_FRAMES or len(route[-1]) > 255:
+                while _get(socket, _HAS_MORE):
+                    socket.recv()
+                return route[:1], b""
+        return route, message
+
+    def send(self, route: Route, message: bytes) -> None:
+        """A ROUTER drops what a client is not there for, or does not read, so this never waits."""
+        for frame in route:
+            _send(self.socket, frame, _MORE_NOW)
+        _send(self.socket, message, _NOW)
+
+
+@contextlib.contextmanager
+def listening(door: Door, max_request_bytes: int, patience_s: float = 0.0) -> Iterator[Router]:
+    """`patience_s` is for a predecessor to let go of the port."""
+    with contextlib.ExitStack() as resources:
+        context = resources.enter_context(zmq.Context())
+        if door.keys:
+            from zmq.auth.thread import ThreadAuthenticator  # slow to import
+
+            authenticator = ThreadAuthenticator(context)
+            authenticator.start()
+            resources.callback(authenticator.stop)
+            authenticator.configure_curve_callback("*", _AllowList(door.keys))
+        socket = resources.enter_context(context.socket(zmq.ROUTER))
+        socket.linger, socket.backlog, socket.ipv6 = 200, 1024, "[" in door.address
+        socket.rcvhwm, socket.sndhwm = QUEUED_MESSAGES, 4 * QUEUED_MESSAGES
+        socket.maxmsgsize = OVERSIZE * max_request_bytes
+        socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 60  # frees the connections of lost machines
+        if door.keys:
+            socket.curve_secretkey, socket.curve_server = gateway_secret(door.keys), True
+        _bind(socket, door.address, time.monotonic() + patience_s)
+        yield Router(socket)
+
+
+def _bind(socket: zmq.Socket, address: str, deadline: float) -> None:
+    while True:
+        try:
+            socket.bind(address)
+            return
+        except zmq.ZMQError as error:
+            fix = "Give another address with --bind or MQRL_GATEWAY."
+            if error.errno != zmq.EADDRINUSE:
+                raise BadInput(f"Cannot listen on {address}: {zmq.strerror(error.errno)}. {fix}") from None
+            if time.monotonic() >= deadline:
+                raise AddressTaken(f"Something else listens on {address}. {fix}") from None
+        time.sleep(0.05)
+
+
+class _AllowList:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._warned_at = -math.inf
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        allowed = is_allowed(self._folder, key)
+        if not allowed and time.monotonic() > self._warned_at + 10:
+            self._warned_at = time.monotonic()
+            log.warning("Refused a client, since no .allowed file in %s has its key.", self._folder)
+        return allowed
