@@ -21,8 +21,11 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The real servers that the slow tests run on.
+# The real servers and tools that the slow tests use. Those of deploy/ need Linux.
+SERVERS := redis valkey minio zeromq prometheus compose
+ifeq ($(shell uname),Linux)
+SERVERS += seaweedfs kubernetes bubblewrap
+endif
+
 servers: setup
-	@bash scripts/get-server.sh redis
-	@bash scripts/get-server.sh valkey
-	@bash scripts/get-server.sh minio
+	@for kind in $(SERVERS); do bash scripts/get-server.sh $$kind || exit; done

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Puts one server in .venv/servers/bin, without root and without starting a system service.
-# Usage: get-server.sh redis|valkey|minio
+# Puts one program in .venv/servers/bin, without root and without starting a system service.
+# Usage: get-server.sh KIND, with a kind from the list below
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -13,7 +13,7 @@ from_conda() {
     local tool
     tool=$(command -v micromamba || command -v mamba || command -v conda) || return 1
     rm -rf "$prefix"
-    "$tool" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$1" &&
+    "$tool" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@" &&
         ln -sf "../$kind/bin/$program" "$target"
 }
 
@@ -48,16 +48,24 @@ from_brew() {
 
 works() {
     local version
-    version=$("$target" --version 2>/dev/null) || return 1
-    [ "$kind" = minio ] || { [[ $version =~ v=([0-9]+) ]] && ((BASH_REMATCH[1] >= 7)); }
+    version=$("$target" "$ask" 2>/dev/null) || return 1
+    [[ $program != *-server ]] || { [[ $version =~ v=([0-9]+) ]] && ((BASH_REMATCH[1] >= 7)); }
 }
 
+ask=--version
 case $kind in
     # apt comes first because Debian's Redis is the oldest that mqrl supports, so the one worth testing.
     redis) program=redis-server sources=(from_apt "from_conda redis-server" from_brew) ;;
     valkey) program=valkey-server sources=("from_conda valkey-server") ;;
     minio) program=minio sources=("from_conda minio-server" from_brew) ;;
-    *) echo "usage: $0 redis|valkey|minio" >&2 && exit 2 ;;
+    seaweedfs) program=weed ask=version sources=("from_conda seaweedfs") ;;
+    prometheus) program=prometheus sources=("from_conda prometheus") ;;
+    kubernetes) program=kube-apiserver sources=("from_conda kubernetes-server kubernetes-client etcd") ;;
+    compose) program=docker-compose ask=version sources=("from_conda docker-compose") ;;
+    bubblewrap) program=bwrap sources=("from_conda bubblewrap") ;;
+    # For the headers and the library, which stay under the prefix. The program only shows that it is there.
+    zeromq) program=curve_keygen sources=("from_conda zeromq") ;;
+    *) echo "usage: $0 redis|valkey|minio|seaweedfs|prometheus|kubernetes|compose|bubblewrap|zeromq" >&2 && exit 2 ;;
 esac
 # Where apt exists, set-up should go on to its Redis instead of having brew install anything.
 [ "$kind" = valkey ] && ! command -v apt-get >/dev/null && sources+=(from_brew)

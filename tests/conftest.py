@@ -18,6 +18,7 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     AWS_EC2_METADATA_DISABLED="true",
     BOTO_CONFIG=os.devnull,
+    ORT_DISABLE_TELEMETRY="1",
     PATH=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
 )
 

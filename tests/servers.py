@@ -60,6 +60,14 @@ def find_server(kind: Literal["redis", "valkey", "minio"]) -> str:
     raise MissingServer(f"{program} is not installed; `make servers` gets it.")
 
 
+def find_program(name: str) -> str:
+    """The path of any other program that `make servers` gets, or `MissingServer`."""
+    for folder in (*sorted(_INSTALLED.parent.glob("*/bin")), *os.get_exec_path()):
+        if found := shutil.which(name, path=folder):
+            return found
+    raise MissingServer(f"{name} is not installed; `make servers` gets it.")
+
+
 class _Server:
     """One server process that keeps its port through restarts."""
 
