@@ -1,4 +1,4 @@
-"""The collectors of this machine: as many as the run's collector.count says."""
+"""The collectors of this machine: its share of the count that the autoscaler asks for."""
 
 import os
 import sys

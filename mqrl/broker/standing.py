@@ -12,3 +12,8 @@ def lease_holder(broker: Broker) -> str | None:
 
 def any_registered(broker: Broker, workers: Sequence[str]) -> bool:
     return bool(workers) and any(broker.command("HMGET", broker.keys["workers"], *workers))
+
+
+def has_finished(broker: Broker, revision: int) -> bool:
+    gate, led = broker.command("HMGET", broker.keys["state"], "gate", "revision")
+    return gate == b"finished" and int(led) >= revision

@@ -1,10 +1,13 @@
 """The `mqrl` command."""
 
+import contextlib
 import os
 import sys
 import time
 
 STARTED_AT = time.monotonic()
+
+_FIRST_CHILD = {"train": "learner", "collector": "collector"}  # by command
 
 
 def main() -> None:
@@ -12,9 +15,15 @@ def main() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
-    try:
-        from mqrl.cli.app import run
-    except KeyboardInterrupt:
-        sys.exit("Stopped before anything had started.")
+    with contextlib.ExitStack() as early:
+        try:
+            words = sys.argv[1:]
+            if words and words[0] in _FIRST_CHILD and not {"-h", "--help"} & set(words):
+                from mqrl.fleet.head_start import head_start
 
-    run()
+                early.enter_context(head_start(_FIRST_CHILD[words[0]]))
+            from mqrl.cli.app import run
+        except KeyboardInterrupt:
+            sys.exit("Stopped before anything had started.")
+
+        run()

@@ -1,6 +1,5 @@
 """`mqrl.train` and `mqrl.serve`: the commands of the same names, as functions."""
 
-import logging
 import os
 import signal
 import time
@@ -8,10 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from typer import Exit
+
 from mqrl.cli import exits
+from mqrl.cli.logs import logging_as, reporting_failure
 from mqrl.cli.options import run_overrides
-from mqrl.cli.progress import showing_progress
-from mqrl.cli.terminal import say, showing_logs
+from mqrl.cli.terminal import say
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet import launch
 from mqrl.fleet.place import Place
@@ -62,7 +63,7 @@ def train(
     overrides = run_overrides(settings or {}, algo, collectors, seed, steps, minutes, target_return)
     place = Place.of(run, redis, store)
     try:
-        with showing_logs(level=logging.WARNING) if quiet else showing_progress() as watch:
+        with logging_as(None, progress=True, quiet=quiet) as watch:
             ending = launch.train(place, os.fspath(target), overrides, watch, started_at)
     except Interrupted as early:
         raise _passed_on(early.signal) from None
@@ -82,19 +83,24 @@ def serve(
     redis: str | None = None,
     store: Path | None = None,
 ) -> int:
-    """Runs "learner", "collector" or "evaluator" under a supervisor, and returns an exit status.
+    """Runs a role under a supervisor, and returns an exit status.
+
+    The roles are "learner", "collector", "evaluator", "gateway" and "autoscaler". Collectors with no `count`
+    are this host's share of the run's. MQRL_HTTP and MQRL_LOG_FORMAT apply as they do to the commands.
 
     With `default_target`, a learner records the run if there is none yet, and other roles wait for that.
     If no run is named, it is the store's only run, unless that has finished, and otherwise "default".
     """
     try:
-        with showing_progress() if role == "learner" else showing_logs() as watch:
+        with reporting_failure(None), logging_as(None, progress=role == "learner") as watch:
             objects, record = launch.serve(
                 Place.of(run, redis, store), role, count, None, default_target, watch
             )
         return exits.after_role(role, objects, record)
     except Interrupted:
         return 0
+    except Exit as reported:
+        return reported.exit_code
     except MqrlError as error:
         say(f"error: {error}")
         return error.exit_status

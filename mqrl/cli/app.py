@@ -12,7 +12,10 @@ from mqrl.errors import MqrlError
 # MODULE.NAME of a function or a Typer. Imports are most of a short command, so each has only its own.
 _COMMANDS = {
     "Train": ("checking.check", "running.train", "running.init"),
-    "Run one role": ("running.learner", "running.collector", "running.evaluator"),
+    "Run one role": tuple(
+        f"running.{role}" for role in ("learner", "collector", "evaluator", "gateway", "autoscaler")
+    ),
+    "Steer": ("scaling.scale",),
     "Look": ("looking.status", "configuring.config", "charting.plot", "charting.events"),
     "Take the policy home": ("taking.eval_", "taking.export"),
 }

@@ -5,7 +5,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from mqrl.errors import BadInput
+
 _WHERE = "Where the run is"
+_OPERATING = "Metrics and logs"
 _LIMITS = "Limits (the first one met ends training)"
 
 Run = Annotated[
@@ -29,6 +32,24 @@ Store = Annotated[
 Json = Annotated[
     bool, Option("--json", help="Print one JSON document, and nothing else, on standard output.")
 ]
+Http = Annotated[
+    str | None,
+    Option(
+        "--http",
+        metavar="[HOST:]PORT",
+        rich_help_panel=_OPERATING,
+        help="Serve /metrics, /healthz, /readyz and /scale, on loopback by default. Or MQRL_HTTP.",
+    ),
+]
+LogFormat = Annotated[
+    str | None,
+    Option(
+        "--log-format",
+        metavar="text|json",
+        rich_help_panel=_OPERATING,
+        help="Of standard error. Or MQRL_LOG_FORMAT.",
+    ),
+]
 
 _TARGET = "A Gymnasium id, package.module:factory, file.py:factory, or a TOML config."
 Target = Annotated[str, Argument(metavar="TARGET", help=_TARGET, show_default=False)]
@@ -43,7 +64,14 @@ Algo = Annotated[
         help="ppo (the default), impala, dqn, rainbow, ddpg, td3, sac, or an import path.",
     ),
 ]
-Collectors = Annotated[str | None, Option("--collectors", metavar="N|auto", help="Collector processes.")]
+Collectors = Annotated[
+    str | None,
+    Option(
+        "--collectors",
+        metavar="N|auto",
+        help="Collector processes; auto, the default, follows the autoscaler.",
+    ),
+]
 Seed = Annotated[str | None, Option("--seed", metavar="N", help="The run's seed.")]
 Set = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; `mqrl config` lists them.")
@@ -79,3 +107,11 @@ def run_overrides(
     named = {"algo.name": algo, "collector.count": collectors, "seed": seed}
     named |= {"stop.steps": steps, "stop.minutes": minutes, "stop.target_return": target_return}
     return {**settings, **{key: value for key, value in named.items() if value is not None}}
+
+
+def count_or_auto(text: str, name: str) -> int | None:
+    """None is auto."""
+    word = text.strip().lower()
+    if word != "auto" and not (word.isdecimal() and len(word) < 10):
+        raise BadInput(f"{name} is a whole number or auto, not {word[:40]!r}.")
+    return None if word == "auto" else int(word)

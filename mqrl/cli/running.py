@@ -7,13 +7,15 @@ import typer
 
 from mqrl.cli import STARTED_AT, exits
 from mqrl.cli import options as o
-from mqrl.cli.progress import showing_progress
-from mqrl.cli.terminal import answer, duration, number, showing_logs
+from mqrl.cli.gateway import Bind, Insecure, Keys
+from mqrl.cli.logs import logging_as, reporting_failure
+from mqrl.cli.terminal import answer, duration, number
 from mqrl.config.tables import parse_assignments
-from mqrl.errors import BadInput, MqrlError
+from mqrl.errors import MqrlError
 from mqrl.fleet import launch
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Interrupted
+from mqrl.gateway.door import Door
 from mqrl.run.status import read_status
 
 
@@ -29,17 +31,20 @@ def train(
     run: o.Run = None,
     redis: o.Redis = None,
     store: o.Store = None,
+    http: o.Http = None,
+    log_format: o.LogFormat = None,
     as_json: o.Json = False,
 ) -> None:
     """Train, with every role on this machine. With the name of an existing run, resume it."""
-    overrides = o.run_overrides(
-        parse_assignments(settings or []), algo, collectors, seed, steps, minutes, target_return
-    )
-    try:
-        with showing_progress() as watch:
-            ending = launch.train(Place.of(run, redis, store), target, overrides, watch, STARTED_AT)
-    except Interrupted:
-        raise MqrlError("Stopped before training had started. Nothing was recorded.") from None
+    with reporting_failure(log_format):
+        overrides = o.run_overrides(
+            parse_assignments(settings or []), algo, collectors, seed, steps, minutes, target_return
+        )
+        try:
+            with logging_as(log_format, progress=True) as watch:
+                ending = launch.train(Place.of(run, redis, store), target, overrides, watch, STARTED_AT, http)
+        except Interrupted:
+            raise MqrlError("Stopped before training had started. Nothing was recorded.") from None
     answer(_ending_text(ending.result, target), ending.result, as_json=as_json)
     raise typer.Exit(exits.after_train(ending))
 
@@ -66,39 +71,83 @@ def init(
         objects, record = launch.init(Place.of(run, redis, store), target, overrides)
     except (Interrupted, KeyboardInterrupt):
         raise MqrlError("Stopped. Nothing was recorded.") from None
-    text = f"{launch.describe(objects, record)}\nStart it with `mqrl learner` and `mqrl collector`."
+    source = "gateway" if record.config.external else "collector"
+    text = f"{launch.describe(objects, record)}\nStart it with `mqrl learner` and `mqrl {source}`."
     answer(text, read_status(objects, record, None), as_json=as_json)
 
 
-def learner(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+def learner(
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    http: o.Http = None,
+    log_format: o.LogFormat = None,
+    as_json: o.Json = False,
+) -> None:
     """Run the learner. A second one waits as a standby."""
-    _serve(Place.of(run, redis, store), "learner", as_json)
+    with reporting_failure(log_format):
+        _serve("learner", Place.of(run, redis, store), http, log_format, as_json)
 
 
 def collector(
     count: str = typer.Option(
-        "1", "--count", metavar="N|auto", help="Processes; auto is the run's collector.count."
+        "1", "--count", metavar="N|auto", help="Processes; auto takes this host's share of the run's count."
     ),
     settings: o.Set = None,
     run: o.Run = None,
     redis: o.Redis = None,
     store: o.Store = None,
+    http: o.Http = None,
+    log_format: o.LogFormat = None,
     as_json: o.Json = False,
 ) -> None:
     """Run collectors. They may come and go at any time."""
-    count = count.strip().lower()
-    if count != "auto" and not (count.isdecimal() and len(count) < 10):
-        raise BadInput(f"--count is a whole number or auto, not {count[:40]!r}.")
-    _serve(
-        Place.of(run, redis, store), "collector", as_json, None if count == "auto" else int(count), settings
-    )
+    with reporting_failure(log_format):
+        fixed = o.count_or_auto(count, "--count")
+        _serve("collector", Place.of(run, redis, store), http, log_format, as_json, fixed, settings)
 
 
 def evaluator(
-    run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    http: o.Http = None,
+    log_format: o.LogFormat = None,
+    as_json: o.Json = False,
 ) -> None:
     """Run the evaluator, which scores versions and keeps the best."""
-    _serve(Place.of(run, redis, store), "evaluator", as_json)
+    with reporting_failure(log_format):
+        _serve("evaluator", Place.of(run, redis, store), http, log_format, as_json)
+
+
+def gateway(
+    bind: Bind = None,
+    keys: Keys = None,
+    insecure: Insecure = False,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    http: o.Http = None,
+    log_format: o.LogFormat = None,
+    as_json: o.Json = False,
+) -> None:
+    """Run a gateway, through which outside simulators play."""
+    with reporting_failure(log_format):
+        Door.of(bind, keys, insecure=insecure).hand_down()
+        _serve("gateway", Place.of(run, redis, store), http, log_format, as_json)
+
+
+def autoscaler(
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    http: o.Http = None,
+    log_format: o.LogFormat = None,
+    as_json: o.Json = False,
+) -> None:
+    """Run the autoscaler, which says how many collectors the learner can use. A second one stands by."""
+    with reporting_failure(log_format):
+        _serve("autoscaler", Place.of(run, redis, store), http, log_format, as_json)
 
 
 def _ending_text(result: dict[str, Any], target: str) -> str:
@@ -119,10 +168,18 @@ def _ending_text(result: dict[str, Any], target: str) -> str:
 
 
 def _serve(
-    place: Place, role: str, as_json: bool, count: int | None = None, settings: list[str] | None = None
+    role: str,
+    place: Place,
+    http: str | None,
+    log_format: str | None,
+    as_json: bool,
+    count: int | None = None,
+    settings: list[str] | None = None,
 ) -> None:
-    with showing_progress() if role == "learner" else showing_logs() as watch:
-        objects, record = launch.serve(place, role, count, parse_assignments(settings or []), watch=watch)
+    with logging_as(log_format, progress=role == "learner") as watch:
+        objects, record = launch.serve(
+            place, role, count, parse_assignments(settings or []), None, watch, http
+        )
     if as_json:
         answer("", read_status(objects, record, None), as_json=True)
     raise typer.Exit(exits.after_role(role, objects, record))

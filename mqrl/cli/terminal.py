@@ -18,7 +18,7 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     with contextlib.suppress(OSError):  # a closed terminal must not keep a run from saving
-        print(printable(text), file=sys.stderr, flush=True)
+        print(f"{printable(text)}\n", end="", file=sys.stderr, flush=True)  # whole, beside other threads
 
 
 def answer(text: str, data: Any = None, *, as_json: bool = False) -> None:

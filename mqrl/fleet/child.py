@@ -26,6 +26,13 @@ from mqrl.run.patience import Patience, Stopped
 ORPHAN_GRACE_S = 7.0
 
 
+class _WithLevel(logging.Formatter):
+    """Logs share a pipe with what an environment prints, which keeps the two in order."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(f"\x1e{record.levelno} {line}" for line in super().format(record).split("\n"))
+
+
 def main(role: str) -> NoReturn:
     line = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -35,6 +42,7 @@ def main(role: str) -> NoReturn:
             line.sendall(json.dumps(news).encode() + b"\n")
 
     handler = logging.StreamHandler()
+    handler.setFormatter(_WithLevel())
     logging.getLogger("mqrl").addHandler(handler)
     logging.getLogger("mqrl").setLevel(logging.INFO)
     logging.getLogger("mqrl").propagate = False

@@ -13,16 +13,15 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import psutil
 
 from mqrl.errors import BadInput, MqrlError
+from mqrl.fleet.embedded_address import ADDRESS, answers, is_private, read_address, running_url, socket_url
 from mqrl.fleet.embedded_lock import STARTING, USERS, hold_server, lock
 
 log = logging.getLogger(__name__)
 
-ADDRESS = "redis.json"
 START_S = 30.0
 
 _MAX_SOCKET_PATH = 100
@@ -49,7 +48,7 @@ class EmbeddedServer:
                 url = running_url(self.folder) or self._start()
             finally:
                 os.close(starting)
-        self._address = _read_address(self.folder) or self._address
+        self._address = read_address(self.folder) or self._address
         return url
 
     def release(self) -> None:
@@ -66,7 +65,7 @@ class EmbeddedServer:
     def _start(self) -> str:
         if self._address:
             log.warning("The embedded server has died. It starts again, and the run goes on from the store.")
-        address = _read_address(self.folder)
+        address = read_address(self.folder)
         _kill(address)
         path = _socket_path(address)
         servers = _installed_servers()
@@ -84,7 +83,7 @@ class EmbeddedServer:
                         "A real one is at least twice as fast: run `make setup`, "
                         "or install redis-server or valkey-server."
                     )
-                return _url(path)
+                return socket_url(path)
         output = (path.parent / "output").read_text(errors="replace")[-500:]
         raise MqrlError(
             f"The embedded server did not start: {output}\nGive a server of your own with --redis."
@@ -109,7 +108,7 @@ class EmbeddedServer:
         draft.replace(self.folder / ADDRESS)
         deadline = time.monotonic() + START_S
         while process.poll() is None and time.monotonic() < deadline:
-            if _answers(path):
+            if answers(path):
                 return True
             time.sleep(0.003)
         process.kill()
@@ -117,15 +116,9 @@ class EmbeddedServer:
         return False
 
 
-def running_url(folder: Path) -> str | None:
-    address = _read_address(folder)
-    path = Path(address["socket"]) if address else None
-    return _url(path) if path and _is_private(path.parent) and _answers(path) else None
-
-
 def refuse_other_hosts(folder: Path) -> None:
     """A shared disk does not make a Unix socket reachable. Call it before holding the server."""
-    address = _read_address(folder)
+    address = read_address(folder)
     if address and address["host"] != socket.gethostname():
         try:
             os.close(lock(folder / USERS, fcntl.LOCK_EX | fcntl.LOCK_NB))
@@ -141,7 +134,7 @@ def stop_if_unused(folder: Path) -> None:
     except OSError:
         return
     try:
-        _stop(_read_address(folder))
+        _stop(read_address(folder))
         (folder / ADDRESS).unlink(missing_ok=True)
     finally:
         os.close(alone)
@@ -149,7 +142,7 @@ def stop_if_unused(folder: Path) -> None:
 
 def _stop(address: dict[str, Any] | None) -> None:
     _kill(address)
-    if address and _is_private(home := Path(address["socket"]).parent):
+    if address and is_private(home := Path(address["socket"]).parent):
         shutil.rmtree(home, ignore_errors=True)
 
 
@@ -164,38 +157,10 @@ def _socket_path(address: dict[str, Any] | None) -> Path:
     if address and (path := Path(address["socket"])).parent.name.startswith("mqrl-"):
         with contextlib.suppress(OSError):
             path.parent.mkdir(0o700)  # a cleaner of temporary files may have taken it
-        if _is_private(path.parent):
+        if is_private(path.parent):
             return path
     too_deep = len(os.fsencode(tempfile.gettempdir())) > _MAX_SOCKET_PATH - 30
     return Path(tempfile.mkdtemp(prefix="mqrl-", dir="/tmp" if too_deep else None)) / "redis.sock"
-
-
-def _is_private(home: Path) -> bool:
-    try:
-        status = home.lstat()
-    except OSError:
-        return False
-    return home.name.startswith("mqrl-") and status.st_uid == os.getuid() and status.st_mode & 0o777 == 0o700
-
-
-def _read_address(folder: Path) -> dict[str, Any] | None:
-    try:
-        address = json.loads((folder / ADDRESS).read_text())
-        return {key: address[key] for key in ("socket", "host", "pid", "started")}
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-
-
-def _answers(path: Path) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        try:
-            probe.connect(str(path))
-        except BlockingIOError:
-            return True  # it listens, and is too busy to accept
-        except OSError:
-            return False
-    return True
 
 
 def _kill(address: dict[str, Any] | None) -> None:
@@ -207,7 +172,3 @@ def _kill(address: dict[str, Any] | None) -> None:
                 deadline = time.monotonic() + 2
                 while server.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                     time.sleep(0.002)
-
-
-def _url(path: Path) -> str:
-    return f"unix://{quote(str(path))}"

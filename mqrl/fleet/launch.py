@@ -6,16 +6,19 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mqrl.broker.connection import Broker
+from mqrl.broker.scaling import MAX_COLLECTORS, read_scale
+from mqrl.broker.standing import has_finished
 from mqrl.broker.view import leading_revision
 from mqrl.config.loading import load_config, with_local_settings
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput, nearest
 from mqrl.fleet.embedded import EmbeddedServer, refuse_other_hosts
 from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
-from mqrl.fleet.prepare import collector_count, prepare
+from mqrl.fleet.pool import Pool
+from mqrl.fleet.prepare import prepare
 from mqrl.fleet.steward import Steward
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.run.record import NoSuchRun, Record, open_run, read_record, run_names
@@ -23,9 +26,12 @@ from mqrl.run.status import Status, read_status, read_status_and_summary
 from mqrl.run.versions import judged_mean
 from mqrl.store.layout import RunStore
 
+if TYPE_CHECKING:
+    from mqrl.fleet.endpoint import Endpoint
+
 log = logging.getLogger(__name__)
 
-ROLES = ("learner", "collector", "evaluator")
+ROLES = ("learner", "collector", "evaluator", "autoscaler", "gateway")
 DEFAULT_RUN = "default"
 
 Watcher = Callable[[Record, Status, dict[str, Any]], None]
@@ -37,6 +43,13 @@ class Ending:
     signal: int | None  # that stopped it
 
 
+@dataclass(frozen=True)
+class _Session:
+    supervisor: Supervisor
+    resources: contextlib.ExitStack  # they outlast it: its children need the embedded server to save
+    endpoint: "Endpoint | None"
+
+
 def init(place: Place, target: str, overrides: Mapping[str, Any]) -> tuple[RunStore, Record]:
     place.store.check()
     with Supervisor() as supervisor:
@@ -44,17 +57,23 @@ def init(place: Place, target: str, overrides: Mapping[str, Any]) -> tuple[RunSt
 
 
 def train(
-    place: Place, target: str, overrides: Mapping[str, Any], watch: Watcher | None, started_at: float
+    place: Place,
+    target: str,
+    overrides: Mapping[str, Any],
+    watch: Watcher | None,
+    started_at: float,
+    http: str | None = None,
 ) -> Ending:
-    with _supervised() as (supervisor, resources):
+    with _supervised(http) as session:
+        supervisor = session.supervisor
 
         def start_importing() -> None:
             place.check("learner")
-            supervisor.spawn("learner")
+            supervisor.spawn_early("learner")
 
         objects, record = prepare(place, target, overrides, supervisor, start_importing)
         log.info("%s", describe(objects, record))
-        _supervise(supervisor, resources, place, objects, record, _all_roles, {}, watch)
+        _supervise(session, place, objects, record, None, None, {}, watch)
     record = read_record(objects) or record  # `init` may have given it other limits meanwhile
     status, summary = read_status_and_summary(objects, record, None)
     current = summary["revision"] == record.revision
@@ -78,14 +97,21 @@ def serve(
     overrides: Mapping[str, Any] | None = None,
     default_target: str | None = None,
     watch: Watcher | None = None,
+    http: str | None = None,
 ) -> tuple[RunStore, Record]:
-    """Runs one role until the run finishes or a signal comes. The run need not exist yet."""
+    """Runs one role until the run finishes or a signal comes. The run need not exist yet.
+
+    Collectors with no `count` follow the run's.
+    """
     if role not in ROLES:
         raise BadInput(f"There is no role {role!r}. {nearest(role, ROLES)}")
-    if count is not None and not (role == "collector" and 1 <= count <= 4096):
-        raise BadInput(f"Only collectors have a count, from 1 to 4096. It cannot be {count} for a {role}.")
-    place.check(role)
-    with _supervised() as (supervisor, resources):
+    if count is not None and not (role == "collector" and 1 <= count <= MAX_COLLECTORS):
+        raise BadInput(
+            f"Only collectors have a count, from 1 to {MAX_COLLECTORS}. It cannot be {count} for a {role}."
+        )
+    place.check("learner" if role == "autoscaler" else role)  # both write the control keys
+    with _supervised(http) as session:
+        supervisor = session.supervisor
         if default_target and place.run is None:
             place = replace(place, run=_unfinished_run(place) or DEFAULT_RUN)
         objects, record = _await_run(supervisor, place, role, default_target)
@@ -94,17 +120,18 @@ def serve(
         with_local_settings(record.config, overrides or {})
         if role == "collector" and record.config.offline:
             raise BadInput(f"The run {objects.run!r} trains from an archive, and takes no collectors.")
+        if role not in ("learner", "gateway") and record.config.external:
+            raise BadInput(
+                f"The run {objects.run!r} has no Python environment, and takes no {role}. "
+                "Its simulator plays through `mqrl gateway`."
+            )
         if role != "learner" and _is_finished(objects, record):  # no learner will come to say so
             log.info("%s", _finished(objects))
             return objects, record
-
-        def counts(config: Config) -> dict[str, int]:
-            return {role: (count or collector_count(config)) if role == "collector" else 1}
-
         log.info(
             "%s", describe(objects, record) if role == "learner" else f"Serving the run {objects.run!r}."
         )
-        _supervise(supervisor, resources, place, objects, record, counts, overrides or {}, watch)
+        _supervise(session, place, objects, record, role, count, overrides or {}, watch)
     record = read_record(objects) or record  # it may have been revised meanwhile
     if not supervisor.stopping:
         log.info("%s", _finished(objects))
@@ -123,55 +150,83 @@ def describe(objects: RunStore, record: Record) -> str:
     )
 
 
-def _all_roles(config: Config) -> dict[str, int]:
-    return {"learner": 1, "collector": collector_count(config), "evaluator": int(config.eval.enabled)}
+def _counts(role: str | None, config: Config, collectors: int) -> dict[str, int]:
+    """Of one role, or with None, of all that `train` runs."""
+    if role:
+        return {role: collectors if role == "collector" else 1}
+    if config.external:
+        return {"learner": 1, "gateway": 1}
+    return {"learner": 1, "collector": collectors, "evaluator": int(config.eval.enabled)}
 
 
 @contextlib.contextmanager
-def _supervised() -> Iterator[tuple[Supervisor, contextlib.ExitStack]]:
-    """The resources outlast the supervisor, whose children need the embedded server until they have saved."""
+def _supervised(http: str | None) -> Iterator[_Session]:
     with contextlib.ExitStack() as resources, Supervisor() as supervisor:
-        yield supervisor, resources
+        endpoint = None
+        if http := http or os.environ.get("MQRL_HTTP"):
+            from mqrl.fleet.endpoint import Endpoint  # most commands serve nothing
+
+            endpoint = resources.enter_context(Endpoint(str(http), supervisor))
+        yield _Session(supervisor, resources, endpoint)
+
+
+def _keeper_of_redis(session: _Session, place: Place, objects: RunStore) -> Callable[[], str]:
+    """It gives the URL, and starts the embedded server whenever that is not running."""
+    if url := place.redis:
+        return lambda: url
+    assert place.store.path
+    folder = place.store.path / objects.run
+    refuse_other_hosts(folder)
+    server = EmbeddedServer(folder)
+    session.resources.callback(server.release)
+    session.supervisor.guard_server(folder)
+    return server.ensure
 
 
 def _supervise(
-    supervisor: Supervisor,
-    resources: contextlib.ExitStack,
+    session: _Session,
     place: Place,
     objects: RunStore,
     record: Record,
-    counts: Callable[[Config], Mapping[str, int]],
+    role: str | None,
+    count: int | None,
     overrides: Mapping[str, Any],
     watch: Watcher | None,
 ) -> None:
-    keep_server: Callable[[], str] = lambda: str(place.redis)  # noqa: E731
-    if not place.redis:
-        assert place.store.path
-        folder = place.store.path / objects.run
-        refuse_other_hosts(folder)
-        server = EmbeddedServer(folder)
-        resources.callback(server.release)
-        supervisor.guard_server(folder)
-        keep_server = server.ensure
+    supervisor, resources = session.supervisor, session.resources
+    keep_server = _keeper_of_redis(session, place, objects)
     url = keep_server()
     broker = Broker(url, objects.run, record.id, LOOK_TIMEOUT_S)
     resources.callback(broker.close)
 
-    wanted = counts(record.config)
+    def status() -> tuple[Status, dict[str, Any]]:
+        return read_status_and_summary(objects, record, broker)
+
+    if session.endpoint:
+        from mqrl.fleet.endpoint import Source
+
+        session.endpoint.source = Source(objects.run, broker, status, lambda: read_scale(broker))
+
+    pool = Pool(objects, lambda: record, broker, lambda: supervisor.working_pids("collector"), count)
+    if role in (None, "collector"):
+        pool.start(with_autoscaler=role is None)
+        resources.callback(pool.close)
+        supervisor.is_optional = lambda role: role == "collector" and pool.is_elastic
 
     def follow() -> None:
-        nonlocal record, wanted
+        nonlocal record
         if leading_revision(broker) > record.revision:
             record = read_record(objects) or record
-            wanted = counts(record.config)
+        if role == "collector" and not pool.count:
+            supervisor.run_has_finished = has_finished(broker, record.revision)
         if watch:
-            watch(record, *read_status_and_summary(objects, record, broker))
+            watch(record, *status())
 
     steward = Steward(broker, supervisor.living, follow)
     resources.callback(steward.close)
     supervisor.on_end = steward.ended
     orders = {"store": place.store.url, "run": objects.run, "redis": url, "overrides": dict(overrides)}
-    supervisor.run(lambda: wanted, orders, keep_server)
+    supervisor.run(lambda: _counts(role, record.config, pool.count), orders, keep_server)
     if failure := supervisor.stop_children():
         raise failure
 
@@ -215,7 +270,7 @@ def _await_run(
                     default_target,
                     {},
                     supervisor,
-                    lambda: supervisor.spawn(role),
+                    lambda: supervisor.spawn_early(role),
                     unless_recorded=True,
                 )
             if not default_target and (role == "learner" or run_names(place.store)):

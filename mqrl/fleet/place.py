@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from mqrl.broker.connection import Broker
 from mqrl.errors import BadInput
-from mqrl.fleet.embedded import running_url
-from mqrl.run.record import Record, checked_name
+from mqrl.fleet.embedded_address import running_url
+from mqrl.run.catalog import checked_name
+from mqrl.run.status import Recorded
 from mqrl.store import Store, open_store
 from mqrl.store.layout import RunStore
 
@@ -46,7 +47,7 @@ class Place:
         with closing(Broker(self.redis, self.run or "check", "check", LOOK_TIMEOUT_S, rights)) as broker:
             broker.check()
 
-    def live_broker(self, objects: RunStore, record: Record) -> Broker | None:
+    def live_broker(self, objects: RunStore, record: Recorded) -> Broker | None:
         """For looking: it starts no server."""
         url = self.redis or (self.store.path and running_url(self.store.path / objects.run))
         return Broker(url, objects.run, record.id, LOOK_TIMEOUT_S) if url else None

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 MAX_LINE_BYTES = 8192
 
 _WATCHDOG_BARK = re.compile(r"Timeout \(.*\d:\d\d:\d\d[.\d]*\)!$")  # as faulthandler words it
+_LEVEL = re.compile(r"\x1e([1-5]0)(?: |$)")  # as `child` marks the lines of its log
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
@@ -112,9 +113,7 @@ class Child:
             if source == "line":
                 self.news |= json.loads(line)
             elif text := line.decode(errors="replace").rstrip():
-                if _WATCHDOG_BARK.search(text):
-                    self.news["timed_out"] = True
-                log.info("%s %s: %s", self.role, self.worker, text)
+                self._relay(text)
         if not data:
             del self.sources[descriptor]
         return bool(data)
@@ -131,6 +130,15 @@ class Child:
         assert self._process.stdout
         self._process.stdout.close()
         self._line.close()
+
+    def _relay(self, text: str) -> None:
+        if _WATCHDOG_BARK.search(text):
+            self.news["timed_out"] = True
+        printed, level, logged = (*_LEVEL.split(text, maxsplit=1), "20", "")[:3]
+        for number, line in ((logging.INFO, printed), (int(level), logged)):
+            if line:
+                fields = {"role": self.role, "worker": self.worker, "message": line}
+                log.log(number, "%s %s: %s", self.role, self.worker, line, extra={"fields": fields})
 
 
 def _signal_name(number: int) -> str:

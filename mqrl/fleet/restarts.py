@@ -5,6 +5,7 @@ import signal
 from dataclasses import dataclass
 
 SHORT_LIFE_S = 20.0
+LONGEST_DELAY_S = 30.0
 
 _KILLED = (-signal.SIGKILL, -signal.SIGTERM)
 
@@ -32,5 +33,5 @@ class Restarts:
         # What has worked before gets minutes, in which a licence server or a disk may come back.
         if self.failures >= (12 if self.has_worked else 3) * copies or self.kills >= 20 * copies:
             return None
-        longest_s = 30.0 if self.failures else 1.0 if status in _KILLED else 5.0
+        longest_s = LONGEST_DELAY_S if self.failures else 1.0 if status in _KILLED else 5.0
         return min(0.1 * 2 ** min(self.short_lives // copies, 10), longest_s) * random.uniform(0.5, 1.0)

@@ -9,20 +9,22 @@ import signal
 import subprocess
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from mqrl.errors import BadInput, MqrlError
-from mqrl.fleet.family import MARK, new_family
+from mqrl.fleet.family import MARK
+from mqrl.fleet.head_start import adopt
 from mqrl.fleet.process import Child, child_environment, python_command
-from mqrl.fleet.restarts import SHORT_LIFE_S, Restarts
+from mqrl.fleet.restarts import LONGEST_DELAY_S, SHORT_LIFE_S, Restarts
 
 log = logging.getLogger(__name__)
 
 LEARNER_GRACE_S = 20.0  # to stop in
 GRACE_S = 3.0  # for the others
+DRAIN_S = 10.0  # for one that leaves while the run goes on, when nobody waits for it
 LAST_EVALUATION_S = 20.0
 
 
@@ -43,8 +45,12 @@ class Supervisor:
             )
         self.signals: list[int] = []
         self.on_end: Callable[[str], None] = lambda worker: None
-        self._family = new_family()
-        self._children: list[Child] = []
+        self.is_optional: Callable[[str], bool] = lambda role: False  # may it run with fewer copies?
+        self.restarts = Counter[str]()  # after a failure, by role
+        self.turned_at = time.monotonic()
+        self.run_has_finished = False  # for a supervisor with no child to tell it so
+        self._family, self._children = adopt()
+        self._wanted: Mapping[str, int] = {}
         self._surplus: dict[Child, float] = {}  # asked to stop for good, and by when
         self._finished = False
         self._embedded: Path | None = None
@@ -81,8 +87,21 @@ class Supervisor:
     def living(self) -> list[str]:
         return [child.worker for child in list(self._children) if child.is_running]
 
+    def living_by_role(self) -> dict[str, list[str]]:
+        """Of each role that it should be running."""
+        running = [child for child in list(self._children) if child.is_running]
+        roles = [role for role, count in self._wanted.items() if count]
+        return {role: [child.worker for child in running if child.role == role] for role in roles}
+
+    def working_pids(self, role: str) -> list[int]:
+        return [c.pid for c in list(self._children) if c.role == role and c.news.get("working")]
+
+    def spawn_early(self, role: str) -> None:
+        """So that a role does its imports while the run is still being prepared."""
+        if not any(child.role == role for child in self._children):
+            self.spawn(role)
+
     def spawn(self, role: str) -> Child:
-        """Spawned early, a role does its imports while the run is still being prepared."""
         self._children.append(Child(role, self._family))
         self._tell_reaper()
         return self._children[-1]
@@ -119,15 +138,16 @@ class Supervisor:
         history = defaultdict[str, Restarts](Restarts)
         starts: list[tuple[float, str]] = []  # when, and which role
         next_second = 0.0
-        while not self.stopping:
+        while not self.stopping and (self._children or not self.run_has_finished):
             now, wanted = time.monotonic(), counts()
+            self._wanted = wanted
             for role, count in wanted.items():
                 self._resize(role, count, starts)
             for due in [due for due in starts if due[0] <= now]:
                 starts.remove(due)
                 self.spawn(due[1])
             for child in list(self._children):
-                if not child.has_orders:
+                if not child.has_orders and child not in self._surplus:
                     child.order(orders)
                 if child.status is not None and child.news.get("outcome") == "FINISHED":
                     self._bury(child)
@@ -174,7 +194,7 @@ class Supervisor:
         for due in waiting[max(count - len(kept), 0) :]:
             starts.remove(due)
         for child in kept[count:]:
-            self._surplus[child] = time.monotonic() + GRACE_S
+            self._surplus[child] = time.monotonic() + DRAIN_S
             child.ask_to_stop()
 
     def _failure_to_save(self, learner: Child) -> MqrlError | None:
@@ -204,8 +224,12 @@ class Supervisor:
         )
         history.has_worked |= siblings_work and kind != "Misbehaved"
         delay_s = history.delay_s(status, life_s, worked=worked, copies=copies)
+        # A simulator may have only so many licences, which is no reason to end the copies that have one.
+        if delay_s is None and siblings_work and kind != "Misbehaved" and self.is_optional(child.role):
+            delay_s = LONGEST_DELAY_S
         if delay_s is None:
             raise _failure(child, f"The {child.role} keeps failing, and is not started again.")
+        self.restarts[child.role] += 1
         cause = child.cause_of_death
         log.warning(
             "%s %s ended, and restarts in %.1f s.%s%s",
@@ -232,6 +256,7 @@ class Supervisor:
             self._listen(0.02)
 
     def _listen(self, timeout_s: float) -> None:
+        self.turned_at = time.monotonic()
         poller, owners = select.poll(), {fd: child for child in self._children for fd in child.sources}
         for descriptor in owners:
             poller.register(descriptor, select.POLLIN)

@@ -25,6 +25,7 @@ PARTS = {
     "start": {"weights": "safetensors"},  # a copy of another run's version, under its number there
     "graphs": {"graph": "onnx", "about": "json"},  # numbered by the network's place among the run's
     "pins": {"acting": "safetensors", "rest": "safetensors"},  # copies of versions
+    "scale": {"order": "json"},  # what `mqrl scale` last said
     "scores": {"score": "json"},  # numbered by version
     "best": {"acting": "safetensors", "rest": "safetensors", "score": "json"},
 }

@@ -52,7 +52,7 @@ def test_honcho_trains_with_no_settings_outlives_a_collector_and_saves_on_sigter
     shell.processes()
     honcho.stop(status=143)
     assert "sending SIGKILL" not in honcho.out
-    assert honcho.out.count("stopped (rc=0)") == 2
+    assert honcho.out.count("stopped (rc=0)") == 4
     assert "Saved at update" in honcho.out
     shell.falls_silent()
     status = shell.status()

@@ -1,0 +1,141 @@
+"""How many collectors one supervisor runs: a number of its own, or its share of the fleet's count."""
+
+import contextlib
+import heapq
+import logging
+import math
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from mqrl.broker.connection import Broker
+from mqrl.broker.scaling import MAX_COLLECTORS, Host, look_at_scale, remove_host, report_host
+from mqrl.config.settings import Config
+from mqrl.errors import MqrlError
+from mqrl.fleet.prepare import collector_count
+from mqrl.fleet.room import Gauge
+from mqrl.roles.autoscaler import TURN_S, Autoscaler
+from mqrl.roles.cores import usable_cores
+from mqrl.run.override import Orders, unscalable
+from mqrl.run.record import Record
+from mqrl.store.layout import RunStore
+
+log = logging.getLogger(__name__)
+
+FIRST_TURN_S = 1.0
+SETTLE_S = 2.5  # in which every living host has reported, after they start together or Redis forgets them
+
+
+def shares(total: int, hosts: Mapping[str, Host]) -> dict[str, int]:
+    """Fixed counts come off the total, and the rest is dealt out by weight, to hosts with room first.
+
+    Dealt one by one, so that a larger total never takes a collector from any host.
+    """
+    dealt = {name: 0 if host.weight else host.count for name, host in hosts.items()}
+
+    def claim(name: str) -> tuple[bool, float, str]:
+        host = hosts[name]
+        return dealt[name] >= max(host.room, host.count), (dealt[name] + 0.5) / host.weight, name
+
+    claims = sorted(claim(name) for name, host in hosts.items() if host.weight)
+    for _ in range(total - sum(dealt.values()) if claims else 0):
+        name = claims[0][2]
+        dealt[name] += 1
+        heapq.heapreplace(claims, claim(name))
+    return dealt
+
+
+class Pool:
+    """Keeps `count` up to date on a thread of its own. While Redis is away, the count stays as it is."""
+
+    def __init__(
+        self,
+        objects: RunStore,
+        record: Callable[[], Record],
+        broker: Broker,
+        working_pids: Callable[[], list[int]],
+        fixed: int | None = None,
+    ) -> None:
+        self._record, self._broker, self._working_pids, self._fixed = record, broker, working_pids, fixed
+        self._objects, self._orders = objects, Orders(objects)
+        self._name, self._cores = secrets.token_hex(4), min(usable_cores(), MAX_COLLECTORS)
+        self._gauge = Gauge(self._cores)
+        self._learner_pid: int | None = None  # if it is on this machine
+        self._asked: tuple[int, str] | None = None  # the autoscaler's last word
+        self._settled_at = math.inf
+        self._autoscaler: Autoscaler | None = None
+        self._done, self._turned = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="pool", daemon=True)
+        self.count = fixed or self._own_count(record().config)
+        self.is_elastic = False  # the count is the autoscaler's
+
+    def start(self, *, with_autoscaler: bool = False) -> None:
+        """The autoscaler of `mqrl train` runs here, since a process for it would cost time and memory."""
+        if with_autoscaler:
+            self._autoscaler = Autoscaler(self._objects, self._broker, self._name)
+        self._thread.start()
+        self._turned.wait(FIRST_TURN_S)  # so that no collector is started only to be stopped
+
+    def close(self) -> None:
+        self._done.set()
+        self._thread.join(0.5)
+
+    def turn(self) -> None:
+        config, weight = self._record().config, max(self._cores - bool(self._learner_pid), 1)
+        if self._fixed:
+            report_host(self._broker, self._name, Host(self._fixed))
+            return
+        if unscalable(config):
+            self.count = self._own_count(config)
+            return
+        room = self._gauge.room(self._working_pids(), self._learner_pid)
+        around = report_host(
+            self._broker, self._name, Host(self.count, weight, weight if room is None else room)
+        )
+        machine, pid = around.learner or (None, None)
+        self._learner_pid = pid if machine == socket.gethostname() else None
+        if not around.was_listed:
+            self._settled_at = time.monotonic() + SETTLE_S
+        asked = self._fleet_count(config)
+        if asked is None:
+            self.count = self._own_count(config)
+            return
+        share = shares(asked[0], around.hosts).get(self._name, self.count)
+        if share < self.count or (share > self.count and time.monotonic() >= self._settled_at):
+            of_all = "" if share == asked[0] else f" of the fleet's {asked[0]}"
+            log.info("Collectors here: %d%s. %s", share, of_all, asked[1])
+            self.count = share
+
+    def _fleet_count(self, config: Config) -> tuple[int, str] | None:
+        """With its reason. None if each host is to run its own count."""
+        scale = look_at_scale(self._broker)
+        order = self._orders.newest(scale, ask_store=not scale.has_autoscaler)
+        if shown := replace(scale, order=None).shown():
+            self._asked = shown["collectors"], shown["reason"]
+        self.is_elastic = order.override is None and not config.collector.count
+        if order.override is not None:
+            return order.override, order.reason
+        return self._asked if self.is_elastic else None
+
+    @staticmethod
+    def _own_count(config: Config) -> int:
+        if fixed := unscalable(config):
+            return fixed[0]
+        limits = config.autoscale
+        return config.collector.count or min(max(collector_count(config), limits.min), limits.max)
+
+    def _serve(self) -> None:
+        while not self._done.is_set():
+            with contextlib.suppress(MqrlError):  # the children report an outage
+                self.turn()
+                if self._autoscaler:
+                    self._autoscaler.turn((record := self._record()).config, record.revision)
+            self._turned.set()
+            self._done.wait(TURN_S)
+        with contextlib.suppress(MqrlError):
+            remove_host(self._broker, self._name)
+            if self._autoscaler:
+                self._autoscaler.close()
