@@ -30,7 +30,7 @@ def scale(
     store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:
-    """Set the number of collectors, or with auto, hand it back to the autoscaler.
+    """Set the number of collectors, or hand it back to the autoscaler.
 
     `train`, `collector --count auto` and /scale follow it. Collectors that leave send what they have first.
     """

@@ -134,7 +134,7 @@ class Sizer:
         self._starting, self._asked_at = True, now.at_s
         self._change(
             min(max(wanted, math.ceil(SMALLEST_STEP * fleet)), math.ceil(step * fleet), most),
-            f"{_starves(measured)}, and a collector makes {measured.rate:,.{_digits(measured.rate)}f} steps/s.",
+            f"{_starves(measured)}, and a collector makes {_rounded(measured.rate)} steps/s.",
         )
 
     def _growth_failed(self, count: int, before: Measure, after: Measure) -> bool:
@@ -194,5 +194,5 @@ def _no_need(measured: Measure) -> str:
     return f"The staleness limits keep collectors waiting {measured.waiting:.0%} of the time"
 
 
-def _digits(rate: float) -> int:
-    return 0 if rate >= 10 else 2
+def _rounded(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
