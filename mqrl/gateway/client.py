@@ -1,0 +1,175 @@
+"""A client of `mqrl gateway`. It needs only pyzmq, msgpack and NumPy, so this file can be copied alone.
+
+with Client("tcp://127.0.0.1:5555") as gateway:
+    episode = gateway.open(obs)  # `episode.action` is the first action
+    action = episode.step(obs, reward)
+    episode.close(obs, reward, terminated=True)
+"""
+
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgpack
+import numpy as np
+import zmq
+
+PROTOCOL = 1
+
+RESEND_S = 1.0  # a living gateway replies within half of this, if only to say that it is busy
+
+
+class GatewayError(Exception):
+    """`code` is one of the protocol's, or no_answer."""
+
+    def __init__(self, code: str, message: str = "") -> None:
+        super().__init__(f"{code}: {message}" if message else code)
+        self.code = code
+
+
+class Finished(GatewayError):
+    """The run has met one of its limits."""
+
+
+class Client:
+    """For one thread. It waits through a restart, and gives up after `timeout_s` without any reply.
+
+    `keys` is a `.key` file from `mqrl keys`. With `wait=False`, it gets its actions even while the run
+    takes no data, and those steps are not trained on.
+    """
+
+    def __init__(
+        self,
+        address: str = "tcp://127.0.0.1:5555",
+        keys: str | os.PathLike[str] | None = None,
+        *,
+        wait: bool = True,
+        timeout_s: float = 60.0,
+    ) -> None:
+        self.address, self.wait, self.timeout_s = address, wait, timeout_s
+        self._name, self._seq = secrets.token_hex(8), 0
+        self._pack = msgpack.Packer(default=_plain).pack
+        curve = Path(keys).expanduser().read_bytes().split() if keys else None
+        if curve is not None and [len(key) for key in curve] != [40] * 3:
+            raise ValueError(f"{keys} is not a client's .key file from `mqrl keys`.")
+        socket = self._socket = zmq.Context.instance().socket(zmq.DEALER)
+        socket.linger, socket.sndhwm, socket.ipv6 = 0, 2, "[" in address
+        socket.rcvtimeo = int(1000 * min(RESEND_S, timeout_s))
+        if curve:
+            socket.curve_serverkey, socket.curve_publickey, socket.curve_secretkey = curve
+        socket.connect(address)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def open(self, obs: Any, *, mask: Any = None, train: bool = True) -> "Episode":
+        """Without `train`, actions are the policy's best, and nothing is recorded."""
+        return Episode(
+            self, train, _checked(self.send([{"op": "open", "obs": obs, "mask": mask, "train": train}]))
+        )
+
+    def send(self, envs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """Many environments at once, as the protocol's entries. Any of the results may be an error."""
+        results: list[dict[str, Any]] = self._ask(list(envs))["envs"]
+        return results
+
+    def describe(self) -> dict[str, Any]:
+        """The run's spaces, and the gateway's limits."""
+        return {key: value for key, value in self._ask([]).items() if key not in ("v", "seq", "envs")}
+
+    def _ask(self, envs: list[Mapping[str, Any]]) -> dict[str, Any]:
+        self._seq += 1
+        header = {"v": PROTOCOL, "seq": self._seq, "client": self._name, "wait": self.wait}
+        request, heard_at = self._pack({**header, "envs": envs}), time.monotonic()
+        while True:
+            with contextlib.suppress(zmq.Again):  # earlier copies are still on their way
+                self._socket.send(request, zmq.DONTWAIT)
+            reply = self._receive()
+            if reply is None:
+                if time.monotonic() - heard_at >= self.timeout_s:
+                    hint = "Is a gateway there, do the keys match, and is the request within its size limit?"
+                    raise GatewayError("no_answer", f"{self.address} is silent. {hint}")
+                continue
+            if (code := reply.get("error")) is None:
+                return reply
+            if code not in ("busy", "too_fast"):
+                raise (Finished if code == "finished" else GatewayError)(code, reply["message"])
+            time.sleep(0.02 if code == "too_fast" else 0)
+            heard_at = time.monotonic()
+
+    def _receive(self) -> dict[str, Any] | None:
+        """Passes over the late replies to earlier requests."""
+        while True:
+            try:
+                reply: dict[str, Any] = msgpack.unpackb(self._socket.recv(), strict_map_key=False)
+            except zmq.Again:
+                return None
+            if reply["seq"] in (self._seq, None):
+                return reply
+
+
+class Episode:
+    """If the gateway has cut or forgotten it, it goes on as a new one, whose return is not counted."""
+
+    def __init__(self, client: Client, train: bool, result: dict[str, Any]) -> None:
+        self._client, self._train = client, train
+        self._id: int | None = None
+        self._take(result)
+
+    def step(self, obs: Any, reward: float, *, mask: Any = None, info: Any = None) -> Any:
+        """Reports what the last action led to, and returns the next."""
+        seen = {"obs": obs, "mask": mask}
+        results = self._client.send([{"op": "step", **self._report(reward, info), **seen}])
+        if results[0].get("error") == "unknown_episode":
+            results = self._client.send([{"op": "open", "train": self._train, "partial": True, **seen}])
+        self._take(_checked(results))
+        return self.action
+
+    def close(self, obs: Any, reward: float, *, terminated: bool, mask: Any = None, info: Any = None) -> None:
+        """If not `terminated` it is truncated, and its value is estimated from `obs`."""
+        last = {"obs": obs, "mask": mask, "end": "terminated" if terminated else "truncated"}
+        results = self._client.send([{"op": "close", **self._report(reward, info), **last}])
+        if results[0].get("error") != "unknown_episode":
+            _checked(results)
+        self._id = None
+
+    def _report(self, reward: Any, info: Any) -> dict[str, Any]:
+        if self._id is None:
+            raise ValueError("The episode is closed. Open another.")
+        # A Gymnasium `info` may hold anything, and only numbers are charted.
+        numbers = info and {k: v for k, v in info.items() if isinstance(v, int | float | np.number)}
+        reward = reward.item() if isinstance(reward, np.ndarray) else reward
+        return {"episode": self._id, "reward": reward, "info": numbers}
+
+    def _take(self, result: dict[str, Any]) -> None:
+        self._id = result["episode"]
+        self.action: Any = result["action"]  # numbers, in lists and dicts
+        self.version: int = result["version"]
+        self.recorded: bool = result["recorded"]
+
+
+def _checked(results: list[dict[str, Any]]) -> dict[str, Any]:
+    if "error" in (result := results[0]):
+        raise GatewayError(result["error"], result["message"])
+    return result
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.size > 32 and value.dtype.kind in "biuf":
+        data = value.astype(value.dtype.newbyteorder("<"), copy=False).tobytes()
+        return {"dtype": value.dtype.name, "shape": value.shape, "data": data}
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"A {type(value).__name__} cannot go to a gateway. Use numbers, arrays, lists and dicts.")

@@ -1,0 +1,236 @@
+"""Takes each request once, keeps it until there are actions for it, and replies."""
+
+import logging
+import math
+import zlib
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgpack
+
+from mqrl.config.settings import Config
+from mqrl.gateway.episodes import Episode, Episodes, unknown_episode
+from mqrl.gateway.observations import Observations
+from mqrl.gateway.players import Players
+from mqrl.gateway.protocol import PROTOCOL, Open, Request, peek_seq, read_entry, read_request
+from mqrl.gateway.recorder import Draft, Recorder
+from mqrl.gateway.refusal import Refusal
+from mqrl.wire.trajectory import TrajectoryFormat
+
+log = logging.getLogger(__name__)
+
+Route = tuple[Hashable, ...]  # the way back to a client; the first part names its connection
+
+HOLD_S = 0.5  # after which a waiting client is told so, and can tell that from a dead gateway
+HURRY_S = 0.02  # what a request that cannot wait still waits: the usual gap between two credits
+BURST_S = 1.0
+PENALTY_S_PER_BYTE = 1e-6  # nonsense is slow to parse, so it uses up more of a connection's rate
+SPARE_CLIENTS = 1024  # remembered with no episode open
+EXPLAINED = 16  # errors of one reply that carry a message; replies are kept, so they must stay small
+
+
+@dataclass(slots=True)
+class Call:
+    """A client's latest request."""
+
+    seq: int
+    checksum: int
+    wait: bool
+    route: Route | None  # None while the client is not owed a reply
+    asked_at: float
+    results: list[dict[str, Any]] = field(default_factory=list)
+    acting: list[tuple[Episode, dict[str, Any]]] = field(default_factory=list)  # each with its result
+    training: int = 0  # of those
+    reply: bytes | None = None
+
+
+class Desk:
+    def __init__(
+        self, config: Config, form: TrajectoryFormat, players: Players, send: Callable[[Any, bytes], None]
+    ) -> None:
+        self.draft: Draft | None = None  # of the credit in hand
+        self.wanted_since = math.inf  # a credit
+        self.finished = False
+        self._settings, self._players, self._send = config.gateway, players, send
+        self._observations, actor = Observations(form.spec), players.explorer
+        self.recorder = Recorder(form, self._observations, config.env.info, int(actor.rng.integers(2**63)))
+        self.episodes = Episodes(
+            config.gateway, self._observations, self.recorder, actor.blank_state(1).tobytes()
+        )
+        self._calls: dict[str, Call] = {}
+        self._waiting: dict[str, Call] = {}  # oldest first
+        self._paid_until: dict[Hashable, float] = {}  # by connection
+        self._pack = msgpack.Packer().pack
+        spaces = {"observation": form.spec.observation.tree, "action": form.spec.action.tree}
+        self._about = {**spaces, "masked": bool(form.spec.mask_in), "limits": config.gateway.model_dump()}
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    @property
+    def has_clients(self) -> bool:
+        return bool(self._calls)
+
+    def accept(self, route: Route, message: bytes, now: float) -> None:
+        try:
+            self._meter(route[0], len(message), now)
+            try:
+                request = read_request(message, self._settings.max_client_episodes)
+            except Refusal:
+                self._penalise(route[0], len(message))
+                raise
+            self._take(route, request, message, now)
+        except Refusal as refusal:
+            self._refuse(route, peek_seq(message), refusal)
+
+    def answer(self, now: float, reason: Callable[[], str]) -> None:
+        """Acts for all that need not wait. `reason` says what the others wait for."""
+        recorded: list[Call] = []
+        others: list[Call] = []
+        for client, call in list(self._waiting.items()):
+            if call.training and self.draft and self.draft.admit(call.training, now):
+                recorded.append(self._waiting.pop(client))
+                continue
+            if call.training:
+                self.wanted_since = min(self.wanted_since, now)
+            gives_up = not call.wait and now >= self.wanted_since + HURRY_S
+            if self._players.newest is not None and (gives_up or not call.training):
+                others.append(self._waiting.pop(client))
+            elif call.route and now >= call.asked_at + HOLD_S:
+                message = f"The gateway is {reason()}. Send the same request again."
+                self._refuse(call.route, call.seq, Refusal("busy", message))
+                call.route = None
+        if recorded or others:
+            self._act(recorded, others, now)
+
+    def begin(self, draft: Draft) -> None:
+        self.draft, self.wanted_since = draft, math.inf
+
+    def sweep(self, now: float) -> None:
+        """Forgets whatever has fallen silent."""
+        for call in self._waiting.values():
+            for episode, _ in call.acting:
+                episode.heard_at = now if call.route else call.asked_at + HOLD_S
+        if cut := self.episodes.cut_silent(now):
+            log.info("Cut %d episodes that were silent for gateway.idle_s.", cut)
+        self._forget_idle(now - self._settings.idle_s)
+        self._paid_until = {key: until for key, until in self._paid_until.items() if until > now}
+
+    def finish(self) -> None:
+        self.finished = True
+        for call in self._waiting.values():
+            if call.route:
+                self._refuse(call.route, call.seq, _FINISHED)
+        self._waiting.clear()
+
+    def _meter(self, connection: Hashable, size: int, now: float) -> None:
+        settings = self._settings
+        until = max(self._paid_until.get(connection, now), now) + 1 / settings.max_requests_per_s
+        if until > now + BURST_S:
+            limit = f"gateway.max_requests_per_s = {settings.max_requests_per_s:g}"
+            raise Refusal("too_fast", f"This connection is over {limit}. Pause, and send the request again.")
+        self._paid_until[connection] = until
+        if size > settings.max_request_mb * 1e6:
+            limit = f"gateway.max_request_mb = {settings.max_request_mb:g}"
+            raise Refusal("too_large", f"The request has {size:,} bytes, over {limit}.")
+
+    def _penalise(self, connection: Hashable, size: int) -> None:
+        self._paid_until[connection] += size * PENALTY_S_PER_BYTE
+
+    def _take(self, route: Route, request: Request, message: bytes, now: float) -> None:
+        client, seq = request.client, request.seq
+        if self.finished:
+            self._refuse(route, seq, _FINISHED)
+            return
+        if not request.envs:
+            self._send(route, self._pack({"v": PROTOCOL, "seq": seq, "envs": [], **self._about}))
+            return
+        checksum, last = zlib.crc32(message), self._calls.get(client)
+        if last and seq <= last.seq:
+            if (seq, checksum) != (last.seq, last.checksum):
+                fix = "Count on from there, or take a new client name."
+                self._refuse(route, seq, Refusal("bad_seq", f"This client has used seq {last.seq}. {fix}"))
+            elif last.reply:
+                self._send(route, last.reply)
+            elif last.route is None:
+                last.route, last.asked_at = route, now
+            else:
+                last.route = route
+            return
+        if not last and len(self._calls) >= self._settings.max_episodes + SPARE_CLIENTS:
+            self._forget_idle(math.inf)
+        call = self._calls[client] = Call(seq, checksum, request.wait, route, now)
+        self._waiting.pop(client, None)
+        if self._apply(request, call, now):
+            self._penalise(route[0], len(message))
+        if call.acting:
+            self._waiting[client] = call
+        else:
+            self._reply(call)
+
+    def _apply(self, request: Request, call: Call, now: float) -> bool:
+        """Takes rewards at once, since a draft waits for them. True if an entry could not be read."""
+        seen, errors, unread = set(), 0, len(request.envs)
+        for fields in request.envs:
+            try:
+                entry = read_entry(fields, self._observations)
+                unread -= 1
+                if isinstance(entry, Open):
+                    episode = self.episodes.begin(entry, request.client, now)
+                elif entry.episode in seen:
+                    raise Refusal("bad_request", f"The request names episode {entry.episode} twice.")
+                else:
+                    episode = self.episodes.report(entry, request.client, now)
+            except Refusal as refusal:
+                errors += 1
+                call.results.append(_error(refusal) if errors <= EXPLAINED else {"error": refusal.code})
+                continue
+            seen.add(episode.id)
+            call.results.append({"episode": episode.id})
+            if episode.id in self.episodes.open:
+                call.acting.append((episode, call.results[-1]))
+                call.training += episode.train
+        return bool(unread)
+
+    def _act(self, recorded: list[Call], others: list[Call], now: float) -> None:
+        groups: dict[tuple[Draft | None, bool], list[tuple[Episode, dict[str, Any]]]] = {}
+        for calls, draft in ((recorded, self.draft), (others, None)):
+            for call in calls:
+                for episode, result in call.acting:
+                    if episode.id not in self.episodes.open:  # cut while it waited
+                        result.update(_error(unknown_episode(result.pop("episode"))))
+                    else:
+                        key = (draft, True) if episode.train else (None, False)
+                        groups.setdefault(key, []).append((episode, result))
+        for (draft, train), members in groups.items():
+            actor = self._players.explorer if draft else self._players.follower
+            version = draft.version.number if draft else self._players.newest
+            actions = self.episodes.act([each for each, _ in members], actor, draft, now, greedy=not train)
+            for (_, result), action in zip(members, actions, strict=True):
+                result["action"], result["version"], result["recorded"] = action, version, bool(draft)
+        for call in (*recorded, *others):
+            self._reply(call)
+
+    def _reply(self, call: Call) -> None:
+        call.reply = self._pack({"v": PROTOCOL, "seq": call.seq, "envs": call.results})
+        call.results, call.acting = [], []
+        if call.route:
+            self._send(call.route, call.reply)
+
+    def _refuse(self, route: Route, seq: int | None, refusal: Refusal) -> None:
+        self._send(route, self._pack({"v": PROTOCOL, "seq": seq, **_error(refusal)}))
+
+    def _forget_idle(self, before: float) -> None:
+        owned = self.episodes.owned
+        for client in [c for c, call in self._calls.items() if c not in owned and call.asked_at < before]:
+            del self._calls[client]
+            self._waiting.pop(client, None)
+
+
+_FINISHED = Refusal("finished", "The run has finished.")
+
+
+def _error(refusal: Refusal) -> dict[str, Any]:
+    return {"error": refusal.code, "message": refusal.message}
