@@ -10,11 +10,7 @@ import numpy as np
 from mqrl.gateway.refusal import Refusal, shown
 from mqrl.wire.spaces import EnvSpec, Leaf, Space, Tree, leaf_tree
 
-_DTYPES = {
-    name: np.dtype(name).newbyteorder("<")
-    for name in ("bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64")
-    + ("uint8", "uint16", "uint32", "uint64")
-}
+_DTYPES = {np.dtype(code).name: np.dtype(f"<{code}") for code in "?bBhHiIqQefd"}
 
 
 class Observations:
@@ -61,19 +57,29 @@ class _Reader:
 
     def __init__(self, leaf: Leaf, name: str) -> None:
         self._leaf, self._name, self._size, self._dtype = leaf, name, leaf.size, leaf.wire_dtype
-        self._floats = struct.Struct(f"={leaf.size}f") if self._dtype.kind == "f" else None
+        self._floats = self._dtype.kind == "f"
+        code = "f" if self._floats else {1: "b", 2: "h", 4: "i", 8: "q"}[self._dtype.itemsize]
+        self._pack = struct.Struct(f"={leaf.size}{code.upper() if self._dtype.kind == 'u' else code}").pack
         self._low: Any = leaf.low
         self._high: Any = leaf.high
         if leaf.kind == "box" and self._dtype.kind in "iu":  # as in a collector, it may leave its bounds
             self._low, self._high = np.iinfo(self._dtype).min, np.iinfo(self._dtype).max
+        self._least, self._most = (
+            float(np.max(self._low)),
+            float(np.min(self._high)),
+        )  # safe for every element
 
     def read(self, value: Any) -> bytes:
         if type(value) is dict:
             return self._cast(self._unpacked(value))
         numbers = self._flat(value)
         try:
-            if self._floats and math.isfinite(sum(numbers)):
-                return self._floats.pack(*numbers)
+            packed = self._pack(*numbers)
+            if self._floats:
+                if math.isfinite(sum(numbers)):
+                    return packed
+            elif self._least <= min(numbers) and max(numbers) <= self._most:
+                return packed
         except (TypeError, OverflowError, struct.error):
             pass  # the slow way says what is wrong
         for number in numbers:

@@ -27,7 +27,7 @@ class Draft:
 
     def admit(self, count: int, now: float) -> bool:
         """Makes room for so many actions, or else closes. A request is never split between versions."""
-        if self.closed or now >= self.deadline or (self.actions and self.actions + count > self.size):
+        if self.closed or (self.actions and (now >= self.deadline or self.actions + count > self.size)):
             self.closed = True
             return False
         self.actions += count

@@ -32,6 +32,7 @@ STRAGGLERS_S = 0.005  # for which clients are kept waiting, so that a full draft
 OVERTIME_S = 0.5  # the same, for a draft whose time is up and that keeps nobody waiting
 FAREWELL_S = 1.0
 SWEEP_S = 0.25
+CROWD = 4  # episodes to a column
 
 
 def run(job: Job) -> Outcome:
@@ -61,7 +62,7 @@ class Gateway:
         self.players = Players(*(make_actor(job.record, rng, job.objects, long_lived=True) for _ in range(2)))
         self.desk = Desk(self.config, form, self.players, router.send)
         self.errands = Errands(job, presence)
-        self.on_errand = False
+        self.on_errand = self.warned = False
         self.timer_s = self.last_s = self.config.collector.segment_max_s
         self.last_steps = self.config.segment_size
         self.began_at = self.sweep_at = time.monotonic()
@@ -123,12 +124,27 @@ class Gateway:
         """Pushes come before the claim, as Redis counts one credit a worker, and any push gives it back."""
         desk, presence = self.desk, self.presence
         if draft := desk.draft:
-            desk.draft, self.last_s, self.last_steps = None, now - self.began_at, max(draft.actions, 1)
+            desk.draft, self.last_s = None, now - self.began_at
+            self.last_steps = draft.actions or self.last_steps
+            self._warn_of_a_crowd()
             rate = draft.actions / max(self.last_s, 1e-6)
             presence.rate += (0.3 if presence.rate else 1.0) * (rate - presence.rate)
         claim = (self.last_steps, 1 + 2 * self.last_s) if desk.wanted_since < math.inf else None
         self.errands.give(Errand(self._segments(), claim))
         self.on_errand = True
+
+    def _warn_of_a_crowd(self) -> None:
+        episodes, envs = self.desk.episodes.open, self.config.collector.envs
+        if not self.warned and len(episodes) > CROWD * envs and not self.config.replay:
+            count = sum(episode.train for episode in episodes.values())
+            if count > CROWD * envs:
+                self.warned = True
+                log.warning(
+                    "%d episodes share segments of collector.envs = %d, so each gets few steps in a row, "
+                    "and learning suffers. Raise collector.envs and algo.batch_steps.",
+                    count,
+                    envs,
+                )
 
     def _segments(self) -> list[tuple[Version, Tensors]]:
         segments = self.desk.recorder.take()

@@ -1,0 +1,81 @@
+"""A run with an outside simulator, from the command line."""
+
+import os
+import signal
+import subprocess
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import mqrl
+from tests.fleet.commands import Shell, balances, mean_cartpole_return
+from tests.gateway.simulator import CONFIG, SOURCE, build
+from tests.servers import free_port
+
+# The example's own physics, from a given state under given actions.
+PHYSICS = f"""
+#define main simulate
+#include "{SOURCE}"
+#undef main
+int main(int argc, char **argv) {{
+    Cart cart = {{.x = 0.01, .speed = -0.02, .angle = 0.03, .spin = 0.04}};
+    for (char *action = argv[argc - 1]; *action; action++) {{
+        push(&cart, *action == '1');
+        printf("%.17g %.17g %.17g %.17g %d\\n", cart.x, cart.speed, cart.angle, cart.spin, cart.next == TERMINATED);
+    }}
+}}
+"""
+
+
+@pytest.fixture
+def shell(tmp_path):
+    with Shell(tmp_path) as shell:
+        shell.env["MQRL_GATEWAY"] = f"tcp://127.0.0.1:{free_port()}"
+        yield shell
+
+
+def test_what_needs_a_python_environment_points_to_the_gateway(shell):
+    assert "mqrl gateway" in shell.run("init", CONFIG).out
+    refused = [shell.start(*words) for words in (["collector"], ["evaluator"], ["eval"])]
+    open_door, check = shell.start("gateway", "--bind", "tcp://*:5555"), shell.start("check", "--json")
+    assert all("no Python environment" in command.ends(2).err for command in refused)
+    assert "mqrl keys" in open_door.ends(2).err
+    found = {line["name"]: line["status"] for line in check.ends().json["checks"]}
+    assert (found["environment"], found["gateway"], found["network"]) == ("ok", "ok", "ok")
+    (shell.folder / "again.toml").write_text(shell.run("config").out)
+    assert shell.run("config", "again.toml", "--json").json == shell.open()[1].config.table()
+
+
+@pytest.mark.slow
+def test_the_c_simulator_has_the_physics_of_cartpole(tmp_path):
+    env, expected, terminated = gym.make("CartPole-v1").unwrapped, [], False
+    env.reset()
+    env.state, actions = np.array([0.01, -0.02, 0.03, 0.04]), ""
+    while not terminated:
+        actions += str(int(env.state[2] + env.state[3] > 0) if len(actions) < 60 else 1)
+        terminated = env.step(int(actions[-1]))[2]
+        expected.append([*env.state, terminated])
+    (tmp_path / "physics.c").write_text(PHYSICS)
+    lines = subprocess.check_output(
+        [build(tmp_path, tmp_path / "physics.c"), actions], text=True
+    ).splitlines()
+    assert np.loadtxt(lines) == pytest.approx(np.array(expected), abs=1e-9)
+
+
+@pytest.mark.slow
+def test_the_c_simulator_alone_trains_to_475_through_an_early_gateway_kill(shell, tmp_path):
+    program = build(tmp_path)
+    [key] = shell.run("keys", "keys", "--json").json["clients"]
+    train = shell.start("train", CONFIG, "--target-return", "475", "--json", MQRL_GATEWAY_KEYS="keys")
+    train.says("The gateway listens")
+    simulator = shell.spawn(program, "-k", key, shell.env["MQRL_GATEWAY"])
+    train.until(lambda: shell.status()["updates"], "the first update")
+    [gateway] = shell.workers("gateway")
+    os.kill(gateway["pid"], signal.SIGKILL)
+    assert shell.status()["return_mean"] < 200
+
+    result = train.ends().json
+    assert (result["reached"], balances(result), result["steps"]["quarantined"]) == (True, True, 0)
+    assert "; 0 more were lost" not in simulator.ends().out
+    assert mean_cartpole_return(mqrl.load("cartpole-sim", store=shell.folder / "runs")) > 400

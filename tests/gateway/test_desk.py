@@ -1,0 +1,164 @@
+import math
+
+import pytest
+
+from mqrl.gateway.desk import HOLD_S, HURRY_S, SPARE_CLIENTS
+from tests.gateway.table import Table, closing, opening, stepping
+
+
+def test_a_repeated_request_gets_the_same_answer_and_counts_once():
+    table = Table(action={"kind": "box", "shape": [3]}).grant()
+    request = table.request(opening())
+    opened = table.send(request)
+    assert table.send(request, "another connection") == opened
+    assert len(table.desk.episodes.open) == 1
+    for entry in (stepping, closing):
+        request = table.request(entry(opened["envs"][0]["episode"], reward=2))
+        assert table.send(request) == table.send(request) == table.send(request)
+    [(_, arrays)] = table.segments()
+    assert (arrays["valid"].sum(), arrays["episodes"].tolist()) == (2, [[4, 2]])
+
+
+def test_a_used_seq_with_other_contents_is_refused():
+    table = Table().grant()
+    table.ask(opening(), seq=5)
+    assert [table.send(table.request(opening((1, 1)), seq=seq))["error"] for seq in (4, 5)] == ["bad_seq"] * 2
+
+
+def test_a_client_cannot_step_the_episode_of_another():
+    table = Table().grant()
+    assert table.ask(stepping(table.open()), client="b")[0]["error"] == "unknown_episode"
+
+
+def test_without_credit_a_request_is_held_then_told_busy_and_still_counts_once():
+    table = Table().grant(size=1)
+    request = table.request(stepping(table.open(), reward=3))
+    assert table.send(request) is None
+    busy = table.wait(HOLD_S)
+    assert (busy["error"], "waiting for a learner" in busy["message"]) == ("busy", True)
+    assert table.wait(9) is None
+    assert table.send(request) is None
+    table.wait(HOLD_S)
+    assert table.grant().wait(0) is None, "a REQ socket could not take a reply that it has not asked for"
+    assert table.send(request)["envs"][0]["version"] == 2
+    assert table.rewards() == [3]
+
+
+def test_a_client_that_cannot_wait_gets_actions_that_are_not_recorded():
+    table = Table().grant(size=1)
+    episode = table.open((0, 0))
+    assert table.send(table.request(stepping(episode, (1, 0), 1), wait=False)) is None
+    assert table.wait(HURRY_S)["envs"][0]["recorded"] is False
+    assert table.ask(stepping(episode, (2, 0), 2), wait=False)[0]["recorded"] is False
+    assert table.grant(newer=False).ask(stepping(episode, (3, 0), 4), wait=False)[0]["recorded"] is True
+    table.ask(closing(episode, reward=8))
+    [(_, arrays)] = table.segments()
+    assert arrays["reward"][arrays["valid"]].tolist() == [1, 8]
+    assert arrays["obs.0"][:, 0, 0].tolist()[:2] == [0, 1], "the first step bootstraps from what it led to"
+    assert arrays["episodes"].tolist() == [[15, 4]]
+
+
+def test_an_episode_that_does_not_train_needs_weights_but_no_credit_and_is_greedy():
+    table = Table()
+    assert table.send(table.request(*[opening((1, 2), train=False)] * 20)) is None
+    assert table.desk.wanted_since == math.inf
+    table.players.follow(7, table.trainer.weights()["acting"])
+    results = table.wait(0)["envs"]
+    assert len({(r["action"], r["version"], r["recorded"]) for r in results}) == 1
+    assert (results[0]["version"], results[0]["recorded"]) == (7, False)
+    table.grant().ask(closing(results[0]["episode"]), closing(table.open(), reward=5))
+    [(_, arrays)] = table.segments()
+    assert (arrays["valid"].sum(), arrays["episodes"].tolist()) == (1, [[5, 1]])
+
+
+def test_requests_of_several_clients_share_one_pass_of_the_network(monkeypatch):
+    table, sizes = Table().grant(), []
+    act = table.players.explorer.act
+    monkeypatch.setattr(
+        table.players.explorer, "act", lambda *a, **k: sizes.append(len(a[2])) or act(*a, **k)
+    )
+    for client in "abc":
+        table.desk.accept((client,), table.request(opening(), opening(), client=client), 0)
+    table.wait(0)
+    assert (sizes, len(table.sent)) == ([6], 2)
+
+
+def test_a_silent_episode_is_cut_and_not_terminated():
+    table = Table({"gateway.idle_s": 10}).grant()
+    silent, talking = table.open((0, 0)), table.open(client="b")
+    table.ask(stepping(silent, (1, 0), 5))
+    table.wait(9)
+    for _ in range(2):
+        table.ask(stepping(talking), client="b")
+    table.desk.sweep(11)
+    assert table.ask(stepping(silent))[0]["error"] == "unknown_episode"
+    assert list(table.desk.episodes.open) == [talking]
+    [(_, arrays)] = table.segments()
+    assert (arrays["terminated"].any(), len(arrays["episodes"])) == (False, 0)
+    assert (arrays["reward"][arrays["truncated"]].tolist(), arrays["final.0"][0].tolist()[0]) == ([5, 1], 1)
+
+
+def test_a_client_that_waits_for_credit_is_not_silent():
+    table = Table({"gateway.idle_s": 1}).grant(size=1)
+    request = table.request(stepping(table.open()))
+    for _ in range(10):
+        table.send(request)
+        table.desk.sweep(table.now)
+        assert table.wait(HOLD_S)["error"] == "busy"
+    assert "action" in table.grant().send(request)["envs"][0]
+
+
+def test_a_partial_episode_trains_but_its_return_is_not_counted():
+    table = Table({"env.info": ["speed"]}).grant()
+    table.ask(closing(table.open(partial=True), info={"speed": 4, "other": "x"}))
+    [(_, arrays)] = table.segments()
+    assert (arrays["valid"].sum(), len(arrays["episodes"]), arrays["info"].tolist()) == (1, 0, [[4, 1]])
+
+
+def test_open_episodes_are_bounded_for_each_client_and_in_all():
+    table = Table({"gateway.max_episodes": 3, "gateway.max_client_episodes": 2}).grant()
+    first = table.ask(opening(), opening())[0]["episode"]
+    assert "max_client_episodes = 2" in table.ask(opening())[0]["message"]
+    taken, refused = table.ask(opening(), opening(), client="b")
+    assert ("action" in taken, refused["error"]) == (True, "too_many_episodes")
+    assert "action" in table.ask(closing(first), opening())[1]
+
+
+def test_a_connection_over_its_rate_is_told_so_and_others_are_served():
+    table = Table({"gateway.max_requests_per_s": 8}).grant()
+    replies = [table.send(table.request(opening())) for _ in range(9)]
+    assert [reply.get("error") for reply in replies] == [None] * 8 + ["too_fast"]
+    assert replies[-1]["seq"] == 9
+    assert table.open(client="b")
+    table.wait(0.125)
+    assert table.open()
+
+
+def test_large_nonsense_soon_uses_up_a_connections_rate():
+    table = Table().grant()
+    assert [table.send(bytes(600_000))["error"] for _ in range(3)] == [
+        "bad_request",
+        "bad_request",
+        "too_fast",
+    ]
+
+
+@pytest.mark.parametrize("granted", [True, False])
+def test_clients_that_come_and_go_leave_nothing_behind(granted):
+    table = Table({"gateway.max_episodes": 4})
+    desk = table.grant().desk if granted else table.desk
+    for n in range(3 * SPARE_CLIENTS):
+        table.send(table.request(opening(), client=str(n)), n)
+        assert len(desk._calls) <= 4 + SPARE_CLIENTS
+    table.wait(HOLD_S)
+    desk.sweep(100)
+    assert not (
+        desk._calls or desk._paid_until or desk.has_waiting or desk.episodes.open or desk.episodes.owned
+    )
+
+
+def test_the_end_of_the_run_is_told_to_those_who_wait_and_those_who_come():
+    table = Table()
+    table.send(table.request(opening()))
+    table.desk.finish()
+    assert table.wait(0)["error"] == table.send(table.request(opening(), client="b"))["error"] == "finished"

@@ -1,0 +1,223 @@
+"""The gateway's loop on real Redis and real sockets, in a run that also has a Python environment."""
+
+import contextlib
+import shutil
+import subprocess
+import sys
+
+import msgpack
+import numpy as np
+import pytest
+import zmq
+
+from mqrl.errors import BadInput
+from mqrl.gateway import client as client_module
+from mqrl.gateway.client import Client, Finished, GatewayError
+from mqrl.gateway.door import Door
+from mqrl.gateway.keys import make_keys
+from mqrl.roles import gateway
+from mqrl.roles.worker import Outcome
+from tests.gateway.table import opening
+from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder, rigs
+from tests.servers import free_port
+
+OBS = np.zeros(4, np.float32)
+
+
+@pytest.fixture
+def new_rig(redis_url, tmp_path_factory, monkeypatch):
+    with rigs(tmp_path_factory, monkeypatch) as make:
+        yield lambda settings=None: make(redis_url, settings)
+
+
+@pytest.fixture
+def connect():
+    with contextlib.ExitStack() as stack:
+        yield lambda worker, **options: stack.enter_context(Client(worker.address, **options))
+
+
+def start(rig, address=None, keys=None):
+    worker = rig._worker(None)
+    worker.address = address or f"tcp://127.0.0.1:{free_port()}"
+    worker.start(lambda job: gateway.serve(job, Door(worker.address, keys, False)))
+    return worker
+
+
+def walk(episode, steps, *, close=True):
+    for _ in range(steps - close):
+        episode.step(OBS, 1)
+    if close:
+        episode.close(OBS, 1, terminated=True)
+
+
+@contextlib.contextmanager
+def plain_socket(worker, kind):
+    with zmq.Context() as context, context.socket(kind) as socket:
+        socket.linger, socket.rcvtimeo = 0, 30_000
+        socket.connect(worker.address)
+        yield socket
+
+
+def request(*envs, seq=1):
+    return msgpack.packb({"v": 1, "seq": seq, "client": "plain", "envs": envs})
+
+
+class Witness(Recorder):
+    def __init__(self):
+        super().__init__()
+        self.segments = []
+
+    def update(self, segments, updates, steps):
+        self.segments += segments
+        return super().update(segments, updates, steps)
+
+
+def test_two_gateways_serve_a_run_whose_ledger_counts_each_step_once(new_rig, connect):
+    rig = new_rig({"staleness.max_lag": 50, "collector.segment_max_s": 0.2})
+    learner = rig.learner(Witness())
+    first, second = start(rig), start(rig)
+    episodes = [connect(worker).open(OBS) for worker in (first, first, second)]
+    for n in range(120):
+        episode = episodes[0 if n % 7 == 0 else 1 + n % 2]
+        episode.step(OBS, episode.action)  # the policy picks its update's parity
+    status = rig.wait(lambda s: s["steps"]["produced"] == 120 and s["updates"] == 120 // BATCH)
+    assert [worker["role"] for worker in status["workers"]].count("gateway") == 2
+    assert (status["steps"]["dropped"], status["steps"]["quarantined"]) == (0, 0)
+    actions = [set(s["choice"][s["valid"]].ravel().tolist()) for s in learner.trainer.segments]
+    assert {frozenset(each) for each in actions} == {frozenset([0]), frozenset([1])}
+    assert all((s["reward"] == s["choice"][..., 0]).all() for s in learner.trainer.segments)
+
+
+def test_with_no_learner_a_client_is_told_why_it_waits_and_is_served_once_there_is_one(new_rig):
+    rig = new_rig()
+    with plain_socket(start(rig), zmq.REQ) as socket:
+
+        def ask():
+            socket.send(request(opening([0] * 4)))
+            return msgpack.unpackb(socket.recv())
+
+        assert "waiting for a learner" in ask()["message"]
+        rig.learner()
+        while (reply := ask()).get("error") == "busy":
+            rig.raise_errors()
+        assert reply["envs"][0]["recorded"]
+
+
+def test_a_gateway_stops_recording_where_a_collector_would_stop_collecting(new_rig, connect):
+    rig = new_rig({"staleness.max_lag": 2})
+    learner, worker = rig.learner(), start(rig)
+    rig.wait_for(state="running")
+    client = connect(worker)
+    episode = client.open(OBS)
+    learner.awake.clear()
+    allowed = (rig.record.config.run_ahead + 1) * BATCH
+    walk(episode, allowed - 1, close=False)
+    client.wait = False
+    for _ in range(3 * SEGMENT):
+        episode.step(OBS, 1)
+        assert not episode.recorded
+    rig.wait_for_worker(worker, "state", "waiting for credit")
+    assert rig.status()["steps"]["produced"] == allowed
+    learner.awake.set()
+    client.wait = True
+    episode.step(OBS, 1)
+    assert episode.recorded
+
+
+def test_an_idle_gateway_takes_no_credit_and_follows_the_versions_that_others_train(new_rig, connect):
+    rig = new_rig()
+    rig.learner()
+    episode = connect(start(rig)).open(OBS, train=False)
+    rig.sender().train(3)
+    rig.wait(lambda _: (episode.step(OBS, 0), episode.version) == (1, rig.version().number))
+    assert not rig.broker.command("HGETALL", rig.broker.keys["credits"])
+    assert rig.status()["steps"]["produced"] == 3 * BATCH
+
+
+def test_a_stored_policy_is_played_with_no_learner_and_an_empty_redis(new_rig, connect):
+    rig = new_rig(OFTEN)
+    learner = rig.learner()
+    rig.sender().train(1)
+    learner.stop()
+    rig.broker.command("FLUSHALL")
+    assert connect(start(rig)).open(OBS, train=False).action == 1
+
+
+def test_a_client_goes_on_through_a_restart_and_a_stop_loses_no_step(new_rig, connect):
+    rig = new_rig()
+    rig.learner()
+    worker = start(rig)
+    client = connect(worker)
+    episode = client.open(OBS)
+    walk(episode, 3, close=False)
+    assert worker.stop() is Outcome.AGAIN
+    assert rig.status()["steps"]["produced"] == 3
+    start(rig, worker.address)
+    walk(episode, 6)  # the first of these has lost its action
+    walk(client.open(OBS), 11)
+    status = rig.wait_for(produced=19, updates=1)
+    assert status["episodes"] == 1
+    with pytest.raises(ValueError, match="closed"):
+        episode.step(OBS, 1)
+
+
+def test_clients_hear_that_the_run_has_finished(new_rig, connect, monkeypatch):
+    monkeypatch.setattr(gateway, "FAREWELL_S", 2)
+    rig = new_rig({"stop.steps": 2 * BATCH})
+    rig.learner()
+    worker = start(rig)
+    with pytest.raises(Finished):
+        walk(connect(worker).open(OBS), 10**6)
+    assert worker.join() is Outcome.FINISHED
+
+
+def test_a_revised_run_restarts_its_gateway(new_rig):
+    rig = new_rig()
+    worker = start(rig)
+    rig.revise({"gateway.idle_s": 5})
+    rig.learner()
+    assert worker.join() is Outcome.AGAIN
+
+
+def test_keys_admit_the_listed_clients_and_no_others(new_rig, connect, tmp_path, caplog):
+    rig = new_rig()
+    listed, removed = make_keys(tmp_path, ["listed", "removed"])
+    (tmp_path / "removed.allowed").unlink()
+    worker = start(rig, keys=tmp_path)
+    assert connect(worker, keys=listed).describe()["observation"]["shape"] == [4]
+    for keys in (None, removed):
+        with pytest.raises(GatewayError, match="no_answer"):
+            connect(worker, keys=keys, timeout_s=0.5).describe()
+    rig.wait(lambda _: "Refused a client" in caplog.text)
+    assert connect(worker, keys=make_keys(tmp_path, ["later"])[0]).describe()
+
+
+def test_oversized_and_misframed_messages_get_replies_and_harm_nobody(new_rig, connect):
+    rig = new_rig({"gateway.max_request_mb": 0.01})
+    rig.learner()
+    worker = start(rig)
+    episode = connect(worker).open(OBS)
+    with plain_socket(worker, zmq.DEALER) as socket:
+        for frames, code in (([request(bytes(20_000))], "too_large"), ([b"x"] * 9, "bad_request")):
+            socket.send_multipart(frames)
+            assert msgpack.unpackb(socket.recv())["error"] == code
+        socket.send(bytes(100_000))
+        with pytest.raises(GatewayError, match=r"bad_shape: obs has shape \[40\]"):
+            episode.step(np.zeros(40), 1)
+    walk(episode, SEGMENT)
+    rig.wait_for(produced=SEGMENT, quarantined=0)
+
+
+def test_a_lockstep_run_refuses_a_gateway_by_name(new_rig):
+    with pytest.raises(BadInput, match="staleness.lockstep"):
+        start(new_rig({"staleness.lockstep": True, "collector.count": 1})).join()
+
+
+def test_the_client_works_as_a_copied_file_without_mqrl(new_rig, tmp_path):
+    shutil.copy(client_module.__file__, tmp_path / "copied.py")
+    script = (
+        "import sys; sys.modules['mqrl'] = None; import copied; "
+        "print(copied.Client(sys.argv[1]).describe()['action']['kind'])"
+    )
+    command = [sys.executable, "-c", script, start(new_rig()).address]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "discrete\n"
