@@ -11,7 +11,7 @@ from mqrl.errors import MqrlError
 
 # MODULE.NAME of a function or a Typer. Imports are most of a short command, so each has only its own.
 _COMMANDS = {
-    "Train": ("checking.check", "running.train", "running.init"),
+    "Train": ("checking.check", "running.train", "running.init", "gateway.keys"),
     "Run one role": tuple(
         f"running.{role}" for role in ("learner", "collector", "evaluator", "gateway", "autoscaler")
     ),

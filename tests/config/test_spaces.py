@@ -35,7 +35,7 @@ def load(tmp_path):
         ('{ kind = "MultiDiscrete", nvec = [2, 3], start = 1 }', spaces.MultiDiscrete([2, 3], start=[1, 1])),
         ('{ kind = "multi_binary", n = [2, 3] }', spaces.MultiBinary([2, 3])),
         (
-            f'{{ kind = "dict", spaces = {{ b = {TWO}, a = {{ kind = "tuple", spaces = [{TWO}, {BOX}] }} }} }}',
+            f'{{ kind = "dict", spaces.b = {TWO}, spaces.a = {{ kind="tuple", spaces = [{TWO}, {BOX}] }} }}',
             spaces.Dict(
                 a=spaces.Tuple([spaces.Discrete(2), spaces.Box(-np.inf, np.inf, (4,))]), b=spaces.Discrete(2)
             ),

@@ -22,7 +22,8 @@ int main(int argc, char **argv) {{
     Cart cart = {{.x = 0.01, .speed = -0.02, .angle = 0.03, .spin = 0.04}};
     for (char *action = argv[argc - 1]; *action; action++) {{
         push(&cart, *action == '1');
-        printf("%.17g %.17g %.17g %.17g %d\\n", cart.x, cart.speed, cart.angle, cart.spin, cart.next == TERMINATED);
+        printf("%.17g %.17g %.17g %.17g ", cart.x, cart.speed, cart.angle, cart.spin);
+        printf("%d\\n", cart.next == TERMINATED);
     }}
 }}
 """

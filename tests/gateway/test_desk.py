@@ -152,9 +152,7 @@ def test_clients_that_come_and_go_leave_nothing_behind(granted):
         assert len(desk._calls) <= 4 + SPARE_CLIENTS
     table.wait(HOLD_S)
     desk.sweep(100)
-    assert not (
-        desk._calls or desk._paid_until or desk.has_waiting or desk.episodes.open or desk.episodes.owned
-    )
+    assert not any([desk._calls, desk._paid_until, desk.has_waiting, desk.episodes.open, desk.episodes.owned])
 
 
 def test_the_end_of_the_run_is_told_to_those_who_wait_and_those_who_come():

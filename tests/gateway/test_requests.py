@@ -143,9 +143,9 @@ def deep(levels):
 
 ODD = [
     None, True, 0, -1, 2**64 - 1, -(2**63), 0.5, 3e38, 1e308, math.nan, -math.inf, "", "open", "close",
-    "truncated", "\x1b[2J" * 99, b"", b"\xff" * 24, [], {}, [[]] * 6, [None] * 5, [2**64 - 1, -1, 0], deep(400),
-    {1: 2}, {"dtype": "bool", "shape": [5], "data": b"\1\7\1\0\0"}, {"dtype": "uint8", "shape": [[]], "data": b""},
-    msgpack.ExtType(3, b"x"), msgpack.Timestamp(1),
+    "truncated", "\x1b[2J" * 99, b"", b"\xff" * 24, [], {}, [[]] * 6, [None] * 5, [2**64 - 1, -1, 0],
+    deep(400), {1: 2}, {"dtype": "bool", "shape": [5], "data": b"\1\7\1\0\0"},
+    {"dtype": "uint8", "shape": [[]], "data": b""}, msgpack.ExtType(3, b"x"), msgpack.Timestamp(1),
 ]  # fmt: skip
 
 
@@ -178,7 +178,7 @@ def test_fuzzed_requests_each_get_one_reply_and_spoil_nothing(table, seed):
     bystander = table.open(MIXED_OBS, client="b")
     for n in range(4000):
         obs = MIXED_OBS | draw.choice([{}, {"grid": binary(np.ones(6), "float32")}])
-        mask, episode = [1, 0, 0, 1, 1], own.pop() if own else 0
+        mask, episode = [1, 0, 0, 1, 1], own[-1] if own else 0
         entry = draw.choice(
             [stepping(episode, obs, 0, info={"speed": 1}), closing(episode, obs, 0, "truncated")]
         )
