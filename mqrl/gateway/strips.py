@@ -34,9 +34,10 @@ Column = list[Strip]
 
 
 def lay_out(strips: list[Strip], form: TrajectoryFormat, observations: Observations) -> Iterator[Tensors]:
-    """As few segments as will do, none wider than it must be. `episodes`, `info` and `stream` are blank."""
+    """As few segments as will do. `episodes`, `info` and `stream` are blank."""
     length = min(max(*map(len, strips), -(-sum(map(len, strips)) // form.envs)), form.max_steps)
     columns = _with_memory(strips, length) if form.state_size else _end_to_end(strips, length)
+    columns += [[]] * (-len(columns) % form.envs)
     for first in range(0, len(columns), form.envs):
         yield _segment(columns[first : first + form.envs], form, observations)
 
@@ -101,7 +102,8 @@ def _segment(columns: list[Column], form: TrajectoryFormat, observations: Observ
     arrays["valid"][where] = True
     arrays["terminated"].flat[terminated] = arrays["truncated"].flat[list(finals)] = True
     if form.state_size:
-        arrays["state"][:] = [np.frombuffer(column[0][0].state, np.float32) for column in columns]
+        states = [np.frombuffer(column[0][0].state, np.float32) for column in columns if column]
+        arrays["state"][: len(states)] = states
 
     rows, masks = observations.arrays(grid)
     ends, final_mask = observations.arrays([finals[cell] for cell in sorted(finals)])

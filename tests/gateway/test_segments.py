@@ -92,10 +92,10 @@ def test_the_reward_of_an_action_goes_with_the_version_that_chose_it():
     assert found == [(1, [1, 3]), (2, [2])]
 
 
-def test_one_client_fills_whole_segments_and_a_slow_one_is_not_padded():
+def test_one_client_fills_whole_segments_and_a_slow_one_keeps_its_steps_in_a_row():
     table = Table().grant()
     episode = table.open()
-    for steps, shape in ((32, (8, 4)), (5, (5, 1))):
+    for steps, shape in ((32, (8, 4)), (5, (5, 4))):
         for _ in range(steps):
             table.ask(stepping(episode))
         assert [arrays["valid"].shape for _, arrays in table.segments()] == [shape]
