@@ -91,6 +91,17 @@ class Broker:
                 "Run: redis-cli CONFIG SET maxmemory-policy noeviction"
             )
 
+    def check_steering(self) -> None:
+        """Orders go to the store first, where no ACL would stop them."""
+        try:
+            self._client.execute_command("HDEL", self.keys["state"], "")
+        except (redis.RedisError, OSError) as error:
+            if isinstance(error, redis.ResponseError) and _NO_PERMISSION.search(str(error)):
+                raise Denied(
+                    f"This user of Redis at {self.address} may not steer the run. Log in as its learner does."
+                ) from None
+            raise self._explain(error) from None
+
     def close(self) -> None:
         self._client.close()
 

@@ -1,6 +1,7 @@
 """Reading the log by cursor."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from mqrl.broker.connection import Broker
 
@@ -22,12 +23,24 @@ class Entry:
     size: int
     ref: str | None
     data: bytes
+    n: int = -1  # entries pushed before it
 
 
 def read_entries(broker: Broker, cursor: str, count: int, block_ms: int = 0) -> list[Entry]:
     block = ("BLOCK", block_ms) if block_ms else ()
     reply = broker.command("XREAD", "COUNT", count, *block, "STREAMS", broker.keys["stream"], cursor)
     return [_entry(broker.run_id, id.decode(), fields) for id, fields in (reply[0][1] if reply else ())]
+
+
+def last_entry(broker: Broker) -> Entry | None:
+    found = broker.command("XREVRANGE", broker.keys["stream"], "+", "-", "COUNT", 1)
+    return _entry(broker.run_id, found[0][0].decode(), found[0][1]) if found else None
+
+
+def refusal(entry: Entry, reason: str) -> dict[str, Any]:
+    """The note that is kept of a quarantined entry."""
+    note = {"id": entry.id, "sender": entry.sender, "seq": entry.seq, "steps": entry.steps}
+    return note | {"bytes": entry.size, "reason": reason[:500], "first_bytes": entry.data[:256].hex()}
 
 
 def position(entry_id: str) -> tuple[int, int]:
@@ -45,4 +58,5 @@ def _entry(run_id: str, id: str, fields: dict[bytes, bytes]) -> Entry:
         return Entry(id, name, 0, 0, 0, 0, sum(map(len, fields.values())), None, data)
     seq, steps, end, update, size = map(int, numbers)
     ref = fields[b"ref"][:200].decode(errors="replace") if b"ref" in fields else None
-    return Entry(id, name, seq, steps, end, update, size, ref, data)
+    n = fields.get(b"n", b"")[:18]
+    return Entry(id, name, seq, steps, end, update, size, ref, data, int(n) if n.isdigit() else -1)

@@ -16,7 +16,8 @@ record, so two runs that share a name never meet. Collectors write the area `in`
 | `in:slots` | sorted set | worker id -> its slot |
 | `in:collectors` | sorted set | the same, of those that have taken a credit: the rungs of the epsilon ladder |
 | `in:hosts` | hash | the supervisors that share the collector count; see `scaling` |
-| `ctl:state` | hash | the lease (`holder`, `until`, `epoch`), the `gate`, the staleness rules, and the learner's progress and ledger |
+| `ctl:state` | hash | the lease (`holder`, `until`, `epoch`), the `gate`, the staleness rules, the learner's progress and ledger, and what the store's orders come to (`orders`, `paused`, `blocked:NAME`) |
+| `ctl:drops` | hash | collector id -> its steps that were dropped |
 | `ctl:scale` | hash | the collector count that is wanted; see `scaling` |
 | `ctl:version` | hash | the version key: `number`, `epoch`, `update`, `at`, and the hashes `acting` and `rest` |
 | `ctl:cache` | hash | `NUMBER:PART` -> the bytes of a recent version |
@@ -45,7 +46,7 @@ INBOUND = (
     "collectors",
     "hosts",
 )
-CONTROL = ("state", "version", "cache", "cached", "dead", "scale")
+CONTROL = ("state", "version", "cache", "cached", "dead", "drops", "scale")
 
 
 def run_keys(run: str, run_id: str) -> dict[str, str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mqrl.broker.connection import Broker, Deposed, as_dict
-from mqrl.broker.entries import Entry
+from mqrl.broker.entries import Entry, refusal
 from mqrl.broker.keys import PROTOCOL
 from mqrl.broker.versions import Version
 from mqrl.config.settings import Config
@@ -105,9 +105,7 @@ class Lease:
         return int(self._guarded("trim", cursor))
 
     def quarantine(self, entry: Entry, reason: str) -> None:
-        note = {"id": entry.id, "sender": entry.sender, "seq": entry.seq, "steps": entry.steps}
-        note |= {"bytes": entry.size, "reason": reason[:500], "first_bytes": entry.data[:256].hex()}
-        self._guarded("quarantine", json.dumps(note))
+        self._guarded("quarantine", json.dumps(refusal(entry, reason)))
 
     def _guarded(self, script: str, *args: Any) -> Any:
         """A lease that ran out is revived if nobody took it. Only the store can tell: Redis may forget."""

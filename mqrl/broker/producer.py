@@ -21,6 +21,7 @@ class Credit:
 class Producer:
     def __init__(self, member: Member, revision: int) -> None:
         self.last_lag = 0  # that the last segment will have when consumed
+        self.pause_s = 0.0  # the least to wait after a refusal, which grows with the fleet
         self._member = member
         self._broker = member.broker
         self._revision = revision
@@ -32,11 +33,21 @@ class Producer:
     def claim(self, steps: int, ttl_s: float, held: int = -1, uses: int = 0) -> Credit | str:
         """A credit for `steps`, or the reason why not. The collector has made `uses` segments with `held`.
 
-        The reasons: no_learner, no_credit, stale, full, turn, spare, vacancy, revised and finished.
+        The reasons: no_learner, no_credit, stale, full, turn, spare, vacancy, paused, blocked, revised and
+        finished.
         """
         member, ttl_ms = self._member, int(ttl_s * 1000)
         verdict, *details = self._broker.script(
-            "claim", member.worker, member.slot, steps, ttl_ms, held, uses, self._revision, PROTOCOL
+            "claim",
+            member.worker,
+            member.slot,
+            steps,
+            ttl_ms,
+            held,
+            uses,
+            self._revision,
+            PROTOCOL,
+            member.host,
         )
         if verdict == b"protocol":
             raise BadInput(
@@ -44,14 +55,14 @@ class Producer:
                 f"{PROTOCOL}. Install the same mqrl on both."
             )
         if verdict not in (b"go", b"go_stale"):
-            return str(verdict.decode())
+            return self._refused(verdict, *details)
         fresh_ms, version = int(details[0]), Version.from_fields(as_dict(details[1]))
         return Credit(
             version, fresh_ms / 1000 if fresh_ms >= 0 else None, verdict == b"go_stale", *details[2:]
         )
 
     def push(self, payload: bytes, steps: int, update: int, ref: str | None = None) -> str:
-        """Replies accepted, full, no_learner or finished. Until it is accepted, push the same one again."""
+        """Replies accepted, full, blocked, no_learner or finished. Until accepted, push the same again."""
         member = self._member
         seq, end = self.next_seq, member.accepted[1] + steps
         body = ("ref", ref) if ref else ("data", memoryview(payload))
@@ -67,6 +78,7 @@ class Producer:
                 member.slot,
                 member.heard_ms,
                 *body,
+                member.host,
             )
         except OutOfMemory:
             self._broker.script("flag", "full", 1)
@@ -74,7 +86,7 @@ class Producer:
         if isinstance(reply, int):
             member.accepted, self.last_lag = (seq, end), reply - update
             return "accepted"
-        verdict: str = reply.decode()
+        verdict = self._refused(*reply)
         if verdict == "full":
             self._broker.script("flag", "full", 1)
         elif verdict == "forgotten":
@@ -86,3 +98,7 @@ class Producer:
     def cannot_fetch(self, version: Version) -> None:
         """Asks a starved learner for a new version."""
         self._broker.script("flag", "stuck", version.number)
+
+    def _refused(self, verdict: bytes, pause_ms: int = 0) -> str:
+        self.pause_s = pause_ms / 1000
+        return verdict.decode()

@@ -7,7 +7,7 @@ from typing import Any
 from mqrl.broker.connection import Broker
 from mqrl.errors import MqrlError
 
-WORKER_TTL_S = 5.0
+WORKER_TTL_S = 5.0  # or four heartbeats, in a fleet so large that they are further apart
 
 
 class Replaced(MqrlError):
@@ -23,21 +23,25 @@ class Member:
         self.slot = -1
         self.accepted = (0, 0)  # the last sequence number that Redis accepted, and the steps up to it
         self.heard_ms = 0
+        self.host = ""
+        self.pace_s = 0.0  # how soon the next heartbeat is wanted
         self._lowest_slot = -1 if lowest_slot is None else lowest_slot
 
     def beat(self, about: Mapping[str, Any]) -> None:
         """Also repeats what Redis has accepted, which is how a loss of its data gets counted."""
         ttl_ms, slots = int(WORKER_TTL_S * 1000), (self.slot, self._lowest_slot)
-        verdict, slot, now_ms = self.broker.script(
+        self.host = str(about.get("host", ""))
+        verdict, slot, now_ms, pace_ms = self.broker.script(
             "beat", self.worker, json.dumps(about), ttl_ms, *slots, *self.accepted, self.heard_ms
         )
         if verdict != b"ok":
             raise Replaced("it was out of touch, and " + _WHY[verdict])
-        self.slot, self.heard_ms = slot, int(now_ms)
+        self.slot, self.heard_ms, self.pace_s = slot, int(now_ms), pace_ms / 1000
 
 
-def vouch_for(broker: Broker, workers: Iterable[str]) -> None:
-    broker.script("vouch", int(WORKER_TTL_S * 1000), *workers)
+def vouch_for(broker: Broker, workers: Iterable[str]) -> float:
+    """Returns the seconds between a collector's heartbeats, which grow with the fleet."""
+    return int(broker.script("vouch", int(WORKER_TTL_S * 1000), *workers)) / 1000
 
 
 def remove_worker(broker: Broker, worker: str) -> None:

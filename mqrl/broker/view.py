@@ -1,11 +1,20 @@
 """Looking at a run in Redis, without disturbing it."""
 
 import json
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from mqrl.broker.connection import Broker, as_dict
 from mqrl.broker.versions import Version
+
+LARGE_FLEET = 100
+BEATS_PER_S = 200  # of a large fleet, all together
+
+Roster = tuple[dict[str, dict[str, Any]], dict[str, int]]  # workers, and dropped steps, by id
+
+_rosters: WeakKeyDictionary[Broker, tuple[float, Roster]] = WeakKeyDictionary()  # with its expiry
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,8 @@ class View:
     workers: dict[str, dict[str, Any]]
     unread_entries: int
     unread_bytes: int
+    oldest_unread: str | None = None
+    drops: dict[str, int] = field(default_factory=dict)
 
     @property
     def has_learner(self) -> bool:
@@ -28,21 +39,35 @@ class View:
     def paused(self) -> bool:
         return self.state.get("paused") == "1"
 
+    @property
+    def blocked(self) -> list[str]:
+        """Ids and hosts."""
+        return sorted(name.removeprefix("blocked:") for name in self.state if name.startswith("blocked:"))
+
     def finished(self, revision: int) -> bool:
         return self.state.get("gate") == "finished" and int(self.state["revision"]) >= revision
 
 
 def look(broker: Broker) -> View:
-    now_ms, state, counts, version, workers, read_entries, read_bytes = broker.script("look")
+    """A large fleet's roster is read no more often than its workers beat, however often this is called."""
+    expiry, roster = _rosters.get(broker, (0.0, ({}, {})))
+    reply = broker.script("look", int(time.monotonic() >= expiry))
+    now_ms, state, counts, version, listed, read_entries, read_bytes, oldest = reply
+    if listed:
+        roster = _roster(*listed)
+        if len(roster[0]) > LARGE_FLEET:
+            _rosters[broker] = (time.monotonic() + len(roster[0]) / BEATS_PER_S, roster)
     tally = {name: int(value) for name, value in as_dict(counts).items() if value.lstrip("-").isdigit()}
     return View(
         int(now_ms),
         as_dict(state),
         tally,
         Version.from_fields(as_dict(version)) if version else None,
-        {worker: _about(text) for worker, text in as_dict(workers).items()},
+        roster[0],
         tally.get("entries", 0) - int(read_entries),
         tally.get("bytes", 0) - int(read_bytes),
+        oldest.decode() or None,
+        roster[1],
     )
 
 
@@ -54,6 +79,12 @@ def leading_revision(broker: Broker) -> int:
 def quarantined(broker: Broker, count: int = 100) -> list[dict[str, Any]]:
     """Newest first."""
     return [json.loads(note) for note in broker.command("LRANGE", broker.keys["dead"], 0, count - 1)]
+
+
+def _roster(workers: list[bytes], dead: list[bytes], drops: list[bytes]) -> Roster:
+    gone = {worker.decode(errors="replace") for worker in dead}
+    living = {worker: _about(text) for worker, text in as_dict(workers).items() if worker not in gone}
+    return living, {worker: int(steps) for worker, steps in as_dict(drops).items()}
 
 
 def _about(text: str) -> dict[str, Any]:

@@ -11,13 +11,11 @@ from mqrl.errors import MqrlError
 
 # MODULE.NAME of a function or a Typer. Imports are most of a short command, so each has only its own.
 _COMMANDS = {
-    "Train": ("checking.check", "running.train", "running.init", "gateway.keys"),
-    "Run one role": tuple(
-        f"running.{role}" for role in ("learner", "collector", "evaluator", "gateway", "autoscaler")
-    ),
-    "Steer": ("scaling.scale",),
-    "Look": ("looking.status", "configuring.config", "charting.plot", "charting.events"),
-    "Take the policy home": ("taking.eval_", "taking.export"),
+    "Train": "checking.check running.train running.init gateway.keys",
+    "Run one role": "running.learner running.collector running.evaluator running.gateway running.autoscaler",
+    "Look": "looking.status looking.workers looking.runs configuring.config charting.plot charting.events",
+    "Steer": "steering.pause steering.resume steering.stop scaling.scale steering.block steering.unblock",
+    "Take the policy home": "taking.eval_ taking.export",
 }
 
 
@@ -31,7 +29,7 @@ def make_app(wanted: str | None = None) -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    listed = [(panel, *path.split(".")) for panel, paths in _COMMANDS.items() for path in paths]
+    listed = [(panel, *path.split(".")) for panel, paths in _COMMANDS.items() for path in paths.split()]
     for panel, module, name in [row for row in listed if row[2].removesuffix("_") == wanted] or listed:
         command = getattr(__import__(f"mqrl.cli.{module}", fromlist=[name]), name)
         if isinstance(command, typer.Typer):

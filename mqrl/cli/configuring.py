@@ -37,7 +37,11 @@ def config(
     if target is not None:
         stored = read_record(RunStore(place.store, place.run)) if place.run else None
         effective = load_config(target, overrides, stored.config if stored else None)
-        if ":" not in effective.env.target:
+        if effective.external:
+            from mqrl.gateway.fit import external_spec
+
+            external_spec(effective)
+        elif ":" not in effective.env.target:
             from mqrl.envs.ids import look_up
 
             look_up(effective.env.target, ())

@@ -1,25 +1,152 @@
-"""The commands that show a run."""
+"""The commands that show a run, its workers, and the store's runs."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from mqrl.cli import options as o
-from mqrl.cli.terminal import answer, number, say
+from mqrl.cli.finding import Found, find, to_look
+from mqrl.cli.terminal import answer, counted, labelled, number, say, size, table
+from mqrl.errors import MqrlError, Unavailable
 from mqrl.fleet.place import Place
-from mqrl.run.catalog import Head, open_head
-from mqrl.run.status import Status, read_status_and_summary
+from mqrl.run.catalog import run_names
+from mqrl.run.checkpoints import newest_state
+from mqrl.run.orders import read_orders
+from mqrl.run.status import Status
 
-MAX_WORKERS_SHOWN = 40
+MAX_WORKERS_SHOWN = 20
+
+WORKER_COLUMNS = (
+    "worker",
+    "role",
+    "host",
+    ">pid",
+    ">slot",
+    ">version",
+    ">steps/s",
+    ">waits",
+    ">dropped",
+    "state",
+)
+_ROLES = ("learner", "evaluator", "autoscaler", "gateway", "collector")
 
 
 def status(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
-    """Show a run's progress, queue, ledger and workers."""
-    place = Place.of(run, redis, store)
-    objects, record = open_head(place.store, place.run)
-    broker = place.live_broker(objects, record)
-    found, summary = read_status_and_summary(objects, record, broker)
-    if broker is None and summary["state"] == "running":
-        say("This is the last checkpoint. If the run is live on a Redis of yours, name that with --redis.")
-    answer(_status_text(found, record, summary["useful"]), found, as_json=as_json)
+    """Show a run's progress and ledger, what holds it back, and what would help."""
+    found = to_look(run, redis, store)
+    if as_json:
+        return answer("", found.status, as_json=True)
+    lines = labelled({**status_rows(found), "pending": _pending(found)})
+    if listed := worker_rows(found.status["workers"]):
+        lines += ["", *table(WORKER_COLUMNS, listed[:MAX_WORKERS_SHOWN])]
+    if (more := len(listed) - MAX_WORKERS_SHOWN) > 0:
+        lines.append(f"and {more:,} more, which `mqrl workers` lists")
+    return answer("\n".join(lines))
+
+
+def workers(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+    """List the living workers, with each collector's version, rate, share of waiting and dropped steps."""
+    found = to_look(run, redis, store)
+    living = found.status["workers"]
+    nobody = [f"The run {found.name!r} has no living worker."]
+    answer(
+        "\n".join(table(WORKER_COLUMNS, worker_rows(living)) if living else nobody), living, as_json=as_json
+    )
+
+
+def runs(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+    """List the store's runs."""
+    place, listed = Place.of(None, redis, store), []
+    for name in run_names(place.store) if run is None else [find(Place.of(run, redis, store)).name]:
+        try:
+            listed.append(_run_row(replace(place, run=name)))
+        except Unavailable as error:
+            if not place.redis:
+                raise
+            say(f"{error} This is from the store alone.")
+            place = replace(place, redis=None)
+            listed.append(_run_row(replace(place, run=name)))
+    rows = [
+        [
+            *(row[key] for key in ("run", "state", "algo", "version")),
+            None if row["steps"] is None else f"{row['steps']:,}",
+            number(row["return_mean"]),
+            row["workers"],
+            row["problem"] or row["env"],
+        ]
+        for row in listed
+    ]
+    columns = ("run", "state", "algo", ">version", ">steps", ">return", ">workers", "env")
+    nothing = [f"The store {place.store.url} holds no run. Start one with `mqrl train` or `mqrl init`."]
+    answer("\n".join(table(columns, rows) if rows else nothing), listed, as_json=as_json)
+
+
+def status_rows(found: Found) -> dict[str, object]:
+    """A row with nothing to say is false."""
+    status, config = found.status, found.head.config
+    lag, queue, steps, refused = status["lag"], status["queue"], status["steps"], status["quarantine"]
+    limit = {"learner": "the learner", "collectors": "the collectors"}.get(
+        status["bottleneck"], status["bottleneck"]
+    )
+    last = refused["last"] and f"; the last, from {refused['last']['sender']}: {refused['last']['reason']}"
+    return {
+        "run": f"{status['run']}: {status['state']}, {config['algo']['name']} on {config['env']['target']}",
+        "version": f"{status['version']}, after {counted(status['updates'], 'update')}",
+        "return": f"{number(status['return_mean'])}, of {counted(status['episodes'], 'episode')}",
+        "speed": limit and f"{number(status['steps_per_s'])} steps/s, limited by {limit}",
+        "advice": status["advice"] or _next_step(status),
+        "scale": (scale := status["scale"])
+        and f"{counted(scale['collectors'], 'collector')}. {scale['reason']}",
+        "replay": status["replay"] and _replay_text(status["replay"]),
+        "lag": f"median {lag['p50']}, 95% {lag['p95']}, max {lag['max']}",
+        "queue": f"{counted(queue['segments'], 'segment')}, {size(queue['bytes'])}",
+        "steps": f"{steps['produced']:,} produced = "
+        + " + ".join(f"{n:,} {fate}" for fate, n in steps.items() if fate != "produced"),
+        "stale": status["stale_segments"]
+        and f"{status['stale_segments']:,} segments made past a staleness limit",
+        "refused": refused["entries"] and f"{refused['entries']:,} entries{last or ''}",
+        "blocked": ", ".join(status["blocked"]),
+    }
+
+
+def worker_rows(living: Sequence[dict[str, Any]]) -> list[list[object]]:
+    """By role. Those in trouble come first, since a long list is cut."""
+
+    def place(worker: dict[str, Any]) -> tuple[object, ...]:
+        role = _ROLES.index(worker["role"]) if worker["role"] in _ROLES else len(_ROLES)
+        well = not worker["problem"] and worker["state"] != "blocked"
+        return role, well, -worker["dropped"], worker["slot"] or 0
+
+    return [
+        [
+            *(worker[key] for key in ("id", "role", "host", "pid", "slot", "version")),
+            number(worker["rate"]) if worker["rate"] else None,
+            f"{min(worker['waiting'], 1):.0%}" if worker["role"] == "collector" else None,
+            f"{worker['dropped']:,}" if worker["dropped"] or worker["role"] == "collector" else None,
+            "; ".join(filter(None, (worker["state"], worker["problem"]))),
+        ]
+        for worker in sorted(living, key=place)
+    ]
+
+
+def _next_step(status: Status) -> str | None:
+    return {
+        "paused": "`mqrl resume` goes on.",
+        "waiting": "No learner leads the run. If none is starting, start one with `mqrl learner`.",
+    }.get(status["state"])
+
+
+def _pending(found: Found) -> str | None:
+    if found.view and found.view.has_learner:
+        return None
+    state = newest_state(found.objects)
+    orders = read_orders(found.objects).pending(state["history"]["receipts"] if state else {})
+    words = [
+        f"rollback to {order.details['version']}" if order.verb == "rollback" else order.verb
+        for order in orders
+        if order.verb in ("purge", "rollback")
+    ]
+    return f"{', '.join(words)}: the next learner does that first" if words else None
 
 
 def _replay_text(replay: dict[str, Any]) -> str:
@@ -33,48 +160,20 @@ def _replay_text(replay: dict[str, Any]) -> str:
     )
 
 
-def _status_text(status: Status, record: Head, useful: int | None) -> str:
-    lag, queue, steps, refused = status["lag"], status["queue"], status["steps"], status["quarantine"]
-    advice = {
-        "learner": "the learner: more collectors would not help",
-        "collectors": "the collectors: add more",
-        "staleness": f"staleness: these settings keep about {useful} busy; "
-        "raise staleness.max_lag or algo.batch_steps",
-    }
-    rows = {
-        "run": f"{status['run']}: {status['state']}, "
-        f"{record.config['algo']['name']} on {record.config['env']['target']}",
-        "version": f"{status['version']}, after {status['updates']:,} updates",
-        "return": f"{number(status['return_mean'])}, of {status['episodes']:,} episodes",
-        "speed": status["bottleneck"]
-        and f"{number(status['steps_per_s'])} steps/s, limited by {advice[status['bottleneck']]}",
-        "replay": status["replay"] and _replay_text(status["replay"]),
-        "lag": f"median {lag['p50']}, 95% {lag['p95']}, max {lag['max']}",
-        "queue": f"{queue['segments']} segments, {queue['bytes'] / 1e6:.2f} MB",
-        "steps": f"{steps['produced']:,} produced = "
-        + " + ".join(f"{n:,} {fate}" for fate, n in steps.items() if fate != "produced"),
-        "stale": status["stale_segments"]
-        and f"{status['stale_segments']:,} segments made past a staleness limit",
-        "refused": refused["entries"]
-        and f"{refused['entries']:,} entries"
-        + (
-            f"; the last, from {refused['last']['sender']}: {refused['last']['reason']}"
-            if refused["last"]
-            else ""
-        ),
-    }
-    lines = [f"{label:<8} {text}" for label, text in rows.items() if text]
-    for worker in sorted(status["workers"], key=lambda worker: str(worker["role"]), reverse=True)[
-        :MAX_WORKERS_SHOWN
-    ]:
-        notes = [
-            worker["state"],
-            worker["dropped"] and f"{worker['dropped']:,} steps dropped",
-            worker["problem"],
-        ]
-        version = "-" if worker["version"] is None else worker["version"]
-        where = f"{worker['id']}  {worker['host']}:{worker['pid']}  version {version}"
-        lines.append(f"  {worker['role']!s:<10} {where}  {'; '.join(filter(None, notes))}")
-    if (more := len(status["workers"]) - MAX_WORKERS_SHOWN) > 0:
-        lines.append(f"  and {more} more; --json lists all")
-    return "\n".join(" ".join(line.splitlines()) for line in lines)
+def _run_row(place: Place) -> dict[str, Any]:
+    """One run that cannot be read must not hide the others."""
+    row = dict.fromkeys(
+        ("run", "state", "algo", "env", "version", "steps", "return_mean", "workers", "problem")
+    )
+    try:
+        found = find(place)
+    except Unavailable:
+        raise
+    except MqrlError as error:
+        return row | {"run": place.run, "state": "unreadable", "problem": str(error)}
+    if found.broker:
+        found.broker.close()
+    status, config = found.status, found.head.config
+    row |= {key: status[key] for key in ("run", "state", "version", "return_mean")}
+    row |= {"algo": config["algo"]["name"], "env": config["env"]["target"]}
+    return row | {"steps": status["steps"]["consumed"], "workers": len(status["workers"])}

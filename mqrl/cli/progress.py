@@ -32,6 +32,8 @@ def progress_parts(record: Record, status: Status, summary: dict[str, Any]) -> l
     learner = next((w for w in status["workers"] if w["role"] == "learner" and w["state"] != "standby"), None)
     if status["state"] == "finished":
         return ["finishing"]
+    if status["state"] == "paused":
+        return ["paused; `mqrl resume` goes on", f"{summary['trained_steps']:,} steps"]
     if status["state"] != "running" or learner is None:
         return ["waiting for the learner to start"]
     stop, steps = record.config.stop, status["steps"]

@@ -1,6 +1,7 @@
 """The dealings of a role that makes segments: credits, versions and pushes, each tried until it works."""
 
 import logging
+import random
 import time
 
 from mqrl.broker.producer import Credit, Producer
@@ -23,7 +24,11 @@ WAITS = {
     "full": "waiting for room in the queue",
     "turn": "waiting for its turn",
     "spare": "spare: every lockstep slot is taken",
+    "paused": "paused",
+    "blocked": "blocked",
 }
+
+_random = random.SystemRandom()
 
 
 class Courier:
@@ -82,5 +87,11 @@ class Courier:
 
     def _wait(self, reason: str, since: float) -> None:
         self._presence.state, before = WAITS[reason], time.monotonic()
-        self._patience.poll(since)
-        self._presence.waited_s += time.monotonic() - before
+        # In slices, so that the heartbeat sees the wait grow.
+        until = before + self._producer.pause_s * _random.uniform(0.5, 1.5)
+        while True:
+            self._patience.poll(since)
+            now = time.monotonic()
+            self._presence.waited_s, before = self._presence.waited_s + now - before, now
+            if now >= until:
+                return

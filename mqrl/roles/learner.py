@@ -12,6 +12,7 @@ from mqrl.roles.cores import usable_cores
 from mqrl.roles.worker import Job, Outcome, Presence
 from mqrl.run.learning import Learning
 from mqrl.run.patience import Stopped
+from mqrl.run.steering import Steering
 from mqrl.run.takeover import take_over
 from mqrl.run.tenure import Tenure
 
@@ -46,10 +47,13 @@ def run(job: Job) -> Outcome:
 
 def _lead(job: Job, presence: Presence, learning: Learning, tenure: Tenure) -> Outcome:
     intake, lap = learning.intake, learning.charts.stopwatch.lap
-    with contextlib.suppress(Stopped):
+    with contextlib.suppress(Stopped), Steering(learning, tenure) as steering:
         tenure.open()
         idle_since = time.monotonic()
         while not (learning.limit_met or job.patience.stopping or tenure.revised):
+            if steering.holds_back():
+                presence.state, presence.version = "paused", tenure.version
+                continue
             batch = learning.next_batch()
             lap("decode")
             if batch is not None:
@@ -65,7 +69,7 @@ def _lead(job: Job, presence: Presence, learning: Learning, tenure: Tenure) -> O
                 if not intake.read(READ_MS):
                     idle_s = time.monotonic() - idle_since
                     reason = tenure.starving(idle_s)
-                    presence.state = reason if idle_s > 1 else presence.state
+                    presence.state = reason if idle_s > 1 or presence.state == "paused" else presence.state
                 lap("wait")
             tenure.checkpoint_if_due()
             lap("checkpoint")

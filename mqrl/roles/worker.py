@@ -96,7 +96,7 @@ class Presence:
         while not self._done.wait(min(BEAT_S, LEASE_S / 4)):
             with self._beating, contextlib.suppress(Unavailable, Denied, Deposed):  # the loop meets these too
                 try:
-                    if not self._done.is_set():
+                    if not self._done.is_set() and self._beat_is_due():
                         self._beat()
                 except Replaced as error:
                     self._replaced = error
@@ -104,6 +104,11 @@ class Presence:
                 self._give_way_if_cut_off()
                 if lease := self.lease:
                     lease.renew()
+
+    def _beat_is_due(self) -> bool:
+        """In a large fleet, all but learners beat at the pace that Redis asks for."""
+        slowed = self._identity["role"] != "learner" and self.member.pace_s > BEAT_S
+        return not slowed or time.monotonic() >= self._mark[0] + self.member.pace_s
 
     def _give_way_if_cut_off(self) -> None:
         """Frees the lease, since one that only ran out would be revived by the loop's next report."""

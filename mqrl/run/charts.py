@@ -33,6 +33,11 @@ class Stopwatch:
         self.totals[stage] += now - self._last
         self._last = now
 
+    def restart(self) -> None:
+        """After a pause, which belongs to no stage and to no rate."""
+        self._last = time.monotonic()
+        self._marks.clear()
+
     def rates(self, consumed: int) -> tuple[float, float]:
         """Steps a second and the share of time spent waiting, over the last few seconds or batches."""
         now, marks = time.monotonic(), self._marks

@@ -3,13 +3,14 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mqrl.broker.entries import START, Entry, position, read_entries
+from mqrl.broker.entries import START, Entry, position, read_entries, refusal
 from mqrl.broker.lease import Accounts, Lease
 from mqrl.errors import Corrupt
 from mqrl.run.ledger import Ledger, Sender
@@ -44,6 +45,8 @@ class Intake:
         self.ledger = Ledger()
         self.surplus = 0  # steps by which earlier batches ran over; the next is that much smaller
         self.bytes_read = 0
+        self.fresh_from = 0  # data made before this update is dropped, as it came before a rollback
+        self._refused: deque[dict[str, Any]] = deque(maxlen=100)
         self.inherited_until = START  # where the log ended when this learner took over
         self._inbox: deque[Entry] = deque()
         self._accepted: list[Accepted] = []
@@ -94,7 +97,7 @@ class Intake:
             # Weights can be ahead of the learner's, if it lost updates along with Redis's data.
             lag = abs(updates - entry.update)
             try:
-                segment = self._open(entry) if lag <= max_lag else None
+                segment = self._open(entry) if lag <= max_lag and entry.update >= self.fresh_from else None
             except Corrupt as error:
                 self._quarantine(self._dequeue(), str(error))
                 continue
@@ -135,20 +138,26 @@ class Intake:
         held = self.held
         entries = [{**vars(entry), "data": None} for entry in held]
         payloads = {f"held.{n}": np.frombuffer(entry.data, np.uint8) for n, entry in enumerate(held)}
-        return {"ledger": asdict(self.ledger), "surplus": self.surplus, "held": entries}, payloads
+        state = {"ledger": self.ledger.save(), "surplus": self.surplus, "held": entries}
+        return {**state, "fresh_from": self.fresh_from, "refused": list(self._refused)}, payloads
 
     def restore(self, state: dict[str, Any], tensors: Tensors) -> None:
         senders = {name: Sender(**sender) for name, sender in state["ledger"]["senders"].items()}
         self.ledger = Ledger(**{**state["ledger"], "senders": senders})
         self.surplus = state["surplus"] % self._record.config.batch_size
+        self.fresh_from = state["fresh_from"]
+        self._refused.extend(state["refused"])
         for n, entry in enumerate(state["held"]):
             self._enqueue(Entry(**{**entry, "data": tensors[f"held.{n}"].tobytes()}))
 
-    def drop_held(self) -> None:
-        for entry in self.held:
+    def drop_held(self, unwanted: Callable[[Entry], bool] = lambda _: True) -> list[Entry]:
+        dropped = [entry for entry in self.held if unwanted(entry)]
+        for entry in dropped:
             self.ledger.drop(entry)
-        self._inbox.clear()
-        self._accepted, self._fetches = [], {}
+            self._fetches.pop(entry.id, None)
+        self._inbox = deque(entry for entry in self._inbox if not unwanted(entry))
+        self._accepted = [accepted for accepted in self._accepted if not unwanted(accepted.entry)]
+        return dropped
 
     def _enqueue(self, entry: Entry) -> None:
         self._inbox.append(entry)
@@ -179,6 +188,7 @@ class Intake:
     def _quarantine(self, entry: Entry, reason: str) -> None:
         self.ledger.quarantined += entry.steps
         self.ledger.quarantined_entries += 1
+        self._refused.append(refusal(entry, reason))
         if time.monotonic() > self._warned_at + 1:
             self._warned_at = time.monotonic()
             log.warning("Quarantined a segment from collector %r: %s.", entry.sender, reason)

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, Protocol
 
 from mqrl.run.bulk import Bulk, Remembers
 from mqrl.run.catalog import FORMAT
 from mqrl.run.charts import Charts
 from mqrl.run.checkpoints import Checkpoint
+from mqrl.run.history import History
 from mqrl.run.intake import Accepted, Intake
 from mqrl.run.patience import Patience
 from mqrl.run.progress import Progress
@@ -34,9 +36,12 @@ class Learning:
         self.record, self.objects, self.trainer, self.patience = record, objects, trainer, patience
         self.epoch: int | None = None  # the last one in which this state led the run
         self.intake = Intake(record, objects, patience)
-        self.progress = Progress(record.revision, judged=record.config.replay is not None)
+        judged = record.config.replay is not None and not record.config.external  # which has no evaluator
+        self.progress = Progress(record.revision, judged=judged)
         self.charts = Charts(record.config.env.info)
         self.bulk = Bulk(record, objects, trainer.replay)
+        self.history = History()
+        self.told_to_stop = False
 
     @property
     def steps(self) -> int:
@@ -46,7 +51,7 @@ class Learning:
 
     @property
     def limit_met(self) -> bool:
-        return self.progress.limit_met(self.record.config.stop, self.steps)
+        return self.told_to_stop or self.progress.limit_met(self.record.config.stop, self.steps)
 
     def next_batch(self) -> list[Accepted] | None:
         """Offline, an update needs no new data."""
@@ -81,9 +86,10 @@ class Learning:
                 "steps": sum(e.steps for e in held),
                 "segments": len(held),
                 "bytes": sum(e.size for e in held),
+                "oldest": held[0].id if held else None,
             },
             "quarantined_entries": ledger.quarantined_entries,
-            "drops": {name: sender.dropped for name, sender in ledger.senders.items() if sender.dropped},
+            "receipts": len(self.history.receipts),
         }
 
     def report(self, state: str, version: int) -> dict[str, Any]:
@@ -94,7 +100,9 @@ class Learning:
             "settled": summary["seen"] - summary["held"]["steps"],
             "surplus": intake.surplus,
             "cursor": intake.ledger.cursor,
+            "steps_per_s": summary["steps_per_s"],
             "summary": json.dumps(summary),
+            **{f"drops:{name}": steps for name, steps in intake.ledger.new_drops().items()},
         }
 
     def save(self, state: str, version: int) -> Checkpoint:
@@ -104,6 +112,7 @@ class Learning:
             "format": FORMAT,
             "summary": self.summary(state, version),
             "segments": self._segment_shape(),
+            "history": asdict(self.history),
         }
         return Checkpoint(
             {**header, **parts, **self.bulk.save(self.epoch or 0)}, {**self.trainer.save(), **held}
@@ -116,6 +125,7 @@ class Learning:
         self.intake.restore(checkpoint.state["intake"], checkpoint.tensors)
         self.progress.restore(checkpoint.state["progress"])
         self.charts.restore(checkpoint.state["charts"])
+        self.history = History(**checkpoint.state["history"])
         if checkpoint.state["segments"] != self._segment_shape():
             self.intake.drop_held()  # made under other settings, through no fault of their sender
 

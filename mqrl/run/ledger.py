@@ -1,6 +1,7 @@
 """The learner's account of every step that Redis accepted."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from mqrl.broker.entries import START, Entry
 from mqrl.broker.lease import Accounts
@@ -28,6 +29,15 @@ class Ledger:
     quarantined: int = 0
     lost: int = 0
     quarantined_entries: int = 0
+    unreported: set[str] = field(default_factory=set)  # senders with drops that Redis has not been told of
+
+    def save(self) -> dict[str, Any]:
+        counts = {name: value for name, value in vars(self).items() if name != "unreported"}
+        return {**counts, "senders": {name: vars(sender).copy() for name, sender in self.senders.items()}}
+
+    def new_drops(self) -> dict[str, int]:
+        names, self.unreported = self.unreported, set()
+        return {name: self.senders[name].dropped for name in names if name in self.senders}
 
     def admit(self, entry: Entry) -> bool:
         """Moves the cursor. False if the entry is not a new one from the push script."""
@@ -40,6 +50,7 @@ class Ledger:
 
     def drop(self, entry: Entry) -> None:
         self.dropped += entry.steps
+        self.unreported.add(entry.sender)
         self.senders.setdefault(entry.sender, Sender(entry.seq, entry.end)).dropped += entry.steps
 
     def settle(self, accounts: Accounts, busy: set[str]) -> None:

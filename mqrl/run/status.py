@@ -4,13 +4,14 @@ import json
 from typing import Any, Protocol
 
 from mqrl.broker.connection import Broker
+from mqrl.broker.scaling import read_scale
 from mqrl.broker.view import View, look, quarantined
+from mqrl.run.bottleneck import BUSY_BELOW, diagnose
 from mqrl.run.checkpoints import newest_state
+from mqrl.run.orders import read_orders
 from mqrl.store.layout import RunStore
 
 Status = dict[str, Any]
-
-BUSY_BELOW = 0.15  # the share of its time that a learner spends waiting
 
 _BEFORE_THE_FIRST = {
     "state": "created",
@@ -24,13 +25,13 @@ _BEFORE_THE_FIRST = {
     "train_seconds": 0.0,
     "lag": {"p50": 0, "p95": 0, "max": 0},
     "steps": {"consumed": 0, "dropped": 0, "quarantined": 0, "lost": 0},
-    "held": {"steps": 0, "segments": 0, "bytes": 0},
+    "held": {"steps": 0, "segments": 0, "bytes": 0, "oldest": None},
     "seen": 0,
     "trained_steps": 0,
     "best_mean": None,
     "replay": None,
     "quarantined_entries": 0,
-    "drops": {},
+    "receipts": 0,
 }
 
 _WORKER_FIELDS = {
@@ -61,7 +62,12 @@ def read_status_and_summary(
     objects: RunStore, record: Recorded, broker: Broker | None
 ) -> tuple[Status, dict[str, Any]]:
     """The summary is the learner's own last word, which the status is made from."""
-    view = look(broker) if broker else None
+    return status_of(objects, record, broker, look(broker) if broker else None)
+
+
+def status_of(
+    objects: RunStore, record: Recorded, broker: Broker | None, view: View | None
+) -> tuple[Status, dict[str, Any]]:
     live = view if view and "summary" in view.state else None
     if live:
         summary = json.loads(live.state["summary"])
@@ -70,16 +76,20 @@ def read_status_and_summary(
     held, counts = summary["held"], summary["steps"]
     # After a failover, Redis may know of fewer steps than the learner does.
     produced = max(live.tally.get("produced", 0) if live else 0, summary["seen"])
-    workers = [_worker(name, about, summary) for name, about in sorted(view.workers.items())] if view else []
-    state_name = _state(summary, record, view)
+    workers = [_worker(name, view) for name in sorted(view.workers)] if view else []
+    orders = view if view and "orders" in view.state else read_orders(objects)
+    state_name = _state(summary, record, view, orders.paused)
     running = state_name == "running"
+    useful = int(live.state.get("useful", 1)) if live else 0
+    bottleneck, advice = diagnose(summary, workers, useful) if running else (None, None)
     status = {
         "run": objects.run,
         "state": state_name,
         "version": live.version.number if live and live.version else summary["version"],
         **{key: summary[key] for key in ("updates", "episodes", "return_mean")},
         "steps_per_s": round(summary.get("steps_per_s", 0.0), 1) if running else 0.0,
-        "bottleneck": _bottleneck(summary, workers) if running else None,
+        "bottleneck": bottleneck,
+        "advice": advice,
         "queue": {
             "segments": held["segments"] + (live.unread_entries if live else 0),
             "bytes": held["bytes"] + (live.unread_bytes if live else 0),
@@ -97,17 +107,19 @@ def read_status_and_summary(
         "replay": summary["replay"]
         and {
             **summary["replay"],
-            "waiting": _waiting_side(summary) if live and running and int(live.state["useful"]) else None,
+            "waiting": _waiting_side(summary) if running and useful else None,
         },
+        "scale": read_scale(broker) if broker else None,
+        "blocked": orders.blocked,
         "workers": workers,
     }
-    return status, {**summary, "useful": int(live.state["useful"]) if live else None}
+    return status, summary
 
 
-def _state(summary: dict[str, Any], record: Recorded, view: View | None) -> str:
+def _state(summary: dict[str, Any], record: Recorded, view: View | None, paused: bool) -> str:
     if summary["state"] == "finished" and summary["revision"] >= record.revision:
         return "finished"
-    if view and view.paused:
+    if paused:
         return "paused"
     if view and view.has_learner and summary["state"] == "running":
         return "running"
@@ -121,18 +133,9 @@ def _waiting_side(summary: dict[str, Any]) -> str:
     return "collectors" if summary["waiting"] < BUSY_BELOW else "learner"
 
 
-def _bottleneck(summary: dict[str, Any], workers: list[dict[str, Any]]) -> str:
-    if summary["waiting"] < BUSY_BELOW:
-        return "learner"
-    collectors = [worker for worker in workers if worker["role"] == "collector"]
-    # The learner waits for data while collectors wait for credit: more of them would not help.
-    if collectors and sum(worker["waiting"] for worker in collectors) > 0.3 * len(collectors):
-        return "staleness"
-    return "collectors"
-
-
-def _worker(name: str, about: dict[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
+def _worker(name: str, view: View) -> dict[str, Any]:
     """Any collector can write the registry, so only what has the right type is passed on."""
+    about = view.workers[name]
     fields = {
         key: about[key] if type(about.get(key)) is kind else None for key, kind in _WORKER_FIELDS.items()
     }
@@ -140,7 +143,7 @@ def _worker(name: str, about: dict[str, Any], summary: dict[str, Any]) -> dict[s
         key: about[key] if isinstance(about.get(key), float) and 0 <= about[key] < 1e15 else 0.0
         for key in ("rate", "waiting")
     }
-    return {"id": name, **fields, **shares, "dropped": summary["drops"].get(name, 0)}
+    return {"id": name, **fields, **shares, "dropped": view.drops.get(name, 0)}
 
 
 def _last_refused(broker: Broker | None, summary: dict[str, Any]) -> dict[str, Any] | None:

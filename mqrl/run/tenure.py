@@ -10,7 +10,7 @@ from mqrl.broker.entries import position
 from mqrl.broker.lease import Lease, rules
 from mqrl.broker.versions import current_version
 from mqrl.errors import MqrlError
-from mqrl.run.epochs import Epoch
+from mqrl.run.epochs import BLOCK, Epoch
 from mqrl.run.learning import Learning
 from mqrl.run.patience import Patience, Stopped
 from mqrl.run.publisher import Draft, Publisher
@@ -19,7 +19,10 @@ from mqrl.run.verdict import Verdict
 
 log = logging.getLogger(__name__)
 
-RECONCILE_S = 60.0
+RECONCILE_S = 60.0  # for each 200 senders, since its work grows with them
+SLOWEST_RECONCILE_S = 900.0
+RESTING_REPORT_S = 1.0
+RESTING_REVISION_S = 2.0
 LIFT_AFTER_S = 1.0  # how long a starved learner leaves some collectors waiting while others work
 LAST_SEGMENTS_S = 1.0
 
@@ -41,6 +44,10 @@ class Tenure:
         self._full = False
         self._reported_drops = 0
         self._reconciled_at = self._reported_at = self._published_at = time.monotonic()
+        self._revision_due = 0.0
+        self._unannounced: Draft | None = None
+        parent = learning.history.version
+        self._note_branch("start" if parent is None else "resume", epoch.end_version - BLOCK, parent)
 
     @property
     def replaying(self) -> bool:
@@ -114,7 +121,8 @@ class Tenure:
         self._publisher.tend()
         self._verdict.follow()
         learning.charts.written(saver.collect())
-        if time.monotonic() > self._reconciled_at + RECONCILE_S:
+        every_s = min(RECONCILE_S * max(len(self._intake.ledger.senders) / 200, 1), SLOWEST_RECONCILE_S)
+        if time.monotonic() > self._reconciled_at + every_s:
             self._reconciled_at = time.monotonic()
             self._intake.reconcile()
         if saver.busy or self.replaying:
@@ -129,6 +137,39 @@ class Tenure:
             self._full = False
         elif crowded or (at_a_version and saver.timer_is_due and self._marks() != self._saved):
             self._checkpoint("running", self._version_to_save())
+
+    def end_replay_if_level(self) -> bool:
+        """False while an earlier learner's last published update is still ahead."""
+        if self.replaying and self._learning.progress.updates >= self._inherited_update:
+            self._end_replay()
+        return not self.replaying
+
+    def rest(self) -> None:
+        """In place of an update, while the run is paused."""
+        now = time.monotonic()
+        if now > self._reported_at + RESTING_REPORT_S:
+            self._open_gate()  # again, as a failover may have undone it
+        if now > self._revision_due:
+            self._revision_due = now + RESTING_REVISION_S
+            self._saver.look_for_revision()
+        self.checkpoint_if_due()
+
+    def branch_off(self, parent: int) -> int:
+        """Numbers weights that come from that version. `save_now` publishes them, once they are safe."""
+        self._unannounced = self._draft()
+        self._note_branch("rollback", self._unannounced.version.number, parent)
+        return self._unannounced.version.number
+
+    def save_now(self) -> None:
+        charts = self._learning.charts
+        charts.written(self._saver.collect(wait=True))
+        self._checkpoint("running", self._version_to_save())
+        charts.written(self._saver.collect(wait=True))
+        if draft := self._unannounced:
+            self._unannounced = None
+            self._publish(draft)
+        else:
+            self._report()
 
     def conclude(self) -> bool:
         """Closes the log, and takes what is left in it into a last checkpoint. True if the run finished."""
@@ -181,8 +222,15 @@ class Tenure:
             pass
         intake.reconcile()
 
+    def _note_branch(self, how: str, first: int, parent: int | None) -> None:
+        learning = self._learning
+        learning.history.branch(
+            how, first, self._lease.epoch, parent, learning.progress.updates, learning.steps
+        )
+
     def _open_gate(self) -> None:
-        record = self._learning.record
+        record, ledger = self._learning.record, self._intake.ledger
+        ledger.unreported.update(name for name, sender in ledger.senders.items() if sender.dropped)
         self._report(rules(record.config, record.revision, record.queue_bytes))
 
     def _end_replay(self) -> None:
@@ -199,10 +247,13 @@ class Tenure:
         return self._current() or (self._publish() if is_news else self._draft())
 
     def _draft(self) -> Draft:
-        return self._publisher.draft(self._learning.trainer.weights(), self._learning.progress.updates)
+        learning = self._learning
+        draft = self._publisher.draft(learning.trainer.weights(), learning.progress.updates)
+        learning.history.version = draft.version.number
+        return draft
 
-    def _publish(self) -> Draft:
-        draft = self._draft()
+    def _publish(self, draft: Draft | None = None) -> Draft:
+        draft = draft or self._draft()
         self.version, self._published_at = draft.version.number, time.monotonic()
         self._publisher.publish(draft, self._fields("running"))
         return draft

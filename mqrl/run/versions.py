@@ -1,5 +1,8 @@
 """Finding and fetching versions: by the version key, by number, and `best`."""
 
+import contextlib
+import math
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +30,7 @@ def load_version(objects: RunStore, wanted: int | str) -> tuple[int, Tensors]:
     """The number and all the tensors of `latest`, `best` or a numbered version, from the store alone."""
     failure: MqrlError | None = None
     for _ in range(5):  # a live run's retention may remove it between the listing and the read
-        bundle = _find(objects, str(wanted).strip().lower())
+        bundle = find_version(objects, str(wanted).strip().lower())
         try:
             parts = [load_tensors(objects.read(bundle, part)) for part in PARTS["versions"]]
         except Missing as error:
@@ -40,14 +43,14 @@ def load_version(objects: RunStore, wanted: int | str) -> tuple[int, Tensors]:
 
 
 def best(objects: RunStore) -> tuple[Bundle, dict[str, Any]] | None:
-    """The kept version with the highest score; of equals, the newest."""
+    """The kept version with the highest score, or the one that was promoted; of equals, the newest."""
     scored = []
     for bundle in objects.bundles("best"):
         try:
             scored.append((bundle, objects.read_json(bundle, "score")))
         except (Missing, Corrupt):
             continue
-    return max(scored, key=lambda pair: (pair[1]["mean"], pair[0].number), default=None)
+    return max(scored, key=lambda pair: (*_standing(pair[1]), pair[0].number), default=None)
 
 
 def judged_mean(objects: RunStore) -> float | None:
@@ -60,29 +63,66 @@ def record_score(objects: RunStore, version: Version, parts: dict[str, bytes], s
     """True if it is the new best. `best` has a copy of the bytes, so no retention can race with it."""
     objects.write_json("scores", version.number, version.bundle.epoch, score)
     leader = best(objects)
-    if leader and leader[1]["mean"] > score["mean"] and not _gives_way(objects, leader[1], score):
-        return False
-    parts = {**parts, "score": to_json(score)}
-    if leader and leader[0].stem == version.bundle.stem:
-        return True
-    beaten = objects.bundles("best", half_written=True)
-    kept = replace(
-        version.bundle, kind="best", hashes={**version.bundle.hashes, "score": sha256(parts["score"])}
-    )
-    objects.write(kept, parts)
-    objects.remove(bundle for bundle in beaten if bundle.number < kept.number)
+    reign, bar = _standing(leader[1]) if leader else (0, -math.inf)
+    if leader and bar > score["mean"]:
+        if not _gives_way(objects, leader[1], score):
+            return False
+        reign += 1
+    if not (leader and leader[0].stem == version.bundle.stem):
+        _crown(objects, version.bundle, parts, {**score, "reign": reign})
     return True
+
+
+def make_best(objects: RunStore, bundle: Bundle, parts: dict[str, bytes]) -> None:
+    """By a person's choice. It stays until a later version scores as much as any has so far."""
+    for _ in range(5):  # an evaluator may be replacing `best` at this moment
+        leader = best(objects)
+        if leader and leader[0].stem == bundle.stem:
+            return
+        reign, bar = _standing(leader[1]) if leader else (0, -math.inf)
+        score = scores(objects, {bundle.number}).get(bundle.number, {"mean": None, "returns": []})
+        bar = max(bar, _standing(score)[1])
+        objects.remove(b for b in objects.bundles("best", half_written=True) if b.stem == bundle.stem)
+        title = {"version": bundle.number, "reign": reign + 1, "bar": bar if bar > -math.inf else None}
+        _crown(objects, bundle, parts, {**score, **title})
+    raise MqrlError(f"The evaluator kept replacing version {bundle.number} as the best. Try again.")
+
+
+def scores(objects: RunStore, numbers: Container[int]) -> dict[int, dict[str, Any]]:
+    found = {}
+    for bundle in objects.bundles("scores"):
+        with contextlib.suppress(Missing, Corrupt):
+            if bundle.number in numbers:
+                found[bundle.number] = objects.read_json(bundle, "score")
+    return found
+
+
+def _standing(score: dict[str, Any]) -> tuple[int, float]:
+    """A later reign beats any score. One begins when a version becomes `best` without the highest."""
+    bar = score.get("bar", score["mean"])
+    return score.get("reign", 0), -math.inf if bar is None else bar
+
+
+def _crown(objects: RunStore, bundle: Bundle, parts: dict[str, bytes], score: dict[str, Any]) -> None:
+    parts = {**parts, "score": to_json(score)}
+    hashes = {part: bundle.hashes[part] for part in PARTS["versions"]} | {"score": sha256(parts["score"])}
+    objects.write(replace(bundle, kind="best", hashes=hashes), parts)
+    found = objects.bundles("best", half_written=True)
+    if winner := best(objects):
+        objects.remove(b for b in found if b.stem != winner[0].stem and (b.whole or b.number < bundle.number))
 
 
 def _gives_way(objects: RunStore, leading: dict[str, Any], score: dict[str, Any]) -> bool:
     """A lucky score of too few episodes, from before a resume, would hide every verdict from the learner."""
-    if not len(leading["returns"]) < JUDGED_EPISODES <= len(score["returns"]):
+    promoted = "bar" in leading
+    if not (promoted or len(leading["returns"]) < JUDGED_EPISODES) or len(score["returns"]) < JUDGED_EPISODES:
         return False
     record = read_record(objects)
-    return bool(record and record.config.replay and record.config.stop.target_return is not None)
+    target = record.config.stop.target_return if record and record.config.replay else None
+    return target is not None and (not promoted or score["mean"] >= target)
 
 
-def _find(objects: RunStore, wanted: str) -> Bundle:
+def find_version(objects: RunStore, wanted: str) -> Bundle:
     if wanted == "best":
         if leader := best(objects):
             return leader[0]
@@ -95,8 +135,12 @@ def _find(objects: RunStore, wanted: str) -> Bundle:
         raise BadInput(f"The run {objects.run!r} has no version yet. Train it first.")
     if wanted == "latest":
         return stored[-1]
-    by_number = {bundle.number: bundle for bundle in [*objects.bundles("best"), *stored]}
+    by_number = {
+        bundle.number: bundle for bundle in [*objects.bundles("best"), *stored, *objects.bundles("pins")]
+    }
     if int(wanted) not in by_number:
-        kept = ", ".join(map(str, sorted(by_number)[-20:]))
+        kept = ", ".join(
+            map(str, sorted({*sorted(by_number)[-20:], *(b.number for b in objects.bundles("pins"))}))
+        )
         raise BadInput(f"The store does not keep version {wanted} of {objects.run!r}. It has: {kept}.")
     return by_number[int(wanted)]

@@ -23,9 +23,11 @@ PARTS = {
     "replay": {"tensors": "safetensors", "link": "json"},  # increments, numbered along their chain
     "archive": {"tensors": "safetensors", "link": "json"},  # likewise
     "start": {"weights": "safetensors"},  # a copy of another run's version, under its number there
-    "graphs": {"graph": "onnx", "about": "json"},  # numbered by the network's place among the run's
+    "graphs": {"graphs": "msgpack"},  # by the network's place among the run's; its epoch is the revision
+    "scale": {"order": "json"},  # what `mqrl scale` last said, numbered by order
     "pins": {"acting": "safetensors", "rest": "safetensors"},  # copies of versions
-    "scale": {"order": "json"},  # what `mqrl scale` last said
+    "trainers": {"tensors": "safetensors"},  # of a pinned version: the trainer, from its checkpoint
+    "orders": {"order": "json"},  # in the order of their epochs, which are times; the number is random
     "scores": {"score": "json"},  # numbered by version
     "best": {"acting": "safetensors", "rest": "safetensors", "score": "json"},
 }

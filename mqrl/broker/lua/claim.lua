@@ -1,9 +1,12 @@
 -- A collector asks whether to collect, and with which version. Replies {verdict, detail, version key}.
+-- The detail of a wait is how long it should be at least.
 local worker, slot, steps, ttl_ms = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 local held, uses, revision, protocol = ARGV[5], tonumber(ARGV[6]), tonumber(ARGV[7]), ARGV[8]
+local host = ARGV[9]
 run_even_when_full()
 local now = now_ms()
-local rules = as_table(redis.call('HGETALL', state))
+local rules = pick(state, 'protocol', 'revision', 'gate', 'paused', 'slots', 'updates', 'run_ahead',
+  'max_reuse', 'max_age_ms', 'on_stale')
 local flat_version = redis.call('HGETALL', control('version'))
 local version = as_table(flat_version)
 release_credit(worker)
@@ -12,12 +15,17 @@ reap(now)
 if rules.protocol and rules.protocol ~= protocol then return { 'protocol', rules.protocol } end
 if tonumber(rules.revision or 0) > revision then return { 'revised' } end
 if rules.gate == 'finished' and tonumber(rules.revision) == revision then return { 'finished' } end
-if rules.gate ~= 'open' or not version.number then return { 'no_learner' } end
+if is_blocked(worker, host) then
+  redis.call('ZREM', inbound('collectors'), worker)
+  return wait('blocked', steps)
+end
+if rules.gate ~= 'open' or not (version.number or rules.paused == '1') then return wait('no_learner', steps) end
 if tonumber(rules.revision) < revision then
   redis.call('HSET', tally, 'revision', int(revision))
-  return { 'no_learner' }
+  return wait('no_learner', steps)
 end
-if redis.call('HEXISTS', tally, 'full') == 1 then return { 'full' } end
+if rules.paused == '1' then return wait('paused', steps) end
+if redis.call('HEXISTS', tally, 'full') == 1 then return wait('full', steps) end
 
 local verdict, fresh_ms = 'go', -1
 if tonumber(rules.slots) > 0 then
@@ -30,7 +38,7 @@ if tonumber(rules.slots) > 0 then
   if tonumber(version.update) < tonumber(rules.updates) then return { 'turn' } end
 else
   local update = consuming_update(count(tally, 'promised'))
-  if update - tonumber(version.update) > tonumber(rules.run_ahead) then return { 'no_credit' } end
+  if update - tonumber(version.update) > tonumber(rules.run_ahead) then return wait('no_credit', steps) end
 
   local max_reuse, max_age_ms = tonumber(rules.max_reuse), tonumber(rules.max_age_ms)
   local left_ms = tonumber(version.at) + max_age_ms - now
@@ -38,7 +46,7 @@ else
   if used_up or (max_age_ms > 0 and left_ms <= 0) then
     if rules.on_stale == 'wait' then
       redis.call('HSET', tally, 'stuck', version.number)
-      return { 'stale' }
+      return wait('stale', steps)
     end
     redis.call('HINCRBY', tally, 'stale', 1)
     verdict = 'go_stale'

@@ -1,10 +1,10 @@
--- One consistent view of the run, for status. It writes nothing.
+-- One consistent view of the run, for status, with its workers if they are asked for. It writes nothing.
 local now = now_ms()
-local entries, bytes = pushed_before(redis.call('HGET', state, 'cursor') or '0-0')
-local workers = {}
-for _, worker in ipairs(redis.call('ZRANGEBYSCORE', inbound('alive'), int(now), '+inf')) do
-  workers[#workers + 1] = worker
-  workers[#workers + 1] = redis.call('HGET', inbound('workers'), worker) or '{}'
+local entries, bytes, oldest = pushed_before(redis.call('HGET', state, 'cursor') or '0-0')
+local roster = {}
+if ARGV[1] == '1' then
+  local dead = redis.call('ZRANGEBYSCORE', inbound('alive'), '-inf', '(' .. int(now))
+  roster = { redis.call('HGETALL', inbound('workers')), dead, redis.call('HGETALL', control('drops')) }
 end
 return { int(now), redis.call('HGETALL', state), redis.call('HGETALL', tally),
-  redis.call('HGETALL', control('version')), workers, int(entries), int(bytes) }
+  redis.call('HGETALL', control('version')), roster, int(entries), int(bytes), oldest or '' }

@@ -19,6 +19,12 @@ local function as_table(flat)
   return fields
 end
 
+local function pick(key, ...)
+  local fields, values = {}, redis.call('HMGET', key, ...)
+  for i, name in ipairs({ ... }) do fields[name] = values[i] or nil end
+  return fields
+end
+
 local function count(key, field) return tonumber(redis.call('HGET', key, field) or 0) end
 
 -- A full Redis lets a script finish once it has made a write that needs no memory.
@@ -48,6 +54,25 @@ local function reap(now)
   for _, worker in ipairs(redis.call('ZRANGEBYSCORE', inbound('expiries'), '-inf', int(now))) do
     release_credit(worker)
   end
+end
+
+-- How often a collector beats. It slows as the fleet grows, so that all together beat 200 times a second.
+local function pace_ms() return math.min(math.max(500, 5 * redis.call('ZCARD', inbound('alive'))), 20000) end
+
+local function alive_until(now, ttl_ms, pace) return int(now + math.max(ttl_ms, 4 * pace)) end
+
+-- A refusal, and the milliseconds before the next try. However many wait, together they ask three times
+-- for each segment that the learner takes, or 200 times a second. The first few ask as often as they like.
+local function wait(reason, steps)
+  local waiting = redis.call('ZCARD', inbound('alive')) - redis.call('ZCARD', inbound('expiries')) - 16
+  if waiting <= 0 then return { reason, 0 } end
+  local asks_per_s = math.max(200, 3 * count(state, 'steps_per_s') / math.max(steps, 1))
+  return { reason, math.floor(math.min(1000 * waiting / asks_per_s, 20000)) }
+end
+
+local function is_blocked(worker, host)
+  local blocks = redis.call('HMGET', state, 'blocked:' .. worker, 'blocked:' .. host)
+  return blocks[1] or blocks[2]
 end
 
 local function sender_position(sender)
@@ -85,7 +110,7 @@ local function seal(sender, seq, steps, last, update)
   return table.concat({ run_id, sender, seq, steps, last, update }, ':')
 end
 
--- The entries and bytes that were pushed before the first proper entry after `cursor`.
+-- The entries and bytes that were pushed before the first proper entry after `cursor`, and its id.
 local function pushed_before(cursor)
   local entries, bytes = count(tally, 'entries'), count(tally, 'bytes')
   for _ = 1, 32 do
@@ -93,7 +118,7 @@ local function pushed_before(cursor)
     if not entry then break end
     local fields = as_table(entry[2])
     local n, at = tonumber(fields.n or ''), tonumber(fields.at or '')
-    if n and at and n >= 0 and n < entries and at >= 0 and at < bytes then return n, at end
+    if n and at and n >= 0 and n < entries and at >= 0 and at < bytes then return n, at, entry[1] end
     cursor = entry[1]
   end
   return entries, bytes

@@ -20,6 +20,7 @@ for i = 4, #ARGV, 4 do
   local away = ARGV[i + 3] == '1' and tonumber(redis.call('ZSCORE', inbound('alive'), sender) or 0) < now
   if away and sender_position(sender) == tonumber(ARGV[i + 1]) then
     redis.call('HDEL', senders, sender)
+    redis.call('HDEL', control('drops'), sender)
     forgotten[#forgotten + 1] = sender
   end
 end

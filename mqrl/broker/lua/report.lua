@@ -3,7 +3,10 @@
 if not holds_lease(ARGV[1]) then return DEPOSED end
 run_even_when_full()
 local fields = tonumber(ARGV[2])
-for i = 3, 2 + fields, 2 do redis.call('HSET', state, ARGV[i], ARGV[i + 1]) end
+for i = 3, 2 + fields, 2 do
+  local sender = string.match(ARGV[i], '^drops:(.*)')
+  redis.call('HSET', sender and control('drops') or state, sender or ARGV[i], ARGV[i + 1])
+end
 
 local cache, cached = control('cache'), control('cached')
 local function shrink_cache(keep)

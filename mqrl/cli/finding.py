@@ -1,0 +1,74 @@
+"""How an admin command reaches a run."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Context, Option
+
+from mqrl.broker.connection import Broker
+from mqrl.broker.view import View, look
+from mqrl.cli.terminal import say
+from mqrl.errors import Unavailable
+from mqrl.fleet.place import Place
+from mqrl.run.catalog import Head, open_head
+from mqrl.run.status import Status, status_of
+from mqrl.store.layout import RunStore
+
+Yes = Annotated[bool, Option("--yes", "-y", help="Go on without asking.")]
+
+
+@dataclass(frozen=True)
+class Found:
+    """A run as it was when the command began."""
+
+    objects: RunStore
+    head: Head
+    broker: Broker | None
+    view: View | None
+    status: Status
+    summary: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.objects.run
+
+    @property
+    def out_of_sight(self) -> bool:
+        """It was running at its last checkpoint, and may still be, on a Redis that was not named."""
+        return self.broker is None and self.summary["state"] == "running"
+
+
+def find(place: Place) -> Found:
+    """A finished run needs no Redis, so one that is gone is no failure."""
+    objects, head = open_head(place.store, place.run)
+    broker = place.live_broker(objects, head)
+    try:
+        view = look(broker) if broker else None
+    except Unavailable as error:
+        status, summary = status_of(objects, head, None, None)
+        if status["state"] != "finished":
+            raise
+        say(f"{error} The run has finished, so this is from the store.")
+        return Found(objects, head, None, None, status, summary)
+    return Found(objects, head, broker, view, *status_of(objects, head, broker, view))
+
+
+def to_look(run: str | None, redis: str | None, store: str | None) -> Found:
+    found = find(Place.of(run, redis, store))
+    if found.out_of_sight:
+        say("This is the last checkpoint. If the run is live on a Redis of yours, name that with --redis.")
+    return found
+
+
+def to_steer(run: str | None, redis: str | None, store: str | None) -> Found:
+    found = find(Place.of(run, redis, store))
+    if found.broker:
+        found.broker.check_steering()
+    return found
+
+
+def hands_over(context: Context) -> bool:
+    """True if a subcommand follows. It then gets the options that came before its name."""
+    if name := context.invoked_subcommand:
+        context.default_map = {name: {option: value for option, value in context.params.items() if value}}
+    return bool(name)
