@@ -19,7 +19,7 @@ _HOST = re.compile(r"\d+:(\d{1,4}):(\d{1,4}):(\d{1,4})", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Order:
+class ScaleOrder:
     """One `mqrl scale`. Of two, the one with the higher number counts."""
 
     number: int = 0
@@ -35,7 +35,7 @@ class Scale:
     collectors: int | None = None  # the autoscaler's last word
     reason: str = ""
     has_autoscaler: bool = False
-    order: Order | None = None  # None if Redis has not heard what the store says
+    order: ScaleOrder | None = None  # None if Redis has not heard what the store says
 
     def shown(self) -> dict[str, Any] | None:
         """As `scale` in the status."""
@@ -74,7 +74,7 @@ def look_at_scale(broker: Broker) -> Scale:
         int(fields["collectors"]) if "collectors" in fields else None,
         fields.get("reason", ""),
         int(fields.get("until", 0)) > int(now_ms),
-        Order(int(fields["order"]), override) if "order" in fields else None,
+        ScaleOrder(int(fields["order"]), override) if "order" in fields else None,
     )
 
 
@@ -91,7 +91,7 @@ def resign(broker: Broker, token: str, *, keep_count: bool = True) -> None:
     broker.script("scale", "resign", token, int(keep_count))
 
 
-def announce_order(broker: Broker, order: Order) -> None:
+def announce_order(broker: Broker, order: ScaleOrder) -> None:
     broker.script("scale", "order", order.number, "" if order.override is None else order.override)
 
 

@@ -17,3 +17,7 @@ def any_registered(broker: Broker, workers: Sequence[str]) -> bool:
 def has_finished(broker: Broker, revision: int) -> bool:
     gate, led = broker.command("HMGET", broker.keys["state"], "gate", "revision")
     return gate == b"finished" and int(led) >= revision
+
+
+def is_blocked(broker: Broker, host: str) -> bool:
+    return bool(broker.command("HEXISTS", broker.keys["state"], f"blocked:{host}"))

@@ -10,7 +10,7 @@ from mqrl.cli import options as o
 from mqrl.cli.terminal import answer, say
 from mqrl.errors import BadInput
 from mqrl.fleet.place import Place
-from mqrl.run.override import REREAD_S, Orders, configured, give_order, unscalable
+from mqrl.run.override import REREAD_S, ScaleOrders, configured, give_scale_order, unscalable
 from mqrl.run.record import open_run
 
 Count = Annotated[
@@ -44,7 +44,9 @@ def scale(
         raise BadInput(f"The run {objects.run!r} cannot be scaled. {fixed[1]}")
 
     found = look_at_scale(broker) if broker else Scale()  # first, so that a wrong --redis changes nothing
-    order = Orders(objects).newest(found) if count is None else give_order(objects, broker, override)
+    order = (
+        ScaleOrders(objects).newest(found) if count is None else give_scale_order(objects, broker, override)
+    )
     if count is not None and broker is None:
         say(
             f"Noted in the store. If the run is live on a Redis of yours, it follows within {REREAD_S:.0f} s."

@@ -39,7 +39,7 @@ class EnvSettings(Settings):
 
 
 class CollectorSettings(Settings):
-    count: int | None = Field(None, ge=1, le=4096, description="Collectors; auto is one a spare core.")
+    count: int | None = Field(None, ge=1, le=4096, description="Collectors; auto follows the autoscaler.")
     envs: int = Field(16, ge=1, le=65536, description="Environments in each collector.")
     segment_steps: int = Field(32, ge=1, le=65536, description="Steps of each environment in a segment.")
     segment_max_s: float = Field(5.0, gt=0, description="A segment that takes longer is sent short.")

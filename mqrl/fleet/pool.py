@@ -13,13 +13,14 @@ from dataclasses import replace
 
 from mqrl.broker.connection import Broker
 from mqrl.broker.scaling import MAX_COLLECTORS, Host, look_at_scale, remove_host, report_host
+from mqrl.broker.standing import is_blocked
 from mqrl.config.settings import Config
 from mqrl.errors import MqrlError
 from mqrl.fleet.prepare import collector_count
 from mqrl.fleet.room import Gauge
 from mqrl.roles.autoscaler import TURN_S, Autoscaler
 from mqrl.roles.cores import usable_cores
-from mqrl.run.override import Orders, unscalable
+from mqrl.run.override import ScaleOrders, unscalable
 from mqrl.run.record import Record
 from mqrl.store.layout import RunStore
 
@@ -60,7 +61,7 @@ class Pool:
         fixed: int | None = None,
     ) -> None:
         self._record, self._broker, self._working_pids, self._fixed = record, broker, working_pids, fixed
-        self._objects, self._orders = objects, Orders(objects)
+        self._objects, self._orders = objects, ScaleOrders(objects)
         self._name, self._cores = secrets.token_hex(4), min(usable_cores(), MAX_COLLECTORS)
         self._gauge = Gauge(self._cores)
         self._learner_pid: int | None = None  # if it is on this machine
@@ -91,6 +92,10 @@ class Pool:
         if unscalable(config):
             self.count = self._own_count(config)
             return
+        if is_blocked(self._broker, socket.gethostname()) and self._fleet_count(config):
+            remove_host(self._broker, self._name)
+            self._resize(0, "This host is blocked, so the others take its share.")
+            return
         room = self._gauge.room(self._working_pids(), self._learner_pid)
         around = report_host(
             self._broker, self._name, Host(self.count, weight, weight if room is None else room)
@@ -104,10 +109,13 @@ class Pool:
             self.count = self._own_count(config)
             return
         share = shares(asked[0], around.hosts).get(self._name, self.count)
-        if share < self.count or (share > self.count and time.monotonic() >= self._settled_at):
-            of_all = "" if share == asked[0] else f" of the fleet's {asked[0]}"
-            log.info("Collectors here: %d%s. %s", share, of_all, asked[1])
-            self.count = share
+        if share < self.count or time.monotonic() >= self._settled_at:
+            self._resize(share, asked[1], "" if share == asked[0] else f" of the fleet's {asked[0]}")
+
+    def _resize(self, count: int, reason: str, of_all: str = "") -> None:
+        if count != self.count:
+            log.info("Collectors here: %d%s. %s", count, of_all, reason)
+            self.count = count
 
     def _fleet_count(self, config: Config) -> tuple[int, str] | None:
         """With its reason. None if each host is to run its own count."""

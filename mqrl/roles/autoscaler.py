@@ -21,7 +21,7 @@ from mqrl.config.settings import Config
 from mqrl.errors import MqrlError
 from mqrl.roles.worker import Job, Outcome, Presence
 from mqrl.run.hunger import Reading
-from mqrl.run.override import Orders, configured, unscalable
+from mqrl.run.override import ScaleOrders, configured, unscalable
 from mqrl.run.sizing import Sizer
 from mqrl.store.layout import RunStore
 
@@ -57,7 +57,7 @@ class Autoscaler:
     def __init__(self, objects: RunStore, broker: Broker, token: str) -> None:
         self.word: tuple[int, str] | None = None  # the count and its reason; None as a standby
         self._broker, self._token = broker, token
-        self._orders = Orders(objects)
+        self._orders = ScaleOrders(objects)
         self._sizer: Sizer | None = None
         self._heard: int | None = None  # the last count in Redis, which may forget it
         self._finished = False
@@ -104,13 +104,15 @@ def reading(view: View, hosts: Mapping[str, Host], at_s: float) -> Reading:
     collectors = [
         about
         for about in view.workers.values()
-        if about.get("role") == "collector" and about.get("state") not in ("starting", "blocked")
+        if about.get("role") == "collector" and about.get("state") != "starting"
     ]
     if halted := _halted(view):
         return Reading(at_s, halted, len(collectors))
     summary = json.loads(view.state["summary"])
-    paces = [(rate, _number(c, "waiting", 1.0)) for c in collectors if (rate := _number(c, "rate", 1e12))]
+    at_work = [about for about in collectors if about.get("state") != "blocked"]
+    paces = [(rate, _number(c, "waiting", 1.0)) for c in at_work if (rate := _number(c, "rate", 1e12))]
     total = sum(rate for rate, _ in paces)
+    produced, batch = view.tally.get("produced", 0), int(view.state["batch"])
     shared = any(host.weight for host in hosts.values())
     return Reading(
         at_s,
@@ -118,11 +120,12 @@ def reading(view: View, hosts: Mapping[str, Host], at_s: float) -> Reading:
         rate=total / len(paces) if paces else 0.0,
         waiting=sum(rate * waiting for rate, waiting in paces) / total if paces else 0.0,
         starving=summary["waiting"],
+        fed=produced - int(view.state["settled"]) + int(view.state["surplus"]) >= batch,
         updates=summary["updates"],
         segments=view.tally.get("entries", 0),
-        produced=view.tally.get("produced", 0),
+        produced=produced,
         wasted=sum(summary["steps"][fate] for fate in ("dropped", "quarantined", "lost")),
-        credit_steps=(int(view.state["run_ahead"]) + 1) * int(view.state["batch"]),
+        credit_steps=(int(view.state["run_ahead"]) + 1) * batch,
         room=sum(max(host.room, host.count) for host in hosts.values()) if shared else None,
     )
 

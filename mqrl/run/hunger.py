@@ -14,10 +14,11 @@ LONGEST_S = 600.0
 class Reading:
     at_s: float
     halted: str | None = None  # why the learner takes no steps at all, as the start of a sentence
-    collectors: int = 0  # that have started
+    collectors: int = 0  # that have started; a blocked one too, since it fills a place in the count
     rate: float = 0.0  # their mean steps a second while they collect
     waiting: float = 0.0  # the share of that rate which they lose by waiting for credit
     starving: float = 0.0  # the share of its time that the learner waits for steps
+    fed: bool = False  # a whole batch awaits the learner, or is in its hands
     updates: int = 0
     segments: int = 0  # pushed so far
     produced: int = 0  # their steps
@@ -41,9 +42,8 @@ class Measure:
 
     @property
     def needed(self) -> float:
-        """The collectors that would just keep the learner busy: its pace when fed, over the rate of one."""
-        learner_pace = self.collectors * self.rate * (1 - self.waiting) / self.busy
-        return learner_pace / self.rate
+        """The collectors that would just keep the learner busy, if none of them had to wait."""
+        return self.collectors * (1 - self.waiting) / self.busy
 
 
 def measure(readings: Sequence[Reading]) -> Measure | None:
@@ -56,7 +56,9 @@ def measure(readings: Sequence[Reading]) -> Measure | None:
     segment_steps = max((last.produced - before.produced) / (last.segments - before.segments), 1)
     rate = fmean(reading.rate for reading in rated)
     # A learner that only waits says enough without an update, which a slow simulator may be hours from.
-    enough_updates = last.updates >= first.updates + 2 or all(r.starving > 0.9 for r in readings[-3:])
+    # During an update it reports nothing, so its last figure holds only while it has no batch.
+    only_waits = all(reading.starving > 0.9 and not reading.fed for reading in readings[-3:])
+    enough_updates = last.updates >= first.updates + 2 or only_waits
     if seconds < LONGEST_S and not (enough_updates and seconds >= 3 * segment_steps / rate):
         return None
     settled = [r for r in readings if r.at_s >= first.at_s + SETTLE_S and r.updates >= first.updates + 2]
@@ -66,7 +68,7 @@ def measure(readings: Sequence[Reading]) -> Measure | None:
         collectors=fmean(reading.collectors for reading in readings),
         rate=rate,
         waiting=fmean(reading.waiting for reading in rated),
-        starving=fmean(reading.starving for reading in settled or [last]),
+        starving=fmean([r.starving for r in settled] or [0.0 if last.fed else last.starving]),
         steps_per_s=max(slope, 0.0),
         credits=max(math.ceil(last.credit_steps / segment_steps - 0.1), 1),
     )

@@ -5,7 +5,7 @@ import math
 import time
 
 from mqrl.broker.connection import Broker
-from mqrl.broker.scaling import Order, Scale, announce_order
+from mqrl.broker.scaling import Scale, ScaleOrder, announce_order
 from mqrl.config.settings import Config
 from mqrl.errors import Corrupt, Unavailable
 from mqrl.store import Missing
@@ -31,17 +31,17 @@ def configured(config: Config) -> tuple[int, str] | None:
     return (count, "The run's collector.count is set, so it is not autoscaled.") if count else None
 
 
-def stored_order(objects: RunStore) -> Order:
+def stored_order(objects: RunStore) -> ScaleOrder:
     for bundle in reversed(objects.bundles("scale")):
         with contextlib.suppress(Missing, Corrupt):
-            return Order(bundle.number, objects.read_json(bundle, "order")["override"])
-    return Order()
+            return ScaleOrder(bundle.number, objects.read_json(bundle, "order")["override"])
+    return ScaleOrder()
 
 
-def give_order(objects: RunStore, broker: Broker | None, override: int | None) -> Order:
+def give_scale_order(objects: RunStore, broker: Broker | None, override: int | None) -> ScaleOrder:
     earlier = objects.bundles("scale")
     # The clock keeps two orders of nearly the same moment apart.
-    order = Order(max([time.time_ns() // 10**6, *(bundle.number + 1 for bundle in earlier)]), override)
+    order = ScaleOrder(max([time.time_ns() // 10**6, *(bundle.number + 1 for bundle in earlier)]), override)
     objects.write_json("scale", order.number, 0, {"override": override})
     objects.remove(earlier)
     if broker:
@@ -49,16 +49,16 @@ def give_order(objects: RunStore, broker: Broker | None, override: int | None) -
     return order
 
 
-class Orders:
+class ScaleOrders:
     """Remembers the newest order that either Redis or the store has shown."""
 
     def __init__(self, objects: RunStore) -> None:
         self._objects = objects
-        self._newest = Order()
+        self._newest = ScaleOrder()
         self._read_at = -math.inf
 
-    def newest(self, scale: Scale, *, ask_store: bool = True) -> Order:
-        known = [self._newest, scale.order or Order()]
+    def newest(self, scale: Scale, *, ask_store: bool = True) -> ScaleOrder:
+        known = [self._newest, scale.order or ScaleOrder()]
         if ask_store and time.monotonic() >= self._read_at + REREAD_S:
             with contextlib.suppress(Unavailable):  # the roles report an outage
                 known.append(stored_order(self._objects))
