@@ -27,7 +27,8 @@ from mqrl.gateway.fit import external_spec
 from mqrl.roles.findings import Finding, failed, ok, warning
 from mqrl.roles.guest import guest_slot
 from mqrl.run.archive import starting_archive
-from mqrl.run.record import Record, open_run, read_record, require_same_spaces, run_names
+from mqrl.run.catalog import run_names
+from mqrl.run.record import Record, open_run, read_record, require_same_spaces
 from mqrl.store.layout import RunStore
 from mqrl.wire.spaces import EnvSpec
 

@@ -21,7 +21,8 @@ from mqrl.fleet.pool import Pool
 from mqrl.fleet.prepare import prepare
 from mqrl.fleet.steward import Steward
 from mqrl.fleet.supervisor import Supervisor
-from mqrl.run.record import NoSuchRun, Record, open_run, read_record, run_names
+from mqrl.run.catalog import NoSuchRun, run_names
+from mqrl.run.record import Record, open_run, read_record
 from mqrl.run.status import Status, read_status, read_status_and_summary
 from mqrl.run.versions import judged_mean
 from mqrl.store.layout import RunStore

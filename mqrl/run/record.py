@@ -1,6 +1,5 @@
 """A run's record in the store: its id, its config and its environment's spaces."""
 
-import re
 import secrets
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,21 +7,14 @@ from functools import cached_property
 from mqrl.acting.plan import Plan
 from mqrl.config.settings import Config
 from mqrl.config.validation import validate
-from mqrl.errors import BadInput, Corrupt, MqrlError, nearest
+from mqrl.errors import BadInput
+from mqrl.run.catalog import FORMAT, Head, open_head, read_head
 from mqrl.store import Store
 from mqrl.store.layout import RunStore
 from mqrl.wire.spaces import EnvSpec
 from mqrl.wire.trajectory import TrajectoryFormat
 
-FORMAT = 1
-
 MAX_SEGMENT_MB = 1000
-
-_NAME = re.compile(r"\w([\w .+=,-]{0,62}[\w+=-])?")
-
-
-class NoSuchRun(BadInput):
-    """The store does not hold that run, or not yet."""
 
 
 @dataclass(frozen=True)
@@ -90,59 +82,17 @@ def require_same_spaces(record: Record, found: EnvSpec) -> None:
         )
 
 
-def checked_name(name: str) -> str:
-    if not _NAME.fullmatch(name) or len(name.encode()) > 200:
-        raise BadInput(
-            f"{name[:80]!r} cannot name a run. Use up to 64 letters, digits, spaces and . _ - + = , "
-            "starting and ending with a letter or digit."
-        )
-    return name
-
-
-def run_names(store: Store) -> list[str]:
-    return [
-        name for name in store.folders() if _NAME.fullmatch(name) and RunStore(store, name).bundles("config")
-    ]
-
-
-def find_run(store: Store, name: str | None) -> RunStore:
-    """With no name, the store's only run."""
-    if name is not None and RunStore(store, checked_name(name)).bundles("config"):
-        return RunStore(store, name)
-    known = run_names(store)
-    if not known:
-        raise NoSuchRun(f"The store {store.url} holds no run. Start one with `mqrl train` or `mqrl init`.")
-    if name is not None:
-        raise NoSuchRun(f"The store {store.url} holds no run {name!r}. {nearest(name, known)}")
-    if len(known) > 1:
-        raise BadInput(f"The store {store.url} holds several runs: {', '.join(known)}. Name one with --run.")
-    return RunStore(store, known[0])
-
-
-def latest_revision(objects: RunStore) -> int:
-    return max((bundle.number for bundle in objects.bundles("config")), default=0)
-
-
 def read_record(objects: RunStore) -> Record | None:
-    if not (bundles := objects.bundles("config")):
-        return None
-    try:
-        data = objects.read_json(bundles[-1], "record")
-    except Corrupt as error:
-        raise Corrupt(
-            f"The run's record is damaged: {error}. Restore it, or delete it to use the one before."
-        ) from None
-    require_format(data, f"The run {objects.run!r}")
-    return Record(
-        data["id"], bundles[-1].number, Config.from_stored(data["config"]), EnvSpec.from_json(data["spaces"])
-    )
+    return record_of(head) if (head := read_head(objects)) else None
+
+
+def record_of(head: Head) -> Record:
+    return Record(head.id, head.revision, Config.from_stored(head.config), EnvSpec.from_json(head.spaces))
 
 
 def open_run(store: Store, name: str | None) -> tuple[RunStore, Record]:
-    objects = find_run(store, name)
-    if not (record := read_record(objects)):
-        raise NoSuchRun(f"The run {objects.run!r} has just been removed from {store.url}.")
-    return objects, record
+    objects, head = open_head(store, name)
+    return objects, record_of(head)
 
 
 def write_record(objects: RunStore, record: Record) -> None:
@@ -153,10 +103,3 @@ def write_record(objects: RunStore, record: Record) -> None:
         "spaces": record.spec.to_json(),
     }
     objects.write_json("config", record.revision, 0, data)
-
-
-def require_format(data: dict[str, object], what: str) -> None:
-    if data.get("format") != FORMAT:
-        raise MqrlError(
-            f"{what} is in format {data.get('format')}, and this mqrl reads format {FORMAT}. Upgrade mqrl."
-        )
