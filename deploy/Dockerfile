@@ -1,0 +1,34 @@
+# From the root of the checkout:
+#   docker build -f deploy/Dockerfile --target collector -t mqrl-collector .
+#   docker build -f deploy/Dockerfile --target learner -t mqrl-learner .
+# Add --build-arg EXTRAS=box2d,mujoco for the environments that you need.
+
+FROM python:3.11-slim AS python
+RUN python -m venv /app
+# The user has no account, so libraries get its name and a writable home from here.
+ENV PATH=/app/bin:$PATH HOME=/tmp USER=mqrl PIP_NO_CACHE_DIR=1
+WORKDIR /src
+COPY constraints.txt ./
+ENTRYPOINT ["mqrl"]
+
+# Collectors, gateways, the autoscaler and the admin commands. It has no torch.
+FROM python AS collector
+ARG EXTRAS=
+COPY light/pyproject.toml light/
+COPY mqrl mqrl/
+RUN pip install --constraint constraints.txt "./light${EXTRAS:+[$EXTRAS]}"
+WORKDIR /project
+USER 10001:10001
+CMD ["collector"]
+
+# The learner, the evaluator and `mqrl init`. PyPI's torch brings CUDA with it; the host gives the driver.
+FROM python AS learner
+RUN pip install --constraint constraints.txt torch
+ARG EXTRAS=
+COPY pyproject.toml README.md ./
+COPY mqrl mqrl/
+RUN pip install --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+WORKDIR /project
+USER 10001:10001
+CMD ["learner"]

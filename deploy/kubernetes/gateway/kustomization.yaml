@@ -1,0 +1,4 @@
+# A door for outside simulators. It needs the secret gateway-keys.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources: [gateway.yaml]
