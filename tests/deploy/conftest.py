@@ -1,4 +1,5 @@
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,10 +14,12 @@ def images(tmp_path_factory):
         pytest.skip("Namespaces need Linux.")
     with Network():  # skips before the build, where there can be none
         require_sandbox()
-    return {
-        target: build(target, tmp_path_factory.mktemp(target), borrow_packages=target == "learner")
-        for target in ("collector", "learner")
-    }
+    with ThreadPoolExecutor() as pool:
+        builds = {
+            name: pool.submit(build, name, tmp_path_factory.mktemp(name), borrow_packages=name == "learner")
+            for name in ("collector", "learner")
+        }
+    return {name: built.result() for name, built in builds.items()}
 
 
 @pytest.fixture(scope="module")

@@ -71,10 +71,7 @@ def build(target, root, *, borrow_packages=False):
     folders = {f"/{name}": root / name for name in ("app", "src", "tmp")}
     for folder in folders.values():
         folder.mkdir(parents=True)
-    if borrow_packages:
-        site = Path(sysconfig.get_path("purelib", "venv", {"base": folders["/app"]}))
-        site.mkdir(parents=True)
-        (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    site = Path(sysconfig.get_path("purelib", "venv", {"base": folders["/app"]}))
     image, arguments = Image({"PATH": f"{sys.base_prefix}/bin:{os.defpath}"}, user="0:0"), {}
     for verb, rest in _steps(target):
         if verb in ("ENV", "ARG"):
@@ -90,6 +87,8 @@ def build(target, root, *, borrow_packages=False):
             words = sandbox({inside: (here, True) for inside, here in folders.items()}, image.folder)
             step = subprocess.run([*words, "sh", "-c", rest], env=env, capture_output=True, text=True)
             assert step.returncode == 0, f"RUN {rest}\n{step.stdout[-2000:]}{step.stderr[-2000:]}"
+            if borrow_packages:  # only once the environment is made, or it would get no pip of its own
+                (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
         else:
             name = {"WORKDIR": "folder", "USER": "user", "ENTRYPOINT": "entrypoint", "CMD": "command"}[verb]
             setattr(image, name, json.loads(rest) if rest.startswith("[") else rest)
