@@ -19,27 +19,35 @@ from_conda() {
 
 # Unpacks the packages instead of installing them, because installing redis-server starts a service.
 from_apt() {
+    local package=$1 path=$2
     command -v apt-get || return 1
     rm -rf "$prefix"
     local work=$prefix/apt missing deb
     mkdir -p "$work/lists/partial" "$work/cache"
     local apt=(apt-get -qq -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache" -o Debug::NoLocking=1)
     "${apt[@]}" update || true # one broken source need not hide the others
-    missing=$("${apt[@]}" install --simulate --no-install-recommends redis-tools | awk '/^Inst/ {print $2}')
+    missing=$("${apt[@]}" install --simulate --no-install-recommends "$package" | awk '/^Inst/ {print $2}')
     # shellcheck disable=SC2086
-    (cd "$work" && "${apt[@]}" download redis-tools $missing) || return 1
+    (cd "$work" && "${apt[@]}" download "$package" $missing) || return 1
     for deb in "$work"/*.deb; do
         dpkg-deb --extract "$deb" "$prefix" || return 1
     done
     rm -rf "$work"
 
-    # Debian ships one binary, which takes its role from the name it is called by.
-    ln -s redis-check-rdb "$prefix/usr/bin/redis-server"
+    # Debian ships Redis as one binary, which takes its role from the name it is called by.
+    [ "$kind" != redis ] || ln -s redis-check-rdb "$prefix/$path"
+    # Before Debian 13, some programs are in /bin.
+    [ -e "$prefix/$path" ] || path=${path#usr/}
     local libraries
     libraries=$(printf '%s:' "$prefix"/usr/lib/*-linux-*)
     printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q exec %q "$@"\n' \
-        "${libraries%:}" "$prefix/usr/bin/redis-server" >"$target"
+        "${libraries%:}" "$prefix/$path" >"$target"
     chmod +x "$target"
+}
+
+from_machine() {
+    local found
+    found=$(PATH=$PATH:/usr/sbin:/sbin command -v "$program") && ln -sf "$found" "$target"
 }
 
 from_brew() {
@@ -55,7 +63,7 @@ works() {
 ask=--version
 case $kind in
     # apt comes first because Debian's Redis is the oldest that mqrl supports, so the one worth testing.
-    redis) program=redis-server sources=(from_apt "from_conda redis-server" from_brew) ;;
+    redis) program=redis-server sources=("from_apt redis-tools usr/bin/redis-server" "from_conda redis-server" from_brew) ;;
     valkey) program=valkey-server sources=("from_conda valkey-server") ;;
     minio) program=minio sources=("from_conda minio-server" from_brew) ;;
     seaweedfs) program=weed ask=version sources=("from_conda seaweedfs") ;;
@@ -63,9 +71,10 @@ case $kind in
     kubernetes) program=kube-apiserver sources=("from_conda kubernetes-server kubernetes-client etcd") ;;
     compose) program=docker-compose ask=version sources=("from_conda docker-compose") ;;
     bubblewrap) program=bwrap sources=("from_conda bubblewrap") ;;
+    iproute2) program=ip ask=-V sources=(from_machine "from_apt iproute2 usr/bin/ip") ;;
     # For the headers and the library, which stay under the prefix. The program only shows that it is there.
     zeromq) program=curve_keygen sources=("from_conda zeromq") ;;
-    *) echo "usage: $0 redis|valkey|minio|seaweedfs|prometheus|kubernetes|compose|bubblewrap|zeromq" >&2 && exit 2 ;;
+    *) echo "usage: $0 redis|valkey|minio|seaweedfs|prometheus|kubernetes|compose|bubblewrap|iproute2|zeromq" >&2 && exit 2 ;;
 esac
 # Where apt exists, set-up should go on to its Redis instead of having brew install anything.
 [ "$kind" = valkey ] && ! command -v apt-get >/dev/null && sources+=(from_brew)

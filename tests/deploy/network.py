@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 import pytest
 
+from tests.servers import find_program
+
 SUBNET = "10.77.0"
 SWITCH = f"{SUBNET}.1"
 _CLONE_NEWNET = 0x40000000
@@ -40,12 +42,12 @@ class Network:
                 _ip(
                     self.switch,
                     "link add name lan type bridge",
+                    "link add name trial type veth",
                     f"addr add {SWITCH}/24 dev lan",
                     "link set lan up",
                 )
-            except (OSError, subprocess.CalledProcessError) as error:
-                cause = getattr(error, "stderr", None) or error
-                pytest.skip(f"Network namespaces need Linux, iproute2 and root: {cause}")
+            except subprocess.CalledProcessError as error:  # no install step can mend this, even in CI
+                pytest.skip(f"Network namespaces need root, and a kernel with veth: {error.stderr.strip()}")
             with self.inside():
                 server = self._stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
             server.bind((SWITCH, 53))
@@ -96,8 +98,8 @@ class Network:
             os.close(there)
 
     def _namespace(self, name):
-        subprocess.run(["ip", "netns", "add", name], check=True, capture_output=True, text=True)
-        self._stack.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
+        _run_ip("netns", "add", name)
+        self._stack.callback(_run_ip, "netns", "delete", name)
         _ip(name, "link set lo up")
 
     def _serve_names(self, server):
@@ -121,10 +123,11 @@ class Network:
 
 
 def _ip(namespace, *commands):
-    script = "\n".join(commands) + "\n"
-    subprocess.run(
-        ["ip", "-n", namespace, "-batch", "-"], input=script, check=True, capture_output=True, text=True
-    )
+    _run_ip("-n", namespace, "-batch", "-", script="\n".join(commands) + "\n")
+
+
+def _run_ip(*words, script=""):
+    subprocess.run([find_program("ip"), *words], input=script, check=True, capture_output=True, text=True)
 
 
 def _enter(namespace):
