@@ -56,8 +56,12 @@ def run() -> None:
         say(f"error: {error}")
         sys.exit(error.exit_status)
     except Exception as error:
+        from mqrl.config.packages import as_left_out
         from mqrl.fleet.supervisor import Interrupted
 
+        if lack := as_left_out(error):
+            say(f"error: {lack}")
+            sys.exit(lack.exit_status)
         if not isinstance(error, Interrupted):
             raise
         say("Stopped before anything had started.")

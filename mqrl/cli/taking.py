@@ -1,7 +1,6 @@
 """The commands that score a policy, and take it home."""
 
 import contextlib
-import importlib.util
 import sys
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -11,6 +10,7 @@ from typer import Argument, Option
 from mqrl.cli import options as o
 from mqrl.cli.files import replacing, user_path
 from mqrl.cli.terminal import answer, number
+from mqrl.config.packages import require
 from mqrl.config.settings import EvalSettings
 from mqrl.config.validation import validate
 from mqrl.errors import MqrlError
@@ -67,10 +67,8 @@ def export(
     place = Place.of(run, redis, store)
     objects, record = open_run(place.store, place.run)
     found, tensors = load_version(objects, version)
-    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        from mqrl.envs.ids import needs_extra
-
-        raise needs_extra("mqrl export", "export")
+    for package in ("torch", "onnx", "onnxscript"):
+        require(package, "mqrl export")
     # A user's encoder may print.
     with replacing(file, (".onnx",)) as draft, contextlib.redirect_stdout(sys.stderr):
         from mqrl.nets.choose import make_network

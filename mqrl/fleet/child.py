@@ -20,6 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from mqrl.config.packages import as_left_out
 from mqrl.errors import MqrlError
 from mqrl.run.patience import Patience, Stopped
 
@@ -56,7 +57,10 @@ def main(role: str) -> NoReturn:
     except MqrlError as error:
         tell(error=str(error), kind=type(error).__name__)
     except BaseException as error:
-        tell(error=_their_traceback(error), kind="crash")
+        if lack := as_left_out(error):
+            tell(error=str(lack), kind=type(lack).__name__)
+        else:
+            tell(error=_their_traceback(error), kind="crash")
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()

@@ -13,6 +13,7 @@ from mqrl.broker.scaling import MAX_COLLECTORS, read_scale
 from mqrl.broker.standing import has_finished
 from mqrl.broker.view import leading_revision
 from mqrl.config.loading import load_config, with_local_settings
+from mqrl.config.packages import require_for_role
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput, nearest
 from mqrl.fleet.embedded import EmbeddedServer, refuse_other_hosts
@@ -65,6 +66,7 @@ def train(
     started_at: float,
     http: str | None = None,
 ) -> Ending:
+    require_for_role("learner")
     with _supervised(http) as session:
         supervisor = session.supervisor
 
@@ -110,6 +112,7 @@ def serve(
         raise BadInput(
             f"Only collectors have a count, from 1 to {MAX_COLLECTORS}. It cannot be {count} for a {role}."
         )
+    require_for_role(role)
     place.check("learner" if role == "autoscaler" else role)  # both write the control keys
     with _supervised(http) as session:
         supervisor = session.supervisor

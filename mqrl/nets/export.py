@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mqrl.acting.actions import LeafAction, leaf_actions
+from mqrl.acting.graph import open_session
 from mqrl.acting.plan import Plan
 from mqrl.errors import BadInput, MqrlError
 from mqrl.nets.network import ActingNetwork
@@ -53,7 +54,7 @@ def to_onnx(plan: Plan, network: ActingNetwork, about: Mapping[str, str]) -> byt
     """`about` becomes the model's metadata. The model has been run once it is returned."""
     inputs, outputs = ports(plan)
     try:
-        with _quietly():
+        with quietly():
             model = _convert(_Shipped(plan, network).eval(), inputs, outputs)
             for key, value in about.items():
                 model.metadata_props.add(key=key, value=value)
@@ -61,9 +62,9 @@ def to_onnx(plan: Plan, network: ActingNetwork, about: Mapping[str, str]) -> byt
             _try_out(data, inputs, outputs)
     except Exception as error:
         if not plan.custom:
-            raise MqrlError(f"torch {torch.__version__} cannot export this network: {_gist(error)}") from None
+            raise MqrlError(f"torch {torch.__version__} cannot export this network: {gist(error)}") from None
         raise BadInput(
-            f"The encoder {plan.settings.encoder} cannot be exported: {_gist(error)}\n"
+            f"The encoder {plan.settings.encoder} cannot be exported: {gist(error)}\n"
             "Its forward must use only torch operations that ONNX has, and must not branch on a tensor's "
             "values, convert one to NumPy, or fix the batch size (write x.shape[0], not len(x)). "
             "mqrl.load runs it as it is."
@@ -151,11 +152,7 @@ def _convert(shipped: _Shipped, inputs: list[Port], outputs: list[Port]) -> Any:
 
 
 def _try_out(data: bytes, inputs: list[Port], outputs: list[Port]) -> None:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+    session = open_session(data)
     for count in (1, 3):
         found = session.run([port.name for port in outputs], _zeros(inputs, count))
         if [array.shape for array in found] != [(count, *port.shape) for port in outputs]:
@@ -167,7 +164,7 @@ def _zeros(inputs: list[Port], count: int) -> dict[str, np.ndarray]:
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """The exporter talks about packages that we do not use, and prints whole graphs when it fails."""
     before = logging.root.manager.disable
     logging.disable()
@@ -178,7 +175,7 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def _gist(error: BaseException) -> str:
+def gist(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:400]}"

@@ -14,6 +14,7 @@ from mqrl.envs.make import make_batch
 from mqrl.errors import BadInput
 from mqrl.roles.courier import Courier
 from mqrl.roles.equipment import make_actor
+from mqrl.roles.forwards import await_graphs
 from mqrl.roles.watchdog import Watchdog
 from mqrl.roles.worker import Job, Outcome, Presence
 from mqrl.run.record import require_same_spaces
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 def run(job: Job) -> Outcome:
     watchdog = Watchdog(job.config.collector.step_timeout_s, job.patience)
     with Presence(job, "collector", lowest_slot=0) as presence:
+        if outcome := await_graphs(job, presence):
+            return outcome
         with watchdog.watching(interruptible=True):
             envs = make_batch(
                 job.config, job.config.collector.envs, presence.member.slot, on_progress=watchdog.progress

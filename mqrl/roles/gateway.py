@@ -20,6 +20,7 @@ from mqrl.gateway.recorder import Draft
 from mqrl.gateway.sockets import Router, listening
 from mqrl.roles.equipment import make_actor
 from mqrl.roles.errands import Done, Errand, Errands, Newer
+from mqrl.roles.forwards import await_graphs
 from mqrl.roles.worker import Job, Outcome, Presence
 from mqrl.run.patience import Stopped
 from mqrl.wire.tensors import Tensors
@@ -49,6 +50,8 @@ def serve(job: Job, door: Door) -> Outcome:
         listening(door, int(config.gateway.max_request_mb * 1e6), patience_s=3.0) as router,
         Presence(job, "gateway", lowest_slot=0) as presence,
     ):
+        if outcome := await_graphs(job, presence):
+            return outcome
         gateway = Gateway(job, job.record.form, presence, router)
         log.info("The gateway listens on %s.", door)
         job.on_working()

@@ -9,6 +9,7 @@ import torch
 from mqrl.algos.choose import make_trainer
 from mqrl.broker.connection import Deposed
 from mqrl.roles.cores import usable_cores
+from mqrl.roles.exporter import exporting
 from mqrl.roles.worker import Job, Outcome, Presence
 from mqrl.run.learning import Learning
 from mqrl.run.patience import Stopped
@@ -35,7 +36,7 @@ def run(job: Job) -> Outcome:
                 )
                 if isinstance(tenure, str):
                     return Outcome.FINISHED if tenure == "finished" else Outcome.AGAIN
-                with contextlib.closing(tenure):
+                with contextlib.closing(tenure), exporting(job):
                     return _lead(job, presence, learning, tenure)
             except Deposed as error:
                 log.warning("No longer leading the run: %s.", error)

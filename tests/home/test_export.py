@@ -137,11 +137,11 @@ def test_a_bad_export_is_refused(cli, words, complaint):
     assert complaint in ended.err
 
 
-def test_a_missing_export_extra_is_named(cli, monkeypatch):
+def test_a_missing_exporter_is_named(cli, monkeypatch):
     dice_run("runs")
     real = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "onnx" else real(name))
     ended = cli("export", "policy.onnx")
     assert ended.status == 2
     assert "pip install" in ended.err
-    assert "[export]" in ended.err
+    assert "needs onnx" in ended.err

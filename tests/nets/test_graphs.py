@@ -1,0 +1,200 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from mqrl.acting import graph
+from mqrl.acting.actor import Actor
+from mqrl.acting.graph import OnnxForward
+from mqrl.acting.plan import Plan
+from mqrl.acting.q_actor import QActor
+from mqrl.config.loading import load_config
+from mqrl.envs.batch import leaf_value
+from mqrl.envs.describe import describe
+from mqrl.nets import graphs as exporter
+from mqrl.nets.choose import TorchForward, make_network
+from mqrl.nets.graphs import export_graphs
+from mqrl.nets.network import as_tensor, is_acting
+from tests.known_answers import SPACES, box
+
+torch.set_num_threads(1)
+
+MIXED = spaces.Tuple([spaces.MultiDiscrete([2, 3]), box(2, low=-1, high=1)])
+FLAT = [
+    "discrete of 300", "multi-discrete 2x2", "multi-binary 2x3", "float64", "scalar", "float16", "integers",
+    "bools", "unbounded", "unbounded integers", "nested",
+]  # fmt: skip
+
+
+class Normalised(torch.nn.Module):
+    """With a buffer, an integer tensor and a layer that it uses twice."""
+
+    def __init__(self, shapes, settings):
+        super().__init__()
+        self.register_buffer("mix", torch.randn(shapes["obs"][0], 4))
+        self.norm, self.first = torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4)
+        self.again = self.first
+
+    def forward(self, inputs):
+        return self.again(self.first(self.norm(inputs["obs"] @ self.mix)).sin())
+
+
+class Branching(torch.nn.Module):
+    def __init__(self, shapes, settings):
+        super().__init__()
+
+    def forward(self, inputs):
+        return inputs["obs"] if inputs["obs"].sum() > -1e9 else -inputs["obs"]
+
+
+def plan_of(space, action=MIXED, algo="ppo", **settings):
+    network = {"hidden": [8, 5], "memory_size": 6, **settings.pop("network", {})}
+    config = load_config("Own-v0", {"algo": {"name": algo, **settings}, "network": network})
+    return Plan.of(describe(SPACES[space], action, {}), config.network, config.algo)
+
+
+def exported(plan, **options):
+    return OnnxForward(plan, export_graphs(plan, make_network(plan)), **options)
+
+
+def version(plan, seed):
+    """A network that the export never saw, and its weights."""
+    torch.manual_seed(seed)
+    network = make_network(plan).eval().requires_grad_(False)
+    for tensor in network.state_dict().values():
+        if tensor.is_floating_point() and tensor.numel():
+            tensor += torch.randn_like(tensor) / tensor[0].numel() ** 0.5 if tensor.ndim > 1 else 0.2
+    return network, {name: array.copy() for name, array in network.arrays().items() if is_acting(name)}
+
+
+def observations(plan, space, count):
+    SPACES[space].seed(count)
+    samples = [SPACES[space].sample() for _ in range(count)]
+    return [np.stack([leaf_value(leaf, x) for x in samples]) for leaf in plan.spec.observation.leaves]
+
+
+@pytest.mark.parametrize(
+    ("space", "network"),
+    [
+        *((space, {}) for space in FLAT),
+        *((space, {}) for space in ("48x64x3", "3x48x64", "4x48x64x3", "5x5x12", "10x10x4")),
+        *(("nested", {"memory": memory}) for memory in ("gru", "lstm")),
+        *(("camera and joints", {"memory": memory}) for memory in ("none", "gru", "lstm")),
+        ("10x10x4", {"encoder": "resnet"}),
+        ("10x10x4", {"encoder": "mlp", "activation": "relu"}),
+        ("unbounded", {"normalize_obs": False, "hidden": []}),
+        ("unbounded", {"encoder": f"{__file__}:Normalised", "memory": "gru"}),
+    ],
+    ids=lambda value: str(value).replace(__file__, ""),
+)
+def test_log_probabilities_are_torchs_for_each_version_mask_and_batch_size(space, network):
+    plan, rng = plan_of(space, network=network), np.random.default_rng(0)
+    graphs = export_graphs(plan, make_network(plan))
+    actors = [Actor(plan, OnnxForward(plan, graphs, repeatable=fixed), rng) for fixed in (False, True)]
+    for count in (1, 7, 2):
+        net, acting = version(plan, count)
+        obs, mask = observations(plan, space, count), np.ones((count, 5), bool)
+        mask[::2, 3] = False
+        state = rng.standard_normal((count, plan.state_size), np.float32)
+        out, next_state = net([as_tensor(leaf) for leaf in obs], as_tensor(state))
+        for actor in actors:
+            actor.load(acting)
+            decision = actor.act(obs, mask, state)
+            taken = map(as_tensor, (mask, decision.choice, decision.real))
+            assert decision.logp == pytest.approx(
+                net.distribution(out, net.log_std, *taken)[0].numpy(), abs=1e-4
+            )
+            assert decision.state == pytest.approx(next_state.numpy(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("algo", "space"), [("dqn", "nested"), ("rainbow", "nested"), ("rainbow", "10x10x4")]
+)
+def test_q_values_are_torchs_under_each_segments_noise(algo, space):
+    plan = plan_of(space, spaces.Discrete(4), algo)
+    forwards = (exported(plan), TorchForward(make_network(plan)))
+    actors = [QActor(plan, forward, np.random.default_rng(0)) for forward in forwards]
+    obs, seen = observations(plan, space, 3), []
+    for actor in actors:
+        actor.load(version(plan, 1)[1])
+    for _ in range(2):
+        for actor in actors:
+            actor.begin(0, 1)
+        ours, theirs = (actor.value(obs, None) for actor in actors)
+        assert ours == pytest.approx(theirs, abs=1e-4)
+        seen.append(ours.tolist())
+    assert (seen[0] != seen[1]) == (algo == "rainbow")
+
+
+@pytest.mark.parametrize(
+    ("algo", "space", "action"),
+    [("sac", "unbounded", MIXED[1]), ("td3", "camera and joints", MIXED), ("ddpg", "nested", MIXED)],
+)
+def test_critics_give_torchs_values_for_first_priorities(algo, space, action):
+    plan = plan_of(space, action, algo, prioritized=True)
+    forward, (net, acting) = exported(plan), version(plan, 1)
+    forward.load(acting)
+    obs, state = observations(plan, space, 4), np.zeros((4, 0), np.float32)
+    whole = np.random.default_rng(0).random((4, plan.spec.logits + plan.spec.reals), np.float32)
+    assert forward.q(obs, whole) == pytest.approx(TorchForward(net).q(obs, whole), abs=1e-4)
+    assert forward(obs, state)[0] == pytest.approx(TorchForward(net)(obs, state)[0], abs=1e-4)
+
+
+def test_a_critics_graph_needs_only_what_its_collectors_are_sent():
+    plan = plan_of("unbounded", MIXED[1], "sac", prioritized=False)
+    graphs = export_graphs(plan, make_network(plan))
+    assert graphs.q is None
+    assert not [name for name in graphs.act.weights if name.startswith("critic")]
+
+
+def test_a_graph_holds_no_weights_and_no_path():
+    plan = plan_of("48x64x3")
+    act = export_graphs(plan, make_network(plan)).act
+    assert len(act.fed + act.fixed) < 20_000
+    assert b"site-packages" not in act.fed + act.fixed
+
+
+def test_weights_are_fixed_only_once_they_have_lasted(monkeypatch):
+    plan = plan_of("unbounded")
+    forward, acting = exported(plan), version(plan, 1)[1]
+    inputs, sessions, clock = (observations(plan, "unbounded", 2), np.zeros((2, 0))), [], iter(range(10**6))
+    monkeypatch.setattr(graph.time, "thread_time", lambda: next(clock) / 1000)  # 1 ms for each pass
+    monkeypatch.setattr(
+        graph, "open_session", lambda *a, real=graph.open_session: sessions.append(1) or real(*a)
+    )
+
+    def sessions_for(calls):
+        sessions.clear()
+        forward.load(acting)
+        for _ in range(calls):
+            forward(*inputs)
+        return len(sessions)
+
+    assert [sessions_for(calls) for calls in (1, 1, 1, 20, 1, 1, 1)] == [0, 0, 0, 1, 1, 0, 0]
+
+
+def test_a_built_in_network_is_exported_by_a_torch_that_no_longer_traces(monkeypatch):
+    monkeypatch.setattr(exporter, "_by_tracing", None)
+    plan = plan_of("camera and joints", network={"memory": "lstm"})
+    forward, (net, acting) = exported(plan), version(plan, 1)
+    forward.load(acting)
+    inputs = observations(plan, "camera and joints", 4), np.ones((4, plan.state_size), np.float32)
+    assert forward(*inputs)[0] == pytest.approx(TorchForward(net)(*inputs)[0], abs=1e-4)
+
+
+def test_a_branch_on_values_is_refused_and_not_frozen_into_the_graph():
+    plan = plan_of("unbounded", network={"encoder": f"{__file__}:Branching"})
+    with pytest.raises(Exception, match="data-dependent"):
+        export_graphs(plan, make_network(plan))
+
+
+def test_a_graph_that_differs_from_torch_is_refused(monkeypatch):
+    def with_another_activation(*args, real=exporter._by_tracing):
+        model = real(*args)
+        next(node for node in model.graph.node if node.op_type == "Tanh").op_type = "Sigmoid"
+        return model
+
+    for name in ("_by_tracing", "_by_capture"):
+        monkeypatch.setattr(exporter, name, with_another_activation)
+    with pytest.raises(ValueError, match="different results"):
+        exported(plan_of("unbounded"))
