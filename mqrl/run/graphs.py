@@ -10,7 +10,8 @@ import msgpack
 
 from mqrl.acting.graph import Graph, Graphs
 from mqrl.errors import Corrupt
-from mqrl.run.record import FORMAT, Record, require_format
+from mqrl.run.catalog import FORMAT, require_format
+from mqrl.run.record import Record
 from mqrl.store import Missing
 from mqrl.store.layout import Bundle, RunStore
 
