@@ -1,12 +1,13 @@
 """Segments side by side, as tensors."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mqrl.algos.team import ALONE, Team
 from mqrl.nets.network import as_tensor
 from mqrl.wire.trajectory import Rows
 
@@ -35,9 +36,10 @@ class Batch:
     terminated: Tensor  # [T, B]
     truncated: Tensor  # [T, B]
     valid: Tensor  # [T, B]
+    team: Team = ALONE  # whose other ranks hold the rest of the batch
 
     @classmethod
-    def of(cls, segments: Sequence[Arrays], device: torch.device) -> "Batch":
+    def of(cls, segments: Sequence[Arrays], device: torch.device, team: Team = ALONE) -> "Batch":
         laid = [Rows.of(segment) for segment in segments]
         rows, next_rows, first = [], [], 0
         for segment, own in zip(segments, laid, strict=True):
@@ -67,6 +69,7 @@ class Batch:
             state=tensor(np.concatenate(states)),
             choice=fields.pop("choice").long(),
             mask=fields.pop("mask", None),
+            team=team,
             **fields,
         )
 
@@ -81,7 +84,7 @@ class Batch:
 
     def mean(self, values: Tensor) -> Tensor:
         """Over the valid steps."""
-        return values.where(self.valid, 0.0).sum() / self.valid.sum().clamp(min=1)
+        return self.team.mean(values.where(self.valid, 0.0).sum(), self.valid.sum())
 
     def standardize(self, values: Tensor) -> Tensor:
         centred = values - self.mean(values)
@@ -97,10 +100,13 @@ class Batch:
         if parts == 1:
             yield self, lambda values: values
             return
-        members = (self.valid.any(0) if sequences else self.valid.flatten()).nonzero()[:, 0]
-        order = members[torch.from_numpy(rng.permutation(len(members))).to(members.device)]
-        for share in order.tensor_split(min(parts, len(order))):
-            yield self._sequences(share) if sequences else self._steps(share)
+        take = self._sequences if sequences else self._steps
+        for share in self.team.shares(self.valid.any(0, True) if sequences else self.valid, parts, rng):
+            if len(share):
+                yield take(share)
+            else:  # other ranks have it all, and this one goes through the motions
+                part, pick = take(share.new_zeros(1))
+                yield replace(part, valid=torch.zeros_like(part.valid)), pick
 
     def _sequences(self, envs: Tensor) -> tuple["Batch", Pick]:
         def pick(values: Tensor) -> Tensor:
@@ -119,9 +125,8 @@ class Batch:
     def _part(self, pick: Pick, used: Tensor, row: Tensor, next_row: Tensor, state: Tensor) -> "Batch":
         fields = {name: pick(getattr(self, name)) for name in _PER_STEP if name != "mask"}
         mask = None if self.mask is None else pick(self.mask)
-        return Batch(
-            [leaf.index_select(0, used) for leaf in self.obs], row, next_row, state, mask=mask, **fields
-        )
+        obs = [leaf.index_select(0, used) for leaf in self.obs]
+        return Batch(obs, row, next_row, state, mask=mask, team=self.team, **fields)
 
 
 def _side_by_side(arrays: list[np.ndarray]) -> np.ndarray:

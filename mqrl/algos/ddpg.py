@@ -40,7 +40,8 @@ class Ddpg(CriticTrainer):
             loss = -q.mean()
             if s.bc_alpha:
                 imitation = (action - net.action_vector(batch.choice, batch.real)).square().mean()
-                loss = s.bc_alpha * loss / q.detach().abs().mean().clamp(min=1e-6) + imitation
+                size = self.team.mean(q.detach().abs().sum(), q.new_tensor(len(q)))
+                loss = s.bc_alpha * loss / size.clamp(min=1e-6) + imitation
             self.fit_actor(loss + SATURATION_PENALTY * out.square().mean())
         return error
 
@@ -51,7 +52,7 @@ class Ddpg(CriticTrainer):
         if not distribution.logits:
             return real
         scores = distribution.scores(out, mask)
-        soft = (scores + scores.new_tensor(self.rng.gumbel(size=scores.shape))).softmax(-1)
+        soft = (scores + self.noise(scores, self.rng.gumbel)).softmax(-1)
         hard = self.network.action_vector(soft.argmax(-1), real[:, :0])
         soft = soft[:, distribution.columns < distribution.logits]
         return torch.cat([hard + soft - soft.detach(), real], dim=1)

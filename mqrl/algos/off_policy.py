@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,14 @@ from torch import Tensor
 
 from mqrl.acting.plan import Plan
 from mqrl.algos.optimizer import Optimizer
-from mqrl.algos.replay.ring import Replay, Sample
+from mqrl.algos.replay.ring import Sample
+from mqrl.algos.replay.shard import Shard
 from mqrl.algos.scales import Normalizer, normalize_inputs
+from mqrl.algos.team import ALONE, Team
 from mqrl.config.settings import Config
 from mqrl.nets.choose import make_network
 from mqrl.nets.network import as_tensor
-from mqrl.wire.tensors import Tensors
+from mqrl.wire.tensors import Tensors, under
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ class OffPolicyTrainer(ABC):
         self.network: Any = make_network(plan, config.import_dirs).to(device)
         self.target: Any = copy.deepcopy(self.network).requires_grad_(False)
         self.target.inputs = self.network.inputs
-        self.replay = Replay(plan, self.settings)
+        self.team = ALONE
+        self.replay = Shard(plan, self.settings)
         self.optimizers: dict[str, Optimizer] = {}
         self.charts: dict[str, Tensor | float] = {}
         self._plan, self._seed, self._device = plan, config.seed, device
@@ -65,6 +68,13 @@ class OffPolicyTrainer(ABC):
             for name in ("steps", "remembered", "earned", "owed", "trained", "gradient_steps")
         }
         self._pairs: Any = list(self.target.parameters()), list(self.network.parameters())
+
+    def join(self, team: Team) -> None:
+        """From now on, the replay is one shard of several, and gives its share of each minibatch."""
+        self.team = team
+        self.replay.join(team)
+        for optimizer in self.optimizers.values():
+            optimizer.join(team)
 
     @abstractmethod
     def learn(self, batch: Transitions) -> Tensor:
@@ -90,10 +100,8 @@ class OffPolicyTrainer(ABC):
     def remember(self, segments: Sequence[Tensors]) -> int:
         """Adds to the replay without training. Returns how many of the steps came after the warm-up."""
         before = max(float(self._counts["remembered"]), self.settings.warmup_steps)
-        normalize_inputs(self._normalizer, self.network.inputs, segments)
-        for segment in segments:
-            self.replay.add(segment)
-            self._counts["remembered"] += np.count_nonzero(segment["valid"])
+        normalize_inputs(self._normalizer, self.network.inputs, segments, self.team)
+        self._counts["remembered"] += self.replay.extend(segments)
         return max(int(self._counts["remembered"] - before), 0)
 
     def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> dict[str, Tensor | float]:
@@ -102,14 +110,15 @@ class OffPolicyTrainer(ABC):
         self.rng = np.random.default_rng([self._seed, updates])
         if self._plan.custom:
             torch.manual_seed(int(self.rng.integers(2**63)))
-        new = self.remember(segments) if segments else self._offline_batch
-        counts["steps"][...] = steps + (
-            sum(np.count_nonzero(x["valid"]) for x in segments) if segments else new
-        )
+        before = int(counts["remembered"])
+        new = self._offline_batch if s.offline else self.remember(segments)
+        counts["steps"][...] = steps + (new if s.offline else counts["remembered"] - before)
         counts["earned"] += new
         counts["owed"] += new * s.samples_per_step
-        while counts["owed"] >= s.minibatch_size and self.replay.steps:
-            sample = self.replay.sample(s.minibatch_size, self.rng, s.importance_exponent.at(self.steps))
+        share = s.minibatch_size // self.team.size
+        own_rng = self.rng.spawn(self.team.size)[self.team.rank] if self.team.size > 1 else self.rng
+        while counts["owed"] >= s.minibatch_size and self.replay.ready:
+            sample = self.replay.sample(share, own_rng, s.importance_exponent.at(self.steps))
             error = self.learn(Transitions.of(sample, self._device))
             if s.uses_priorities:
                 self.replay.reprioritize(sample.row, error.detach().cpu().numpy())
@@ -131,7 +140,7 @@ class OffPolicyTrainer(ABC):
         trained, earned = float(self._counts["trained"]), float(self._counts["earned"])
         ratio = trained / earned if earned else 0.0
         return {
-            "replay_steps": self.replay.steps,
+            "replay_steps": int(self.replay.places[:, 1].sum()),
             "gradient_steps": self.gradient_steps,
             "samples_per_step": ratio,
         }
@@ -144,7 +153,11 @@ class OffPolicyTrainer(ABC):
         ).mean()
 
     def normal(self, like: Tensor) -> Tensor:
-        return torch.from_numpy(self.rng.standard_normal(like.shape, np.float32)).to(like.device)
+        return self.noise(like, lambda size: self.rng.standard_normal(size, np.float32))
+
+    def noise(self, like: Tensor, draw: Callable[..., np.ndarray]) -> Tensor:
+        """This rank's part of a draw for the whole minibatch."""
+        return torch.from_numpy(draw(size=(self.team.size, *like.shape))[self.team.rank]).to(like)
 
     def weights(self) -> dict[str, Tensors]:
         """Collectors get the critics only to work out first priorities."""
@@ -177,7 +190,7 @@ class OffPolicyTrainer(ABC):
                 tensor.copy_(torch.from_numpy(arrays[name]))
         for name, count in self._counts.items():
             count[...] = arrays[f"counts.{name}"]
-        self.replay.restore({name: arrays[f"replay.{name}"] for name in self.replay.save()})
+        self.replay.restore(under("replay.", arrays))
 
     @torch.no_grad()
     def _move_target(self) -> None:

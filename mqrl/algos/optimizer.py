@@ -12,6 +12,8 @@ from torch.optim.adam import adam
 from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
+from mqrl.algos.team import ALONE, Team
+
 
 class Optimizer:
     def __init__(
@@ -33,10 +35,14 @@ class Optimizer:
         self._steps = [tensor.new_zeros(()) for tensor in self._parameters]
         self.skipped = self._parameters[0].new_zeros(())
         self.grad_norm = self._parameters[0].new_zeros(())
+        self.join(ALONE)
+
+    def join(self, team: Team) -> None:
+        self._gradients = team.gradients(self._parameters)
 
     def step(self, loss: Tensor, lr: float) -> None:
         """With Adam, nothing here waits for the device."""
-        found = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+        found = self._gradients(loss)
         with torch.no_grad():
             # The fused kernel walks a gradient and its parameter in step, so they must be laid out alike.
             grads = [

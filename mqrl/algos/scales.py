@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from mqrl.algos.team import ALONE, Team
 from mqrl.nets.inputs import Inputs
 from mqrl.wire.tensors import Tensors
 
@@ -18,14 +19,19 @@ class Normalizer:
         self.mean = np.zeros(size, np.float64)
         self.variance = np.ones(size, np.float64)
 
-    def add(self, samples: np.ndarray) -> None:
+    def add(self, samples: np.ndarray, team: Team = ALONE) -> None:
         """[N, size]"""
         samples = samples.astype(np.float64)
-        count = len(samples)
+        count = max(len(samples), 1)
         mean = np.einsum("ij->j", samples) / count  # several times faster than mean() on narrow arrays
         samples -= mean
-        share, shift = count / (self.count + count), mean - self.mean
         variance = np.einsum("ij,ij->j", samples, samples) / count
+        for moments in team.gather(np.concatenate([[len(samples)], mean, variance])):
+            if moments[0]:
+                self.merge(moments[0], *moments[1:].reshape(2, -1))
+
+    def merge(self, count: float, mean: np.ndarray, variance: np.ndarray) -> None:
+        share, shift = count / (self.count + count), mean - self.mean
         self.variance += share * (variance - self.variance + (1 - share) * shift**2)
         self.mean += share * shift
         self.count += count
@@ -51,10 +57,12 @@ class ReturnScale:
     def __init__(self) -> None:
         self.moments = np.zeros(4, np.float64)  # batches; then the means of reward, its square, termination
 
-    def add(self, reward: np.ndarray, terminated: np.ndarray) -> None:
+    def add(self, reward: np.ndarray, terminated: np.ndarray, team: Team = ALONE) -> None:
         reward = reward.astype(np.float64)
         self.moments[0] += 1
-        batch = np.array([reward.sum(), reward @ reward, np.count_nonzero(terminated)]) / len(reward)
+        own = np.array([len(reward), reward.sum(), reward @ reward, np.count_nonzero(terminated)])
+        sums = team.gather(own).sum(0)
+        batch = sums[1:] / sums[0]
         self.moments[1:] += max(1 / self.moments[0], 0.005) * (batch - self.moments[1:])
 
     def at(self, gamma: float) -> float | None:
@@ -65,11 +73,14 @@ class ReturnScale:
         return min(max(math.sqrt(drift**2 + spread), 1e-8), 1e30) if square else None
 
 
-def normalize_inputs(normalizer: Normalizer, inputs: Inputs, segments: Sequence[Tensors]) -> None:
+def normalize_inputs(
+    normalizer: Normalizer, inputs: Inputs, segments: Sequence[Tensors], team: Team = ALONE
+) -> None:
     """Counts the segments' observations, and hands the network the new statistics."""
     plan = inputs.plan
     if plan.vectors and plan.settings.normalize_obs:
-        normalizer.add(np.concatenate([valid_steps(segments, f"obs.{n}") for n in plan.vectors], axis=1))
+        leaves = [valid_steps(segments, f"obs.{n}") for n in plan.vectors if segments]
+        normalizer.add(np.concatenate(leaves, axis=1) if leaves else np.zeros((0, plan.vector_size)), team)
         inputs.mean.copy_(torch.from_numpy(normalizer.mean))
         inputs.scale.copy_(torch.from_numpy(normalizer.scale))
 

@@ -13,6 +13,7 @@ from mqrl.acting.plan import Plan
 from mqrl.algos.batch import Arrays, Batch
 from mqrl.algos.optimizer import Optimizer
 from mqrl.algos.scales import Normalizer, ReturnScale, normalize_inputs, valid_steps
+from mqrl.algos.team import ALONE, Team
 from mqrl.config.algorithms import AlgoSettings
 from mqrl.config.settings import Config
 from mqrl.nets.network import Network, is_acting
@@ -50,6 +51,12 @@ class Trainer(ABC):
         )
         self._normalizer = Normalizer(plan.vector_size)
         self._returns = ReturnScale()
+        self._team = ALONE
+
+    def join(self, team: Team) -> None:
+        """From now on, `update` is given this rank's part of each batch."""
+        self._team = team
+        self._optimizer.join(team)
 
     @abstractmethod
     def learn(self, batch: Batch) -> Mapping[str, Tensor | float]:
@@ -87,7 +94,7 @@ class Trainer(ABC):
         if self._plan.custom:
             torch.manual_seed(int(self.rng.integers(2**63)))
         self._rescale(segments)
-        batch = Batch.of(segments, self._device)
+        batch = Batch.of(segments, self._device, self._team)
         if limit := self.settings.clip_rewards:
             batch = replace(batch, reward=batch.reward.clamp(-limit, limit))
         charts = dict(self.learn(batch))
@@ -135,12 +142,13 @@ class Trainer(ABC):
     @torch.no_grad()
     def _rescale(self, segments: Sequence[Arrays]) -> None:
         net = self.network
-        normalize_inputs(self._normalizer, net.inputs, segments)
+        normalize_inputs(self._normalizer, net.inputs, segments, self._team)
         if self.settings.scale_rewards:
             limit, first = self.settings.clip_rewards or np.inf, self._returns.at(self.settings.gamma) is None
             self._returns.add(
                 valid_steps(segments, "reward").ravel().clip(-limit, limit),
                 valid_steps(segments, "terminated"),
+                self._team,
             )
             if scale := self._returns.at(self.settings.gamma):
                 # Values stay what they were (van Hasselt et al. 2016, "PopArt"), once they mean something.

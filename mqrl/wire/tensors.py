@@ -21,3 +21,8 @@ def load_tensors(data: bytes) -> Tensors:
         return safetensors.numpy.load(data)
     except (safetensors.SafetensorError, KeyError) as error:  # a KeyError is a dtype that NumPy lacks
         raise Corrupt(f"the tensors cannot be read: {error}") from None
+
+
+def under(prefix: str, tensors: Mapping[str, np.ndarray]) -> Tensors:
+    """Those whose names start with the prefix, without it."""
+    return {name.removeprefix(prefix): array for name, array in tensors.items() if name.startswith(prefix)}

@@ -1,1 +1,1 @@
-"""The replay: a ring of steps, their priorities and their frames. NumPy only."""
+"""The replay: a ring of steps, their priorities and their frames. In NumPy."""

@@ -18,6 +18,10 @@ class SumTree:
         self._parents = [*(level.reshape(-1) for level in self._levels[1:]), self._roots]
         self.leaves = self._levels[0].reshape(-1)
 
+    @property
+    def total(self) -> float:
+        return float(self._roots.sum())
+
     def set(self, index: np.ndarray, values: np.ndarray) -> None:
         self.leaves[index] = values
         for children, parents in zip(self._levels, self._parents, strict=True):

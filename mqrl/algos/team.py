@@ -1,0 +1,37 @@
+"""What a trainer must work out together with the other ranks that train the same run."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Gradients = Callable[[Tensor], Sequence[Tensor]]
+
+
+class Team:
+    """This one is a learner on its own. Every rank of a larger one must make the same calls in one order."""
+
+    rank = 0
+    size = 1
+
+    def gather(self, array: np.ndarray) -> np.ndarray:
+        """[size, ...]: each rank's array. They have one shape."""
+        return array[None]
+
+    def mean(self, total: Tensor, count: Tensor) -> Tensor:
+        """All ranks' totals over all their counts."""
+        return total / count.clamp(min=1)
+
+    def shares(self, members: Tensor, parts: int, rng: np.random.Generator) -> Sequence[Tensor]:
+        """Splits the true cells of all ranks' [T, B] at random. Returns this rank's of each part, flat."""
+        cells = members.flatten().nonzero()[:, 0]
+        order = cells[torch.from_numpy(rng.permutation(len(cells))).to(cells.device)]
+        return order.tensor_split(min(parts, len(order)))
+
+    def gradients(self, parameters: Sequence[Tensor]) -> Gradients:
+        """A function from a loss to its gradient, averaged over the ranks."""
+        return lambda loss: torch.autograd.grad(loss, parameters, materialize_grads=True)
+
+
+ALONE = Team()
