@@ -27,13 +27,14 @@ _OFF_POLICY: dict[str, type[OffPolicyTrainer]] = {
 }
 
 
-def make_trainer(config: Config, spec: EnvSpec) -> Trainer | OffPolicyTrainer:
+def make_trainer(config: Config, spec: EnvSpec, shards: int = 1) -> Trainer | OffPolicyTrainer:
     name, plan = config.algo.name, Plan.of(spec, config.network, config.algo)
     device = choose_device(config.learner.device)
     keep_freed_memory()
     if config.replay:
-        _require_room(estimated_bytes(plan, config.replay), config.replay.replay_steps)
-        return _OFF_POLICY[name](plan, config, device)
+        shard = config.replay.model_copy(update={"replay_steps": config.replay.replay_steps // shards})
+        _require_room(estimated_bytes(plan, shard), config.replay.replay_steps)
+        return _OFF_POLICY[name](plan, config.model_copy(update={"algo": shard}), device)
     trainer = _ON_POLICY.get(name) or load_object(name, config.import_dirs)
     if not (isinstance(trainer, type) and issubclass(trainer, Trainer)) or trainer.__abstractmethods__:
         raise BadInput(f"{name} must be a subclass of mqrl.Trainer with a `learn` method.")

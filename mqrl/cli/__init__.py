@@ -15,6 +15,7 @@ def main() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
+    status: str | int | None = 0
     with contextlib.ExitStack() as early:
         try:
             words = sys.argv[1:]
@@ -26,4 +27,12 @@ def main() -> None:
         except KeyboardInterrupt:
             sys.exit("Stopped before anything had started.")
 
-        run()
+        try:
+            run()
+        except SystemExit as ending:
+            status = ending.code
+    if "WORLD_SIZE" in os.environ and isinstance(status, int):
+        from mqrl.fleet.torchrun import leave
+
+        leave(status)
+    sys.exit(status)

@@ -1,5 +1,6 @@
 """The commands that record or run something."""
 
+import functools
 import shlex
 from typing import Any
 
@@ -12,10 +13,11 @@ from mqrl.cli.logs import logging_as, reporting_failure
 from mqrl.cli.terminal import answer, duration, number
 from mqrl.config.tables import parse_assignments
 from mqrl.errors import MqrlError
-from mqrl.fleet import launch
+from mqrl.fleet import launch, torchrun
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Interrupted
 from mqrl.gateway.door import Door
+from mqrl.run.record import open_run
 from mqrl.run.status import read_status
 
 
@@ -37,6 +39,7 @@ def train(
 ) -> None:
     """Train, with every role on this machine. With the name of an existing run, resume it."""
     with reporting_failure(log_format):
+        torchrun.refuse_ranks()
         overrides = o.run_overrides(
             parse_assignments(settings or []), algo, collectors, seed, steps, minutes, target_return
         )
@@ -84,9 +87,10 @@ def learner(
     log_format: o.LogFormat = None,
     as_json: o.Json = False,
 ) -> None:
-    """Run the learner. A second one waits as a standby."""
+    """Run the learner. A second one waits as a standby. Under torchrun, its ranks train together."""
     with reporting_failure(log_format):
-        _serve("learner", Place.of(run, redis, store), http, log_format, as_json)
+        serve = _serve_as_rank if torchrun.seat() else functools.partial(_serve, "learner")
+        serve(Place.of(run, redis, store), http, log_format, as_json)
 
 
 def collector(
@@ -183,3 +187,15 @@ def _serve(
     if as_json:
         answer("", read_status(objects, record, None), as_json=True)
     raise typer.Exit(exits.after_role(role, objects, record))
+
+
+def _serve_as_rank(place: Place, http: str | None, log_format: str | None, as_json: bool) -> None:
+    from mqrl.fleet import rank  # torch
+
+    seat = torchrun.seat()
+    assert seat
+    with logging_as(log_format, progress=seat.rank == 0) as watch:
+        status = rank.serve(seat, place, watch, http)
+    if as_json and seat.rank == 0:
+        answer("", read_status(*open_run(place.store, place.run), None), as_json=True)
+    raise typer.Exit(status)

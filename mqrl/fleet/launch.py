@@ -174,7 +174,9 @@ def _supervised(http: str | None) -> Iterator[_Session]:
         yield _Session(supervisor, resources, endpoint)
 
 
-def _keeper_of_redis(session: _Session, place: Place, objects: RunStore) -> Callable[[], str]:
+def keeper_of_redis(
+    resources: contextlib.ExitStack, place: Place, objects: RunStore, supervisor: Supervisor | None = None
+) -> Callable[[], str]:
     """It gives the URL, and starts the embedded server whenever that is not running."""
     if url := place.redis:
         return lambda: url
@@ -182,8 +184,9 @@ def _keeper_of_redis(session: _Session, place: Place, objects: RunStore) -> Call
     folder = place.store.path / objects.run
     refuse_other_hosts(folder)
     server = EmbeddedServer(folder)
-    session.resources.callback(server.release)
-    session.supervisor.guard_server(folder)
+    resources.callback(server.release)
+    if supervisor:
+        supervisor.guard_server(folder)
     return server.ensure
 
 
@@ -198,7 +201,7 @@ def _supervise(
     watch: Watcher | None,
 ) -> None:
     supervisor, resources = session.supervisor, session.resources
-    keep_server = _keeper_of_redis(session, place, objects)
+    keep_server = keeper_of_redis(resources, place, objects, supervisor)
     url = keep_server()
     broker = Broker(url, objects.run, record.id, LOOK_TIMEOUT_S)
     resources.callback(broker.close)

@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import os
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -11,8 +13,9 @@ from mqrl.broker.connection import Deposed
 from mqrl.roles.cores import usable_cores
 from mqrl.roles.exporter import exporting
 from mqrl.roles.worker import Job, Outcome, Presence
-from mqrl.run.learning import Learning
+from mqrl.run.learning import Learning, Trains
 from mqrl.run.patience import Stopped
+from mqrl.run.record import Record
 from mqrl.run.steering import Steering
 from mqrl.run.takeover import take_over
 from mqrl.run.tenure import Tenure
@@ -23,11 +26,15 @@ READ_MS = 20
 STANDBY_TURN_S = 2.0
 
 
-def run(job: Job) -> Outcome:
+def alone(record: Record) -> Trains:
+    return make_trainer(record.config, record.spec)
+
+
+def run(job: Job, make: Callable[[Record], Trains] = alone) -> Outcome:
     with Presence(job, "learner") as presence:
-        torch.set_num_threads(job.config.learner.threads or _threads(job))
+        torch.set_num_threads(threads(job.record))
         # Built before the lease is taken, so that a standby is ready at once.
-        learning = Learning(job.record, job.objects, make_trainer(job.config, job.record.spec), job.patience)
+        learning = Learning(job.record, job.objects, make(job.record), job.patience)
         while True:
             presence.state, presence.lease = "standby", None
             try:
@@ -78,9 +85,9 @@ def _lead(job: Job, presence: Presence, learning: Learning, tenure: Tenure) -> O
     return Outcome.FINISHED if tenure.conclude() else Outcome.AGAIN
 
 
-def _threads(job: Job) -> int:
+def threads(record: Record) -> int:
     """A small network gains nothing from threads. In lockstep their number must not vary with the host."""
-    plan = job.record.plan
-    large = any(image.encoder != "board" for image in plan.images)
-    half = min(max(usable_cores() // 2, 1), 8)  # its threads spin, and would starve collectors beside it
-    return half if large and not job.config.staleness.lockstep else 1
+    config, cores = record.config, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    large = any(image.encoder != "board" for image in record.plan.images)
+    half = min(max(cores // 2, 1), 8)  # its threads spin, and would starve collectors beside it
+    return config.learner.threads or (half if large and not config.staleness.lockstep else 1)

@@ -129,7 +129,8 @@ class Steering:
         present = trainer.save()
         try:
             if saved:
-                trainer.restore({**saved, **{k: v for k, v in present.items() if k.startswith(_KEPT)}})
+                back = {k: v for k, v in saved.items() if not k.startswith(_KEPT)}
+                trainer.restore(back | {k: v for k, v in present.items() if k.startswith(_KEPT)})
             else:
                 trainer.load_weights(weights)
         except (KeyError, ValueError, RuntimeError) as error:

@@ -18,7 +18,7 @@ from mqrl.wire.tensors import Tensors, under
 
 
 class Shard(Replay):
-    """`extend`, `sample`, `restore` and `apply_increment` are called on every rank at once."""
+    """`extend`, `sample` and `apply_increment` are called on every rank at once."""
 
     def __init__(self, plan: Plan, settings: ReplaySettings) -> None:
         super().__init__(plan, settings)
@@ -67,13 +67,14 @@ class Shard(Replay):
         stored = list(itertools.takewhile(bool, parts))
         if len(stored) == team.size:
             super().restore(stored[team.rank])
+            self._places[:, 0] = [shard["head"] for shard in stored]
         else:
             # A whole ring past the old heads, so that the first new increment retires all the old ones.
             start = max(int(shard["head"]) for shard in stored) + self.rows
             top = np.max([shard["top_priority"] for shard in stored])
             super().restore({"streams": np.zeros((0, 3)), "top_priority": top, "head": np.array(start)})
             self._redeal = Redeal([int(shard["rows"]) for shard in stored], team, self.rows, start)
-        self._survey()
+            self._places[:, 0] = start
 
     def take_increment(self) -> Tensors | None:
         increment = super().take_increment()
@@ -88,6 +89,11 @@ class Shard(Replay):
         elif own := part_of(increment, self._team.rank):
             super().apply_increment(own)
         self._survey()
+
+    def needed_by(self, rank: int, increment: Tensors) -> Tensors:
+        """What another rank's `apply_increment` reads."""
+        wanted = "" if self._redeal else f"shard.{rank}."
+        return {name: array for name, array in increment.items() if name.startswith(wanted)}
 
     def _named(self, tensors: Tensors) -> Tensors:
         prefix = f"shard.{self._team.rank}." if self._team.rank else ""

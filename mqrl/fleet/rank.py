@@ -1,0 +1,143 @@
+"""The learner as one rank under torchrun, which takes the supervisor's place."""
+
+import contextlib
+import functools
+import logging
+import os
+import select
+import signal
+import threading
+import time
+from typing import Any
+
+import torch.distributed as dist
+
+from mqrl.broker.connection import Broker
+from mqrl.broker.scaling import read_scale
+from mqrl.errors import BadInput
+from mqrl.fleet.endpoint import Endpoint, Source
+from mqrl.fleet.family import new_worker
+from mqrl.fleet.launch import Watcher, describe, keeper_of_redis
+from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
+from mqrl.fleet.steward import Steward
+from mqrl.fleet.torchrun import Seat
+from mqrl.roles import learner
+from mqrl.roles.ranks.follower import follow
+from mqrl.roles.ranks.group import TIMEOUT, Group, RankLost
+from mqrl.roles.ranks.leader import Leader, dismiss
+from mqrl.roles.worker import Outcome, open_job
+from mqrl.run.patience import Patience, Stopped
+from mqrl.run.record import open_run
+from mqrl.run.status import Status, read_status_and_summary
+
+log = logging.getLogger(__name__)
+
+STOPPED = 128 + signal.SIGTERM  # not 0, so that torchrun restarts a group that it did not stop itself
+LOOK_S = 0.25
+
+_STOP = "stop"  # a key in the group's store
+
+
+def serve(seat: Seat, place: Place, watch: Watcher | None, http: str | None) -> int:
+    """Returns the exit status, which is 0 once the run has finished."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python could not break into the wait for the others
+    group = None
+    if seat.size > 1:
+        store, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
+        group = Group(store, seat.rank, seat.size, one_host=seat.one_host)
+    sentry = _Sentry(group)
+    if group and seat.rank:
+        status, refusal = follow(group)
+        if refusal and seat.first_on_host:
+            raise BadInput(refusal)
+        return status
+    try:
+        status = _lead(group, sentry, place, watch, http)
+    except Stopped:
+        status = STOPPED
+    except BadInput as error:
+        _dismiss(group, error.exit_status, str(error))
+        raise
+    _dismiss(group, status)
+    return status
+
+
+class _Sentry:
+    """A signal to any rank, or the end of its torchrun, asks rank 0 to save. The others serve until it has.
+
+    It is also what the HTTP endpoint reads in place of a supervisor.
+    """
+
+    def __init__(self, group: Group | None) -> None:
+        self.patience = Patience()
+        self.turned_at = time.monotonic()
+        self.restarts = {"learner": int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))}
+        self.workers: list[str] = []
+        self._group, self._parent = group, os.getppid()
+        # A follower waits inside gloo, where no Python handler runs. The pipe hears of the signal at once.
+        self._signalled, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, lambda *_: self.patience.stop())
+        threading.Thread(target=self._watch, name="sentry", daemon=True).start()
+
+    @property
+    def stopping(self) -> bool:
+        return self.patience.stopping
+
+    def living_by_role(self) -> dict[str, list[str]]:
+        return {"learner": self.workers}
+
+    def _watch(self) -> None:
+        group = self._group
+        with contextlib.suppress(dist.DistError):  # the store has gone, along with the first host's torchrun
+            while not (select.select([self._signalled], [], [], LOOK_S)[0] or os.getppid() != self._parent):
+                self.turned_at = time.monotonic()
+                if group and not group.rank and group.store.check([_STOP]):
+                    break
+            if group and group.rank:
+                group.store.set(_STOP, "")
+        self.patience.stop()
+
+
+def _lead(group: Group | None, sentry: _Sentry, place: Place, watch: Watcher | None, http: str | None) -> int:
+    make = functools.partial(Leader, group) if group else learner.alone
+    with contextlib.ExitStack() as resources:
+        http = http or os.environ.get("MQRL_HTTP")
+        endpoint = resources.enter_context(Endpoint(http, sentry)) if http else None
+        place.check("learner")
+        objects, record = open_run(place.store, place.run)
+        log.info("%s", describe(objects, record))
+        keep_server = keeper_of_redis(resources, place, objects)
+        orders = {"store": place.store.url, "run": objects.run, "redis": keep_server(), "overrides": {}}
+        broker = Broker(keep_server(), objects.run, record.id, LOOK_TIMEOUT_S)
+        resources.callback(broker.close)
+
+        def status() -> tuple[Status, dict[str, Any]]:
+            return read_status_and_summary(objects, record, broker)
+
+        def tick() -> None:
+            keep_server()
+            if watch:
+                watch(record, *status())
+
+        if endpoint:
+            endpoint.source = Source(objects.run, broker, status, lambda: read_scale(broker))
+        resources.callback(Steward(broker, list, tick).close)
+        while not sentry.stopping:  # new settings need new trainers, but no new processes
+            sentry.workers = [new_worker()]
+            job = open_job("learner", {**orders, "worker": sentry.workers[0]}, sentry.patience, lambda: None)
+            record = job.record
+            with contextlib.closing(job.broker):
+                if learner.run(job, make) is Outcome.FINISHED:
+                    log.info("The run %r has finished.", objects.run)
+                    return 0
+    return STOPPED
+
+
+def _dismiss(group: Group | None, status: int, refusal: str | None = None) -> None:
+    if group:
+        with contextlib.suppress(RankLost):
+            dismiss(group, status, refusal)

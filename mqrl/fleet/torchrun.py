@@ -1,0 +1,63 @@
+"""What torchrun tells the processes that it starts, and the one thing that they tell it."""
+
+import contextlib
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from mqrl.errors import BadInput
+
+_LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
+
+
+@dataclass(frozen=True)
+class Seat:
+    rank: int
+    size: int
+    first_on_host: bool
+    one_host: bool
+
+
+def seat() -> Seat | None:
+    """None unless this process is a rank."""
+    env = os.environ
+    if not all(env.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+        return None
+    rank, size = env["RANK"].strip(), env["WORLD_SIZE"].strip()
+    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+        raise BadInput(f"RANK={rank[:20]} and WORLD_SIZE={size[:20]} name no rank. Let torchrun set them.")
+    return Seat(int(rank), int(size), env.get("LOCAL_RANK", "0") == "0", env.get("LOCAL_WORLD_SIZE") == size)
+
+
+def refuse_ranks() -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ and (own := seat()) and own.size > 1:
+        raise BadInput(
+            "Under torchrun, each rank would train a run of its own. Record the run with `mqrl init`, "
+            "and give torchrun `-m mqrl learner`."
+        )
+
+
+def leave(status: int) -> NoReturn:
+    """At once: an abort in the teardown of a process group would restart a run that has finished."""
+    if status == BadInput.exit_status and os.environ.get("LOCAL_RANK", "0") != "0":
+        status = 0  # the host's first rank fails for all, and must not be ended before it has said why
+    elif status == BadInput.exit_status:
+        _call_off_restarts()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
+
+
+def _call_off_restarts() -> None:
+    """torchrun restarts its ranks whatever they failed of. Stopping it is the only way to say: not this."""
+    if os.environ.get("TORCHELASTIC_RESTART_COUNT") == os.environ.get("TORCHELASTIC_MAX_RESTARTS"):
+        return  # none is left, or there is no torchrun
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        parent = psutil.Process(os.getppid())
+        if _LAUNCHERS & {Path(word).name for word in parent.cmdline()[:4]}:
+            parent.terminate()

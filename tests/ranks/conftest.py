@@ -1,0 +1,3 @@
+from tests.fleet.conftest import shell
+
+__all__ = ["shell"]
