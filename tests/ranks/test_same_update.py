@@ -205,7 +205,7 @@ def test_each_segment_goes_to_one_shard_and_the_shards_fill_evenly(group):
 def test_weights_that_do_not_fit_leave_the_group_in_step(group):
     run = Pipeline("CartPole-v1", "ppo", **ON_POLICY)
     leader, start = lead(group, run), run.trainer.save()
-    with pytest.raises(KeyError):
+    with pytest.raises(BadInput, match="another network"):
         leader.restore({})
     segments = [run.collect(slot) for slot in range(3)]
     leader.update(segments, 0, 0)
