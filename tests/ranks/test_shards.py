@@ -76,7 +76,7 @@ def filled(run, size, segments, every=2):
     ids=["resets", "masks", "frames"],
 )
 def test_every_step_goes_to_one_new_shard_with_its_priority(before, after, env, kwargs):
-    run = Pipeline(env, "dqn", kwargs, algo__n_steps=1, collector__envs=2, algo__replay_steps=1500)
+    run = Pipeline(env, "ddpg", kwargs, algo__n_steps=1, collector__envs=2, algo__replay_steps=1500)
     old = filled(run, before, 6)
     new = Shards(run, after, old)
     assert new.steps() == old.steps()
