@@ -92,3 +92,21 @@ def _w3() -> Comparison:
 def _w4(seeds: tuple[int, ...]) -> Comparison:
     row = Row("W4 Pong, ale-py's native vector env on both sides: steps/s", "steps_per_s", "mqrl", sb3.NAME)
     return Comparison({"mqrl": mqrl_runs.w4, sb3.NAME: sb3.w4}, seeds, (row,))
+
+
+def backend_comparisons(rounds: int) -> dict[str, Comparison]:
+    """mqrl against itself: each `collector.backend` beside `torch`."""
+    seeds = tuple(range(1, rounds + 1))
+    w1, w4 = (
+        {backend: partial(run, backend=backend) for backend in ("onnx", "torch", "auto")}
+        for run in (partial(mqrl_runs.w1, vector="python"), mqrl_runs.w4)
+    )
+
+    def rows(label: str, figure: str) -> tuple[Row, ...]:
+        return tuple(Row(f"{label}, {backend}", figure, backend, "torch") for backend in ("onnx", "auto"))
+
+    w1_rows = (*rows("W1 steps/s", "steps_per_s"), *rows("W1 peak summed PSS, MB", "peak_pss_mb"))
+    return {
+        "w1-backends": Comparison(w1, seeds, w1_rows),
+        "w4-backends": Comparison(w4, seeds, rows("W4 steps/s", "steps_per_s")),
+    }

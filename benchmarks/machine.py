@@ -19,7 +19,10 @@ def hardware() -> str:
 
 
 def mqrl_versions() -> dict[str, str]:
-    return {name: _version(name) for name in ("mqrl", "torch", "numpy", "gymnasium", "ale-py", "redis")}
+    return {
+        name: _version(name)
+        for name in ("mqrl", "torch", "onnxruntime", "numpy", "gymnasium", "ale-py", "redis")
+    }
 
 
 def _version(package: str) -> str:

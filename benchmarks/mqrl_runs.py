@@ -12,8 +12,9 @@ TARGET_NOT_REACHED = 3
 TRAIN_ONCE_ON_ROLLOUTS_OF_32 = ("collector.segment_steps=32", "algo.epochs=1", "algo.minibatches=1")
 
 
-def w1(seed: int, *, vector: str) -> Run:
+def w1(seed: int, *, vector: str, backend: str = "auto") -> Run:
     settings = _set(
+        f"collector.backend={backend}",
         f"collector.vector={vector}",
         "collector.envs=64",
         "algo.batch_steps=2048",
@@ -52,9 +53,9 @@ def w3_rate(seed: int) -> Run:
     return Run(seed, report["replay"]["gradient_steps"], report["train_seconds"])
 
 
-def w4(seed: int) -> Run:
+def w4(seed: int, *, backend: str = "auto") -> Run:
     settings = _set("collector.envs=8", "algo.batch_steps=256", *TRAIN_ONCE_ON_ROLLOUTS_OF_32)
-    arguments = ["ALE/Pong-v5", "--collectors", "1", *settings]
+    arguments = ["ALE/Pong-v5", "--collectors", "1", *settings, *_set(f"collector.backend={backend}")]
     return _throughput(seed, _train(arguments, seed, workloads.W4_MEASURE_S))
 
 

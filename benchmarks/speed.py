@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import machine, table, workloads
-from benchmarks.comparisons import Comparison, comparisons
+from benchmarks.comparisons import Comparison, backend_comparisons, comparisons
 from benchmarks.peers import sb3
 from benchmarks.processes import BenchmarkError
 from benchmarks.workloads import Run
@@ -26,7 +26,9 @@ def interleave(comparison: Comparison) -> Iterator[tuple[str, Run]]:
 
 
 def benchmark(chosen: dict[str, Comparison], json_file: Path | None) -> None:
-    versions = {"mqrl": machine.mqrl_versions(), sb3.NAME: sb3.versions()}
+    versions = {"mqrl": machine.mqrl_versions()}
+    if any(sb3.NAME in comparison.runners for comparison in chosen.values()):
+        versions[sb3.NAME] = sb3.versions()
     hardware = machine.hardware()
     runs: dict[str, dict[str, list[Run]]] = {name: {} for name in chosen}
     record = {"arguments": sys.argv[1:], "hardware": hardware, "versions": versions, "runs": runs}
@@ -61,14 +63,20 @@ def main() -> int:
         epilog=workloads.__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="w1, w2, w3 or w4 (default: all)")
+    parser.add_argument(
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help="w1, w2, w3, w4 (default: those four), w1-backends or w4-backends",
+    )
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="runs of W1 and W4 (default: 3)")
     parser.add_argument("--algo", choices=["ppo", "impala"], default="ppo", help="mqrl's algorithm on W2")
     parser.add_argument("--json", type=Path, metavar="FILE", help="keep every run's figures in FILE")
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    known = comparisons(args.rounds, args.algo)
+    against_peers = comparisons(args.rounds, args.algo)
+    known = against_peers | backend_comparisons(args.rounds)
     if unknown := [name for name in args.workloads if name not in known]:
         parser.error(f"no workload {unknown[0]!r}; choose from {', '.join(known)}")
     if sys.platform != "linux":
@@ -78,7 +86,7 @@ def main() -> int:
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     try:
-        benchmark({name: known[name] for name in args.workloads or known}, args.json)
+        benchmark({name: known[name] for name in args.workloads or against_peers}, args.json)
     except (BenchmarkError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -55,14 +55,14 @@ def open_session(model: bytes, constants: Tensors | None = None) -> Any:
 
 
 class OnnxForward:
-    """With `repeatable`, no result depends on timing, even in its last bit."""
+    """`fix` says whether to fix the weights. With None that depends on timing, and so does a last bit."""
 
-    def __init__(self, plan: Plan, graphs: Graphs, *, repeatable: bool = False) -> None:
+    def __init__(self, plan: Plan, graphs: Graphs, *, fix: bool | None = None) -> None:
         self._forms = [
             (f"obs.{n}", (-1, *shape), dtype) for n, (shape, dtype) in enumerate(input_forms(plan))
         ]
-        self._act = _Pass(graphs.act, repeatable)
-        self._q = graphs.q and _Pass(graphs.q, repeatable)
+        self._act = _Pass(graphs.act, fix)
+        self._q = graphs.q and _Pass(graphs.q, fix)
 
     def load(self, acting: Tensors) -> None:
         self._act.load(acting)
@@ -91,8 +91,8 @@ class _Pass:
     lay weights out for its fast kernels.
     """
 
-    def __init__(self, graph: Graph, always_fix: bool) -> None:
-        self._graph, self._always_fix = graph, always_fix
+    def __init__(self, graph: Graph, fix: bool | None) -> None:
+        self._graph, self._fix = graph, fix
         self._fixed: Any = None
         self._weights: Tensors = {}
         self._fed = open_session(graph.fed)
@@ -107,7 +107,7 @@ class _Pass:
 
     def __call__(self, inputs: Tensors) -> list[np.ndarray]:
         inputs = {name: inputs[name] for name in self._graph.inputs}
-        if not self._fixed and (self._always_fix or self._worth_fixing()):
+        if not self._fixed and (self._worth_fixing() if self._fix is None else self._fix):
             started = time.thread_time()
             self._fixed = open_session(self._graph.fixed, self._weights)
             self._fixing_s = time.thread_time() - started

@@ -139,8 +139,8 @@ def _names_read(graph: Any) -> set[str]:
 
 def _compare(plan: Plan, network: ActingNetwork, graphs: Graphs, rng: np.random.Generator) -> None:
     torch_forward = TorchForward(network)
-    for count, repeatable in ((1, False), (3, False), (5, True)):
-        forward = OnnxForward(plan, graphs, repeatable=repeatable)
+    for count, fix in ((1, False), (3, False), (5, True)):
+        forward = OnnxForward(plan, graphs, fix=fix)
         forward.load(network.arrays())
         obs, state, action = _samples(plan, count, rng)
         pairs = list(zip(forward(obs, state), torch_forward(obs, state), strict=True))

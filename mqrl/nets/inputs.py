@@ -49,7 +49,7 @@ def join(parts: list[Tensor]) -> Tensor:
 
 def _picture(pixels: Tensor, image: Image) -> Tensor:
     if image.channels_last:
-        pixels = pixels.movedim(-1, -3)
+        pixels = pixels.movedim(pixels.ndim - 1, pixels.ndim - 3)  # tracing mistranslates negative ones
     # Convolutions are nearly twice as fast with the channels innermost; reorder while it is still bytes.
     pixels = pixels.reshape(-1, *image.shape).contiguous(memory_format=torch.channels_last)
     return pixels.to(torch.float32, copy=True).mul_(image.scale)

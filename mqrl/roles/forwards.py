@@ -52,7 +52,7 @@ def make_forward(
 
     def with_graphs(graphs: Graphs) -> Forward:
         try:
-            forward = OnnxForward(plan, graphs, repeatable=record.config.staleness.lockstep)
+            forward = OnnxForward(plan, graphs, fix=False if record.config.staleness.lockstep else None)
         except Exception as error:
             reason = f"The onnxruntime here cannot run the run's graph, and may be too old: {error!s:.300}"
             if _needs_graphs(record, plan):

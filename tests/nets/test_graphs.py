@@ -87,10 +87,12 @@ def observations(plan, space, count):
     ],
     ids=lambda value: str(value).replace(__file__, ""),
 )
-def test_log_probabilities_are_torchs_for_each_version_mask_and_batch_size(space, network):
+def test_log_probabilities_are_torchs_for_each_version_mask_and_batch_size(space, network, monkeypatch):
     plan, rng = plan_of(space, network=network), np.random.default_rng(0)
+    if not plan.custom:
+        monkeypatch.setattr(exporter, "_by_capture", None)  # it would hide a fault of the quick way
     graphs = export_graphs(plan, make_network(plan))
-    actors = [Actor(plan, OnnxForward(plan, graphs, repeatable=fixed), rng) for fixed in (False, True)]
+    actors = [Actor(plan, OnnxForward(plan, graphs, fix=fix), rng) for fix in (False, True)]
     for count in (1, 7, 2):
         net, acting = version(plan, count)
         obs, mask = observations(plan, space, count), np.ones((count, 5), bool)
