@@ -2,7 +2,9 @@
 
 import atexit
 import gc
+import os
 import sys
+from typing import Any
 
 import typer
 
@@ -31,12 +33,30 @@ def make_app(wanted: str | None = None) -> typer.Typer:
     )
     listed = [(panel, *path.split(".")) for panel, paths in _COMMANDS.items() for path in paths.split()]
     for panel, module, name in [row for row in listed if row[2].removesuffix("_") == wanted] or listed:
-        command = getattr(__import__(f"mqrl.cli.{module}", fromlist=[name]), name)
+        command = _command(module, name)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, rich_help_panel=panel)
         else:
             app.command(name.removesuffix("_"), rich_help_panel=panel)(command)
     return app
+
+
+def plain_status(words: list[str]) -> dict[str, Any] | None:
+    """The arguments of a `status` that leaves nothing to explain, and so can do without Typer's parser.
+
+    That parser imports pydantic, which would be a third of the time that scripts wait for a status.
+    """
+    if words[:1] != ["status"]:
+        return None
+    arguments: dict[str, Any] = {}
+    for word in (rest := iter(words[1:])):
+        if word == "--json":
+            arguments["as_json"] = True
+        elif word in ("--run", "--redis", "--store") and (value := next(rest, None)) is not None:
+            arguments[word[2:]] = value
+        else:
+            return None
+    return arguments
 
 
 def run() -> None:
@@ -51,7 +71,15 @@ def run() -> None:
         gc.enable()
     try:
         with showing_logs():
-            app(prog_name="mqrl")
+            if (arguments := plain_status(sys.argv[1:])) is None:
+                app(prog_name="mqrl")
+            else:
+                _command("looking", "status")(**arguments)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # as in `mqrl status | head -1`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
     except MqrlError as error:
         say(f"error: {error}")
         sys.exit(error.exit_status)
@@ -65,3 +93,7 @@ def run() -> None:
         if not isinstance(error, Interrupted):
             raise
         say("Stopped before anything had started.")
+
+
+def _command(module: str, name: str) -> Any:
+    return getattr(__import__(f"mqrl.cli.{module}", fromlist=[name]), name)
