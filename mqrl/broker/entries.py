@@ -1,5 +1,6 @@
 """Reading the log by cursor."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,13 @@ def read_entries(broker: Broker, cursor: str, count: int, block_ms: int = 0) -> 
     block = ("BLOCK", block_ms) if block_ms else ()
     reply = broker.command("XREAD", "COUNT", count, *block, "STREAMS", broker.keys["stream"], cursor)
     return [_entry(broker.run_id, id.decode(), fields) for id, fields in (reply[0][1] if reply else ())]
+
+
+def entries_between(broker: Broker, first: str = "-", last: str = "+", page: int = 16) -> Iterator[Entry]:
+    """With both ends. A page at a time, so that a long log does not hold up Redis."""
+    while found := broker.command("XRANGE", broker.keys["stream"], first, last, "COUNT", page):
+        yield from (_entry(broker.run_id, id.decode(), fields) for id, fields in found)
+        first = f"({found[-1][0].decode()}"
 
 
 def last_entry(broker: Broker) -> Entry | None:

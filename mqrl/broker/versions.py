@@ -36,6 +36,13 @@ def cached_part(broker: Broker, version: Version, part: str) -> bytes | None:
     return data
 
 
+def cached_acting(broker: Broker) -> dict[int, bytes]:
+    """The acting part of each version in the cache."""
+    numbers = broker.command("LRANGE", broker.keys["cached"], 0, -1)
+    parts = {int(n): broker.command("HGET", broker.keys["cache"], f"{int(n)}:acting") for n in numbers}
+    return {number: data for number, data in parts.items() if data}
+
+
 def announce_best(broker: Broker, number: int) -> None:
     broker.script("flag", "best", number)
 

@@ -1,6 +1,7 @@
 """Looking at a run in Redis, without disturbing it."""
 
 import json
+import re
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,8 @@ from mqrl.broker.versions import Version
 
 LARGE_FLEET = 100
 BEATS_PER_S = 200  # of a large fleet, all together
+
+_PLACE = re.compile(r"(\d{1,18}):(\d{1,18})")
 
 Roster = tuple[dict[str, dict[str, Any]], dict[str, int]]  # workers, and dropped steps, by id
 
@@ -48,6 +51,15 @@ class View:
         return self.state.get("gate") == "finished" and int(self.state["revision"]) >= revision
 
 
+@dataclass(frozen=True)
+class Books:
+    """What Redis had accepted at one instant."""
+
+    produced: int
+    senders: dict[str, tuple[int, int]]  # the last sequence number, and the steps up to it
+    last_id: str
+
+
 def look(broker: Broker) -> View:
     """A large fleet's roster is read no more often than its workers beat, however often this is called."""
     expiry, roster = _rosters.get(broker, (0.0, ({}, {})))
@@ -68,6 +80,14 @@ def look(broker: Broker) -> View:
         tally.get("bytes", 0) - int(read_bytes),
         oldest.decode() or None,
         roster[1],
+    )
+
+
+def read_books(broker: Broker) -> Books:
+    produced, senders, last_id = broker.script("books")
+    places = {name: _PLACE.fullmatch(text) for name, text in as_dict(senders).items()}
+    return Books(
+        int(produced), {name: (int(at[1]), int(at[2])) for name, at in places.items() if at}, last_id.decode()
     )
 
 

@@ -15,7 +15,8 @@ from mqrl.errors import MqrlError
 _COMMANDS = {
     "Train": "checking.check running.train running.init gateway.keys",
     "Run one role": "running.learner running.collector running.evaluator running.gateway running.autoscaler",
-    "Look": "looking.status looking.workers looking.runs configuring.config charting.plot charting.events",
+    "Look": "looking.status top.top looking.workers looking.runs queue.queue versions.versions "
+    "configuring.config charting.plot charting.events",
     "Steer": "steering.pause steering.resume steering.stop scaling.scale steering.block steering.unblock",
     "Take the policy home": "taking.eval_ taking.export",
 }

@@ -10,8 +10,7 @@ from mqrl.cli.terminal import answer, counted, labelled, number, say, size, tabl
 from mqrl.errors import MqrlError, Unavailable
 from mqrl.fleet.place import Place
 from mqrl.run.catalog import run_names
-from mqrl.run.checkpoints import newest_state
-from mqrl.run.orders import read_orders
+from mqrl.run.orders import pending_orders
 from mqrl.run.status import Status
 
 MAX_WORKERS_SHOWN = 20
@@ -139,11 +138,9 @@ def _next_step(status: Status) -> str | None:
 def _pending(found: Found) -> str | None:
     if found.view and found.view.has_learner:
         return None
-    state = newest_state(found.objects)
-    orders = read_orders(found.objects).pending(state["history"]["receipts"] if state else {})
     words = [
         f"rollback to {order.details['version']}" if order.verb == "rollback" else order.verb
-        for order in orders
+        for order in pending_orders(found.objects)
         if order.verb in ("purge", "rollback")
     ]
     return f"{', '.join(words)}: the next learner does that first" if words else None

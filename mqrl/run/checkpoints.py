@@ -60,6 +60,11 @@ def newest_state(objects: RunStore) -> dict[str, Any] | None:
     return None
 
 
+def stored_refusals(objects: RunStore) -> list[dict[str, Any]]:
+    """The notes of the last quarantined entries, newest first."""
+    return state["intake"]["refused"][::-1] if (state := newest_state(objects)) else []
+
+
 def _state(objects: RunStore, bundle: Bundle) -> dict[str, Any]:
     state: dict[str, Any] = objects.read_json(bundle, "state")
     require_format(state, f"The checkpoint {bundle.stem}")

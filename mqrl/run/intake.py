@@ -33,6 +33,11 @@ class Accepted(NamedTuple):
     lag: int
 
 
+def saved_entries(state: dict[str, Any], tensors: Tensors) -> list[Entry]:
+    """Those that a checkpoint holds."""
+    return [Entry(**{**e, "data": tensors[f"held.{n}"].tobytes()}) for n, e in enumerate(state["held"])]
+
+
 class Intake:
     """An entry waits in the inbox, is then dropped, quarantined or accepted, and at last consumed.
 
@@ -147,8 +152,8 @@ class Intake:
         self.surplus = state["surplus"] % self._record.config.batch_size
         self.fresh_from = state["fresh_from"]
         self._refused.extend(state["refused"])
-        for n, entry in enumerate(state["held"]):
-            self._enqueue(Entry(**{**entry, "data": tensors[f"held.{n}"].tobytes()}))
+        for entry in saved_entries(state, tensors):
+            self._enqueue(entry)
 
     def drop_held(self, unwanted: Callable[[Entry], bool] = lambda _: True) -> list[Entry]:
         dropped = [entry for entry in self.held if unwanted(entry)]

@@ -20,6 +20,7 @@ from typing import Any
 from mqrl.broker.connection import Broker
 from mqrl.broker.steering import copy_orders
 from mqrl.errors import Corrupt, Unavailable
+from mqrl.run.checkpoints import newest_state
 from mqrl.store import Missing
 from mqrl.store.layout import RunStore
 
@@ -69,6 +70,12 @@ def read_orders(objects: RunStore, known: Orders | None = None) -> Orders:
                 log.warning("An order is damaged, and is left out: %s.", error)
                 at_hand[bundle.stem] = Order(bundle.stem, "damaged")
     return Orders(tuple(at_hand[bundle.stem] for bundle in bundles))
+
+
+def pending_orders(objects: RunStore) -> list[Order]:
+    """Those that the newest checkpoint has no receipt for."""
+    state = newest_state(objects)
+    return read_orders(objects).pending(state["history"]["receipts"] if state else {})
 
 
 def give_order(objects: RunStore, broker: Broker | None, verb: str, **details: Any) -> Order:

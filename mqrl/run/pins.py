@@ -59,6 +59,10 @@ def unpin(objects: RunStore, number: int) -> None:
         objects.remove(b for b in objects.bundles(kind, half_written=True) if b.number == number)
 
 
+def outlives_its_pin(objects: RunStore, number: int) -> bool:
+    return any(bundle.number == number for bundle in (*owned(objects, "versions"), *objects.bundles("best")))
+
+
 def read_pinned(objects: RunStore, number: int) -> tuple[Tensors, Tensors | None]:
     """Its weights, and its trainer if that was kept too."""
     if not (pinned := _of(objects, "pins", number)):

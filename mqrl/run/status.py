@@ -7,7 +7,7 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.scaling import read_scale
 from mqrl.broker.view import View, look, quarantined
 from mqrl.run.bottleneck import BUSY_BELOW, diagnose
-from mqrl.run.checkpoints import newest_state
+from mqrl.run.checkpoints import newest_state, stored_refusals
 from mqrl.run.orders import read_orders
 from mqrl.store.layout import RunStore
 
@@ -73,7 +73,7 @@ def status_of(
         summary = json.loads(live.state["summary"])
     else:
         summary = state["summary"] if (state := newest_state(objects)) else _BEFORE_THE_FIRST
-    held, counts = summary["held"], summary["steps"]
+    held, counts, refused = summary["held"], summary["steps"], summary["quarantined_entries"]
     # After a failover, Redis may know of fewer steps than the learner does.
     produced = max(live.tally.get("produced", 0) if live else 0, summary["seen"])
     workers = [_worker(name, view) for name in sorted(view.workers)] if view else []
@@ -102,7 +102,7 @@ def status_of(
             "lost": counts["lost"],
         },
         "stale_segments": live.tally.get("stale", 0) if live else None,
-        "quarantine": {"entries": summary["quarantined_entries"], "last": _last_refused(broker, summary)},
+        "quarantine": {"entries": refused, "last": _last_refused(objects, broker, refused)},
         "best_mean": summary["best_mean"],
         "replay": summary["replay"]
         and {
@@ -146,6 +146,6 @@ def _worker(name: str, view: View) -> dict[str, Any]:
     return {"id": name, **fields, **shares, "dropped": view.drops.get(name, 0)}
 
 
-def _last_refused(broker: Broker | None, summary: dict[str, Any]) -> dict[str, Any] | None:
-    notes = quarantined(broker, 1) if broker and summary["quarantined_entries"] else []
+def _last_refused(objects: RunStore, broker: Broker | None, entries: int) -> dict[str, Any] | None:
+    notes = entries and ((broker and quarantined(broker, 1)) or stored_refusals(objects))
     return {key: notes[0][key] for key in ("sender", "reason")} if notes else None

@@ -122,6 +122,12 @@ def _gives_way(objects: RunStore, leading: dict[str, Any], score: dict[str, Any]
     return target is not None and (not promoted or score["mean"] >= target)
 
 
+def kept_versions(objects: RunStore) -> dict[int, Bundle]:
+    """All that the store has the bytes of, by number."""
+    bundles = [*objects.bundles("best"), *owned(objects, "versions"), *objects.bundles("pins")]
+    return {bundle.number: bundle for bundle in bundles}
+
+
 def find_version(objects: RunStore, wanted: str) -> Bundle:
     if wanted == "best":
         if leader := best(objects):
@@ -135,9 +141,7 @@ def find_version(objects: RunStore, wanted: str) -> Bundle:
         raise BadInput(f"The run {objects.run!r} has no version yet. Train it first.")
     if wanted == "latest":
         return stored[-1]
-    by_number = {
-        bundle.number: bundle for bundle in [*objects.bundles("best"), *stored, *objects.bundles("pins")]
-    }
+    by_number = kept_versions(objects)
     if int(wanted) not in by_number:
         kept = ", ".join(
             map(str, sorted({*sorted(by_number)[-20:], *(b.number for b in objects.bundles("pins"))}))
