@@ -92,8 +92,10 @@ def measure(fleet: Fleet, seconds: float) -> Result:
         Host("init", ["init", "CartPole-v1", *assignments(settings)], folder, env).complete()
         objects, record = open_run(open_store(store), RUN)
         broker, client = enter(closing(Broker(server.url, RUN, record.id))), enter(server.client())
-        enter(Host("learner", ["learner"], folder, env))
-        wait_until(lambda: look(broker).version, 120, "the first version")
+        learner = enter(Host("learner", ["learner"], folder, env))
+        wait_until(lambda: look(broker).version or not learner.alive, 120, "the first version")
+        if not learner.alive:
+            raise RuntimeError(f"The learner failed:\n{learner.log.read_text()[-3000:]}")
 
         with _crowds(fleet, store, server.url) as reports:
             wait_until(lambda: client.zcard(broker.keys["slots"]) >= fleet.collectors, 120, "the collectors")

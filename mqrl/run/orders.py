@@ -4,7 +4,7 @@
 |---|---|---|
 | `pause`, `resume` | | the last one holds |
 | `block`, `unblock` | `name`, an id or a host; `senders`, its ids at the time | likewise, by name |
-| `stop` | `revision` | holds until the run is revised |
+| `stop` | `revision` | holds until the run is revised, and ends a pause |
 | `purge` | `until`, the id of an entry | done once |
 | `rollback` | `version`, which is pinned | done once |
 
@@ -42,7 +42,7 @@ class Orders:
 
     @property
     def paused(self) -> bool:
-        verbs = [order.verb for order in self.given if order.verb in ("pause", "resume")]
+        verbs = [order.verb for order in self.given if order.verb in ("pause", "resume", "stop")]
         return verbs[-1:] == ["pause"]
 
     @property
