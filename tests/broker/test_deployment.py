@@ -10,12 +10,16 @@ import redis
 
 from mqrl.broker.connection import Broker, Denied
 from mqrl.broker.lease import Lease
+from mqrl.broker.scaling import ScaleOrder, announce_order
 from mqrl.broker.view import look
 from mqrl.cli.checking import try_redis
 from mqrl.errors import Unavailable
 from mqrl.fleet.place import Place
+from mqrl.fleet.pool import Pool
+from mqrl.roles.autoscaler import Autoscaler
 from mqrl.roles.worker import Outcome, Presence, open_job
 from mqrl.run.learning import Learning
+from mqrl.run.override import give_scale_order
 from mqrl.run.patience import Patience
 from mqrl.run.takeover import take_over
 from tests.run.rig import DQN, OFTEN, SEGMENT, Recorder, rigs
@@ -91,6 +95,19 @@ def test_a_replay_run_gets_its_ladder_and_its_verdict_under_the_shipped_users(se
     evaluator = rig.evaluator(server.url_of(user))
     assert [learner.join(), evaluator.join()] == [Outcome.FINISHED] * 2
     assert "Retrying" not in caplog.text
+
+
+def test_a_collectors_user_can_follow_the_count_and_cannot_set_it(server, new_rig, monkeypatch):
+    monkeypatch.setattr("mqrl.fleet.pool.SETTLE_S", 0)
+    rig = new_rig({"collector.count": "auto", "autoscale.min": 3})
+    learner, collector = (rig.connect(server.url_of(user)) for user in ("learner", "collector"))
+    Autoscaler(rig.objects, learner, "one").turn(rig.record.config, rig.record.revision)
+    give_scale_order(rig.objects, learner, 5)
+    host = Pool(rig.objects, lambda: rig.record, collector, list)
+    host.turn()
+    assert host.count == rig.status()["scale"]["collectors"] == 5
+    with pytest.raises(Unavailable, match=r"(?i)ACL|permission"):
+        announce_order(collector, ScaleOrder(2**50, 4096))
 
 
 @pytest.mark.parametrize("user", ["collector", "viewer"])

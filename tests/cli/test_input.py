@@ -55,6 +55,10 @@ def mqrl(shell, monkeypatch, capsys):
         ("config --seed 1", "need a TARGET"),
         ("collector --count some", "a whole number or auto"),
         ("collector --count 0", "from 1 to 4096"),
+        ("scale many", "a whole number or auto"),
+        ("scale 2.5", "a whole number or auto"),
+        ("scale 5000", "from 0 to 4096"),
+        ("train CartPole-v1 --set autoscale.min=40", "min = 40 is above max = 32"),
         ("learner", "holds no run"),
         ("status", "holds no run"),
     ],
@@ -155,3 +159,17 @@ def test_what_a_users_file_prints_on_import_stays_out_of_the_json(tmp_path, caps
     encoder = f"network.encoder={tmp_path}/noisy.py:Encoder"
     ended = runs.command(capsys, "config", "CartPole-v1", "--set", encoder, "--json")
     assert (ended.json["env"]["target"], ended.err) == ("CartPole-v1", "hello\n")
+
+
+def test_scale_is_kept_with_a_run_that_is_not_live_and_refused_in_lockstep(mqrl):
+    def scale(*words):
+        shown = json.loads(mqrl("scale", *words, "--json").out)
+        return shown["collectors"], shown["override"]
+
+    mqrl("init", SIMULATOR)
+    assert scale() == (None, None)
+    assert scale(" 12 ") == scale() == (12, 12)
+    assert scale("AUTO") == scale() == (None, None)
+    mqrl("init", SIMULATOR, "--run", "exact", "--collectors", 2, *settings("staleness.lockstep=true"))
+    assert "fixed slots" in mqrl("scale", 3, "--run", "exact", status=2).err
+    assert scale("--run", "exact") == (2, None)

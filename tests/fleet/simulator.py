@@ -54,7 +54,7 @@ class Simulator(gym.Env):
 
     def step(self, action):
         self.steps += 1
-        time.sleep(0.002)
+        time.sleep(0.02 if "drowsy" in self.faults else 0.002)
         if self.steps == 137 and "raises" in self.faults:
             raise RuntimeError("the solver diverged")
         if self.steps == 137 and "dies" in self.faults:
@@ -71,7 +71,7 @@ class Simulator(gym.Env):
     def close(self):
         if "never_closes" in self.faults:
             time.sleep(1000)
-        note("closed", resets=self.resets)
+        note("closed", resets=self.resets, steps=self.steps)
 
     def _observe(self):
         obs = np.resize(np.float32([self.steps, self.np_random.random()]), self.observation_space.shape)

@@ -43,9 +43,11 @@ def test_honcho_trains_with_no_settings_outlives_a_collector_and_saves_on_sigter
     (shell.folder / ".venv").symlink_to(sys.prefix)
     honcho = shell.spawn(".venv/bin/honcho", "start")
     shell.trains(honcho)
-    (victim,) = shell.workers("collector")
+    honcho.until(lambda: shell.workers("evaluator") and shell.status()["scale"], "the other two lines")
+    victim, *_ = before = shell.workers("collector")
+    known = {worker["id"] for worker in before}
     os.kill(victim["pid"], signal.SIGKILL)
-    honcho.until(lambda: any(w["id"] != victim["id"] for w in shell.workers("collector")), "a replacement")
+    honcho.until(lambda: any(w["id"] not in known for w in shell.workers("collector")), "a replacement")
     shell.trains(honcho, updates=10)
 
     updates = shell.status()["updates"]

@@ -1,0 +1,173 @@
+"""Compares the autoscaler with fixed fleets, and draws the plots of docs/autoscaling.md."""
+
+import argparse
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, linear_regression
+
+import psutil
+from matplotlib.figure import Figure
+
+from benchmarks import machine
+from benchmarks.processes import BenchmarkError, stop_tree
+from mqrl.errors import MqrlError
+from mqrl.fleet.place import Place
+from mqrl.run.record import open_run
+from mqrl.run.status import read_status_and_summary
+
+SLEEPY = f"{Path(__file__).with_name('sleepy.py')}:Sleepy"
+FIXED = (1, 2, 4, 8, 16, 32)
+FIXED_S, START_LIMIT_S = 10.0, 120.0  # measured once all have started
+GROWTH_S, LAST_S, BAR = 90.0, 15.0, 0.8
+LEARNER_BOUND_S, MOST_WHEN_BOUND = 60.0, 2
+
+# With one environment each, the staleness limits let every one of 32 collectors work.
+HUNGRY = ("collector.envs=1", "eval.enabled=false")
+# The same cheap collectors, so that only the learner's pace, and not a lack of cores, holds the fleet back.
+BOUND = (*HUNGRY, "algo.batch_steps=128", "algo.epochs=100", "algo.minibatches=8")
+
+
+@dataclass(frozen=True)
+class Sample:
+    at_s: float  # since the command was started
+    steps: int  # produced, less those dropped
+    asked: int
+    working: int
+    starving: float
+
+
+def train(collectors: str, settings: Sequence[str], enough: Callable[[list[Sample]], bool]) -> list[Sample]:
+    env = {name: value for name, value in os.environ.items() if not name.startswith("MQRL_")}
+    samples: list[Sample] = []
+    with tempfile.TemporaryDirectory(prefix="mqrl-benchmark-") as store, tempfile.TemporaryFile("w+") as log:
+        words = ["train", SLEEPY, "--collectors", collectors, "--run", "sleepy", "--store", store]
+        words += [word for setting in settings for word in ("--set", setting)]
+        started = time.monotonic()
+        process = psutil.Popen(
+            [sys.executable, "-m", "mqrl", *words],
+            stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, start_new_session=True,
+        )  # fmt: skip
+        try:
+            while not (samples and enough(samples)):
+                time.sleep(0.5)
+                if process.poll() is not None or time.monotonic() > started + START_LIMIT_S + FIXED_S:
+                    log.seek(0)
+                    raise BenchmarkError(f"{collectors} collectors did not train:\n{log.read()[-3000:]}")
+                with contextlib.suppress(MqrlError):  # the run is not recorded yet
+                    samples.append(_sample(store, started))
+        finally:
+            stop_tree(process)
+    return samples
+
+
+def _sample(store: str, started: float) -> Sample:
+    place = Place(Place.of(None, None, store).store, "sleepy", None)
+    objects, record = open_run(place.store, place.run)
+    if (broker := place.live_broker(objects, record)) is None:
+        raise MqrlError("It has no server yet.")
+    with contextlib.closing(broker):
+        status, summary = read_status_and_summary(objects, record, broker)
+    return Sample(
+        time.monotonic() - started,
+        status["steps"]["produced"] - status["steps"]["dropped"],
+        status["scale"]["collectors"] if status["scale"] else 0,
+        sum(worker["role"] == "collector" and worker["state"] != "starting" for worker in status["workers"]),
+        summary.get("waiting", 0.0),
+    )
+
+
+def steps_per_s(samples: Sequence[Sample], until_s: float, span_s: float) -> float:
+    within = [sample for sample in samples if until_s - span_s <= sample.at_s <= until_s]
+    if len(within) < 2:
+        return 0.0
+    return linear_regression([s.at_s for s in within], [s.steps for s in within]).slope
+
+
+def fixed_fleet(count: int, settings: Sequence[str]) -> float:
+    def enough(samples: list[Sample]) -> bool:
+        return any(s.working == count and s.at_s <= samples[-1].at_s - FIXED_S - 2 for s in samples)
+
+    samples = train(str(count), settings, enough)
+    return steps_per_s(samples, samples[-1].at_s, FIXED_S)
+
+
+def growth(settings: Sequence[str], plots: Path | None) -> bool:
+    fixed = {}
+    for count in FIXED:
+        fixed[count] = fixed_fleet(count, settings)
+        print(f"{count} fixed: {fixed[count]:,.0f} steps/s", flush=True)
+    samples = train("auto", settings, lambda samples: samples[-1].at_s >= GROWTH_S)
+    best, reached = max(fixed.values()), steps_per_s(samples, GROWTH_S, LAST_S)
+    first = next(
+        (f"{s.at_s:.0f} s" for s in samples if steps_per_s(samples, s.at_s, 5) >= BAR * best), "never"
+    )
+    print(
+        f"auto: {reached:,.0f} steps/s in the last {LAST_S:.0f} of {GROWTH_S:.0f} s, {reached / best:.0%} of "
+        f"the best fixed fleet; first at {BAR:.0%}: {first}; counts {_counts(samples)}"
+    )
+    if plots:
+        plot(samples, "A simulator that sleeps 4 ms a step", fixed, plots / "autoscaling-growth.png")
+    return reached >= BAR * best
+
+
+def learner_bound(settings: Sequence[str], plots: Path | None) -> bool:
+    samples = train("auto", settings, lambda samples: samples[-1].at_s >= LEARNER_BOUND_S)
+    busy = 1 - fmean(s.starving for s in samples if s.at_s > LEARNER_BOUND_S / 2)
+    print(f"learner-bound: counts {_counts(samples)}; the learner was busy {busy:.0%} of the second half")
+    if plots:
+        plot(samples, "The same simulator, and a slow learner", {}, plots / "autoscaling-learner-bound.png")
+    return max(max(s.asked, s.working) for s in samples) <= MOST_WHEN_BOUND
+
+
+def _counts(samples: Sequence[Sample]) -> str:
+    changes = [b for a, b in zip([None, *samples], samples, strict=False) if not a or a.asked != b.asked]
+    return ", ".join(f"{sample.asked} at {sample.at_s:.0f} s" for sample in changes if sample.asked)
+
+
+def plot(samples: Sequence[Sample], title: str, fixed: dict[int, float], file: Path) -> None:
+    figure = Figure(figsize=(6.4, 4.8), dpi=90, layout="constrained")
+    fleet, speed, hunger = figure.subplots(3, sharex=True, height_ratios=(2, 3, 1.5))
+    times = [sample.at_s for sample in samples]
+    fleet.step(times, [s.asked for s in samples], where="post", color="C1", label="asked for")
+    fleet.step(times, [s.working for s in samples], where="post", color="C0", ls="--", label="at work")
+    fleet.set(title=title, ylabel="collectors", ylim=(0, 1.15 * max(3, *(s.asked for s in samples))))
+    fleet.yaxis.get_major_locator().set_params(integer=True)
+    fleet.legend(frameon=False, loc="lower right" if fixed else "upper right", ncols=2)
+    speed.plot(times, [steps_per_s(samples, at_s, 5) for at_s in times])
+    for count, rate in fixed.items():
+        if rate > max(fixed.values()) / 5:  # the others' labels would overlap
+            speed.axhline(rate, color="0.6", lw=0.7)
+            speed.annotate(f"{count} fixed", (0, rate), va="top", color="0.4", fontsize=8)
+    speed.set(ylabel="steps/s", ylim=(0, 1.1 * speed.get_ylim()[1]))
+    hunger.plot(times, [100 * sample.starving for sample in samples])
+    hunger.set(
+        xlabel="seconds since the command", ylabel="learner\nstarves, %", ylim=(-5, 105), xlim=(-1, None)
+    )
+    figure.savefig(file)
+
+
+def main() -> None:
+    cases = {"growth": (growth, HUNGRY), "learner-bound": (learner_bound, BOUND)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=cases)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every run")
+    parser.add_argument("--plots", type=Path, metavar="FOLDER")
+    options = parser.parse_args()
+    print(machine.hardware(), flush=True)
+    chosen = [cases[options.only]] if options.only else cases.values()
+    try:
+        met = [case([*settings, *options.set], options.plots) for case, settings in chosen]
+    except BenchmarkError as error:
+        sys.exit(str(error))
+    sys.exit(0 if all(met) else "A target was missed.")
+
+
+if __name__ == "__main__":
+    main()
