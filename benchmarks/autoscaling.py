@@ -28,10 +28,10 @@ FIXED_S, START_LIMIT_S = 10.0, 120.0  # measured once all have started
 GROWTH_S, LAST_S, BAR = 90.0, 15.0, 0.8
 LEARNER_BOUND_S, MOST_WHEN_BOUND = 60.0, 2
 
-# With one environment each, the staleness limits let every one of 32 collectors work.
-HUNGRY = ("collector.envs=1", "eval.enabled=false")
+# The default staleness limits keep six collectors at work. With one environment each, all 32 can work.
+NARROW = ("collector.envs=1", "eval.enabled=false")
 # The same cheap collectors, so that only the learner's pace, and not a lack of cores, holds the fleet back.
-BOUND = (*HUNGRY, "algo.batch_steps=128", "algo.epochs=100", "algo.minibatches=8")
+BOUND = (*NARROW, "algo.batch_steps=128", "algo.epochs=100", "algo.minibatches=8")
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def fixed_fleet(count: int, settings: Sequence[str]) -> float:
     return steps_per_s(samples, samples[-1].at_s, FIXED_S)
 
 
-def growth(settings: Sequence[str], plots: Path | None) -> bool:
+def growth(settings: Sequence[str], file: Path | None) -> bool:
     fixed = {}
     for count in FIXED:
         fixed[count] = fixed_fleet(count, settings)
@@ -112,17 +112,17 @@ def growth(settings: Sequence[str], plots: Path | None) -> bool:
         f"auto: {reached:,.0f} steps/s in the last {LAST_S:.0f} of {GROWTH_S:.0f} s, {reached / best:.0%} of "
         f"the best fixed fleet; first at {BAR:.0%}: {first}; counts {_counts(samples)}"
     )
-    if plots:
-        plot(samples, "A simulator that sleeps 4 ms a step", fixed, plots / "autoscaling-growth.png")
+    if file:
+        plot(samples, "A simulator that sleeps 4 ms a step", fixed, file)
     return reached >= BAR * best
 
 
-def learner_bound(settings: Sequence[str], plots: Path | None) -> bool:
+def learner_bound(settings: Sequence[str], file: Path | None) -> bool:
     samples = train("auto", settings, lambda samples: samples[-1].at_s >= LEARNER_BOUND_S)
     busy = 1 - fmean(s.starving for s in samples if s.at_s > LEARNER_BOUND_S / 2)
-    print(f"learner-bound: counts {_counts(samples)}; the learner was busy {busy:.0%} of the second half")
-    if plots:
-        plot(samples, "The same simulator, and a slow learner", {}, plots / "autoscaling-learner-bound.png")
+    print(f"auto: counts {_counts(samples)}; the learner was busy {busy:.0%} of the second half")
+    if file:
+        plot(samples, "The same simulator, and a slow learner", {}, file)
     return max(max(s.asked, s.working) for s in samples) <= MOST_WHEN_BOUND
 
 
@@ -141,10 +141,10 @@ def plot(samples: Sequence[Sample], title: str, fixed: dict[int, float], file: P
     fleet.yaxis.get_major_locator().set_params(integer=True)
     fleet.legend(frameon=False, loc="lower right" if fixed else "upper right", ncols=2)
     speed.plot(times, [steps_per_s(samples, at_s, 5) for at_s in times])
-    for count, rate in fixed.items():
-        if rate > max(fixed.values()) / 5:  # the others' labels would overlap
-            speed.axhline(rate, color="0.6", lw=0.7)
-            speed.annotate(f"{count} fixed", (0, rate), va="top", color="0.4", fontsize=8)
+    if fixed:
+        best = max(fixed.values())
+        speed.axhspan(BAR * best, best, color="0.9", label="within a fifth of the best fixed fleet")
+        speed.legend(frameon=False, loc="lower right")
     speed.set(ylabel="steps/s", ylim=(0, 1.1 * speed.get_ylim()[1]))
     hunger.plot(times, [100 * sample.starving for sample in samples])
     hunger.set(
@@ -154,16 +154,21 @@ def plot(samples: Sequence[Sample], title: str, fixed: dict[int, float], file: P
 
 
 def main() -> None:
-    cases = {"growth": (growth, HUNGRY), "learner-bound": (learner_bound, BOUND)}
+    cases = {"narrow": (growth, NARROW), "defaults": (growth, ()), "learner-bound": (learner_bound, BOUND)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=cases)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every run")
     parser.add_argument("--plots", type=Path, metavar="FOLDER")
     options = parser.parse_args()
     print(machine.hardware(), flush=True)
-    chosen = [cases[options.only]] if options.only else cases.values()
+    met = []
     try:
-        met = [case([*settings, *options.set], options.plots) for case, settings in chosen]
+        for name in [options.only] if options.only else cases:
+            print(f"{name}:", flush=True)
+            case, settings = cases[name]
+            met.append(
+                case([*settings, *options.set], options.plots and options.plots / f"autoscaling-{name}.png")
+            )
     except BenchmarkError as error:
         sys.exit(str(error))
     sys.exit(0 if all(met) else "A target was missed.")
