@@ -72,6 +72,7 @@ class Result:
     dropped_share: float
     balances: bool
     status_s: float
+    alive: int  # collectors that status listed at the end
 
 
 def measure(fleet: Fleet, seconds: float) -> Result:
@@ -106,7 +107,7 @@ def measure(fleet: Fleet, seconds: float) -> Result:
                 peak_bytes = max(peak_bytes, int(pushed or 0) - int(trimmed or 0))
                 time.sleep(0.1)
             segments, cpu_s, commands = (b - a for a, b in zip(before, _meters(client, broker), strict=True))
-            status_s = statistics.median(_time_status(env, fleet.collectors) for _ in range(7))
+            status_s, alive = map(statistics.median, zip(*(_time_status(env) for _ in range(5)), strict=True))
 
         wait_until(lambda: not look(broker).unread_entries, 60, "the learner to read the rest")
         steps = read_status(objects, record, broker)["steps"]
@@ -123,6 +124,7 @@ def measure(fleet: Fleet, seconds: float) -> Result:
             accepted == steps["consumed"] + steps["dropped"] + steps["queued"]
             and steps["queued"] < record.config.batch_size,
             status_s,
+            int(alive),
         )
 
 
@@ -176,33 +178,38 @@ def _meters(client: redis.Redis, broker: Broker) -> tuple[int, float, int]:
     return segments, info["used_cpu_sys"] + info["used_cpu_user"], info["total_commands_processed"]
 
 
-def _time_status(env: dict[str, str], collectors: int) -> float:
+def _time_status(env: dict[str, str]) -> tuple[float, int]:
     started = time.perf_counter()
     command = [sys.executable, "-m", "mqrl", "status", "--json"]
     output = subprocess.run(command, env=os.environ | env, capture_output=True, check=True).stdout
     seconds = time.perf_counter() - started
-    assert len(json.loads(output)["workers"]) >= 0.99 * collectors
-    return seconds
+    return seconds, sum(worker["role"] == "collector" for worker in json.loads(output)["workers"])
 
 
 def compare(fleets: tuple[Fleet, ...], seconds: float) -> bool:
     print(
         "| collectors | fleet | segments/s | Redis µs a segment | commands a segment | Redis MB | "
-        f"queue MB, of {QUEUE_MB} | replaced | dropped | ledger balances | status s |\n" + "|---" * 11 + "|"
+        f"queue MB, of {QUEUE_MB} | replaced | dropped | ledger balances | status s | alive |\n"
+        + "|---" * 12
+        + "|"
     )
     results = []
     for fleet in fleets:
-        results.append(r := measure(fleet, seconds))
+        results.append(r := measure(fleet, seconds / 3 if results else seconds))
         print(
             f"| {fleet.collectors:,} | {fleet.label} | {r.segments_per_s:,.0f} | {r.cpu_us:,.0f} | "
             f"{r.commands:.0f} | {r.peak_memory_mb:.0f} | {r.peak_queue_mb:.1f} | {r.replaced} | "
-            f"{r.dropped_share:.1%} | {'yes' if r.balances else 'NO'} | {r.status_s:.2f} |",
+            f"{r.dropped_share:.1%} | {'yes' if r.balances else 'NO'} | {r.status_s:.2f} | {r.alive:,} |",
             flush=True,
         )
     ratio = results[0].cpu_us / min(result.cpu_us for result in results[1:])
     print(f"\nRedis's work a segment, large over small: {ratio:.2f} (target: {MAX_WORK_RATIO} or less)\n")
     return ratio <= MAX_WORK_RATIO and all(
-        r.balances and r.peak_queue_mb <= QUEUE_MB and r.status_s < MAX_STATUS_S for r in results
+        r.balances
+        and r.peak_queue_mb <= QUEUE_MB
+        and r.status_s < MAX_STATUS_S
+        and r.alive >= fleet.collectors * 0.99
+        for fleet, r in zip(fleets, results, strict=True)
     )
 
 
@@ -210,7 +217,7 @@ def main() -> int:
     parts = [*COMPARISONS, "sizes"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ceiling", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)} (default: all)")
-    parser.add_argument("--seconds", type=float, default=60, help="measured of each fleet (default: 60)")
+    parser.add_argument("--seconds", type=float, default=60, help="of a large fleet (default: 60)")
     args = parser.parse_args()
     if set(args.parts) - set(parts) or args.seconds < 3:
         parser.error(f"choose parts from {', '.join(parts)}, and 3 seconds or more")

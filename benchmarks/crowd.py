@@ -16,6 +16,7 @@ import numpy as np
 
 from mqrl.broker.connection import Broker
 from mqrl.broker.producer import Credit
+from mqrl.broker.registry import Replaced
 from mqrl.errors import Unavailable
 from mqrl.roles.courier import Courier
 from mqrl.roles.worker import Job, Presence
@@ -64,7 +65,7 @@ class Simulated(threading.Thread):
 
     def run(self) -> None:
         try:
-            with contextlib.closing(self._broker), contextlib.suppress(Stopped):
+            with contextlib.closing(self._broker), contextlib.suppress(Stopped, Replaced):
                 self._patience.sleep(self._delay_s)
                 with self.presence:
                     self._collect()

@@ -124,8 +124,9 @@ class Tap:
             self._worker.on_call(name, *args)
             self._worker.awake.wait()
             if self._worker.killed:
-                # The heartbeat ends quietly with its loop.
-                raise Unavailable() if threading.current_thread().name == "heartbeat" else Killed()
+                # These threads end quietly with their loop.
+                aside = threading.current_thread().name in ("heartbeat", "exporter")
+                raise Unavailable() if aside else Killed()
             result = value(*args)
             self._worker.after_call(name, *args)
             return result
