@@ -198,7 +198,7 @@ static void use_keys(void *socket, const char *path) {
 int main(int argc, char **argv) {
     static Cart carts[MAX_CARTS];
     void *socket = zmq_socket(zmq_ctx_new(), ZMQ_DEALER);
-    int count = 32, to_play = 0, resend_ms = RESEND_MS, copies = 2;
+    int count = 32, to_play = 0, resend_ms = RESEND_MS, copies = 16;
     srand48(time(NULL) ^ (long)getpid() << 16);
     for (int option; (option = getopt(argc, argv, "n:k:s:p:")) != -1;) {
         if (option == 'n') count = atoi(optarg);

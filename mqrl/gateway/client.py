@@ -21,6 +21,10 @@ import zmq
 PROTOCOL = 1
 
 RESEND_S = 1.0  # a living gateway replies within half of this, if only to say that it is busy
+QUEUED_COPIES = 16  # while no gateway is there. At a lower mark, libzmq wakes the sender after each send
+UNANSWERED_BYTES = 64 * 10**6  # so far over its size limit, a gateway hangs up without a reply
+
+_DONTWAIT = int(zmq.DONTWAIT)  # pyzmq's enums are slow
 
 
 class GatewayError(Exception):
@@ -50,18 +54,23 @@ class Client:
         wait: bool = True,
         timeout_s: float = 60.0,
     ) -> None:
-        self.address, self.wait, self.timeout_s = address, wait, timeout_s
+        self.address = address if "://" in address else f"tcp://{address}"
+        self.wait, self.timeout_s = wait, timeout_s
         self._name, self._seq = secrets.token_hex(8), 0
         self._pack = msgpack.Packer(default=_plain).pack
         curve = Path(keys).expanduser().read_bytes().split() if keys else None
         if curve is not None and [len(key) for key in curve] != [40] * 3:
             raise ValueError(f"{keys} is not a client's .key file from `mqrl keys`.")
         socket = self._socket = zmq.Context.instance().socket(zmq.DEALER)
-        socket.linger, socket.sndhwm, socket.ipv6 = 0, 2, "[" in address
+        socket.linger, socket.sndhwm, socket.ipv6 = 0, QUEUED_COPIES, "[" in address
         socket.rcvtimeo = int(1000 * min(RESEND_S, timeout_s))
         if curve:
             socket.curve_serverkey, socket.curve_publickey, socket.curve_secretkey = curve
-        socket.connect(address)
+        try:
+            socket.connect(self.address)
+        except zmq.ZMQError:
+            socket.close()
+            raise ValueError(f"{address!r} is no address of a gateway. Give tcp://HOST:PORT.") from None
 
     def __enter__(self) -> "Client":
         return self
@@ -88,16 +97,22 @@ class Client:
         return {key: value for key, value in self._ask([]).items() if key not in ("v", "seq", "envs")}
 
     def _ask(self, envs: list[Mapping[str, Any]]) -> dict[str, Any]:
-        self._seq += 1
-        header = {"v": PROTOCOL, "seq": self._seq, "client": self._name, "wait": self.wait}
-        request, heard_at = self._pack({**header, "envs": envs}), time.monotonic()
+        seq = self._seq = self._seq + 1
+        request = self._pack(
+            {"v": PROTOCOL, "seq": seq, "client": self._name, "wait": self.wait, "envs": envs}
+        )
+        if len(request) > UNANSWERED_BYTES:
+            limit = self.describe()["limits"]["max_request_mb"]
+            if len(request) > 1e6 * limit:
+                raise GatewayError("too_large", f"The request is over gateway.max_request_mb = {limit:g}.")
+        heard_at = time.monotonic()
         while True:
             with contextlib.suppress(zmq.Again):  # earlier copies are still on their way
-                self._socket.send(request, zmq.DONTWAIT)
-            reply = self._receive()
+                self._socket.send(request, _DONTWAIT)
+            reply = self._receive(seq)
             if reply is None:
                 if time.monotonic() - heard_at >= self.timeout_s:
-                    hint = "Is a gateway there, do the keys match, and is the request within its size limit?"
+                    hint = "Is a gateway there, and do the keys match?"
                     raise GatewayError("no_answer", f"{self.address} is silent. {hint}")
                 continue
             if (code := reply.get("error")) is None:
@@ -107,14 +122,14 @@ class Client:
             time.sleep(0.02 if code == "too_fast" else 0)
             heard_at = time.monotonic()
 
-    def _receive(self) -> dict[str, Any] | None:
+    def _receive(self, seq: int) -> dict[str, Any] | None:
         """Passes over the late replies to earlier requests."""
         while True:
             try:
                 reply: dict[str, Any] = msgpack.unpackb(self._socket.recv(), strict_map_key=False)
             except zmq.Again:
                 return None
-            if reply["seq"] in (self._seq, None):
+            if reply["seq"] in (seq, None):
                 return reply
 
 
@@ -146,10 +161,8 @@ class Episode:
     def _report(self, reward: Any, info: Any) -> dict[str, Any]:
         if self._id is None:
             raise ValueError("The episode is closed. Open another.")
-        # A Gymnasium `info` may hold anything, and only numbers are charted.
-        numbers = info and {k: v for k, v in info.items() if isinstance(v, int | float | np.number)}
         reward = reward.item() if isinstance(reward, np.ndarray) else reward
-        return {"episode": self._id, "reward": reward, "info": numbers}
+        return {"episode": self._id, "reward": reward, "info": info and _numbers(info)}
 
     def _take(self, result: dict[str, Any]) -> None:
         self._id = result["episode"]
@@ -162,6 +175,19 @@ def _checked(results: list[dict[str, Any]]) -> dict[str, Any]:
     if "error" in (result := results[0]):
         raise GatewayError(result["error"], result["message"])
     return result
+
+
+def _numbers(info: Mapping[Any, Any], depth: int = 8) -> dict[str, Any]:
+    """A Gymnasium `info` may hold anything, and only numbers are charted."""
+    kept: dict[str, Any] = {}
+    for key, value in info.items():
+        if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+            value = value.item()
+        if isinstance(value, int | float):
+            kept[str(key)] = float(value)
+        elif isinstance(value, Mapping) and depth:
+            kept[str(key)] = _numbers(value, depth - 1)
+    return kept
 
 
 def _plain(value: Any) -> Any:

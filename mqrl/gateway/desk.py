@@ -24,6 +24,7 @@ Route = tuple[Hashable, ...]  # the way back to a client; the first part names i
 
 HOLD_S = 0.5  # after which a waiting client is told so, and can tell that from a dead gateway
 HURRY_S = 0.02  # what a request that cannot wait still waits: the usual gap between two credits
+BRISK_S = 0.02  # a client that has asked within this time will soon ask again
 BURST_S = 1.0
 PENALTY_S_PER_BYTE = 1e-6  # nonsense is slow to parse, so it uses up more of a connection's rate
 SPARE_CLIENTS = 1024  # remembered with no episode open
@@ -61,6 +62,7 @@ class Desk:
         self._calls: dict[str, Call] = {}
         self._waiting: dict[str, Call] = {}  # oldest first
         self._paid_until: dict[Hashable, float] = {}  # by connection
+        self._brisk = 0  # clients, as of the last sweep
         self._pack = msgpack.Packer().pack
         spaces = {"observation": form.spec.observation.tree, "action": form.spec.action.tree}
         self._about = {**spaces, "masked": bool(form.spec.mask_in), "limits": config.gateway.model_dump()}
@@ -68,6 +70,11 @@ class Desk:
     @property
     def has_waiting(self) -> bool:
         return bool(self._waiting)
+
+    @property
+    def expects_more(self) -> bool:
+        """Whether those who wait are few beside the clients that are stepping fast."""
+        return 0 < len(self._waiting) < self._brisk // 2
 
     @property
     def has_clients(self) -> bool:
@@ -115,6 +122,7 @@ class Desk:
                 episode.heard_at = now if call.route else call.asked_at + HOLD_S
         if cut := self.episodes.cut_silent(now):
             log.info("Cut %d episodes that were silent for gateway.idle_s.", cut)
+        self._brisk = sum(call.asked_at > now - BRISK_S for call in self._calls.values())
         self._forget_idle(now - self._settings.idle_s)
         self._paid_until = {key: until for key, until in self._paid_until.items() if until > now}
 
@@ -134,7 +142,7 @@ class Desk:
         self._paid_until[connection] = until
         if size > settings.max_request_mb * 1e6:
             limit = f"gateway.max_request_mb = {settings.max_request_mb:g}"
-            raise Refusal("too_large", f"The request has {size:,} bytes, over {limit}.")
+            raise Refusal("too_large", f"The request is over {limit}. Send fewer entries at once.")
 
     def _penalise(self, connection: Hashable, size: int) -> None:
         self._paid_until[connection] += size * PENALTY_S_PER_BYTE

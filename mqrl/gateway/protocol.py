@@ -1,4 +1,4 @@
-"""The parser of requests. docs/gateway.md specifies them."""
+"""The parser of requests. docs/gateway-protocol.md specifies them."""
 
 from collections.abc import Set
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""An error that goes to a client. docs/gateway.md lists the codes."""
+"""An error that goes to a client. docs/gateway-protocol.md lists the codes."""
 
 from typing import Any
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import mmap
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 Route = tuple[bytes, ...]  # the connection's id, then whatever frames a REQ socket put before the request
 
 QUEUED_MESSAGES = 4  # of one connection, each way; TCP holds back a client that sends more
-OVERSIZE = 4  # a request up to this many times the limit is answered; a larger one ends its connection
+OVERSIZE_BYTES = 64 * 10**6  # a request so far over the limit is still answered; a larger ends its connection
 MAX_FRAMES = 4
 
 # Plain integers, since pyzmq's enums cost more than the calls that they are for.
@@ -31,22 +32,23 @@ class AddressTaken(BadInput):
 
 
 class Router:
-    def __init__(self, socket: zmq.Socket) -> None:
+    def __init__(self, socket: zmq.Socket, max_request_bytes: int) -> None:
         self.socket = socket
+        self._buffer = memoryview(mmap.mmap(-1, max_request_bytes + 1))  # takes memory only as it is used
 
     def receive(self) -> tuple[Route, bytes] | None:
-        """Does not wait. Of a message with too many frames, the route alone is kept."""
+        """Does not wait. A message that is too large is cut short, and one of too many frames is emptied."""
         socket = self.socket
         try:
             route: Route = (socket.recv(_NOW),)
         except zmq.Again:
             return None
-        message = socket.recv()
+        message = self._frame()
         while _get(socket, _HAS_MORE):
-            route, message = (*route, message)[:MAX_FRAMES], socket.recv()
+            route, message = (*route, message)[:MAX_FRAMES], self._frame()
             if len(route) == MAX_FRAMES or len(route[-1]) > 255:
                 while _get(socket, _HAS_MORE):
-                    socket.recv()
+                    self._frame()
                 return route[:1], b""
         return route, message
 
@@ -55,6 +57,9 @@ class Router:
         for frame in route:
             _send(self.socket, frame, _MORE_NOW)
         _send(self.socket, message, _NOW)
+
+    def _frame(self) -> bytes:
+        return self._buffer[: self.socket.recv_into(self._buffer)].tobytes()
 
 
 @contextlib.contextmanager
@@ -72,12 +77,12 @@ def listening(door: Door, max_request_bytes: int, patience_s: float = 0.0) -> It
         socket = resources.enter_context(context.socket(zmq.ROUTER))
         socket.linger, socket.backlog, socket.ipv6 = 200, 1024, "[" in door.address
         socket.rcvhwm, socket.sndhwm = QUEUED_MESSAGES, 4 * QUEUED_MESSAGES
-        socket.maxmsgsize = OVERSIZE * max_request_bytes
+        socket.maxmsgsize = max_request_bytes + OVERSIZE_BYTES
         socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 60  # frees the connections of lost machines
         if door.keys:
             socket.curve_secretkey, socket.curve_server = gateway_secret(door.keys), True
         _bind(socket, door.address, time.monotonic() + patience_s)
-        yield Router(socket)
+        yield Router(socket, max_request_bytes)
 
 
 def _bind(socket: zmq.Socket, address: str, deadline: float) -> None:

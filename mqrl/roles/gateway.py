@@ -29,6 +29,7 @@ from mqrl.wire.trajectory import TrajectoryFormat
 log = logging.getLogger(__name__)
 
 TURN_S = 0.002  # of reading requests, before those that were read are answered
+GATHER_S, NAP_S = 0.002, 0.0003
 STRAGGLERS_S = 0.005  # for which clients are kept waiting, so that a full draft gets its last rewards
 OVERTIME_S = 0.5  # the same, for a draft whose time is up and that keeps nobody waiting
 FAREWELL_S = 1.0
@@ -90,6 +91,7 @@ class Gateway:
         for source, _ in self.poller.poll(5 if self.desk.has_waiting else 50):
             if source is self.router.socket:
                 self._receive()
+                self._gather()
             elif isinstance(news := self.errands.news(), Outcome):
                 return news
             elif isinstance(news, Newer):
@@ -105,12 +107,24 @@ class Gateway:
             self.desk.sweep(now)
         return None
 
-    def _receive(self) -> None:
+    def _receive(self) -> int:
         now = time.monotonic()
-        until = now + TURN_S
+        until, count = now + TURN_S, 0
         while now < until and (received := self.router.receive()):
             self.desk.accept(*received, now)
-            now = time.monotonic()
+            now, count = time.monotonic(), count + 1
+        return count
+
+    def _gather(self) -> None:
+        """A pass of the network costs as much as ten requests, so in a crowd the first wait for others.
+
+        It sleeps, since a poll would wake for each of them.
+        """
+        until = time.monotonic() + GATHER_S
+        while self.desk.expects_more and time.monotonic() < until:
+            time.sleep(NAP_S)
+            if not self._receive():
+                return
 
     def _is_due(self, now: float) -> bool:
         """A credit is taken only when a client needs one, so an idle gateway keeps none from the fleet."""
@@ -139,7 +153,7 @@ class Gateway:
     def _warn_of_a_crowd(self) -> None:
         episodes, envs = self.desk.episodes.open, self.config.collector.envs
         if not self.warned and len(episodes) > CROWD * envs and not self.config.replay:
-            count = sum(episode.train for episode in episodes.values())
+            count = sum(each.train and each.heard_at >= self.began_at for each in episodes.values())
             if count > CROWD * envs:
                 self.warned = True
                 log.warning(

@@ -198,10 +198,12 @@ def test_oversized_and_misframed_messages_get_replies_and_harm_nobody(new_rig, c
     worker = start(rig)
     episode = connect(worker).open(OBS)
     with plain_socket(worker, zmq.DEALER) as socket:
-        for frames, code in (([request(bytes(20_000))], "too_large"), ([b"x"] * 9, "bad_request")):
+        for frames, code in (([request(bytes(20_000_000))], "too_large"), ([b"x"] * 9, "bad_request")):
             socket.send_multipart(frames)
             assert msgpack.unpackb(socket.recv())["error"] == code
-        socket.send(bytes(100_000))
+        socket.send(bytes(65_000_000))
+        with pytest.raises(GatewayError, match=r"too_large.*max_request_mb = 0\.01"):
+            episode.step(np.zeros(65_000_000, np.uint8), 1)
         with pytest.raises(GatewayError, match=r"bad_shape: obs has shape \[40\]"):
             episode.step(np.zeros(40), 1)
     walk(episode, SEGMENT)
