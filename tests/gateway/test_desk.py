@@ -160,3 +160,18 @@ def test_the_end_of_the_run_is_told_to_those_who_wait_and_those_who_come():
     table.send(table.request(opening()))
     table.desk.finish()
     assert table.wait(0)["error"] == table.send(table.request(opening(), client="b"))["error"] == "finished"
+
+
+def test_a_request_waits_for_others_only_among_clients_that_are_stepping_fast():
+    table = Table().grant()
+    episodes = [table.open(client=f"c{n}") for n in range(8)]
+    table.desk.sweep(table.now)
+    expected = []
+    for n in range(4):
+        table.desk.accept((n,), table.request(stepping(episodes[n]), client=f"c{n}"), table.now)
+        expected.append(table.desk.expects_more)
+    assert expected == [True, True, True, False]
+    table.wait(1)
+    table.desk.sweep(table.now)
+    table.desk.accept((0,), table.request(stepping(episodes[0]), client="c0"), table.now)
+    assert not table.desk.expects_more

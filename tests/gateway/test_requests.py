@@ -1,13 +1,17 @@
 import copy
+import json
 import math
 import random
+import re
 
 import msgpack
 import numpy as np
 import pytest
 
+from tests.gateway.simulator import CHECKOUT
 from tests.gateway.table import MIXED, MIXED_OBS, Table, closing, opening, stepping
 
+PAGE = CHECKOUT / "docs" / "gateway-protocol.md"
 TWO_CHOICES = {"kind": "multi_discrete", "nvec": [2, 3]}
 CODES = {
     "bad_request", "bad_version", "bad_seq", "too_large", "bad_shape", "not_finite", "out_of_range",
@@ -194,3 +198,20 @@ def test_fuzzed_requests_each_get_one_reply_and_spoil_nothing(table, seed):
             rewards += table.rewards()  # which checks each segment as the learner does
     assert rewards.count(0.125) == 80 < len(rewards) / 4
     assert CODES >= codes >= CODES - {"too_large", "too_many_episodes", "empty_mask"}
+
+
+def test_the_protocols_page_lists_every_error_code():
+    listed = re.findall(r"^\| `(\w+)` \|", PAGE.read_text().partition("## Errors")[2], re.MULTILINE)
+    assert set(listed) == CODES | {"busy", "too_fast", "finished"}
+
+
+def test_the_exchange_on_the_protocols_page_is_what_a_gateway_does():
+    table = Table(observation={"kind": "box", "shape": [4]}).grant()
+    lines = re.findall(r"^[<>] (.*)", PAGE.read_text(), re.MULTILINE)
+    assert len(lines) == 6
+    episode = 0
+    for request, shown in zip(lines[::2], map(json.loads, lines[1::2]), strict=True):
+        reply = table.send(msgpack.packb(json.loads(request.replace("77", str(episode)))))
+        assert (reply.keys(), reply["envs"][0].keys()) == (shown.keys(), shown["envs"][0].keys())
+        episode = reply["envs"][0]["episode"]
+    assert table.rewards() == [0, 1]

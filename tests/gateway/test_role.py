@@ -1,6 +1,7 @@
 """The gateway's loop on real Redis and real sockets, in a run that also has a Python environment."""
 
 import contextlib
+import re
 import shutil
 import subprocess
 import sys
@@ -13,10 +14,11 @@ import zmq
 from mqrl.errors import BadInput
 from mqrl.gateway import client as client_module
 from mqrl.gateway.client import Client, Finished, GatewayError
-from mqrl.gateway.door import Door
+from mqrl.gateway.door import DEFAULT_ADDRESS, Door
 from mqrl.gateway.keys import make_keys
 from mqrl.roles import gateway
 from mqrl.roles.worker import Outcome
+from tests.gateway.simulator import CHECKOUT
 from tests.gateway.table import opening
 from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder, rigs
 from tests.servers import free_port
@@ -223,3 +225,32 @@ def test_the_client_works_as_a_copied_file_without_mqrl(new_rig, tmp_path):
     )
     command = [sys.executable, "-c", script, start(new_rig()).address]
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "discrete\n"
+
+
+def test_the_numbers_in_a_clients_info_are_charted_however_they_are_nested(new_rig, connect):
+    rig = new_rig({"env.info": ["speed", "arm.angle"]})
+    learner = rig.learner(Witness())
+    episode = connect(start(rig)).open(OBS)
+    for _ in range(BATCH):
+        episode.step(OBS, 1, info={"speed": np.array([2]), "arm": {"angle": np.float32(3)}, (1, 2): object()})
+    rig.wait_for(updates=1)
+    assert sum(s["info"] for s in learner.trainer.segments).tolist() == [
+        [2 * BATCH, BATCH],
+        [3 * BATCH, BATCH],
+    ]
+
+
+def test_a_client_takes_an_address_without_tcp_and_names_a_wrong_one(new_rig):
+    with Client(start(new_rig()).address.removeprefix("tcp://")) as client:
+        assert not client.describe()["masked"]
+    with pytest.raises(ValueError, match="tcp://HOST:PORT"):
+        Client("127.0.0.1")
+
+
+def test_the_manuals_client_trains_until_the_run_has_finished(new_rig, monkeypatch):
+    monkeypatch.setattr(gateway, "FAREWELL_S", 2)
+    rig = new_rig({"stop.steps": 4 * BATCH})
+    rig.learner()
+    example = re.search(r"```python\n(.*?)```", (CHECKOUT / "docs/gateway.md").read_text(), re.DOTALL)[1]
+    exec(example.replace(DEFAULT_ADDRESS, start(rig).address), {})
+    assert rig.status()["updates"] >= 4
