@@ -191,9 +191,8 @@ def pace(run: Run, clients: AbstractContextManager[list[int]], seconds: float) -
         processes = [psutil.Process(pid) for pid in pids]
 
         def totals() -> np.ndarray:
-            return np.array(
-                [run.consumed(), sum(sum(p.cpu_times()[:2]) for p in processes), time.monotonic()]
-            )
+            cpu_s = sum(sum(process.cpu_times()[:2]) for process in processes)
+            return np.array([run.consumed(), cpu_s, time.monotonic()])
 
         time.sleep(WARM_UP_S)
         before = totals()

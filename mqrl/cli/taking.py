@@ -10,6 +10,7 @@ from typer import Argument, Option
 from mqrl.cli import options as o
 from mqrl.cli.files import replacing, user_path
 from mqrl.cli.terminal import answer, number
+from mqrl.config.loading import require_python_environment
 from mqrl.config.packages import require
 from mqrl.config.settings import EvalSettings
 from mqrl.config.validation import validate
@@ -38,6 +39,7 @@ def eval_(
     place = Place.of(run, redis, store)
     objects, record = open_run(place.store, place.run)
     config = record.config
+    require_python_environment(config)
     settings = config.eval if episodes is None else validate(EvalSettings, {"episodes": episodes}, "--")
     orders = {"store": place.store.url, "run": objects.run, "version": version, "episodes": settings.episodes}
     try:

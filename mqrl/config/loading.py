@@ -210,3 +210,11 @@ def _refuse_changes(changes: Mapping[str, str]) -> None:
     if changes:
         listed = "".join(f"\n  {key}: {text}" for key, text in changes.items())
         raise BadInput(f"These cannot change when a run resumes:{listed}\nUndo them, or pick another --run.")
+
+
+def require_python_environment(config: Config) -> None:
+    if config.external:
+        raise BadInput(
+            "This run has no Python environment: its simulator plays through `mqrl gateway`. To score the "
+            "policy, have the simulator open episodes with train = false."
+        )

@@ -10,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
 from mqrl.config.imports import load_object
+from mqrl.config.loading import require_python_environment
 from mqrl.config.settings import Config
 from mqrl.envs import atari
 from mqrl.envs.batch import EnvBatch
@@ -35,11 +36,7 @@ def make_batch(
     A factory that takes `index` gets `slot * collector.envs + n` for copy n. A `sample` is the least that
     shows the spaces, and that count.
     """
-    if config.external:
-        raise BadInput(
-            "This run has no Python environment: its simulator plays through `mqrl gateway`. To score the "
-            "policy, have the simulator open episodes with train = false."
-        )
+    require_python_environment(config)
     if sample and not _is_factory(config.env.target):
         count = 1
     kwargs = {**config.env.kwargs, **({"render_mode": "rgb_array"} if render else {})}

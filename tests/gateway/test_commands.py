@@ -1,5 +1,6 @@
 """A run with an outside simulator, from the command line."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -9,8 +10,10 @@ import numpy as np
 import pytest
 
 import mqrl
-from tests.fleet.commands import Shell, balances, mean_cartpole_return
+from mqrl.gateway.client import Client, Finished
+from tests.fleet.commands import PATIENCE_S, Shell, balances, mean_cartpole_return
 from tests.gateway.simulator import CONFIG, SOURCE, build
+from tests.gateway.table import closing, opening
 from tests.servers import free_port
 
 # The example's own physics, from a given state under given actions.
@@ -26,6 +29,13 @@ int main(int argc, char **argv) {{
         printf("%d\\n", cart.next == TERMINATED);
     }}
 }}
+"""
+
+GUESS = """
+[env]
+observation = { kind = "discrete", n = 3 }
+action = { kind = "discrete", n = 4, start = 5 }
+masked = true
 """
 
 
@@ -80,3 +90,32 @@ def test_the_c_simulator_alone_trains_to_475_through_an_early_gateway_kill(shell
     assert (result["reached"], balances(result), result["steps"]["quarantined"]) == (True, True, 0)
     assert "; 0 more were lost" not in simulator.ends().out
     assert mean_cartpole_return(mqrl.load("cartpole-sim", store=shell.folder / "runs")) > 400
+
+
+@pytest.mark.slow
+def test_a_masked_replay_run_learns_from_a_client_which_hears_of_a_pause_and_a_stop(shell):
+    (shell.folder / "guess.toml").write_text(GUESS)
+    train, shown = shell.start("train", "guess.toml", "--algo", "dqn", "--json"), itertools.cycle(range(3))
+    with Client(shell.env["MQRL_GATEWAY"], timeout_s=PATIENCE_S) as client:
+
+        def guess(**options):
+            """Whether each of 30 one-step episodes named what it was shown."""
+            seen = [next(shown) for _ in range(30)]
+            results = client.send([opening(obs, mask=[1, 1, 1, 0], **options) for obs in seen])
+            assert {result["action"] for result in results} <= {5, 6, 7}
+            right = [result["action"] - 5 == obs for obs, result in zip(seen, results, strict=True)]
+            client.send([closing(r["episode"], 0, int(hit)) for r, hit in zip(results, right, strict=True)])
+            return all(right)
+
+        train.until(lambda: (guess(), guess(train=False))[1] and shell.status()["updates"], "learning")
+        shell.run("pause")
+        client.wait = False
+        train.until(lambda: (guess(), shell.workers("gateway")[0]["state"])[1] == "paused", "the pause")
+        assert not client.open(0).recorded
+        client.wait = True
+        stop = shell.start("stop", "--yes")
+        with pytest.raises(Finished):
+            for _ in range(1000):  # a stop ends the pause first, so a few more steps may be taken
+                guess()
+    stop.ends()
+    assert balances(train.ends().json)
