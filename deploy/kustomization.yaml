@@ -25,3 +25,11 @@ secretGenerator:
   - {name: store, envs: [secrets/store.env]}
   - {name: valkey-users, files: [secrets/users.acl]}
   # - {name: gateway-keys, files: [secrets/gateway/gateway.secret, secrets/gateway/client.allowed]}
+
+# KEDA runs in a namespace of its own, so its address for the autoscaler has to name this one.
+replacements:
+  - source: {kind: Deployment, name: learner, fieldPath: metadata.namespace}
+    targets:
+      - select: {kind: ScaledObject}
+        fieldPaths: [spec.triggers.0.metadata.url]
+        options: {delimiter: ".", index: 1}

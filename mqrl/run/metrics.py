@@ -34,7 +34,7 @@ OF_A_RUN = {
     "mqrl_updates": (None, "The updates in the current weights."),
     "mqrl_episodes": (None, "Training episodes so far."),
     "mqrl_return_mean": (None, "The mean return of the last 100 training episodes."),
-    "mqrl_best_return": (None, "The evaluator's best mean return, as far as the learner knows it."),
+    "mqrl_best_return": (None, "The evaluator's best mean return, in a run that is judged by it."),
     "mqrl_steps_per_second": (None, "Env steps that the learner consumes."),
     "mqrl_produced_steps": (None, "Env steps that Redis has accepted."),
     "mqrl_steps": ("fate", "The same steps, by fate."),

@@ -1,4 +1,3 @@
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,8 +9,6 @@ from tests.deploy.network import Network
 
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
-    if sys.platform != "linux":
-        pytest.skip("Namespaces need Linux.")
     with Network():  # skips before the build, where there can be none
         require_sandbox()
     with ThreadPoolExecutor() as pool:

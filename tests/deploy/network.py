@@ -7,6 +7,7 @@ import secrets
 import socket
 import struct
 import subprocess
+import sys
 import threading
 from dataclasses import dataclass
 
@@ -36,6 +37,8 @@ class Network:
         self._stack = contextlib.ExitStack()
 
     def __enter__(self):
+        if sys.platform != "linux":
+            pytest.skip("Network namespaces need Linux.")
         with contextlib.ExitStack() as self._stack:
             try:
                 self._namespace(self.switch)

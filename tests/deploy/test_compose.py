@@ -2,9 +2,11 @@
 
 import json
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
+import tomli_w
 import yaml
 
 from tests.deploy.compose import RUN, Compose, compose, fresh_copy, model, passwords
@@ -57,10 +59,10 @@ def test_grafana_is_given_the_dashboard_and_the_address_of_prometheus(folder):
 
 @pytest.fixture(scope="module")
 def stack(folder, images, tmp_path_factory):
-    # CartPole is so quick that the autoscaler would have nothing to add, and two replicas need two collectors.
-    (folder / "project/run.toml").write_text(
-        (DEPLOY / "project/run.toml").read_text().replace("min = 1", "min = 2")
-    )
+    # A replay run has every metric, and the two replicas get a collector each.
+    config = tomllib.loads((DEPLOY / "project/run.toml").read_text())
+    config |= {"algo": {"name": "dqn"}, "autoscale": {"min": 2, "max": 2}}
+    (folder / "project/run.toml").write_text(tomli_w.dumps(config))
     with Engine(tmp_path_factory.mktemp("compose")) as engine:
         stack = Compose(folder, engine, images)
         stack.up(*ROLES, "prometheus")
@@ -100,12 +102,7 @@ def test_prometheus_finds_every_replica_and_evaluates_every_query_and_rule(stack
     container.until(lambda: container.get(9090, "/-/ready")[0] == 200, "readiness")
     prometheus = Prometheus(lambda path: container.get(9090, path))
     container.until(lambda: prometheus.values("mqrl_redis_up") == [1] * 6, "all six supervisors")
-
-    def unanswered():
-        """Aside from what only a replay learner has."""
-        return [q for q in prometheus.empty_queries(RUN) if not re.search("replay|gradient|best_return", q)]
-
-    container.until(lambda: not unanswered(), "an answer to every query")
+    container.until(lambda: not prometheus.empty_queries(RUN), "an answer to every query")
     assert {rule["name"]: rule["health"] for rule in prometheus.rules()} == dict.fromkeys(ALERTS, "ok")
     container.until(lambda: not prometheus.alerts(), "no alert")
 

@@ -100,6 +100,16 @@ def test_each_choice_of_components_is_valid(api, folder, tmp_path, change, roles
     assert ("nvidia.com/gpu" in text) == gpu
 
 
+def test_another_namespace_moves_everything_and_kedas_address_too(api, folder, tmp_path):
+    copy = Path(shutil.copytree(folder, tmp_path / "deploy"))
+    edit(copy, ("namespace: mqrl", "namespace: other"))
+    items = {item["kind"]: item for item in yaml.safe_load_all(api.kubectl("kustomize", copy).stdout)}
+    assert items.pop("Namespace")["metadata"]["name"] == "other"
+    assert {item["metadata"]["namespace"] for item in items.values()} == {"other"}
+    url = items["ScaledObject"]["spec"]["triggers"][0]["metadata"]["url"]
+    assert url == "http://autoscaler.other.svc:9100/scale"
+
+
 def test_the_scaled_object_makes_a_valid_horizontal_pod_autoscaler(api):
     spec = api.get("scaledobject/collector")["spec"]
     (trigger,) = spec["triggers"]

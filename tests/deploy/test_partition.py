@@ -46,7 +46,8 @@ def test_cartpole_is_solved_after_a_partition_that_starts_at_the_first_version(s
     learner = stack.run("learner", "learner")
 
     with closing(Broker(url, RUN, record.id)) as broker:
-        learner.until(lambda: current_version(broker), "the first version")
+        # Version 0 is only the untrained weights. By version 1, credits and segments are under way.
+        learner.until(lambda: (now := current_version(broker)) and now.number >= 1, "the first version")
         with stack.engine.network.partition():
             time.sleep(1)  # for what was already on its way
             early = look(broker)
@@ -59,11 +60,9 @@ def test_cartpole_is_solved_after_a_partition_that_starts_at_the_first_version(s
             assert "Cannot use Redis" in role.log
         status = read_status(objects, record, broker)
 
-    print(
-        f"Cut at version {late.version.number}, after {late.tally.get('produced', 0)} steps. In the end: {status}"
-    )
+    print(f"Cut at version {late.version.number}, after {late.tally['produced']} steps. At last: {status}")
     assert (status["state"], status["return_mean"] >= 475) == ("finished", True)
-    assert late.tally.get("produced", 0) < status["steps"]["consumed"] / 10
+    assert 0 < late.tally["produced"] < status["steps"]["consumed"] / 2, "most is learned afterwards"
     assert balances(status)
     assert (status["steps"]["lost"], status["steps"]["quarantined"]) == (0, 0)
     assert mean_cartpole_return(mqrl.load(RUN, store=STORE)) > 400

@@ -1,0 +1,58 @@
+"""The manual's pages on operating a run: its commands work as printed, and its lists are whole."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import psutil
+import pytest
+
+from mqrl.run import metrics
+from tests.deploy.compose import fresh_copy
+from tests.deploy.images import ROOT
+from tests.deploy.monitoring import ALERTS
+from tests.deploy.network import Network
+from tests.fleet.commands import Shell
+from tests.servers import find_program
+
+
+def test_the_manual_lists_every_metric_and_alert():
+    page = (ROOT / "docs/monitoring.md").read_text()
+    assert re.findall(r"^\| `(mqrl_\w+)`", page, re.MULTILINE) == [
+        *metrics.OF_A_SUPERVISOR,
+        *metrics.OF_A_RUN,
+    ]
+    assert sorted(re.findall(r"`(Mqrl\w+)`", page)) == sorted(ALERTS)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_the_commands_for_two_hosts_solve_cartpole(tmp_path):
+    section = (ROOT / "docs/operations.md").read_text().split("## Two hosts")[1].split("\n## ")[0]
+    serving, collecting = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
+    with Network() as network, Shell(tmp_path) as shell:
+        programs = [str(Path(find_program(name)).parent) for name in ("valkey-server", "weed")]
+        shell.env |= {"HOME": str(shell.folder), "PATH": os.pathsep.join([*programs, os.environ["PATH"]])}
+        first, second, deploy = network.add(), network.add(), fresh_copy(shell.folder)
+        with network.inside(first):
+            # The last line waits for the evaluator and the autoscaler, and then looks at the run.
+            script = f"{serving}wait %3 && wait %4 && mqrl status --json >status.json"
+            server = shell.spawn("bash", "-ec", script, SERVER=first.address)
+        server.says("Start it with")
+        shell.processes()  # so that it knows the servers, which outlive their shell
+        with network.inside(second):
+            collector = shell.spawn("bash", "-ec", collecting, cwd=deploy / "secrets")
+        collector.ends(timeout_s=400)
+        server.ends()
+        listening = {
+            port
+            for process in shell.processes()
+            for address, port in (
+                s.laddr for s in process.net_connections() if s.status == psutil.CONN_LISTEN
+            )
+            if address != "127.0.0.1"
+        }
+    status = json.loads((shell.folder / "status.json").read_text())
+    assert (status["state"], status["return_mean"] >= 475) == ("finished", True)
+    assert listening == {int(port) for port in re.findall(r"\d{4,5}", re.search("- Let only.*", section)[0])}
