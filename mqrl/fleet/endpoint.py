@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 STUCK_AFTER_S = 60.0
 FRESH_S = 1.0  # for how long one reading of the whole run serves every scraper
+BEST_FRESH_S = 5.0
 CLIENT_TIMEOUT_S = 5.0
 MAX_CLIENTS = 64
 
@@ -58,6 +59,7 @@ class Source:
     broker: Broker
     read_status: Callable[[], tuple[Status, dict[str, Any]]]  # with the learner's summary
     read_scale: Callable[[], Mapping[str, Any] | None]  # as `scale` in the status
+    read_best: Callable[[], float | None]  # the best version's score, from the store
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class Endpoint:
         self._supervisor = supervisor
         self._reading = threading.Lock()
         self._read: tuple[float, metrics.Values] = (-math.inf, {})
+        self._best: float | None = None
+        self._best_due = -math.inf
         self._pages = {
             "/metrics": self._metrics,
             "/healthz": self._health,
@@ -152,7 +156,19 @@ class Endpoint:
             if time.monotonic() >= self._read[0] + FRESH_S:
                 values = metrics.run_values(*source.read_status())
                 self._read = (time.monotonic(), values)
-            return self._read[1]
+            if time.monotonic() >= self._best_due:
+                self._best_due = math.inf
+                threading.Thread(target=self._read_best, args=(source,), name="best", daemon=True).start()
+            return self._read[1] | {"mqrl_best_return": self._best}
+
+    def _read_best(self, source: Source) -> None:
+        """For later scrapes, so that none waits for a store that hangs."""
+        try:
+            self._best = source.read_best()
+        except MqrlError as error:
+            log.debug("%s", error)
+        finally:
+            self._best_due = time.monotonic() + BEST_FRESH_S
 
     def _open_source(self) -> Source:
         if self.source is None:

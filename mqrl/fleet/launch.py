@@ -25,7 +25,7 @@ from mqrl.fleet.supervisor import Supervisor
 from mqrl.run.catalog import NoSuchRun, run_names
 from mqrl.run.record import Record, open_run, read_record
 from mqrl.run.status import Status, read_status, read_status_and_summary
-from mqrl.run.versions import judged_mean
+from mqrl.run.versions import best_mean, judged_mean
 from mqrl.store.layout import RunStore
 
 if TYPE_CHECKING:
@@ -212,7 +212,9 @@ def _supervise(
     if session.endpoint:
         from mqrl.fleet.endpoint import Source
 
-        session.endpoint.source = Source(objects.run, broker, status, lambda: read_scale(broker))
+        session.endpoint.source = Source(
+            objects.run, broker, status, lambda: read_scale(broker), lambda: best_mean(objects)
+        )
 
     pool = Pool(objects, lambda: record, broker, lambda: supervisor.working_pids("collector"), count)
     if role in (None, "collector"):

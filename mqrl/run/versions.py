@@ -53,6 +53,10 @@ def best(objects: RunStore) -> tuple[Bundle, dict[str, Any]] | None:
     return max(scored, key=lambda pair: (*_standing(pair[1]), pair[0].number), default=None)
 
 
+def best_mean(objects: RunStore) -> float | None:
+    return leader[1]["mean"] if (leader := best(objects)) else None
+
+
 def judged_mean(objects: RunStore) -> float | None:
     """The best version's score, if it rests on enough episodes to end a run."""
     leader = best(objects)

@@ -21,13 +21,13 @@ def healthy(n):
     steps = {"consumed": 950 * n, "dropped": 50 * n, "quarantined": 8, "queued": 0, "lost": 8}
     status = {
         "state": "running", "bottleneck": "learner", "version": n, "updates": n, "episodes": n,
-        "return_mean": 9.0, "best_mean": 9.0, "steps_per_s": 1000.0, "scale": {"collectors": 1},
+        "return_mean": 9.0, "steps_per_s": 1000.0, "scale": {"collectors": 1},
         "steps": {"produced": 1000 * n + 16, **steps},
         "queue": {"segments": 0, "bytes": 0}, "lag": {"p50": 1, "p95": 1, "max": 2},
         "replay": {"replay_steps": n, "gradient_steps": n},
         "workers": [{"role": "collector", "rate": 9.0, "waiting": 0.5, "problem": None}],
     }  # fmt: skip
-    return own() | metrics.run_values(status, {"waiting": 0.0})
+    return own() | metrics.run_values(status, {"waiting": 0.0}) | {"mqrl_best_return": 9.0}
 
 
 def own(restarts=1, redis_up=True, leading=True):

@@ -14,7 +14,7 @@ from tests.deploy.images import ROOT
 from tests.deploy.monitoring import ALERTS
 from tests.deploy.network import Network
 from tests.fleet.commands import Shell
-from tests.servers import find_program
+from tests.servers import find_program, wait_until
 
 
 def test_the_manual_lists_every_metric_and_alert():
@@ -36,8 +36,7 @@ def test_the_commands_for_two_hosts_solve_cartpole(tmp_path):
         shell.env |= {"HOME": str(shell.folder), "PATH": os.pathsep.join([*programs, os.environ["PATH"]])}
         first, second, deploy = network.add(), network.add(), fresh_copy(shell.folder)
         with network.inside(first):
-            # The last line waits for the evaluator and the autoscaler, and then looks at the run.
-            script = f"{serving}wait %3 && wait %4 && mqrl status --json >status.json"
+            script = f"{serving}mqrl status --json >status.json"
             server = shell.spawn("bash", "-ec", script, SERVER=first.address)
         server.says("Start it with")
         shell.processes()  # so that it knows the servers, which outlive their shell
@@ -45,14 +44,11 @@ def test_the_commands_for_two_hosts_solve_cartpole(tmp_path):
             collector = shell.spawn("bash", "-ec", collecting, cwd=deploy / "secrets")
         collector.ends(timeout_s=400)
         server.ends()
-        listening = {
-            port
-            for process in shell.processes()
-            for address, port in (
-                s.laddr for s in process.net_connections() if s.status == psutil.CONN_LISTEN
-            )
-            if address != "127.0.0.1"
-        }
+        # The autoscaler and the evaluator, which only the shell's log can speak for, end with the run too.
+        wait_until(lambda: server.err.count("has finished") == 3, 60, "every role to end")
+        with network.inside(first):
+            listeners = [s.laddr for s in psutil.net_connections() if s.status == psutil.CONN_LISTEN]
     status = json.loads((shell.folder / "status.json").read_text())
     assert (status["state"], status["return_mean"] >= 475) == ("finished", True)
-    assert listening == {int(port) for port in re.findall(r"\d{4,5}", re.search("- Let only.*", section)[0])}
+    named = re.findall(r"\d{4,5}", re.search("- Let only.*", section)[0])
+    assert {str(port) for address, port in listeners if address != "127.0.0.1"} == set(named)

@@ -1,4 +1,5 @@
 import json
+import queue
 import socket
 import time
 from contextlib import ExitStack
@@ -8,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from mqrl.broker.registry import Member
-from mqrl.errors import BadInput, MqrlError
+from mqrl.errors import BadInput, MqrlError, Unavailable
 from mqrl.fleet import endpoint
 from mqrl.fleet.endpoint import Endpoint, Source, parse_address
 from mqrl.run import metrics
@@ -40,10 +41,10 @@ def rig(redis_url, tmp_path_factory, monkeypatch):
 def serve(rig):
     with ExitStack() as stack:
 
-        def start(supervisor, scale=lambda: None, read=None):
+        def start(supervisor, scale=lambda: None, read=None, best=lambda: None):
             server = stack.enter_context(Endpoint("0", supervisor))
             read = read or (lambda: read_status_and_summary(rig.objects, rig.record, rig.broker))
-            server.source = Source("rig", rig.broker, read, scale)
+            server.source = Source("rig", rig.broker, read, scale, best)
             return server.url
 
         yield start
@@ -113,6 +114,26 @@ def test_scrapers_share_one_reading_of_the_run(rig, serve, monkeypatch):
     rig.sender().train(1)
     assert [scrape(url)["mqrl_updates"] for _ in range(5)] == [1] * 5
     assert len(readings) == 1
+
+
+def test_the_best_score_follows_the_store_and_no_scrape_waits_for_it(rig, serve, monkeypatch):
+    answers = queue.SimpleQueue()
+
+    def best():
+        if isinstance(answer := answers.get(), Exception):
+            raise answer
+        return answer
+
+    monkeypatch.setattr(endpoint, "BEST_FRESH_S", 0)
+    url = serve(Supervisor({"learner": [rig.learner().id]}), best=best)
+    rig.sender().train(1)
+    assert {"mqrl_updates", "mqrl_best_return"} & scrape(url).keys() == {"mqrl_updates"}
+    answers.put(7.0)
+    answers.put(Unavailable("The store is down."))
+    wait_until(lambda: scrape(url).get("mqrl_best_return") == 7 and answers.empty())
+    assert scrape(url)["mqrl_best_return"] == 7
+    answers.put(9.0)
+    wait_until(lambda: scrape(url)["mqrl_best_return"] == 9)
 
 
 def test_a_role_that_waits_for_its_run_is_healthy_and_not_ready():
