@@ -33,8 +33,8 @@ class Actor:
 
     def load(self, acting: Tensors) -> None:
         self._forward.load(acting)
-        self._std = np.exp(acting["log_std"])
-        self._log_peak = -float((acting["log_std"] + HALF_LOG_2PI).sum())
+        log_std = acting.get("log_std", np.zeros(self._spec.reals, np.float32))  # ars and alphazero have none
+        self._std, self._log_peak = np.exp(log_std), -float((log_std + HALF_LOG_2PI).sum())
 
     def begin(self, rank: int, fleet: int) -> None:
         """Before each segment. This collector is number `rank` of the `fleet` that are alive."""
@@ -57,7 +57,7 @@ class Actor:
         if not math.isfinite(out.sum()):
             # The learner refuses the NaN observation behind this. It must not spread to what follows.
             out, state = (np.nan_to_num(x, posinf=0, neginf=0) for x in (out, state))
-        logits, real = out[:, : self._spec.logits], out[:, self._spec.logits :]
+        logits, real = out[:, : self._spec.logits], out[:, self._spec.logits :][:, : self._spec.reals]
         if self._spec.logits:
             choice, logp = self._choose(logits, mask, deterministic)
         else:

@@ -1,18 +1,19 @@
 """Which network fits the spaces. Both the torch and the NumPy forward pass are built from this plan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mqrl.config.algorithms import ArsSettings
 from mqrl.config.learning import LearningSettings
-from mqrl.config.replay import CriticSettings, DqnSettings, SacSettings
+from mqrl.config.replay import AlphaZeroSettings, CriticSettings, DqnSettings, MaddpgSettings, SacSettings
 from mqrl.config.settings import NetworkSettings
 from mqrl.errors import BadInput
 from mqrl.wire.spaces import EnvSpec, Leaf
 
 NORMALIZED_LIMIT = 10.0
 
-_MIN_SIDE = {"nature": 36, "resnet": 8, "board": 1}
+_MIN_SIDE = {"nature": 36, "resnet": 8, "board": 1, "tower": 1}
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,14 @@ class Plan:
                 f"network.encoder = {settings.encoder!r} needs an image, but the observations are "
                 f"{spec.observation}. Use auto or mlp."
             )
+        if isinstance(algo, ArsSettings | MaddpgSettings) and (images or ":" in settings.encoder):
+            fix = "Set network.encoder=mlp to flatten the image" if images else "Remove network.encoder"
+            raise BadInput(f"{algo.name} trains linear and MLP policies only. {fix}, or use --algo ppo.")
+        if isinstance(algo, AlphaZeroSettings):
+            if algo.mirror and (len(leaves[0].shape) != 3 or leaves[0].shape[-1] != spec.logits):
+                raise BadInput("algo.mirror needs a board whose columns are the moves, as in Connect Four.")
+            if settings.encoder == "auto":
+                images = tuple(replace(image, encoder="tower") for image in images)
         rest = [n for n in range(len(leaves)) if n not in {image.index for image in images}]
         vectors = tuple(n for n in rest if leaves[n].kind == "box")
         return cls(spec, settings, images, vectors, tuple(n for n in rest if n not in vectors), algo)
@@ -54,6 +63,8 @@ class Plan:
         """The width of the network's head."""
         if isinstance(self.algo, DqnSettings):
             return (self.spec.logits + self.algo.dueling) * self.algo.atoms
+        if isinstance(self.algo, AlphaZeroSettings):
+            return self.spec.logits + 1  # the value
         return self.spec.logits + self.spec.reals * (2 if isinstance(self.algo, SacSettings) else 1)
 
     @property

@@ -23,6 +23,12 @@ class Rollout:
         self._stream = np.array([actor.rng.spawn(1)[0].integers(2**63), 0])
         self._so_far = np.zeros((2, envs.count))  # each episode's return and length
 
+    def load(self, acting: Arrays) -> None:
+        self._actor.load(acting)
+
+    def begin(self, rank: int, fleet: int) -> None:
+        self._actor.begin(rank, fleet)
+
     def record(self, should_end: Callable[[], bool]) -> Arrays | None:
         """A segment, cut short once `should_end`, or None if it has no steps.
 

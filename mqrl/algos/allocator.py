@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from mqrl.errors import BadInput
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -34,3 +36,12 @@ def memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
         with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
             limits.append(int((cgroup / name).read_text()))
     return min(limits)
+
+
+def require_room(needed: int, steps: int) -> None:
+    if needed > (room := memory_bytes()):
+        raise BadInput(
+            f"A replay of {steps:,} steps would take about {needed / 1e9:,.1f} GB, and this learner may use "
+            f"{room / 1e9:,.1f} GB. "
+            f"Set algo.replay_steps below {int(0.8 * steps * room / needed):,}."
+        )

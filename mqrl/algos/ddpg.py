@@ -35,7 +35,7 @@ class Ddpg(CriticTrainer):
         error, features = self.fit_critics(batch, seen, self.targets(batch))
         if self.gradient_steps % s.actor_every == 0:
             out = net.policy(net.encoder(*seen))
-            action = self._differentiable_action(out, batch.mask)
+            action = net.relaxed_action(out, batch.mask, lambda like: self.noise(like, self.rng.gumbel))
             q = net.critic(features, action)[0]
             loss = -q.mean()
             if s.bc_alpha:
@@ -44,15 +44,3 @@ class Ddpg(CriticTrainer):
                 loss = s.bc_alpha * loss / size.clamp(min=1e-6) + imitation
             self.fit_actor(loss + SATURATION_PENALTY * out.square().mean())
         return error
-
-    def _differentiable_action(self, out: Tensor, mask: Tensor | None) -> Tensor:
-        """Choices are one-hot, with the gradient of a Gumbel-softmax (Jang et al. 2017)."""
-        distribution = self.network.distribution
-        real = out[:, distribution.logits :].tanh()
-        if not distribution.logits:
-            return real
-        scores = distribution.scores(out, mask)
-        soft = (scores + self.noise(scores, self.rng.gumbel)).softmax(-1)
-        hard = self.network.action_vector(soft.argmax(-1), real[:, :0])
-        soft = soft[:, distribution.columns < distribution.logits]
-        return torch.cat([hard + soft - soft.detach(), real], dim=1)

@@ -16,6 +16,7 @@ from mqrl.algos.replay.ring import Sample
 from mqrl.algos.replay.shard import Shard
 from mqrl.algos.scales import Normalizer, normalize_inputs
 from mqrl.algos.team import ALONE, Team
+from mqrl.config.replay import ReplaySettings
 from mqrl.config.settings import Config
 from mqrl.nets.choose import make_network
 from mqrl.nets.network import as_tensor
@@ -49,7 +50,7 @@ class Transitions:
 
 class OffPolicyTrainer(ABC):
     def __init__(self, plan: Plan, config: Config, device: torch.device) -> None:
-        assert config.replay
+        assert isinstance(config.replay, ReplaySettings)
         self.settings: Any = config.replay
         self.rng = np.random.default_rng(config.seed)
         torch.manual_seed(config.seed)
@@ -68,6 +69,12 @@ class OffPolicyTrainer(ABC):
             for name in ("steps", "remembered", "earned", "owed", "trained", "gradient_steps")
         }
         self._pairs: Any = list(self.target.parameters()), list(self.network.parameters())
+
+    def adopt(self, config: Config) -> None:
+        """Takes the settings of another policy of the same shape, whose state `restore` then brings."""
+        self.settings, self._seed, self.charts = config.replay, config.seed, {}
+        for optimizer in self.optimizers.values():
+            optimizer.configure(self.settings.max_grad_norm)
 
     def join(self, team: Team) -> None:
         """From now on, the replay is one shard of several, and gives its share of each minibatch."""
@@ -172,8 +179,7 @@ class OffPolicyTrainer(ABC):
     def load_weights(self, arrays: Tensors) -> None:
         self.network.load_arrays(arrays)
         self.target.load_arrays(arrays)
-        for name, array in self._normalizer.arrays().items():
-            array[...] = arrays[name]
+        self._normalizer.load(arrays)
 
     def save(self) -> Tensors:
         """Without the replay's contents, which go into increments."""
@@ -190,7 +196,8 @@ class OffPolicyTrainer(ABC):
                 tensor.copy_(torch.from_numpy(arrays[name]))
         for name, count in self._counts.items():
             count[...] = arrays[f"counts.{name}"]
-        self.replay.restore(under("replay.", arrays))
+        if replay := under("replay.", arrays):  # among several policies, the replays are saved apart
+            self.replay.restore(replay)
 
     @torch.no_grad()
     def _move_target(self) -> None:

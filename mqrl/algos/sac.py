@@ -8,20 +8,18 @@ from torch.nn.functional import softplus
 
 from mqrl.acting.actor import HALF_LOG_2PI
 from mqrl.acting.critic_actor import LOG_STD_RANGE
-from mqrl.acting.plan import Plan
 from mqrl.algos.critics import CriticTrainer, Seen
 from mqrl.algos.off_policy import Transitions
 from mqrl.config.replay import SacSettings
-from mqrl.config.settings import Config
 
 
 class Sac(CriticTrainer):
     settings: SacSettings
 
-    def __init__(self, plan: Plan, config: Config, device: torch.device) -> None:
-        super().__init__(plan, config, device)
+    @property
+    def _target_entropy(self) -> float:
         wanted = self.settings.target_entropy
-        self._target_entropy = -plan.spec.reals if wanted is None else wanted
+        return -self._plan.spec.reals if wanted is None else wanted
 
     @torch.no_grad()
     def targets(self, batch: Transitions) -> Tensor:

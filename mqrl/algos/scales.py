@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from mqrl.acting.plan import Plan
 from mqrl.algos.team import ALONE, Team
 from mqrl.nets.inputs import Inputs
 from mqrl.wire.tensors import Tensors
@@ -40,6 +41,10 @@ class Normalizer:
         """The live arrays, by name."""
         return {f"normalizer.{name}": array for name, array in vars(self).items()}
 
+    def load(self, arrays: Tensors) -> None:
+        for name, array in self.arrays().items():
+            array[...] = arrays[name]
+
     @property
     def scale(self) -> np.ndarray:
         """1 / deviation. The floor keeps float32's rounding of a constant feature from becoming a signal."""
@@ -57,13 +62,10 @@ class ReturnScale:
     def __init__(self) -> None:
         self.moments = np.zeros(4, np.float64)  # batches; then the means of reward, its square, termination
 
-    def add(self, reward: np.ndarray, terminated: np.ndarray, team: Team = ALONE) -> None:
-        reward = reward.astype(np.float64)
+    def add(self, means: np.ndarray) -> None:
+        """One batch's, from `reward_means`."""
         self.moments[0] += 1
-        own = np.array([len(reward), reward.sum(), reward @ reward, np.count_nonzero(terminated)])
-        sums = team.gather(own).sum(0)
-        batch = sums[1:] / sums[0]
-        self.moments[1:] += max(1 / self.moments[0], 0.005) * (batch - self.moments[1:])
+        self.moments[1:] += max(1 / self.moments[0], 0.005) * (means - self.moments[1:])
 
     def at(self, gamma: float) -> float | None:
         """None while every reward has been 0."""
@@ -73,19 +75,62 @@ class ReturnScale:
         return min(max(math.sqrt(drift**2 + spread), 1e-8), 1e30) if square else None
 
 
+def reward_means(segments: Sequence[Tensors], limit: float | None, team: Team = ALONE) -> np.ndarray:
+    """Of the reward, cut to the limit, of its square, and of termination."""
+    reward = valid_steps(segments, "reward").ravel().astype(np.float64)
+    reward = reward.clip(-limit, limit) if limit else reward
+    ends = np.count_nonzero(valid_steps(segments, "terminated"))
+    sums = team.gather(np.array([len(reward), reward.sum(), reward @ reward, ends])).sum(0)
+    means: np.ndarray = sums[1:] / sums[0]
+    return means
+
+
 def normalize_inputs(
     normalizer: Normalizer, inputs: Inputs, segments: Sequence[Tensors], team: Team = ALONE
 ) -> None:
     """Counts the segments' observations, and hands the network the new statistics."""
-    plan = inputs.plan
-    if plan.vectors and plan.settings.normalize_obs:
-        leaves = [valid_steps(segments, f"obs.{n}") for n in plan.vectors if segments]
-        normalizer.add(np.concatenate(leaves, axis=1) if leaves else np.zeros((0, plan.vector_size)), team)
-        inputs.mean.copy_(torch.from_numpy(normalizer.mean))
-        inputs.scale.copy_(torch.from_numpy(normalizer.scale))
+    if _normalizes(inputs):
+        normalizer.add(_features(inputs.plan, segments), team)
+        _hand_over(normalizer, inputs)
+
+
+def count_inputs(normalizer: Normalizer, inputs: Inputs, leaves: Sequence[np.ndarray]) -> None:
+    """The same for observations [N, ...] a leaf."""
+    if _normalizes(inputs) and (count := len(leaves[0])):
+        normalizer.add(np.concatenate([leaves[n].reshape(count, -1) for n in inputs.plan.vectors], axis=1))
+        _hand_over(normalizer, inputs)
+
+
+def merge_inputs(normalizer: Normalizer, inputs: Inputs, digests: Sequence[Tensors]) -> None:
+    """The same for segments that have only the mean and variance of their `observations`."""
+    if _normalizes(inputs):
+        for digest in digests:
+            normalizer.merge(int(digest["steps"]), *digest["observations"])
+        _hand_over(normalizer, inputs)
+
+
+def input_moments(plan: Plan, segments: Sequence[Tensors]) -> np.ndarray:
+    """[2, features], for `merge_inputs`."""
+    own = Normalizer(plan.vector_size)
+    own.add(_features(plan, segments))
+    return np.stack([own.mean, np.maximum(own.variance, 0)])
 
 
 def valid_steps(segments: Sequence[Tensors], name: str) -> np.ndarray:
     """[steps, size]: one array of the segments, without resets."""
     pieces = [(s[name][: len(s["valid"])].reshape(s["valid"].size, -1), s["valid"].ravel()) for s in segments]
     return np.concatenate([values.compress(valid, 0) for values, valid in pieces])
+
+
+def _features(plan: Plan, segments: Sequence[Tensors]) -> np.ndarray:
+    leaves = [valid_steps(segments, f"obs.{n}") for n in plan.vectors if segments]
+    return np.concatenate(leaves, axis=1) if leaves else np.zeros((0, plan.vector_size))
+
+
+def _normalizes(inputs: Inputs) -> bool:
+    return bool(inputs.plan.vectors) and inputs.plan.settings.normalize_obs
+
+
+def _hand_over(normalizer: Normalizer, inputs: Inputs) -> None:
+    inputs.mean.copy_(torch.from_numpy(normalizer.mean))
+    inputs.scale.copy_(torch.from_numpy(normalizer.scale))

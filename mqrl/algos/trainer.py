@@ -12,7 +12,7 @@ from torch import Tensor
 from mqrl.acting.plan import Plan
 from mqrl.algos.batch import Arrays, Batch
 from mqrl.algos.optimizer import Optimizer
-from mqrl.algos.scales import Normalizer, ReturnScale, normalize_inputs, valid_steps
+from mqrl.algos.scales import Normalizer, ReturnScale, normalize_inputs, reward_means
 from mqrl.algos.team import ALONE, Team
 from mqrl.config.algorithms import AlgoSettings
 from mqrl.config.settings import Config
@@ -43,15 +43,18 @@ class Trainer(ABC):
         torch.manual_seed(config.seed)
         self.network = Network(plan, config.import_dirs).to(device)
         self._plan, self._seed, self._device = plan, config.seed, device
+        s = self.settings
         self._optimizer = Optimizer(
-            self.network.named_parameters(),
-            self.settings.max_grad_norm,
-            lambda name: 1.0 if is_acting(name) else self.settings.value_lr_ratio,
-            self.settings.optimizer,
+            self.network.named_parameters(), s.max_grad_norm, self._lr_ratio, s.optimizer
         )
         self._normalizer = Normalizer(plan.vector_size)
         self._returns = ReturnScale()
         self._team = ALONE
+
+    def adopt(self, config: Config) -> None:
+        """Takes the settings of another policy of the same shape, whose state `restore` then brings."""
+        self.settings, self._seed = self.Settings.model_validate(config.algo.model_dump()), config.seed
+        self._optimizer.configure(self.settings.max_grad_norm, self._lr_ratio)
 
     def join(self, team: Team) -> None:
         """From now on, `update` is given this rank's part of each batch."""
@@ -93,22 +96,9 @@ class Trainer(ABC):
         self.steps, self.rng = steps, np.random.default_rng([self._seed, updates])
         if self._plan.custom:
             torch.manual_seed(int(self.rng.integers(2**63)))
-        self._rescale(segments)
-        batch = Batch.of(segments, self._device, self._team)
-        if limit := self.settings.clip_rewards:
-            batch = replace(batch, reward=batch.reward.clamp(-limit, limit))
-        charts = dict(self.learn(batch))
-        if self._plan.spec.reals:
-            self.network.log_std.data.clamp_(
-                -10, 2
-            )  # the entropy bonus would widen an idle dimension for ever
-        optimizer = self._optimizer
-        return {
-            **charts,
-            "lr": self.settings.lr.at(steps),
-            "grad_norm": optimizer.grad_norm,
-            "skipped": optimizer.skipped,
-        }
+        normalize_inputs(self._normalizer, self.network.inputs, segments, self._team)
+        self._rescale_values(reward_means(segments, self.settings.clip_rewards, self._team))
+        return self._after_update(self.learn(self._batch(segments)), steps)
 
     def weights(self) -> dict[str, Tensors]:
         """A version's two parts. They may be views: use them before the next update."""
@@ -125,36 +115,40 @@ class Trainer(ABC):
 
     def save(self) -> Tensors:
         """Copies of everything that `restore` needs, on the CPU."""
-        optimiser = {
-            f"optimizer.{name}": tensor.cpu().numpy() for name, tensor in self._optimizer.state().items()
-        }
-        arrays = {**self.network.arrays(), **self._statistics(), **optimiser}
+        arrays = {**self.network.arrays(), **self._statistics(), **self._optimizer.arrays()}
         return {name: array.copy() for name, array in arrays.items()}
 
     def restore(self, arrays: Tensors) -> None:
         self.load_weights(arrays)
-        for name, tensor in self._optimizer.state().items():
-            tensor.copy_(torch.from_numpy(arrays[f"optimizer.{name}"]))
+        self._optimizer.load(arrays)
+
+    def _lr_ratio(self, name: str) -> float:
+        return 1.0 if is_acting(name) else float(self.settings.value_lr_ratio)
+
+    def _batch(self, segments: Sequence[Arrays]) -> Batch:
+        batch, limit = Batch.of(segments, self._device, self._team), self.settings.clip_rewards
+        return replace(batch, reward=batch.reward.clamp(-limit, limit)) if limit else batch
+
+    def _after_update(self, charts: Mapping[str, Tensor | float], steps: int) -> dict[str, Tensor | float]:
+        if self._plan.spec.reals:  # the entropy bonus would widen an idle dimension for ever
+            self.network.log_std.data.clamp_(-10, 2)
+        optimizer, lr = self._optimizer, self.settings.lr.at(steps)
+        return {**charts, "lr": lr, "grad_norm": optimizer.grad_norm, "skipped": optimizer.skipped}
 
     def _statistics(self) -> Tensors:
         return {**self._normalizer.arrays(), "returns.moments": self._returns.moments}
 
     @torch.no_grad()
-    def _rescale(self, segments: Sequence[Arrays]) -> None:
-        net = self.network
-        normalize_inputs(self._normalizer, net.inputs, segments, self._team)
-        if self.settings.scale_rewards:
-            limit, first = self.settings.clip_rewards or np.inf, self._returns.at(self.settings.gamma) is None
-            self._returns.add(
-                valid_steps(segments, "reward").ravel().clip(-limit, limit),
-                valid_steps(segments, "terminated"),
-                self._team,
-            )
-            if scale := self._returns.at(self.settings.gamma):
-                # Values stay what they were (van Hasselt et al. 2016, "PopArt"), once they mean something.
-                for tensor in () if first else (net.value.weight, net.value.bias):
-                    tensor *= net.value_scale / scale
-                net.value_scale.fill_(scale)
+    def _rescale_values(self, means: np.ndarray) -> None:
+        if not self.settings.scale_rewards:
+            return
+        net, first = self.network, self._returns.at(self.settings.gamma) is None
+        self._returns.add(means)
+        if scale := self._returns.at(self.settings.gamma):
+            # Values stay what they were (van Hasselt et al. 2016, "PopArt"), once they mean something.
+            for tensor in () if first else (net.value.weight, net.value.bias):
+                tensor *= net.value_scale / scale
+            net.value_scale.fill_(scale)
 
 
 def explained_variance(batch: Batch, value: Tensor, target: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ record, so two runs that share a name never meet. Collectors write the area `in`
 | `in:senders` | hash | collector id -> `SEQ:END`, its last sequence number and its steps so far |
 | `in:credits` | hash | collector id -> the steps that it may collect |
 | `in:expiries` | sorted set | collector id -> when its credit expires |
-| `in:turns` | hash | in lockstep, slot -> the update that it last sent a segment for |
+| `in:turns` | hash | lockstep slot, or share -> the update that its last segment was for; `taken:SHARE` -> `UPDATE:TIME:ID` |
 | `in:workers` | hash | worker id -> what it says of itself, as JSON |
 | `in:alive` | sorted set | worker id -> when it counts as dead |
 | `in:slots` | sorted set | worker id -> its slot |

@@ -134,4 +134,5 @@ def rules(config: Config, revision: int, max_bytes: int) -> dict[str, Any]:
         "max_age_ms": max(1, round(staleness.max_age_s * 1000)) if staleness.max_age_s else 0,
         "on_stale": staleness.on_stale,
         "slots": config.collector.count if staleness.lockstep else 0,
+        "shares": config.shares,
     }

@@ -14,8 +14,8 @@ class Credit:
     version: Version
     fresh_s: float | None  # how much longer the version may be used
     stale: bool  # it is past a limit, and the run says to continue
-    rank: int  # of this collector, by slot
-    fleet: int  # collectors alive
+    rank: int  # of this collector, by slot; or of the share that it is to play
+    fleet: int  # collectors alive; or shares
 
 
 class Producer:
@@ -33,8 +33,8 @@ class Producer:
     def claim(self, steps: int, ttl_s: float, held: int = -1, uses: int = 0) -> Credit | str:
         """A credit for `steps`, or the reason why not. The collector has made `uses` segments with `held`.
 
-        The reasons: no_learner, no_credit, stale, full, turn, spare, vacancy, paused, blocked, revised and
-        finished.
+        The reasons: no_learner, no_credit, no_share, stale, full, turn, spare, vacancy, paused, blocked,
+        revised and finished.
         """
         member, ttl_ms = self._member, int(ttl_s * 1000)
         verdict, *details = self._broker.script(
@@ -61,8 +61,13 @@ class Producer:
             version, fresh_ms / 1000 if fresh_ms >= 0 else None, verdict == b"go_stale", *details[2:]
         )
 
-    def push(self, payload: bytes, steps: int, update: int, ref: str | None = None) -> str:
-        """Replies accepted, full, blocked, no_learner or finished. Until accepted, push the same again."""
+    def push(
+        self, payload: bytes, steps: int, update: int, ref: str | None = None, turn: int | None = None
+    ) -> str:
+        """Replies accepted, full, blocked, no_learner or finished. Until accepted, push the same again.
+
+        `turn` is the share that was played, where that and not the slot says which segment this is.
+        """
         member = self._member
         seq, end = self.next_seq, member.accepted[1] + steps
         body = ("ref", ref) if ref else ("data", memoryview(payload))
@@ -75,7 +80,7 @@ class Producer:
                 end,
                 update,
                 len(payload),
-                member.slot,
+                member.slot if turn is None else turn,
                 member.heard_ms,
                 *body,
                 member.host,

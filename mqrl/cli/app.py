@@ -18,7 +18,7 @@ _COMMANDS = {
     "Look": "looking.status top.top looking.workers looking.runs queue.queue versions.versions "
     "configuring.config charting.plot charting.events",
     "Steer": "steering.pause steering.resume steering.stop scaling.scale steering.block steering.unblock",
-    "Take the policy home": "taking.eval_ taking.export",
+    "Take the policy home": "taking.eval_ taking.export playing.play",
 }
 
 

@@ -11,7 +11,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mqrl.cli import options as o
-from mqrl.cli.curves import EVALUATION, TRAINING, draw, read_curves
+from mqrl.cli.curves import EVALUATION, MAX_POLICIES, RATING, TRAINING, draw, read_curves
 from mqrl.cli.files import replacing, user_path
 from mqrl.cli.terminal import answer, say
 from mqrl.errors import BadInput
@@ -46,7 +46,7 @@ def plot(
     if (x := x.strip().lower()) not in ("steps", "seconds"):
         raise BadInput(f"--x is steps or seconds, not {x[:40]!r}.")
     runs = _open_runs(run, redis, store)
-    tags = [tag.strip()] if tag else [TRAINING, EVALUATION]
+    tags = [tag.strip()] if tag else _usual_tags([record for _, record in runs])
     with replacing(file, (".png", ".svg", ".pdf")) as draft:
         curves = read_curves([objects for objects, _ in runs], tags, seconds=x == "seconds")
         drawn = [(objects, record) for objects, record in runs if any(c.run == objects.run for c in curves)]
@@ -85,6 +85,15 @@ def _open_runs(
 ) -> list[tuple[RunStore, Record]]:
     places = [Place.of(name, redis, store) for name in names or [None]]  # type: ignore[list-item]
     return [open_run(places[0].store, name) for name in dict.fromkeys(place.run for place in places)]
+
+
+def _usual_tags(records: list[Record]) -> list[str]:
+    """In self-play a return stays near a draw, however much is learned."""
+    if all(record.config.selfplay.enabled for record in records):
+        return [RATING]
+    if len(records) == 1 and 1 < len(records[0].roster) <= MAX_POLICIES:
+        return [f"policies/{name}/return" for name in records[0].roster]
+    return [TRAINING, EVALUATION]
 
 
 def _title(runs: list[tuple[RunStore, Record]]) -> str:

@@ -1,7 +1,7 @@
 """Learning curves: from a run's event files to a picture."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +11,11 @@ from mqrl.run.events import read_events
 from mqrl.store.layout import RunStore
 
 TRAINING, EVALUATION, SECONDS = "episodes/return", "eval/return", "pipeline/seconds"
+RATING = "league/rating"
+MAX_POLICIES = 21  # that colours and dashes tell apart
 
 _LEGENDS = {TRAINING: "training (last 100 episodes)", EVALUATION: "evaluator (fixed seeds)"}
+_AXES = {RATING: "Elo rating of each champion"}
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", "-.")
@@ -56,6 +59,11 @@ def draw(curves: Sequence[Curve], file: Path, title: str, *, seconds: bool) -> N
     from matplotlib.lines import Line2D
     from matplotlib.ticker import EngFormatter
 
+    by_policy = all(c.tag.startswith("policies/") for c in curves) and len({c.tag for c in curves}) > 1
+    if by_policy:  # drawn as if each were a run
+        curves = [
+            replace(c, run=c.tag.removeprefix("policies/").rpartition("/")[0], tag=TRAINING) for c in curves
+        ]
     runs, tags = (list(dict.fromkeys(getattr(curve, key) for curve in curves)) for key in ("run", "tag"))
     figure = Figure(figsize=(8, 4.8), dpi=150, layout="constrained")
     figure.get_layout_engine().set(w_pad=0.12, h_pad=0.1)  # type: ignore[union-attr, call-arg]
@@ -63,7 +71,7 @@ def draw(curves: Sequence[Curve], file: Path, title: str, *, seconds: bool) -> N
 
     def style(tag: str, run: int | None) -> dict[str, object]:
         colour = "#555555" if run is None else _COLOURS[run % len(_COLOURS)]
-        if tag == EVALUATION:
+        if tag in (EVALUATION, RATING):
             dots = {"marker": "o", "markersize": 4.5, "markerfacecolor": "white", "markeredgewidth": 1.3}
             return {"color": colour, "linestyle": ":", "linewidth": 0.9, "zorder": 3, **dots}
         return {"color": colour, "linestyle": _DASHES[(run or 0) // len(_COLOURS) % 3], "linewidth": 1.8}
@@ -81,7 +89,7 @@ def draw(curves: Sequence[Curve], file: Path, title: str, *, seconds: bool) -> N
         figure.legend(handles, list(keys), loc="outside lower center", ncols=columns, frameon=False)
     axes.set_title(title, loc="left", fontweight="bold", parse_math=False, wrap=True)
     axes.set_xlabel("seconds of training" if seconds else "environment steps")
-    axes.set_ylabel("return" if tags[0] in _LEGENDS else tags[0], parse_math=False)
+    axes.set_ylabel("return" if tags[0] in _LEGENDS else _AXES.get(tags[0], tags[0]), parse_math=False)
     if not seconds:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_xlim(left=0)

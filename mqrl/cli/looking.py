@@ -29,6 +29,8 @@ WORKER_COLUMNS = (
 )
 _ROLES = ("learner", "evaluator", "autoscaler", "gateway", "collector")
 
+MAX_LISTED = 6  # policies or champions on a line
+
 
 def status(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
     """Show a run's progress and ledger, what holds it back, and what would help."""
@@ -92,6 +94,8 @@ def status_rows(found: Found) -> dict[str, object]:
         "run": f"{status['run']}: {status['state']}, {config['algo']['name']} on {config['env']['target']}",
         "version": f"{status['version']}, after {counted(status['updates'], 'update')}",
         "return": f"{number(status['return_mean'])}, of {counted(status['episodes'], 'episode')}",
+        "policies": status["policies"] and _policies_text(status["policies"]),
+        "league": status["league"] and _league_text(status["league"]),
         "speed": limit and f"{number(status['steps_per_s'])} steps/s, limited by {limit}",
         "advice": status["advice"] or _next_step(status),
         "scale": (scale := status["scale"])
@@ -144,6 +148,22 @@ def _pending(found: Found) -> str | None:
         if order.verb in ("purge", "rollback")
     ]
     return f"{', '.join(words)}: the next learner does that first" if words else None
+
+
+def _policies_text(policies: dict[str, Any]) -> str:
+    shown = [f"{name} {number(own['return_mean'])}" for name, own in list(policies.items())[:MAX_LISTED]]
+    return ", ".join(shown) + (
+        f", and {len(policies) - len(shown):,} more" if len(policies) > len(shown) else ""
+    )
+
+
+def _league_text(league: dict[str, Any]) -> str:
+    if league["champion"] is None:
+        return "no champion yet; the evaluator names one"
+    ratings = ", ".join(f"{e['version']}: {e['rating']:.0f}" for e in reversed(league["pool"][-MAX_LISTED:]))
+    return (
+        f"version {league['champion']} is champion number {league['champions']:,}; Elo by version {ratings}"
+    )
 
 
 def _replay_text(replay: dict[str, Any]) -> str:

@@ -91,7 +91,11 @@ TargetReturn = Annotated[
         help="The mean of the last 100 training episodes; with a replay, of an evaluation.",
     ),
 ]
-Version = Annotated[str, Option("--version", metavar="V", help="A number, latest or best.")]
+Version = Annotated[str, Option("--version", metavar="V", help="A number, latest, best or champion.")]
+Policy = Annotated[str | None, Option("--policy", metavar="NAME", help="One of a run's several policies.")]
+Simulations = Annotated[
+    str | None, Option("--simulations", metavar="N", help="A move, for alphazero. By default, the run's.")
+]
 
 
 def run_overrides(

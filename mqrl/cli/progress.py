@@ -39,7 +39,8 @@ def progress_parts(record: Record, status: Status, summary: dict[str, Any]) -> l
     stop, steps = record.config.stop, status["steps"]
     trouble = learner["problem"] or (str(learner["state"]).startswith("waiting") and learner["state"])
     goal = "" if stop.target_return is None else f" of {number(stop.target_return)}"
-    judged = goal and record.config.replay
+    judged = goal and record.config.judged
+    pool = (status.get("league") or {}).get("pool")
     left_s = [60 * stop.minutes - summary["learner_seconds"]] if stop.minutes else []
     if stop.steps and status["steps_per_s"]:
         left_s.append((stop.steps - summary["trained_steps"]) / status["steps_per_s"])
@@ -47,6 +48,7 @@ def progress_parts(record: Record, status: Status, summary: dict[str, Any]) -> l
         *([trouble] if trouble else []),
         *([f"best {number(summary['best_mean'])}{goal}"] if judged else []),
         f"return {number(status['return_mean'])}{'' if judged else goal}",
+        *([f"champion rated {pool[-1]['rating']:.0f}"] if pool else []),
         f"{summary['trained_steps']:,} steps",
         *(f"{steps[fate]:,} {fate}" for fate in ("dropped", "quarantined", "lost") if steps[fate]),
         f"{number(status['steps_per_s'])} steps/s",

@@ -14,12 +14,13 @@ from mqrl.config.loading import require_python_environment
 from mqrl.config.packages import require
 from mqrl.config.settings import EvalSettings
 from mqrl.config.validation import validate
-from mqrl.errors import MqrlError
+from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.roles.guest import guest_slot
 from mqrl.run.record import open_run
 from mqrl.run.versions import load_version
+from mqrl.wire.tensors import under
 
 
 def eval_(
@@ -30,6 +31,16 @@ def eval_(
     video: Annotated[
         str | None, Option("--video", metavar="FILE", help="Film the first episode, as .mp4 or .gif.")
     ] = None,
+    policy: o.Policy = None,
+    against: Annotated[
+        str | None,
+        Option(
+            "--against",
+            metavar="V",
+            help="An opponent: a version, random, perfect or rollouts:N. In self-play, random by default.",
+        ),
+    ] = None,
+    simulations: o.Simulations = None,
     run: o.Run = None,
     redis: o.Redis = None,
     store: o.Store = None,
@@ -42,6 +53,15 @@ def eval_(
     require_python_environment(config)
     settings = config.eval if episodes is None else validate(EvalSettings, {"episodes": episodes}, "--")
     orders = {"store": place.store.url, "run": objects.run, "version": version, "episodes": settings.episodes}
+    if policy is not None:
+        record.policy(policy)
+    if against is not None and not record.roster:
+        raise BadInput(
+            f"--against needs an environment with several agents, and {config.env.target} has one."
+        )
+    default = "random" if config.selfplay.enabled else None
+    orders |= {"policy": policy, "simulations": simulations}
+    orders["against"] = default if against is None else against.strip().lower()
     try:
         with (
             contextlib.nullcontext() if video is None else replacing(video, (".mp4", ".gif")) as draft,
@@ -60,6 +80,7 @@ def eval_(
 def export(
     file: Annotated[str, Argument(metavar="FILE.onnx", help="The file to write.", show_default=False)],
     version: o.Version = "latest",
+    policy: o.Policy = None,
     run: o.Run = None,
     redis: o.Redis = None,
     store: o.Store = None,
@@ -68,6 +89,7 @@ def export(
     """Write a version as one ONNX file: raw observations in, the environment's actions out."""
     place = Place.of(run, redis, store)
     objects, record = open_run(place.store, place.run)
+    entry = record.policy(policy)
     found, tensors = load_version(objects, version)
     for package in ("torch", "onnx", "onnxscript"):
         require(package, "mqrl export")
@@ -76,18 +98,18 @@ def export(
         from mqrl.nets.choose import make_network
         from mqrl.nets.export import ports, to_onnx
 
-        network = make_network(record.plan, record.config.import_dirs)
-        network.load_arrays(tensors)
+        network = make_network(entry.plan, record.config.import_dirs)
+        network.load_arrays(under(entry.prefix, tensors))
         about = {"mqrl.run": objects.run, "mqrl.version": str(found)}
-        size = draft.write_bytes(to_onnx(record.plan, network, about))
-    sides = dict(zip(("inputs", "outputs"), ports(record.plan), strict=True))
+        size = draft.write_bytes(to_onnx(entry.plan, network, about))
+    sides = dict(zip(("inputs", "outputs"), ports(entry.plan), strict=True))
     lines = [f"Wrote version {found} of {objects.run!r} to {file} ({size / 1000:,.0f} kB)."]
     width = max(len(port.name) for side in sides.values() for port in side)
     for label, side in sides.items():
         for port in side:
             shape = ", ".join(map(str, ("batch", *port.shape)))
             lines.append(f"  {label[:-1]:<7} {port.name:<{width}}  {port.dtype:<8} [{shape}]")
-    if record.plan.state_size:
+    if entry.plan.state_size:
         lines.append("Start each episode with a state of zeros, and then pass next_state back in.")
     result = {"run": objects.run, "version": found, "file": str(user_path(file)), "bytes": size}
     result |= {label: [asdict(port) for port in side] for label, side in sides.items()}
@@ -106,6 +128,13 @@ def _score_text(result: dict[str, Any], max_steps: int) -> str:
         )
     else:
         lines[0] += f" in one episode of {result['lengths'][0]:,} steps."
+    if match := result["match"]:
+        rival = match["against"] if isinstance(match["against"], str) else f"version {match['against']}"
+        lines.append(
+            f"Against {rival} it takes {match['score']:.1%} of the points ({match['elo']:+.0f} Elo): "
+            f"{match['wins']:,} wins, {match['draws']:,} draws and {match['losses']:,} losses."
+        )
+    lines += [f"  {name}: {number(mean)}" for name, mean in (result["policies"] or {}).items()]
     if result["cut"]:
         lines.append(f"{result['cut']:,} of {count:,} had not ended at eval.max_steps = {max_steps:,}.")
     if video := result["video"]:

@@ -9,7 +9,7 @@ from mqrl.cli.finding import Yes, hands_over, to_look, to_steer
 from mqrl.cli.steering import await_receipt, conclude, dropped_text
 from mqrl.cli.terminal import answer, confirm, counted, number, table
 from mqrl.errors import BadInput
-from mqrl.run import pins
+from mqrl.run import champions, pins
 from mqrl.run.garbage import find_garbage
 from mqrl.run.lineage import lineage
 from mqrl.run.orders import give_order, pending_orders
@@ -28,6 +28,7 @@ _KINDS = {
     "replay": "replay increment",
     "archive": "archive increment",
     "segments": "segment",
+    "policies": "policy file",
 }
 
 versions = Typer()
@@ -135,9 +136,16 @@ def promote(
     store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:
-    """Make a version `best`, until a later one scores as much as any has so far."""
+    """Make a version `best`, until a later one scores as much as any has so far. In self-play, champion."""
     found = to_steer(run, redis, store)
     copy, leader = pins.copy_version(found.objects, found.broker, version), best(found.objects)
+    if found.head.config["selfplay"]["enabled"]:
+        confirm(f"This makes version {copy.number} the champion, without playing the gate.", yes=yes)
+        champions.promote(found.objects, copy.number, copy.parts)
+        conclude(
+            found, "promote", {}, f"Version {copy.number} is the champion.", as_json, version=copy.number
+        )
+        return
     if leader and leader[0].number != copy.number:
         confirm(
             f"This makes version {copy.number} the best in place of version {leader[0].number}, "
@@ -160,7 +168,7 @@ def gc(
     store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:
-    """Remove old versions, and what killed learners left. Pins and `best` are spared."""
+    """Remove old versions, and what killed learners left. Pins, champions and `best` are spared."""
     found = to_steer(run, redis, store)
     published = found.view.version.number if found.view and found.view.version else None
     garbage = find_garbage(found.objects, record_of(found.head).config, keep, published)

@@ -15,11 +15,14 @@ class LearningSettings(Settings):
 
     name: str = Field("ppo", description="A built-in algorithm, or an import path.")
     gamma: float = Field(0.99, ge=0, le=1, description="The discount.")
-    optimizer: Literal["adam", "rmsprop", "sgd"] = Field("adam", description="`sgd` has a momentum of 0.9.")
+    optimizer: Literal["adam", "rmsprop", "sgd"] = Field("adam", description="`sgd`'s momentum is 0.9.")
     lr: Schedule = Field(Schedule(start=1e-3), description="The learning rate: a number or a schedule.")
     batch_steps: int = Field(1024, ge=1, le=2**26, description="Env steps an update; at least one segment.")
     max_grad_norm: float = Field(0.5, gt=0, description="Longer gradients are scaled down to this norm.")
     clip_rewards: float | None = Field(None, gt=0, description="Learn from rewards cut to ± this.")
+
+    def least_batch(self, segment_size: int) -> int:
+        return max(self.batch_steps, segment_size)
 
 
 def redefault(parent: type[Settings], name: str, default: Any) -> Any:

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mqrl.config.agents import SELF_PLAY_DEFAULTS, PolicySettings, SelfPlaySettings
 from mqrl.config.algorithms import BUILT_IN, AlgoSettings
 from mqrl.config.imports import anchor, expand_home, load_object
 from mqrl.config.learning import LearningSettings
 from mqrl.config.section import Settings
-from mqrl.config.settings import ENCODERS, EXTERNAL, Config, StopSettings
+from mqrl.config.settings import ENCODERS, EXTERNAL, Config, NetworkSettings, StopSettings
 from mqrl.config.spaces import with_spelt_infinities
 from mqrl.config.tables import Table, differences, flatten, merge, nest, read_toml
 from mqrl.config.validation import validate
@@ -25,6 +26,7 @@ FIXED_FOR_A_RUN = (
     "algo.temperature", "algo.priority_exponent",
     "algo.prioritized", "algo.offline", "algo.dueling", "algo.noisy", "algo.atoms",
     "algo.value_range", "algo.critics", "algo.action_bounds", "algo.reward_scale",
+    "algo.critic_sees", "algo.ensemble", "selfplay.enabled", "agents", "separate",
 )  # fmt: skip
 
 LOCAL_TO_A_HOST = (
@@ -45,8 +47,9 @@ def load_config(target: str, overrides: Mapping[str, Any], stored: Config | None
     _require_plain_values(given)
     folders = [*([file.parent.resolve()] if file else []), Path.cwd()]
     _anchor_import_paths(given, folders)
-    if isinstance(store := given.get("start", {}).get("store"), str) and "://" not in store:
-        given["start"]["store"] = str(Path.cwd() / expand_home(store))  # a learner may start elsewhere
+    for start in (owner.get("start") for owner in [given, *_policies(given)]):
+        if isinstance(start, dict) and isinstance(store := start.get("store"), str) and "://" not in store:
+            start["store"] = str(Path.cwd() / expand_home(store))  # a learner may start elsewhere
     if given.get("env", {}).get("target", "") == "":
         if not file:
             raise BadInput(
@@ -75,8 +78,15 @@ def load_config(target: str, overrides: Mapping[str, Any], stored: Config | None
     config = _validate(table, name)
     if stored:
         changed = differences(stored.table(), config.table())
-        _refuse_changes({key: text for key, text in changed.items() if key.startswith(FIXED_FOR_A_RUN)})
+        _refuse_changes(
+            {k: text for k, text in changed.items() if of_any_policy(k).startswith(FIXED_FOR_A_RUN)}
+        )
     return config
+
+
+def of_any_policy(key: str) -> str:
+    """`policies.NAME.algo.lr` as `algo.lr`."""
+    return key.split(".", 2)[-1] if key.startswith("policies.") else key
 
 
 def with_local_settings(config: Config, overrides: Mapping[str, Any]) -> Config:
@@ -118,16 +128,34 @@ def _validate(table: Table, name: str) -> Config:
     stop = validate(StopSettings, table.get("stop", {}), "stop.")
     algo = {key: _with_horizon(value, stop.steps) for key, value in table["algo"].items()}
     table = merge(settings.defaults, table)
+    selfplay = validate(SelfPlaySettings, table.get("selfplay", {}), "selfplay.")
+    table = merge(SELF_PLAY_DEFAULTS, table) if selfplay.enabled else table
     config = validate(Config, {**table, "algo": validate(settings, algo, "algo.")})
+    config = config.model_copy(update={"network": _checked_network(config.network, import_dirs, "")})
+    policies = {
+        name: _checked_policy(config, policy, f"policies.{name}.") for name, policy in config.policies.items()
+    }
+    return config.model_copy(update={"policies": policies})
 
-    encoder = config.network.encoder
+
+def _checked_network(network: NetworkSettings, import_dirs: list[str], prefix: str) -> NetworkSettings:
+    encoder = network.encoder
     if ":" not in encoder and (encoder := encoder.strip().lower()) not in ENCODERS:
-        raise BadInput(f"There is no encoder {config.network.encoder!r}. {nearest(encoder, ENCODERS)}")
-    options = validate(encoder_settings(encoder, import_dirs), config.network.options, "network.options.")
-    network = config.network.model_copy(
-        update={"encoder": encoder, "options": options.model_dump(mode="json")}
-    )
-    return config.model_copy(update={"network": network})
+        raise BadInput(f"There is no encoder {network.encoder!r}. {nearest(encoder, ENCODERS)}")
+    options = validate(encoder_settings(encoder, import_dirs), network.options, f"{prefix}network.options.")
+    return network.model_copy(update={"encoder": encoder, "options": options.model_dump(mode="json")})
+
+
+def _checked_policy(config: Config, policy: PolicySettings, prefix: str) -> PolicySettings:
+    """With the settings that it changes in their clean form."""
+    given = {"algo": {key: _with_horizon(value, config.stop.steps) for key, value in policy.algo.items()}}
+    table = merge({**config.table(), "policies": {}}, {**given, "network": policy.network})
+    algo = validate(type(config.algo), table["algo"], f"{prefix}algo.")
+    network = validate(NetworkSettings, table["network"], f"{prefix}network.")
+    network = _checked_network(network, config.import_dirs, prefix)
+    own = validate(Config, {**table, "algo": algo, "network": network}).table()
+    changed = {part: {key: own[part][key] for key in getattr(policy, part)} for part in ("algo", "network")}
+    return policy.model_copy(update=changed)
 
 
 def _declare_spaces(given: Table, stored: Config | None) -> Config | None:
@@ -162,7 +190,9 @@ def _preset(target: str, algorithm: str) -> Table:
     """A preset file has `match` patterns, an `all` table, and one for each algorithm or group of them."""
     for file in sorted(PRESETS.glob("*.toml")):
         preset = read_toml(file)
-        if ":" not in target and any(fnmatch.fnmatchcase(target, pattern) for pattern in preset["match"]):
+        # A pattern for Gymnasium's ids must not catch a factory.
+        patterns = [pattern for pattern in preset["match"] if (":" in pattern) == (":" in target)]
+        if any(fnmatch.fnmatchcase(target.lower(), pattern.lower()) for pattern in patterns):
             tables = [table for names, table in preset.items() if algorithm in names.split("-")]
             return functools.reduce(merge, tables, preset.get("all", {}))
     return {}
@@ -190,11 +220,17 @@ def _named(table: Table) -> list[tuple[Any, Any]]:
     """(container, key) of each value that may be an import path."""
     env = table.get("env", {})
     places: list[tuple[Any, Any]] = [(env, "target"), (table.get("algo", {}), "name")]
-    places.append((table.get("network", {}), "encoder"))
+    networks = (owner.get("network") for owner in [table, *_policies(table)])
+    places += [(network, "encoder") for network in networks if isinstance(network, dict)]
     if isinstance(env.get("wrappers"), list):
         wrappers = env["wrappers"] = [{"name": w} if isinstance(w, str) else w for w in env["wrappers"]]
         places += [(wrapper, "name") for wrapper in wrappers if isinstance(wrapper, dict)]
     return [(owner, key) for owner, key in places if isinstance(owner.get(key), str)]
+
+
+def _policies(table: Table) -> list[Table]:
+    policies = table.get("policies")
+    return [own for own in policies.values() if isinstance(own, dict)] if isinstance(policies, dict) else []
 
 
 def _anchor_import_paths(table: Table, folders: list[Path]) -> None:

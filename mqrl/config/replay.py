@@ -2,19 +2,14 @@
 
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from mqrl.config.learning import LearningSettings, redefault
 from mqrl.config.schedule import Schedule
 
 
-class ReplaySettings(LearningSettings):
-    defaults: ClassVar[dict[str, Any]] = {
-        "staleness": {"max_lag": 10**6, "max_age_s": None},
-        "collector": {"envs": 8, "segment_steps": 16},
-        "network": {"activation": "relu", "hidden": [128, 128]},
-        "eval": {"episodes": 20, "every_s": 2.0},
-    }
+class RateSettings(LearningSettings):
+    """What every algorithm with a replay has: its size, and how much is trained for each step collected."""
 
     batch_steps: int = redefault(LearningSettings, "batch_steps", 128)
     max_grad_norm: float = redefault(LearningSettings, "max_grad_norm", 10.0)
@@ -23,6 +18,30 @@ class ReplaySettings(LearningSettings):
     minibatch_size: int = Field(128, ge=1, le=2**20, description="Samples a gradient step.")
     samples_per_step: float = Field(32.0, gt=0, le=1e6, description="Samples trained a step collected.")
     tolerance_steps: int | None = Field(None, ge=1, description="Collectors' lead; auto is four batches.")
+    offline: bool = Field(False, description="Train from `start.archive` alone, with no collectors.")
+
+    @model_validator(mode="after")
+    def _warm_up_fits(self) -> Self:
+        if self.warmup_steps > self.replay_steps:
+            raise ValueError(
+                f"algo.warmup_steps = {self.warmup_steps:,} is more than the replay holds "
+                f"(algo.replay_steps = {self.replay_steps:,}); lower the one or raise the other"
+            )
+        return self
+
+    @property
+    def uses_priorities(self) -> bool:
+        return False
+
+
+class ReplaySettings(RateSettings):
+    defaults: ClassVar[dict[str, Any]] = {
+        "staleness": {"max_lag": 10**6, "max_age_s": None},
+        "collector": {"envs": 8, "segment_steps": 16},
+        "network": {"activation": "relu", "hidden": [128, 128]},
+        "eval": {"episodes": 20, "every_s": 2.0},
+    }
+
     n_steps: int = Field(3, ge=1, le=100, description="Rewards summed before a target bootstraps.")
     prioritized: bool = Field(True, description="Sample by the size of the error, not uniformly.")
     priority_exponent: float = Field(0.6, ge=0, le=1, description="How much priorities matter.")
@@ -34,16 +53,6 @@ class ReplaySettings(LearningSettings):
     target_every: int = Field(1, ge=1, description="Gradient steps between moves of the target networks.")
     loss: Literal["huber", "mse"] = Field("huber", description="The loss on a value's error.")
     reward_scale: float = Field(1.0, gt=0, description="Rewards are learned from multiplied by this.")
-    offline: bool = Field(False, description="Train from `start.archive` alone, with no collectors.")
-
-    @model_validator(mode="after")
-    def _warm_up_fits(self) -> Self:
-        if self.warmup_steps > self.replay_steps:
-            raise ValueError(
-                f"algo.warmup_steps = {self.warmup_steps:,} is more than the replay holds "
-                f"(algo.replay_steps = {self.replay_steps:,}); lower the one or raise the other"
-            )
-        return self
 
     @property
     def uses_priorities(self) -> bool:
@@ -129,3 +138,73 @@ class SacSettings(CriticSettings):
     n_steps: int = redefault(CriticSettings, "n_steps", 1)
     temperature: float = Field(0.2, gt=0, description="The weight of entropy, from which it is learned.")
     target_entropy: float | None = Field(None, description="auto is -1 for each dimension of the action.")
+
+
+class MaddpgSettings(DdpgSettings):
+    name: str = redefault(DdpgSettings, "name", "maddpg")
+    n_steps: int = redefault(DdpgSettings, "n_steps", 1)
+    prioritized: bool = redefault(DdpgSettings, "prioritized", False)
+    samples_per_step: float = redefault(DdpgSettings, "samples_per_step", 8.0)
+    target_tau: float = redefault(DdpgSettings, "target_tau", 0.01)
+    critic_sees: list[str] = Field(
+        ["*"], description="The other agents that a critic sees: names or patterns. With none, it is DDPG."
+    )
+    ensemble: int = Field(1, ge=1, le=16, description="Sub-policies; each agent draws one for an episode.")
+
+    @field_validator("critic_sees", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _takes_single_steps(self) -> Self:
+        if self.n_steps != 1 or self.prioritized or self.bc_alpha:
+            raise ValueError(
+                "maddpg learns from single steps, drawn uniformly; "
+                "remove algo.n_steps, algo.prioritized and algo.bc_alpha"
+            )
+        return self
+
+
+class AlphaZeroSettings(RateSettings):
+    """A step is a move. A game is judged by its result alone, so `gamma` and `clip_rewards` do not apply."""
+
+    defaults: ClassVar[dict[str, Any]] = {
+        "staleness": ReplaySettings.defaults["staleness"],
+        "collector": {"envs": 128, "segment_steps": 2},
+        "network": {"activation": "relu", "hidden": [128, 128], "normalize_obs": False},
+        "eval": {"episodes": 20, "every_s": 2.0},
+        "selfplay": {"enabled": True, "games": 128},
+    }
+
+    name: str = redefault(RateSettings, "name", "alphazero")
+    gamma: float = redefault(RateSettings, "gamma", 1.0)
+    lr: Schedule = redefault(RateSettings, "lr", Schedule(start=2e-3))
+    batch_steps: int = redefault(RateSettings, "batch_steps", 256)
+    replay_steps: int = redefault(RateSettings, "replay_steps", 100_000)
+    warmup_steps: int = redefault(RateSettings, "warmup_steps", 0)
+    samples_per_step: float = redefault(RateSettings, "samples_per_step", 4.0)
+    simulations: int = Field(64, ge=1, le=100_000, description="Simulations a move.")
+    exploration: float = Field(1.5, gt=0, description="The weight of the prior and of doubt in PUCT.")
+    noise_share: float = Field(0.25, ge=0, le=1, description="The share of Dirichlet noise at the root.")
+    noise_alpha: float = Field(1.0, ge=0.01, description="Its concentration: about 10 over the legal moves.")
+    move_temperature: float = Field(1.0, ge=0, description="Opening moves are drawn by visits at this heat.")
+    temperature_moves: int = Field(10, ge=0, description="After so many moves, the most visited is played.")
+    value_weight: float = Field(1.0, ge=0, description="The weight of the value loss.")
+    searched_share: float = Field(
+        0.5, ge=0, le=1, description="The search's value has this share of the target; the outcome the rest."
+    )
+    weight_decay: float = Field(0.01, ge=0, description="Weights shrink by this times `lr` a step.")
+    mirror: bool = Field(False, description="Learn mirror images too, in a game whose moves are its columns.")
+    played_by: Literal["champion", "latest"] = Field("champion", description="Whose games are learned from.")
+    min_games: int = Field(100, ge=0, description="Games of a new champion that the learner waits for.")
+    earlier_games: Literal["keep", "drop"] = Field("keep", description="The games of earlier champions.")
+    restart_from_champion: bool = Field(False, description="The learner takes each new champion's weights.")
+
+    @model_validator(mode="after")
+    def _plays_for_the_result(self) -> Self:
+        if self.gamma != 1 or self.clip_rewards:
+            raise ValueError(
+                "alphazero learns a game's result as it is; remove algo.gamma and algo.clip_rewards"
+            )
+        return self

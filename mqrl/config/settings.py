@@ -1,17 +1,20 @@
 """Every setting of a run. `None` is written as "auto" or "none"."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, model_validator
 
-from mqrl.config.algorithms import BUILT_IN, UnopenedSettings
+from mqrl.config.agents import OF_THE_WHOLE_RUN, PolicyMapSettings, PolicySettings, SelfPlaySettings
+from mqrl.config.algorithms import BUILT_IN, A3cSettings, ArsSettings, UnopenedSettings
 from mqrl.config.autoscale import AutoscaleSettings
 from mqrl.config.gateway import GatewaySettings
 from mqrl.config.learning import LearningSettings
-from mqrl.config.replay import ReplaySettings
+from mqrl.config.replay import AlphaZeroSettings, RateSettings
 from mqrl.config.section import Settings
+from mqrl.config.tables import merge
 
-ENCODERS = ("auto", "mlp", "nature", "resnet", "board")
+ENCODERS = ("auto", "mlp", "nature", "resnet", "board", "tower")
 THROUGH_A_GATEWAY = ("ppo", "impala", "dqn", "rainbow", "ddpg", "td3", "sac")
 EXTERNAL = "external"  # the target of a run whose spaces are in its config
 
@@ -55,13 +58,17 @@ class CollectorSettings(Settings):
 
 
 class NetworkSettings(Settings):
-    encoder: str = Field("auto", description="`auto`, `mlp`, `nature`, `resnet`, `board`, or an import path.")
+    encoder: str = Field(
+        "auto", description="`auto`, `mlp`, `nature`, `resnet`, `board`, `tower`, or an import path."
+    )
     options: dict[str, Any] = Field({}, description="The settings of your own encoder.")
     channels: Literal["auto", "first", "last"] = Field("auto", description="An image's channel axis.")
     hidden: list[Annotated[int, Field(ge=1, le=16384)]] = Field(
         [64, 64], max_length=32, description="The widths of the MLP's layers."
     )
     activation: Literal["tanh", "relu"] = Field("tanh", description="The MLP's activation.")
+    blocks: int = Field(2, ge=0, le=64, description="The residual blocks of `tower`.")
+    filters: int = Field(32, ge=1, le=1024, description="Their channels.")
     memory: Literal["none", "gru", "lstm"] = Field("none", description="A recurrent core after the encoder.")
     memory_size: int = Field(64, ge=1, le=8192, description="The width of the core.")
     normalize_obs: bool = Field(True, description="Standardise Box observations, images aside.")
@@ -106,7 +113,7 @@ class EvalSettings(Settings):
 
 class StartSettings(Settings):
     run: str | None = Field(None, description="Start from the weights of this run.")
-    version: int | str = Field("latest", description="Its version: a number, `latest` or `best`.")
+    version: int | str = Field("latest", description="Its version: a number, `latest`, `best` or `champion`.")
     archive: str | None = Field(None, description="Fill the replay from the archive of this run.")
     store: str | None = Field(None, description="The store of those runs, if that is another.")
 
@@ -119,7 +126,8 @@ class StopSettings(Settings):
     steps: int | None = Field(None, ge=1, description="The run's consumed env steps.")
     minutes: float | None = Field(None, gt=0, description="Training time since the last `train` or `init`.")
     target_return: float | None = Field(
-        None, description="The last 100 training episodes' mean; with a replay, the evaluator's."
+        None,
+        description="The last 100 training episodes' mean, or where they explore, the evaluator's.",
     )
 
 
@@ -129,6 +137,9 @@ class Config(Settings):
     env: EnvSettings
     algo: SerializeAsAny[LearningSettings]
     network: NetworkSettings = NetworkSettings()
+    policies: dict[str, PolicySettings] = Field({}, description="Which agents each policy plays.")
+    policy_map: PolicyMapSettings = PolicyMapSettings()
+    selfplay: SelfPlaySettings = SelfPlaySettings()
     collector: CollectorSettings = CollectorSettings()
     autoscale: AutoscaleSettings = AutoscaleSettings()
     gateway: GatewaySettings = GatewaySettings()
@@ -171,11 +182,30 @@ class Config(Settings):
             raise ValueError("an offline run collects nothing, so archive.enabled would keep nothing")
         if replay.replay_steps < 3 * self.segment_size:
             raise ValueError(f"algo.replay_steps must hold three segments: {3 * self.segment_size:,} or more")
-        scored = self.external or (self.eval.enabled and self.eval.episodes >= 20)
-        if self.stop.target_return is not None and not scored:
+        return self
+
+    @model_validator(mode="after")
+    def _have_a_judge(self) -> Self:
+        scored = self.eval.enabled and self.eval.episodes >= 20
+        if self.stop.target_return is not None and self.judged and not scored:
             raise ValueError(
-                f"with {replay.name}, a target return needs an evaluator and eval.episodes of 20 or more"
+                f"with {'self-play' if self.selfplay.enabled else self.algo.name}, a target return needs "
+                "an evaluator and eval.episodes of 20 or more"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _fit_what_collectors_send(self) -> Self:
+        if isinstance(self.algo, A3cSettings | ArsSettings) and self.archive.enabled:
+            raise ValueError(f"archive.enabled keeps trajectories, and {self.algo.name} sends none")
+        if isinstance(self.algo, ArsSettings):
+            if self.network.memory != "none":
+                raise ValueError("the algorithm ars cannot train network.memory; use --algo ppo")
+            if self.staleness.lockstep or self.publish.every_updates != 1:
+                raise ValueError(
+                    "ars is repeatable as it is, and publishes each generation; "
+                    "remove staleness.lockstep and publish.every_updates"
+                )
         return self
 
     @model_validator(mode="after")
@@ -196,6 +226,28 @@ class Config(Settings):
             raise ValueError(f"an outside simulator trains through a gateway, and {obstacle}")
         return self
 
+    @model_validator(mode="after")
+    def _fit_several_agents(self) -> Self:
+        for name, policy in self.policies.items():
+            if not re.fullmatch(r"[\w-]{1,64}", name):
+                raise ValueError(f"{name[:80]!r} cannot name a policy; use up to 64 letters, digits, _ and -")
+            if shared := [key for key in OF_THE_WHOLE_RUN if key in policy.algo]:
+                raise ValueError(
+                    f"policies.{name}.algo.{shared[0]} is the same for all; set algo.{shared[0]}"
+                )
+        if isinstance(self.algo, AlphaZeroSettings):
+            if not self.selfplay.enabled or self.policies or self.env.info:
+                raise ValueError(
+                    "alphazero is self-play by one policy; remove selfplay.enabled, [policies] and env.info"
+                )
+        elif self.selfplay.enabled and self.algo.name == "maddpg":
+            raise ValueError("maddpg trains all its agents together, so it has no self-play; use --algo ppo")
+        if self.selfplay.enabled and self.staleness.lockstep:
+            raise ValueError(
+                "selfplay.enabled cannot keep staleness.lockstep, as champions come when they come"
+            )
+        return self
+
     @classmethod
     def from_stored(cls, table: dict[str, Any]) -> "Config":
         """Reads a config that was validated before, without importing a user's algorithm."""
@@ -205,10 +257,41 @@ class Config(Settings):
     def table(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
+    def of_policy(self, policy: PolicySettings, number: int) -> "Config":
+        """The config as one policy sees it. Each has a seed of its own, or all would start out alike."""
+        algo = merge({"algo": self.algo.model_dump()}, {"algo": policy.algo})["algo"]
+        own = {
+            "seed": (self.seed + number * 1_000_003) % 2**63,
+            "algo": type(self.algo).model_validate(algo),
+            "network": NetworkSettings.model_validate(merge(self.network.model_dump(), policy.network)),
+            "policies": {},
+        }
+        return self.model_copy(update=own)
+
     @property
-    def replay(self) -> ReplaySettings | None:
+    def starts_from_weights(self) -> bool:
+        return bool(self.start.run) or any(policy.start for policy in self.policies.values())
+
+    @property
+    def replay(self) -> RateSettings | None:
         """The algorithm's settings, if it learns from a replay."""
-        return self.algo if isinstance(self.algo, ReplaySettings) else None
+        return self.algo if isinstance(self.algo, RateSettings) else None
+
+    @property
+    def judged(self) -> bool:
+        """Whether the evaluator says when a target is met, since the training episodes explore."""
+        explores = self.replay is not None or isinstance(self.algo, ArsSettings) or self.selfplay.enabled
+        return explores and not self.external  # which has no evaluator
+
+    @property
+    def shares(self) -> int:
+        """The parts of a generation, any of which any collector may play. Only `ars` has them."""
+        return self.algo.shares(self.collector.envs) if isinstance(self.algo, ArsSettings) else 0
+
+    @property
+    def turns(self) -> int:
+        """Where a batch is one fresh segment from each of a fixed set of slots or shares: how many."""
+        return (self.collector.count or 1) if self.staleness.lockstep else self.shares
 
     @property
     def offline(self) -> bool:
@@ -225,6 +308,8 @@ class Config(Settings):
         name = self.algo.name
         if name not in THROUGH_A_GATEWAY and ":" not in name:
             return f"a gateway cannot serve {name}; use {', '.join(THROUGH_A_GATEWAY)} or your own algorithm"
+        if self.policies or self.selfplay.enabled:
+            return "a gateway serves one agent, with no [policies] and no self-play"
         if self.staleness.lockstep:
             return "a gateway cannot keep staleness.lockstep, since its clients set their own pace"
         return "a run with algo.offline collects nothing" if self.offline else None
@@ -237,14 +322,12 @@ class Config(Settings):
     @property
     def batch_size(self) -> int:
         """Env steps in a batch. A segment is never split between updates."""
-        if self.staleness.lockstep:
-            return self.segment_size * (self.collector.count or 1)
-        return max(self.algo.batch_steps, self.segment_size)
+        return self.segment_size * self.turns or self.algo.least_batch(self.segment_size)
 
     @property
     def run_ahead(self) -> int:
         """The lag that credits aim for. One update is left spare, for a segment that others overtake."""
-        lag = self.staleness.max_lag
+        lag = 0 if self.shares else self.staleness.max_lag
         ahead = lag - 1 if lag > 1 else lag
         if self.replay:
             tolerance = self.replay.tolerance_steps or 4 * self.batch_size

@@ -7,10 +7,13 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from mqrl.config.agents import PolicySettings
 from mqrl.config.algorithms import BUILT_IN
 from mqrl.errors import BadInput, nearest
 
 Model = TypeVar("Model", bound=BaseModel)
+
+_MEAN = "mean '"
 
 
 def validate(model: type[Model], table: Mapping[str, Any], prefix: str = "") -> Model:
@@ -28,6 +31,12 @@ def _explain(model: type[BaseModel], prefix: str, problem: Mapping[str, Any]) ->
         while isinstance(value, dict) and value:  # name the whole key, as it was typed
             inner, value = next(iter(value.items()))
             key = f"{key}.{inner}"
+        if own := re.match(r"policies\.[^.]*\.", key):  # as if that policy's table were the whole config
+            inner = PolicySettings if model.__name__ == "Config" else model
+            hint = _suggest(
+                key[own.end() :], list(_keys(inner, prefix[own.end() :])), prefix[own.end() :] or "."
+            )
+            return f"There is no setting {key!r}. {hint.replace(_MEAN, _MEAN + own[0])}"
         hint = _suggest(re.sub(r"\.\d+(?=\.)", "", key), list(_keys(model, prefix)), prefix)
         return f"There is no setting {key!r}. {hint}"
     if problem["type"] == "missing":
@@ -35,7 +44,7 @@ def _explain(model: type[BaseModel], prefix: str, problem: Mapping[str, Any]) ->
     if problem["type"] == "literal_error":
         choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
         return f"{key} cannot be {value!r}. {nearest(str(value), choices)}"
-    if problem["type"] == "model_type":
+    if problem["type"] in ("model_type", "dict_type"):
         return f"{key} should be a table of settings, not {value!r}."
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if problem["type"] == "list_type" and not isinstance(value, dict):

@@ -1,5 +1,6 @@
 """Builds the environments that a config names."""
 
+import importlib.util
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +14,16 @@ from mqrl.config.imports import load_object
 from mqrl.config.loading import require_python_environment
 from mqrl.config.settings import Config
 from mqrl.envs import atari
-from mqrl.envs.batch import EnvBatch
-from mqrl.envs.ids import look_up, missing_extra
+from mqrl.envs.batch import EnvBatch, InfoTotals
+from mqrl.envs.games import GameTable, is_game, load_game, names_a_game
+from mqrl.envs.ids import look_up, missing_extra, needs_extra
 from mqrl.envs.python import PythonBatch
+from mqrl.envs.table import Tables
 from mqrl.envs.vector import VectorBatch
+from mqrl.envs.zoo import is_zoo, zoo_table
 from mqrl.errors import BadInput, nearest
 
-Made = gym.Env | gym.vector.VectorEnv
+Made = Any  # Gymnasium's Env or VectorEnv, either of PettingZoo's environments, or a game of OpenSpiel's
 
 
 def make_batch(
@@ -30,7 +34,7 @@ def make_batch(
     render: bool = False,
     sample: bool = False,
     on_progress: Callable[[], None] = lambda: None,
-) -> EnvBatch:
+) -> EnvBatch | Tables:
     """`count` environments, or however many a factory's own vector environment has.
 
     A factory that takes `index` gets `slot * collector.envs + n` for copy n. A `sample` is the least that
@@ -41,11 +45,12 @@ def make_batch(
         count = 1
     kwargs = {**config.env.kwargs, **({"render_mode": "rgb_array"} if render else {})}
     make = _maker(config, kwargs, count, native_allowed=not render)
-    envs: list[gym.Env] = []
+    envs: list[Made] = []
     try:
         for n in range(1 if sample else count):
             env = _wrapped(make(slot * config.collector.envs + n), config)
-            if envs and env.unwrapped is envs[0].unwrapped:
+            env = GameTable(env) if is_game(env) else env
+            if envs and _innermost(env) is _innermost(envs[0]):
                 raise BadInput(
                     f"{config.env.target} returned the same environment twice. "
                     "Make a new one on each call, or set collector.envs=1."
@@ -63,10 +68,15 @@ def make_batch(
         for made in envs:
             made.close()
         raise
-    return PythonBatch(envs, config.env.info, on_progress)
+    if isinstance(envs[0], gym.Env):
+        return PythonBatch(envs, config.env.info, on_progress)
+    info, at_once = InfoTotals(config.env.info), config.algo.name == "maddpg"
+    return Tables(
+        [zoo_table(env, info, at_once=at_once) if is_zoo(env) else env for env in envs], info, on_progress
+    )
 
 
-def copies_in_a_collector(config: Config, sample: EnvBatch) -> int:
+def copies_in_a_collector(config: Config, sample: EnvBatch | Tables) -> int:
     """A factory's vector environment has the size that it has, whatever `collector.envs` says."""
     own_size = isinstance(sample, VectorBatch) and _is_factory(config.env.target)
     return sample.count if own_size else config.collector.envs
@@ -76,8 +86,11 @@ def _maker(
     config: Config, kwargs: dict[str, Any], count: int, *, native_allowed: bool
 ) -> Callable[[int], Made]:
     target = config.env.target
+    if names_a_game(target):
+        game = load_game(target, config.env.kwargs)
+        return lambda index: game
     if _is_factory(target):
-        factory = load_object(target, config.import_dirs)
+        factory = _load_factory(target, config)
         return lambda index: _from_factory(target, factory, kwargs, {"index": index, "num_envs": count})
 
     registration = look_up(target, config.import_dirs)
@@ -105,6 +118,17 @@ def _maker(
             raise missing_extra(registration) or error from None
 
     return make
+
+
+def _load_factory(target: str, config: Config) -> Any:
+    package = target.partition(":")[0].partition(".")[0]
+    if package in ("pettingzoo", "mpe2") and not importlib.util.find_spec(package):
+        raise needs_extra(target, "multiagent")
+    return load_object(target, config.import_dirs)
+
+
+def _innermost(env: Made) -> Made:
+    return getattr(env, "unwrapped", env)
 
 
 def _is_factory(target: str) -> bool:
@@ -139,8 +163,11 @@ def _from_factory(target: str, factory: Any, kwargs: dict[str, Any], offered: di
     if "render_mode" in kwargs and not _accepts(factory, {"render_mode": None}):
         kwargs = {key: value for key, value in kwargs.items() if key != "render_mode"}
     env = factory(**kwargs, **_arguments(target, factory, kwargs, offered))
-    if not isinstance(env, Made):
-        raise BadInput(f"{target} returned {type(env).__name__}, not a gymnasium.Env or VectorEnv.")
+    if not (isinstance(env, gym.Env | gym.vector.VectorEnv) or is_zoo(env) or is_game(env)):
+        raise BadInput(
+            f"{target} returned {type(env).__name__}, not a gymnasium.Env or VectorEnv, a PettingZoo "
+            "environment or an OpenSpiel game."
+        )
     return env
 
 
@@ -148,6 +175,10 @@ def _wrapped(env: Made, config: Config) -> Made:
     module = gym.wrappers.vector if isinstance(env, gym.vector.VectorEnv) else gym.wrappers
     for wrapper in config.env.wrappers:
         name = wrapper.name.removeprefix(f"{module.__name__}.")
+        if ":" not in name and (is_zoo(env) or is_game(env)):
+            raise BadInput(
+                f"{name!r} would be a Gymnasium wrapper, for one agent. Give yours as module:name."
+            )
         if ":" not in name and name not in module.__all__:
             raise BadInput(
                 f"There is no wrapper {name!r} in {module.__name__}. {nearest(name, module.__all__)}"

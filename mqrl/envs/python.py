@@ -53,7 +53,7 @@ class PythonBatch:
             self._on_progress,
         )
         clock = self._clock = self._clock + 1
-        ndarray, each = np.ndarray, self._each(actions)
+        ndarray, each = np.ndarray, self.spec.action.each(actions)
         for n, step, action, cut_at in zip(
             range(self.count), self._steppers, each, self._cut_at, strict=True
         ):
@@ -114,20 +114,6 @@ class PythonBatch:
             self._mask[n] = read_mask(self.spec, obs, info)
         elif isinstance(info, dict) and MASK_KEY in info:
             raise refuse_late_mask()
-
-    def _each(self, actions: Sequence[np.ndarray]) -> Sequence[Any]:
-        """One action an environment, in its declared form."""
-        space, columns = self.spec.action, []
-        for leaf, array in zip(space.leaves, actions, strict=True):
-            if leaf.kind == "discrete":
-                columns.append(array.tolist() if leaf.dtype == np.int64 else list(array))
-            else:
-                columns.append([array[n, ...] for n in range(self.count)])
-        return (
-            [space.join(values) for values in zip(*columns, strict=True)]
-            if space.leaves[0].path
-            else columns[0]
-        )
 
 
 def _unwrapped(env: gym.Env) -> tuple[gym.Env, float]:

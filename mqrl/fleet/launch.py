@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from mqrl.acting.roster import listed
 from mqrl.broker.connection import Broker
 from mqrl.broker.scaling import MAX_COLLECTORS, read_scale
 from mqrl.broker.standing import has_finished
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from mqrl.fleet.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
+
+SHOWN_POLICIES = 4
 
 ROLES = ("learner", "collector", "evaluator", "autoscaler", "gateway")
 DEFAULT_RUN = "default"
@@ -81,7 +84,7 @@ def train(
     status, summary = read_status_and_summary(objects, record, None)
     current = summary["revision"] == record.revision
     reached = None if record.config.stop.target_return is None else bool(current and summary["reached"])
-    if record.config.replay and (mean := judged_mean(objects)) is not None:
+    if record.config.judged and (mean := judged_mean(objects)) is not None:
         # The last version is scored after the learner has saved.
         goal = record.config.stop.target_return
         status["best_mean"], reached = mean, None if goal is None else mean >= goal
@@ -143,15 +146,24 @@ def serve(
 
 
 def describe(objects: RunStore, record: Record) -> str:
-    config, spec = record.config, record.spec
-    masked = ", masked" if spec.mask_in else ""
-    return (
-        f"Run {objects.run!r} in {objects.store.url}: {config.algo.name} on {config.env.target}\n"
-        f"  observations {spec.observation!s:.300}, actions {spec.action!s:.300}{masked}\n"
-        f"  network {record.plan}\n"
-        f"  segments of {config.collector.segment_steps} steps x {config.collector.envs} environments, "
-        f"batches of {config.batch_size:,} steps"
-    )
+    config, names = record.config, list(record.spec.agents)
+    lines = [f"Run {objects.run!r} in {objects.store.url}: {config.algo.name} on {config.env.target}"]
+    for entry in list(record.policies.values())[:SHOWN_POLICIES]:
+        spec, masked = entry.spec, ", masked" if entry.spec.mask_in else ""
+        if entry.agents:
+            who = f"the {'frozen ' * entry.frozen}policy {entry.name!r}" if entry.name else "one policy"
+            lines.append(f"{who} plays {listed([names[agent] for agent in entry.agents])}")
+        lines.append(f"observations {spec.observation!s:.300}, actions {spec.action!s:.300}{masked}")
+        lines.append(f"network {entry.plan}")
+    if len(record.policies) > SHOWN_POLICIES:
+        lines.append(f"and {len(record.policies) - SHOWN_POLICIES:,} more policies")
+    collector = config.collector
+    if config.shares:
+        lines.append(f"generations of {config.shares} shares, each played in {collector.envs} environments")
+    else:
+        size = f"{collector.segment_steps} steps x {collector.envs} environments"
+        lines.append(f"segments of {size}, batches of {config.batch_size:,} steps")
+    return "\n  ".join(lines)
 
 
 def _counts(role: str | None, config: Config, collectors: int) -> dict[str, int]:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mqrl.config.loading import load_config
+from mqrl.config.loading import load_config, of_any_policy
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
 from mqrl.errors import BadInput, Unavailable
@@ -23,12 +23,11 @@ from mqrl.gateway.fit import external_spec
 from mqrl.roles.cores import usable_cores
 from mqrl.run.archive import starting_archive
 from mqrl.run.checkpoints import newest_state
-from mqrl.run.record import Record, open_run, read_record, require_same_spaces, write_record
-from mqrl.run.versions import load_version
-from mqrl.store import Store, open_store
+from mqrl.run.record import Record, read_record, require_same_spaces, write_record
+from mqrl.run.start import starting_weights
+from mqrl.store import Store
 from mqrl.store.layout import Bundle, RunStore
 from mqrl.wire.spaces import EnvSpec
-from mqrl.wire.tensors import dump_tensors
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +52,11 @@ def prepare(
         return RunStore(place.store, str(place.run)), stored
     config = load_config(target, overrides, stored.config if stored else None)
     on_config()
-    config, spec = _with_environment(config, stored, supervisor)
+    config, spec, weights = _with_environment(config, stored, supervisor)
     record = (
-        replace(stored, revision=stored.revision + 1, config=config) if stored else Record.first(config, spec)
+        replace(stored, revision=stored.revision + 1, config=config)
+        if stored
+        else Record.first(config, spec, weights)
     )
     record.check_sizes()
 
@@ -63,7 +64,7 @@ def prepare(
         _check_resume(RunStore(place.store, str(place.run)), stored, config, spec)
     if config.start.archive and not stored:
         starting_archive(place.store, record)
-    start = _starting_version(place.store, record) if config.start.run and not stored else None
+    start = starting_weights(place.store, record) if config.starts_from_weights and not stored else None
     supervisor.pause(0)  # the last moment at which a signal leaves nothing recorded
     objects = RunStore(place.store, place.run or _free_name(place.store, _namesake(config, target)))
     if stored:
@@ -120,9 +121,9 @@ def _creation_lock(objects: RunStore) -> Iterator[None]:
 
 def _with_environment(
     config: Config, stored: Record | None, supervisor: Supervisor
-) -> tuple[Config, EnvSpec]:
+) -> tuple[Config, EnvSpec, int]:
     if config.external:
-        return config, external_spec(config)
+        return config, external_spec(config), 0
     collector = config.collector
     if (
         config.staleness.lockstep and collector.count is None
@@ -131,21 +132,21 @@ def _with_environment(
     if stored and (config.env, collector.envs, collector.vector) == (
         stored.config.env, stored.config.collector.envs, stored.config.collector.vector
     ):  # fmt: skip
-        spec = stored.spec  # and a copy is not started beside those of a run that is live
+        spec, weights = stored.spec, stored.weights  # and no copy is started beside those of a live run
     else:
         found = supervisor.ask("probe", {"config": config.table()})
-        spec, collector = (
-            EnvSpec.from_json(found["spaces"]),
-            collector.model_copy(update={"envs": found["envs"]}),
-        )
-    return config.model_copy(update={"collector": collector}), spec
+        spec, weights = EnvSpec.from_json(found["spaces"]), found["weights"]
+        collector = collector.model_copy(update={"envs": found["envs"]})
+    return config.model_copy(update={"collector": collector}), spec, weights
 
 
 def _check_resume(objects: RunStore, stored: Record, config: Config, spec: EnvSpec) -> None:
     require_same_spaces(stored, spec)
     changes = differences(stored.config.table(), config.table())
     # Before the first checkpoint they may change: the learner may have refused the replay's size.
-    built_in = [key for key in ("algo.replay_steps", "algo.clip_rewards") if config.replay and key in changes]
+    built_in = [
+        k for k in changes if config.replay and of_any_policy(k) in ("algo.replay_steps", "algo.clip_rewards")
+    ]
     if built_in and newest_state(objects):
         listed = _listed([f"{key}: {changes[key]}" for key in built_in])
         raise BadInput(
@@ -155,33 +156,6 @@ def _check_resume(objects: RunStore, stored: Record, config: Config, spec: EnvSp
         log.info(
             "Settings changed for this run:%s", _listed([f"{key}: {text}" for key, text in changes.items()])
         )
-
-
-def _starting_version(store: Store, record: Record) -> tuple[Bundle, dict[str, bytes]]:
-    """A copy, so that the new run does not depend on the other's retention."""
-    start = record.config.start
-    objects, source = open_run(open_store(start.store) if start.store else store, start.run)
-    theirs, ours = (
-        {"network": {**r.config.network.model_dump(), "log_std": 0}, "algo": _head(r.config)}
-        for r in (source, record)
-    )
-    changed = source.spec.differences(record.spec) + [
-        f"{key}: {text}" for key, text in differences(theirs, ours).items()
-    ]
-    if changed:
-        raise BadInput(f"The weights of {start.run!r} do not fit this run (there -> here):{_listed(changed)}")
-    number, tensors = load_version(objects, start.version)
-    log.info("Starting from version %d of %r.", number, start.run)
-    parts = {"weights": dump_tensors(tensors)}
-    return Bundle.of("start", number, 0, parts), parts
-
-
-def _head(config: Config) -> dict[str, Any]:
-    """What an algorithm's settings say about the shape and meaning of its weights."""
-    name, table = config.algo.name, config.algo.model_dump(mode="json")
-    family = {"rainbow": "dqn", "td3": "ddpg"}.get(name, name) if config.replay else "on-policy"
-    keys = ("dueling", "noisy", "atoms", "value_range", "critics", "action_bounds", "reward_scale")
-    return {"family": family, **{key: table.get(key) for key in keys if config.replay}}
 
 
 def _namesake(config: Config, target: str) -> str:

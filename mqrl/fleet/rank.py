@@ -1,7 +1,6 @@
 """The learner as one rank under torchrun, which takes the supervisor's place."""
 
 import contextlib
-import functools
 import logging
 import os
 import select
@@ -103,7 +102,7 @@ class _Sentry:
 
 
 def _lead(group: Group | None, sentry: _Sentry, place: Place, watch: Watcher | None, http: str | None) -> int:
-    make = functools.partial(Leader, group) if group else learner.alone
+    make = (lambda job: Leader(group, job.record)) if group else learner.alone
     with contextlib.ExitStack() as resources:
         http = http or os.environ.get("MQRL_HTTP")
         endpoint = resources.enter_context(Endpoint(http, sentry)) if http else None

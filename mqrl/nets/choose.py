@@ -6,17 +6,22 @@ import numpy as np
 import torch
 
 from mqrl.acting.plan import Plan
-from mqrl.config.replay import CriticSettings, DqnSettings
+from mqrl.config.algorithms import ArsSettings
+from mqrl.config.replay import AlphaZeroSettings, CriticSettings, DqnSettings, MaddpgSettings
 from mqrl.nets.network import ActingNetwork, Network, as_tensor
-from mqrl.nets.replay import CriticNetwork, QNetwork
+from mqrl.nets.replay import BoundedActor, CriticNetwork, QNetwork
 from mqrl.wire.tensors import Tensors
 
 
 def make_network(plan: Plan, import_dirs: Sequence[str] = ()) -> ActingNetwork:
     if isinstance(plan.algo, DqnSettings):
         return QNetwork(plan, plan.algo, import_dirs)
+    if isinstance(plan.algo, MaddpgSettings):
+        return BoundedActor(plan)
     if isinstance(plan.algo, CriticSettings):
         return CriticNetwork(plan, plan.algo, import_dirs)
+    if isinstance(plan.algo, ArsSettings | AlphaZeroSettings):
+        return ActingNetwork(plan, import_dirs)
     return Network(plan, import_dirs)
 
 

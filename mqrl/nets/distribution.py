@@ -20,7 +20,7 @@ class Distribution(nn.Module):
 
     def scores(self, out: Tensor, mask: Tensor | None) -> Tensor:
         """The network's output [..., logits + reals] -> each choice's logits [..., choices, widest]."""
-        logits = out[..., : self.logits] if self.reals else out
+        logits = out[..., : self.logits] if out.shape[-1] > self.logits else out
         if mask is not None:
             logits = logits.masked_fill(~mask, ILLEGAL)
         if self.choices == 1:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mqrl.acting.plan import Image, Plan
 from mqrl.config.imports import load_object
 from mqrl.config.loading import encoder_settings
+from mqrl.config.settings import NetworkSettings
 from mqrl.errors import BadInput
 from mqrl.nets.inputs import join
 
@@ -21,7 +22,7 @@ class Encoder(nn.Module):
 
     def __init__(self, plan: Plan, flat_width: int) -> None:
         super().__init__()
-        cnns = [_CNNS[image.encoder](image) for image in plan.images]
+        cnns = [_CNNS[image.encoder](image, plan.settings) for image in plan.images]
         self.cnns = nn.ModuleList(cnn for cnn, _ in cnns)
         widens = bool(cnns and flat_width)
         self.width = (_WIDENED if widens else flat_width) + sum(width for _, width in cnns)
@@ -90,7 +91,7 @@ def _widening(width: int) -> nn.Module:
     return nn.Sequential(layer, nn.ReLU())
 
 
-def _nature(image: Image) -> tuple[nn.Module, int]:
+def _nature(image: Image, settings: NetworkSettings) -> tuple[nn.Module, int]:
     """Mnih et al. 2015, "Human-level control through deep reinforcement learning"."""
     layers: list[nn.Module] = []
     for before, after, kernel, stride in ((image.shape[0], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)):
@@ -98,7 +99,7 @@ def _nature(image: Image) -> tuple[nn.Module, int]:
     return _with_dense_layer(layers, image, 512)
 
 
-def _resnet(image: Image) -> tuple[nn.Module, int]:
+def _resnet(image: Image, settings: NetworkSettings) -> tuple[nn.Module, int]:
     """The deep network of Espeholt et al. 2018, "IMPALA"."""
     layers: list[nn.Module] = []
     for before, after in ((image.shape[0], 16), (16, 32), (32, 32)):
@@ -111,10 +112,21 @@ def _resnet(image: Image) -> tuple[nn.Module, int]:
     return _with_dense_layer([*layers, nn.ReLU()], image, 256)
 
 
-def _board(image: Image) -> tuple[nn.Module, int]:
+def _board(image: Image, settings: NetworkSettings) -> tuple[nn.Module, int]:
     """The network of Young and Tian 2019, "MinAtar". Small boards are padded, to keep their edges."""
     conv = nn.Conv2d(image.shape[0], 16, 3, padding=int(min(image.shape[1:]) < 8))
     return _with_dense_layer([conv, nn.ReLU(inplace=True)], image, 128)
+
+
+def _tower(image: Image, settings: NetworkSettings) -> tuple[nn.Module, int]:
+    """Residual blocks at the board's full size, as in Silver et al. 2017, "AlphaGo Zero"."""
+    width = settings.filters
+    layers = [
+        nn.Conv2d(image.shape[0], width, 3, padding=1),
+        *(_Residual(width) for _ in range(settings.blocks)),
+    ]
+    squeeze = [nn.ReLU(), nn.Conv2d(width, max(width // 4, 1), 1), nn.ReLU(inplace=True)]
+    return _with_dense_layer([*layers, *squeeze], image, 4 * width)
 
 
 def _with_dense_layer(layers: list[nn.Module], image: Image, width: int) -> tuple[nn.Module, int]:
@@ -164,4 +176,4 @@ class _Residual(nn.Module):
         return x + change
 
 
-_CNNS = {"nature": _nature, "resnet": _resnet, "board": _board}
+_CNNS = {"nature": _nature, "resnet": _resnet, "board": _board, "tower": _tower}

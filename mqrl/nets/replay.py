@@ -1,7 +1,7 @@
 """The networks of the algorithms that learn from a replay."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -62,19 +62,12 @@ class QNetwork(ActingNetwork):
         return advantage + (state - advantage.mean(1, keepdim=True))
 
 
-class CriticNetwork(ActingNetwork):
-    """An actor, and critics that see the observation and a whole action: one-hot choices, then floats."""
+class BoundedActor(ActingNetwork):
+    """Its floats lie in [-1, 1]. Critics see a whole action of it: one-hot choices, then floats."""
 
-    def __init__(self, plan: Plan, settings: CriticSettings, import_dirs: Sequence[str] = ()) -> None:
+    def __init__(self, plan: Plan, import_dirs: Sequence[str] = ()) -> None:
         super().__init__(plan, import_dirs)
         self._logits, self._reals = plan.spec.logits, plan.spec.reals
-        encoder = None if plan.is_mlp else make_encoder(plan, self.inputs, import_dirs)
-        width = (encoder.width if encoder else sum(self.inputs.widths.values())) + self._logits + self._reals
-        self.critic = Critics(
-            encoder, [width, *plan.settings.hidden, 1], settings.critics, plan.settings.activation
-        )
-        if isinstance(settings, SacSettings):
-            self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature)))
 
     def greedy(self, out: Tensor, mask: Tensor | None) -> tuple[Tensor | None, Tensor]:
         choice = self.distribution.scores(out, mask).argmax(-1) if self._logits else None
@@ -87,6 +80,31 @@ class CriticNetwork(ActingNetwork):
             1, self.distribution.columns[:, 0] + choice, 1.0
         )
         return torch.cat([one_hot, real], dim=1)
+
+    def relaxed_action(self, out: Tensor, mask: Tensor | None, gumbel: Callable[[Tensor], Tensor]) -> Tensor:
+        """Choices are one-hot, with the gradient of a Gumbel-softmax (Jang et al. 2017)."""
+        real = out[:, self._logits :].tanh()
+        if not self._logits:
+            return real
+        scores = self.distribution.scores(out, mask)
+        soft = (scores + gumbel(scores)).softmax(-1)
+        hard = self.action_vector(soft.argmax(-1), real[:, :0])
+        soft = soft[:, self.distribution.columns < self._logits]
+        return torch.cat([hard + soft - soft.detach(), real], dim=1)
+
+
+class CriticNetwork(BoundedActor):
+    """An actor, and critics that see the observation and its action."""
+
+    def __init__(self, plan: Plan, settings: CriticSettings, import_dirs: Sequence[str] = ()) -> None:
+        super().__init__(plan, import_dirs)
+        encoder = None if plan.is_mlp else make_encoder(plan, self.inputs, import_dirs)
+        width = (encoder.width if encoder else sum(self.inputs.widths.values())) + self._logits + self._reals
+        self.critic = Critics(
+            encoder, [width, *plan.settings.hidden, 1], settings.critics, plan.settings.activation
+        )
+        if isinstance(settings, SacSettings):
+            self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature)))
 
     def q(self, obs: Sequence[Tensor], action: Tensor) -> Tensor:
         values: Tensor = self.critic(self.critic.features(*self.inputs(obs)), action)

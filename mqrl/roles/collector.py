@@ -7,17 +7,19 @@ import time
 import numpy as np
 import psutil
 
-from mqrl.acting.rollout import Arrays, Rollout
+from mqrl.acting.player import Player
+from mqrl.broker.producer import Credit
 from mqrl.broker.versions import Version
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.make import make_batch
+from mqrl.envs.table import Tables
 from mqrl.errors import BadInput
 from mqrl.roles.courier import Courier
-from mqrl.roles.equipment import make_actor
+from mqrl.roles.equipment import make_player
 from mqrl.roles.forwards import await_graphs
 from mqrl.roles.watchdog import Watchdog
 from mqrl.roles.worker import Job, Outcome, Presence
-from mqrl.run.record import require_same_spaces
+from mqrl.wire.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +41,11 @@ def run(job: Job) -> Outcome:
 
 
 class Collector:
-    def __init__(self, job: Job, presence: Presence, envs: EnvBatch, watchdog: Watchdog) -> None:
+    def __init__(self, job: Job, presence: Presence, envs: EnvBatch | Tables, watchdog: Watchdog) -> None:
         self.job, self.config, self.patience = job, job.config, job.patience
         self.presence, self.envs, self.watchdog = presence, envs, watchdog
         self.courier = Courier(job, presence)
-        self.actor = make_actor(job.record, objects=job.objects, long_lived=True)
-        self.rollout = self._begin(int(job.worker, 16))
+        self.player = self._begin(int(job.worker, 16))
         self.version: Version | None = None
         self.uses = 0  # segments made with that version
         self.timer_s = self.config.collector.segment_max_s
@@ -58,26 +59,23 @@ class Collector:
             expires = time.monotonic() + (math.inf if credit.fresh_s is None else credit.fresh_s)
             if self._fetch(credit.version):
                 self.presence.state = "collecting, past a staleness limit" if credit.stale else "collecting"
-                self.actor.begin(credit.rank, credit.fleet)
+                self.player.begin(credit.rank, credit.fleet)
                 if arrays := self._play(expires):
-                    self._push(arrays, credit.version)
-                if self.rollout.failure:
-                    raise self.rollout.failure
+                    self._push(arrays, credit)
+                if self.player.failure:
+                    raise self.player.failure
         return Outcome.AGAIN
 
-    def _begin(self, nonce: int) -> Rollout:
-        self.actor.rng = np.random.default_rng([self.config.seed, self.presence.member.slot, nonce])
+    def _begin(self, nonce: int) -> Player:
+        job, rng = self.job, np.random.default_rng([self.config.seed, self.presence.member.slot, nonce])
         with self.watchdog.watching(interruptible=True):
-            rollout = Rollout(
-                self.envs, self.actor, self.job.record.form, int(self.actor.rng.integers(2**30 - 2**16))
-            )
-        require_same_spaces(self.job.record, self.envs.spec)
+            player = make_player(job.record, self.envs, rng, job.objects, job.patience)
         if self.envs.count != self.config.collector.envs:
             raise BadInput(
                 f"The vector environment here has {self.envs.count} copies, "
                 f"and the run's has {self.config.collector.envs}."
             )
-        return rollout
+        return player
 
     def _fetch(self, version: Version) -> bool:
         if version == self.version:
@@ -85,22 +83,23 @@ class Collector:
         if (acting := self.courier.fetch(version)) is None:
             return False
         if self.version is None and self.config.staleness.lockstep:
-            self.rollout = self._begin(version.update)  # seeds that are the same in every such run
-        self.actor.load(acting)
+            self.player = self._begin(version.update)  # seeds that are the same in every such run
+        self.player.load(acting)
         self.version, self.uses, self.presence.version = version, 0, version.number
         return True
 
-    def _play(self, expires: float) -> Arrays | None:
-        started, lockstep = time.monotonic(), self.config.staleness.lockstep
-        deadline = math.inf if lockstep else min(started + self.timer_s, expires)
+    def _play(self, expires: float) -> Tensors | None:
+        started, whole = time.monotonic(), self.config.turns  # a turn's segment is never cut short
+        deadline = math.inf if whole else min(started + self.timer_s, expires)
         with self.watchdog.watching(interruptible=True):
-            arrays = self.rollout.record(lambda: self.patience.stopping or time.monotonic() >= deadline)
+            arrays = self.player.record(lambda: self.patience.stopping or time.monotonic() >= deadline)
         self.last_s, self.uses = time.monotonic() - started, self.uses + 1
-        return None if lockstep and self.patience.stopping else arrays
+        return None if whole and self.patience.stopping else arrays
 
-    def _push(self, arrays: Arrays, version: Version) -> None:
-        self.last_steps = int(np.count_nonzero(arrays["valid"]))
-        self.courier.push(arrays, self.last_steps, version, self.presence.member.slot)
+    def _push(self, arrays: Tensors, credit: Credit) -> None:
+        self.last_steps = self.job.record.form.steps(arrays)
+        turn = credit.rank if self.config.turns else self.presence.member.slot
+        self.courier.push(arrays, self.last_steps, credit.version, turn)
         rate = self.last_steps / max(self.last_s, 1e-6)
         self.presence.rate += (0.3 if self.presence.rate else 1.0) * (rate - self.presence.rate)
         # A collector that is too slow for the fleet's pace sends shorter segments, until they arrive in time.
@@ -109,8 +108,8 @@ class Collector:
 
     def _worn_out(self) -> bool:
         settings = self.config.collector
-        if settings.recycle_episodes and self.rollout.episodes >= settings.recycle_episodes:
-            log.info("Restarting after %d episodes.", self.rollout.episodes)
+        if settings.recycle_episodes and self.player.episodes >= settings.recycle_episodes:
+            log.info("Restarting after %d episodes.", self.player.episodes)
         elif settings.recycle_mb and self.uses and (used_mb := _family_memory_mb()) > settings.recycle_mb:
             log.info("Restarting at %.0f MB.", used_mb)
         else:

@@ -20,6 +20,7 @@ PARTING_S = 2.0  # for sending the last segment, once told to stop
 WAITS = {
     "no_learner": "waiting for a learner",
     "no_credit": "waiting for credit",
+    "no_share": "waiting for the next generation",
     "stale": "waiting for a fresh version",
     "full": "waiting for room in the queue",
     "turn": "waiting for its turn",
@@ -78,7 +79,7 @@ class Courier:
         while True:
             self._presence.check()
             answer = self._patience.retry(
-                "Redis", lambda: producer.push(payload, steps, version.update, ref), PARTING_S
+                "Redis", lambda: producer.push(payload, steps, version.update, ref, slot), PARTING_S
             )
             if answer not in WAITS:
                 break

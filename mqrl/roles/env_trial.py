@@ -1,6 +1,7 @@
 """Plays an environment at random for `mqrl check`, in a process that may crash or hang."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -8,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from mqrl.acting.actor import Actor
-from mqrl.acting.plan import Plan
+from mqrl.acting.random_actor import RandomActor
+from mqrl.acting.roster import listed
+from mqrl.acting.seats import Episode, decide
 from mqrl.config.settings import Config
 from mqrl.envs.batch import EnvBatch, Misbehaved
 from mqrl.envs.make import copies_in_a_collector, make_batch
+from mqrl.envs.table import Tables
 from mqrl.roles.findings import Finding, failed, ok, warning
 from mqrl.roles.watchdog import Watchdog
 from mqrl.run.patience import Patience
 from mqrl.wire.spaces import Leaf
-from mqrl.wire.tensors import Tensors
 
 COPIES = 2  # enough to find copies that fight over a port or a file
 MAX_STEPS, MAX_S = 2000, 5.0
@@ -31,7 +33,7 @@ def answer(orders: dict[str, Any], patience: Patience) -> dict[str, Any]:
         watchdog.watching(),
         closing(make_batch(config, count, orders["slot"], on_progress=watchdog.progress)) as envs,
     ):
-        findings = examine(envs, config, patience)
+        findings = examine_tables(envs, patience) if isinstance(envs, Tables) else examine(envs, patience)
         return {
             "findings": findings,
             "spaces": envs.spec.to_json(),
@@ -39,22 +41,68 @@ def answer(orders: dict[str, Any], patience: Patience) -> dict[str, Any]:
         }
 
 
-def examine(envs: EnvBatch, config: Config, patience: Patience) -> list[Finding]:
+def examine(envs: EnvBatch, patience: Patience) -> list[Finding]:
     envs.reset(0)
     spec = envs.spec
     found = [ok("spaces", f"observations {spec.observation!s:.300}, actions {spec.action!s:.300}")]
-    tally, plan = _Tally(envs), Plan.of(spec, config.network)
+    tally = _Tally(envs)
     try:
         deadline = time.monotonic() + MAX_S
-        for moment in _random_play(envs, plan, patience):
+        for moment in _random_play(envs, patience):
             tally.add(moment)
             if tally.steps >= MAX_STEPS or (tally.steps > 1 and time.monotonic() > deadline):
                 break
-        again = zip(tally.opening, _random_play(envs, plan, patience), strict=False)
+        again = zip(tally.opening, _random_play(envs, patience), strict=False)
         differs = next((n for n, (digest, moment) in enumerate(again) if digest != moment.digest), None)
     except Misbehaved as error:
         return [*found, failed("steps", f"Step {tally.steps + 1}: {error}")]
     return [*found, *tally.findings(), _seeding(differs)]
+
+
+def examine_tables(envs: Tables, patience: Patience) -> list[Finding]:
+    envs.reset(0)
+    names, specs, rng = list(envs.spec.agents), list(envs.spec.agents.values()), np.random.default_rng(0)
+    kinds = defaultdict(list)
+    for name, spec in zip(names, specs, strict=True):
+        kinds[f"observations {spec.observation!s:.200}, actions {spec.action!s:.200}"].append(name)
+    found = [ok("spaces", f"{listed(agents)}: {kind}") for kind, agents in list(kinds.items())[:8]]
+    actors, table = [RandomActor(spec, rng) for spec in specs], envs.tables[0]
+    steps, returns, deadline = 0, [], time.monotonic() + MAX_S
+    try:
+        episode = Episode(table, table.reset())
+        while steps < MAX_STEPS and (steps < 2 or time.monotonic() < deadline):
+            patience.sleep(0)
+            envs.on_progress()
+            steps += 1
+            moves = episode.step({n: decide(actors[n], [episode.seats[n]])[0] for n in episode.to_move})
+            for agent, move in moves.items():
+                leaves = (
+                    ()
+                    if envs.spec.game
+                    else zip(specs[agent].observation.leaves, move.sight.obs, strict=True)
+                )
+                faults = [fault for leaf, values in leaves if (fault := _outside(leaf, values))]
+                faults += (
+                    [] if np.isfinite(move.reward) else [f"reward is {move.reward}. Return finite rewards."]
+                )
+                if faults:
+                    raise Misbehaved(f"Agent {names[agent]!r}'s {faults[0]}")
+            if not episode.to_move:
+                returns.append(episode.mean_return(range(len(names))) or 0.0)
+                episode = Episode(table, table.reset())
+    except Misbehaved as error:
+        return [*found, failed("steps", f"Step {steps}: {error}")]
+    how = "taking turns" if envs.spec.turn_based else "moving at once"
+    found.append(ok("steps", f"{steps:,} with random legal actions, {len(names)} agents {how}"))
+    if not returns:
+        return [
+            *found,
+            warning("episodes", f"None ended in {steps:,} steps, and no return shows until one does."),
+        ]
+    return [
+        *found,
+        ok("episodes", f"{len(returns):,} ended; random play scores {np.mean(returns):.4g} an agent"),
+    ]
 
 
 @dataclass(frozen=True)
@@ -73,26 +121,9 @@ class _Moment:
         return hash(tuple(a.tobytes() for a in [*self.obs, self.reward, self.ended] if a is not None))
 
 
-class _Indifferent:
-    """A forward pass with no preferences, through which an actor picks legal actions at random."""
-
-    def __init__(self, width: int) -> None:
-        self._width = width
-
-    def q(self, obs: Sequence[np.ndarray], action: np.ndarray) -> np.ndarray:
-        return np.zeros(len(action))
-
-    def load(self, acting: Tensors) -> None:
-        pass
-
-    def __call__(self, obs: Sequence[np.ndarray], state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.zeros((len(state), self._width), np.float32), state
-
-
-def _random_play(envs: EnvBatch, plan: Plan, patience: Patience) -> Iterator[_Moment]:
+def _random_play(envs: EnvBatch, patience: Patience) -> Iterator[_Moment]:
     """The same seed and the same draws each time."""
-    actor = Actor(plan, _Indifferent(plan.spec.logits + plan.spec.reals), np.random.default_rng(0))
-    actor.load({"log_std": np.full(plan.spec.reals, plan.settings.log_std, np.float32)})
+    actor = RandomActor(envs.spec, np.random.default_rng(0))
     moment, state = _Moment(*envs.reset(0)), actor.blank_state(envs.count)
     while True:
         yield moment

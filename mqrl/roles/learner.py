@@ -10,6 +10,7 @@ import torch
 
 from mqrl.algos.choose import make_trainer
 from mqrl.broker.connection import Deposed
+from mqrl.roles.coaching import make_coach
 from mqrl.roles.cores import usable_cores
 from mqrl.roles.exporter import exporting
 from mqrl.roles.worker import Job, Outcome, Presence
@@ -26,15 +27,20 @@ READ_MS = 20
 STANDBY_TURN_S = 2.0
 
 
-def alone(record: Record) -> Trains:
-    return make_trainer(record.config, record.spec)
+def alone(job: Job) -> Trains:
+    record = job.record
+    return (
+        make_coach(record, job.objects, job.patience)
+        if record.roster
+        else make_trainer(record.config, record.spec)
+    )
 
 
-def run(job: Job, make: Callable[[Record], Trains] = alone) -> Outcome:
+def run(job: Job, make: Callable[[Job], Trains] = alone) -> Outcome:
     with Presence(job, "learner") as presence:
         torch.set_num_threads(threads(job.record))
         # Built before the lease is taken, so that a standby is ready at once.
-        learning = Learning(job.record, job.objects, make(job.record), job.patience)
+        learning = Learning(job.record, job.objects, make(job), job.patience)
         while True:
             presence.state, presence.lease = "standby", None
             try:
@@ -88,6 +94,6 @@ def _lead(job: Job, presence: Presence, learning: Learning, tenure: Tenure) -> O
 def threads(record: Record) -> int:
     """A small network gains nothing from threads. In lockstep their number must not vary with the host."""
     config, cores = record.config, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    large = any(image.encoder != "board" for image in record.plan.images)
+    large = any(image.encoder not in ("board", "tower") for plan in record.plans for image in plan.images)
     half = min(max(cores // 2, 1), 8)  # its threads spin, and would starve collectors beside it
     return config.learner.threads or (half if large and not config.staleness.lockstep else 1)

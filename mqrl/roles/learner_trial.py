@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from mqrl.acting.plan import Plan
 from mqrl.algos.choose import choose_device, make_trainer
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
+from mqrl.nets.choose import make_network
 from mqrl.roles.findings import Finding, failed, ok, warning
 from mqrl.run.patience import Patience
+from mqrl.run.record import Record
 from mqrl.wire.spaces import EnvSpec
 
 
@@ -20,8 +21,15 @@ def answer(orders: dict[str, Any], patience: Patience) -> list[Finding]:
         config, spec = Config.from_stored(orders["config"]), EnvSpec.from_json(orders["spaces"])
         # On the CPU, so that a fault of the GPU is reported once.
         on_cpu = config.model_copy(update={"learner": config.learner.model_copy(update={"device": "cpu"})})
-        weights = sum(tensor.numel() for tensor in make_trainer(on_cpu, spec).network.parameters())
-        found.insert(0, ok("network", f"{Plan.of(spec, config.network)}, with {weights:,} weights"))
+        record = Record.first(on_cpu, spec)
+        for entry in {entry.shape: entry for entry in record.policies.values()}.values():
+            if spec.agents and config.algo.name in ("maddpg", "alphazero"):
+                network = make_network(entry.plan, config.import_dirs)
+            else:
+                network = make_trainer(entry.config, entry.spec).network
+            whose = entry.name and f"{entry.name}: "
+            weights = sum(tensor.numel() for tensor in network.parameters())
+            found.insert(-1, ok("network", f"{whose}{entry.plan}, with {weights:,} weights"))
     return found
 
 

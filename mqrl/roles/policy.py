@@ -9,9 +9,13 @@ import numpy as np
 from mqrl.acting.actions import from_env, leaf_actions
 from mqrl.acting.critic_actor import CriticActor
 from mqrl.acting.q_actor import QActor
+from mqrl.config.algorithms import ArsSettings
+from mqrl.config.replay import AlphaZeroSettings, MaddpgSettings, ReplaySettings
 from mqrl.envs.batch import Misbehaved, leaf_value
+from mqrl.envs.games import sight_of
 from mqrl.envs.masks import flat_mask, require_legal_actions
 from mqrl.errors import BadInput
+from mqrl.league.cast import weights_of
 from mqrl.roles.equipment import make_actor
 from mqrl.run.record import Record, open_run
 from mqrl.run.versions import load_version
@@ -21,34 +25,41 @@ from mqrl.wire.tensors import Tensors
 
 
 def load(
-    run: str | None = None, store: str | os.PathLike[str] | None = None, version: int | str = "latest"
+    run: str | None = None,
+    store: str | os.PathLike[str] | None = None,
+    version: int | str = "latest",
+    policy: str | None = None,
 ) -> "Policy":
-    """Reads a version from the store: a number, "latest" or "best". It needs no Redis, environment or GPU.
+    """Reads a version: a number, "latest", "best" or "champion". It needs no Redis, environment or GPU.
 
-    `run` and `store` default to MQRL_RUN and MQRL_STORE, and then to the only run in `./runs`.
+    `run` and `store` default to MQRL_RUN and MQRL_STORE, and then to the only run in `./runs`. `policy` names
+    one of a run that has several.
     """
     store = os.environ.get("MQRL_STORE") or "runs" if store is None else store
     objects, record = open_run(open_store(store), run or os.environ.get("MQRL_RUN") or None)
-    return Policy(record, *load_version(objects, version))
+    record.policy(policy)  # a wrong name is refused before any weights are read
+    return Policy(record, *load_version(objects, version), policy)
 
 
 class Policy:
     """Takes one raw observation at a time, as the environment gives it."""
 
-    def __init__(self, record: Record, version: int, tensors: Tensors) -> None:
+    def __init__(self, record: Record, version: int, tensors: Tensors, name: str | None = None) -> None:
         self.version = version
-        self._record, self._tensors = record, tensors
-        self._actor = make_actor(record)
-        self._actor.load(tensors)
+        self._entry = record.policy(name)
+        self._tensors, self._game = weights_of(tensors, self._entry), record.spec.game
+        self._actor = make_actor(record, entry=self._entry)
+        self._actor.load(self._tensors)
 
     def act(
         self, obs: Any, state: np.ndarray | None = None, mask: Any = None, deterministic: bool = True
     ) -> tuple[Any, np.ndarray | None]:
         """An action that the environment accepts, and the state to pass next. An episode starts with None.
 
-        `mask` is `info["action_mask"]`. One that is inside a Dict observation is found there.
+        `mask` is `info["action_mask"]`. One that is inside a Dict observation is found there. For a game of
+        OpenSpiel's, `obs` may be its state.
         """
-        spec = self._record.spec
+        spec = self._entry.spec
         leaves = self._leaves(obs)
         decision = self._actor.act(
             leaves, self._masks(obs, mask), self._state(state), deterministic=deterministic
@@ -64,33 +75,41 @@ class Policy:
 
         An algorithm that learns Q gives that of its own best legal action, or of `action`.
         """
-        if replay := self._record.config.replay:
+        algo = self._entry.config.algo
+        if isinstance(algo, ArsSettings | MaddpgSettings):
+            why = "learns no value" if isinstance(algo, ArsSettings) else "values only all agents together"
+            raise BadInput(f"{algo.name} {why}, so this policy has none to give.")
+        if isinstance(algo, ReplaySettings):
             assert isinstance(self._actor, QActor | CriticActor)
             leaves, chosen = self._leaves(obs), None if action is None else self._action(action)
-            return float(self._actor.value(leaves, self._masks(obs, mask), chosen)[0]) / replay.reward_scale
+            return float(self._actor.value(leaves, self._masks(obs, mask), chosen)[0]) / algo.reward_scale
         if action is not None:
-            raise BadInput(
-                f"{self._record.config.algo.name} values observations, not actions. Leave `action` out."
-            )
+            raise BadInput(f"{algo.name} values observations, not actions. Leave `action` out.")
         import torch
 
         from mqrl.nets.network import as_tensor
 
         with torch.inference_mode():
             tensors = [as_tensor(leaf) for leaf in self._leaves(obs)]
+            if isinstance(algo, AlphaZeroSettings) and self._game:
+                return float(
+                    self._network(tensors, torch.zeros(1, 0))[0][0, -1].tanh() * self._game["max_return"]
+                )
             return float(self._network.estimate(tensors, as_tensor(self._state(state))))
 
     @cached_property
     def _network(self) -> Any:
-        from mqrl.nets.network import Network
+        from mqrl.nets.choose import make_network
 
-        network = Network(self._record.plan, self._record.config.import_dirs).eval()
+        network = make_network(self._entry.plan, self._entry.config.import_dirs).eval()
         network.load_arrays(self._tensors)
         return network
 
     def _masks(self, obs: Any, mask: Any) -> np.ndarray | None:
-        spec = self._record.spec
-        if mask is None and spec.mask_in == "observation":
+        spec = self._entry.spec
+        if mask is None and self._game and hasattr(obs, "current_player"):
+            mask = sight_of(obs).mask
+        elif mask is None and spec.mask_in == "observation":
             mask = obs.get(MASK_KEY)
         try:
             masks = None if mask is None else flat_mask(spec, mask)[None]
@@ -101,7 +120,7 @@ class Policy:
         return masks
 
     def _action(self, action: Any) -> tuple[np.ndarray, np.ndarray]:
-        space = self._record.spec.action
+        space = self._entry.spec.action
         try:
             values = [leaf_value(leaf, action).reshape(1, -1) for leaf in space.leaves]
         except Misbehaved:
@@ -112,14 +131,16 @@ class Policy:
         ]
         if not (fits and all(fits)):
             raise BadInput(f"The action {action!r:.80} is not in {space}.")
-        return from_env(leaf_actions(self._record.spec, self._record.plan.bounds), values)
+        return from_env(leaf_actions(self._entry.spec, self._entry.plan.bounds), values)
 
     def _leaves(self, obs: Any) -> list[np.ndarray]:
+        if self._game and hasattr(obs, "current_player"):
+            obs = sight_of(obs).obs[0]
         try:
-            leaves = [leaf_value(leaf, obs)[None] for leaf in self._record.spec.observation.leaves]
+            leaves = [leaf_value(leaf, obs)[None] for leaf in self._entry.spec.observation.leaves]
         except Misbehaved as error:
-            raise BadInput(f"{error} The policy takes one {self._record.spec.observation}.") from None
-        for leaf, value in zip(self._record.spec.observation.leaves, leaves, strict=True):
+            raise BadInput(f"{error} The policy takes one {self._entry.spec.observation}.") from None
+        for leaf, value in zip(self._entry.spec.observation.leaves, leaves, strict=True):
             flat = value.reshape(-1)
             if not np.isfinite(flat).all() or (
                 leaf.kind != "box" and ((flat < leaf.low) | (flat > leaf.high)).any()

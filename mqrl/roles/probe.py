@@ -3,10 +3,12 @@
 from contextlib import closing
 from typing import Any
 
+from mqrl.acting.plan import Plan
 from mqrl.config.settings import Config
 from mqrl.envs.make import copies_in_a_collector, make_batch
 from mqrl.roles.watchdog import Watchdog
 from mqrl.run.patience import Patience
+from mqrl.wire.spaces import EnvSpec
 
 
 def answer(orders: dict[str, Any], patience: Patience) -> dict[str, Any]:
@@ -15,4 +17,13 @@ def answer(orders: dict[str, Any], patience: Patience) -> dict[str, Any]:
     with watchdog.watching(), closing(make_batch(config, config.collector.envs, sample=True)) as envs:
         watchdog.progress()
         envs.reset(0)
-        return {"spaces": envs.spec.to_json(), "envs": copies_in_a_collector(config, envs)}
+        found = {"spaces": envs.spec.to_json(), "envs": copies_in_a_collector(config, envs)}
+    return {**found, "weights": _weights(config, envs.spec) if config.algo.name == "a3c" else 0}
+
+
+def _weights(config: Config, spec: EnvSpec) -> int:
+    """The length of a gradient, which sets the size of a segment."""
+    from mqrl.nets.choose import make_network
+
+    network = make_network(Plan.of(spec, config.network, config.algo), config.import_dirs)
+    return sum(tensor.numel() for tensor in network.parameters() if tensor.requires_grad)

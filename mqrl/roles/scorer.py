@@ -1,38 +1,49 @@
 """Plays one version for `mqrl eval`. In a process of its own, the environment may print, crash or hang."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from mqrl.acting.actor import Actor
-from mqrl.acting.evaluation import Score, play
+from mqrl.acting.evaluation import Score
+from mqrl.config.replay import AlphaZeroSettings
+from mqrl.config.validation import validate
 from mqrl.envs.batch import EnvBatch, Misbehaved
 from mqrl.envs.ids import needs_extra
 from mqrl.envs.make import make_batch
+from mqrl.envs.table import Tables
 from mqrl.errors import BadInput
-from mqrl.roles.equipment import make_actor
+from mqrl.league.contest import Contestant, Result, score_of
+from mqrl.league.ratings import rating_gap
+from mqrl.roles.examiner import Examiner, is_yardstick
 from mqrl.roles.video import Video, cannot_render
 from mqrl.roles.watchdog import Watchdog
 from mqrl.run.patience import Patience
 from mqrl.run.record import Record, open_run, require_same_spaces
 from mqrl.run.versions import load_version
 from mqrl.store import open_store
+from mqrl.wire.tensors import Tensors
 
 
 def answer(orders: dict[str, Any], patience: Patience) -> dict[str, Any]:
     objects, record = open_run(open_store(orders["store"]), orders["run"])
+    record = with_simulations(record, orders["simulations"])
     version, tensors = load_version(objects, orders["version"])
-    actor = make_actor(record)
-    actor.load(tensors)
-    scorer = Scorer(record, actor, orders["slot"], Watchdog(record.config.collector.step_timeout_s), patience)
+    rival: str | Tensors | None = orders["against"]
+    match: dict[str, Any] = {"against": rival}
+    if isinstance(rival, str) and not is_yardstick(rival):
+        match["against"], rival = load_version(objects, rival)
+    watchdog = Watchdog(record.config.collector.step_timeout_s)
+    scorer = Scorer(record, tensors, rival, orders["policy"], orders["slot"], watchdog, patience)
     # First, because it is the likelier to fail.
     video = scorer.film(Path(orders["video"])) if orders["video"] else None
-    score = scorer.score(orders["episodes"])
+    score, results = scorer.score(orders["episodes"])
+    points = [result.points for result in results]
+    counts = {name: points.count(value) for name, value in (("wins", 1), ("draws", 0.5), ("losses", 0))}
     return {
         "version": version,
         "episodes": len(score.returns),
@@ -41,23 +52,34 @@ def answer(orders: dict[str, Any], patience: Patience) -> dict[str, Any]:
         "returns": score.returns,
         "lengths": score.lengths,
         "cut": score.cut,
+        "policies": None if rival else _by_policy(record, results),
+        "match": {**match, **counts, "score": np.mean(points), "elo": rating_gap(points)} if rival else None,
         "video": video,
     }
+
+
+def with_simulations(record: Record, simulations: str | None) -> Record:
+    if simulations is None:
+        return record
+    if not isinstance(algo := record.config.algo, AlphaZeroSettings):
+        raise BadInput(f"--simulations is for alphazero, and {algo.name} does not search.")
+    algo = validate(AlphaZeroSettings, {**algo.model_dump(), "simulations": simulations}, "--")
+    return replace(record, config=record.config.model_copy(update={"algo": algo}))
 
 
 @dataclass(frozen=True)
 class Scorer:
     record: Record
-    actor: Actor
+    tensors: Tensors
+    rival: str | Tensors | None  # a yardstick's name, or another version
+    policy: str | None
     slot: int
     watchdog: Watchdog
     patience: Patience
 
-    def score(self, episodes: int) -> Score:
-        config = self.record.config
-        with self._environments(min(episodes, config.collector.envs)) as envs:
-            score = play(envs, self.actor, episodes, config.eval.max_steps, lambda: self.patience.sleep(0))
-        return _finite(score)
+    def score(self, episodes: int) -> tuple[Score, list[Result]]:
+        with self._environments(min(episodes, self.record.config.collector.envs)) as envs:
+            return self._play(envs, episodes, lambda: self.patience.sleep(0))
 
     def film(self, file: Path) -> dict[str, Any]:
         """The first seed's episode, in a copy of its own: rendering must not change the score."""
@@ -67,11 +89,27 @@ class Scorer:
                 self.patience.sleep(0)
                 video.add(_picture(envs), envs.metadata.get("render_fps"))
 
-            score = play(envs, self.actor, 1, self.record.config.eval.max_steps, shoot)
-        return {"frames": video.frames, "return": _finite(score).mean}
+            score, _ = self._play(envs, 1, shoot)
+        return {"frames": video.frames, "return": score.mean}
+
+    def _play(
+        self, envs: EnvBatch | Tables, episodes: int, on_step: Callable[[], None]
+    ) -> tuple[Score, list[Result]]:
+        examiner = Examiner(self.record, envs, on_step)
+        if not self.record.roster:
+            return _finite(examiner.score(self.tensors, episodes)), []
+        # Two versions that both play their best move would play the same game again and again.
+        ours = examiner.version(self.tensors, varied=isinstance(self.rival, dict))
+        rival: Contestant | None
+        if isinstance(self.rival, dict):
+            rival = examiner.version(self.rival, second=True, varied=True)
+        else:
+            rival = examiner.yardstick(self.rival) if self.rival else None
+        results = [result for own in examiner.rounds(ours, rival, episodes, self.policy) for result in own]
+        return _finite(score_of(results)), results
 
     @contextmanager
-    def _environments(self, count: int, *, render: bool = False) -> Iterator[EnvBatch]:
+    def _environments(self, count: int, *, render: bool = False) -> Iterator[EnvBatch | Tables]:
         with self.watchdog.watching():
             try:
                 envs = make_batch(
@@ -87,7 +125,15 @@ class Scorer:
                 yield envs
 
 
-def _picture(envs: EnvBatch) -> Any:
+def _by_policy(record: Record, results: list[Result]) -> dict[str, float | None] | None:
+    means = {}
+    for name, entry in record.roster.items():
+        returns = [own for r in results if (own := r.episode.mean_return(entry.agents)) is not None]
+        means[name] = float(np.mean(returns)) if returns and np.isfinite(returns).all() else None
+    return means if any(means) else None
+
+
+def _picture(envs: EnvBatch | Tables) -> Any:
     try:
         return envs.render()
     except NotImplementedError:

@@ -50,6 +50,8 @@ def starting_archive(store: Store, record: Record) -> Iterator[Tensors]:
         # Actions are stored relative to their bounds, and an on-policy run's have none.
         differ = source.plan.bounds != record.plan.bounds
         changed = [f"algo.action_bounds: {source.plan.bounds} -> {record.plan.bounds}"] if differ else []
+    if not changed and _holds(source) != _holds(record):
+        changed = [f"segments: {_holds(source)} -> {_holds(record)}"]
     rows, room = 3 * source.config.segment_size, getattr(record.config.algo, "replay_steps", 0)
     if changed:
         listed = "".join(f"\n  {line[:400]}" for line in changed)
@@ -59,3 +61,11 @@ def starting_archive(store: Store, record: Record) -> Iterator[Tensors]:
             f"algo.replay_steps must be {rows:,} or more, to hold three of the archive's segments."
         )
     return segments(objects)
+
+
+def _holds(record: Record) -> str:
+    if record.config.algo.name in ("alphazero", "maddpg"):
+        members = getattr(record.config.algo, "ensemble", 1)
+        return f"those of {record.config.algo.name}{f', with ensembles of {members}' if members > 1 else ''}"
+    agents = [entry.agents for entry in record.roster.values()]
+    return f"trajectories of the agents {agents}" if agents else "trajectories"

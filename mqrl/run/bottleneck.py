@@ -14,6 +14,8 @@ _HOLDS = {
     "or see why the store is slow.",
     "waiting for a fresh version": "Collectors wait for new versions. Raise staleness.max_reuse or "
     "staleness.max_age_s.",
+    "waiting for the next generation": "Every share of the generation is taken. Raise algo.directions, or "
+    "lower collector.envs.",
     "waiting for its turn": "In lockstep all wait for the slowest. Turn staleness.lockstep off.",
 }
 

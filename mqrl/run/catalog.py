@@ -25,6 +25,7 @@ class Head:
     revision: int
     config: dict[str, Any]
     spaces: dict[str, Any]
+    weights: int = 0
 
 
 def checked_name(name: str) -> str:
@@ -73,7 +74,7 @@ def read_head(objects: RunStore) -> Head | None:
             f"The run's record is damaged: {error}. Restore it, or delete it to use the one before."
         ) from None
     require_format(data, f"The run {objects.run!r}")
-    return Head(data["id"], bundles[-1].number, data["config"], data["spaces"])
+    return Head(data["id"], bundles[-1].number, data["config"], data["spaces"], data["weights"])
 
 
 def open_head(store: Store, name: str | None) -> tuple[RunStore, Head]:

@@ -82,7 +82,7 @@ class Charts:
             "pipeline/lag": mean(progress.lags),
             **{f"steps/{fate}": getattr(ledger, fate) for fate in ("dropped", "quarantined", "lost")},
             **{f"stages/{stage}": part / (sum(spent.values()) or 1) for stage, part in spent.items()},
-            **{f"train/{name}": _as_float(value) for name, value in self._training.items()},
+            **{_tag(name): _as_float(value) for name, value in self._training.items()},
             **{
                 f"info/{name}": total / n
                 for name, (total, n) in zip(self._info_fields, self._info, strict=True)
@@ -93,7 +93,8 @@ class Charts:
             tag: float(value) for tag, value in scalars.items() if value is not None and abs(value) < 3e38
         }
         self.rows.append(Row(step=steps, time=time.time(), scalars=finite))
-        if (skipped := finite.get("train/skipped", 0)) > self._skipped:
+        skipped = max(self._skipped, sum(count for tag, count in finite.items() if tag.endswith("/skipped")))
+        if skipped > self._skipped:
             log.warning("Gradient steps skipped so far because they were not finite: %d.", skipped)
         self._row_at, self._stages, self._training, self._skipped = (
             seconds,
@@ -117,6 +118,10 @@ class Charts:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.rows, self.files = state["rows"], state["files"]
+
+
+def _tag(name: str) -> str:
+    return name if name.startswith(("policies/", "league/")) else f"train/{name}"
 
 
 def _as_float(value: Any) -> float:

@@ -50,6 +50,7 @@ class Intake:
         self.ledger = Ledger()
         self.surplus = 0  # steps by which earlier batches ran over; the next is that much smaller
         self.bytes_read = 0
+        self.wants: Callable[[Tensors], bool] = lambda segment: True
         self.fresh_from = 0  # data made before this update is dropped, as it came before a rollback
         self._refused: deque[dict[str, Any]] = deque(maxlen=100)
         self.inherited_until = START  # where the log ended when this learner took over
@@ -69,10 +70,8 @@ class Intake:
 
     @property
     def missing_slots(self) -> set[int]:
-        """In lockstep, the collectors that the batch still waits for."""
-        config = self._record.config
-        slots = range(config.collector.count or 1) if config.staleness.lockstep else ()
-        return set(slots) - {accepted.segment.slot for accepted in self._accepted}
+        """The lockstep slots, or the shares of a generation, that the batch still waits for."""
+        return set(range(self._record.config.turns)) - {accepted.segment.slot for accepted in self._accepted}
 
     def read(self, block_ms: int = 0) -> bool:
         """Moves entries from Redis to the inbox. False if there were none."""
@@ -96,7 +95,7 @@ class Intake:
     def next_batch(self, updates: int) -> list[Accepted] | None:
         """Sifts the inbox. A batch counts as consumed from the moment that it is returned."""
         config = self._record.config
-        max_lag = 0 if config.staleness.lockstep else config.staleness.max_lag
+        max_lag = 0 if config.turns else config.staleness.max_lag
         while self._inbox:
             entry = self._inbox[0]
             # Weights can be ahead of the learner's, if it lost updates along with Redis's data.
@@ -110,12 +109,12 @@ class Intake:
                 self._write_off(self._dequeue())
                 continue
             self._dequeue()
-            if segment is None or (config.staleness.lockstep and segment.slot not in self.missing_slots):
+            if segment is None or not self._is_wanted(segment):
                 self.ledger.drop(entry)
                 continue
             self._accepted.append(Accepted(entry, segment, lag))
             steps = sum(accepted.entry.steps for accepted in self._accepted)
-            if config.staleness.lockstep:
+            if config.turns:
                 if not self.missing_slots:
                     return sorted(self._consume(steps), key=lambda accepted: accepted.segment.slot)
             elif self.surplus + steps >= config.batch_size:
@@ -163,6 +162,11 @@ class Intake:
         self._inbox = deque(entry for entry in self._inbox if not unwanted(entry))
         self._accepted = [accepted for accepted in self._accepted if not unwanted(accepted.entry)]
         return dropped
+
+    def _is_wanted(self, segment: Segment) -> bool:
+        """A second segment for the same turn is not."""
+        in_turn = not self._record.config.turns or segment.slot in self.missing_slots
+        return in_turn and self.wants(segment.arrays)
 
     def _enqueue(self, entry: Entry) -> None:
         self._inbox.append(entry)

@@ -1,9 +1,9 @@
 """Everything that a checkpoint holds: the trainer, the place in the log, and the counts."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from mqrl.run.bulk import Bulk, Remembers
 from mqrl.run.catalog import FORMAT
@@ -31,13 +31,26 @@ class Trains(Protocol):
     def restore(self, arrays: Tensors) -> None: ...
 
 
+@runtime_checkable
+class Fields(Protocol):
+    """What the learning half of a run with several agents has besides."""
+
+    def wants(self, segment: Tensors) -> bool:
+        """False for one to drop, whatever its lag."""
+
+    def about(self) -> dict[str, Any]:
+        """`policies` and `league`, for status."""
+
+
 class Learning:
     def __init__(self, record: Record, objects: RunStore, trainer: Trains, patience: Patience) -> None:
         self.record, self.objects, self.trainer, self.patience = record, objects, trainer, patience
         self.epoch: int | None = None  # the last one in which this state led the run
         self.intake = Intake(record, objects, patience)
-        judged = record.config.replay is not None and not record.config.external  # which has no evaluator
-        self.progress = Progress(record.revision, judged=judged)
+        self._about: Callable[[], dict[str, Any]] = dict
+        if isinstance(trainer, Fields):
+            self.intake.wants, self._about = trainer.wants, trainer.about
+        self.progress = Progress(record.revision, judged=record.config.judged)
         self.charts = Charts(record.config.env.info)
         self.bulk = Bulk(record, objects, trainer.replay)
         self.history = History()
@@ -80,6 +93,7 @@ class Learning:
             "waiting": waiting,
             "trained_steps": self.steps,
             "replay": self.trainer.summary() if self.trainer.replay else None,  # type: ignore[attr-defined]
+            **self._about(),
             "seen": ledger.seen,
             "steps": {fate: getattr(ledger, fate) for fate in ("consumed", "dropped", "quarantined", "lost")},
             "held": {
@@ -111,7 +125,7 @@ class Learning:
         header = {
             "format": FORMAT,
             "summary": self.summary(state, version),
-            "segments": self._segment_shape(),
+            "segments": self.record.form.shape,
             "history": asdict(self.history),
         }
         return Checkpoint(
@@ -126,9 +140,5 @@ class Learning:
         self.progress.restore(checkpoint.state["progress"])
         self.charts.restore(checkpoint.state["charts"])
         self.history = History(**checkpoint.state["history"])
-        if checkpoint.state["segments"] != self._segment_shape():
+        if checkpoint.state["segments"] != self.record.form.shape:
             self.intake.drop_held()  # made under other settings, through no fault of their sender
-
-    def _segment_shape(self) -> list[int]:
-        form = self.record.form
-        return [form.max_steps, form.envs, form.info_fields]

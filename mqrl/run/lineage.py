@@ -5,6 +5,7 @@ from typing import Any
 
 from mqrl.broker.versions import Version
 from mqrl.errors import Corrupt
+from mqrl.run.champions import champions
 from mqrl.run.checkpoints import newest_state
 from mqrl.run.epochs import owned
 from mqrl.run.history import History
@@ -25,6 +26,8 @@ def lineage(objects: RunStore, published: Version | None, *, everything: bool) -
         "latest": [bundle.number for bundle in owned(objects, "versions")[-1:]],
         "published": [published.number] if published else [],
         "best": [leader[0].number] if leader else [],
+        "champion": (line := [bundle.number for bundle in champions(objects)])[-1:],
+        "past champion": line[:-1],
         "pinned": [bundle.number for bundle in objects.bundles("pins")],
         "checkpoint": [*saved, *(bundle.number for bundle in objects.bundles("trainers"))],
     }

@@ -7,7 +7,8 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.versions import current_version
 from mqrl.errors import BadInput, Corrupt, MqrlError
 from mqrl.run.epochs import owned
-from mqrl.run.versions import fetch_part, find_version
+from mqrl.run.shelf import redeemed
+from mqrl.run.versions import fetch_whole, find_version, read_whole
 from mqrl.store import Missing
 from mqrl.store.layout import PARTS, Bundle, RunStore
 from mqrl.wire.tensors import Tensors, dump_tensors, load_tensors
@@ -31,12 +32,16 @@ def copy_version(objects: RunStore, broker: Broker | None, wanted: str) -> Copy:
     wanted = wanted.strip().lower()
     if broker and (newest := current_version(broker)) and wanted == str(newest.number):
         with contextlib.suppress(Missing, Corrupt):
-            parts = {part: fetch_part(broker, objects, newest, part) for part in PARTS["versions"]}
-            return Copy(newest.bundle, parts, _trainer(objects, newest.number))
+            parts = fetch_whole(broker, objects, newest)
+            return Copy(
+                Bundle.of("versions", newest.number, newest.bundle.epoch, parts),
+                parts,
+                _trainer(objects, newest.number),
+            )
     for _ in range(5):  # a live run's retention may remove it between the listing and the read
         bundle = find_version(objects, wanted)
         try:
-            parts = {part: objects.read(bundle, part) for part in PARTS["versions"]}
+            parts = {part: read_whole(objects, bundle, part) for part in PARTS["versions"]}
         except Missing:
             continue
         except Corrupt as error:
@@ -84,6 +89,6 @@ def _trainer(objects: RunStore, number: int) -> bytes | None:
     for checkpoint in reversed(owned(objects, "checkpoints")):
         with contextlib.suppress(Missing, Corrupt):
             if objects.read_json(checkpoint, "state")["summary"]["version"] == number:
-                tensors = load_tensors(objects.read(checkpoint, "tensors"))
+                tensors = load_tensors(redeemed(objects, objects.read(checkpoint, "tensors"), "trainer"))
                 return dump_tensors({k: array for k, array in tensors.items() if not k.startswith("held.")})
     return None

@@ -4,15 +4,17 @@ import secrets
 from dataclasses import dataclass
 from functools import cached_property
 
+from mqrl.acting.forms import segment_form
 from mqrl.acting.plan import Plan
+from mqrl.acting.roster import PolicyEntry, Roster, find_policy, make_roster
 from mqrl.config.settings import Config
 from mqrl.config.validation import validate
 from mqrl.errors import BadInput
 from mqrl.run.catalog import FORMAT, Head, open_head, read_head
 from mqrl.store import Store
 from mqrl.store.layout import RunStore
+from mqrl.wire.form import Form
 from mqrl.wire.spaces import EnvSpec
-from mqrl.wire.trajectory import TrajectoryFormat
 
 MAX_SEGMENT_MB = 1000
 
@@ -23,31 +25,46 @@ class Record:
     revision: int  # rises with each `train` or `init`
     config: Config
     spec: EnvSpec
+    weights: int = 0  # of the network, where segments are gradients
 
     @classmethod
-    def first(cls, config: Config, spec: EnvSpec) -> "Record":
-        return cls(secrets.token_hex(4), 1, config, spec)
+    def first(cls, config: Config, spec: EnvSpec, weights: int = 0) -> "Record":
+        return cls(secrets.token_hex(4), 1, config, spec, weights)
 
     @cached_property
+    def roster(self) -> Roster:
+        """Its policies by name, or nothing if the environment has one agent."""
+        return make_roster(self.config, self.spec)
+
+    def policy(self, name: str | None = None) -> PolicyEntry:
+        """The name may be left out where the run has one policy."""
+        return find_policy(self.policies, name)
+
+    @cached_property
+    def policies(self) -> Roster:
+        return self.roster or {"": PolicyEntry(0, "", (), False, None, self.config, self.spec)}
+
+    @property
     def plan(self) -> Plan:
-        return Plan.of(self.spec, self.config.network, self.config.algo)
+        """The first policy's."""
+        return next(iter(self.policies.values())).plan
+
+    @cached_property
+    def shapes(self) -> dict[str, Plan]:
+        """The plan of the first policy of each shape."""
+        shapes: dict[str, Plan] = {}
+        for entry in self.policies.values():
+            shapes.setdefault(entry.shape, entry.plan)
+        return shapes
 
     @property
     def plans(self) -> list[Plan]:
         """Every distinct network that acts in this run."""
-        return [self.plan]
+        return list(self.shapes.values())
 
     @cached_property
-    def form(self) -> TrajectoryFormat:
-        collector, info, replay = self.config.collector, self.config.env.info, self.config.replay
-        return TrajectoryFormat(
-            self.spec,
-            collector.segment_steps,
-            collector.envs,
-            self.plan.state_size,
-            len(info),
-            bool(replay and replay.uses_priorities),
-        )
+    def form(self) -> Form:
+        return segment_form(self.config, self.spec, self.policies, self.weights)
 
     @cached_property
     def batch_bytes(self) -> int:
@@ -87,7 +104,8 @@ def read_record(objects: RunStore) -> Record | None:
 
 
 def record_of(head: Head) -> Record:
-    return Record(head.id, head.revision, Config.from_stored(head.config), EnvSpec.from_json(head.spaces))
+    config, spec = Config.from_stored(head.config), EnvSpec.from_json(head.spaces)
+    return Record(head.id, head.revision, config, spec, head.weights)
 
 
 def open_run(store: Store, name: str | None) -> tuple[RunStore, Record]:
@@ -101,5 +119,6 @@ def write_record(objects: RunStore, record: Record) -> None:
         "id": record.id,
         "config": record.config.table(),
         "spaces": record.spec.to_json(),
+        "weights": record.weights,
     }
     objects.write_json("config", record.revision, 0, data)

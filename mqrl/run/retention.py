@@ -6,6 +6,7 @@ from typing import Any
 from mqrl.broker.connection import Deposed
 from mqrl.config.settings import Config
 from mqrl.run.epochs import Epoch
+from mqrl.run.shelf import expired_policies
 from mqrl.store.layout import Bundle, RunStore
 from mqrl.store.references import Reference, list_segments
 
@@ -27,7 +28,7 @@ def expired_bundles(objects: RunStore, epoch: Epoch, config: Config) -> list[Bun
         found = objects.bundles(kind, half_written=True)
         expired += [bundle for bundle in found if bundle.whole and epoch.owns(bundle)][:-keep]
         expired += [b for b in found if b.epoch < epoch.number and not (b.whole and epoch.owns(b))]
-    return expired
+    return expired + (expired_policies(objects, epoch) if config.policies else [])
 
 
 def expired_segments(objects: RunStore, intake: dict[str, Any]) -> list[Reference]:

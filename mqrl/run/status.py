@@ -7,6 +7,7 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.scaling import read_scale
 from mqrl.broker.view import View, look, quarantined
 from mqrl.run.bottleneck import BUSY_BELOW, diagnose
+from mqrl.run.champions import read_league
 from mqrl.run.checkpoints import newest_state, stored_refusals
 from mqrl.run.orders import read_orders
 from mqrl.store.layout import RunStore
@@ -109,6 +110,8 @@ def status_of(
             **summary["replay"],
             "waiting": _waiting_side(summary) if running and useful else None,
         },
+        "policies": summary.get("policies"),
+        "league": summary.get("league") and read_league(objects, summary["league"]),
         "scale": read_scale(broker) if broker else None,
         "blocked": orders.blocked,
         "workers": workers,

@@ -88,7 +88,7 @@ def _recover(learning: Learning, epoch: Epoch | None) -> list[Bundle]:
         if learning.record.config.offline and (replay := learning.trainer.replay) and not replay.steps:
             _fill_replay(learning)  # its one increment is damaged, and no collector will bring new steps
         return sound
-    if learning.record.config.start.run:
+    if learning.record.config.starts_from_weights:
         weights = retry("The store", lambda: objects.read(objects.bundles("start")[-1], "weights"))
         learning.trainer.load_weights(load_tensors(weights))
     if learning.record.config.start.archive:

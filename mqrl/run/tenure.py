@@ -109,7 +109,8 @@ class Tenure:
         if (stuck or outdated) and not (announcing or self._patience.stopping):
             self._publish()  # a new number resets both the reuse count and the age
         if slots := intake.missing_slots:
-            return f"waiting for lockstep slots {', '.join(map(str, sorted(slots)[:8]))}"
+            what = "shares" if self._config.shares else "lockstep slots"
+            return f"waiting for {what} {', '.join(map(str, sorted(slots)[:8]))}"
         return (
             f"waiting for {hunger.promised:,} steps that collectors are playing"
             if hunger.promised

@@ -1,4 +1,4 @@
-"""For a replay algorithm, whose training episodes explore, the evaluator says when the target is met."""
+"""Where training episodes explore, or are against past selves, the evaluator says when the target is met."""
 
 import math
 import time
@@ -16,7 +16,7 @@ class Verdict:
     def __init__(self, learning: Learning, broker: Broker, patience: Patience) -> None:
         self._learning, self._broker, self._patience = learning, broker, patience
         config = learning.record.config
-        self._due_at = -math.inf if config.replay and config.stop.target_return is not None else math.inf
+        self._due_at = -math.inf if config.judged and config.stop.target_return is not None else math.inf
         self._heard: bytes | None = b""  # no announcement equals this, so the store is read once at the start
 
     def follow(self) -> None:

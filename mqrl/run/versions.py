@@ -3,14 +3,15 @@
 import contextlib
 import math
 from collections.abc import Container
-from dataclasses import replace
 from typing import Any
 
 from mqrl.broker.connection import Broker
 from mqrl.broker.versions import Version, cached_part
 from mqrl.errors import BadInput, Corrupt, MqrlError
+from mqrl.run.champions import champions
 from mqrl.run.epochs import owned
 from mqrl.run.record import read_record
+from mqrl.run.shelf import redeemed
 from mqrl.store import Missing
 from mqrl.store.layout import PARTS, Bundle, RunStore, sha256, to_json
 from mqrl.wire.tensors import Tensors, load_tensors
@@ -26,13 +27,23 @@ def fetch_part(broker: Broker, objects: RunStore, version: Version, part: str) -
     return objects.read(version.bundle, part)
 
 
+def fetch_whole(broker: Broker, objects: RunStore, version: Version) -> dict[str, bytes]:
+    """Both parts, with any policies that wait in the store."""
+    return {p: redeemed(objects, fetch_part(broker, objects, version, p), p) for p in PARTS["versions"]}
+
+
+def read_whole(objects: RunStore, bundle: Bundle, part: str) -> bytes:
+    """A stored version's part, with any policies that wait in the store."""
+    return redeemed(objects, objects.read(bundle, part), part)
+
+
 def load_version(objects: RunStore, wanted: int | str) -> tuple[int, Tensors]:
-    """The number and all the tensors of `latest`, `best` or a numbered version, from the store alone."""
+    """The number and all the tensors of a named or numbered version, from the store alone."""
     failure: MqrlError | None = None
     for _ in range(5):  # a live run's retention may remove it between the listing and the read
         bundle = find_version(objects, str(wanted).strip().lower())
         try:
-            parts = [load_tensors(objects.read(bundle, part)) for part in PARTS["versions"]]
+            parts = [load_tensors(read_whole(objects, bundle, part)) for part in PARTS["versions"]]
         except Missing as error:
             failure = error
         except Corrupt as error:
@@ -109,8 +120,7 @@ def _standing(score: dict[str, Any]) -> tuple[int, float]:
 
 def _crown(objects: RunStore, bundle: Bundle, parts: dict[str, bytes], score: dict[str, Any]) -> None:
     parts = {**parts, "score": to_json(score)}
-    hashes = {part: bundle.hashes[part] for part in PARTS["versions"]} | {"score": sha256(parts["score"])}
-    objects.write(replace(bundle, kind="best", hashes=hashes), parts)
+    objects.write(Bundle.of("best", bundle.number, bundle.epoch, parts), parts)
     found = objects.bundles("best", half_written=True)
     if winner := best(objects):
         objects.remove(b for b in found if b.stem != winner[0].stem and (b.whole or b.number < bundle.number))
@@ -122,13 +132,14 @@ def _gives_way(objects: RunStore, leading: dict[str, Any], score: dict[str, Any]
     if not (promoted or len(leading["returns"]) < JUDGED_EPISODES) or len(score["returns"]) < JUDGED_EPISODES:
         return False
     record = read_record(objects)
-    target = record.config.stop.target_return if record and record.config.replay else None
+    target = record.config.stop.target_return if record and record.config.judged else None
     return target is not None and (not promoted or score["mean"] >= target)
 
 
 def kept_versions(objects: RunStore) -> dict[int, Bundle]:
     """All that the store has the bytes of, by number."""
-    bundles = [*objects.bundles("best"), *owned(objects, "versions"), *objects.bundles("pins")]
+    copies = [bundle for kind in ("best", "champions", "pins") for bundle in objects.bundles(kind)]
+    bundles = [*owned(objects, "versions"), *copies]
     return {bundle.number: bundle for bundle in bundles}
 
 
@@ -139,8 +150,12 @@ def find_version(objects: RunStore, wanted: str) -> Bundle:
         raise BadInput(
             f"The run {objects.run!r} has no best version, as no evaluator has scored one. Use latest."
         )
+    if wanted == "champion":
+        if line := champions(objects):
+            return line[-1]
+        raise BadInput(f"The run {objects.run!r} has no champion. One comes with self-play and an evaluator.")
     if wanted != "latest" and not (wanted.isdecimal() and len(wanted) < 19):
-        raise BadInput(f"A version is a number, latest or best, not {wanted[:40]!r}.")
+        raise BadInput(f"A version is a number, latest, best or champion, not {wanted[:40]!r}.")
     if not (stored := owned(objects, "versions")):
         raise BadInput(f"The run {objects.run!r} has no version yet. Train it first.")
     if wanted == "latest":

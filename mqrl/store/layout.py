@@ -28,6 +28,10 @@ PARTS = {
     "pins": {"acting": "safetensors", "rest": "safetensors"},  # copies of versions
     "trainers": {"tensors": "safetensors"},  # of a pinned version: the trainer, from its checkpoint
     "orders": {"order": "json"},  # in the order of their epochs, which are times; the number is random
+    # Numbered by version; the epoch is its place in the line of champions.
+    "champions": {"acting": "safetensors", "rest": "safetensors", "record": "json"},
+    # A policy that waits outside the policy map. The epoch is a time, and the number is random.
+    "policies": {"acting": "safetensors", "rest": "safetensors", "trainer": "safetensors"},
     "scores": {"score": "json"},  # numbered by version
     "best": {"acting": "safetensors", "rest": "safetensors", "score": "json"},
 }

@@ -20,8 +20,8 @@ from mqrl.wire.packing import pack, unpack
 FORMAT = 1
 
 MAX_BYTES = 2 << 30
-MAX_HEADER_BYTES = 256 << 10
-MAX_ARRAYS = 2048
+MAX_HEADER_BYTES = 1 << 20
+MAX_ARRAYS = 16384
 MAX_DIMENSIONS = 10
 
 _DTYPES = {

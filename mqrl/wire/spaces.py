@@ -7,7 +7,7 @@ its leaves `{"kind", "shape", "dtype", "low", "high"}`. Bounds are inclusive, an
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -70,17 +70,34 @@ class Space:
         """One value a leaf, as the dicts and tuples that the environment expects."""
         return _join(self.tree, iter(values))
 
+    def each(self, arrays: Sequence[np.ndarray]) -> Sequence[Any]:
+        """One [B, ...] array a leaf, as B values in their declared form."""
+        columns = []
+        for leaf, array in zip(self.leaves, arrays, strict=True):
+            if leaf.kind == "discrete":
+                columns.append(array.tolist() if leaf.dtype == np.int64 else list(array))
+            else:
+                columns.append([array[n, ...] for n in range(len(array))])
+        return [self.join(row) for row in zip(*columns, strict=True)] if self.leaves[0].path else columns[0]
+
     def __str__(self) -> str:
         return _show(self.tree)
 
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """All that the learner knows of the environment. `observation` leaves the action mask out."""
+    """All that the learner knows of the environment. `observation` leaves the action mask out.
+
+    With several `agents`, the spaces are the first one's. `game` has the `name`, `max_moves` and `max_return`
+    of a game of OpenSpiel's, and why it is `unsearchable`, if it is.
+    """
 
     observation: Space
     action: Space
     mask_in: str | None = None  # "info" or "observation"
+    agents: dict[str, "EnvSpec"] = field(default_factory=dict)
+    turn_based: bool = False
+    game: Tree | None = None
 
     @cached_property
     def choices(self) -> np.ndarray:
@@ -105,13 +122,26 @@ class EnvSpec:
         return np.where(options < self.choices[:, None], starts[:, None] + options, self.logits)
 
     def to_json(self) -> Tree:
-        return {"observation": self.observation.tree, "action": self.action.tree, "mask_in": self.mask_in}
+        data = {"observation": self.observation.tree, "action": self.action.tree, "mask_in": self.mask_in}
+        if not self.agents:
+            return data
+        agents = [[name, own.to_json()] for name, own in self.agents.items()]
+        return {**data, "agents": agents, "turn_based": self.turn_based, "game": self.game}
 
     @classmethod
     def from_json(cls, data: Tree) -> "EnvSpec":
-        return cls(Space(data["observation"]), Space(data["action"]), data["mask_in"])
+        agents = {name: cls.from_json(own) for name, own in data.get("agents", ())}
+        spaces = Space(data["observation"]), Space(data["action"]), data["mask_in"]
+        return cls(*spaces, agents, data.get("turn_based", False), data.get("game"))
 
     def differences(self, other: "EnvSpec") -> list[str]:
+        if list(self.agents) != list(other.agents):
+            return [f"agents: {', '.join(self.agents) or 'one'} -> {', '.join(other.agents) or 'one'}"]
+        if (self.turn_based, self.game) != (other.turn_based, other.game):
+            return [f"kind: {self._kind} -> {other._kind}"]
+        if self.agents:
+            specs = zip(self.agents.items(), other.agents.values(), strict=True)
+            return [f"{name}'s {line}" for (name, a), b in specs for line in a.differences(b)]
         pairs = {
             "observations": (self.observation, other.observation),
             "actions": (self.action, other.action),
@@ -126,6 +156,10 @@ class EnvSpec:
         if self.mask_in != other.mask_in:
             lines.append(f"action mask: {self.mask_in or 'none'} -> {other.mask_in or 'none'}")
         return lines
+
+    @property
+    def _kind(self) -> str:
+        return json.dumps(self.game) if self.game else "turn-based" if self.turn_based else "parallel"
 
 
 def leaf_tree(kind: str, shape: Sequence[int], dtype: Any, low: Any, high: Any) -> Tree:

@@ -17,19 +17,24 @@
 | `info` | [fields, 2] | sum and count of each charted `info` field |
 """
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from mqrl.errors import Corrupt
+from mqrl.wire.form import (
+    BOOL,
+    F32,
+    I64,
+    Arrays,
+    Layout,
+    check_layout,
+    check_names,
+    check_reports,
+    reports,
+    size_of,
+)
 from mqrl.wire.spaces import EnvSpec
-
-Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
-
-MAX_TOTAL = 1e100
-
-_F32, _F64, _BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(bool)
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,10 @@ class TrajectoryFormat:
     info_fields: int
     priorities: bool = False
 
+    @property
+    def shape(self) -> list[int]:
+        return [self.max_steps, self.envs, self.info_fields]
+
     def layout(self, steps: int, truncations: int = 0, episodes: int = 0) -> Layout:
         spec, grid = self.spec, (steps, self.envs)
         arrays: Layout = {}
@@ -48,55 +57,43 @@ class TrajectoryFormat:
             arrays[f"obs.{n}"] = ((steps + 1, self.envs, *leaf.shape), leaf.wire_dtype)
             arrays[f"final.{n}"] = ((truncations, *leaf.shape), leaf.wire_dtype)
         choice = np.dtype(np.uint8 if spec.choices.max(initial=0) <= 256 else np.int32)
-        arrays |= {"choice": ((*grid, len(spec.choices)), choice), "real": ((*grid, spec.reals), _F32)}
-        arrays |= dict.fromkeys(("logp", "reward"), (grid, _F32))
-        arrays |= dict.fromkeys(("terminated", "truncated", "valid"), (grid, _BOOL))
-        arrays |= {"episodes": ((episodes, 2), _F64), "info": ((self.info_fields, 2), _F64)}
-        arrays["stream"] = ((2,), np.dtype(np.int64))
+        arrays |= {"choice": ((*grid, len(spec.choices)), choice), "real": ((*grid, spec.reals), F32)}
+        arrays |= dict.fromkeys(("logp", "reward"), (grid, F32))
+        arrays |= dict.fromkeys(("terminated", "truncated", "valid"), (grid, BOOL))
+        arrays |= {**reports(episodes, self.info_fields), "stream": ((2,), I64)}
         if spec.mask_in:
             shapes = {"mask": grid, "last_mask": (self.envs,), "final_mask": (truncations,)}
-            arrays |= {name: ((*shape, spec.logits), _BOOL) for name, shape in shapes.items()}
+            arrays |= {name: ((*shape, spec.logits), BOOL) for name, shape in shapes.items()}
         if self.priorities:
-            arrays["priority"] = (grid, _F32)
+            arrays["priority"] = (grid, F32)
         if self.state_size:
-            arrays["state"] = ((self.envs, self.state_size), _F32)
+            arrays["state"] = ((self.envs, self.state_size), F32)
         return arrays
 
     def nbytes(self, *, worst_case: bool = False) -> int:
         """A full segment's size before compression. At worst every step ends an episode."""
         ends = self.max_steps * self.envs if worst_case else 0
-        layout = self.layout(self.max_steps, ends, ends)
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
+        return size_of(self.layout(self.max_steps, ends, ends))
 
-    def check(self, arrays: dict[str, np.ndarray], steps: int) -> None:
-        """Raises Corrupt, naming the field, unless the arrays are safe to learn from."""
-        if missing := self.layout(0).keys() ^ arrays.keys():
-            raise Corrupt(f"the array {min(missing)[:40]!r} is missing or unexpected")
+    def steps(self, arrays: Arrays) -> int:
+        return int(np.count_nonzero(arrays["valid"]))
+
+    def check(self, arrays: Arrays, steps: int) -> None:
+        check_names(self.layout(0), arrays)
         length = arrays["valid"].shape[0] if arrays["valid"].ndim else 0
         if not 1 <= length <= self.max_steps:
             raise Corrupt(f"it has {length} steps of each environment; the run allows 1 to {self.max_steps}")
         layout = self.layout(length, int(np.count_nonzero(arrays["truncated"])), arrays["episodes"].size // 2)
-        for name, (shape, dtype) in layout.items():
-            array = arrays[name]
-            if array.shape != shape or array.dtype != dtype:
-                found = f"{array.dtype}{list(array.shape)}"
-                raise Corrupt(f"{self._field(name)} is {found}, not {dtype}{list(shape)}")
-            if dtype.kind == "f" and not np.isfinite(array).all():
-                raise Corrupt(f"{self._field(name)} has a NaN or infinite value")
-            if dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
-                raise Corrupt(f"{self._field(name)} has a flag that is neither true nor false")
-        if (valid := np.count_nonzero(arrays["valid"])) != steps or not steps:
+        check_layout(layout, arrays, self._field)
+        if (valid := self.steps(arrays)) != steps or not steps:
             raise Corrupt(f"it has {valid} steps where its entry says {steps}")
         self._check_ranges(arrays)
 
-    def _check_ranges(self, arrays: dict[str, np.ndarray]) -> None:
+    def _check_ranges(self, arrays: Arrays) -> None:
         spec, choice = self.spec, arrays["choice"]
         if (arrays["terminated"] & arrays["truncated"]).any():
             raise Corrupt("a step is both 'terminated' and 'truncated'")
-        for name in ("episodes", "info"):
-            # These are summed again for charts, where they must stay finite.
-            if np.abs(arrays[name]).max(initial=0) > MAX_TOTAL or (arrays[name][:, 1] < 0).any():
-                raise Corrupt(f"{self._field(name)} has a negative count or an impossible total")
+        check_reports(arrays)
         if not 0 <= arrays["stream"][1] < 2**62:
             raise Corrupt("the field 'stream' has an impossible count of steps")
         if ((choice < 0) | (choice >= spec.choices)).any():

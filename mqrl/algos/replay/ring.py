@@ -10,8 +10,9 @@ from mqrl.acting.priorities import learned_rewards, n_step_returns
 from mqrl.algos.replay.frames import ASSUMED_SHRINKAGE, Frames, is_worth_compressing
 from mqrl.algos.replay.tree import SumTree
 from mqrl.config.replay import ReplaySettings
+from mqrl.wire.form import Layout
 from mqrl.wire.tensors import Tensors
-from mqrl.wire.trajectory import Layout, Rows
+from mqrl.wire.trajectory import Rows
 
 MAX_STREAMS = 4096
 MIN_ERROR = 1e-3  # so that every step can be sampled again

@@ -5,7 +5,7 @@ local held, uses, revision, protocol = ARGV[5], tonumber(ARGV[6]), tonumber(ARGV
 local host = ARGV[9]
 run_even_when_full()
 local now = now_ms()
-local rules = pick(state, 'protocol', 'revision', 'gate', 'paused', 'slots', 'updates', 'run_ahead',
+local rules = pick(state, 'protocol', 'revision', 'gate', 'paused', 'slots', 'shares', 'updates', 'run_ahead',
   'max_reuse', 'max_age_ms', 'on_stale')
 local flat_version = redis.call('HGETALL', control('version'))
 local version = as_table(flat_version)
@@ -27,8 +27,30 @@ end
 if rules.paused == '1' then return wait('paused', steps) end
 if redis.call('HEXISTS', tally, 'full') == 1 then return wait('full', steps) end
 
+-- The first share that nobody has taken; failing that, one whose player has gone, or has had it for
+-- longer than this collector would need.
+local function open_share(shares)
+  local turns, overdue = as_table(redis.call('HGETALL', inbound('turns'))), nil
+  for share = 0, shares - 1 do
+    if turns[int(share)] ~= version.update then
+      local update, since, player = string.match(turns['taken:' .. int(share)] or '', '^(%d+):(%d+):(.*)$')
+      if update ~= version.update then return share end
+      if not overdue and (now - tonumber(since) > ttl_ms or not redis.call('HGET', inbound('credits'), player)) then
+        overdue = share
+      end
+    end
+  end
+  return overdue
+end
+
 local verdict, fresh_ms = 'go', -1
-if tonumber(rules.slots) > 0 then
+local rank, fleet = slot, tonumber(rules.slots)
+if tonumber(rules.shares) > 0 then
+  fleet = tonumber(rules.shares)
+  rank = tonumber(version.update) >= tonumber(rules.updates) and open_share(fleet)
+  if not rank then return wait('no_share', steps) end
+  redis.call('HSET', inbound('turns'), 'taken:' .. int(rank), version.update .. ':' .. int(now) .. ':' .. worker)
+elseif fleet > 0 then
   if slot >= tonumber(rules.slots) then
     -- Its environments were made for its slot, so it takes a vacant one by starting afresh.
     local taken = redis.call('ZCOUNT', inbound('slots'), 0, '(' .. rules.slots)
@@ -57,7 +79,6 @@ end
 redis.call('HSET', inbound('credits'), worker, int(steps))
 redis.call('ZADD', inbound('expiries'), int(now + ttl_ms), worker)
 redis.call('HINCRBY', tally, 'promised', int(steps))
-local rank, fleet = slot, tonumber(rules.slots)
 if fleet == 0 then
   local collectors = inbound('collectors')
   if redis.call('ZSCORE', inbound('alive'), worker) then redis.call('ZADD', collectors, slot, worker) end

@@ -5,7 +5,7 @@ local size, slot, heard_ms = tonumber(ARGV[6]), ARGV[7], tonumber(ARGV[8])
 local consumer = consuming_update(0)
 if tonumber(seq) <= sender_position(sender) then return consumer end
 if may_be_forgotten(sender, heard_ms, now_ms()) then return { 'forgotten' } end
-local rules = redis.call('HMGET', state, 'gate', 'max_bytes', 'slots')
+local rules = redis.call('HMGET', state, 'gate', 'max_bytes', 'slots', 'shares', 'updates')
 if rules[1] == 'finished' then return { 'finished' } end
 if rules[1] ~= 'open' then return wait('no_learner', tonumber(steps)) end
 if is_blocked(sender, ARGV[11]) then
@@ -23,5 +23,7 @@ redis.call('HINCRBY', tally, 'entries', 1)
 redis.call('HINCRBY', tally, 'bytes', int(size))
 advance_sender(sender, tonumber(seq), tonumber(last))
 release_credit(sender)
-if tonumber(rules[3]) > 0 then redis.call('HSET', inbound('turns'), slot, update) end
+-- A share that comes a generation late must not undo the mark of the present one.
+local in_time = tonumber(rules[4]) > 0 and tonumber(update) >= tonumber(rules[5])
+if tonumber(rules[3]) > 0 or in_time then redis.call('HSET', inbound('turns'), slot, update) end
 return consumer

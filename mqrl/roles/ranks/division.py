@@ -22,6 +22,10 @@ def require_divisible(record: Record, ranks: int) -> None:
             f"{config.algo.name} cannot be trained by several ranks; {', '.join(DIVISIBLE)} can. "
             "Start this run's learner with `mqrl learner`."
         )
+    if record.roster:
+        raise BadInput(
+            "Several ranks cannot train a run with several agents. Start its learner with `mqrl learner`."
+        )
     if fault := (_replay_fault if config.replay else _batch_fault)(config, ranks):
         raise BadInput(f"{fault} `mqrl init` with --set changes a run's settings.")
 
@@ -37,7 +41,9 @@ def make_share(record: Record, ranks: int) -> Trainer | OffPolicyTrainer:
                 "Lower --nproc-per-node, or set learner.device=cpu."
             )
         torch.cuda.set_device(local)
-    return make_trainer(config, record.spec, shards=ranks)
+    trainer = make_trainer(config, record.spec, shards=ranks)
+    assert isinstance(trainer, Trainer | OffPolicyTrainer)
+    return trainer
 
 
 def backend(config: Config) -> str:

@@ -1,0 +1,154 @@
+"""Which policy plays which agents: the config's map, laid over the environment's agents."""
+
+import fnmatch
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from urllib.parse import quote
+
+from mqrl.acting.plan import Plan
+from mqrl.config.agents import PolicySettings, PolicyStart
+from mqrl.config.algorithms import A3cSettings, ArsSettings
+from mqrl.config.replay import AlphaZeroSettings, MaddpgSettings
+from mqrl.config.settings import Config
+from mqrl.errors import BadInput, nearest
+from mqrl.wire.spaces import EnvSpec
+
+# The settings that decide which tensors a trainer has.
+_STRUCTURAL = (
+    "optimizer", "dueling", "noisy", "atoms", "value_range", "critics", "action_bounds", "prioritized",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class PolicyEntry:
+    """One policy, as if it had a run to itself."""
+
+    number: int
+    name: str  # empty if the config has no map
+    agents: tuple[int, ...]
+    frozen: bool
+    start: PolicyStart | None
+    config: Config
+    spec: EnvSpec
+
+    @property
+    def prefix(self) -> str:
+        """Of its tensors, in versions and checkpoints."""
+        return self.name and f"{quote(self.name, safe='')}/"
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan.of(self.spec, self.config.network, self.config.algo)
+
+    @cached_property
+    def shape(self) -> str:
+        """Policies of one shape fit the same modules."""
+        algo = self.config.algo.model_dump(mode="json", include=set(_STRUCTURAL))
+        return json.dumps([self.spec.to_json(), self.config.network.model_dump(mode="json"), algo])
+
+
+Roster = dict[str, PolicyEntry]
+
+
+def make_roster(config: Config, spec: EnvSpec) -> Roster:
+    """Empty for an environment with one agent. Refuses a config that does not fit the environment."""
+    _require_fit(config, spec)
+    if not spec.agents:
+        return {}
+    names, specs = list(spec.agents), list(spec.agents.values())
+    roster: Roster = {}
+    for name, agents, settings in _groups(config, names):
+        if name in roster:
+            raise BadInput(f"Two policies would be named {name!r}. Rename [policies.{name}].")
+        for agent in agents:
+            if changed := specs[agents[0]].differences(specs[agent]):
+                fix = "Map them to different policies, as in: --set policies.all.agents='*' "
+                raise BadInput(
+                    f"{names[agents[0]]!r} and {names[agent]!r} cannot share a policy, as their spaces "
+                    f"differ ({changed[0]:.300}). {fix}--set policies.all.separate=true"
+                )
+        own, spaces = config.of_policy(settings, len(roster)), specs[agents[0]]
+        roster[name] = PolicyEntry(len(roster), name, agents, settings.frozen, settings.start, own, spaces)
+        if isinstance(own.algo, MaddpgSettings):
+            matching(own.algo.critic_sees, names, "algo.critic_sees")
+    if all(entry.frozen for entry in roster.values()):
+        raise BadInput("Every policy is frozen, so there is nothing to train.")
+    if config.selfplay.enabled and (len(names) != 2 or len(roster) != 1):
+        raise BadInput(
+            "Self-play needs two agents that share one policy. This run has "
+            f"{len(names)} agents and {len(roster)} {'policy' if len(roster) == 1 else 'policies'}."
+        )
+    return roster
+
+
+def find_policy(roster: Roster, name: str | None) -> PolicyEntry:
+    if name is None and len(roster) == 1:
+        return next(iter(roster.values()))
+    if name is None:
+        raise BadInput(f"This run has several policies, so name one: {listed(list(roster))}.")
+    if not any(roster):
+        raise BadInput(f"This run has one policy, which has no name. Leave {name!r:.80} out.")
+    if (entry := roster.get(name) or roster.get(name.strip())) is None:
+        hint = nearest(name, roster) or f"It has {listed(list(roster))}."
+        raise BadInput(f"This run has no policy {name!r:.80}. {hint}")
+    return entry
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(f"{name!r:.60}" for name in names[:12]) + (
+        f" and {len(names) - 12:,} more" if len(names) > 12 else ""
+    )
+
+
+def matching(patterns: list[str], names: list[str], key: str) -> tuple[int, ...]:
+    """The numbers of the agents that fit any pattern. `key` is the setting, for a pattern that fits none."""
+    found: set[int] = set()
+    for pattern in patterns:
+        literal = pattern.replace("[", "[[]")  # brackets are common in names
+        if not (fits := {n for n, name in enumerate(names) if fnmatch.fnmatchcase(name, literal)}):
+            hint = nearest(pattern, names) or f"The agents are {listed(names)}."
+            raise BadInput(f"{key} names {pattern!r:.80}, which is no agent of this environment. {hint}")
+        found |= fits
+    return tuple(sorted(found))
+
+
+def _groups(config: Config, names: list[str]) -> list[tuple[str, tuple[int, ...], PolicySettings]]:
+    if not config.policies:
+        return [("", tuple(range(len(names))), PolicySettings())]
+    groups: list[tuple[str, tuple[int, ...], PolicySettings]] = []
+    owners: dict[int, str] = {}
+    for name, settings in config.policies.items():
+        agents = matching(settings.agents or [name], names, f"policies.{name}.agents")
+        for agent in agents:
+            if owners.setdefault(agent, name) != name:
+                raise BadInput(f"The agent {names[agent]!r} is in two policies: {owners[agent]} and {name}.")
+        groups += (
+            [(names[n], (n,), settings) for n in agents] if settings.separate else [(name, agents, settings)]
+        )
+    if left_out := [name for n, name in enumerate(names) if n not in owners]:
+        raise BadInput(f"No policy plays {listed(left_out)}. Add to the `agents` of one of [policies].")
+    # By agent, so that the order of a file's tables does not matter.
+    return sorted(groups, key=lambda group: group[1])
+
+
+def _require_fit(config: Config, spec: EnvSpec) -> None:
+    algo, target = config.algo, config.env.target
+    if isinstance(algo, AlphaZeroSettings):
+        needs = "alphazero needs one of OpenSpiel's games for two players, with perfect information"
+        if not spec.game:
+            raise BadInput(f"{needs}, such as OpenSpiel/connect_four, and {target} is none. Use --algo ppo.")
+        if fault := spec.game["unsearchable"]:
+            raise BadInput(f"{needs}, and {spec.game['name']} {fault}. Use --algo ppo.")
+    if not spec.agents:
+        wishes = {
+            "maddpg": isinstance(algo, MaddpgSettings),
+            "[policies]": config.policies,
+            "selfplay.enabled": config.selfplay.enabled,
+        }
+        if wish := next((name for name, made in wishes.items() if made), None):
+            raise BadInput(f"{wish} needs an environment with several agents, and {target} has one.")
+    elif isinstance(algo, A3cSettings | ArsSettings):
+        raise BadInput(f"{algo.name} trains one agent, and {target} has several. Use --algo ppo or maddpg.")
+    elif isinstance(algo, MaddpgSettings) and spec.turn_based:
+        raise BadInput(f"maddpg needs agents that move at once, and those of {target} take turns. Use ppo.")

@@ -1,0 +1,181 @@
+"""The collecting half of `ars`: plays both signs of some directions, each in an environment of its own.
+
+A segment has `scores` [directions, 2], the returns along and against each direction, and `observations`
+[2, features], the mean and variance of what was seen. Neither grows with the network.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from mqrl.acting.actor import Actor, Decision
+from mqrl.acting.forward import NumpyForward
+from mqrl.acting.plan import Plan
+from mqrl.config.algorithms import ArsSettings
+from mqrl.envs.batch import EnvBatch
+from mqrl.wire.form import F64, DigestFormat, Layout
+from mqrl.wire.tensors import Tensors
+
+log = logging.getLogger(__name__)
+
+SEEDS_BELOW = 2**30 - 2**16  # they seed environments too, and evaluation takes those above
+
+
+def trial_format(plan: Plan, settings: ArsSettings, envs: int, info_fields: int) -> DigestFormat:
+    trials = 2 * settings.at_once(envs)
+    fields: Layout = {"observations": ((2, plan.vector_size), F64), "scores": ((trials // 2, 2), F64)}
+    return DigestFormat(fields, trials * settings.episode_steps, trials, info_fields)
+
+
+def searched(names: Iterable[str]) -> list[str]:
+    """The tensors that a direction moves, in the order in which it lists them."""
+    return sorted(name for name in names if name.startswith(("encoder.", "policy.")))
+
+
+def direction(seed: int, size: int) -> np.ndarray:
+    # NumPy promises this older generator's stream for ever, so hosts with other versions agree on it.
+    return np.random.RandomState(seed).standard_normal(size).astype(np.float32)
+
+
+class GreedyActor(Actor):
+    """It has no noise of its own: `ars` explores with its weights."""
+
+    def act(
+        self,
+        obs: Sequence[np.ndarray],
+        mask: np.ndarray | None,
+        state: np.ndarray,
+        *,
+        deterministic: bool = False,
+    ) -> Decision:
+        return super().act(obs, mask, state, deterministic=True)
+
+
+class Trials:
+    def __init__(self, envs: EnvBatch, plan: Plan, settings: ArsSettings, rng: np.random.Generator) -> None:
+        self.episodes = 0
+        self.failure: Exception | None = None
+        self._envs, self._plan, self._settings = envs, plan, settings
+        self._actor = GreedyActor(plan, _ManyNetworks(plan), rng)
+        self._at_once = settings.at_once(envs.count)
+        self._warned: set[str] = set()
+        envs.reset(0)
+
+    def load(self, acting: Tensors) -> None:
+        self._acting = acting
+
+    def begin(self, rank: int, fleet: int) -> None:
+        self._seeds = self._acting["orders.seeds"].reshape(fleet, self._at_once)[rank].tolist()
+
+    def record(self, should_end: Callable[[], bool]) -> Tensors | None:
+        """Whole or not at all. It depends on the version alone, so whoever plays a share sends the same."""
+        trials = [(seed, sign) for seed in self._seeds for sign in (1, -1)]
+        count, seen, results = self._envs.count, _Seen(self._plan), []
+        for first in range(0, len(trials), count):  # twice, if there is only one environment
+            if (played := self._play(trials[first : first + count], seen, should_end)) is None:
+                return None
+            results.append(played)
+        scores, returns, lengths = np.concatenate(results, axis=1)
+        if not lengths.any():
+            return None
+        self.episodes += len(trials)
+        return {
+            "observations": seen.moments(),
+            "scores": scores.reshape(-1, 2),
+            "steps": np.array(lengths.sum(), np.int64),
+            "episodes": np.stack([returns, lengths], axis=1),
+            "info": self._envs.info.take(),
+        }
+
+    def _play(
+        self, trials: list[tuple[int, int]], seen: "_Seen", should_end: Callable[[], bool]
+    ) -> np.ndarray | None:
+        """[3, trials]: the score that is learned from, the return and the length of each first episode.
+
+        A fault cuts a trial short. Giving the share up would only hand the same fault to the next collector.
+        """
+        envs, s, limit = self._envs, self._settings, self._settings.clip_rewards or np.inf
+        totals = np.zeros((3, envs.count))
+        if self.failure:
+            return totals[:, : len(trials)]
+        self._actor.load(self._moved(trials))
+        obs, mask = envs.reset(trials[0][0])
+        state, playing = self._actor.blank_state(envs.count), np.arange(envs.count) < len(trials)
+        for clock in range(s.episode_steps):
+            if should_end():
+                return None
+            features = seen.features(obs)
+            playing &= self._finite(features, playing, "an observation")
+            if not playing.any():
+                break
+            try:
+                step = envs.step(self._actor.act(obs, mask, state).action)
+            except Exception as error:
+                self.failure = error
+                break
+            seen.add(features[playing])
+            reward = np.where(
+                playing & self._finite(step.reward[:, None], playing, "a reward"), step.reward, 0
+            )
+            totals += (s.gamma**clock * reward.clip(-limit, limit), reward, playing)
+            obs, mask, playing = step.obs, step.mask, playing & ~(step.terminated | step.truncated)
+        return totals[:, : len(trials)]
+
+    def _finite(self, values: np.ndarray, playing: np.ndarray, what: str) -> np.ndarray:
+        finite: np.ndarray = np.isfinite(values).all(axis=1)
+        if what not in self._warned and not finite[playing].all():
+            self._warned.add(what)
+            log.warning("The environment gave %s that is NaN or infinite. It is left out of its trial.", what)
+        return finite
+
+    def _moved(self, trials: list[tuple[int, int]]) -> Tensors:
+        """The version's tensors, those that are searched as [environments, ...]."""
+        acting, names = self._acting, searched(self._acting)
+        sizes = [acting[name].size for name in names]
+        directions = {seed: direction(seed, sum(sizes)) for seed in dict(trials)}
+        moves = np.zeros((self._envs.count, sum(sizes)), np.float32)
+        moves[: len(trials)] = [sign * acting["orders.deviation"] * directions[seed] for seed, sign in trials]
+        parts = zip(names, np.split(moves, np.cumsum(sizes)[:-1], axis=1), strict=True)
+        return acting | {name: acting[name] + part.reshape(-1, *acting[name].shape) for name, part in parts}
+
+
+class _ManyNetworks(NumpyForward):
+    """An MLP with other weights for each row of the batch."""
+
+    def load(self, acting: Tensors) -> None:
+        layers = [*(f"encoder.mlp.{2 * n}" for n in range(len(self._plan.settings.hidden))), "policy"]
+        self._mean, self._scale = acting["inputs.mean"], acting["inputs.scale"]
+        self._layers = [(acting[f"{name}.weight"], acting[f"{name}.bias"]) for name in layers]
+
+    def __call__(self, obs: Sequence[np.ndarray], state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        x = self._features(obs, len(state))
+        for n, (weight, bias) in enumerate(self._layers):
+            x = (weight @ (self._activate(x) if n else x)[..., None])[..., 0] + bias
+        return x, state
+
+
+class _Seen:
+    """Sums are taken around the first observation, so that a feature near 5000 keeps its small variance."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._vectors, self._count = plan.vectors, 0
+        self._origin, self._sum, self._squares = np.zeros((3, plan.vector_size))
+
+    def features(self, obs: Sequence[np.ndarray]) -> np.ndarray:
+        count = len(obs[0])
+        return np.concatenate(
+            [np.zeros((count, 0)), *(obs[n].reshape(count, -1) for n in self._vectors)], axis=1
+        )
+
+    def add(self, rows: np.ndarray) -> None:
+        if not self._count:
+            self._origin = rows[0]
+        rows = rows - self._origin
+        self._count += len(rows)
+        self._sum += rows.sum(axis=0)
+        self._squares += np.einsum("ij,ij->j", rows, rows)
+
+    def moments(self) -> np.ndarray:
+        shift, square = self._sum / max(self._count, 1), self._squares / max(self._count, 1)
+        return np.stack([self._origin + shift, np.maximum(square - shift**2, 0)])

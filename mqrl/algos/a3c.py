@@ -1,0 +1,110 @@
+"""A3C (Mnih et al. 2016): collectors work out gradients, and the learner is their parameter server.
+
+A segment has the `gradient` [weights], the mean and variance of its `observations` [2, features], the means
+of its `rewards`, their squares and its terminations [3], and some `charts`.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mqrl.acting.plan import Plan
+from mqrl.acting.rollout import Rollout
+from mqrl.algos.batch import Batch
+from mqrl.algos.returns import gae
+from mqrl.algos.scales import input_moments, merge_inputs, reward_means
+from mqrl.algos.trainer import Trainer
+from mqrl.config.algorithms import A3cSettings
+from mqrl.config.settings import Config
+from mqrl.wire.tensors import Tensors
+
+CHARTS = ("policy_loss", "value_loss", "entropy")
+
+
+class A3c(Trainer):
+    """A collector has one too, which only ever calls `digest`."""
+
+    Settings = A3cSettings
+    settings: A3cSettings
+
+    def learn(self, batch: Batch) -> dict[str, Tensor]:
+        s, now = self.settings, self.evaluate(batch)
+        value = now.value.detach()
+        advantage = gae(
+            batch.reward, batch.discount(s.gamma), batch.continues, value, now.next_value, s.gae_lambda
+        )
+        policy_loss = batch.mean(-now.logp * batch.standardize(advantage))
+        value_loss = batch.mean(self.value_loss(now.value, value + advantage))
+        entropy = batch.mean(now.entropy)
+        self.descend(policy_loss + s.value_weight * value_loss - s.entropy.at(self.steps) * entropy)
+        return dict(zip(CHARTS, (policy_loss, value_loss, entropy), strict=True))
+
+    def descend(self, loss: Tensor) -> None:
+        """The step itself is the learner's."""
+        self._gradient = self._optimizer.flat_gradient(loss)
+
+    def digest(self, rollout: Tensors) -> Tensors:
+        """On a collector: a trajectory, as the segment that is sent for it."""
+        charts = self.learn(self._batch([rollout]))
+        return {
+            "observations": input_moments(self._plan, [rollout]),
+            "rewards": reward_means([rollout], self.settings.clip_rewards),
+            "gradient": self._gradient.cpu().numpy(),
+            "charts": torch.stack(list(charts.values())).detach().cpu().numpy(),
+            "steps": np.array(np.count_nonzero(rollout["valid"]), np.int64),
+            **{name: rollout[name] for name in ("episodes", "info")},
+        }
+
+    def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> dict[str, Tensor | float]:
+        """On the learner. A short segment's gradient weighs less, by its steps."""
+        sizes = np.array([segment["steps"] for segment in segments])
+
+        def mean(name: str) -> np.ndarray:
+            shares = (sizes / sizes.sum()).astype(segments[0][name].dtype)
+            return np.asarray(shares @ np.stack([segment[name] for segment in segments]))
+
+        self._optimizer.apply_flat(torch.from_numpy(mean("gradient")), self.settings.lr.at(steps))
+        merge_inputs(self._normalizer, self.network.inputs, segments)
+        self._rescale_values(mean("rewards"))
+        self.steps = steps + int(sizes.sum())
+        return self._after_update(dict(zip(CHARTS, mean("charts").tolist(), strict=True)), steps)
+
+    def weights(self) -> dict[str, Tensors]:
+        """Collectors need the critic too, and the clock of the entropy's schedule."""
+        acting = {**self.network.arrays(), "orders.steps": np.array(self.steps)}
+        return {"acting": acting, "rest": self._statistics()}
+
+    def save(self) -> Tensors:
+        return {**super().save(), "clock": np.array(self.steps)}
+
+    def restore(self, arrays: Tensors) -> None:
+        super().restore(arrays)
+        self.steps = int(arrays["clock"])
+
+
+class GradientPlayer:
+    """Plays a rollout, and sends its gradient in its place."""
+
+    def __init__(self, rollout: Rollout, plan: Plan, config: Config) -> None:
+        torch.set_num_threads(1)
+        self._rollout, self._trainer = rollout, A3c(plan, config, torch.device("cpu"))
+        self.begin = rollout.begin
+
+    @property
+    def episodes(self) -> int:
+        return self._rollout.episodes
+
+    @property
+    def failure(self) -> Exception | None:
+        return self._rollout.failure
+
+    def load(self, acting: Tensors) -> None:
+        self._rollout.load(acting)
+        self._trainer.network.load_arrays(acting)
+        self._trainer.steps = int(acting["orders.steps"])
+
+    def record(self, should_end: Callable[[], bool]) -> Tensors | None:
+        rollout = self._rollout.record(should_end)
+        return rollout and self._trainer.digest(rollout)

@@ -1,0 +1,92 @@
+"""Augmented Random Search, V2-t (Mania et al. 2018, "Simple random search provides a competitive approach").
+
+A version names each direction by its seed. Collectors play both signs, and the update follows the best.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mqrl.acting.plan import Plan
+from mqrl.acting.trials import SEEDS_BELOW, direction, searched
+from mqrl.algos.optimizer import Optimizer
+from mqrl.algos.scales import Normalizer, merge_inputs
+from mqrl.config.algorithms import ArsSettings
+from mqrl.config.settings import Config
+from mqrl.nets.network import ActingNetwork
+from mqrl.wire.tensors import Tensors
+
+
+def direction_weights(scores: np.ndarray, top: int) -> np.ndarray:
+    """Scores along and against each direction [N, 2] -> how much of each the step takes [N]."""
+    best = np.argsort(-scores.max(axis=1), kind="stable")[:top]
+    weights, deviation = np.zeros(len(scores)), scores[best].std()
+    if deviation > 1e-12 * np.abs(scores[best]).max():  # when all score alike, there is nowhere to go
+        weights[best] = (scores[best, 0] - scores[best, 1]) / (top * deviation)
+    return weights
+
+
+class Ars:
+    replay = None
+
+    def __init__(self, plan: Plan, config: Config, device: torch.device) -> None:
+        assert isinstance(config.algo, ArsSettings)
+        s = self.settings = config.algo
+        torch.manual_seed(config.seed)
+        self.network = ActingNetwork(plan).to(device)
+        named = dict(self.network.named_parameters())
+        self._moved = {name: named[name] for name in searched(named)}
+        self._optimizer = Optimizer(
+            self._moved.items(), s.max_grad_norm, kind=s.optimizer, momentum=s.momentum
+        )
+        self._normalizer = Normalizer(plan.vector_size)
+        self._clock = np.zeros(2, np.int64)  # generations and steps so far
+        self._seed, self._directions = config.seed, config.shares * s.at_once(config.collector.envs)
+
+    def seeds(self) -> np.ndarray:
+        """Of the present generation's directions."""
+        return np.random.default_rng([self._seed, self._clock[0]]).integers(
+            SEEDS_BELOW, size=self._directions
+        )
+
+    def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> dict[str, Tensor | float]:
+        """The segments are the generation's shares, in order."""
+        s, sizes = self.settings, [tensor.numel() for tensor in self._moved.values()]
+        scores = np.concatenate([segment["scores"] for segment in segments])
+        weights = direction_weights(scores, math.ceil(s.top_share * len(scores)))
+        ascent = np.zeros(sum(sizes), np.float32)
+        for seed, weight in zip(self.seeds().tolist(), weights.tolist(), strict=True):
+            if weight:
+                ascent += weight * direction(seed, len(ascent))
+        self._optimizer.apply_flat(torch.from_numpy(-ascent), s.lr.at(steps))
+        merge_inputs(self._normalizer, self.network.inputs, segments)
+        self._clock[:] = updates + 1, steps + sum(int(segment["steps"]) for segment in segments)
+        return {
+            "best_score": scores.max(),
+            "score_deviation": scores.std(),
+            "deviation": s.deviation.at(steps),
+            "lr": s.lr.at(steps),
+            "grad_norm": self._optimizer.grad_norm,
+            "skipped": self._optimizer.skipped,
+        }
+
+    def weights(self) -> dict[str, Tensors]:
+        deviation = np.array(self.settings.deviation.at(int(self._clock[1])), np.float32)
+        orders = {"orders.seeds": self.seeds(), "orders.deviation": deviation}
+        return {"acting": self.network.arrays() | orders, "rest": self._normalizer.arrays()}
+
+    def load_weights(self, arrays: Tensors) -> None:
+        self.network.load_arrays(arrays)
+        self._normalizer.load(arrays)
+
+    def save(self) -> Tensors:
+        arrays = {**self.network.arrays(), **self._normalizer.arrays(), **self._optimizer.arrays()}
+        return {name: array.copy() for name, array in {**arrays, "clock": self._clock}.items()}
+
+    def restore(self, arrays: Tensors) -> None:
+        self.load_weights(arrays)
+        self._optimizer.load(arrays)
+        self._clock[:] = arrays["clock"]

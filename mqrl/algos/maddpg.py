@@ -1,0 +1,224 @@
+"""MADDPG (Lowe et al. 2017): an actor sees only its own agent, and its critic the other agents too.
+
+Agents that share a policy share its critic, which is shown the agent that it judges first.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mqrl.acting.roster import PolicyEntry, Roster, matching
+from mqrl.algos.ddpg import SATURATION_PENALTY
+from mqrl.algos.optimizer import Optimizer
+from mqrl.algos.scales import Normalizer, count_inputs
+from mqrl.algos.windowed import Rows, WindowTrainer
+from mqrl.config.replay import MaddpgSettings
+from mqrl.config.settings import Config
+from mqrl.nets.replay import BoundedActor, Critics
+from mqrl.wire.form import Layout
+from mqrl.wire.match import JOINT
+from mqrl.wire.tensors import Tensors, under
+
+
+class View(NamedTuple):
+    """A minibatch at one moment, for the agents of one policy in turn: [agents x N, ...]."""
+
+    features: Tensor
+    action: Tensor
+    present: Tensor
+    mask: Tensor | None
+    member: Tensor
+
+
+class Maddpg(WindowTrainer):
+    def __init__(
+        self, roster: Roster, agents: list[str], columns: Layout, config: Config, device: torch.device
+    ) -> None:
+        super().__init__(columns, config, device)
+        self.policies = [_Policy(entry, device) for entry in roster.values()]
+        widths = {agent: policy.width for policy in self.policies for agent in policy.entry.agents}
+        for policy in self.policies:
+            policy.add_critics(agents, widths, device)
+
+    def learn(self, rows: Rows) -> None:
+        now = [policy.now(rows) for policy in self.policies]
+        then = [policy.then(rows, self.rng) for policy in self.policies]
+        shown_now, shown_then = self._by_agent(now), self._by_agent(then)
+        for policy, view, after in zip(self.policies, now, then, strict=True):
+            if policy.entry.frozen:
+                continue
+            s, seen = policy.settings, policy.surroundings(view, shown_now)
+            with torch.no_grad():
+                later = policy.target["critic"](policy.surroundings(after, shown_then), after.action).amin(0)
+                limit = s.clip_rewards or np.inf
+                reward = s.reward_scale * policy.of_agents(rows["reward"]).clamp(-limit, limit)
+                target = reward + s.gamma * after.present * later
+            charts = policy.fit_critics(view, seen, target, self.steps)
+            if self.gradient_steps % s.actor_every == 0:
+                charts |= policy.fit_actors(view, seen, self.rng, self.steps)
+            if (self.gradient_steps + 1) % s.target_every == 0:
+                policy.move_target()
+            named = policy.entry.name and f"policies/{policy.entry.name}/"
+            self.charts |= {named + name: value for name, value in charts.items()}
+
+    def remember_parts(self, segments: Sequence[dict[str, Tensors]]) -> None:
+        self.remember([parts[JOINT] for parts in segments if JOINT in parts])
+
+    def update_parts(
+        self, segments: Sequence[dict[str, Tensors]], updates: int, steps: int
+    ) -> dict[str, Any]:
+        return self.update([parts[JOINT] for parts in segments if JOINT in parts], updates, steps)
+
+    def observe(self, segments: Sequence[Tensors]) -> None:
+        for policy in self.policies:
+            if segments and not policy.entry.frozen:
+                policy.observe(segments)
+
+    def weights(self) -> dict[str, Tensors]:
+        """An ensemble's first member has the names of a plain policy, and member K has `member.K.` more."""
+        parts: dict[str, Tensors] = {"acting": {}, "rest": {}}
+        for policy in self.policies:
+            scale, exploring = policy.settings.noise_scale.at(self.steps), not policy.entry.frozen
+            orders = {"warming_up": self.warming_up and exploring, "noise_scale": scale * exploring}
+            acting = {f"orders.{name}": np.array(value, np.float32) for name, value in orders.items()}
+            for member, actor in enumerate(policy.actors):
+                acting |= {_of_member(member) + name: array for name, array in actor.arrays().items()}
+            for part, arrays in (("acting", acting), ("rest", policy.normalizer.arrays())):
+                parts[part] |= {policy.entry.prefix + name: array for name, array in arrays.items()}
+        return parts
+
+    def load_weights(self, arrays: Tensors) -> None:
+        """The actors of the policies that it has. A critic is in no version, as it fits only its own run."""
+        for policy in self.policies:
+            if own := under(policy.entry.prefix, arrays):
+                policy.normalizer.load(own)
+                for member, pair in enumerate(zip(policy.actors, policy.target["actors"], strict=True)):
+                    for actor in pair:
+                        actor.load_arrays(own | under(_of_member(member), own))
+
+    def live(self) -> dict[str, Tensor]:
+        return {p.entry.prefix + name: tensor for p in self.policies for name, tensor in p.live().items()}
+
+    def _by_agent(self, views: list[View]) -> dict[int, Tensor]:
+        """What a critic is shown of each agent. Of one who is not in the episode, that is zeros."""
+        shown: dict[int, Tensor] = {}
+        for policy, view in zip(self.policies, views, strict=True):
+            both = torch.cat([view.features, view.action], dim=1) * view.present[:, None]
+            shown.update(zip(policy.entry.agents, both.chunk(len(policy.entry.agents)), strict=True))
+        return shown
+
+
+class _Policy:
+    def __init__(self, entry: PolicyEntry, device: torch.device) -> None:
+        self.entry = entry
+        assert isinstance(entry.config.algo, MaddpgSettings)
+        self.settings = entry.config.algo
+        self.actors: list[Any] = [BoundedActor(entry.plan).to(device) for _ in range(self.settings.ensemble)]
+        self.inputs, self.normalizer = self.actors[0].inputs, Normalizer(entry.plan.vector_size)
+        for actor in self.actors:
+            actor.inputs = self.inputs
+        self.width = sum(self.inputs.widths.values()) + entry.spec.logits + entry.spec.reals
+
+    def add_critics(self, agents: list[str], widths: dict[int, int], device: torch.device) -> None:
+        s, network = self.settings, self.entry.config.network
+        seen = matching(s.critic_sees, agents, "algo.critic_sees")
+        self._others = [[other for other in seen if other != agent] for agent in self.entry.agents]
+        self._others_width = max(sum(widths[other] for other in others) for others in self._others)
+        sizes = [self.width + self._others_width, *network.hidden, 1]
+        self.critic = Critics(None, sizes, s.critics, network.activation).to(device)
+        self.online = nn.ModuleDict({"actors": nn.ModuleList(self.actors), "critic": self.critic})
+        self.target: Any = copy.deepcopy(self.online).requires_grad_(False)
+        self._pairs: Any = list(self.target.parameters()), list(self.online.parameters())
+        self._optimizers = {
+            role: Optimizer(module.named_parameters(), s.max_grad_norm, kind=s.optimizer)
+            for role, module in self.online.items()
+        }
+
+    def now(self, rows: Rows) -> View:
+        action = self.actors[0].action_vector(self._stack(rows, "choice").long(), self._stack(rows, "real"))
+        return self._view(rows, "obs", "mask", "acts")._replace(action=action)
+
+    @torch.no_grad()
+    def then(self, rows: Rows, rng: np.random.Generator) -> View:
+        """With the actions that the target actors would take."""
+        view = self._view(rows, "next", "next_mask", "goes_on")
+        choice, real = self.actors[0].greedy(_outputs(self.target["actors"], view), view.mask)
+        if scale := self.settings.target_noise:
+            real = (real + scale * real.new_tensor(rng.standard_normal(real.shape)).clamp(-2.5, 2.5)).clamp(
+                -1, 1
+            )
+        return view._replace(action=self.actors[0].action_vector(choice, real))
+
+    def surroundings(self, view: View, shown: dict[int, Tensor]) -> Tensor:
+        """All that the critic is given but the agent's own action."""
+        blank = view.features.new_zeros(len(view.features) // len(self._others), 0)
+        rows = [torch.cat([blank, *(shown[other] for other in others)], dim=1) for others in self._others]
+        padded = [nn.functional.pad(row, (0, self._others_width - row.shape[1])) for row in rows]
+        return torch.cat([view.features, torch.cat(padded)], dim=1)
+
+    def fit_critics(self, view: View, seen: Tensor, target: Tensor, steps: int) -> dict[str, Tensor]:
+        value = self.critic(seen, view.action)
+        error = {"mse": nn.functional.mse_loss, "huber": nn.functional.huber_loss}[self.settings.loss]
+        loss = _mean(error(value, target.expand_as(value), reduction="none").mean(0), view)  # type: ignore[operator]
+        self._optimizers["critic"].step(loss, self.settings.critic_lr.at(steps))
+        return {"value_loss": loss.detach(), "q": _mean(target, view)}
+
+    def fit_actors(self, view: View, seen: Tensor, rng: np.random.Generator, steps: int) -> dict[str, Tensor]:
+        """Each member of an ensemble learns from the episodes that it played."""
+        out = _outputs(self.actors, view)
+        action = self.actors[0].relaxed_action(
+            out, view.mask, lambda x: x.new_tensor(rng.gumbel(size=x.shape))
+        )
+        loss = _mean(SATURATION_PENALTY * out.square().mean(1) - self.critic(seen, action)[0], view)
+        self._optimizers["actors"].step(loss, self.settings.lr.at(steps))
+        return {"policy_loss": loss.detach()}
+
+    @torch.no_grad()
+    def move_target(self) -> None:
+        torch._foreach_lerp_(self._pairs[0], self._pairs[1], self.settings.target_tau)
+
+    def observe(self, segments: Sequence[Tensors]) -> None:
+        leaves = [
+            np.concatenate([s[f"{a}.obs.{n}"][s["acts"][:, a]] for s in segments for a in self.entry.agents])
+            for n in range(len(self.entry.spec.observation.leaves))
+        ]
+        count_inputs(self.normalizer, self.inputs, leaves)
+
+    def of_agents(self, table: Tensor) -> Tensor:
+        """[N, all agents] -> [agents x N]"""
+        return table[:, self.entry.agents].T.flatten()
+
+    def live(self) -> dict[str, Tensor]:
+        groups = {"": self.online.state_dict(), "target.": self.target.state_dict()}
+        groups |= {f"optimizer.{role}.": optimizer.state() for role, optimizer in self._optimizers.items()}
+        statistics = {name: torch.from_numpy(array) for name, array in self.normalizer.arrays().items()}
+        return statistics | {group + name: t for group, own in groups.items() for name, t in own.items()}
+
+    def _view(self, rows: Rows, obs: str, mask: str, present: str) -> View:
+        spec = self.entry.spec
+        features, _ = self.inputs(
+            [self._stack(rows, f"{obs}.{n}") for n in range(len(spec.observation.leaves))]
+        )
+        masks = self._stack(rows, mask) if spec.mask_in else None
+        flags, member = self.of_agents(rows[present]).float(), self.of_agents(rows["member"]).long()
+        return View(features, features[:, :0], flags, masks, member)
+
+    def _stack(self, rows: Rows, name: str) -> Tensor:
+        return torch.cat([rows[f"{agent}.{name}"] for agent in self.entry.agents])
+
+
+def _outputs(actors: Sequence[Any], view: View) -> Tensor:
+    outs: list[Tensor] = [actor.policy(actor.encoder(view.features, [])) for actor in actors]
+    return outs[0] if len(outs) == 1 else torch.stack(outs)[view.member, torch.arange(len(view.member))]
+
+
+def _mean(values: Tensor, view: View) -> Tensor:
+    return (values * view.present).sum() / view.present.sum().clamp(min=1)
+
+
+def _of_member(member: int) -> str:
+    return f"member.{member}." if member else ""

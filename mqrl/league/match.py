@@ -1,0 +1,110 @@
+"""The collecting half of a run with several agents: plays its tables, and records segments."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mqrl.acting.lanes import Scribe
+from mqrl.acting.roster import Roster
+from mqrl.acting.seats import Episode, Side, decide
+from mqrl.envs.table import Tables
+from mqrl.league.cast import Cast
+from mqrl.league.ratings import points
+from mqrl.league.seating import Lineup, Seating
+from mqrl.store import Missing
+from mqrl.wire.match import JOINT
+from mqrl.wire.tensors import Tensors
+
+
+class Match:
+    """Episodes, memories and moves whose outcome is still open carry over from one segment to the next."""
+
+    def __init__(
+        self, envs: Tables, roster: Roster, cast: Cast, seating: Seating, scribe: Scribe, ticks: int
+    ) -> None:
+        self.episodes = 0
+        self.failure: Exception | None = None
+        self._envs, self._roster, self._ticks = envs, roster, ticks
+        self._cast, self._seating, self._scribe = cast, seating, scribe
+        self._playing = [Episode(table, table.reset()) for table in envs.tables]
+        self._lineups: list[Lineup] = []
+
+    def load(self, acting: Tensors) -> None:
+        self._acting = acting
+        self._cast.load(acting)
+
+    def begin(self, rank: int, fleet: int) -> None:
+        self._cast.begin(rank, fleet)
+        self._seating.begin(self._acting)
+        self._lineups = self._lineups or [self._seating.deal(n) for n in range(self._envs.count)]
+
+    def record(self, should_end: Callable[[], bool]) -> Tensors | None:
+        self._steps = 0
+        self._reports: dict[str, list[tuple[float, float]]] = {"episodes": [], "returns": [], "outcomes": []}
+        for tick in range(self._ticks):
+            if tick and should_end():
+                break
+            try:
+                actions = self._decide()
+            except Missing:  # a shelved policy that the learner has long since replaced
+                break
+            try:
+                for table, own in enumerate(actions):
+                    self._step(table, own)
+            except Exception as error:
+                self.failure = error
+                break
+        return self._segment() if self._steps else None
+
+    def _decide(self) -> list[dict[int, Any]]:
+        """One forward pass for each side that is to move anywhere."""
+        movers: dict[Side, list[tuple[int, int]]] = defaultdict(list)
+        for table, (episode, lineup) in enumerate(zip(self._playing, self._lineups, strict=True)):
+            for agent in episode.to_move:
+                movers[lineup.sides[agent]].append((table, agent))
+        self._cast.make_room_for(len(movers))
+        actors = [self._cast[side] for side in movers]  # all of them first, as fetching one may fail
+        actions: list[dict[int, Any]] = [{} for _ in self._playing]
+        for actor, places in zip(actors, movers.values(), strict=True):
+            chosen = decide(actor, [self._playing[table].seats[agent] for table, agent in places])
+            for (table, agent), action in zip(places, chosen, strict=True):
+                actions[table][agent] = action
+        return actions
+
+    def _step(self, table: int, actions: dict[int, Any]) -> None:
+        episode, lineup = self._playing[table], self._lineups[table]
+        self._scribe.note(episode, episode.step(actions), *lineup)
+        self._steps += 1
+        self._envs.on_progress()
+        if not episode.to_move:
+            self._report(episode, lineup)
+            self._playing[table] = Episode(episode.table, episode.table.reset())
+            self._lineups[table] = self._seating.deal(table)
+
+    def _report(self, episode: Episode, lineup: Lineup) -> None:
+        self.episodes += 1
+        # An infinite reward costs its own segment, not also the later one in which its episode ends.
+        if not math.isfinite(sum(seat.total for seat in episode.seats)):
+            return
+        ours = episode.mean_return([agent for agent, lane in enumerate(lineup.lanes) if lane])
+        if ours is not None:
+            self._reports["episodes"].append((ours, episode.length))
+        for seat, side, lane in zip(episode.seats, *lineup, strict=True):
+            entry = self._roster[side.policy]
+            if side.champion >= 0:
+                self._reports["outcomes"].append((side.champion, points(ours or 0.0, seat.total)))
+            elif seat.played and (lane or entry.frozen):
+                self._reports["returns"].append((entry.number, seat.total))
+
+    def _segment(self) -> Tensors:
+        arrays = {name: np.array(rows, np.float64).reshape(-1, 2) for name, rows in self._reports.items()}
+        arrays |= {"steps": np.array(self._steps, np.int64), "info": self._envs.info.take()}
+        names = list(self._roster)
+        for part, own in self._scribe.take().items():
+            if part != JOINT and "priority" in own:
+                self._cast[Side(names[int(part)])].annotate(own)
+            arrays |= {f"{part}/{name}": array for name, array in own.items()}
+        return arrays

@@ -1,0 +1,93 @@
+"""A segment from environments with several agents. A step is one of an environment, however many agents move.
+
+| array | shape | |
+|---|---|---|
+| `N/...` | | the trajectory of the run's policy number N, if it learns and has moved; a column is an agent |
+| `joint/...` | | in their place, for `maddpg`: one row a step |
+| `steps` | [] | |
+| `episodes` | [E, 2] | the mean return of the agents that learn, and the length |
+| `returns` | [R, 2] | for each agent of those episodes: its policy's number, and its return |
+| `outcomes` | [G, 2] | for each game against a champion: that version, and the learner's points, 0 to 1 |
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from mqrl.errors import Corrupt
+from mqrl.wire.form import (
+    F64,
+    I64,
+    MAX_TOTAL,
+    Arrays,
+    Form,
+    Layout,
+    check_layout,
+    check_names,
+    check_reports,
+    check_steps,
+    reports,
+    size_of,
+)
+from mqrl.wire.tensors import Tensors
+
+JOINT = "joint"
+
+
+def by_part(arrays: Arrays) -> dict[str, Tensors]:
+    """`PART/NAME` as {PART: {NAME: ...}}. What has no part is under ""."""
+    parts: dict[str, Tensors] = defaultdict(dict)
+    for key, array in arrays.items():
+        part, _, name = key.partition("/") if "/" in key else ("", "", key)
+        parts[part][name] = array
+    return dict(parts)
+
+
+@dataclass(frozen=True)
+class MatchFormat:
+    parts: dict[str, Form]
+    policies: list[str]  # by number
+    agents: int
+    max_steps: int
+    info_fields: int
+
+    @property
+    def shape(self) -> list[int]:
+        numbers = [int(part) for part in self.parts if part != JOINT]
+        return [self.max_steps, self.info_fields, *next(iter(self.parts.values())).shape, *numbers]
+
+    def layout(self, episodes: int = 0, returns: int = 0, outcomes: int = 0) -> Layout:
+        own = {"steps": ((), I64), "returns": ((returns, 2), F64), "outcomes": ((outcomes, 2), F64)}
+        return {**own, **reports(episodes, self.info_fields)}
+
+    def nbytes(self, *, worst_case: bool = False) -> int:
+        ends = self.max_steps if worst_case else 0
+        parts = sum(part.nbytes(worst_case=worst_case) for part in self.parts.values())
+        return parts + size_of(self.layout(ends, ends * self.agents, ends))
+
+    def steps(self, arrays: Arrays) -> int:
+        return int(arrays["steps"])
+
+    def check(self, arrays: Arrays, steps: int) -> None:
+        parts = by_part(arrays)
+        own = parts.pop("", {})
+        check_names(self.layout(), {name: array for name, array in arrays.items() if name in own})
+        check_layout(self.layout(*(own[name].size // 2 for name in ("episodes", "returns", "outcomes"))), own)
+        check_steps(self.steps(own), steps, self.max_steps)
+        for name, part in parts.items():
+            if name not in self.parts:
+                raise Corrupt(f"it has the part {name[:40]!r}, which is no policy that learns")
+            try:
+                self.parts[name].check(part, self.parts[name].steps(part))
+            except KeyError as error:
+                raise Corrupt(f"the array {name}/{error.args[0]} is missing") from None
+            except Corrupt as error:
+                policy = name != JOINT and self.policies[int(name)]
+                raise Corrupt(f"for the policy {policy!r}, {error}" if policy else str(error)) from None
+        check_reports(own)
+        (policy, total), points = own["returns"].T, own["outcomes"][:, 1]
+        if not np.isin(policy, np.arange(len(self.policies))).all() or (np.abs(total) > MAX_TOTAL).any():
+            raise Corrupt("the field 'returns' names no policy, or has an impossible total")
+        if ((points < 0) | (points > 1)).any():
+            raise Corrupt("the field 'outcomes' has points outside 0 to 1")
