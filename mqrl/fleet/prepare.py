@@ -164,7 +164,11 @@ def _namesake(config: Config, target: str) -> str:
 
 def _free_name(store: Store, target: str) -> str:
     source, _, name = target.rpartition(":")
-    name = Path(source).stem if source.endswith(".py") else name.rpartition("/")[2]
+    if source.endswith(".py"):
+        name = Path(source).stem
+    elif name in ("env", "parallel_env", "raw_env"):  # as all of PettingZoo's are called
+        name = re.sub(r"_v\d+$", "", source.rpartition(".")[2])
+    name = name.rpartition("/")[2]
     stem = re.sub(r"[^a-z0-9]+", "-", re.sub(r"-v\d+$", "", name).lower())[:40].strip("-") or "run"
     taken = set(store.folders())
     for candidate in itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2))):
