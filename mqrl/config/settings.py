@@ -238,10 +238,10 @@ class Config(Settings):
         if isinstance(self.algo, AlphaZeroSettings):
             if not self.selfplay.enabled or self.policies or self.env.info:
                 raise ValueError(
-                    "alphazero is self-play by one policy; remove selfplay.enabled, [policies] and env.info"
+                    "with alphazero, one policy plays itself; remove selfplay.enabled, [policies] and env.info"
                 )
         elif self.selfplay.enabled and self.algo.name == "maddpg":
-            raise ValueError("maddpg trains all its agents together, so it has no self-play; use --algo ppo")
+            raise ValueError("selfplay.enabled does not fit maddpg, which trains all agents; use --algo ppo")
         if self.selfplay.enabled and self.staleness.lockstep:
             raise ValueError(
                 "selfplay.enabled cannot keep staleness.lockstep, as champions come when they come"

@@ -36,6 +36,8 @@ def answer(orders: dict[str, Any], patience: Patience) -> dict[str, Any]:
     rival: str | Tensors | None = orders["against"]
     match: dict[str, Any] = {"against": rival}
     if isinstance(rival, str) and not is_yardstick(rival):
+        if not (rival.isdecimal() or rival in ("latest", "best", "champion")):
+            raise BadInput(f"--against is a version, random, perfect or rollouts:N, not {rival[:40]!r}.")
         match["against"], rival = load_version(objects, rival)
     watchdog = Watchdog(record.config.collector.step_timeout_s)
     scorer = Scorer(record, tensors, rival, orders["policy"], orders["slot"], watchdog, patience)

@@ -79,6 +79,8 @@ class Record:
     def check_sizes(self) -> None:
         # Again, since a factory's vector environment may have changed `collector.envs`.
         validate(Config, {**self.config.table(), "algo": self.config.algo})
+        for entry in self.policies.values():
+            _ = entry.plan  # which refuses spaces that do not fit the algorithm
         if (size_mb := self.form.nbytes() / 1e6) > MAX_SEGMENT_MB:
             raise BadInput(
                 f"A segment would take {size_mb:,.0f} MB, over the limit of {MAX_SEGMENT_MB:,} MB. "

@@ -1,0 +1,93 @@
+"""A self-play run in one process, made of the real parts but for Redis."""
+
+import numpy as np
+import torch
+
+from mqrl.config.loading import load_config
+from mqrl.envs.make import make_batch
+from mqrl.roles.coaching import make_coach
+from mqrl.roles.equipment import make_player
+from mqrl.run import hall
+from mqrl.run.champions import promote
+from mqrl.run.patience import Patience
+from mqrl.run.record import Record
+from mqrl.store import open_store
+from mqrl.store.layout import RunStore
+from mqrl.wire.segment import Segment, decode, encode
+from mqrl.wire.tensors import dump_tensors, load_tensors
+from tests.servers import wait_until
+
+torch.set_num_threads(1)
+
+TIC_TAC_TOE = "OpenSpiel/tic_tac_toe"
+_SMALL = {"learner.device": "cpu", "network.encoder": "mlp", "network.hidden": [16], "collector.envs": 4}
+PPO = {"selfplay.enabled": True, "collector.segment_steps": 30, "algo.epochs": 1, "algo.minibatches": 1}
+ALPHAZERO = {
+    "algo.name": "alphazero", "collector.segment_steps": 8, "algo.simulations": 6, "algo.min_games": 0,
+    "algo.minibatch_size": 16, "algo.samples_per_step": 2, "algo.replay_steps": 500,
+}  # fmt: skip
+
+
+def record_of(target, settings):
+    config = load_config(target, _SMALL | settings)
+    envs = make_batch(config, 1)
+    envs.reset(0)
+    record = Record.first(config, envs.spec)
+    record.check_sizes()
+    return record
+
+
+class Arena:
+    def __init__(self, folder, settings, target=TIC_TAC_TOE):
+        self.record, self.objects = record_of(target, settings), RunStore(open_store(folder), "arena")
+        self.envs = make_batch(self.record.config, self.record.config.collector.envs)
+        self.player = make_player(self.record, self.envs, np.random.default_rng(0), self.objects, Patience())
+        self.coach, self.increments = make_coach(self.record, self.objects, Patience()), []
+        self.updates = self.steps = 0
+        self.coach.weights()
+
+    def crown(self, number, bias=None):
+        """The present weights. With `bias`, its logits are those whatever it sees."""
+        parts = self.coach.weights()
+        if bias is not None:
+            head = {"policy.weight": 0 * parts["acting"]["policy.weight"], "policy.bias": np.float32(bias)}
+            parts = {**parts, "acting": parts["acting"] | head}
+        promote(self.objects, number, {part: dump_tensors(own) for part, own in parts.items()})
+        seen = self.coach._hall if hasattr(self.coach, "_hall") else self.coach._pool._hall
+        assert isinstance(seen, hall.StoredHall)
+        wait_until(lambda: seen.champions()[-1:] == [number], what="the learner to see the champion")
+
+    def collect(self):
+        self.player.load(load_tensors(dump_tensors(self.coach.weights()["acting"])))
+        self.player.begin(0, 1)
+        form, arrays = self.record.form, self.player.record(lambda: False)
+        assert self.player.failure is None
+        arrays = decode(encode(Segment(0, 0, arrays)), form.nbytes(worst_case=True)).arrays
+        form.check(arrays, form.steps(arrays))
+        return arrays
+
+    def update(self, segment):
+        charts = self.coach.update([segment], self.updates, self.steps)
+        self.updates, self.steps = self.updates + 1, self.steps + self.record.form.steps(segment)
+        return charts
+
+    def restart(self):
+        if self.coach.replay and (increment := self.coach.replay.take_increment()):
+            self.increments.append(dump_tensors(increment))
+        saved, self.coach = dump_tensors(self.coach.save()), make_coach(self.record, self.objects, Patience())
+        self.coach.restore(load_tensors(saved))
+        for increment in self.increments:
+            self.coach.replay.apply_increment(load_tensors(increment))
+
+    def watch_games(self):
+        """A list that gets (table, moves) of each game that ends."""
+        games = []
+        for n, table in enumerate(self.envs.tables):
+
+            def step(actions, n=n, table=table, step=table.step):
+                news = step(actions)
+                games.extend([] if news.to_move else [(n, table.state.history())])
+                return news
+
+            table.step = step
+        return games
