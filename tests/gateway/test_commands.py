@@ -115,7 +115,6 @@ def test_a_masked_replay_run_learns_from_a_client_which_hears_of_a_pause_and_a_s
         client.wait = True
         stop = shell.start("stop", "--yes")
         with pytest.raises(Finished):
-            for _ in range(1000):  # a stop ends the pause first, so a few more steps may be taken
-                guess()
+            [guess() for _ in range(1000)]  # a stop ends the pause first, so a few more may get through
     stop.ends()
     assert balances(train.ends().json)
