@@ -238,14 +238,12 @@ class Config(Settings):
         if isinstance(self.algo, AlphaZeroSettings):
             if not self.selfplay.enabled or self.policies or self.env.info:
                 raise ValueError(
-                    "with alphazero, one policy plays itself; remove selfplay.enabled, [policies] and env.info"
+                    "with alphazero, one policy plays itself; remove selfplay.enabled, policies and env.info"
                 )
         elif self.selfplay.enabled and self.algo.name == "maddpg":
             raise ValueError("selfplay.enabled does not fit maddpg, which trains all agents; use --algo ppo")
         if self.selfplay.enabled and self.staleness.lockstep:
-            raise ValueError(
-                "selfplay.enabled cannot keep staleness.lockstep, as champions come when they come"
-            )
+            raise ValueError("selfplay.enabled cannot keep staleness.lockstep, as champions come at any time")
         return self
 
     @classmethod
