@@ -2,10 +2,11 @@ import re
 
 import pytest
 
+from mqrl.algos.replay.ring import estimated_bytes
 from mqrl.config.loading import load_config
 from mqrl.errors import BadInput
 from mqrl.fleet.torchrun import Seat, seat
-from mqrl.roles.ranks.division import require_divisible
+from mqrl.roles.ranks.division import make_share, require_divisible
 from mqrl.run.record import Record
 from tests.algos.pipeline import Pipeline
 from tests.fleet.commands import CHECKOUT
@@ -48,9 +49,22 @@ def test_every_value_that_a_refusal_offers_divides(ranks, algo, settings, offers
         check(ranks, algo, **settings | change)
 
 
-def test_an_algorithm_that_is_not_known_to_divide_is_refused_by_name():
-    with pytest.raises(BadInput, match=r"a2c.py:A2c cannot be trained by several ranks; ppo, impala"):
-        check(2, f"{CHECKOUT / 'examples' / 'a2c.py'}:A2c")
+@pytest.mark.parametrize(
+    "algo", ["a3c", "ars", f"{CHECKOUT / 'examples' / 'a2c.py'}:A2c"], ids=lambda n: n[-3:]
+)
+def test_an_algorithm_that_is_not_known_to_divide_is_refused_by_name(algo):
+    with pytest.raises(BadInput, match=f"{algo[-3:]} cannot be trained by several ranks; ppo, impala"):
+        check(2, algo)
+
+
+def test_the_shards_of_one_host_must_fit_its_memory_together(monkeypatch):
+    run = Pipeline("CartPole-v1", "dqn", algo__replay_steps=100_000)
+    record, whole = Record.first(run.config, run.spec), estimated_bytes(run.plan, run.config.replay)
+    monkeypatch.setattr("mqrl.algos.allocator.memory_bytes", lambda: 0.6 * whole)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert make_share(record, 4).replay.rows == run.trainer.replay.rows // 4
+    with pytest.raises(BadInput, match="A replay of 100,000 steps"):
+        make_share(record, 2)
 
 
 def test_a_process_is_a_rank_only_with_all_of_torchruns_variables(monkeypatch):

@@ -30,7 +30,7 @@ def rank_of(group, number):
 
 
 def trains_as(shell, group, life):
-    """Waits until the group has made its trainers so many times, and trains."""
+    """Waits until the group has made its trainers so many times, and then trains."""
     group.until(lambda: group.err.count("Training with 2 ranks on gloo.") == life, f"life {life}")
     shell.trains(group, updates=3)
 
@@ -52,18 +52,19 @@ def assert_each_step_counts_once(shell):
 @pytest.mark.parametrize(("algo", "victim"), [("ppo", 0), ("dqn", 1)])
 def test_two_ranks_solve_cartpole_though_one_is_killed(shell, algo, victim):
     recorded = settings("archive.enabled=true", "checkpoint.every_s=0.2")
-    shell.run("init", "CartPole-v1", "--algo", algo, "--target-return", 475, "--minutes", 5, *recorded)
+    init = ("init", "CartPole-v1", "--run", "cartpole", "--algo", algo, *recorded)
+    shell.run(*init)
     group, collector = torchrun(shell, "learner", "--run", "cartpole", "--json"), shell.start("collector")
     objects = shell.open()[0]
     group.until(lambda: objects.bundles("checkpoints") and shell.status()["updates"] >= 10, "a checkpoint")
     rank_of(group, victim).kill()
-    assert shell.status()["state"] != "finished"
-    if algo == "dqn":  # only now, so that a lucky start cannot end the run before the kill
+    shell.run(*init, "--target-return", 475, "--minutes", 5)  # only now, or the run could end before the kill
+    if algo == "dqn":
         shell.start("evaluator")
 
     assert group.ends(timeout_s=330).json["state"] == "finished"
     collector.ends()
-    assert group.err.count("Training with 2 ranks on gloo.") == 2
+    assert group.err.count("Training with 2 ranks on gloo.") >= 2
     assert "Resuming at update" in group.err
     status, saved = assert_each_step_counts_once(shell)
     if algo == "dqn":

@@ -4,8 +4,10 @@ import os
 
 import torch
 
+from mqrl.algos.allocator import require_room
 from mqrl.algos.choose import choose_device, make_trainer
 from mqrl.algos.off_policy import OffPolicyTrainer
+from mqrl.algos.replay.ring import estimated_bytes
 from mqrl.algos.trainer import Trainer
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
@@ -41,6 +43,9 @@ def make_share(record: Record, ranks: int) -> Trainer | OffPolicyTrainer:
                 "Lower --nproc-per-node, or set learner.device=cpu."
             )
         torch.cuda.set_device(local)
+    if isinstance(replay := config.replay, ReplaySettings):  # a host's ranks share its memory
+        here = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+        require_room(estimated_bytes(record.plan, replay) * here // ranks, replay.replay_steps)
     trainer = make_trainer(config, record.spec, shards=ranks)
     assert isinstance(trainer, Trainer | OffPolicyTrainer)
     return trainer
