@@ -9,6 +9,7 @@ from mqrl.algos.choose import choose_device, make_trainer
 from mqrl.algos.off_policy import OffPolicyTrainer
 from mqrl.algos.replay.ring import estimated_bytes
 from mqrl.algos.trainer import Trainer
+from mqrl.config.replay import ReplaySettings
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 from mqrl.run.record import Record
