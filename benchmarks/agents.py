@@ -1,4 +1,4 @@
-"""Trains each task with several agents, scores the result with `mqrl eval`, and prints a table as Markdown."""
+"""Trains each task with several agents, scores it with `mqrl eval`, and prints a table as Markdown."""
 
 import argparse
 import os
