@@ -204,7 +204,5 @@ class AlphaZeroSettings(RateSettings):
     @model_validator(mode="after")
     def _plays_for_the_result(self) -> Self:
         if self.gamma != 1 or self.clip_rewards:
-            raise ValueError(
-                "alphazero learns a game's result as it is; remove algo.gamma and algo.clip_rewards"
-            )
+            raise ValueError("algo.gamma and algo.clip_rewards do not apply to alphazero; remove them")
         return self

@@ -12,7 +12,8 @@ from gymnasium import spaces
 
 from mqrl.envs.describe import describe
 from mqrl.envs.ids import needs_extra
-from mqrl.envs.table import News, Sight
+from mqrl.envs.observer import Observer, sight_of
+from mqrl.envs.table import News
 from mqrl.errors import BadInput, nearest
 from mqrl.wire.spaces import MASK_KEY
 
@@ -46,32 +47,6 @@ def load_game(target: str, kwargs: dict[str, Any]) -> Any:
             return pyspiel.load_game(name, typed)
     except (pyspiel.SpielError, TypeError) as error:
         raise BadInput(f"OpenSpiel cannot make {name}: {error!s:.300}") from None
-
-
-class Observer:
-    """A player's view of a state: the game's own tensor, and one more plane or number with its seat."""
-
-    def __init__(self, game: Any) -> None:
-        import pyspiel
-        from open_spiel.python.observation import make_observation
-
-        kind = game.get_type()
-        if not (kind.provides_observation_tensor or kind.provides_information_state_tensor):
-            raise BadInput(f"The game {kind.short_name} gives no observation tensor to learn from.")
-        recalls = not kind.provides_observation_tensor
-        self._view = make_observation(
-            game, pyspiel.IIGObservationType(perfect_recall=True) if recalls else None
-        )
-        self.tensor: np.ndarray = self._view.tensor  # flat, and overwritten by each `look`
-        self.look = self._view.set_from
-        own = [] if recalls else game.observation_tensor_shape()
-        is_board = len(own) == 3 and np.prod(own) == self.tensor.size
-        self.shape = (own[0] + 1, *own[1:]) if is_board else (self.tensor.size + 1,)
-        self.size = int(np.prod(self.shape))
-
-    def write(self, row: np.ndarray, player: int) -> None:
-        """What was last looked at, into a flat row."""
-        row[: self.tensor.size], row[self.tensor.size :] = self.tensor, player
 
 
 class GameTable:
@@ -119,18 +94,6 @@ class GameTable:
         if state.is_terminal():
             return News({}, rewards, dict.fromkeys(rewards))
         return News({state.current_player(): sight_of(state, self.observer)}, rewards, {})
-
-
-def sight_of(state: Any, observer: Observer | None = None) -> Sight:
-    """Of the player who is to move."""
-    if (player := state.current_player()) < 0:
-        raise BadInput("No player is to move in this state.")
-    observer = observer or Observer(state.get_game())
-    obs, mask = np.empty(observer.shape, np.float32), np.zeros(state.num_distinct_actions(), bool)
-    observer.look(state, player)
-    observer.write(obs.reshape(-1), player)
-    mask[state.legal_actions()] = True
-    return Sight([obs], mask)
 
 
 def _why_unsearchable(game: Any) -> str | None:

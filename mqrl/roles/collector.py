@@ -15,8 +15,8 @@ from mqrl.envs.make import make_batch
 from mqrl.envs.table import Tables
 from mqrl.errors import BadInput
 from mqrl.roles.courier import Courier
-from mqrl.roles.equipment import make_player
 from mqrl.roles.forwards import await_graphs
+from mqrl.roles.players import make_player
 from mqrl.roles.watchdog import Watchdog
 from mqrl.roles.worker import Job, Outcome, Presence
 from mqrl.wire.tensors import Tensors

@@ -12,8 +12,8 @@ from mqrl.acting.q_actor import QActor
 from mqrl.config.algorithms import ArsSettings
 from mqrl.config.replay import AlphaZeroSettings, MaddpgSettings, ReplaySettings
 from mqrl.envs.batch import Misbehaved, leaf_value
-from mqrl.envs.games import sight_of
 from mqrl.envs.masks import flat_mask, require_legal_actions
+from mqrl.envs.observer import sight_of
 from mqrl.errors import BadInput
 from mqrl.league.cast import weights_of
 from mqrl.roles.equipment import make_actor

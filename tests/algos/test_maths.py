@@ -8,7 +8,7 @@ import torch
 
 from mqrl.algos.optimizer import Optimizer
 from mqrl.algos.returns import discounted_sum, gae, project, vtrace
-from mqrl.algos.scales import Normalizer, ReturnScale
+from mqrl.algos.scales import Normalizer, ReturnScale, reward_means
 
 LENGTHS = [1, 2, 3, 7, 8, 9, 33]
 
@@ -100,7 +100,8 @@ def test_the_normaliser_merges_uneven_batches_without_losing_small_spreads():
 )
 def test_the_return_scale_is_the_size_of_a_discounted_return(reward, terminated, size):
     scale = ReturnScale()
-    scale.add(np.float32(reward), np.full(len(reward), terminated))
+    steps = {"reward": np.float32([reward]), "valid": np.ones((1, len(reward)), bool)}
+    scale.add(reward_means([steps | {"terminated": steps["valid"] & terminated}], None))
     assert scale.at(0.9) == pytest.approx(size)
 
 

@@ -16,7 +16,15 @@ from mqrl.store.layout import Bundle
 from tests.servers import RedisServer, wait_until
 
 PARTS = {"acting": b"acting", "rest": b"rest"}
-LIMITS = {"batch": 20, "run_ahead": 1, "max_bytes": 1000, "max_reuse": 0, "max_age_ms": 0, "slots": 0}
+LIMITS = {
+    "batch": 20,
+    "run_ahead": 1,
+    "max_bytes": 1000,
+    "max_reuse": 0,
+    "max_age_ms": 0,
+    "slots": 0,
+    "shares": 0,
+}
 STATE = {
     **LIMITS,
     "gate": "open",

@@ -255,7 +255,8 @@ def test_collectors_may_run_far_enough_ahead_to_reach_the_next_version(lag):
 
 @pytest.mark.parametrize("algo", BUILT_IN)
 def test_a_config_survives_the_store_and_a_toml_file(file, algo):
-    config = load(f"algo.name={algo}", "env.wrappers=['ClipAction']", target=file)
+    undiscounted = ["algo.gamma=1"] if algo == "alphazero" else []
+    config = load(f"algo.name={algo}", "env.wrappers=['ClipAction']", *undiscounted, target=file)
     assert Config.from_stored(json.loads(json.dumps(config.table()))) == config
     file.write_text(tomli_w.dumps(config.model_dump(mode="json", exclude_none=True)))
     assert load(target=file) == config

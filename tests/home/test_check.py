@@ -69,7 +69,7 @@ def test_each_fault_of_an_environment_is_found_and_no_other(monkeypatch, fault, 
     monkeypatch.setattr("mqrl.roles.env_trial.MAX_S", 1000)
     config = load_config(f"{ENVS}:Dice", {"env.kwargs.fault": fault})
     with closing(make_batch(config, 2)) as envs:
-        (found,) = [finding for finding in examine(envs, config, Patience()) if finding["status"] != "ok"]
+        (found,) = [finding for finding in examine(envs, Patience()) if finding["status"] != "ok"]
     assert (found["name"], found["status"]) == (name, status)
     assert text in found["text"]
 

@@ -18,7 +18,7 @@ def skill(monkeypatch):
         return SimpleNamespace(mean=skill.level, returns=[skill.level] * episodes)
 
     skill = SimpleNamespace(level=10.0)
-    monkeypatch.setattr("mqrl.roles.evaluator.play", play)
+    monkeypatch.setattr("mqrl.roles.examiner.play", play)
     return skill
 
 

@@ -6,7 +6,7 @@ import torch
 from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
 from mqrl.roles.coaching import make_coach
-from mqrl.roles.equipment import make_player
+from mqrl.roles.players import make_player
 from mqrl.run import hall
 from mqrl.run.champions import promote
 from mqrl.run.patience import Patience

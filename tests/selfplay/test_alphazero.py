@@ -171,10 +171,10 @@ def test_a_factory_may_return_a_game(tmp_path):
         ("OpenSpiel/catch", {}, "catch has one player"),
         ("OpenSpiel/chinese_checkers", {"env.kwargs.players": 3}, "chinese_checkers has 3 players"),
         ("pettingzoo.classic.connect_four_v3:env", {}, "such as OpenSpiel/connect_four, and pettingzoo"),
-        ("CartPole-v1", {"algo.gamma": 1}, "CartPole-v1 is none"),
+        ("CartPole-v1", {}, "CartPole-v1 is none"),
         (TIC_TAC_TOE, {"algo.mirror": True}, "algo.mirror needs a board whose columns are the moves"),
         (TIC_TAC_TOE, {"selfplay.enabled": False}, "one policy plays itself"),
-        (TIC_TAC_TOE, {"algo.gamma": 0.9}, "remove algo.gamma"),
+        (TIC_TAC_TOE, {"algo.gamma": 0.9}, "do not apply to alphazero"),
         (TIC_TAC_TOE, {"network.memory": "gru"}, "cannot train network.memory"),
     ],
 )

@@ -7,7 +7,8 @@ import pytest
 
 from mqrl.acting.search import UNTRIED_PENALTY, Search, choose_moves
 from mqrl.config.replay import AlphaZeroSettings
-from mqrl.envs.games import GameTable, sight_of
+from mqrl.envs.games import GameTable
+from mqrl.envs.observer import sight_of
 
 SETTINGS = AlphaZeroSettings()
 
