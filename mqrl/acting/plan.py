@@ -6,8 +6,8 @@ import numpy as np
 
 from mqrl.config.algorithms import ArsSettings
 from mqrl.config.learning import LearningSettings
+from mqrl.config.parts import NetworkSettings
 from mqrl.config.replay import AlphaZeroSettings, CriticSettings, DqnSettings, MaddpgSettings, SacSettings
-from mqrl.config.settings import NetworkSettings
 from mqrl.errors import BadInput
 from mqrl.wire.spaces import EnvSpec, Leaf
 

@@ -8,7 +8,7 @@ from mqrl.acting.actions import to_env
 from mqrl.acting.actor import Actor, Decision
 from mqrl.acting.forward import NumpyForward
 from mqrl.acting.plan import Plan
-from mqrl.config.settings import NetworkSettings
+from mqrl.config.parts import NetworkSettings
 from mqrl.wire.spaces import EnvSpec
 from mqrl.wire.tensors import Tensors
 

@@ -12,7 +12,7 @@ from mqrl.cli.files import replacing, user_path
 from mqrl.cli.terminal import answer, number
 from mqrl.config.loading import require_python_environment
 from mqrl.config.packages import require
-from mqrl.config.settings import EvalSettings
+from mqrl.config.parts import EvalSettings
 from mqrl.config.validation import validate
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.place import Place

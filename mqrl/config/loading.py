@@ -11,8 +11,9 @@ from mqrl.config.agents import SELF_PLAY_DEFAULTS, PolicySettings, SelfPlaySetti
 from mqrl.config.algorithms import BUILT_IN, AlgoSettings
 from mqrl.config.imports import anchor, expand_home, load_object
 from mqrl.config.learning import LearningSettings
+from mqrl.config.parts import NetworkSettings, StopSettings
 from mqrl.config.section import Settings
-from mqrl.config.settings import ENCODERS, EXTERNAL, Config, NetworkSettings, StopSettings
+from mqrl.config.settings import ENCODERS, EXTERNAL, Config
 from mqrl.config.spaces import with_spelt_infinities
 from mqrl.config.tables import Table, differences, flatten, merge, nest, read_toml
 from mqrl.config.validation import validate

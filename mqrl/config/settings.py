@@ -1,7 +1,7 @@
-"""Every setting of a run. `None` is written as "auto" or "none"."""
+"""A run's whole config, and the rules that hold between its tables."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import Field, SerializeAsAny, model_validator
 
@@ -10,6 +10,20 @@ from mqrl.config.algorithms import BUILT_IN, A3cSettings, ArsSettings, UnopenedS
 from mqrl.config.autoscale import AutoscaleSettings
 from mqrl.config.gateway import GatewaySettings
 from mqrl.config.learning import LearningSettings
+from mqrl.config.parts import (
+    ArchiveSettings,
+    CheckpointSettings,
+    CollectorSettings,
+    EnvSettings,
+    EvalSettings,
+    LearnerSettings,
+    NetworkSettings,
+    PublishSettings,
+    QueueSettings,
+    StalenessSettings,
+    StartSettings,
+    StopSettings,
+)
 from mqrl.config.replay import AlphaZeroSettings, RateSettings
 from mqrl.config.section import Settings
 from mqrl.config.tables import merge
@@ -17,118 +31,6 @@ from mqrl.config.tables import merge
 ENCODERS = ("auto", "mlp", "nature", "resnet", "board", "tower")
 THROUGH_A_GATEWAY = ("ppo", "impala", "dqn", "rainbow", "ddpg", "td3", "sac")
 EXTERNAL = "external"  # the target of a run whose spaces are in its config
-
-
-class Wrapper(Settings):
-    name: str = Field(description="A class in `gymnasium.wrappers`, or an import path.")
-    kwargs: dict[str, Any] = Field({}, description="Its keyword arguments.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
-
-class EnvSettings(Settings):
-    target: str = Field(description="A Gymnasium id, `package.module:factory` or `file.py:factory`.")
-    kwargs: dict[str, Any] = Field({}, description="Keyword arguments for the environment or factory.")
-    wrappers: list[Wrapper] = Field([], description="Wrappers, innermost first: names or {name, kwargs}.")
-    info: list[str] = Field([], max_length=64, description="Numeric `info` fields to chart.")
-    observation: dict[str, Any] | None = Field(
-        None, description="In place of a target: the space of an [outside simulator](gateway.md)."
-    )
-    action: dict[str, Any] | None = Field(None, description="Likewise, its action space.")
-    masked: bool = Field(False, description="Whether that simulator sends action masks.")
-
-
-class CollectorSettings(Settings):
-    count: int | None = Field(None, ge=1, le=4096, description="Collectors; auto follows the autoscaler.")
-    envs: int = Field(16, ge=1, le=65536, description="Environments in each collector.")
-    segment_steps: int = Field(32, ge=1, le=65536, description="Steps of each environment in a segment.")
-    segment_max_s: float = Field(5.0, gt=0, description="A segment that takes longer is sent short.")
-    vector: Literal["auto", "python", "native"] = Field(
-        "auto", description="Step Python environments, or the id's own vector environment."
-    )
-    backend: Literal["auto", "torch", "onnx"] = Field(
-        "auto", description="What runs the network; auto takes the fastest."
-    )
-    step_timeout_s: float = Field(300.0, gt=0, le=1e6, description="An environment stuck longer is replaced.")
-    recycle_episodes: int | None = Field(None, ge=1, description="Restart after this many episodes.")
-    recycle_mb: float | None = Field(None, gt=0, description="Restart above this much resident memory.")
-
-
-class NetworkSettings(Settings):
-    encoder: str = Field(
-        "auto", description="`auto`, `mlp`, `nature`, `resnet`, `board`, `tower`, or an import path."
-    )
-    options: dict[str, Any] = Field({}, description="The settings of your own encoder.")
-    channels: Literal["auto", "first", "last"] = Field("auto", description="An image's channel axis.")
-    hidden: list[Annotated[int, Field(ge=1, le=16384)]] = Field(
-        [64, 64], max_length=32, description="The widths of the MLP's layers."
-    )
-    activation: Literal["tanh", "relu"] = Field("tanh", description="The MLP's activation.")
-    blocks: int = Field(2, ge=0, le=64, description="The residual blocks of `tower`.")
-    filters: int = Field(32, ge=1, le=1024, description="Their channels.")
-    memory: Literal["none", "gru", "lstm"] = Field("none", description="A recurrent core after the encoder.")
-    memory_size: int = Field(64, ge=1, le=8192, description="The width of the core.")
-    normalize_obs: bool = Field(True, description="Standardise Box observations, images aside.")
-    log_std: float = Field(-0.5, ge=-10, le=2, description="First log noise of Box actions, in half-ranges.")
-
-
-class LearnerSettings(Settings):
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU if there is one.")
-    threads: int | None = Field(None, ge=1, le=1024, description="CPU threads; auto is 1 for an MLP.")
-
-
-class PublishSettings(Settings):
-    every_updates: int = Field(1, ge=1, description="Publish a version every so many updates.")
-    cache_mb: float = Field(64.0, ge=0, le=400, description="Redis memory for versions; 0 uses the store.")
-    keep: int = Field(10, ge=2, description="Versions kept in the store, besides `best`.")
-
-
-class StalenessSettings(Settings):
-    max_reuse: int | None = Field(None, ge=1, description="Segments that a collector makes with one version.")
-    max_age_s: float | None = Field(600.0, gt=0, le=1e9, description="The age limit of a version.")
-    on_stale: Literal["wait", "continue"] = Field("wait", description="What to do at either limit.")
-    max_lag: int = Field(3, ge=0, le=10**6, description="Data made more updates ago is dropped.")
-    lockstep: bool = Field(False, description="One segment a collector an update: repeatable, and slower.")
-
-
-class QueueSettings(Settings):
-    max_mb: float | None = Field(None, gt=0, le=1e7, description="The budget; auto is 16 batches, or 64.")
-    inline_mb: float = Field(16.0, ge=0, le=256, description="Larger segments travel through the store.")
-
-
-class CheckpointSettings(Settings):
-    every_s: float | None = Field(None, gt=0, description="auto is 2 s, plus 2 s for each MB, up to 60 s.")
-    keep: int = Field(3, ge=2, description="Checkpoints kept in the store.")
-
-
-class EvalSettings(Settings):
-    enabled: bool = Field(True, description="Whether `mqrl train` runs an evaluator.")
-    every_s: float = Field(15.0, gt=0, description="The pause between evaluations.")
-    episodes: int = Field(10, ge=1, le=100_000, description="Episodes an evaluation, on fixed seeds.")
-    max_steps: int = Field(30_000, ge=1, description="An episode is cut here, so that evaluations end.")
-
-
-class StartSettings(Settings):
-    run: str | None = Field(None, description="Start from the weights of this run.")
-    version: int | str = Field("latest", description="Its version: a number, `latest`, `best` or `champion`.")
-    archive: str | None = Field(None, description="Fill the replay from the archive of this run.")
-    store: str | None = Field(None, description="The store of those runs, if that is another.")
-
-
-class ArchiveSettings(Settings):
-    enabled: bool = Field(False, description="Keep every consumed segment in the store.")
-
-
-class StopSettings(Settings):
-    steps: int | None = Field(None, ge=1, description="The run's consumed env steps.")
-    minutes: float | None = Field(None, gt=0, description="Training time since the last `train` or `init`.")
-    target_return: float | None = Field(
-        None,
-        description="The last 100 training episodes' mean, or where they explore, the evaluator's.",
-    )
 
 
 class Config(Settings):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from mqrl.acting.plan import Image, Plan
 from mqrl.config.imports import load_object
 from mqrl.config.loading import encoder_settings
-from mqrl.config.settings import NetworkSettings
+from mqrl.config.parts import NetworkSettings
 from mqrl.errors import BadInput
 from mqrl.nets.inputs import join
 

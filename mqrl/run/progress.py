@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from mqrl.config.settings import StopSettings
+from mqrl.config.parts import StopSettings
 from mqrl.run.intake import Accepted
 
 WINDOW_EPISODES = 100

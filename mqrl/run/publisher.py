@@ -11,7 +11,7 @@ import numpy as np
 
 from mqrl.broker.lease import Lease
 from mqrl.broker.versions import Version
-from mqrl.config.settings import PublishSettings
+from mqrl.config.parts import PublishSettings
 from mqrl.errors import MqrlError
 from mqrl.run.epochs import BLOCK, Epoch
 from mqrl.run.patience import Patience

@@ -7,7 +7,7 @@ from mqrl.acting.actor import Actor
 from mqrl.acting.evaluation import FIRST_SEED, Score, play
 from mqrl.acting.plan import Plan
 from mqrl.config.loading import load_config
-from mqrl.config.settings import NetworkSettings
+from mqrl.config.parts import NetworkSettings
 from mqrl.envs.describe import describe
 from mqrl.envs.make import make_batch
 from tests.known_answers import box, require_declared_form

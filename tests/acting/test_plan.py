@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 from mqrl.acting.plan import Plan
-from mqrl.config.settings import NetworkSettings
+from mqrl.config.parts import NetworkSettings
 from mqrl.envs.describe import describe
 from mqrl.errors import BadInput
 from tests.known_answers import box

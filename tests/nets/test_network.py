@@ -5,8 +5,8 @@ from gymnasium import spaces
 
 from mqrl.acting.forward import NumpyForward
 from mqrl.acting.plan import Plan
+from mqrl.config.parts import NetworkSettings
 from mqrl.config.section import Settings
-from mqrl.config.settings import NetworkSettings
 from mqrl.envs.batch import leaf_value
 from mqrl.envs.describe import describe
 from mqrl.nets.choose import TorchForward
