@@ -64,7 +64,7 @@ class OffPolicyTrainer(ABC):
         self._plan, self._seed, self._device = plan, config.seed, device
         self._offline_batch = config.batch_size
         self._normalizer = Normalizer(plan.vector_size)
-        self._counts = {
+        self.counts = {
             name: np.zeros(())
             for name in ("steps", "remembered", "earned", "owed", "trained", "gradient_steps")
         }
@@ -94,26 +94,26 @@ class OffPolicyTrainer(ABC):
     @property
     def steps(self) -> int:
         """What schedules run on."""
-        return int(self._counts["steps"])
+        return int(self.counts["steps"])
 
     @property
     def gradient_steps(self) -> int:
-        return int(self._counts["gradient_steps"])
+        return int(self.counts["gradient_steps"])
 
     @property
     def warming_up(self) -> bool:
-        return bool(self._counts["remembered"] < self.settings.warmup_steps)
+        return bool(self.counts["remembered"] < self.settings.warmup_steps)
 
     def remember(self, segments: Sequence[Tensors]) -> int:
         """Adds to the replay without training. Returns how many of the steps came after the warm-up."""
-        before = max(float(self._counts["remembered"]), self.settings.warmup_steps)
+        before = max(float(self.counts["remembered"]), self.settings.warmup_steps)
         normalize_inputs(self._normalizer, self.network.inputs, segments, self.team)
-        self._counts["remembered"] += self.replay.extend(segments)
-        return max(int(self._counts["remembered"] - before), 0)
+        self.counts["remembered"] += self.replay.extend(segments)
+        return max(int(self.counts["remembered"] - before), 0)
 
     def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> dict[str, Tensor | float]:
         """Each new step earns `samples_per_step` samples. So the log sets the ratio, not the speeds."""
-        s, counts = self.settings, self._counts
+        s, counts = self.settings, self.counts
         self.rng = np.random.default_rng([self._seed, updates])
         if self._plan.custom:
             torch.manual_seed(int(self.rng.integers(2**63)))
@@ -144,7 +144,7 @@ class OffPolicyTrainer(ABC):
         }
 
     def summary(self) -> dict[str, float]:
-        trained, earned = float(self._counts["trained"]), float(self._counts["earned"])
+        trained, earned = float(self.counts["trained"]), float(self.counts["earned"])
         ratio = trained / earned if earned else 0.0
         return {
             "replay_steps": int(self.replay.places[:, 1].sum()),
@@ -185,7 +185,7 @@ class OffPolicyTrainer(ABC):
         """Without the replay's contents, which go into increments."""
         arrays = {**self.network.arrays(), **self._normalizer.arrays()}
         arrays |= {name: tensor.detach().cpu().numpy() for name, tensor in self._live_tensors().items()}
-        arrays |= {f"counts.{name}": count for name, count in self._counts.items()}
+        arrays |= {f"counts.{name}": count for name, count in self.counts.items()}
         arrays |= {f"replay.{name}": array for name, array in self.replay.save().items()}
         return {name: array.copy() for name, array in arrays.items()}
 
@@ -194,7 +194,7 @@ class OffPolicyTrainer(ABC):
         with torch.no_grad():
             for name, tensor in self._live_tensors().items():
                 tensor.copy_(torch.from_numpy(arrays[name]))
-        for name, count in self._counts.items():
+        for name, count in self.counts.items():
             count[...] = arrays[f"counts.{name}"]
         if replay := under("replay.", arrays):  # among several policies, the replays are saved apart
             self.replay.restore(replay)

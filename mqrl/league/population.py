@@ -25,14 +25,14 @@ class Population:
         self.replay = Replays(list(roster.values())) if config.replay else None
         self._roster, self._config, self._shelf = roster, config, shelf
         self._away: dict[str, Parts] = {}  # `acting`, `rest` and `trainer`; each may be only a ticket
-        self._summaries: dict[str, dict[str, float]] = {}
+        # What paces each replay. It stays here with the replay, where status and a rollback find it.
+        self._counts: dict[str, Tensors] = {}
 
     def update_parts(self, segments: Sequence[Parts], updates: int, steps: int) -> dict[str, Any]:
         charts: dict[str, Any] = {}
         for name, own in self._shares(segments):
             numbers = self.map[name].update(own, updates, steps)
             charts |= {f"policies/{name}/{key}" if name else key: value for key, value in numbers.items()}
-            self._summarize(name)
         return charts | {"swaps": self.map.swaps}
 
     def remember_parts(self, segments: Sequence[Parts]) -> None:
@@ -42,11 +42,14 @@ class Population:
 
     def summary(self) -> dict[str, float]:
         """Of the replays."""
-        ratios = [own["samples_per_step"] for own in self._summaries.values()]
+        steps, trained, earned = (
+            sum(int(own.get(key, 0)) for own in self._counts.values())
+            for key in ("gradient_steps", "trained", "earned")
+        )
         return {
             "replay_steps": self.replay.steps if self.replay else 0,
-            "gradient_steps": sum(own["gradient_steps"] for own in self._summaries.values()),
-            "samples_per_step": sum(ratios) / max(len(ratios), 1),
+            "gradient_steps": steps,
+            "samples_per_step": trained / max(earned, 1),
         }
 
     def weights(self) -> Parts:
@@ -59,17 +62,21 @@ class Population:
                 self.map[name].load_weights(own)
 
     def save(self) -> Tensors:
-        return self._gathered(("trainer",))["trainer"] | (self.replay.save() if self.replay else {})
+        arrays = self._gathered(("trainer",))["trainer"]
+        for name, own in self._counts.items():
+            arrays |= {f"counts.{self._roster[name].prefix}{key}": count.copy() for key, count in own.items()}
+        return arrays | (self.replay.save() if self.replay else {})
 
     def restore(self, arrays: Tensors) -> None:
         if self.replay:
             self.replay.restore(arrays)
         self.map.resident.clear()
         for name, entry in self._roster.items():
-            own = _without_replay(under(entry.prefix, arrays))
+            own = _its_own(under(entry.prefix, arrays))
+            self._counts[name] = {k: a.copy() for k, a in under(f"counts.{entry.prefix}", arrays).items()}
             self._away[name] = dict.fromkeys(("acting", "rest", "trainer"), own)
             if TICKET not in own or entry.frozen:  # its version is known only once it has been in a trainer
-                self._summarize(name)
+                self.map[name]
 
     def shape(self, key: str) -> Hashable:
         return self._roster[key].shape
@@ -78,11 +85,13 @@ class Population:
         entry, state = self._roster[key], self._away.get(key, {}).get("trainer")
         # A policy's first weights come from building it, once.
         trainer: Any = spare if spare and state else make_trainer(entry.config, entry.spec)
-        if state:
-            trainer.adopt(entry.config)
-            trainer.restore(self._shelf.get(state[TICKET], "trainer") if TICKET in state else state)
         if self.replay:
             trainer.replay = self.replay.by_prefix[entry.prefix]
+            trainer.counts = self._counts.setdefault(key, trainer.counts)
+        if state:
+            state = self._shelf.get(state[TICKET], "trainer") if TICKET in state else state
+            trainer.adopt(entry.config)
+            trainer.restore(state | {f"counts.{k}": count for k, count in self._counts.get(key, {}).items()})
         self._away.pop(key, None)
         return trainer
 
@@ -104,11 +113,6 @@ class Population:
         due = [(name, own) for name, own in shares.items() if own or self._config.offline]
         return sorted(due, key=lambda share: share[0] not in self.map.resident)
 
-    def _summarize(self, name: str) -> None:
-        trainer = self.map[name]
-        if self.replay and not self._roster[name].frozen:
-            self._summaries[name] = trainer.summary()
-
     def _gathered(self, wanted: tuple[str, ...]) -> Parts:
         for name in self._roster:
             if name not in self._away and name not in self.map.resident:
@@ -126,8 +130,9 @@ class Population:
             parts["acting"] |= {
                 k: np.zeros_like(a) for k, a in parts["acting"].items() if k.startswith("orders.")
             }
-        return parts | ({"trainer": _without_replay(trainer.save())} if "trainer" in wanted else {})
+        return parts | ({"trainer": _its_own(trainer.save())} if "trainer" in wanted else {})
 
 
-def _without_replay(state: Tensors) -> Tensors:
-    return {name: array for name, array in state.items() if not name.startswith("replay.")}
+def _its_own(state: Tensors) -> Tensors:
+    """What is swapped: all but the replay and its counts."""
+    return {name: array for name, array in state.items() if not name.startswith(("replay.", "counts."))}
