@@ -9,7 +9,7 @@ from urllib.parse import quote
 from mqrl.acting.plan import Plan
 from mqrl.config.agents import PolicySettings, PolicyStart
 from mqrl.config.algorithms import A3cSettings, ArsSettings
-from mqrl.config.replay import AlphaZeroSettings, MaddpgSettings
+from mqrl.config.replay import AlphaZeroSettings, MaddpgSettings, ReplaySettings
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput, nearest
 from mqrl.wire.spaces import EnvSpec
@@ -34,8 +34,8 @@ class PolicyEntry:
 
     @property
     def prefix(self) -> str:
-        """Of its tensors, in versions and checkpoints."""
-        return self.name and f"{quote(self.name, safe='')}/"
+        """Of its tensors, in versions and checkpoints. With no dot, it is never taken for `replay.`."""
+        return self.name and f"{quote(self.name, safe='').replace('.', '%2E')}/"
 
     @cached_property
     def plan(self) -> Plan:
@@ -72,6 +72,8 @@ def make_roster(config: Config, spec: EnvSpec) -> Roster:
         roster[name] = PolicyEntry(len(roster), name, agents, settings.frozen, settings.start, own, spaces)
         if isinstance(own.algo, MaddpgSettings):
             matching(own.algo.critic_sees, names, "algo.critic_sees")
+        elif isinstance(own.algo, ReplaySettings) and not config.selfplay.enabled:
+            _require_replay_room(own.algo, 3 * config.segment_size * len(agents), name)
     if all(entry.frozen for entry in roster.values()):
         raise BadInput("Every policy is frozen, so there is nothing to train.")
     if config.selfplay.enabled and (len(names) != 2 or len(roster) != 1):
@@ -130,6 +132,14 @@ def _groups(config: Config, names: list[str]) -> list[tuple[str, tuple[int, ...]
         raise BadInput(f"No policy plays {listed(left_out)}. Add to the `agents` of one of [policies].")
     # By agent, so that the order of a file's tables does not matter.
     return sorted(groups, key=lambda group: group[1])
+
+
+def _require_replay_room(algo: ReplaySettings, moves: int, policy: str) -> None:
+    if algo.replay_steps < moves:
+        whose = f"the agents of {policy!r}" if policy else "all agents"
+        raise BadInput(
+            f"algo.replay_steps must hold three segments of the moves of {whose}: {moves:,} or more."
+        )
 
 
 def _require_fit(config: Config, spec: EnvSpec) -> None:

@@ -8,6 +8,8 @@ from mqrl.config.section import Settings
 
 # They shape the run's batches, of which all its policies share one.
 OF_THE_WHOLE_RUN = ("name", "batch_steps", "tolerance_steps", "offline", "ensemble")
+# maddpg has one replay, and trains all its policies on the same minibatches.
+OF_THE_JOINT_REPLAY = ("replay_steps", "warmup_steps", "minibatch_size", "samples_per_step")
 
 SELF_PLAY_DEFAULTS = {"eval": {"episodes": 200, "every_s": 2.0}}
 

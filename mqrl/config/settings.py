@@ -5,7 +5,13 @@ from typing import Any, Self
 
 from pydantic import Field, SerializeAsAny, model_validator
 
-from mqrl.config.agents import OF_THE_WHOLE_RUN, PolicyMapSettings, PolicySettings, SelfPlaySettings
+from mqrl.config.agents import (
+    OF_THE_JOINT_REPLAY,
+    OF_THE_WHOLE_RUN,
+    PolicyMapSettings,
+    PolicySettings,
+    SelfPlaySettings,
+)
 from mqrl.config.algorithms import BUILT_IN, A3cSettings, ArsSettings, UnopenedSettings
 from mqrl.config.autoscale import AutoscaleSettings
 from mqrl.config.gateway import GatewaySettings
@@ -130,10 +136,11 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _fit_several_agents(self) -> Self:
+        common = OF_THE_WHOLE_RUN + (OF_THE_JOINT_REPLAY if self.algo.name == "maddpg" else ())
         for name, policy in self.policies.items():
             if not re.fullmatch(r"[\w-]{1,64}", name):
                 raise ValueError(f"{name[:80]!r} cannot name a policy; use up to 64 letters, digits, _ and -")
-            if shared := [key for key in OF_THE_WHOLE_RUN if key in policy.algo]:
+            if shared := [key for key in common if key in policy.algo]:
                 raise ValueError(
                     f"policies.{name}.algo.{shared[0]} is the same for all; set algo.{shared[0]}"
                 )

@@ -9,11 +9,13 @@ from pydantic import BaseModel, ValidationError
 
 from mqrl.config.agents import PolicySettings
 from mqrl.config.algorithms import BUILT_IN
+from mqrl.config.settings import NetworkSettings
 from mqrl.errors import BadInput, nearest
 
 Model = TypeVar("Model", bound=BaseModel)
 
 _MEAN = "mean '"
+_NETWORK_KEYS = [f"network.{name}" for name in NetworkSettings.model_fields]
 
 
 def validate(model: type[Model], table: Mapping[str, Any], prefix: str = "") -> Model:
@@ -32,10 +34,9 @@ def _explain(model: type[BaseModel], prefix: str, problem: Mapping[str, Any]) ->
             inner, value = next(iter(value.items()))
             key = f"{key}.{inner}"
         if own := re.match(r"policies\.[^.]*\.", key):  # as if that policy's table were the whole config
-            inner = PolicySettings if model.__name__ == "Config" else model
-            hint = _suggest(
-                key[own.end() :], list(_keys(inner, prefix[own.end() :])), prefix[own.end() :] or "."
-            )
+            within = prefix[own.end() :]
+            known = _keys(model, within) if within else [*_keys(PolicySettings, ""), *_NETWORK_KEYS]
+            hint = _suggest(key[own.end() :], list(known), within)
             return f"There is no setting {key!r}. {hint.replace(_MEAN, _MEAN + own[0])}"
         hint = _suggest(re.sub(r"\.\d+(?=\.)", "", key), list(_keys(model, prefix)), prefix)
         return f"There is no setting {key!r}. {hint}"

@@ -1,7 +1,7 @@
 """PettingZoo's two kinds of environment, as tables."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -58,9 +58,10 @@ class _Zoo:
             )
         self._numbers = {name: n for n, name in enumerate(self._names)}
         # One who joins later, or is not the first to move, may not have been given its mask yet.
-        masked = any(isinstance(info, Mapping) and MASK_KEY in info for info in infos.values())
+        given = {name for name, info in infos.items() if isinstance(info, Mapping) and MASK_KEY in info}
+        starters = {env.agent_selection} if turn_based else set(env.agents)
         for name in self._names:
-            action = env.action_space(name)
+            action, masked = env.action_space(name), name in given if name in starters else bool(given)
             info = {MASK_KEY: None} if masked and not isinstance(action, spaces.Box) else {}
             try:
                 self._specs.append(describe(env.observation_space(name), action, info))
@@ -100,7 +101,7 @@ class _Parallel(_Zoo):
             raise Misbehaved("reset() must return (observations, infos), as PettingZoo's does.")
         if not self._specs:
             self._describe(result[1], turn_based=False)
-        return News(_somebody(self._to_move(*result, gone={})), {}, {})
+        return News(_somebody(self._to_move(*result, gone=())), {}, {})
 
     def step(self, actions: Mapping[int, Any]) -> News:
         result = self._env.step({self._names[agent]: action for agent, action in actions.items()})
@@ -117,15 +118,17 @@ class _Parallel(_Zoo):
             elif ended.get(name) or name not in present:
                 left[agent] = None
         earned = {self._number(name): self._reward(reward) for name, reward in rewards.items()}
-        return News(self._to_move(obs, infos, gone=left), earned, left)
+        # Many environments leave those who have ended in `agents`, and go on flagging them.
+        gone = {name for name in present if ended.get(name) or cut.get(name)}
+        return News(self._to_move(obs, infos, gone), earned, left)
 
     def _to_move(
-        self, obs: Mapping[Any, Any], infos: Mapping[Any, Any], gone: Mapping[int, object]
+        self, obs: Mapping[Any, Any], infos: Mapping[Any, Any], gone: Container[Any]
     ) -> dict[int, Sight]:
         return {
-            agent: self._sight(name, obs.get(name), infos.get(name), to_move=True)
+            self._number(name): self._sight(name, obs.get(name), infos.get(name), to_move=True)
             for name in self._env.agents
-            if (agent := self._number(name)) not in gone
+            if name not in gone
         }
 
 

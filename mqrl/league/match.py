@@ -1,5 +1,6 @@
 """The collecting half of a run with several agents: plays its tables, and records segments."""
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -105,6 +106,7 @@ class Match:
         names = list(self._roster)
         for part, own in self._scribe.take().items():
             if part != JOINT and "priority" in own:
-                self._cast[Side(names[int(part)])].annotate(own)
+                with contextlib.suppress(Missing):  # then the learner's first look sets them
+                    self._cast[Side(names[int(part)])].annotate(own)
             arrays |= {f"{part}/{name}": array for name, array in own.items()}
         return arrays

@@ -90,19 +90,36 @@ def examine_tables(envs: Tables, patience: Patience) -> list[Finding]:
             if not episode.to_move:
                 returns.append(episode.mean_return(range(len(names))) or 0.0)
                 episode = Episode(table, table.reset())
+        twice = zip(_opening(envs, patience), _opening(envs, patience), strict=False)
+        differs = next((n for n, (first, second) in enumerate(twice) if first != second), None)
     except Misbehaved as error:
         return [*found, failed("steps", f"Step {steps}: {error}")]
     how = "taking turns" if envs.spec.turn_based else "moving at once"
     found.append(ok("steps", f"{steps:,} with random legal actions, {len(names)} agents {how}"))
-    if not returns:
-        return [
-            *found,
-            warning("episodes", f"None ended in {steps:,} steps, and no return shows until one does."),
-        ]
-    return [
-        *found,
-        ok("episodes", f"{len(returns):,} ended; random play scores {np.mean(returns):.4g} an agent"),
-    ]
+    episodes = (
+        ok("episodes", f"{len(returns):,} ended; random play scores {np.mean(returns):.4g} an agent")
+        if returns
+        else warning("episodes", f"None ended in {steps:,} steps, and no return shows until one does.")
+    )
+    return [*found, episodes, _seeding(differs, "seed your generator with `seed`")]
+
+
+def _opening(envs: Tables, patience: Patience) -> list[int]:
+    """A digest of the reset and of each of the first steps, with the same seed and draws each time."""
+    table, rng, deadline = envs.tables[0], np.random.default_rng(0), time.monotonic() + MAX_S / 2
+    actors, episode = (
+        [RandomActor(spec, rng) for spec in envs.spec.agents.values()],
+        Episode(table, table.reset(0)),
+    )
+    digests: list[int] = []
+    while True:
+        seen = [(s.total, s.sight and tuple(leaf.tobytes() for leaf in s.sight.obs)) for s in episode.seats]
+        digests.append(hash(tuple(seen)))
+        if not episode.to_move or episode.length == REPEATED_STEPS or time.monotonic() > deadline:
+            return digests
+        patience.sleep(0)
+        envs.on_progress()
+        episode.step({n: decide(actors[n], [episode.seats[n]])[0] for n in episode.to_move})
 
 
 @dataclass(frozen=True)
@@ -240,12 +257,13 @@ def _outside(leaf: Leaf, values: np.ndarray) -> str | None:
     return f"observation{where} is {float(value):g}, outside {bounds}. Widen observation_space, or clip it."
 
 
-def _seeding(differs: int | None) -> Finding:
+def _seeding(
+    differs: int | None, fix: str = "call super().reset(seed=seed), draw from self.np_random,"
+) -> Finding:
     if differs is None:
         return ok("seeding", "the same seed and actions give the same episode")
     return warning(
         "seeding",
         f"The same seed and actions gave another {f'step {differs}' if differs else 'first observation'}, so "
-        "scores will not repeat. In reset(), call super().reset(seed=seed) and clear all state; draw from "
-        "self.np_random.",
+        f"scores will not repeat. In reset(), {fix} and clear all state.",
     )

@@ -38,7 +38,11 @@ def starting_weights(store: Store, record: Record) -> tuple[Bundle, dict[str, by
         if not start:
             continue
         source, number, tensors = read(start.run, start.version, start.store)
-        theirs = source.policy(start.policy or (entry.name if len(source.policies) > 1 else None) or None)
+        try:
+            theirs = source.policy(start.policy or (entry.name if len(source.policies) > 1 else None) or None)
+        except BadInput as error:
+            fault = str(error).replace("This run", f"The run {start.run!r}", 1)
+            raise BadInput(f"{fault} Choose with policies.NAME.start.policy.") from None
         _require_fit(start.run, theirs, entry)
         taken |= {entry.prefix + name: array for name, array in weights_of(tensors, theirs).items()}
     parts = {"weights": dump_tensors(taken)}

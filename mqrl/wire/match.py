@@ -39,7 +39,7 @@ def by_part(arrays: Arrays) -> dict[str, Tensors]:
     """`PART/NAME` as {PART: {NAME: ...}}. What has no part is under ""."""
     parts: dict[str, Tensors] = defaultdict(dict)
     for key, array in arrays.items():
-        part, _, name = key.partition("/") if "/" in key else ("", "", key)
+        part, _, name = key.partition("/") if key.find("/") > 0 else ("", "", key)
         parts[part][name] = array
     return dict(parts)
 
@@ -72,7 +72,7 @@ class MatchFormat:
     def check(self, arrays: Arrays, steps: int) -> None:
         parts = by_part(arrays)
         own = parts.pop("", {})
-        check_names(self.layout(), {name: array for name, array in arrays.items() if name in own})
+        check_names(self.layout(), own)
         check_layout(self.layout(*(own[name].size // 2 for name in ("episodes", "returns", "outcomes"))), own)
         check_steps(self.steps(own), steps, self.max_steps)
         for name, part in parts.items():
