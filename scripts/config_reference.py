@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from mqrl.config.agents import SELF_PLAY_DEFAULTS, PolicySettings, PolicyStart
 from mqrl.config.algorithms import BUILT_IN
 from mqrl.config.settings import Config
 from mqrl.config.tables import flatten
@@ -19,19 +20,28 @@ def reference() -> str:
         if section == "algo":
             rows += _algorithm_rows()
         elif isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            for name, inner in field.annotation.model_fields.items():
-                default = "" if inner.is_required() else _shown(inner.default)
-                rows.append(f"| `{section}.{name}` | {default} | {inner.description} |")
+            rows += _rows(section, field.annotation)
+        elif section == "policies":
+            rows += _rows("policies.NAME", PolicySettings) + _rows("policies.NAME.start", PolicyStart)
         else:
             rows.append(f"| `{section}` | {_shown(field.default)} | {field.description} |")
     return f"{HEADING}\n{_other_defaults()}\n\n" + "\n".join(rows) + "\n"
 
 
+def _rows(section: str, settings: type[BaseModel]) -> list[str]:
+    return [
+        f"| `{section}.{name}` | {'' if own.is_required() else _shown(own.default)} | {own.description} |"
+        for name, own in settings.model_fields.items()
+    ]
+
+
 def _other_defaults() -> str:
-    lines = []
-    for name, who in (("impala", "`impala`"), ("dqn", "The replay algorithms")):
-        values = flatten(BUILT_IN[name].defaults)
-        lines.append(f"- {who}: " + ", ".join(f"`{key}` {_shown(value)}" for key, value in values.items()))
+    tables = {f"`{name}`": settings.defaults for name, settings in BUILT_IN.items() if settings.defaults}
+    owners: dict[str, list[str]] = {}
+    for who, table in (tables | {"Self-play, where its algorithm has none": SELF_PLAY_DEFAULTS}).items():
+        values = ", ".join(f"`{key}` {_shown(value)}" for key, value in flatten(table).items())
+        owners.setdefault(values, []).append(who)
+    lines = [f"- {', '.join(names)}: {values}" for values, names in owners.items()]
     return "Some algorithms bring other defaults than the table's:\n\n" + "\n".join(lines)
 
 
