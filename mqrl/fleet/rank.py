@@ -28,6 +28,7 @@ from mqrl.roles.worker import Outcome, open_job
 from mqrl.run.patience import Patience, Stopped
 from mqrl.run.record import open_run
 from mqrl.run.status import Status, read_status_and_summary
+from mqrl.run.versions import best_mean
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +124,9 @@ def _lead(group: Group | None, sentry: _Sentry, place: Place, watch: Watcher | N
                 watch(record, *status())
 
         if endpoint:
-            endpoint.source = Source(objects.run, broker, status, lambda: read_scale(broker))
+            endpoint.source = Source(
+                objects.run, broker, status, lambda: read_scale(broker), lambda: best_mean(objects)
+            )
         resources.callback(Steward(broker, list, tick).close)
         while not sentry.stopping:  # new settings need new trainers, but no new processes
             sentry.workers = [new_worker()]
