@@ -13,6 +13,9 @@ from mqrl.broker.lease import Lease
 from mqrl.broker.scaling import ScaleOrder, announce_order
 from mqrl.broker.view import look
 from mqrl.cli.checking import try_redis
+from mqrl.cli.finding import to_look
+from mqrl.cli.queue import findings_of
+from mqrl.cli.steering import pause
 from mqrl.errors import Unavailable
 from mqrl.fleet.place import Place
 from mqrl.fleet.pool import Pool
@@ -95,6 +98,21 @@ def test_a_replay_run_gets_its_ladder_and_its_verdict_under_the_shipped_users(se
     evaluator = rig.evaluator(server.url_of(user))
     assert [learner.join(), evaluator.join()] == [Outcome.FINISHED] * 2
     assert "Retrying" not in caplog.text
+
+
+def test_the_viewer_may_audit_and_only_the_learners_user_may_steer(server, new_rig):
+    rig = new_rig()
+    rig.learner(url=server.url_of("learner"))
+    rig.sender(server.url_of("collector")).train(1)
+    store = rig.objects.store.url
+    findings = findings_of(to_look("rig", server.url_of("viewer"), store), actions=True)
+    assert (findings["ledger"].result, findings["segments"].checked) == ("ok", 2)
+    for user in ("viewer", "collector"):
+        with pytest.raises(Denied, match="may not steer"):
+            pause("rig", server.url_of(user), store)
+    assert rig.objects.bundles("orders") == []
+    pause("rig", server.url_of("learner"), store)
+    assert rig.status()["state"] == "paused"
 
 
 def test_a_collectors_user_can_follow_the_count_and_cannot_set_it(server, new_rig, monkeypatch):
