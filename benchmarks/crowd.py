@@ -5,6 +5,7 @@ Each has its own connections, and the real collector's heartbeat, credits, fetch
 
 import contextlib
 import itertools
+import logging
 import random
 import secrets
 import threading
@@ -106,6 +107,7 @@ def crowd(orders: Connection, store: str, url: str, count: int, segment_s: float
 
     Then replies with the steps that Redis told its collectors it had accepted, and how many it replaced.
     """
+    logging.getLogger("mqrl.run.patience").addFilter(lambda record: "Killed." not in record.getMessage())
     objects, record = open_run(open_store(store), None)
     living = [Simulated(objects, record, url, segment_s, n / count * segment_s) for n in range(count)]
     gone: list[Simulated] = []

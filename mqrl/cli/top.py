@@ -53,9 +53,8 @@ def top(
     if as_json:
         return answer("", {**watch.found.status, "curve": watch.points}, as_json=True)
     if not (sys.stdout.isatty() and console.is_terminal) or console.is_dumb_terminal:
-        return answer(
-            _encodable("\n".join(line.plain.rstrip() for line in frame(watch, console.width, 40)[:-1]))
-        )
+        text = "\n".join(line.plain.rstrip() for line in frame(watch, console.width, 40)[:-1])
+        return answer(_encodable(text, console.encoding))
     with (
         contextlib.suppress(KeyboardInterrupt),
         showing_logs(lambda _: None),
@@ -69,7 +68,7 @@ def top(
                 due = time.monotonic() + every_s
             if drawn != (drawn := (due, console.size)):
                 screen = Text("\n", no_wrap=True).join(frame(watch, *console.size))
-                screen.plain = _encodable(screen.plain)
+                screen.plain = _encodable(screen.plain, console.encoding)
                 live.update(screen, refresh=True)
     return None
 
@@ -132,14 +131,11 @@ def frame(watch: Watch, width: int, height: int) -> list[Text]:
         warning = watch.trouble or "This is the last checkpoint. Name a live run's Redis with --redis."
         head += [Text(line, "red") for line in textwrap.wrap(one_line(warning), width)[:3]]
     rows.setdefault("speed", "0 steps/s")
-    facts = [
-        line
-        for label in (*_ROWS, *(label for label in rows if label not in _ROWS))
-        if label in rows
-        for line in _fact(label, rows[label], watch.trends.get(label), width)
-    ]
-    room = height - len(head) - 1
-    facts = facts[: max(room * 2 // 5, min(3, room), 0)]
+    room, facts = height - len(head) - 1, list[Text]()
+    for label in (*_ROWS, *(label for label in rows if label not in _ROWS)):
+        fact = _fact(label, rows[label], watch.trends.get(label), width) if label in rows else []
+        if len(facts) + len(fact) <= max(room * 2 // 5, min(3, room)):
+            facts += fact
     room -= len(facts)
     chart_height = min(max(room - len(found.status["workers"]) - 3, room // 2), 16)
     chart = (
@@ -184,8 +180,7 @@ def _workers(found: Found, width: int, height: int) -> list[Text]:
     return [Text(), Text(lines[0].ljust(width), "reverse"), *map(Text, lines[1:]), *more]
 
 
-def _encodable(text: str) -> str:
-    encoding = sys.stdout.encoding or "ascii"
+def _encodable(text: str, encoding: str) -> str:
     with contextlib.suppress(UnicodeEncodeError):
         text.encode(encoding)
         return text

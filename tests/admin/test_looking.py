@@ -123,7 +123,9 @@ def test_charts_put_their_points_where_they_belong():
 
 
 def test_top_draws_on_a_terminal_and_gives_it_back(new_rig):
-    new_rig()
+    rig = new_rig()
+    rig.learner()
+    rig.sender().train(1)
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
     before, shown = termios.tcgetattr(theirs), bytearray()
@@ -133,7 +135,8 @@ def test_top_draws_on_a_terminal_and_gives_it_back(new_rig):
         shown.extend(os.read(ours, 65536) if select.select([ours], [], [], 0)[0] else b"")
         return text in shown
 
-    with subprocess.Popen(command, stdin=theirs, stdout=theirs, env=os.environ | {"TERM": "xterm"}) as top:
+    env = os.environ | {"TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, env=env) as top:
         try:
             wait_until(lambda: shows(b"q quits"), 60)
             os.write(ours, b"q")
@@ -141,7 +144,7 @@ def test_top_draws_on_a_terminal_and_gives_it_back(new_rig):
             assert top.wait(30) == 0
         finally:
             top.kill()
-    assert re.search(rb"rig: .*created", shown)
+    assert re.search(r"(?s)rig: .*running.*[▁█]", shown.decode())
     assert termios.tcgetattr(theirs) == before
     os.close(ours)
     os.close(theirs)
