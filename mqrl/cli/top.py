@@ -35,7 +35,7 @@ LABEL = 9  # columns before a row's text
 
 # The last go first when the terminal is narrow, or low.
 _COLUMNS = ("worker", "state", ">steps/s", ">version", ">dropped", "role", ">waits", "host", ">slot", ">pid")
-_ROWS = ("speed", "queue", "lag", "advice", "steps", "refused", "blocked", "replay", "scale", "stale")
+_ROWS = ("speed", "queue", "lag", "league", "policies", "advice", "steps", "refused", "blocked", "replay")
 _STATES = {"running": "green", "finished": "cyan", "paused": "yellow", "waiting": "yellow", "stopped": "red"}
 
 

@@ -18,7 +18,7 @@ from mqrl.run.versions import best, find_version, make_best
 
 MAX_BRANCHES_SHOWN = 10
 
-V = Annotated[str, Argument(metavar="V", help="A number, latest or best.", show_default=False)]
+V = Annotated[str, Argument(metavar="V", help="A number, latest, best or champion.", show_default=False)]
 
 _BRANCHES = {"start": "began the run", "resume": "resumed from {}", "rollback": "rolled back to {}"}
 _KINDS = {

@@ -48,8 +48,8 @@ class ActionAudit:
                 )
 
     def _why_not(self, arrays: Tensors) -> str | None:
-        if not {"obs.0", "choice", "real", "logp", "valid"} <= arrays.keys() or len(self._record.plans) > 1:
-            return "this run's segments are not the actions of one network"
+        if not {"obs.0", "choice", "real", "logp", "valid"} <= arrays.keys():
+            return "this run's segments are not the steps of a single agent"
         if isinstance(self._algo, DqnSettings) and self._algo.noisy:
             return "the noise on this run's weights is not recorded"
         return None

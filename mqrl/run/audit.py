@@ -136,7 +136,7 @@ class Continuity:
     def add(self, entry: Entry, segment: Segment) -> None:
         arrays, finding = segment.arrays, self.finding
         if not {"stream", "valid", "terminated", "truncated", "obs.0"} <= arrays.keys():
-            finding.note = "does not apply: this run's segments are not steps of one set of environments"
+            finding.note = "does not apply: this run's segments are not the steps of a single agent"
             return
         if self._through_a_gateway:
             finding.note = "does not apply: a gateway lays each segment out afresh"

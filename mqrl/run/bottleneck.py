@@ -24,8 +24,8 @@ def diagnose(summary: dict[str, Any], workers: list[dict[str, Any]], useful: int
     """`useful` is the most collectors that the staleness settings keep busy; offline, none."""
     producers = [w for w in workers if w["role"] in PRODUCERS and w["state"] != "blocked"]
     if summary["waiting"] < BUSY_BELOW or not useful:
-        work = "algo.samples_per_step" if summary["replay"] else "algo.epochs"
-        return "learner", f"More collectors would not help. A faster learner would, or a lower {work}."
+        work = "a lower algo.samples_per_step" if summary["replay"] else "a smaller network or fewer epochs"
+        return "learner", f"More collectors would not help. A faster learner would, or {work}."
     if not producers:
         return "collectors", "None is working. Start some with `mqrl collector`."
     # The learner waits for data while collectors wait for credit: more of them would not help.

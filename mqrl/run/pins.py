@@ -65,7 +65,8 @@ def unpin(objects: RunStore, number: int) -> None:
 
 
 def outlives_its_pin(objects: RunStore, number: int) -> bool:
-    return any(bundle.number == number for bundle in (*owned(objects, "versions"), *objects.bundles("best")))
+    others = (*owned(objects, "versions"), *objects.bundles("best"), *objects.bundles("champions"))
+    return any(bundle.number == number for bundle in others)
 
 
 def read_pinned(objects: RunStore, number: int) -> tuple[Tensors, Tensors | None]:

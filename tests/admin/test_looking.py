@@ -30,7 +30,7 @@ def collectors(count, waiting=0.0, state="collecting"):
 @pytest.mark.parametrize(
     ("idle", "workers", "limit", "advice"),
     [
-        (0.05, collectors(2, 0.9), "learner", "algo.epochs"),
+        (0.05, collectors(2, 0.9), "learner", "fewer epochs"),
         (0.75, collectors(2), "collectors", "about 8"),
         (0.9, collectors(2, state="blocked"), "collectors", "None is working"),
         (0.5, collectors(20, 0.5, "waiting for credit"), "staleness", "about 10 collectors busy"),
