@@ -76,6 +76,7 @@ def run() -> None:
                 app(prog_name="mqrl")
             else:
                 _command("looking", "status")(**arguments)
+                sys.exit(0)  # as the parser does
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # as in `mqrl status | head -1`

@@ -91,8 +91,9 @@ def test_status_takes_its_short_cut_only_where_the_parser_would_agree(new_rig, m
     assert mqrl("status", "--run", "rig", "--json").json == mqrl("status", "--run=rig", "--json").json
     assert "Usage" in mqrl("status", "--json", "--help").out
     mqrl("status", "--run", status=2)
-    code = "import sys, mqrl.cli; mqrl.cli.main(); print(*{'numpy', 'pydantic', 'torch'} & {*sys.modules})"
-    assert subprocess.check_output([sys.executable, "-c", code, "status"], text=True).endswith("\n\n")
+    code = "import atexit, sys, mqrl.cli; atexit.register(lambda: print(*sys.modules)); mqrl.cli.main()"
+    words = subprocess.check_output([sys.executable, "-c", code, "status"], text=True).split()
+    assert {"redis", "numpy", "pydantic", "torch"} & set(words) == {"redis"}
 
 
 def test_a_frame_fits_any_terminal_and_outlasts_an_outage(new_rig, redis_server):
