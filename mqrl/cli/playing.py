@@ -94,7 +94,7 @@ class _Game:
             others = [agent for agent in episode.to_move if agent != self._yours]
             moves = opponent.moves([(episode, agent) for agent in others]) if others else []
             actions = dict(zip(others, moves, strict=True))
-            if sight := episode.seats[self._yours].sight:
+            if self._yours in episode.to_move and (sight := episode.seats[self._yours].sight):
                 self._show(f"\n{self._picture(sight)}")
                 if (move := self._ask(sight)) is None:
                     return False

@@ -80,7 +80,7 @@ def test_two_named_versions_can_be_matched_long_after_retention_has_passed_them(
         (["eval", "--against", "rollouts:lots"], "Write rollouts:N"),
         (["eval", "--against", "perfekt"], "random, perfect or rollouts:N"),
         (["play", "--seat", "3"], "--seat is 1 to 2"),
-        (["play", "--simulations", "0"], "--simulations = '0'"),
+        (["play", "--simulations", "0"], "--simulations = 0"),
     ],
 )
 def test_a_wrong_option_is_named(shell, words, complaint):
