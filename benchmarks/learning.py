@@ -1,17 +1,25 @@
 """Trains each task to its target return with its preset, and prints the learning table as Markdown."""
 
 import argparse
+import contextlib
 import os
+import signal
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks import machine
 from benchmarks.processes import BenchmarkError, run_tree
+from mqrl.errors import MqrlError
+from mqrl.fleet.place import Place
+from mqrl.run.record import open_run
+from mqrl.run.status import read_status
+from mqrl.store import open_store
 
 ROOT = Path(__file__).parents[1]
 LIMIT_MINUTES = 20
@@ -41,6 +49,7 @@ class Task:
     target: float | Callable[[], float]
     seeds: int
     source: str | None = None  # a run to make first, in the same store; it is not timed
+    kill_at: int | None = None  # consumed steps after which a collector gets SIGKILL
 
 
 TASKS = {
@@ -58,6 +67,10 @@ TASKS = {
     **{f"pendulum-{algo}": Task(f"Pendulum-v1 --algo {algo}", -200, 3) for algo in ("ddpg", "td3", "sac")},
     "lunar-dqn": Task("LunarLander-v3 --algo dqn", 200, 1),
     "minatar-rainbow": Task("MinAtar/Breakout-v1 --algo rainbow", 10, 1),
+    **{f"cartpole-{algo}": Task(f"CartPole-v1 --algo {algo}", 475, 3) for algo in ("a3c", "ars")},
+    "cartpole-a3c-killed": Task("CartPole-v1 --algo a3c", 475, 3, kill_at=40_000),
+    "cartpole-ars-killed": Task("CartPole-v1 --algo ars", 475, 3, kill_at=5000),
+    "swimmer-ars": Task("Swimmer-v5 --algo ars", 300, 3),
     "offline": Task(
         "Pendulum-v1 --algo td3 --set start.archive=source --set algo.offline=true --set algo.bc_alpha=2.5",
         -250,
@@ -75,6 +88,34 @@ def train(arguments: str, seed: int, store: str) -> dict[str, Any]:
     return {**finished.report, "wall_s": finished.wall_s}
 
 
+def train_and_kill(arguments: str, seed: int, store: str, kill_at: int) -> dict[str, Any]:
+    killed_at = None
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(train, arguments, seed, store)
+        while killed_at is None and not wait([training], timeout=0.05).done:
+            with contextlib.suppress(MqrlError, ProcessLookupError):  # the run is starting, or ending
+                killed_at = _kill_a_collector(Place(open_store(store), None, None), kill_at)
+    run = training.result()
+    if killed_at is None or run["steps"]["consumed"] <= killed_at:
+        raise BenchmarkError(f"`{arguments}` with seed {seed} ended before a collector could be killed.")
+    print(f"killed a collector at {killed_at:,} steps", file=sys.stderr)
+    return run
+
+
+def _kill_a_collector(place: Place, kill_at: int) -> int | None:
+    """Returns the steps consumed by then, or None if it is too early."""
+    objects, record = open_run(place.store, None)
+    if (broker := place.live_broker(objects, record)) is None:
+        return None
+    with contextlib.closing(broker):
+        status = read_status(objects, record, broker)
+        pids = [worker["pid"] for worker in status["workers"] if worker["role"] == "collector"]
+        if not pids or status["steps"]["consumed"] < kill_at:
+            return None
+        os.kill(pids[0], signal.SIGKILL)
+        return int(read_status(objects, record, broker)["steps"]["consumed"])
+
+
 def row(task: Task) -> str:
     target = task.target() if callable(task.target) else task.target
     arguments = f"{task.arguments} --target-return {target:g}"
@@ -83,14 +124,17 @@ def row(task: Task) -> str:
         with tempfile.TemporaryDirectory(prefix="mqrl-benchmark-") as store:
             if task.source:
                 train(task.source, seed, store)
-            runs.append(run := train(arguments, seed, store))
+            if task.kill_at:
+                runs.append(run := train_and_kill(arguments, seed, store, task.kill_at))
+            else:
+                runs.append(run := train(arguments, seed, store))
         outcome = f"return {run['best_mean'] or run['return_mean']} after {run['steps']['consumed']:,} steps"
         print(f"{arguments}, seed {seed}: {outcome}, {run['wall_s']:.0f} s", file=sys.stderr, flush=True)
     steps = _spread([run["steps"]["consumed"] / 1000 for run in runs], "k")
     reached = f"{sum(run['reached'] for run in runs)} of {len(runs)}"
-    return (
-        f"| `mqrl train {arguments}` | {reached} | {steps} | {_spread([r['wall_s'] for r in runs], ' s')} |"
-    )
+    killed = f", a collector killed after {task.kill_at:,} steps" if task.kill_at else ""
+    wall = _spread([run["wall_s"] for run in runs], " s")
+    return f"| `mqrl train {arguments}`{killed} | {reached} | {steps} | {wall} |"
 
 
 def _spread(values: list[float], unit: str) -> str:

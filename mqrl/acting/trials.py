@@ -1,5 +1,8 @@
 """The collecting half of `ars`: plays both signs of some directions, each in an environment of its own.
 
+A version has `orders.seed`, and direction n of its generation has that seed plus n. So a version still fits
+when a resume changes the number of directions.
+
 A segment has `scores` [directions, 2], the returns along and against each direction, and `observations`
 [2, features], the mean and variance of what was seen. Neither grows with the network.
 """
@@ -19,7 +22,8 @@ from mqrl.wire.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
-SEEDS_BELOW = 2**30 - 2**16  # they seed environments too, and evaluation takes those above
+SEEDS_BELOW = 2**30 - 2**18  # they seed environments too, and evaluation takes those from 2**30 up
+LARGEST = 1e38  # of a feature or reward. Totals of larger ones would be refused, whoever played the share.
 
 
 def trial_format(plan: Plan, settings: ArsSettings, envs: int, info_fields: int) -> DigestFormat:
@@ -60,47 +64,54 @@ class Trials:
         self._actor = GreedyActor(plan, _ManyNetworks(plan), rng)
         self._at_once = settings.at_once(envs.count)
         self._warned: set[str] = set()
+        self._false_starts = 0
         envs.reset(0)
 
     def load(self, acting: Tensors) -> None:
         self._acting = acting
 
     def begin(self, rank: int, fleet: int) -> None:
-        self._seeds = self._acting["orders.seeds"].reshape(fleet, self._at_once)[rank].tolist()
+        self._first = rank * self._at_once  # of the generation's directions
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
         """Whole or not at all. It depends on the version alone, so whoever plays a share sends the same."""
-        trials = [(seed, sign) for seed in self._seeds for sign in (1, -1)]
+        seed = int(self._acting["orders.seed"])
+        trials = [(seed + self._first + n, sign) for n in range(self._at_once) for sign in (1, -1)]
+        env_seed = (seed + 2 * self._first + self._false_starts) % SEEDS_BELOW
         count, seen, results = self._envs.count, _Seen(self._plan), []
         for first in range(0, len(trials), count):  # twice, if there is only one environment
-            if (played := self._play(trials[first : first + count], seen, should_end)) is None:
+            if (played := self._play(trials[first : first + count], env_seed, seen, should_end)) is None:
                 return None
             results.append(played)
-        scores, returns, lengths = np.concatenate(results, axis=1)
-        if not lengths.any():
+        scores, returns, lengths, ended = np.concatenate(results, axis=1)
+        # With no step there is no segment, and the same seed would start as badly again.
+        self._false_starts = 0 if lengths.any() else self._false_starts + count
+        if self._false_starts:
             return None
-        self.episodes += len(trials)
+        if self.failure and count == 1:
+            scores[:] = scores[0]  # only one sign was cut short, so the two cannot be compared
+        self.episodes += int(ended.sum())
         return {
             "observations": seen.moments(),
             "scores": scores.reshape(-1, 2),
             "steps": np.array(lengths.sum(), np.int64),
-            "episodes": np.stack([returns, lengths], axis=1),
+            "episodes": np.stack([returns, lengths], axis=1)[ended > 0],
             "info": self._envs.info.take(),
         }
 
     def _play(
-        self, trials: list[tuple[int, int]], seen: "_Seen", should_end: Callable[[], bool]
+        self, trials: list[tuple[int, int]], seed: int, seen: "_Seen", should_end: Callable[[], bool]
     ) -> np.ndarray | None:
-        """[3, trials]: the score that is learned from, the return and the length of each first episode.
+        """[4, trials]: the score to learn from, and each first episode's return, length and whether it ended.
 
         A fault cuts a trial short. Giving the share up would only hand the same fault to the next collector.
         """
         envs, s, limit = self._envs, self._settings, self._settings.clip_rewards or np.inf
-        totals = np.zeros((3, envs.count))
+        totals = np.zeros((4, envs.count))
         if self.failure:
             return totals[:, : len(trials)]
         self._actor.load(self._moved(trials))
-        obs, mask = envs.reset(trials[0][0])
+        obs, mask = envs.reset(seed)
         state, playing = self._actor.blank_state(envs.count), np.arange(envs.count) < len(trials)
         for clock in range(s.episode_steps):
             if should_end():
@@ -118,15 +129,16 @@ class Trials:
             reward = np.where(
                 playing & self._finite(step.reward[:, None], playing, "a reward"), step.reward, 0
             )
-            totals += (s.gamma**clock * reward.clip(-limit, limit), reward, playing)
-            obs, mask, playing = step.obs, step.mask, playing & ~(step.terminated | step.truncated)
+            over = step.terminated | step.truncated | (clock + 1 == s.episode_steps)
+            totals += (s.gamma**clock * reward.clip(-limit, limit), reward, playing, playing & over)
+            obs, mask, playing = step.obs, step.mask, playing & ~over
         return totals[:, : len(trials)]
 
     def _finite(self, values: np.ndarray, playing: np.ndarray, what: str) -> np.ndarray:
-        finite: np.ndarray = np.isfinite(values).all(axis=1)
+        finite: np.ndarray = (np.abs(values) < LARGEST).all(axis=1)
         if what not in self._warned and not finite[playing].all():
             self._warned.add(what)
-            log.warning("The environment gave %s that is NaN or infinite. It is left out of its trial.", what)
+            log.warning("The environment gave %s that is NaN or past 1e38. Its trial leaves it out.", what)
         return finite
 
     def _moved(self, trials: list[tuple[int, int]]) -> Tensors:

@@ -43,14 +43,8 @@ class Ars:
             self._moved.items(), s.max_grad_norm, kind=s.optimizer, momentum=s.momentum
         )
         self._normalizer = Normalizer(plan.vector_size)
-        self._clock = np.zeros(2, np.int64)  # generations and steps so far
-        self._seed, self._directions = config.seed, config.shares * s.at_once(config.collector.envs)
-
-    def seeds(self) -> np.ndarray:
-        """Of the present generation's directions."""
-        return np.random.default_rng([self._seed, self._clock[0]]).integers(
-            SEEDS_BELOW, size=self._directions
-        )
+        self._run_seed = config.seed
+        self._begin_generation(0, 0)
 
     def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> dict[str, Tensor | float]:
         """The segments are the generation's shares, in order."""
@@ -58,12 +52,12 @@ class Ars:
         scores = np.concatenate([segment["scores"] for segment in segments])
         weights = direction_weights(scores, math.ceil(s.top_share * len(scores)))
         ascent = np.zeros(sum(sizes), np.float32)
-        for seed, weight in zip(self.seeds().tolist(), weights.tolist(), strict=True):
+        for seed, weight in enumerate(weights.tolist(), self._seed):
             if weight:
                 ascent += weight * direction(seed, len(ascent))
         self._optimizer.apply_flat(torch.from_numpy(-ascent), s.lr.at(steps))
         merge_inputs(self._normalizer, self.network.inputs, segments)
-        self._clock[:] = updates + 1, steps + sum(int(segment["steps"]) for segment in segments)
+        self._begin_generation(updates + 1, steps + sum(int(segment["steps"]) for segment in segments))
         return {
             "best_score": scores.max(),
             "score_deviation": scores.std(),
@@ -74,8 +68,8 @@ class Ars:
         }
 
     def weights(self) -> dict[str, Tensors]:
-        deviation = np.array(self.settings.deviation.at(int(self._clock[1])), np.float32)
-        orders = {"orders.seeds": self.seeds(), "orders.deviation": deviation}
+        deviation = np.array(self.settings.deviation.at(self._steps), np.float32)
+        orders = {"orders.seed": np.array(self._seed), "orders.deviation": deviation}
         return {"acting": self.network.arrays() | orders, "rest": self._normalizer.arrays()}
 
     def load_weights(self, arrays: Tensors) -> None:
@@ -84,9 +78,15 @@ class Ars:
 
     def save(self) -> Tensors:
         arrays = {**self.network.arrays(), **self._normalizer.arrays(), **self._optimizer.arrays()}
-        return {name: array.copy() for name, array in {**arrays, "clock": self._clock}.items()}
+        arrays["generation"] = np.array([self._seed, self._steps])
+        return {name: array.copy() for name, array in arrays.items()}
 
     def restore(self, arrays: Tensors) -> None:
         self.load_weights(arrays)
         self._optimizer.load(arrays)
-        self._clock[:] = arrays["clock"]
+        self._seed, self._steps = arrays["generation"].tolist()
+
+    def _begin_generation(self, number: int, steps: int) -> None:
+        """Its seed is saved, as collectors may be playing it while a resume changes the run's."""
+        self._seed = int(np.random.default_rng([self._run_seed, number]).integers(SEEDS_BELOW))
+        self._steps = steps

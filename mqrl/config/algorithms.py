@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, field_validator
 
 from mqrl.config.learning import LearningSettings, redefault
 from mqrl.config.replay import (
@@ -73,7 +73,7 @@ class ArsSettings(LearningSettings):
 
     name: str = redefault(LearningSettings, "name", "ars")
     gamma: float = redefault(LearningSettings, "gamma", 1.0)
-    optimizer: Literal["adam", "rmsprop", "sgd"] = redefault(LearningSettings, "optimizer", "sgd")
+    optimizer: Literal["adam", "rmsprop", "sgd"] = Field("sgd", description="What takes the step.")
     lr: Schedule = redefault(LearningSettings, "lr", Schedule(start=0.02))
     max_grad_norm: float = redefault(LearningSettings, "max_grad_norm", 1e6)
     momentum: float = Field(0.0, ge=0, lt=1, description="The momentum of `sgd`.")
@@ -85,6 +85,13 @@ class ArsSettings(LearningSettings):
         Schedule(start=0.05), description="How far each weight is moved to try one, or a schedule."
     )
     episode_steps: int = Field(10_000, ge=1, le=10**7, description="A trial is cut here, so that it ends.")
+
+    @field_validator("deviation")
+    @classmethod
+    def _moves(cls, deviation: Schedule) -> Schedule:
+        if not (deviation.at(0) and deviation.at(2**63)):
+            raise ValueError("should start and end above 0, or both signs of a direction would play alike")
+        return deviation
 
     def at_once(self, envs: int) -> int:
         """The directions in one share: a collector plays both signs of each, side by side."""

@@ -86,6 +86,7 @@ class Learning:
         return {
             "state": state,
             "revision": self.record.revision,
+            "algo": self.record.config.algo.name,
             "version": version,
             **self.progress.summary(),
             "reached": self.progress.reached(self.record.config.stop),

@@ -42,6 +42,14 @@ def test_the_bottleneck_comes_with_what_would_help(idle, workers, limit, advice)
     assert (found[0], advice in found[1]) == (limit, True)
 
 
+@pytest.mark.parametrize(
+    ("algo", "idle", "advice"),
+    [("a3c", 0.05, "algo.gradients"), ("ars", 0.05, "algo.top_share"), ("ars", 0.5, "algo.directions")],
+)
+def test_advice_names_settings_that_the_algorithm_has(algo, idle, advice):
+    assert advice in diagnose({"waiting": idle, "replay": None, "algo": algo}, collectors(2), useful=2)[1]
+
+
 def test_runs_lists_every_run_and_an_unknown_one_lists_the_known(new_rig, mqrl):
     rig = new_rig()
     rig.learner()

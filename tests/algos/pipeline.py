@@ -44,6 +44,11 @@ REPLAY_ALGOS = {
     "td3": {**_DDPG, "target_noise": 0.2, "actor_every": 2},
     "sac": {**_CRITICS, "temperature": 0.01},
 }
+_ALGOS = {
+    **REPLAY_ALGOS,
+    "a3c": {key: value for key, value in _ON_POLICY.items() if key not in ("epochs", "minibatches")},
+    "ars": {"gamma": 1, "lr": 0.05, "optimizer": "sgd", "directions": 8, "top_share": 0.5, "deviation": 0.1},
+}
 
 
 def fitting_action(algo):
@@ -57,7 +62,7 @@ class Pipeline:
     def __init__(self, env, algo="ppo", kwargs=None, **settings):
         target = f"tests.known_answers:{env}" if env.isidentifier() else env
         overrides = {key.replace("__", "."): value for key, value in settings.items()}
-        table = {**REPLAY_ALGOS.get(algo, _ON_POLICY), "name": algo}
+        table = {**_ALGOS.get(algo, _ON_POLICY), "name": algo}
         self.config = config = load_config(
             target, {**_SETTINGS, "algo": table, "env.kwargs": kwargs or {}, **overrides}
         )
@@ -134,7 +139,7 @@ class Pipeline:
             return batch, self.trainer.evaluate(batch)
 
     def score(self, episodes):
-        envs = make_batch(self.config, self.form.envs)
+        envs = make_batch(self.config, self.config.collector.envs)
         return play(envs, self.actor(), episodes, 1000, lambda: None).mean
 
     def best_action(self, *obs):

@@ -51,6 +51,7 @@ CASES = {
     ),
     "td3 with mixed actions": (NESTED["parts"], MIXED, {"algo.name": "td3", **BOUNDS}, True),
     "sac": (Box(-3, 3, (4,)), ODD_BOX, {"algo.name": "sac", **BOUNDS}, False),
+    "ars, linear": (Box(-3, 3, (4,)), MIXED, {"algo.name": "ars"}, True),
 }
 
 
