@@ -73,7 +73,7 @@ class ArsSettings(LearningSettings):
 
     name: str = redefault(LearningSettings, "name", "ars")
     gamma: float = redefault(LearningSettings, "gamma", 1.0)
-    optimizer: Literal["adam", "rmsprop", "sgd"] = Field("sgd", description="What takes the step.")
+    optimizer: Literal["adam", "rmsprop", "sgd"] = redefault(LearningSettings, "optimizer", "sgd")
     lr: Schedule = redefault(LearningSettings, "lr", Schedule(start=0.02))
     max_grad_norm: float = redefault(LearningSettings, "max_grad_norm", 1e6)
     momentum: float = Field(0.0, ge=0, lt=1, description="The momentum of `sgd`.")

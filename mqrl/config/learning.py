@@ -15,7 +15,9 @@ class LearningSettings(Settings):
 
     name: str = Field("ppo", description="A built-in algorithm, or an import path.")
     gamma: float = Field(0.99, ge=0, le=1, description="The discount.")
-    optimizer: Literal["adam", "rmsprop", "sgd"] = Field("adam", description="`sgd`'s momentum is 0.9.")
+    optimizer: Literal["adam", "rmsprop", "sgd"] = Field(
+        "adam", description="`sgd`'s momentum is 0.9, or in `ars`, `algo.momentum`."
+    )
     lr: Schedule = Field(Schedule(start=1e-3), description="The learning rate: a number or a schedule.")
     batch_steps: int = Field(1024, ge=1, le=2**26, description="Env steps an update; at least one segment.")
     max_grad_norm: float = Field(0.5, gt=0, description="Longer gradients are scaled down to this norm.")

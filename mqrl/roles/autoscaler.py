@@ -113,6 +113,8 @@ def reading(view: View, hosts: Mapping[str, Host], at_s: float) -> Reading:
     paces = [(rate, _number(c, "waiting", 1.0)) for c in at_work if (rate := _number(c, "rate", 1e12))]
     total = sum(rate for rate, _ in paces)
     produced, batch = view.tally.get("produced", 0), int(view.state["batch"])
+    shares, queued = int(view.state["shares"]), produced - int(view.state["settled"])
+    whole_generation = summary["held"]["segments"] + view.unread_entries >= shares
     shared = any(host.weight for host in hosts.values())
     return Reading(
         at_s,
@@ -120,12 +122,13 @@ def reading(view: View, hosts: Mapping[str, Host], at_s: float) -> Reading:
         rate=total / len(paces) if paces else 0.0,
         waiting=sum(rate * waiting for rate, waiting in paces) / total if paces else 0.0,
         starving=summary["waiting"],
-        fed=produced - int(view.state["settled"]) + int(view.state["surplus"]) >= batch,
+        fed=whole_generation if shares else queued + int(view.state["surplus"]) >= batch,
         updates=summary["updates"],
         segments=view.tally.get("entries", 0),
         produced=produced,
         wasted=sum(summary["steps"][fate] for fate in ("dropped", "quarantined", "lost")),
         credit_steps=(int(view.state["run_ahead"]) + 1) * batch,
+        shares=shares,
         room=sum(max(host.room, host.count) for host in hosts.values()) if shared else None,
     )
 

@@ -24,6 +24,7 @@ class Reading:
     produced: int = 0  # their steps
     wasted: int = 0  # those that were dropped, quarantined or lost
     credit_steps: int = 0  # how many may be queued or promised at once
+    shares: int = 0  # of a generation of `ars`, which limit that in place of steps
     room: int | None = None  # the collectors that the hosts would hold; None if they are not known
 
 
@@ -35,6 +36,7 @@ class Measure:
     starving: float
     steps_per_s: float  # that the learner can use
     credits: int  # the collectors that may be at work at once
+    credits_from: str  # the settings that decide that
 
     @property
     def busy(self) -> float:
@@ -70,5 +72,8 @@ def measure(readings: Sequence[Reading]) -> Measure | None:
         waiting=fmean(reading.waiting for reading in rated),
         starving=fmean([r.starving for r in settled] or [0.0 if last.fed else last.starving]),
         steps_per_s=max(slope, 0.0),
-        credits=max(math.ceil(last.credit_steps / segment_steps - 0.1), 1),
+        credits=last.shares or max(math.ceil(last.credit_steps / segment_steps - 0.1), 1),
+        credits_from="algo.directions and collector.envs"
+        if last.shares
+        else "staleness.max_lag and algo.batch_steps",
     )

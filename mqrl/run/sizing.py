@@ -113,7 +113,7 @@ class Sizer:
             (self.limits.max, f"autoscale.max is {self.limits.max}"),
             (
                 measured.credits,
-                f"staleness.max_lag and algo.batch_steps keep only {measured.credits} at work",
+                f"{measured.credits_from} keep only {measured.credits} at work",
             ),
         ]
         if now.room is not None:

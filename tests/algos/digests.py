@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mqrl.envs.make import make_batch
-from mqrl.roles.equipment import make_player
+from mqrl.roles.players import make_player
 from mqrl.run.patience import Patience
 from mqrl.wire.segment import Segment, decode, encode
 from mqrl.wire.tensors import dump_tensors, load_tensors

@@ -8,6 +8,9 @@ import pytest
 
 from mqrl.algos.choose import make_trainer
 from mqrl.broker.producer import Credit
+from mqrl.broker.view import look
+from mqrl.roles.autoscaler import reading
+from mqrl.run.hunger import measure
 from mqrl.wire.segment import Segment, encode
 from tests.algos.pipeline import assert_same_tensors
 from tests.run.rig import SEGMENT
@@ -107,6 +110,16 @@ def test_each_share_goes_to_one_player_and_the_update_has_them_in_order(start):
     assert (credit.version.update, credit.rank) == (1, 0)
 
 
+def test_the_autoscaler_allows_a_collector_for_each_share_however_long_its_episodes(start):
+    rig = start(ARS)
+    push(rig.sender(), 0)
+    rig.wait_for(queued=SEGMENT)
+    first = replace(reading(look(rig.broker), {}, 0), rate=1e6, starving=1.0)
+    assert not first.fed
+    later = [replace(first, at_s=10 * n, segments=n, produced=10_000 * n) for n in (2, 3)]
+    assert measure([first, *later]).credits == 3
+
+
 def test_the_share_of_a_dead_player_goes_to_another(start):
     rig = start(ARS)
     first, dead, third = players(rig)
@@ -161,7 +174,7 @@ def test_a_run_repeats_whatever_its_collectors_and_whoever_is_killed(start):
     ending = calm.wait_for(state="finished")
 
     rough, stuck, released = start(settings), threading.Event(), threading.Event()
-    dawdler = rough.collector(on_step=lambda: stuck.set() or released.wait())
+    dawdler = rough.collector(on_step=lambda: stuck.set() or not released.wait())
     wait_until(stuck.is_set)
     crowd = [rough.collector() for _ in range(3)]
     rough.broker.command("ZADD", rough.broker.keys["expiries"], 0, dawdler.id)  # its credit has run out
