@@ -1,6 +1,7 @@
 """The collecting half of `alphazero`: plays games by search, and sends those that have ended."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class SearchPlayer:
     ) -> None:
         self.episodes = 0
         self._envs, self._search, self._form, self._settings = envs, search, form, settings
-        self._tables: list[GameTable] = [table for table in envs.tables if isinstance(table, GameTable)]
+        self._tables = cast(Sequence[GameTable], envs.tables)
         self._fetch, self._rng, self._champion = champion, rng, -1
         self._start_afresh()
 

@@ -160,7 +160,7 @@ class OffPolicyTrainer(ABC):
         ).mean()
 
     def normal(self, like: Tensor) -> Tensor:
-        return self.noise(like, lambda size: self.rng.standard_normal(size, np.float32))
+        return self.noise(like, lambda size: self.rng.standard_normal(tuple(size), np.float32))
 
     def noise(self, like: Tensor, draw: Callable[..., np.ndarray]) -> Tensor:
         """This rank's part of a draw for the whole minibatch."""

@@ -61,7 +61,8 @@ class Client:
         curve = Path(keys).expanduser().read_bytes().split() if keys else None
         if curve is not None and [len(key) for key in curve] != [40] * 3:
             raise ValueError(f"{keys} is not a client's .key file from `mqrl keys`.")
-        socket = self._socket = zmq.Context.instance().socket(zmq.DEALER)
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket = socket
         socket.linger, socket.sndhwm, socket.ipv6 = 0, QUEUED_COPIES, "[" in address
         socket.rcvtimeo = int(1000 * min(RESEND_S, timeout_s))
         if curve:

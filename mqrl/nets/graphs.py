@@ -156,7 +156,7 @@ def _samples(
     plan: Plan, count: int, rng: np.random.Generator
 ) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
     """Observations, states and whole actions."""
-    obs = []
+    obs: list[np.ndarray] = []
     for leaf, (shape, dtype) in zip(plan.spec.observation.leaves, input_forms(plan), strict=True):
         low, high = np.where(leaf.bounded, [leaf.low, leaf.high], [[0], [1]])
         values = rng.uniform(low, high, (count, leaf.size))

@@ -31,7 +31,8 @@ TURN_S = 1.0
 
 
 def run(job: Job) -> Outcome:
-    autoscaler, told = Autoscaler(job.objects, job.broker, job.worker), -1
+    autoscaler = Autoscaler(job.objects, job.broker, job.worker)
+    told: int | None = -1
     with Presence(job, "autoscaler") as presence, contextlib.closing(autoscaler):
         while True:
             presence.check()

@@ -25,9 +25,10 @@ KEEP_READ_BYTES = 128 << 20  # of a chain that is being restored; the rest is re
 class Remembers(Protocol):
     """A trainer's replay."""
 
-    head: int
-    steps: int
-
+    @property
+    def head(self) -> int: ...
+    @property
+    def steps(self) -> int: ...
     @property
     def tail(self) -> int: ...
     def take_increment(self) -> Tensors | None: ...
