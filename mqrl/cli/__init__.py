@@ -31,7 +31,7 @@ def main() -> None:
             run()
         except SystemExit as ending:
             status = ending.code
-    if "WORLD_SIZE" in os.environ and isinstance(status, int):
+    if "WORLD_SIZE" in os.environ and words[:1] in (["learner"], ["train"]) and isinstance(status, int):
         from mqrl.fleet.torchrun import leave
 
         leave(status)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
+
 from mqrl.errors import BadInput
 
 _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
@@ -32,7 +34,7 @@ def seat() -> Seat | None:
 
 
 def refuse_ranks() -> None:
-    if "TORCHELASTIC_RUN_ID" in os.environ and (own := seat()) and own.size > 1:
+    if (own := seat()) and own.size > 1 and _launcher():
         raise BadInput(
             "Under torchrun, each rank would train a run of its own. Record the run with `mqrl init`, "
             "and give torchrun `-m mqrl learner`."
@@ -41,23 +43,24 @@ def refuse_ranks() -> None:
 
 def leave(status: int) -> NoReturn:
     """At once: an abort in the teardown of a process group would restart a run that has finished."""
-    if status == BadInput.exit_status and os.environ.get("LOCAL_RANK", "0") != "0":
-        status = 0  # the host's first rank fails for all, and must not be ended before it has said why
-    elif status == BadInput.exit_status:
-        _call_off_restarts()
+    env = os.environ
+    if status == BadInput.exit_status and (launcher := _launcher()):
+        if env.get("LOCAL_RANK") != "0":
+            status = 0  # the host's first rank fails for all, and must not be ended before it has said why
+        elif env.get("TORCHELASTIC_RESTART_COUNT") != env.get("TORCHELASTIC_MAX_RESTARTS"):
+            # torchrun restarts its ranks whatever they failed of. Stopping it is the only way to object.
+            with contextlib.suppress(psutil.Error):
+                launcher.terminate()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
     os._exit(status)
 
 
-def _call_off_restarts() -> None:
-    """torchrun restarts its ranks whatever they failed of. Stopping it is the only way to say: not this."""
-    if os.environ.get("TORCHELASTIC_RESTART_COUNT") == os.environ.get("TORCHELASTIC_MAX_RESTARTS"):
-        return  # none is left, or there is no torchrun
-    import psutil
-
+def _launcher() -> psutil.Process | None:
+    """The torchrun that started this very process. Its variables may also have been merely inherited."""
     with contextlib.suppress(psutil.Error):
         parent = psutil.Process(os.getppid())
         if _LAUNCHERS & {Path(word).name for word in parent.cmdline()[:4]}:
-            parent.terminate()
+            return parent
+    return None

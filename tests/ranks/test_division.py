@@ -57,6 +57,12 @@ def test_an_algorithm_that_is_not_known_to_divide_is_refused_by_name(algo):
         check(2, algo)
 
 
+def test_a_command_that_only_inherits_a_ranks_variables_keeps_its_exit_status(shell):
+    inherited = {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost"}
+    refused = shell.run("train", "CartPole-v1", "--algo", "pop", status=2, MASTER_PORT="1", **inherited)
+    assert "Did you mean 'ppo'?" in refused.err
+
+
 def test_the_shards_of_one_host_must_fit_its_memory_together(monkeypatch):
     run = Pipeline("CartPole-v1", "dqn", algo__replay_steps=100_000)
     record, whole = Record.first(run.config, run.spec), estimated_bytes(run.plan, run.config.replay)

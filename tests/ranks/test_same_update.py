@@ -213,7 +213,7 @@ def test_weights_that_do_not_fit_leave_the_group_in_step(group):
     assert_same_learning(leader, confessions(group), run, start)
 
 
-def test_an_archive_that_cannot_fill_every_shard_is_refused(group):
+def test_ranks_train_offline_from_an_archive_that_fills_every_shard(group):
     run = Pipeline("Pendulum-v1", "td3", **REPLAY, algo__offline=True, start__archive="source")
     leader = lead(group, run)
     leader.remember([run.collect()])
@@ -221,3 +221,8 @@ def test_an_archive_that_cannot_fill_every_shard_is_refused(group):
         leader.update([], 0, 0)
     with pytest.raises(BadInput, match="does not fit one rank's shard"):
         leader.remember([Pipeline("Pendulum-v1", "td3", collector__envs=64).collect()])
+
+    leader.remember([run.collect() for _ in range(2)])
+    assert leader.update([], 0, 0)["gradient_steps"] == 2 * run.config.batch_size // 48
+    for state, _ in confessions(group):
+        assert_same_tensors(without_replay(state), without_replay(leader.save()))
