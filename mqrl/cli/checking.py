@@ -16,6 +16,7 @@ from mqrl.broker.connection import Broker, Denied
 from mqrl.cli import options as o
 from mqrl.cli.terminal import answer, showing_logs
 from mqrl.config.loading import load_config
+from mqrl.config.packages import is_installed
 from mqrl.config.settings import Config
 from mqrl.config.tables import parse_assignments
 from mqrl.errors import BadInput, MqrlError
@@ -181,8 +182,13 @@ def _try_roles(report: _Report, place: Place, config: Config | None, stored: Rec
                 _check_fit(place, config, EnvSpec.from_json(spaces), found["envs"], stored)
         else:
             report.add(warning("environment", "Not tried. Name one, as in: mqrl check CartPole-v1"))
-        with report.trying("learner"):
-            report.add(*supervisor.ask("learner_trial", {**orders, "spaces": spaces}, ""))
+        if is_installed("torch"):
+            with report.trying("learner"):
+                report.add(*supervisor.ask("learner_trial", {**orders, "spaces": spaces}, ""))
+        else:
+            report.add(
+                warning("learner", "There is no torch, so this host can run collectors, but no learner.")
+            )
 
 
 def _check_fit(place: Place, config: Config, spec: EnvSpec, envs: int, stored: Record | None) -> None:

@@ -38,7 +38,7 @@ class CollectorSettings(Settings):
         "auto", description="Step Python environments, or the id's own vector environment."
     )
     backend: Literal["auto", "torch", "onnx"] = Field(
-        "auto", description="What runs the network; auto takes the fastest."
+        "auto", description="What runs the network; auto takes the fastest, which may be NumPy."
     )
     step_timeout_s: float = Field(300.0, gt=0, le=1e6, description="An environment stuck longer is replaced.")
     recycle_episodes: int | None = Field(None, ge=1, description="Restart after this many episodes.")

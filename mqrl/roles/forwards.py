@@ -28,8 +28,6 @@ log = logging.getLogger(__name__)
 WIDE_MLP = 200_000  # weights between hidden layers; with fewer, NumPy is about as fast as ONNX Runtime
 LOOK_EVERY_S = 0.5
 
-_WITHOUT_A_FORWARD = ("a3c", "ars")
-
 
 def make_forward(
     record: Record, plan: Plan, objects: RunStore | None = None, *, long_lived: bool = False
@@ -74,7 +72,11 @@ def await_graphs(job: Job, presence: Presence) -> Outcome | None:
     An outcome means that the run has ended or changed meanwhile.
     """
     record = job.record
-    if job.config.algo.name in _WITHOUT_A_FORWARD:
+    if job.config.algo.name == "a3c":
+        if job.config.collector.backend == "onnx":
+            raise BadInput("Collectors of a3c compute gradients, in torch. Set collector.backend=auto.")
+        require("torch", "A collector of a3c")
+    if job.config.algo.name in ("a3c", "ars"):  # they run their networks themselves
         return None
     if job.config.collector.backend == "torch":
         require("torch", "collector.backend = torch")
