@@ -14,7 +14,7 @@ BRANCHING = f"network.encoder={CHECKOUT}/tests/nets/test_graphs.py:Branching"
 
 @pytest.fixture(scope="module")
 def light(tmp_path_factory):
-    return install_light(tmp_path_factory.mktemp("light")) / "mqrl"
+    return install_light(tmp_path_factory.mktemp("light"), "games,multiagent") / "mqrl"
 
 
 def libraries(worker):
@@ -41,6 +41,23 @@ def test_both_back_ends_serve_one_run_of_a_users_encoder_and_algorithm(shell, li
     status = shell.status()
     assert balances(status)
     assert status["steps"]["quarantined"] == 0
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["OpenSpiel/connect_four", "--algo", "alphazero", *settings("algo.simulations=4")],
+        [CHECKOUT / "examples/sticks.toml"],
+    ],
+    ids=["tree search", "opponents"],
+)
+def test_a_light_collector_plays_games(shell, light, words):
+    shell.run("init", *words, *settings("collector.backend=onnx"))
+    shell.start("learner")
+    collector = shell.spawn(light, "collector", PYTHONPATH="")
+    collector.until(lambda: shell.status()["updates"] >= 3, "training")
+    assert [libraries(worker) for worker in shell.workers("collector")] == [["onnxruntime"]]
+    assert shell.status()["steps"]["quarantined"] == 0
 
 
 def test_a_network_that_cannot_be_exported_trains_on_torch_and_is_an_error_under_onnx(shell, light):

@@ -142,6 +142,18 @@ def test_critics_give_torchs_values_for_first_priorities(algo, space, action):
     assert forward(obs, state)[0] == pytest.approx(TorchForward(net)(obs, state)[0], abs=1e-4)
 
 
+def test_a_search_gets_torchs_logits_and_value_from_a_tower():
+    board, network = spaces.Box(0, 1, (4, 6, 7)), {"encoder": "tower"}
+    config = load_config("Own-v0", {"algo": {"name": "alphazero"}, "network": network})
+    plan = Plan.of(describe(board, spaces.Discrete(7), {}), config.network, config.algo)
+    forward, (net, acting) = exported(plan), version(plan, 1)
+    forward.load(acting)
+    inputs = [np.random.default_rng(0).random((5, 4, 6, 7), np.float32)], np.zeros((5, 0), np.float32)
+    out = forward(*inputs)[0]
+    assert out.shape == (5, 7 + 1)
+    assert out == pytest.approx(TorchForward(net)(*inputs)[0], abs=1e-4)
+
+
 def test_a_critics_graph_needs_only_what_its_collectors_are_sent():
     plan = plan_of("unbounded", MIXED[1], "sac", prioritized=False)
     graphs = export_graphs(plan, make_network(plan))
