@@ -6,6 +6,7 @@ The light collectors run in a virtual environment without torch, beside a learne
 import argparse
 import contextlib
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -23,9 +24,9 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.view import look
 from mqrl.run.record import open_run
 from mqrl.store import open_store
-from tests.light_install import install_light
 from tests.servers import RedisServer
 
+CHECKOUT = Path(__file__).resolve().parents[1]
 MAX_START_S = 1.0
 MAX_MB = 100
 WEIGH_AFTER_S = 1.5  # of collecting
@@ -36,6 +37,17 @@ class Start(NamedTuple):
     first_segment_s: float
     collector_rss_mb: float
     command_pss_mb: float  # with the supervisor and its reaper
+
+
+def install_light(folder: str) -> Path:
+    """Returns its bin folder. It builds from a copy, since a build leaves files in its source."""
+    source, venv = Path(folder) / "source", Path(folder) / "venv"
+    for name in ("mqrl", "light"):
+        shutil.copytree(CHECKOUT / name, source / name, ignore=shutil.ignore_patterns("__pycache__", "build"))
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    pip = [str(venv / "bin" / "pip"), "install", "-q", "-c", str(CHECKOUT / "constraints.txt")]
+    subprocess.run([*pip, source / "light"], check=True)
+    return venv / "bin"
 
 
 @contextlib.contextmanager
