@@ -1,15 +1,17 @@
 """The commands that show a run, its workers, and the store's runs."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from mqrl.broker.connection import Broker
 from mqrl.cli import options as o
 from mqrl.cli.finding import Found, find, to_look
 from mqrl.cli.terminal import answer, counted, labelled, number, say, size, table
 from mqrl.errors import MqrlError, Unavailable
-from mqrl.fleet.place import Place
-from mqrl.run.catalog import run_names
+from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
+from mqrl.run.catalog import find_run, run_names
 from mqrl.run.orders import pending_orders
 from mqrl.run.status import Status
 
@@ -57,16 +59,16 @@ def workers(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_
 
 def runs(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
     """List the store's runs."""
-    place, listed = Place.of(None, redis, store), []
-    for name in run_names(place.store) if run is None else [find(Place.of(run, redis, store)).name]:
-        try:
-            listed.append(_run_row(replace(place, run=name)))
+    place = Place.of(run, redis, store)
+    names = run_names(place.store) if run is None else [find_run(place.store, place.run).run]
+    if place.redis:
+        try:  # once, and not a timeout for each run
+            with closing(Broker(place.redis, "any", "any", LOOK_TIMEOUT_S)) as broker:
+                broker.command("PING")
         except Unavailable as error:
-            if not place.redis:
-                raise
             say(f"{error} This is from the store alone.")
             place = replace(place, redis=None)
-            listed.append(_run_row(replace(place, run=name)))
+    listed = [_run_row(replace(place, run=name)) for name in names]
     rows = [
         [
             *(row[key] for key in ("run", "state", "algo", "version")),
@@ -184,12 +186,17 @@ def _run_row(place: Place) -> dict[str, Any]:
     )
     try:
         found = find(place)
-    except Unavailable:
-        raise
+    except Unavailable as error:
+        if not place.redis:
+            raise
+        say(f"{error} The run {place.run!r} is from the store alone.")  # an ACL names only one run
+        return _run_row(replace(place, redis=None))
     except MqrlError as error:
         return row | {"run": place.run, "state": "unreadable", "problem": str(error)}
     if found.broker:
         found.broker.close()
+    if found.out_of_sight:
+        say(f"The run {found.name!r} was running at its last checkpoint, and may be live on another Redis.")
     status, config = found.status, found.head.config
     row |= {key: status[key] for key in ("run", "state", "version", "return_mean")}
     row |= {"algo": config["algo"]["name"], "env": config["env"]["target"]}

@@ -61,7 +61,8 @@ Algo = Annotated[
     Option(
         "--algo",
         metavar="NAME",
-        help="ppo (the default), impala, dqn, rainbow, ddpg, td3, sac, or an import path.",
+        help="ppo (the default), impala, a3c, ars, dqn, rainbow, ddpg, td3, sac, maddpg, alphazero, "
+        "or an import path.",
     ),
 ]
 Collectors = Annotated[

@@ -118,7 +118,13 @@ def purge(
         unseen = " If the run is live on a Redis of yours, name that with --redis." * found.out_of_sight
         return conclude(found, "purge", {"segments": 0, "steps": 0}, text + unseen, as_json)
     amount = f"{counted(segments, 'segment')} of {counted(steps, 'step')}"
-    confirm(f"This drops all that is queued for {found.name!r}: at present, {amount}.", yes=yes)
+    plan = f"This drops all that is queued for {found.name!r}: at present, {amount}."
+    if found.out_of_sight:
+        plan = (
+            f"This drops only what the last checkpoint of {found.name!r} holds: {amount}. "
+            "To drop what waits in a Redis of yours too, name that with --redis."
+        )
+    confirm(plan, yes=yes)
     # In this order, since a trim moves entries from the log into a checkpoint.
     last, state = found.broker and last_entry(found.broker), newest_state(found.objects)
     ends = [last.id if last else START, state["intake"]["ledger"]["cursor"] if state else START]

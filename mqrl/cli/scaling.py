@@ -43,7 +43,10 @@ def scale(
     if (fixed := unscalable(config)) and override is not None:
         raise BadInput(f"The run {objects.run!r} cannot be scaled. {fixed[1]}")
 
-    found = look_at_scale(broker) if broker else Scale()  # first, so that a wrong --redis changes nothing
+    # Redis first, so that a wrong --redis, or a user who may only look, changes nothing.
+    if broker and count is not None:
+        broker.check_steering()
+    found = look_at_scale(broker) if broker else Scale()
     order = (
         ScaleOrders(objects).newest(found) if count is None else give_scale_order(objects, broker, override)
     )

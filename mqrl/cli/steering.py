@@ -61,7 +61,7 @@ def stop(
     found = to_steer(run, redis, store)
     if found.status["state"] == "finished":
         return conclude(found, "stop", {}, f"The run {found.name!r} has already finished.", as_json)
-    living = counted(len(found.status["workers"]), "worker")
+    living = "workers" if found.out_of_sight else counted(len(found.status["workers"]), "worker")
     confirm(
         f"This finishes the run {found.name!r}, and ends its {living}. `mqrl train` can resume it.", yes=yes
     )

@@ -27,7 +27,9 @@ def say(text: str) -> None:
 
 
 def answer(text: str, data: Any = None, *, as_json: bool = False) -> None:
-    print(json.dumps(data, allow_nan=False) if as_json else printable(text), flush=True)
+    shown = json.dumps(data, allow_nan=False) if as_json else printable(text)
+    encoding = sys.stdout.encoding or "utf-8"  # which may lack the letters of another host's name
+    print(shown.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """`mqrl scale N`. The store has the order, so that it outlasts Redis, which only spreads it sooner."""
 
 import contextlib
+import logging
 import math
 import time
 
@@ -10,6 +11,8 @@ from mqrl.config.settings import Config
 from mqrl.errors import Corrupt, Unavailable
 from mqrl.store import Missing
 from mqrl.store.layout import RunStore
+
+log = logging.getLogger(__name__)
 
 REREAD_S = 10.0
 
@@ -45,7 +48,10 @@ def give_scale_order(objects: RunStore, broker: Broker | None, override: int | N
     objects.write_json("scale", order.number, 0, {"override": override})
     objects.remove(earlier)
     if broker:
-        announce_order(broker, order)
+        try:
+            announce_order(broker, order)
+        except Unavailable as error:
+            log.warning("%s The order is stored, and the fleet will find it there.", error)
     return order
 
 

@@ -1,3 +1,4 @@
+import io
 import os
 import pty
 import re
@@ -12,6 +13,7 @@ from rich.cells import cell_len
 from mqrl.broker.registry import Member
 from mqrl.cli.app import plain_status
 from mqrl.cli.sketches import curve, sparkline
+from mqrl.cli.terminal import answer
 from mqrl.cli.top import Watch, frame
 from mqrl.fleet.place import Place
 from mqrl.run.bottleneck import diagnose
@@ -76,6 +78,23 @@ def test_a_finished_run_needs_no_redis(new_rig, mqrl, redis_server):
     for words in ("top", "workers", "runs", "queue", "queue peek", "queue dead", "queue audit", "versions"):
         assert mqrl(*words.split()).out
         assert mqrl(*words.split(), "--json").out.count("\n") == 1
+
+
+def test_commands_say_when_a_live_run_is_out_of_sight(new_rig, mqrl, monkeypatch, redis_server):
+    rig = new_rig(OFTEN)
+    rig.learner()
+    rig.sender().train(1)
+    monkeypatch.delenv("MQRL_REDIS")
+    wait_until(lambda: "'rig' was running at its last checkpoint" in mqrl("runs").err)
+    assert "ends its workers" in mqrl("stop", typed="n\n", status=1).err
+    redis_server.kill()
+    assert mqrl("runs", "--redis", redis_server.url).err.count("from the store alone") == 1
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "latin-1"))
+    answer("é機")
+    assert written.getvalue() == b"\xe9\\u6a5f\n"
 
 
 def test_what_workers_say_cannot_steer_the_terminal(new_rig, mqrl):

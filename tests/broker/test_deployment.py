@@ -1,6 +1,7 @@
 """The files in deploy/redis, filled in as docs/redis.md says, under the real roles."""
 
 import hashlib
+import json
 import re
 import threading
 from pathlib import Path
@@ -14,7 +15,9 @@ from mqrl.broker.scaling import ScaleOrder, announce_order
 from mqrl.broker.view import look
 from mqrl.cli.checking import try_redis
 from mqrl.cli.finding import to_look
+from mqrl.cli.looking import runs
 from mqrl.cli.queue import findings_of
+from mqrl.cli.scaling import scale
 from mqrl.cli.steering import pause
 from mqrl.errors import Unavailable
 from mqrl.fleet.place import Place
@@ -24,7 +27,9 @@ from mqrl.roles.worker import Outcome, Presence, open_job
 from mqrl.run.learning import Learning
 from mqrl.run.override import give_scale_order
 from mqrl.run.patience import Patience
+from mqrl.run.record import write_record
 from mqrl.run.takeover import take_over
+from mqrl.store.layout import RunStore
 from tests.run.rig import DQN, OFTEN, SEGMENT, Recorder, rigs
 from tests.servers import HOST, RedisServer, wait_until
 
@@ -110,9 +115,20 @@ def test_the_viewer_may_audit_and_only_the_learners_user_may_steer(server, new_r
     for user in ("viewer", "collector"):
         with pytest.raises(Denied, match="may not steer"):
             pause("rig", server.url_of(user), store)
-    assert rig.objects.bundles("orders") == []
+        with pytest.raises(Denied, match="may not steer"):
+            scale("0", "rig", server.url_of(user), store)
+    assert rig.objects.bundles("orders") == rig.objects.bundles("scale") == []
     pause("rig", server.url_of("learner"), store)
     assert rig.status()["state"] == "paused"
+
+
+def test_an_earlier_run_that_the_acl_hides_leaves_the_live_one_in_sight(server, new_rig, capsys):
+    rig = new_rig()
+    rig.learner(url=server.url_of("learner"))
+    rig.sender(server.url_of("collector")).train(1)
+    write_record(RunStore(rig.objects.store, "earlier"), rig.record)
+    runs(None, server.url_of("viewer"), rig.objects.store.url, as_json=True)
+    assert [row["state"] for row in json.loads(capsys.readouterr().out)] == ["created", "running"]
 
 
 def test_a_collectors_user_can_follow_the_count_and_cannot_set_it(server, new_rig, monkeypatch):
