@@ -111,12 +111,15 @@ def sound_segments(
     objects: RunStore, record: Record, entries: Iterable[Entry], finding: Finding
 ) -> Iterator[tuple[Entry, Segment]]:
     """One at a time, since they are many times larger unpacked. The others are noted in `finding`."""
+    saved = _saved_intake(objects)
     for entry in (entry for entry in entries if entry.seq):
         try:
             segment = open_entry(objects, record, entry)
             record.form.check(segment.arrays, entry.steps)
         except Missing:
-            continue  # a checkpoint has covered it meanwhile
+            if _is_done_with(saved, entry) or _is_done_with(saved := _saved_intake(objects), entry):
+                continue  # so retention has removed it
+            finding.problems.append(f"{entry.id}, from {entry.sender}: its object is not in the store.")
         except Corrupt as error:
             finding.problems.append(f"{entry.id}, from {entry.sender}: {error}.")
         else:
@@ -170,3 +173,8 @@ def _ending(arrays: Tensors) -> Tensors:
 def _saved_intake(objects: RunStore) -> dict[str, Any]:
     state = newest_state(objects)
     return state["intake"] if state else {"ledger": Ledger(START).save(), "held": []}
+
+
+def _is_done_with(intake: dict[str, Any], entry: Entry) -> bool:
+    was_read = position(entry.id) <= position(intake["ledger"]["cursor"])
+    return was_read and all(held["ref"] != entry.ref for held in intake["held"])

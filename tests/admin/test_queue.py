@@ -1,21 +1,27 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from mqrl.acting.rollout import Rollout
 from mqrl.algos.choose import make_trainer
+from mqrl.broker.entries import last_entry
+from mqrl.broker.view import look
 from mqrl.cli.finding import to_look
 from mqrl.cli.queue import findings_of
 from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
 from mqrl.roles.action_audit import ActionAudit
 from mqrl.roles.equipment import make_actor
-from mqrl.run.audit import Continuity
+from mqrl.run.audit import Continuity, Finding, sound_segments
 from mqrl.run.record import Record
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
+from mqrl.store.references import list_segments, remove_segments
 from mqrl.wire.segment import Segment, encode
 from mqrl.wire.tensors import dump_tensors
 from tests.run.rig import OFTEN, SEGMENT
+from tests.servers import wait_until
 
 
 @pytest.fixture
@@ -207,3 +213,28 @@ def test_a_check_that_does_not_apply_is_skipped_and_says_so(new_rig):
     for reader in (Continuity(rig.record), ActionAudit(rig.objects, rig.record, {})):
         reader.add(_Entry, Segment(0, 0, {"gradient": np.zeros(3)}))
         assert (reader.finding.result, reader.finding.note[:14]) == ("skipped", "does not apply")
+
+
+def test_the_audit_misses_the_object_of_a_queued_segment_and_not_of_a_consumed_one(new_rig, mqrl):
+    rig = new_rig(OFTEN)
+    learner, sender = rig.learner(), rig.sender()
+    sender.train_and_save(1)
+    learner.kill()
+    sender.push(1, b"", ref=sender.upload()[1])
+    mqrl("queue", "audit")
+    remove_segments(rig.objects, list_segments(rig.objects))
+    assert "its object is not in the store" in mqrl("queue", "audit", status=1).out
+    consumed = replace(last_entry(rig.broker), id="1-0")
+    assert not list(sound_segments(rig.objects, rig.record, [consumed], finding := Finding()))
+    assert finding.problems == []
+
+
+def test_a_purge_without_the_runs_redis_promises_only_the_checkpoints_segments(new_rig, mqrl, monkeypatch):
+    rig = new_rig()
+    rig.learner()
+    rig.sender().send()
+    wait_until(lambda: not look(rig.broker).unread_entries)
+    mqrl("pause")
+    monkeypatch.delenv("MQRL_REDIS")
+    result = mqrl("queue", "purge", typed="n\n", status=1)
+    assert "only what the last checkpoint" in result.err
