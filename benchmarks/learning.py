@@ -69,7 +69,7 @@ TASKS = {
     "minatar-rainbow": Task("MinAtar/Breakout-v1 --algo rainbow", 10, 1),
     **{f"cartpole-{algo}": Task(f"CartPole-v1 --algo {algo}", 475, 3) for algo in ("a3c", "ars")},
     "cartpole-a3c-killed": Task("CartPole-v1 --algo a3c", 475, 3, kill_at=40_000),
-    "cartpole-ars-killed": Task("CartPole-v1 --algo ars", 475, 3, kill_at=5000),
+    "cartpole-ars-killed": Task("CartPole-v1 --algo ars", 475, 3, kill_at=1000),
     "swimmer-ars": Task("Swimmer-v5 --algo ars", 300, 3),
     "offline": Task(
         "Pendulum-v1 --algo td3 --set start.archive=source --set algo.offline=true --set algo.bc_alpha=2.5",
