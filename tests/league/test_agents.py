@@ -87,7 +87,7 @@ def test_an_environment_that_breaks_the_rules_is_told_which_agent(arena, env, kw
 )
 def test_separate_policies_learn_opposite_answers(arena, algo, floats):
     run = arena("Cues", algo, {"floats": floats}, policies=SEPARATE, algo__gamma=0.1)
-    charts = run.train(30)
+    charts = run.train(20)
     for name, answers in (("p0", [False, True]), ("p1", [True, False])):
         cues = (0, 1) if name in floats else (ZERO, ONE)
         assert [bool(run.policy(name).act(cue)[0] > 0) for cue in cues] == answers

@@ -165,32 +165,32 @@ class Cues(_Parallel):
         return self.result(rewards, cut=self.agents * (self.t == 3))
 
 
-class Duet(_Parallel):
-    """One step. Both see a cue; `leader` earns by matching it, and `follower` by matching the leader.
+class Venture(_Parallel):
+    """`backer` pays 0.6 for each unit of a stake. Then `worker` earns its effort, `backer` stake x effort.
 
-    Against a leader who plays at random, the follower does best to ignore the cue: with option 2, which pays
-    a little extra, or with the float 0. So from random play, only a critic that sees the leader will do.
+    A worker who plays at random makes half an effort, so a stake loses. Only a critic that sees the worker
+    can tell from such play that a stake pays with the worker as it has become.
     """
 
     def __init__(self, continuous=False):
-        self.possible_agents, self.continuous = ["leader", "follower"], continuous
+        self.possible_agents, self.continuous = ["backer", "worker"], continuous
 
     def observation_space(self, name):
-        return spaces.Discrete(2)
+        return spaces.Box(0, 2, (2,))
 
     def action_space(self, name):
-        return spaces.Box(-1, 1, (1,)) if self.continuous else spaces.Discrete(3)
+        return spaces.Box(0, 1, ()) if self.continuous else spaces.Discrete(2)
 
     def begin(self):
-        self.agents, self.cue = ["leader", "follower"], int(self.rng.integers(2))
+        self.agents, self.stake = ["backer", "worker"], 0.0
 
     def observe(self, name):
-        return self.cue
+        return np.float32([self.t, self.stake])
 
     def step(self, actions):
-        lead, follow = actions["leader"], actions["follower"]
-        if self.continuous:
-            rewards = -((lead[0] - (self.cue - 0.5)) ** 2), -((follow[0] - lead[0]) ** 2)
-        else:
-            rewards = float(lead == self.cue), float(follow == lead) + 0.3 * (follow == 2)
-        return self.result(dict(zip(self.agents, rewards, strict=True)), ended=self.agents)
+        self.t += 1
+        if self.t == 1:
+            self.stake = float(actions["backer"])
+            return self.result({"backer": -0.6 * self.stake, "worker": 0})
+        effort = float(actions["worker"])
+        return self.result({"backer": self.stake * effort, "worker": effort}, ended=self.agents)
