@@ -1,0 +1,134 @@
+"""Measures the policy map: memory as the policies grow in number, and a swap beside a rebuild."""
+
+import argparse
+import contextlib
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Hashable
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from benchmarks import machine
+from benchmarks.processes import BenchmarkError, stop_tree
+from mqrl.config.loading import load_config
+from mqrl.envs.make import make_batch
+from mqrl.league.population import Population
+from mqrl.roles.policy import Policy
+from mqrl.run.patience import Patience
+from mqrl.run.record import Record, open_run
+from mqrl.run.shelf import StoreShelf
+from mqrl.run.versions import load_version
+from mqrl.store import open_store
+from mqrl.store.layout import RunStore
+
+TARGET = f"{Path(__file__).with_name('tournament.py')}:Tournament"
+SETTINGS = {
+    "policies.all.agents": "*",
+    "policies.all.separate": "true",
+    "network.hidden": "[256,256]",
+    "collector.envs": "2",
+    "collector.segment_steps": "256",
+    "algo.batch_steps": "2048",
+    "eval.enabled": "false",
+    "learner.device": "cpu",
+}
+CAPACITY = 4
+MAX_GROWTH = 1.1
+ROLES = ("learner", "collector")
+
+
+def train(policies: int, spill: str, steps: int) -> dict[str, float]:
+    """A real run. Gives each role's peak resident memory in MB, and how many policies found their answer."""
+    settings = {"env.kwargs.players": policies, "policy_map.capacity": CAPACITY, "policy_map.spill": spill}
+    words = [word for key, value in (SETTINGS | settings).items() for word in ("--set", f"{key}={value}")]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("MQRL_")}
+    peaks = dict.fromkeys(ROLES, 0.0)
+    with tempfile.TemporaryDirectory(prefix="mqrl-benchmark-") as store, tempfile.TemporaryFile("w+") as log:
+        words += ["--store", store, "--steps", str(steps), "--collectors", "1"]
+        command = [sys.executable, "-m", "mqrl", "train", TARGET, *words]
+        process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=env, start_new_session=True)
+        try:
+            while process.poll() is None:
+                _note_peaks(process, peaks)
+                time.sleep(0.1)
+        finally:
+            stop_tree(process)
+        if process.returncode or not all(peaks.values()):
+            log.seek(0)
+            raise BenchmarkError(f"The run failed:\n{log.read()[-3000:]}")
+        return {**peaks, "learned": _learned(store)}
+
+
+def swap_ms(spill: str, repeats: int = 100) -> list[float]:
+    """The median CPU time to change policies in a map of one: by a swap, and with modules built anew."""
+
+    class Rebuilding(Population):
+        def shape(self, key: str) -> Hashable:
+            return key
+
+    own = {
+        "network.hidden": [256, 256],
+        "env.kwargs.players": 2,
+        "policy_map": {"capacity": 1, "spill": spill},
+    }
+    config = load_config(TARGET, SETTINGS | own)
+    (envs := make_batch(config, 1)).reset(0)
+    roster, times = Record.first(config, envs.spec).roster, ([], [])  # type: ignore[var-annotated]
+    with tempfile.TemporaryDirectory(prefix="mqrl-benchmark-") as store:
+        shelf = StoreShelf(RunStore(open_store(store), "swaps"), Patience())
+        maps = [kind(roster, config, shelf).map for kind in (Population, Rebuilding)]
+        for name in list(roster) * (repeats // 2):
+            for held, taken in zip(maps, times, strict=True):
+                started = time.process_time()
+                held[name]
+                taken.append(time.process_time() - started)
+    return [1000 * statistics.median(taken) for taken in times]
+
+
+def _note_peaks(root: psutil.Process, peaks: dict[str, float]) -> None:
+    with contextlib.suppress(psutil.Error, OSError):
+        for child in root.children(recursive=True):
+            status = Path(f"/proc/{child.pid}/status").read_text()
+            for role in set(ROLES) & set(child.cmdline()):
+                if peak := re.search(r"VmHWM:\s*(\d+)", status):
+                    peaks[role] = max(peaks[role], int(peak[1]) * 1024 / 1e6)
+
+
+def _learned(store: str) -> int:
+    objects, record = open_run(open_store(store), None)
+    version = load_version(objects, "latest")
+    policies = [Policy(record, *version, name) for name in record.roster]
+    cues = np.eye(2, dtype=np.float32)
+    return sum(all(p.act(cues[bit])[0] == bit ^ n % 2 for bit in (0, 1)) for n, p in enumerate(policies))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--policies", type=int, nargs=2, default=[10, 100], metavar="N")
+    parser.add_argument("--steps", type=int, default=12_000)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    print(machine.hardware())
+    for spill in ("memory", "store"):
+        swap, rebuild = swap_ms(spill)
+        print(f"{spill}: a swap takes {swap:.2f} ms, and a rebuild {rebuild:.2f} ms ({rebuild / swap:.1f}x)")
+    found = {}
+    for spill in ("store", "memory"):
+        for count in arguments.policies:
+            own = found[spill, count] = train(count, spill, arguments.steps)
+            memory = ", ".join(f"{role} {own[role]:.0f} MB" for role in ROLES)
+            print(f"{spill}, {count} policies: {memory}; {own['learned']} learned their answer", flush=True)
+    few, many = (found["store", count] for count in arguments.policies)
+    return int(any(many[role] > MAX_GROWTH * few[role] for role in ROLES))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
