@@ -38,7 +38,7 @@ class Ended:
 def command(capture, *words):
     capture.readouterr()
     with mock.patch.object(sys, "argv", ["mqrl", *map(str, words)]), pytest.raises(SystemExit) as ending:
-        run_cli()
+        sys.exit(run_cli())
     return Ended(ending.value.code or 0, *capture.readouterr())
 
 
