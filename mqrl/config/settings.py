@@ -135,6 +135,14 @@ class Config(Settings):
         return self
 
     @model_validator(mode="after")
+    def _fit_the_back_end(self) -> Self:
+        if self.algo.name == "a3c" and self.collector.backend == "onnx":
+            raise ValueError(
+                "a3c's collectors compute gradients, which needs torch; remove collector.backend"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _fit_several_agents(self) -> Self:
         common = OF_THE_WHOLE_RUN + (OF_THE_JOINT_REPLAY if self.algo.name == "maddpg" else ())
         for name, policy in self.policies.items():

@@ -13,9 +13,9 @@ from mqrl.config.settings import Config
 from mqrl.gateway.episodes import Episode, Episodes, unknown_episode
 from mqrl.gateway.observations import Observations
 from mqrl.gateway.players import Players
-from mqrl.gateway.protocol import PROTOCOL, Open, Request, peek_seq, read_entry, read_request
+from mqrl.gateway.protocol import PROTOCOL, Open, Request, peek_seq, read_entry, read_request, refused
 from mqrl.gateway.recorder import Draft, Recorder
-from mqrl.gateway.refusal import Refusal
+from mqrl.gateway.refusal import Refusal, busy
 from mqrl.wire.trajectory import TrajectoryFormat
 
 log = logging.getLogger(__name__)
@@ -106,8 +106,7 @@ class Desk:
             if self._players.newest is not None and (gives_up or not call.training):
                 others.append(self._waiting.pop(client))
             elif call.route and now >= call.asked_at + HOLD_S:
-                message = f"The gateway is {reason()}. Send the same request again."
-                self._refuse(call.route, call.seq, Refusal("busy", message))
+                self._refuse(call.route, call.seq, busy(reason()))
                 call.route = None
         if recorded or others:
             self._act(recorded, others, now)
@@ -228,7 +227,7 @@ class Desk:
             self._send(call.route, call.reply)
 
     def _refuse(self, route: Route, seq: int | None, refusal: Refusal) -> None:
-        self._send(route, self._pack({"v": PROTOCOL, "seq": seq, **_error(refusal)}))
+        self._send(route, self._pack(refused(seq, refusal)))
 
     def _forget_idle(self, before: float) -> None:
         owned = self.episodes.owned

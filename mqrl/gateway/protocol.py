@@ -116,6 +116,11 @@ def peek_seq(message: bytes) -> int | None:
     return None
 
 
+def refused(seq: int | None, refusal: Refusal) -> dict[str, Any]:
+    """The reply to a request that is refused as a whole."""
+    return {"v": PROTOCOL, "seq": seq, "error": refusal.code, "message": refusal.message}
+
+
 def _flag(fields: dict[Any, Any], key: str, *, default: bool) -> bool:
     if type(value := fields.get(key, default)) is not bool:
         raise _wrong(key, value, "true or false")

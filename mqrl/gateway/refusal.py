@@ -8,6 +8,10 @@ class Refusal(Exception):
         self.code, self.message = code, message
 
 
+def busy(reason: str) -> Refusal:
+    return Refusal("busy", f"The gateway is {reason}. Send the same request again.")
+
+
 def shown(value: Any) -> str:
     """A client's value in few words, however large or deep it is."""
     if isinstance(value, str):

@@ -15,6 +15,7 @@ from mqrl.errors import BadInput, Unavailable
 from mqrl.gateway.desk import Desk
 from mqrl.gateway.door import Door
 from mqrl.gateway.fit import require_fit
+from mqrl.gateway.lobby import putting_off
 from mqrl.gateway.players import Players
 from mqrl.gateway.recorder import Draft
 from mqrl.gateway.sockets import Router, listening
@@ -35,6 +36,7 @@ OVERTIME_S = 0.5  # the same, for a draft whose time is up and that keeps nobody
 FAREWELL_S = 1.0
 SWEEP_S = 0.25
 CROWD = 4  # episodes to a column
+CUT_OFF = "waiting for Redis or the store"
 
 
 def run(job: Job) -> Outcome:
@@ -47,12 +49,11 @@ def serve(job: Job, door: Door) -> Outcome:
         obstacle = config.gateway_obstacle or "it has several agents, and a gateway serves one"
         raise BadInput(f"The run {job.objects.run!r} takes no gateway: {obstacle}.")
     require_fit(config, job.record.spec)
-    with (
-        listening(door, int(config.gateway.max_request_mb * 1e6), patience_s=3.0) as router,
-        Presence(job, "gateway", lowest_slot=0) as presence,
-    ):
-        if outcome := await_graphs(job, presence):
-            return outcome
+    presence, max_bytes = Presence(job, "gateway", lowest_slot=0), int(config.gateway.max_request_mb * 1e6)
+    with listening(door, max_bytes, patience_s=3.0) as router, contextlib.ExitStack() as resources:
+        with putting_off(router, lambda: CUT_OFF if job.patience.problems else presence.state):
+            if outcome := await_graphs(job, resources.enter_context(presence)):
+                return outcome
         gateway = Gateway(job, job.record.form, presence, router)
         log.info("The gateway listens on %s.", door)
         job.on_working()
@@ -196,7 +197,7 @@ class Gateway:
 
     def _reason(self) -> str:
         if self.job.patience.problems:
-            return "waiting for Redis or the store"
+            return CUT_OFF
         state = self.presence.state
         if state.startswith("collecting") or state == "waiting for clients":
             return "waiting for a learner" if self.players.newest is None else "waiting for credit"

@@ -11,7 +11,7 @@ import pytest
 
 import mqrl
 from mqrl.gateway.client import Client, Finished
-from tests.fleet.commands import PATIENCE_S, Shell, balances, mean_cartpole_return
+from tests.fleet.commands import CHECKOUT, PATIENCE_S, Shell, balances, mean_cartpole_return
 from tests.gateway.simulator import CONFIG, SOURCE, build
 from tests.gateway.table import closing, opening
 from tests.servers import free_port
@@ -56,6 +56,18 @@ def test_what_needs_a_python_environment_points_to_the_gateway(shell):
     assert (found["environment"], found["gateway"], found["network"]) == ("ok", "ok", "ok")
     (shell.folder / "again.toml").write_text(shell.run("config").out)
     assert shell.run("config", "again.toml", "--json").json == shell.open()[1].config.table()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "target",
+    [CHECKOUT / "examples/sticks.toml", "mpe2.simple_spread_v4:parallel_env"],
+    ids=["self-play", "one policy"],
+)
+def test_a_run_of_several_agents_refuses_a_gateway(shell, target):
+    shell.run("init", target)
+    refused = shell.run("gateway", status=2).err
+    assert (refused.count("takes no gateway"), "Traceback" in refused) == (1, False)
 
 
 @pytest.mark.slow

@@ -11,13 +11,17 @@ import numpy as np
 import pytest
 import zmq
 
+from mqrl.acting.graph import OnnxForward
 from mqrl.errors import BadInput
 from mqrl.gateway import client as client_module
 from mqrl.gateway.client import Client, Finished, GatewayError
 from mqrl.gateway.door import DEFAULT_ADDRESS, Door
 from mqrl.gateway.keys import make_keys
+from mqrl.nets.choose import make_network
+from mqrl.nets.graphs import export_graphs
 from mqrl.roles import gateway
 from mqrl.roles.worker import Outcome
+from mqrl.run.graphs import write_export
 from tests.gateway.simulator import CHECKOUT
 from tests.gateway.table import opening
 from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder, rigs
@@ -124,6 +128,62 @@ def test_a_gateway_stops_recording_where_a_collector_would_stop_collecting(new_r
     client.wait = True
     episode.step(OBS, 1)
     assert episode.recorded
+
+
+def test_at_max_reuse_a_gateway_records_nothing_until_there_is_a_new_version(new_rig, connect):
+    rig = new_rig({"staleness.max_reuse": 1, "collector.segment_max_s": 600})
+    learner, worker = rig.learner(), start(rig)
+    client = connect(worker)
+    episode = client.open(OBS)
+    used = episode.version
+    learner.awake.clear()
+    walk(episode, SEGMENT - 1, close=False)
+    assert (episode.recorded, episode.version) == (True, used)
+    client.wait = False
+    episode.step(OBS, 1)
+    rig.wait_for_worker(worker, "state", "waiting for a fresh version")
+    assert (episode.recorded, rig.status()["steps"]["produced"]) == (False, SEGMENT)
+    learner.awake.set()
+    client.wait = True
+    episode.step(OBS, 1)
+    assert (episode.recorded, episode.version > used) == (True, True)
+
+
+def test_a_version_that_passes_max_age_ends_a_gateways_credit(new_rig, connect):
+    rig = new_rig({"staleness.max_age_s": 0.3, "collector.segment_max_s": 600})
+    learner, worker = rig.learner(), start(rig)
+    client = connect(worker)
+    episode = client.open(OBS)
+    episode.step(OBS, 1)
+    rig.wait_for(produced=1)  # long before the segment is full, or its time is up
+    learner.awake.clear()
+    client.wait = False
+    rig.wait(
+        lambda s: (episode.step(OBS, 1), "fresh version" in str(s["workers"]))[1] and not episode.recorded
+    )
+
+
+def test_under_onnx_clients_are_told_to_wait_for_the_export_and_then_act_through_it(
+    new_rig, connect, monkeypatch
+):
+    rig, rows, forward = new_rig({"collector.backend": "onnx"}), [], OnnxForward.__call__
+    worker = start(rig)
+    with plain_socket(worker, zmq.REQ) as socket:
+
+        def ask():
+            socket.send(request(opening([0] * 4)))
+            return msgpack.unpackb(socket.recv())
+
+        rig.wait(lambda _: "to export the network" in ask()["message"])
+        assert ask().items() >= {"seq": 1, "error": "busy"}.items()
+    plan = rig.record.plan
+    graphs = export_graphs(plan, make_network(plan, []))
+    monkeypatch.setattr(OnnxForward, "__call__", lambda *a: rows.append(len(a[2])) or forward(*a))
+    write_export(rig.objects, rig.record, 0, graphs)
+    rig.learner()
+    episode = connect(worker).open(OBS)
+    assert (episode.action, rows) == (0, [1])
+    rig.wait(lambda _: episode.step(OBS, 1) == 1)  # which only an updated policy picks
 
 
 def test_an_idle_gateway_takes_no_credit_and_follows_the_versions_that_others_train(new_rig, connect):

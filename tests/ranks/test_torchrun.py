@@ -12,6 +12,8 @@ from mqrl.run.checkpoints import newest_checkpoint
 from mqrl.run.epochs import current_epoch
 from tests.fleet.commands import CHECKOUT, NO_EVALUATOR, balances, mean_cartpole_return, settings
 from tests.ranks.isolated import isolated
+from tests.scraping import get, scrape
+from tests.servers import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -108,4 +110,20 @@ def test_a_batch_that_does_not_divide_is_refused_once_and_not_restarted(shell):
     refused = torchrun(shell, "learner").ends(status=1)
     assert refused.err.count("error: A batch of 1,536 steps does not divide among 2 ranks") == 1
     assert "Set algo.batch_steps to 1024 or 2048" in refused.err
+    shell.falls_silent()
+
+
+def test_rank_0_serves_http_in_a_supervisors_place(shell):
+    """Alone and with only torchrun's variables, as nothing here can reach into torchrun's own network."""
+    seat = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "1"}
+    shell.run("init", "CartPole-v1")
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    rank = shell.start("learner", "--http", port, TORCHELASTIC_RESTART_COUNT="3", **seat)
+    rank.says("Metrics are at")
+    rank.until(lambda: scrape(url).get("mqrl_leading"), "leading")
+    seen = scrape(url)
+    assert (seen["mqrl_updates"], seen["mqrl_restarts_total"]) == (0, {"learner": 3})
+    assert get(f"{url}/healthz")[0] == get(f"{url}/readyz")[0] == 200
+    rank.process.terminate()
+    rank.ends(128 + signal.SIGTERM)
     shell.falls_silent()

@@ -168,3 +168,8 @@ def test_the_light_project_is_the_full_one_less_what_is_left_out():
     assert {*light["dependencies"]} < {*full["dependencies"]}
     assert light["optional-dependencies"].items() <= full["optional-dependencies"].items()
     assert light["version"] == full["version"]
+
+
+def test_a3c_refuses_onnx_since_its_collectors_would_import_torch():
+    with pytest.raises(BadInput, match="needs torch; remove collector.backend"):
+        load_config("CartPole-v1", {"algo.name": "a3c", "collector.backend": "onnx"})
