@@ -107,8 +107,9 @@ def _lead(group: Group | None, sentry: _Sentry, place: Place, watch: Watcher | N
     with contextlib.ExitStack() as resources:
         http = http or os.environ.get("MQRL_HTTP")
         endpoint = resources.enter_context(Endpoint(http, sentry)) if http else None
-        place.check("learner")
-        objects, record = open_run(place.store, place.run)
+        # To exit would only use up torchrun's restarts, and so end the run in a long outage.
+        sentry.patience.retry("Reaching the run", lambda: place.check("learner"))
+        objects, record = sentry.patience.retry("The store", lambda: open_run(place.store, place.run))
         log.info("%s", describe(objects, record))
         keep_server = keeper_of_redis(resources, place, objects)
         orders = {"store": place.store.url, "run": objects.run, "redis": keep_server(), "overrides": {}}

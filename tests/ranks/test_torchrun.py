@@ -113,13 +113,17 @@ def test_a_batch_that_does_not_divide_is_refused_once_and_not_restarted(shell):
     shell.falls_silent()
 
 
-def test_rank_0_serves_http_in_a_supervisors_place(shell):
+def test_rank_0_serves_http_and_waits_out_an_outage_at_its_start(shell, redis_server):
     """Alone and with only torchrun's variables, as nothing here can reach into torchrun's own network."""
     seat = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "1"}
     shell.run("init", "CartPole-v1")
     url = f"http://127.0.0.1:{(port := free_port())}"
-    rank = shell.start("learner", "--http", port, TORCHELASTIC_RESTART_COUNT="3", **seat)
-    rank.says("Metrics are at")
+    redis_server.kill()
+    words = ("learner", "--http", port, "--redis", redis_server.url)
+    rank = shell.start(*words, TORCHELASTIC_RESTART_COUNT="3", **seat)
+    rank.says("Retrying")
+    assert (get(f"{url}/healthz")[0], get(f"{url}/readyz")[0]) == (200, 503)
+    redis_server.restart(keep_data=False)
     rank.until(lambda: scrape(url).get("mqrl_leading"), "leading")
     seen = scrape(url)
     assert (seen["mqrl_updates"], seen["mqrl_restarts_total"]) == (0, {"learner": 3})
