@@ -15,7 +15,7 @@ RATING = "league/rating"
 MAX_POLICIES = 21  # that colours and dashes tell apart
 
 _LEGENDS = {TRAINING: "training (last 100 episodes)", EVALUATION: "evaluator (fixed seeds)"}
-_AXES = {RATING: "Elo rating of each champion"}
+_AXES = {RATING: "Elo rating of the champion"}
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", "-.")

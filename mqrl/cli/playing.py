@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections import Counter
 from typing import Annotated, Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from mqrl.league.contest import Contestant, Result
 from mqrl.roles.examiner import Examiner
 from mqrl.roles.guest import guest_slot
 from mqrl.roles.scorer import with_simulations
+from mqrl.run.champions import champions
 from mqrl.run.record import Record, open_run, require_same_spaces
 from mqrl.run.versions import load_version
 
@@ -43,9 +45,7 @@ def play(
     place = Place.of(run, redis, store)
     objects, record = open_run(place.store, place.run)
     record, yours = with_simulations(record, simulations), _find_seat(record, seat)
-    found, tensors = load_version(
-        objects, version or ("champion" if record.config.selfplay.enabled else "latest")
-    )
+    found, tensors = load_version(objects, version or ("champion" if champions(objects) else "latest"))
     show = say if as_json else answer
     with (
         guest_slot(place.live_broker(objects, record), record.config, "play") as slot,
@@ -117,16 +117,20 @@ class _Game:
         legal = (
             first + (np.arange(spec.logits) if sight.mask is None else np.flatnonzero(sight.mask))
         ).tolist()
-        names = {self._name(self._yours, move).lower(): move for move in legal} | {str(m): m for m in legal}
+        names = {self._name(self._yours, move): move for move in legal} | {str(m): m for m in legal}
+        # Case counts only where it must: in chess, bxc3 is a pawn's move and Bxc3 a bishop's.
+        alike = Counter(name.lower() for name in names)
+        loose = {name.lower(): move for name, move in names.items() if alike[name.lower()] == 1}
         while True:
             self._show(f"Your move: {', '.join(self._label(self._yours, move) for move in legal)}")
             try:
-                line = sys.stdin.buffer.readline(MAX_LINE).decode(errors="replace")
+                line = _read_line()
             except KeyboardInterrupt:
                 return None
-            if (typed := line.strip().strip("\ufeff").lower()) in names:
-                return names[typed]
-            if not line or typed in ("q", "quit", "exit"):
+            typed = line.strip().strip("\ufeff")
+            if (move := names.get(typed, loose.get(typed.lower()))) is not None:
+                return int(move)
+            if not line or typed.lower() in ("q", "quit", "exit"):
                 return None
             self._show(f"{typed[:40]!r} is not a legal move.")
 
@@ -142,6 +146,14 @@ class _Game:
         if self._spiel and self._spiel.game.get_type().provides_observation_string:
             return str(self._spiel.state.observation_string(self._yours)).rstrip()
         return "\n".join(map(_drawn, sight.obs))
+
+
+def _read_line() -> str:
+    """Empty at the end of input. The rest of a long line is skipped, or it could pass for a move."""
+    line = rest = sys.stdin.buffer.readline(MAX_LINE) if sys.stdin else b""
+    while len(rest) == MAX_LINE and not rest.endswith(b"\n"):
+        rest = sys.stdin.buffer.readline(MAX_LINE)
+    return line.decode(errors="replace")
 
 
 def _drawn(obs: np.ndarray) -> str:

@@ -45,7 +45,7 @@ def load_game(target: str, kwargs: dict[str, Any]) -> Any:
     try:
         with _muted():
             return pyspiel.load_game(name, typed)
-    except (pyspiel.SpielError, TypeError) as error:
+    except (RuntimeError, TypeError, LookupError, ValueError) as error:
         raise BadInput(f"OpenSpiel cannot make {name}: {error!s:.300}") from None
 
 
@@ -59,7 +59,11 @@ class GameTable:
         about = {"name": kind.short_name, "unsearchable": _why_unsearchable(game)}
         at_once = kind.dynamics == pyspiel.GameType.Dynamics.SIMULTANEOUS
         self.game = game = pyspiel.convert_to_turn_based(game) if at_once else game
-        self.observer, self.metadata = Observer(game), dict[str, Any]()
+        try:
+            with _muted():
+                self.observer, self.metadata = Observer(game), dict[str, Any]()
+        except pyspiel.SpielError as error:
+            raise BadInput(f"OpenSpiel cannot observe {kind.short_name}: {error!s:.300}") from None
         shape, self._rng = self.observer.shape, np.random.default_rng()
         limit = 1.0 if len(shape) == 3 else np.inf  # bounds are what make it a board, and not a table
         own = describe(

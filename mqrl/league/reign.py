@@ -25,7 +25,7 @@ class Reign:
         self._games += sum(len(s["episodes"]) for s in segments if int(s["champion"]) == self._playing)
         self.trainer.waiting = bool(segments) and self._games < self._settings.min_games
         charts = self.trainer.update(segments, updates, steps)
-        # Only here, so that the version that follows at once tells the collectors.
+        # Only here, so that the next version tells the collectors.
         if (champions := self._hall.champions()) and champions[-1] != self._champion:
             self._crown(champions[-1])
         return charts

@@ -76,12 +76,15 @@ class Examiner:
         limit = record.config.eval.max_steps
         return rounds(self._tables, (ours, rival or ours), seats, episodes, limit, self._on_step, first_seed)
 
-    def version(self, tensors: Tensors, *, second: bool = False, varied: bool = False) -> Contestant:
-        """Good until the next call with the same `second`."""
-        if (second, varied) not in self._versions:
-            self._versions[second, varied] = self._player(varied)
-        self._versions[second, varied].load(tensors)
-        return self._versions[second, varied]
+    def version(self, tensors: Tensors) -> Contestant:
+        """It plays its best move. Good until the next call."""
+        return self._version(tensors, 0, varied=False)
+
+    def rivals(self, ours: Tensors, theirs: Tensors) -> tuple[Contestant, Contestant]:
+        """Both sample, or they would repeat one game; and alike, or less exploring would pass for skill."""
+        orders = [name for name, array in ours.items() if "orders." in name and not array.ndim]
+        alike = {name: np.array(min(ours[name], theirs[name])) for name in orders}
+        return self._version(ours | alike, 0, varied=True), self._version(theirs | alike, 1, varied=True)
 
     def yardstick(self, name: str) -> Contestant:
         if name == "random":
@@ -108,6 +111,12 @@ class Examiner:
     def _tables(self) -> Tables:
         assert isinstance(self._envs, Tables)
         return self._envs
+
+    def _version(self, tensors: Tensors, side: int, *, varied: bool) -> Contestant:
+        if (side, varied) not in self._versions:
+            self._versions[side, varied] = self._player(varied)
+        self._versions[side, varied].load(tensors)
+        return self._versions[side, varied]
 
     def _player(self, varied: bool) -> Policies | Searcher:
         record, algo = self._record, self._record.config.algo

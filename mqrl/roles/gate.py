@@ -10,7 +10,7 @@ from mqrl.errors import Corrupt
 from mqrl.league.ratings import rating_gap, verdict
 from mqrl.roles.examiner import Examiner
 from mqrl.roles.worker import Job
-from mqrl.run.champions import champions, promote
+from mqrl.run.champions import champions, newest_pool, promote
 from mqrl.store import Missing
 from mqrl.store.layout import Bundle
 from mqrl.wire.tensors import Tensors, load_tensors
@@ -19,13 +19,21 @@ log = logging.getLogger(__name__)
 
 
 def gate(job: Job, examiner: Examiner, number: int, parts: dict[str, bytes]) -> dict[str, float]:
-    """Returns the numbers to chart. The first candidate has nobody to beat."""
+    """Returns the numbers to chart: always the rating, since a kill or a person may crown one uncharted."""
+    results = _challenge(job, examiner, number, parts)
+    charts = {"league/candidate_score": float(np.mean(results))} if results else {}
+    if pool := job.patience.retry("The store", lambda: newest_pool(job.objects, champions(job.objects))):
+        charts["league/rating"] = pool[-1]["rating"]
+    return charts
+
+
+def _challenge(job: Job, examiner: Examiner, number: int, parts: dict[str, bytes]) -> list[float]:
+    """Returns the candidate's points. The first one has nobody to beat."""
     retry, candidate = job.patience.retry, load_tensors(parts["acting"])
     reigning, champion = retry("The store", lambda: _champion(job))
     if champion and _same_network(candidate, champion):
-        return {}
+        return []
     passed, results = _play(job, examiner, number, candidate, champion) if champion else (True, [])
-    charts = {"league/candidate_score": float(np.mean(results))} if results else {}
 
     def crown() -> dict[str, Any] | None:
         if champions(job.objects)[-1:] != ([reigning] if reigning else []):
@@ -35,15 +43,14 @@ def gate(job: Job, examiner: Examiner, number: int, parts: dict[str, bytes]) -> 
     if passed and (entry := retry("The store", crown)):
         how = f", with {np.mean(results):.0%} of {len(results)} games" if results else ""
         log.info("Version %d is the champion%s. Its rating is %.0f.", number, how, entry["rating"])
-        charts["league/rating"] = entry["rating"]
-    return charts
+    return results
 
 
 def _play(
     job: Job, examiner: Examiner, number: int, candidate: Tensors, champion: Tensors
 ) -> tuple[bool, list[float]]:
     settings, results = job.config.selfplay, list[float]()
-    sides = examiner.version(candidate, varied=True), examiner.version(champion, second=True, varied=True)
+    sides = examiner.rivals(candidate, champion)
     # Other games for each candidate, so that luck with one set of them does not repeat.
     for played in examiner.rounds(*sides, settings.games, None, FIRST_SEED + number * settings.games % 2**29):
         results += [result.points for result in played]

@@ -100,12 +100,11 @@ class Scorer:
         examiner = Examiner(self.record, envs, on_step)
         if not self.record.roster:
             return _finite(examiner.score(self.tensors, episodes)), []
-        # Two versions that both play their best move would play the same game again and again.
-        ours = examiner.version(self.tensors, varied=isinstance(self.rival, dict))
         rival: Contestant | None
         if isinstance(self.rival, dict):
-            rival = examiner.version(self.rival, second=True, varied=True)
+            ours, rival = examiner.rivals(self.tensors, self.rival)
         else:
+            ours = examiner.version(self.tensors)
             rival = examiner.yardstick(self.rival) if self.rival else None
         results = [result for own in examiner.rounds(ours, rival, episodes, self.policy) for result in own]
         return _finite(score_of(results)), results

@@ -21,7 +21,7 @@ def promote(
 ) -> dict[str, Any]:
     """Makes a version the champion, rated `gap` above the last one. Returns its entry in the pool."""
     line = champions(objects)
-    pool = _newest_pool(objects, line)
+    pool = newest_pool(objects, line)
     entry = {"version": number, "rating": round((pool[-1]["rating"] if pool else 0.0) + gap, 1), **facts}
     pool = [*(other for other in pool if other["version"] != number), entry][-LISTED:]
     parts = {**{part: parts[part] for part in PARTS["versions"]}, "record": to_json({"pool": pool})}
@@ -34,13 +34,13 @@ def read_league(objects: RunStore, about: dict[str, Any]) -> dict[str, Any]:
     line, scores = champions(objects), about["scores"]
     pool = [
         {"version": e["version"], "rating": e["rating"], "learner_score": scores.get(str(e["version"]))}
-        for e in _newest_pool(objects, line)
+        for e in newest_pool(objects, line)
     ]
     counts = {key: value for key, value in about.items() if key != "scores"}
     return {"champion": line[-1].number if line else None, "champions": len(line), "pool": pool, **counts}
 
 
-def _newest_pool(objects: RunStore, line: list[Bundle]) -> list[dict[str, Any]]:
+def newest_pool(objects: RunStore, line: list[Bundle]) -> list[dict[str, Any]]:
     for bundle in reversed(line):
         with contextlib.suppress(Missing, Corrupt):
             pool: list[dict[str, Any]] = objects.read_json(bundle, "record")["pool"]

@@ -51,6 +51,7 @@ class Intake:
         self.surplus = 0  # steps by which earlier batches ran over; the next is that much smaller
         self.bytes_read = 0
         self.wants: Callable[[Tensors], bool] = lambda segment: True
+        self.unwanted_version: int | None = None  # of the last segment that `wants` turned down
         self.fresh_from = 0  # data made before this update is dropped, as it came before a rollback
         self._refused: deque[dict[str, Any]] = deque(maxlen=100)
         self.inherited_until = START  # where the log ended when this learner took over
@@ -165,8 +166,10 @@ class Intake:
 
     def _is_wanted(self, segment: Segment) -> bool:
         """A second segment for the same turn is not."""
-        in_turn = not self._record.config.turns or segment.slot in self.missing_slots
-        return in_turn and self.wants(segment.arrays)
+        if not self.wants(segment.arrays):
+            self.unwanted_version = segment.version
+            return False
+        return not self._record.config.turns or segment.slot in self.missing_slots
 
     def _enqueue(self, entry: Entry) -> None:
         self._inbox.append(entry)

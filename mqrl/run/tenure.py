@@ -80,6 +80,8 @@ class Tenure:
         """With an empty inbox. Once the old log is used up, collectors need weights that this learner has."""
         if self._replay_until and position(self._intake.ledger.cursor) >= position(self._replay_until):
             self._end_replay()
+        elif self._intake.unwanted_version == self.version and not self.replaying:
+            self._publish()  # it names an earlier champion, so no update would ever come of it
         elif (
             time.monotonic() > self._reported_at + 0.1 or self._intake.ledger.dropped != self._reported_drops
         ):

@@ -281,3 +281,25 @@ def test_the_store_does_not_claim_to_know_the_stale_segments(new_rig):
     learner.stop()
     assert rig.status()["stale_segments"] == 0
     assert read_status(rig.objects, rig.record, None)["stale_segments"] is None
+
+
+class Choosy(Recorder):
+    """It turns down the third and fourth segments, as alphazero does those of an earlier champion."""
+
+    def wants(self, segment):
+        return segment["reward"][0, 0] not in (3, 4)
+
+    def about(self):
+        return {}
+
+
+def test_a_version_whose_segments_the_learner_no_longer_wants_is_replaced_without_an_update(new_rig):
+    rig = new_rig({"publish.every_updates": 3, "staleness.max_age_s": None})
+    rig.learner(Choosy())
+    sender = rig.sender()
+    sender.train(1)
+    sender.send(2)
+    rig.wait_for(dropped=2 * SEGMENT)
+    sender.train(2)
+    wait_until(lambda: rig.published[-1][1] == 3)
+    assert rig.published == [(0, 0), (1, 1), (2, 3)]

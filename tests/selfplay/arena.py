@@ -22,6 +22,10 @@ torch.set_num_threads(1)
 TIC_TAC_TOE = "OpenSpiel/tic_tac_toe"
 _SMALL = {"learner.device": "cpu", "network.encoder": "mlp", "network.hidden": [16], "collector.envs": 4}
 PPO = {"selfplay.enabled": True, "collector.segment_steps": 30, "algo.epochs": 1, "algo.minibatches": 1}
+DQN = {
+    "algo.name": "dqn", "selfplay.enabled": True, "collector.segment_steps": 30, "algo.replay_steps": 2000,
+    "algo.warmup_steps": 32, "algo.minibatch_size": 16, "algo.samples_per_step": 1,
+}  # fmt: skip
 ALPHAZERO = {
     "algo.name": "alphazero", "collector.segment_steps": 8, "algo.simulations": 6, "algo.min_games": 0,
     "algo.minibatch_size": 16, "algo.samples_per_step": 2, "algo.replay_steps": 500,

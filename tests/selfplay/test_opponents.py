@@ -8,7 +8,7 @@ import pytest
 from mqrl.errors import BadInput
 from mqrl.run.champions import champions, promote, read_league
 from mqrl.run.versions import load_version
-from tests.selfplay.arena import PPO, Arena, record_of
+from tests.selfplay.arena import DQN, PPO, Arena, record_of
 
 LOWEST, HIGHEST = -100 * np.arange(9), 100 * np.arange(9)
 
@@ -125,6 +125,8 @@ def test_a_damaged_champion_is_named_once_and_play_goes_on(tmp_path, caplog):
         ("OpenSpiel/tic_tak_toe", {}, "Did you mean 'tic_tac_toe'"),
         ("OpenSpiel/connect_four", {"env.kwargs.colums": 5}, "Did you mean 'columns'"),
         ("OpenSpiel/connect_four", {"env.kwargs.columns": "many"}, "OpenSpiel cannot make connect_four"),
+        ("OpenSpiel/nfg_game", {}, "OpenSpiel cannot make nfg_game"),
+        ("OpenSpiel/crossword", {}, "OpenSpiel cannot observe crossword"),
     ],
 )
 def test_a_run_that_cannot_play_itself_is_refused_with_the_reason(target, settings, complaint):
@@ -137,3 +139,16 @@ def test_games_with_chance_hidden_cards_or_simultaneous_moves_train_with_ppo(tmp
     arena = Arena(tmp_path, PPO, target)
     arena.crown(1)
     assert np.isfinite(float(arena.update(arena.collect())["policy_loss"]))
+
+
+@pytest.mark.parametrize("settings", [PPO | {"network.memory": "gru"}, DQN, DQN | {"algo.name": "rainbow"}])
+def test_a_memory_or_a_replay_algorithm_trains_against_a_champion_also_after_a_restart(tmp_path, settings):
+    arena = Arena(tmp_path, settings)
+    arena.crown(1)
+    first = arena.coach.weights()["acting"]["policy.bias"].copy()
+    for _ in range(3):
+        arena.update(arena.collect())
+        arena.restart()
+    assert set(arena.coach.about()["league"]["scores"]) == {"1"}
+    assert np.isfinite(bias := arena.coach.weights()["acting"]["policy.bias"]).all()
+    assert not np.array_equal(bias, first)
