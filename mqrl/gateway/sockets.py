@@ -93,7 +93,9 @@ def _bind(socket: zmq.Socket, address: str, deadline: float) -> None:
         except zmq.ZMQError as error:
             fix = "Give another address with --bind or MQRL_GATEWAY."
             if error.errno != zmq.EADDRINUSE:
-                raise BadInput(f"Cannot listen on {address}: {zmq.strerror(error.errno or 0)}. {fix}") from None
+                raise BadInput(
+                    f"Cannot listen on {address}: {zmq.strerror(error.errno or 0)}. {fix}"
+                ) from None
             if time.monotonic() >= deadline:
                 raise AddressTaken(f"Something else listens on {address}. {fix}") from None
         time.sleep(0.05)
