@@ -14,7 +14,7 @@ from tests.run.rig import _cartpole
 def record(place, on_probe=lambda: None, overrides=None, **options):
     def ask(*_):
         on_probe()
-        return {"spaces": _cartpole()[0].to_json(), "envs": 2}
+        return {"spaces": _cartpole()[0].to_json(), "envs": 2, "weights": 0}
 
     supervisor = SimpleNamespace(ask=ask, pause=lambda _: None)
     return prepare.prepare(place, "CartPole-v1", overrides or {}, supervisor, lambda: None, **options)[1]
