@@ -15,7 +15,7 @@ from tests.fleet.commands import CHECKOUT, NO_EVALUATOR, balances, settings
 pytestmark = pytest.mark.slow
 
 FOURIER = f"network.encoder={CHECKOUT}/examples/fourier_encoder.py:Fourier"
-BRANCHING = f"network.encoder={CHECKOUT}/tests/nets/test_graphs.py:Branching"
+BRANCHING = f"network.encoder={CHECKOUT}/tests/nets/branching.py:Branching"
 
 
 def installed_for(needs, extras=()):

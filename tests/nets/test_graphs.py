@@ -39,14 +39,6 @@ class Normalised(torch.nn.Module):
         return self.again(self.first(self.norm(inputs["obs"] @ self.mix)).sin())
 
 
-class Branching(torch.nn.Module):
-    def __init__(self, shapes, settings):
-        super().__init__()
-
-    def forward(self, inputs):
-        return inputs["obs"] if inputs["obs"].sum() > -1e9 else -inputs["obs"]
-
-
 def plan_of(space, action=MIXED, algo="ppo", **settings):
     network = {"hidden": [8, 5], "memory_size": 6, **settings.pop("network", {})}
     config = load_config("Own-v0", {"algo": {"name": algo, **settings}, "network": network})
@@ -197,7 +189,7 @@ def test_a_built_in_network_is_exported_by_a_torch_that_no_longer_traces(monkeyp
 
 
 def test_a_branch_on_values_is_refused_and_not_frozen_into_the_graph():
-    plan = plan_of("unbounded", network={"encoder": f"{__file__}:Branching"})
+    plan = plan_of("unbounded", network={"encoder": "tests.nets.branching:Branching"})
     with pytest.raises(Exception, match="data-dependent"):
         export_graphs(plan, make_network(plan))
 

@@ -128,7 +128,9 @@ def test_updates_per_step_do_not_depend_on_the_number_of_collectors(new_rig, col
     fleet = [rig.collector() for _ in range(collectors)]
     assert [worker.join() for worker in (learner, *fleet)] == [Outcome.FINISHED] * (collectors + 1)
     status = rig.status()
-    assert (status["state"], status["updates"], status["steps"]["consumed"]) == ("finished", 30, 600)
+    assert (status["state"], status["updates"]) == ("finished", 30)
+    # An overtaken collector shortens its segments, and then the last batch may run over by part of one.
+    assert 600 <= status["steps"]["consumed"] < 600 + SEGMENT
     assert status["lag"]["max"] <= 3
 
 
