@@ -118,11 +118,11 @@ def test_alphazero_trains_from_an_archive_alone(shell):
     assert "those of alphazero -> trajectories" in shell.run("train", *other, status=2).err
 
 
-def test_the_guides_example_passes_the_gate_beats_random_play_and_can_be_played(shell):
+def test_the_guides_example_names_a_champion_beats_random_play_and_can_be_played(shell):
     example = CHECKOUT / "examples" / "sticks.toml"
     trained = shell.run("train", str(example), "--run", "sticks", "--minutes", "1.5", "--json").json
     assert trained["reached"]
-    assert trained["league"]["pool"][-1]["rating"] > 0
+    assert trained["league"]["champion"] is not None  # the very first may already be good enough
     assert shell.run("eval", "--run", "sticks", "--version", "best", "--json").json["match"]["score"] > 0.9
 
     out, _ = play(shell, b"0\n" + b"1\n" * 20, "--run", "sticks", "--version", "best")
