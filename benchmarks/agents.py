@@ -30,7 +30,7 @@ TASKS = {
         for algo, version in (("ppo", "latest"), ("maddpg", "best"))
     },
     "connect-four-ppo": Task(
-        "pettingzoo.classic.connect_four_v3:env --set selfplay.enabled=true --minutes 2",
+        "pettingzoo.classic.connect_four_v3:env --set selfplay.enabled=true --minutes 5",
         "--version champion --episodes 1000 --against random",
     ),
     "tic-tac-toe-untrained": Task(
