@@ -3,13 +3,15 @@
 import copy
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from mqrl.config.schedule import Schedule
 from mqrl.config.section import Settings
 
 
 class LearningSettings(Settings):
+    model_config = ConfigDict(defer_build=True)  # a process needs the validator of only one algorithm
+
     defaults: ClassVar[dict[str, Any]] = {}
     """The algorithm's defaults for other tables, such as `{"staleness": {"max_lag": 1}}`."""
 

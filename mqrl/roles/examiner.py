@@ -18,7 +18,7 @@ from mqrl.league.cast import Cast
 from mqrl.league.contest import Contestant, Result, rounds, score_of
 from mqrl.league.contestants import Perfect, Policies, Rollouts, Searcher, at_random
 from mqrl.roles.equipment import make_actor
-from mqrl.roles.players import make_search
+from mqrl.roles.table_players import make_search
 from mqrl.run.record import Record
 from mqrl.store.layout import RunStore
 from mqrl.wire.tensors import Tensors
