@@ -17,7 +17,7 @@ FIRST_SEED = 2**30
 class Score:
     returns: list[float]
     lengths: list[int]
-    cut: int  # episodes that reached `eval.max_steps`
+    cut: int  # episodes that reached `eval.max_episode_steps`
 
     @property
     def mean(self) -> float:

@@ -176,9 +176,9 @@ class _Forest:
 def choose_moves(
     shares: np.ndarray, played: Sequence[int], settings: AlphaZeroSettings, rng: np.random.Generator
 ) -> list[int]:
-    """Early in a game, by the visits at a temperature; after `temperature_moves`, the most visited."""
+    """Early in a game, by the visits at a temperature; after `opening_moves`, the most visited."""
     with np.errstate(divide="ignore"):
         scores = np.log(shares)
-    heat = settings.move_temperature * (np.array(played) < settings.temperature_moves)
+    heat = settings.move_temperature * (np.array(played) < settings.opening_moves)
     moves: list[int] = (scores + heat[:, None] * rng.gumbel(size=shares.shape)).argmax(axis=1).tolist()
     return moves

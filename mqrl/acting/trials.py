@@ -29,7 +29,7 @@ LARGEST = 1e38  # of a feature or reward. Totals of larger ones would be refused
 def trial_format(plan: Plan, settings: ArsSettings, envs: int, info_fields: int) -> DigestFormat:
     trials = 2 * settings.at_once(envs)
     fields: Layout = {"observations": ((2, plan.vector_size), F64), "scores": ((trials // 2, 2), F64)}
-    return DigestFormat(fields, trials * settings.episode_steps, trials, info_fields)
+    return DigestFormat(fields, trials * settings.max_episode_steps, trials, info_fields)
 
 
 def searched(names: Iterable[str]) -> list[str]:
@@ -113,7 +113,7 @@ class Trials:
         self._actor.load(self._moved(trials))
         obs, mask = envs.reset(seed)
         state, playing = self._actor.blank_state(envs.count), np.arange(envs.count) < len(trials)
-        for clock in range(s.episode_steps):
+        for clock in range(s.max_episode_steps):
             if should_end():
                 return None
             features = seen.features(obs)
@@ -129,7 +129,7 @@ class Trials:
             reward = np.where(
                 playing & self._finite(step.reward[:, None], playing, "a reward"), step.reward, 0
             )
-            over = step.terminated | step.truncated | (clock + 1 == s.episode_steps)
+            over = step.terminated | step.truncated | (clock + 1 == s.max_episode_steps)
             totals += (s.gamma**clock * reward.clip(-limit, limit), reward, playing, playing & over)
             obs, mask, playing = step.obs, step.mask, playing & ~over
         return totals[:, : len(trials)]

@@ -39,9 +39,7 @@ class Ars:
         self.network = ActingNetwork(plan).to(device)
         named = dict(self.network.named_parameters())
         self._moved = {name: named[name] for name in searched(named)}
-        self._optimizer = Optimizer(
-            self._moved.items(), s.max_grad_norm, kind=s.optimizer, momentum=s.momentum
-        )
+        self._optimizer = Optimizer(self._moved.items(), s.max_grad_norm, kind=s.optimizer, momentum=0)
         self._normalizer = Normalizer(plan.vector_size)
         self._run_seed = config.seed
         self._begin_generation(0, 0)

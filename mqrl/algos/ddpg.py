@@ -33,7 +33,7 @@ class Ddpg(CriticTrainer):
         s, net = self.settings, self.network
         seen = net.inputs(batch.obs)
         error, features = self.fit_critics(batch, seen, self.targets(batch))
-        if self.gradient_steps % s.actor_every == 0:
+        if self.gradient_steps % s.actor_every_minibatches == 0:
             out = net.policy(net.encoder(*seen))
             action = net.relaxed_action(out, batch.mask, lambda like: self.noise(like, self.rng.gumbel))
             q = net.critic(features, action)[0]

@@ -58,9 +58,9 @@ class Maddpg(WindowTrainer):
                 reward = s.reward_scale * policy.of_agents(rows["reward"]).clamp(-limit, limit)
                 target = reward + s.gamma * after.present * later
             charts = policy.fit_critics(view, seen, target, self.steps)
-            if self.gradient_steps % s.actor_every == 0:
+            if self.gradient_steps % s.actor_every_minibatches == 0:
                 charts |= policy.fit_actors(view, seen, self.rng, self.steps)
-            if (self.gradient_steps + 1) % s.target_every == 0:
+            if (self.gradient_steps + 1) % s.target_every_minibatches == 0:
                 policy.move_target()
             named = policy.entry.name and f"policies/{policy.entry.name}/"
             self.charts |= {named + name: value for name, value in charts.items()}

@@ -132,7 +132,7 @@ class OffPolicyTrainer(ABC):
             counts["owed"] -= s.minibatch_size
             counts["trained"] += s.minibatch_size
             counts["gradient_steps"] += 1
-            if self.gradient_steps % s.target_every == 0:
+            if self.gradient_steps % s.target_every_minibatches == 0:
                 self._move_target()
         skipped = sum(optimizer.skipped for optimizer in self.optimizers.values())
         return {

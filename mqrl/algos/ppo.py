@@ -14,6 +14,8 @@ from mqrl.algos.returns import gae
 from mqrl.algos.trainer import Trainer, explained_variance
 from mqrl.config.algorithms import PpoSettings
 
+MAX_WEIGHT = 2.0  # of lagged data
+
 
 class Ppo(Trainer):
     Settings = PpoSettings
@@ -33,7 +35,7 @@ class Ppo(Trainer):
             s.gae_lambda,
         )
         target = start_value + advantage
-        weight = (start_logp - batch.logp).exp().clamp(max=s.max_weight)
+        weight = (start_logp - batch.logp).exp().clamp(max=MAX_WEIGHT)
         advantage = weight * batch.standardize(advantage)
 
         for epoch in range(s.epochs):

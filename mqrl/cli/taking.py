@@ -74,7 +74,7 @@ def eval_(
         raise MqrlError("Stopped before the episodes had ended.") from None
     if video is not None:
         result["video"]["file"] = str(user_path(video))
-    answer(_score_text(result, config.eval.max_steps), result, as_json=as_json)
+    answer(_score_text(result, config.eval.max_episode_steps), result, as_json=as_json)
 
 
 def export(
@@ -136,7 +136,9 @@ def _score_text(result: dict[str, Any], max_steps: int) -> str:
         )
     lines += [f"  {name}: {number(mean)}" for name, mean in (result["policies"] or {}).items()]
     if result["cut"]:
-        lines.append(f"{result['cut']:,} of {count:,} had not ended at eval.max_steps = {max_steps:,}.")
+        lines.append(
+            f"{result['cut']:,} of {count:,} had not ended at eval.max_episode_steps = {max_steps:,}."
+        )
     if video := result["video"]:
         lines.append(f"Wrote {video['file']}: {video['frames']:,} frames, return {number(video['return'])}.")
     return "\n".join(lines)

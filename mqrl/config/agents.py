@@ -47,9 +47,11 @@ class PolicyMapSettings(Settings):
 
 class SelfPlaySettings(Settings):
     enabled: bool = Field(False, description="Play against past champions, whom the evaluator chooses.")
-    games: int = Field(200, ge=2, le=100_000, description="The most games of a candidate with the champion.")
+    max_games: int = Field(
+        200, ge=2, le=100_000, description="The most games of a candidate with the champion."
+    )
     threshold: float = Field(0.55, ge=0, le=1, description="Its share of the points that makes it champion.")
-    pool: int = Field(20, ge=1, le=1000, description="The latest champions that are played against.")
+    pool_size: int = Field(20, ge=1, le=1000, description="The latest champions that are played against.")
     champion_share: float = Field(0.5, ge=0, le=1, description="The share of games against the present one.")
     sampling: Literal["uniform", "hard"] = Field(
         "uniform", description="How the others are drawn; `hard` favours those that the learner loses to."

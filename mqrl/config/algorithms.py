@@ -36,7 +36,6 @@ class PpoSettings(ActorCriticSettings):
     epochs: int = redefault(ActorCriticSettings, "epochs", 4)
     minibatches: int = redefault(ActorCriticSettings, "minibatches", 2)
     clip: float = Field(0.2, gt=0, description="How far an update may move an action's probability.")
-    max_weight: float = Field(2.0, ge=1, description="The cap on the importance weight of lagged data.")
 
 
 class ImpalaSettings(ActorCriticSettings):
@@ -76,7 +75,6 @@ class ArsSettings(LearningSettings):
     optimizer: Literal["adam", "rmsprop", "sgd"] = redefault(LearningSettings, "optimizer", "sgd")
     lr: Schedule = redefault(LearningSettings, "lr", Schedule(start=0.02))
     max_grad_norm: float = redefault(LearningSettings, "max_grad_norm", 1e6)
-    momentum: float = Field(0.0, ge=0, lt=1, description="The momentum of `sgd`.")
     directions: int = Field(
         32, ge=1, le=8192, description="Directions a generation, rounded up to fill `collector.envs`."
     )
@@ -84,7 +82,9 @@ class ArsSettings(LearningSettings):
     deviation: Schedule = Field(
         Schedule(start=0.05), description="How far each weight is moved to try one, or a schedule."
     )
-    episode_steps: int = Field(10_000, ge=1, le=10**7, description="A trial is cut here, so that it ends.")
+    max_episode_steps: int = Field(
+        10_000, ge=1, le=10**7, description="A trial is cut here, so that it ends."
+    )
 
     @field_validator("deviation")
     @classmethod

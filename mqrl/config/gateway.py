@@ -6,7 +6,7 @@ from mqrl.config.section import Settings
 
 
 class GatewaySettings(Settings):
-    idle_s: float = Field(60.0, gt=0, le=1e6, description="An episode that is silent for longer is cut.")
+    max_idle_s: float = Field(60.0, gt=0, le=1e6, description="An episode that is silent for longer is cut.")
     max_episodes: int = Field(4096, ge=1, le=10**6, description="Open episodes in one gateway.")
     max_client_episodes: int = Field(
         1024, ge=1, le=65536, description="Open episodes of one client, and entries in one request."

@@ -18,7 +18,7 @@ class LearningSettings(Settings):
     name: str = Field("ppo", description="A built-in algorithm, or an import path.")
     gamma: float = Field(0.99, ge=0, le=1, description="The discount.")
     optimizer: Literal["adam", "rmsprop", "sgd"] = Field(
-        "adam", description="`sgd`'s momentum is 0.9, or in `ars`, `algo.momentum`."
+        "adam", description="`sgd` has a momentum of 0.9, and none in `ars`."
     )
     lr: Schedule = Field(Schedule(start=1e-3), description="The learning rate: a number or a schedule.")
     batch_steps: int = Field(1024, ge=1, le=2**26, description="Env steps an update; at least one segment.")

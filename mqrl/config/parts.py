@@ -96,7 +96,9 @@ class EvalSettings(Settings):
     enabled: bool = Field(True, description="Whether `mqrl train` runs an evaluator.")
     every_s: float = Field(15.0, gt=0, description="The pause between evaluations.")
     episodes: int = Field(10, ge=1, le=100_000, description="Episodes an evaluation, on fixed seeds.")
-    max_steps: int = Field(30_000, ge=1, description="An episode is cut here, so that evaluations end.")
+    max_episode_steps: int = Field(
+        30_000, ge=1, description="An episode is cut here, so that evaluations end."
+    )
 
 
 class StartSettings(Settings):

@@ -50,7 +50,9 @@ class ReplaySettings(RateSettings):
         description="How far importance weights undo the priorities: a number or a schedule.",
     )
     target_tau: float = Field(0.005, gt=0, le=1, description="How far target networks move; 1 is a copy.")
-    target_every: int = Field(1, ge=1, description="Gradient steps between moves of the target networks.")
+    target_every_minibatches: int = Field(
+        1, ge=1, description="Gradient steps between moves of the target networks."
+    )
     loss: Literal["huber", "mse"] = Field("huber", description="The loss on a value's error.")
     reward_scale: float = Field(1.0, gt=0, description="Rewards are learned from multiplied by this.")
 
@@ -64,7 +66,7 @@ class DqnSettings(ReplaySettings):
     name: str = redefault(ReplaySettings, "name", "dqn")
     samples_per_step: float = redefault(ReplaySettings, "samples_per_step", 16.0)
     target_tau: float = redefault(ReplaySettings, "target_tau", 1.0)
-    target_every: int = redefault(ReplaySettings, "target_every", 100)
+    target_every_minibatches: int = redefault(ReplaySettings, "target_every_minibatches", 100)
     double: bool = Field(True, description="The online network picks the action that a target values.")
     dueling: bool = Field(True, description="Learn a state's value apart from its actions' advantages.")
     epsilon: Schedule = Field(
@@ -119,7 +121,9 @@ class DdpgSettings(CriticSettings):
     )
     noise_scale: Schedule = Field(Schedule(start=0.2), description="Its size in half-ranges, or a schedule.")
     target_noise: float = Field(0.0, ge=0, description="Noise on a target's action, cut at 2.5 times this.")
-    actor_every: int = Field(1, ge=1, description="Gradient steps of the critics for each of the actor's.")
+    actor_every_minibatches: int = Field(
+        1, ge=1, description="Gradient steps of the critics for each of the actor's."
+    )
     bc_alpha: float | None = Field(None, gt=0, description="Imitate the data too; TD3+BC has 2.5.")
 
 
@@ -128,8 +132,8 @@ class Td3Settings(DdpgSettings):
     prioritized: bool = redefault(DdpgSettings, "prioritized", False)
     critics: int = redefault(DdpgSettings, "critics", 2)
     target_noise: float = redefault(DdpgSettings, "target_noise", 0.2)
-    actor_every: int = redefault(DdpgSettings, "actor_every", 2)
-    target_every: int = redefault(DdpgSettings, "target_every", 2)
+    actor_every_minibatches: int = redefault(DdpgSettings, "actor_every_minibatches", 2)
+    target_every_minibatches: int = redefault(DdpgSettings, "target_every_minibatches", 2)
 
 
 class SacSettings(CriticSettings):
@@ -174,7 +178,7 @@ class AlphaZeroSettings(RateSettings):
         "collector": {"envs": 128, "segment_steps": 2},
         "network": {"activation": "relu", "hidden": [128, 128], "normalize_obs": False},
         "eval": {"episodes": 20, "every_s": 2.0},
-        "selfplay": {"enabled": True, "games": 128},
+        "selfplay": {"enabled": True, "max_games": 128},
     }
 
     name: str = redefault(RateSettings, "name", "alphazero")
@@ -189,7 +193,7 @@ class AlphaZeroSettings(RateSettings):
     noise_share: float = Field(0.25, ge=0, le=1, description="The share of Dirichlet noise at the root.")
     noise_alpha: float = Field(1.0, ge=0.01, description="Its concentration: about 10 over the legal moves.")
     move_temperature: float = Field(1.0, ge=0, description="Opening moves are drawn by visits at this heat.")
-    temperature_moves: int = Field(10, ge=0, description="After so many moves, the most visited is played.")
+    opening_moves: int = Field(10, ge=0, description="After so many moves, the most visited is played.")
     value_weight: float = Field(1.0, ge=0, description="The weight of the value loss.")
     searched_share: float = Field(
         0.5, ge=0, le=1, description="The search's value has this share of the target; the outcome the rest."

@@ -120,9 +120,9 @@ class Desk:
             for episode, _ in call.acting:
                 episode.heard_at = now if call.route else call.asked_at + HOLD_S
         if cut := self.episodes.cut_silent(now):
-            log.info("Cut %d episodes that were silent for gateway.idle_s.", cut)
+            log.info("Cut %d episodes that were silent for gateway.max_idle_s.", cut)
         self._brisk = sum(call.asked_at > now - BRISK_S for call in self._calls.values())
-        self._forget_idle(now - self._settings.idle_s)
+        self._forget_idle(now - self._settings.max_idle_s)
         self._paid_until = {key: until for key, until in self._paid_until.items() if until > now}
 
     def finish(self) -> None:

@@ -106,7 +106,7 @@ class Episodes:
 
     def cut_silent(self, now: float) -> int:
         """The last action is no step, as it has no reward. The strip before it bootstraps, like any other."""
-        silent = [each for each in self.open.values() if now > each.heard_at + self._settings.idle_s]
+        silent = [each for each in self.open.values() if now > each.heard_at + self._settings.max_idle_s]
         for episode in silent:
             if episode.draft:
                 episode.draft.unanswered -= 1

@@ -62,7 +62,7 @@ class Searcher:
         varied: bool,
     ) -> None:
         self._search, self._rng, self._on_progress = search, rng, on_progress
-        self._settings = settings if varied else settings.model_copy(update={"temperature_moves": 0})
+        self._settings = settings if varied else settings.model_copy(update={"opening_moves": 0})
 
     def load(self, acting: Tensors) -> None:
         self._search.load(acting)

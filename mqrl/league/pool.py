@@ -55,5 +55,5 @@ class Pool:
         self._records = {int(version): (games, share) for version, games, share in saved.tolist()}
 
     def _follow(self) -> None:
-        if latest := self._hall.champions()[-self._settings.pool :]:
+        if latest := self._hall.champions()[-self._settings.pool_size :]:
             self._records = {version: self._records.get(version, (0, 0.5)) for version in latest}

@@ -104,7 +104,7 @@ class Evaluator:
     @cached_property
     def examiner(self) -> Examiner:
         job, config, slot = self.job, self.job.config, self.presence.member.slot
-        most = max(config.eval.episodes, config.selfplay.games // 2 if config.selfplay.enabled else 0)
+        most = max(config.eval.episodes, config.selfplay.max_games // 2 if config.selfplay.enabled else 0)
         envs = make_batch(config, min(most, config.collector.envs), slot, on_progress=self.watchdog.progress)
         self.resources.enter_context(closing(envs))
         envs.reset(0)

@@ -50,7 +50,9 @@ class Examiner:
             rival = self.yardstick("random") if self._record.config.selfplay.enabled else None
             return score_of([r for own in self.rounds(self.version(tensors), rival, episodes) for r in own])
         self._actor.load(tensors)
-        return play(self._envs, self._actor, episodes, self._record.config.eval.max_steps, self._on_step)
+        return play(
+            self._envs, self._actor, episodes, self._record.config.eval.max_episode_steps, self._on_step
+        )
 
     def rounds(
         self,
@@ -73,7 +75,7 @@ class Examiner:
                 )
             seats = [(0,), (1,)]
         self._rng.bit_generator.state = np.random.default_rng(first_seed).bit_generator.state
-        limit = record.config.eval.max_steps
+        limit = record.config.eval.max_episode_steps
         return rounds(self._tables, (ours, rival or ours), seats, episodes, limit, self._on_step, first_seed)
 
     def version(self, tensors: Tensors) -> Contestant:

@@ -52,9 +52,11 @@ def _play(
     settings, results = job.config.selfplay, list[float]()
     sides = examiner.rivals(candidate, champion)
     # Other games for each candidate, so that luck with one set of them does not repeat.
-    for played in examiner.rounds(*sides, settings.games, None, FIRST_SEED + number * settings.games % 2**29):
+    for played in examiner.rounds(
+        *sides, settings.max_games, None, FIRST_SEED + number * settings.max_games % 2**29
+    ):
         results += [result.points for result in played]
-        if (passed := verdict(results, settings.games, settings.threshold)) is not None:
+        if (passed := verdict(results, settings.max_games, settings.threshold)) is not None:
             break
     return bool(passed), results
 

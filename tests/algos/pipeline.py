@@ -31,7 +31,8 @@ _ON_POLICY = {
 _REPLAY = {
     "gamma": 0.9, "lr": 0.01, "optimizer": "adam", "max_grad_norm": 10, "replay_steps": 4000,
     "warmup_steps": 0, "minibatch_size": 32, "samples_per_step": 2, "n_steps": 3, "prioritized": True,
-    "priority_exponent": 0.6, "importance_exponent": 0.5, "target_tau": 0.5, "target_every": 2, "loss": "mse",
+    "priority_exponent": 0.6, "importance_exponent": 0.5, "target_tau": 0.5,
+    "target_every_minibatches": 2, "loss": "mse",
     "reward_scale": 1,
 }  # fmt: skip
 _Q = {**_REPLAY, "double": True, "dueling": True, "epsilon": 0.4, "epsilon_ladder": 7}
@@ -40,8 +41,8 @@ _DDPG = {**_CRITICS, "noise": "normal", "noise_scale": 0.3}
 REPLAY_ALGOS = {
     "dqn": {**_Q, "noisy": False, "atoms": 1},
     "rainbow": {**_Q, "noisy": True, "atoms": 21, "loss": "huber", "value_range": [0, 20]},
-    "ddpg": {**_DDPG, "critics": 1, "prioritized": True, "target_noise": 0, "actor_every": 1},
-    "td3": {**_DDPG, "target_noise": 0.2, "actor_every": 2},
+    "ddpg": {**_DDPG, "critics": 1, "prioritized": True, "target_noise": 0, "actor_every_minibatches": 1},
+    "td3": {**_DDPG, "target_noise": 0.2, "actor_every_minibatches": 2},
     "sac": {**_CRITICS, "temperature": 0.01},
 }
 _ALGOS = {

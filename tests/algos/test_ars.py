@@ -96,12 +96,7 @@ def test_when_all_trials_score_alike_the_weights_stay():
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "rmsprop"])
 def test_a_restart_changes_nothing(optimizer):
     fading = {"kind": "linear", "start": 0.1, "end": 0.01, "steps": 2000}
-    settings = {
-        "algo__optimizer": optimizer,
-        "algo__momentum": 0.5,
-        "algo__lr": fading,
-        "algo__deviation": fading,
-    }
+    settings = {"algo__optimizer": optimizer, "algo__lr": fading, "algo__deviation": fading}
     straight, broken = (ars("Pendulum-v1", SHORT, **settings) for _ in range(2))
     straight.train(4)
     broken.train(2)
@@ -148,7 +143,7 @@ def test_a_trial_is_one_episode_in_every_autoreset_mode(mode):
 
 
 def test_an_endless_episode_is_cut():
-    share = ars("Counter", {"length": -1}, collector__envs=2, algo__episode_steps=7).collect()
+    share = ars("Counter", {"length": -1}, collector__envs=2, algo__max_episode_steps=7).collect()
     assert share["episodes"].tolist() == [[7, 7], [7, 7]]
 
 

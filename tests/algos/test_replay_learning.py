@@ -36,7 +36,9 @@ def optimised(env, algo, updates, **settings):
 def test_the_value_is_ten_under_truncation_and_not_under_termination(replay_algo, end, low, high):
     kwargs = {"end": end, "action": fitting_action(replay_algo)}
     more = {"algo__temperature": 1e-6} if replay_algo == "sac" else {}
-    run = trained("Constant", replay_algo, 20, kwargs, algo__target_tau=1, algo__target_every=1, **more)
+    run = trained(
+        "Constant", replay_algo, 20, kwargs, algo__target_tau=1, algo__target_every_minibatches=1, **more
+    )
     assert low < run.policy().value([1]) < high
 
 

@@ -10,7 +10,8 @@ def scheduled(algo, observation="nested", **more):
     return Pipeline(
         "Strict", algo, {"observation": observation, "action": fitting_action(algo), "length": 7},
         collector__envs=2, collector__segment_steps=4, algo__replay_steps=64, algo__warmup_steps=12,
-        algo__minibatch_size=7, algo__samples_per_step=1.3, algo__prioritized=True, algo__target_every=3,
+        algo__minibatch_size=7, algo__samples_per_step=1.3, algo__prioritized=True,
+        algo__target_every_minibatches=3,
         algo__lr={"kind": "cosine", "start": 1e-3, "steps": 400},
         algo__importance_exponent={"kind": "linear", "start": 0.4, "end": 1, "steps": 200}, **more,
     )  # fmt: skip
@@ -96,7 +97,7 @@ def test_samples_per_step_are_exact_after_the_warm_up(collectors, ratio):
 def test_targets_follow_hard_or_softly(replay_algo, tau, every):
     run = Pipeline(
         "Counter", replay_algo, {"action": fitting_action(replay_algo)}, collector__envs=2,
-        algo__samples_per_step=1, algo__target_tau=tau, algo__target_every=every,
+        algo__samples_per_step=1, algo__target_tau=tau, algo__target_every_minibatches=every,
     )  # fmt: skip
     names = [name for name, _ in run.trainer.network.named_parameters()]
     expected = {name: run.trainer.save()[name] for name in names}

@@ -27,8 +27,8 @@ SETTINGS = {
     "collector.segment_steps": 16,
     "selfplay.enabled": "true",
     "selfplay.threshold": 0,  # so that there is a promotion at every turn
-    "selfplay.games": 2,
-    "selfplay.pool": 3,
+    "selfplay.max_games": 2,
+    "selfplay.pool_size": 3,
     "eval.every_s": 0.3,
     "publish.keep": 2,
 }

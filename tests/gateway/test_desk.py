@@ -84,7 +84,7 @@ def test_requests_of_several_clients_share_one_pass_of_the_network(monkeypatch):
 
 
 def test_a_silent_episode_is_cut_and_not_terminated():
-    table = Table({"gateway.idle_s": 10}).grant()
+    table = Table({"gateway.max_idle_s": 10}).grant()
     silent, talking = table.open((0, 0)), table.open(client="b")
     table.ask(stepping(silent, (1, 0), 5))
     table.wait(9)
@@ -99,7 +99,7 @@ def test_a_silent_episode_is_cut_and_not_terminated():
 
 
 def test_a_client_that_waits_for_credit_is_not_silent():
-    table = Table({"gateway.idle_s": 1}).grant(size=1)
+    table = Table({"gateway.max_idle_s": 1}).grant(size=1)
     request = table.request(stepping(table.open()))
     for _ in range(10):
         table.send(request)

@@ -236,7 +236,7 @@ def test_clients_hear_that_the_run_has_finished(new_rig, connect, monkeypatch):
 def test_a_revised_run_restarts_its_gateway(new_rig):
     rig = new_rig()
     worker = start(rig)
-    rig.revise({"gateway.idle_s": 5})
+    rig.revise({"gateway.max_idle_s": 5})
     rig.learner()
     assert worker.join() is Outcome.AGAIN
 

@@ -31,7 +31,7 @@ def test_eval_gives_the_mean_and_interval_of_fixed_seeds_whatever_the_environmen
 
 
 def test_an_endless_episode_is_cut_and_an_absent_redis_is_done_without(cli):
-    dice_run("runs", {"eval.max_steps": 20}, fault="endless")
+    dice_run("runs", {"eval.max_episode_steps": 20}, fault="endless")
     ended = cli("eval", "--episodes", "1", "--redis", f"redis://127.0.0.1:{free_port()}")
     assert f"scores {PRIZES[0]:.4g} in one episode of 20 steps" in ended.out
     assert "1 of 1 had not ended" in ended.out
@@ -73,7 +73,7 @@ def test_the_video_shows_the_first_episode(cli, docking):
 def test_cartpole_is_filmed_as_a_gif(cli):
     env = gym.make("CartPole-v1")
     objects, record = record_run(
-        "runs", "pole", "CartPole-v1", env.observation_space, env.action_space, {"eval.max_steps": 4}
+        "runs", "pole", "CartPole-v1", env.observation_space, env.action_space, {"eval.max_episode_steps": 4}
     )
     store_version(objects, 1, random_weights(record))
     assert cli("eval", "--video", "pole.GIF", "--json").json["video"]["frames"] == 4

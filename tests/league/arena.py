@@ -21,7 +21,10 @@ from tests.algos.pipeline import _ON_POLICY, _SETTINGS, REPLAY_ALGOS
 
 SEPARATE = {"all": {"agents": "*", "separate": True}}
 
-_ALGOS = {**REPLAY_ALGOS, "maddpg": {**REPLAY_ALGOS["td3"], "n_steps": 1, "critics": 1, "actor_every": 1}}
+_ALGOS = {
+    **REPLAY_ALGOS,
+    "maddpg": {**REPLAY_ALGOS["td3"], "n_steps": 1, "critics": 1, "actor_every_minibatches": 1},
+}
 
 
 def configure(env, algo="ppo", kwargs=None, **settings):

@@ -53,7 +53,9 @@ def test_joint_rows_say_who_moved_and_who_goes_on(arena):
 
 @pytest.mark.parametrize(("truncates", "low", "high"), [(True, 9, 11), (False, 2, 4.5)])
 def test_only_a_truncation_bootstraps(arena, truncates, low, high):
-    run = arena("Steady", "maddpg", {"truncates": truncates}, algo__critic_lr=0.03, algo__target_every=1)
+    run = arena(
+        "Steady", "maddpg", {"truncates": truncates}, algo__critic_lr=0.03, algo__target_every_minibatches=1
+    )
     assert low < run.train(25)["q"] < high
 
 
@@ -80,7 +82,12 @@ def test_a_member_learns_only_from_the_episodes_that_it_played(arena):
 
 
 def test_a_restart_changes_nothing(arena):
-    settings = {"algo__ensemble": 2, "algo__replay_steps": 500, "algo__actor_every": 2, "policies": SEPARATE}
+    settings = {
+        "algo__ensemble": 2,
+        "algo__replay_steps": 500,
+        "algo__actor_every_minibatches": 2,
+        "policies": SEPARATE,
+    }
     settings["algo__lr"] = {"kind": "linear", "start": 0.01, "end": 0.001, "steps": 1000}
     steady, restarted = (arena("Cues", "maddpg", {"floats": ["p1"]}, **settings) for _ in range(2))
     for update in range(8):

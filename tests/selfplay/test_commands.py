@@ -14,7 +14,7 @@ from tests.fleet.commands import CHECKOUT, MQRL, Shell, balances, settings
 pytestmark = pytest.mark.slow
 
 EVERY_CANDIDATE_WINS = settings(
-    "selfplay.threshold=0", "selfplay.games=8", "eval.every_s=0.1", "publish.keep=2"
+    "selfplay.threshold=0", "selfplay.max_games=8", "eval.every_s=0.1", "publish.keep=2"
 )
 SMALL = settings("algo.simulations=8", "algo.min_games=10", "collector.envs=16", "collector.count=1")
 

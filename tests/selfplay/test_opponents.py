@@ -71,7 +71,7 @@ def test_with_no_champion_yet_it_plays_itself_and_reports_no_outcome(tmp_path):
 
 @pytest.mark.parametrize(("sampling", "odds"), [("uniform", [0.3, 0.3, 0.4]), ("hard", [0.006, 0.594, 0.4])])
 def test_the_champion_has_its_share_and_the_rest_of_the_pool_is_drawn_as_set(tmp_path, sampling, odds):
-    settings = {"selfplay.pool": 3, "selfplay.champion_share": 0.4, "selfplay.sampling": sampling}
+    settings = {"selfplay.pool_size": 3, "selfplay.champion_share": 0.4, "selfplay.sampling": sampling}
     arena = Arena(tmp_path, PPO | settings)
     for number in (1, 2, 3, 4):
         arena.crown(number)

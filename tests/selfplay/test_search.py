@@ -152,7 +152,7 @@ def test_root_noise_makes_equal_positions_differ_and_never_reaches_an_illegal_mo
 def test_opening_moves_are_drawn_by_visits_at_the_temperature_and_later_ones_are_the_most_visited(
     heat, played, odds
 ):
-    settings = AlphaZeroSettings(move_temperature=heat, temperature_moves=10)
+    settings = AlphaZeroSettings(move_temperature=heat, opening_moves=10)
     moves = choose_moves(
         np.tile([0.25, 0, 0.75], (4000, 1)), [played] * 4000, settings, np.random.default_rng(0)
     )
