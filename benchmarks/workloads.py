@@ -15,8 +15,9 @@ Dropped steps do not count. A peer may use whatever number of environments and t
 
 from dataclasses import dataclass
 
-W1_MEASURE_S = 12.0
-W4_MEASURE_S = 25.0
+# Warm-up counts from the first update.
+W1_WARM_S, W1_MEASURE_S = 3.0, 12.0
+W4_WARM_S, W4_MEASURE_S = 10.0, 25.0
 W2_SEEDS = (1, 2, 3, 4, 5)
 W2_TARGET_RETURN = 475.0
 W2_LIMIT_S = 120.0

@@ -1,0 +1,68 @@
+"""A running `mqrl train` with an embedded Redis and a temporary store, watched from outside."""
+
+import contextlib
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import redis
+
+from benchmarks.processes import Tree, running
+from benchmarks.workloads import OVERRUN_S
+from mqrl.fleet.embedded_address import read_address, running_url
+
+RUN = "benchmark"
+FIRST_UPDATE_POLL_S = 0.01
+
+
+class Live:
+    def __init__(self, tree: Tree, folder: Path) -> None:
+        self.tree, self._folder = tree, folder
+        url = tree.wait_for(lambda: running_url(folder), "starting Redis", OVERRUN_S, FIRST_UPDATE_POLL_S)
+        self.redis = redis.Redis.from_url(url)
+        self._state_keys: list[bytes] = []
+
+    def summary(self) -> dict[str, Any]:
+        """The learner's last report. Its `steps` and `train_seconds` are of one instant: an update's end."""
+        try:
+            self._state_keys = self._state_keys or self.redis.keys("*:ctl:*:state")
+            text = self._state_keys and self.redis.hget(self._state_keys[0], "summary")
+        except redis.RedisError as error:
+            raise self.tree.failure(f"lost its Redis ({error})") from None
+        return json.loads(text or "{}")
+
+    def await_first_update(self) -> None:
+        self.tree.wait_for(lambda: self.summary().get("updates"), "an update", OVERRUN_S, FIRST_UPDATE_POLL_S)
+
+    def server(self) -> psutil.Process:
+        return psutil.Process(read_address(self._folder)["pid"])
+
+
+@contextlib.contextmanager
+def train_command(arguments: Sequence[str], seed: int) -> Iterator[tuple[list[str], Path]]:
+    """The command, and its run's folder."""
+    with tempfile.TemporaryDirectory(prefix="mqrl-benchmark-") as store:
+        options = ["--seed", str(seed), "--run", RUN, "--store", store, "--json"]
+        yield [sys.executable, "-m", "mqrl", "train", *arguments, *options], Path(store, RUN)
+
+
+def environment() -> dict[str, str]:
+    # MQRL_REDIS in the caller's shell would point the benchmark at a real server.
+    return {name: value for name, value in os.environ.items() if not name.startswith("MQRL_")}
+
+
+@contextlib.contextmanager
+def live(arguments: Sequence[str], seed: int, variables: Mapping[str, str] | None = None) -> Iterator[Live]:
+    """The run has no limit, and is stopped on leaving."""
+    with (
+        train_command(arguments, seed) as (command, folder),
+        running(command, {**environment(), **(variables or {})}) as tree,
+    ):
+        run = Live(tree, folder)
+        with run.redis:
+            yield run
