@@ -20,7 +20,7 @@ from benchmarks.processes import BenchmarkError, stop_tree
 from mqrl.errors import MqrlError
 from mqrl.fleet.place import Place
 from mqrl.run.record import open_run
-from mqrl.run.status import read_status_and_summary
+from mqrl.run.reports.status import read_status_and_summary
 
 SLEEPY = f"{Path(__file__).with_name('sleepy.py')}:Sleepy"
 FIXED = (1, 2, 4, 8, 16, 32)

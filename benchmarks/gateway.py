@@ -30,7 +30,7 @@ from benchmarks import machine
 from mqrl.broker.connection import Broker
 from mqrl.gateway.client import Client, GatewayError
 from mqrl.run.record import open_run
-from mqrl.run.status import read_status
+from mqrl.run.reports.status import read_status
 from mqrl.store import open_store
 from tests.chaos.hosts import Host
 from tests.gateway.simulator import CONFIG, build

@@ -18,7 +18,7 @@ from benchmarks.processes import BenchmarkError, run_tree
 from mqrl.errors import MqrlError
 from mqrl.fleet.place import Place
 from mqrl.run.record import open_run
-from mqrl.run.status import read_status
+from mqrl.run.reports.status import read_status
 from mqrl.store import open_store
 
 ROOT = Path(__file__).parents[1]

@@ -24,8 +24,8 @@ from mqrl.league.population import Population
 from mqrl.roles.policy import Policy
 from mqrl.run.patience import Patience
 from mqrl.run.record import Record, open_run
-from mqrl.run.shelf import StoreShelf
-from mqrl.run.versions import load_version
+from mqrl.run.stored.shelf import StoreShelf
+from mqrl.run.stored.versions import load_version
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 

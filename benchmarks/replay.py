@@ -19,7 +19,7 @@ from mqrl.algos.off_policy import Transitions
 from mqrl.algos.replay.ring import Replay
 from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
-from mqrl.roles.equipment import make_actor
+from mqrl.roles.actors import make_actor
 from mqrl.run.record import Record
 
 FULL_STEPS = 1_000_000

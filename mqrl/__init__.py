@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from mqrl.errors import MqrlError as MqrlError
     from mqrl.roles.policy import Policy as Policy
     from mqrl.roles.policy import load as load
-    from mqrl.run.archive import read_archive as read_archive
+    from mqrl.run.stored.archive import read_archive as read_archive
 
 _HOMES = {
     "train": "cli.api",
     "serve": "cli.api",
     "Result": "cli.api",
     "load": "roles.policy",
-    "read_archive": "run.archive",
+    "read_archive": "run.stored.archive",
     "Policy": "roles.policy",
     "Trainer": "algos.trainer",
     "Batch": "algos.batch",

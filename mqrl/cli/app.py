@@ -13,12 +13,12 @@ from mqrl.errors import MqrlError
 
 # MODULE.NAME of a function or a Typer. Imports are most of a short command, so each has only its own.
 _COMMANDS = {
-    "Train": "checking.check running.train running.init gateway.keys",
-    "Run one role": "running.learner running.collector running.evaluator running.gateway running.autoscaler",
-    "Look": "looking.status top.top looking.workers looking.runs queue.queue versions.versions "
-    "configuring.config charting.plot charting.events",
-    "Steer": "steering.pause steering.resume steering.stop scaling.scale steering.block steering.unblock",
-    "Take the policy home": "taking.eval_ taking.export playing.play",
+    "Train": "check.check train.train train.init keys.keys",
+    "Run one role": "train.learner train.collector train.evaluator train.gateway train.autoscaler",
+    "Look": "status.status top.top status.workers status.runs queue.queue versions.versions config.config "
+    "plot.plot plot.events",
+    "Steer": "steer.pause steer.resume steer.stop scale.scale steer.block steer.unblock",
+    "Take the policy home": "eval.eval_ eval.export play.play",
 }
 
 
@@ -75,7 +75,7 @@ def run() -> None:
             if (arguments := plain_status(sys.argv[1:])) is None:
                 app(prog_name="mqrl")
             else:
-                _command("looking", "status")(**arguments)
+                _command("status", "status")(**arguments)
                 sys.exit(0)  # as the parser does
     except KeyboardInterrupt:
         sys.exit(130)
@@ -98,4 +98,4 @@ def run() -> None:
 
 
 def _command(module: str, name: str) -> Any:
-    return getattr(__import__(f"mqrl.cli.{module}", fromlist=[name]), name)
+    return getattr(__import__(f"mqrl.cli.commands.{module}", fromlist=[name]), name)

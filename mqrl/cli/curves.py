@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mqrl.errors import BadInput, nearest
-from mqrl.run.events import read_events
+from mqrl.run.stored.events import read_events
 from mqrl.store.layout import RunStore
 
 TRAINING, EVALUATION, SECONDS = "episodes/return", "eval/return", "pipeline/seconds"

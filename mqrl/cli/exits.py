@@ -2,7 +2,7 @@
 
 from mqrl.fleet.launch import Ending
 from mqrl.run.record import Record
-from mqrl.run.status import read_status_and_summary
+from mqrl.run.reports.status import read_status_and_summary
 from mqrl.store.layout import RunStore
 
 TARGET_MISSED = 3

@@ -11,7 +11,7 @@ from mqrl.cli.terminal import say
 from mqrl.errors import Unavailable
 from mqrl.fleet.place import Place
 from mqrl.run.catalog import Head, open_head
-from mqrl.run.status import Status, status_of
+from mqrl.run.reports.status import Status, status_of
 from mqrl.store.layout import RunStore
 
 Yes = Annotated[bool, Option("--yes", "-y", help="Go on without asking.")]

@@ -17,7 +17,7 @@ from mqrl.errors import BadInput, MqrlError, nearest
 from mqrl.fleet.launch import Watcher
 from mqrl.fleet.supervisor import Interrupted
 from mqrl.run.record import Record
-from mqrl.run.status import Status
+from mqrl.run.reports.status import Status
 
 log = logging.getLogger(__name__)
 

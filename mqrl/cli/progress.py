@@ -11,7 +11,7 @@ from typing import Any
 from mqrl.cli.terminal import duration, number, printable, say, showing_logs
 from mqrl.fleet.launch import Watcher
 from mqrl.run.record import Record
-from mqrl.run.status import Status
+from mqrl.run.reports.status import Status
 
 PLAIN_EVERY_S = 2.0
 PLAIN_SLOWEST_S = 30.0

@@ -18,8 +18,8 @@ from typing import Any, Protocol, Self
 from mqrl.broker.connection import Broker
 from mqrl.broker.standing import any_registered, lease_holder
 from mqrl.errors import BadInput, MqrlError
-from mqrl.run import metrics
-from mqrl.run.status import Status
+from mqrl.run.reports import metrics
+from mqrl.run.reports.status import Status
 
 log = logging.getLogger(__name__)
 

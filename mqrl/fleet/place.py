@@ -8,7 +8,7 @@ from mqrl.broker.connection import Broker
 from mqrl.errors import BadInput
 from mqrl.fleet.embedded_address import running_url
 from mqrl.run.catalog import checked_name
-from mqrl.run.status import Recorded
+from mqrl.run.reports.status import Recorded
 from mqrl.store import Store, open_store
 from mqrl.store.layout import RunStore
 

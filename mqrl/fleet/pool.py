@@ -20,8 +20,8 @@ from mqrl.fleet.prepare import collector_count
 from mqrl.fleet.room import Gauge
 from mqrl.roles.autoscaler import TURN_S, Autoscaler
 from mqrl.roles.cores import usable_cores
-from mqrl.run.override import ScaleOrders, unscalable
 from mqrl.run.record import Record
+from mqrl.run.scaling.override import ScaleOrders, unscalable
 from mqrl.store.layout import RunStore
 
 log = logging.getLogger(__name__)

@@ -21,10 +21,10 @@ from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.gateway.fit import external_spec
 from mqrl.roles.cores import usable_cores
-from mqrl.run.archive import starting_archive
-from mqrl.run.checkpoints import newest_state
 from mqrl.run.record import Record, read_record, require_same_spaces, write_record
-from mqrl.run.start import starting_weights
+from mqrl.run.stored.archive import starting_archive
+from mqrl.run.stored.checkpoints import newest_state
+from mqrl.run.stored.start import starting_weights
 from mqrl.store import Store
 from mqrl.store.layout import Bundle, RunStore
 from mqrl.wire.spaces import EnvSpec

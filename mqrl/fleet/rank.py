@@ -27,8 +27,8 @@ from mqrl.roles.ranks.leader import Leader, dismiss
 from mqrl.roles.worker import Outcome, open_job
 from mqrl.run.patience import Patience, Stopped
 from mqrl.run.record import open_run
-from mqrl.run.status import Status, read_status_and_summary
-from mqrl.run.versions import best_mean
+from mqrl.run.reports.status import Status, read_status_and_summary
+from mqrl.run.stored.versions import best_mean
 
 log = logging.getLogger(__name__)
 

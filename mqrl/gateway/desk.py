@@ -10,9 +10,9 @@ from typing import Any
 import msgpack
 
 from mqrl.config.settings import Config
+from mqrl.gateway.actors import Players
 from mqrl.gateway.episodes import Episode, Episodes, unknown_episode
 from mqrl.gateway.observations import Observations
-from mqrl.gateway.players import Players
 from mqrl.gateway.protocol import PROTOCOL, Open, Request, peek_seq, read_entry, read_request, refused
 from mqrl.gateway.recorder import Draft, Recorder
 from mqrl.gateway.refusal import Refusal, busy

@@ -10,7 +10,7 @@ from mqrl.wire.tensors import Tensors
 REMEMBERED_GAMES = 200  # against one opponent; the learner has changed since those before
 
 
-class Hall(Protocol):
+class Champions(Protocol):
     """The champions in the store, as last seen."""
 
     def champions(self) -> list[int]:
@@ -21,7 +21,7 @@ class Hall(Protocol):
 
 
 class Pool:
-    def __init__(self, settings: SelfPlaySettings, hall: Hall) -> None:
+    def __init__(self, settings: SelfPlaySettings, hall: Champions) -> None:
         self._settings, self._hall = settings, hall
         self._records: dict[int, tuple[float, float]] = {}  # by version: games, and the learner's share
         self._follow()

@@ -20,9 +20,9 @@ from mqrl.broker.view import View, look
 from mqrl.config.settings import Config
 from mqrl.errors import MqrlError
 from mqrl.roles.worker import Job, Outcome, Presence
-from mqrl.run.hunger import Reading
-from mqrl.run.override import ScaleOrders, configured, unscalable
-from mqrl.run.sizing import Sizer
+from mqrl.run.scaling.override import ScaleOrders, configured, unscalable
+from mqrl.run.scaling.readings import Reading
+from mqrl.run.scaling.sizing import Sizer
 from mqrl.store.layout import RunStore
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from mqrl.broker.producer import Credit, Producer
 from mqrl.broker.versions import Version
 from mqrl.errors import Corrupt
 from mqrl.roles.worker import Job, Outcome, Presence
-from mqrl.run.versions import fetch_part
+from mqrl.run.stored.versions import fetch_part
 from mqrl.store import Missing
 from mqrl.store.references import put_segment
 from mqrl.wire.segment import Segment, encode

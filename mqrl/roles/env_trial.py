@@ -16,7 +16,7 @@ from mqrl.config.settings import Config
 from mqrl.envs.batch import EnvBatch, Misbehaved
 from mqrl.envs.make import copies_in_a_collector, make_batch
 from mqrl.envs.table import Tables
-from mqrl.roles.findings import Finding, failed, ok, warning
+from mqrl.roles.checks.findings import Finding, failed, ok, warning
 from mqrl.roles.watchdog import Watchdog
 from mqrl.run.patience import Patience
 from mqrl.wire.spaces import Leaf

@@ -11,14 +11,14 @@ from mqrl.broker.versions import Version, announce_best
 from mqrl.broker.view import look
 from mqrl.envs.make import make_batch
 from mqrl.errors import Corrupt
-from mqrl.roles.examiner import Examiner
-from mqrl.roles.gate import gate
 from mqrl.roles.guest import lowest_spare_slot
+from mqrl.roles.scoring.examiner import Examiner
+from mqrl.roles.scoring.gate import gate
 from mqrl.roles.watchdog import Watchdog
 from mqrl.roles.worker import Job, Outcome, Presence
-from mqrl.run.events import Row, write_events
 from mqrl.run.record import require_same_spaces
-from mqrl.run.versions import fetch_whole, record_score
+from mqrl.run.stored.events import Row, write_events
+from mqrl.run.stored.versions import fetch_whole, record_score
 from mqrl.store import Missing
 from mqrl.store.layout import RunStore
 from mqrl.wire.tensors import load_tensors

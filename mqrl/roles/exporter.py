@@ -17,8 +17,8 @@ from typing import Any
 
 from mqrl.errors import MqrlError, Unavailable
 from mqrl.roles.worker import Job
-from mqrl.run import graphs
 from mqrl.run.record import open_run
+from mqrl.run.stored import graphs
 from mqrl.store import open_store
 
 log = logging.getLogger(__name__)

@@ -18,8 +18,8 @@ from mqrl.broker.view import look
 from mqrl.config.packages import is_installed, require
 from mqrl.errors import BadInput, MqrlError
 from mqrl.roles.worker import Job, Outcome, Presence
-from mqrl.run.graphs import Export, Refusal, ask_for_export, read_export
 from mqrl.run.record import Record
+from mqrl.run.stored.graphs import Export, Refusal, ask_for_export, read_export
 from mqrl.store.layout import RunStore
 from mqrl.wire.tensors import Tensors
 

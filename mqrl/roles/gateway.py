@@ -12,16 +12,16 @@ from mqrl.broker.producer import Credit
 from mqrl.broker.versions import Version
 from mqrl.broker.view import look
 from mqrl.errors import BadInput, Unavailable
+from mqrl.gateway.actors import Players
 from mqrl.gateway.desk import Desk
 from mqrl.gateway.door import Door
 from mqrl.gateway.fit import require_fit
 from mqrl.gateway.lobby import putting_off
-from mqrl.gateway.players import Players
 from mqrl.gateway.recorder import Draft
 from mqrl.gateway.sockets import Router, listening
-from mqrl.roles.equipment import make_actor
-from mqrl.roles.errands import Done, Errand, Errands, Newer
+from mqrl.roles.actors import make_actor
 from mqrl.roles.forwards import await_graphs
+from mqrl.roles.gateway_errands import Done, Errand, Errands, Newer
 from mqrl.roles.worker import Job, Outcome, Presence
 from mqrl.run.patience import Stopped
 from mqrl.wire.tensors import Tensors

@@ -10,9 +10,9 @@ import torch
 
 from mqrl.algos.choose import make_trainer
 from mqrl.broker.connection import Deposed
-from mqrl.roles.coaching import make_coach
 from mqrl.roles.cores import usable_cores
 from mqrl.roles.exporter import exporting
+from mqrl.roles.table_trainers import make_table_trainer
 from mqrl.roles.worker import Job, Outcome, Presence
 from mqrl.run.learning import Learning, Trains
 from mqrl.run.patience import Stopped
@@ -30,7 +30,7 @@ STANDBY_TURN_S = 2.0
 def alone(job: Job) -> Trains:
     record = job.record
     return (
-        make_coach(record, job.objects, job.patience)
+        make_table_trainer(record, job.objects, job.patience)
         if record.roster
         else make_trainer(record.config, record.spec)
     )

@@ -9,7 +9,7 @@ from mqrl.algos.choose import choose_device, make_trainer
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 from mqrl.nets.choose import make_network
-from mqrl.roles.findings import Finding, failed, ok, warning
+from mqrl.roles.checks.findings import Finding, failed, ok, warning
 from mqrl.run.patience import Patience
 from mqrl.run.record import Record
 from mqrl.wire.spaces import EnvSpec

@@ -10,7 +10,7 @@ from mqrl.config.algorithms import A3cSettings, ArsSettings
 from mqrl.config.packages import require
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.table import Tables
-from mqrl.roles.equipment import make_actor
+from mqrl.roles.actors import make_actor
 from mqrl.run.patience import Patience
 from mqrl.run.record import Record, require_same_spaces
 from mqrl.store.layout import RunStore

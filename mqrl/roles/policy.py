@@ -16,9 +16,9 @@ from mqrl.envs.masks import flat_mask, require_legal_actions
 from mqrl.envs.observer import sight_of
 from mqrl.errors import BadInput
 from mqrl.league.cast import weights_of
-from mqrl.roles.equipment import make_actor
+from mqrl.roles.actors import make_actor
 from mqrl.run.record import Record, open_run
-from mqrl.run.versions import load_version
+from mqrl.run.stored.versions import load_version
 from mqrl.store import open_store
 from mqrl.wire.spaces import MASK_KEY
 from mqrl.wire.tensors import Tensors

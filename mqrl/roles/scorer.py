@@ -19,12 +19,12 @@ from mqrl.envs.table import Tables
 from mqrl.errors import BadInput
 from mqrl.league.contest import Contestant, Result, score_of
 from mqrl.league.ratings import rating_gap
-from mqrl.roles.examiner import Examiner, is_yardstick
-from mqrl.roles.video import Video, cannot_render
+from mqrl.roles.scoring.examiner import Examiner, is_yardstick
+from mqrl.roles.scoring.video import Video, cannot_render
 from mqrl.roles.watchdog import Watchdog
 from mqrl.run.patience import Patience
 from mqrl.run.record import Record, open_run, require_same_spaces
-from mqrl.run.versions import load_version
+from mqrl.run.stored.versions import load_version
 from mqrl.store import open_store
 from mqrl.wire.tensors import Tensors
 

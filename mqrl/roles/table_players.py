@@ -14,12 +14,12 @@ from mqrl.envs.table import Tables
 from mqrl.league.cast import Cast
 from mqrl.league.match import Match
 from mqrl.league.seating import AgainstThePool, ByRoster
-from mqrl.roles.equipment import make_actor
+from mqrl.roles.actors import make_actor
 from mqrl.roles.forwards import make_forward
-from mqrl.run.hall import StoredHall
 from mqrl.run.patience import Patience
 from mqrl.run.record import Record
-from mqrl.run.shelf import StoreShelf
+from mqrl.run.stored.champion_cache import ChampionCache
+from mqrl.run.stored.shelf import StoreShelf
 from mqrl.store.layout import RunStore
 from mqrl.wire.match import JOINT, MatchFormat
 from mqrl.wire.rows import RowsFormat
@@ -37,7 +37,7 @@ def table_player(
     record: Record, envs: Tables, rng: np.random.Generator, objects: RunStore, patience: Patience
 ) -> Player:
     config, roster, form = record.config, record.roster, record.form
-    champion = StoredHall(objects, patience, ("acting",)).weights
+    champion = ChampionCache(objects, patience, ("acting",)).weights
     if isinstance(config.algo, AlphaZeroSettings):
         assert isinstance(form, RowsFormat)
         return SearchPlayer(envs, make_search(record, envs, rng, objects), form, config.algo, champion, rng)

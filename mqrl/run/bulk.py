@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from mqrl.errors import Corrupt
-from mqrl.run.increments import Chain, newest_first
 from mqrl.run.intake import Accepted
 from mqrl.run.record import Record
+from mqrl.run.stored.increments import Chain, newest_first
 from mqrl.store import Missing
 from mqrl.store.layout import Bundle, RunStore
 from mqrl.wire.segment import encode

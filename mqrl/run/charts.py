@@ -9,10 +9,10 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
-from mqrl.run.events import Row
 from mqrl.run.intake import Accepted
 from mqrl.run.ledger import Ledger
 from mqrl.run.progress import Progress, mean
+from mqrl.run.stored.events import Row
 
 log = logging.getLogger(__name__)
 

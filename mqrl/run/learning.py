@@ -8,12 +8,12 @@ from typing import Any, Protocol, runtime_checkable
 from mqrl.run.bulk import Bulk, Remembers
 from mqrl.run.catalog import FORMAT
 from mqrl.run.charts import Charts
-from mqrl.run.checkpoints import Checkpoint
 from mqrl.run.history import History
 from mqrl.run.intake import Accepted, Intake
 from mqrl.run.patience import Patience
 from mqrl.run.progress import Progress
 from mqrl.run.record import Record
+from mqrl.run.stored.checkpoints import Checkpoint
 from mqrl.store.layout import RunStore
 from mqrl.wire.tensors import Tensors
 

@@ -13,8 +13,8 @@ from mqrl.broker.lease import Lease
 from mqrl.broker.versions import Version
 from mqrl.config.parts import PublishSettings
 from mqrl.errors import MqrlError
-from mqrl.run.epochs import BLOCK, Epoch
 from mqrl.run.patience import Patience
+from mqrl.run.stored.epochs import BLOCK, Epoch
 from mqrl.store.layout import Bundle, RunStore
 from mqrl.wire.tensors import Tensors, dump_tensors
 

@@ -8,13 +8,13 @@ from typing import TypeVar
 from mqrl.broker.lease import Lease
 from mqrl.run.bulk import Bulk
 from mqrl.run.catalog import latest_revision
-from mqrl.run.checkpoints import Checkpoint
-from mqrl.run.epochs import Epoch
-from mqrl.run.events import write_events
 from mqrl.run.patience import Patience, Stopped
 from mqrl.run.publisher import SAVE_GRACE_S
 from mqrl.run.record import Record
-from mqrl.run.retention import expired_bundles, expired_segments
+from mqrl.run.stored.checkpoints import Checkpoint
+from mqrl.run.stored.epochs import Epoch
+from mqrl.run.stored.events import write_events
+from mqrl.run.stored.retention import expired_bundles, expired_segments
 from mqrl.store.layout import Bundle, RunStore, to_json
 from mqrl.store.references import remove_segments
 from mqrl.wire.tensors import dump_tensors

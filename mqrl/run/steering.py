@@ -11,8 +11,8 @@ from mqrl.broker.entries import Entry, last_entry, position
 from mqrl.broker.steering import copied_orders
 from mqrl.errors import BadInput, Corrupt, Unavailable
 from mqrl.run.learning import Learning
-from mqrl.run.orders import Order, Orders, read_orders
-from mqrl.run.pins import read_pinned
+from mqrl.run.stored.orders import Order, Orders, read_orders
+from mqrl.run.stored.pins import read_pinned
 from mqrl.run.tenure import Tenure
 from mqrl.store import Missing
 

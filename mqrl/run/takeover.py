@@ -8,12 +8,12 @@ from dataclasses import replace
 from mqrl.broker.connection import Broker
 from mqrl.broker.lease import Lease
 from mqrl.broker.view import look
-from mqrl.run.archive import starting_archive
 from mqrl.run.catalog import latest_revision
-from mqrl.run.checkpoints import newest_checkpoint
-from mqrl.run.epochs import Epoch, current_epoch, newest_epoch_number, owned, successor
-from mqrl.run.events import event_keys, events_key, write_events
 from mqrl.run.learning import Learning
+from mqrl.run.stored.archive import starting_archive
+from mqrl.run.stored.checkpoints import newest_checkpoint
+from mqrl.run.stored.epochs import Epoch, current_epoch, newest_epoch_number, owned, successor
+from mqrl.run.stored.events import event_keys, events_key, write_events
 from mqrl.run.tenure import Tenure
 from mqrl.store.layout import Bundle
 from mqrl.wire.tensors import load_tensors

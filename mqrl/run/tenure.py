@@ -10,11 +10,11 @@ from mqrl.broker.entries import position
 from mqrl.broker.lease import Lease, rules
 from mqrl.broker.versions import current_version
 from mqrl.errors import MqrlError
-from mqrl.run.epochs import BLOCK, Epoch
 from mqrl.run.learning import Learning
 from mqrl.run.patience import Patience, Stopped
 from mqrl.run.publisher import Draft, Publisher
 from mqrl.run.saver import Saver
+from mqrl.run.stored.epochs import BLOCK, Epoch
 from mqrl.run.verdict import Verdict
 
 log = logging.getLogger(__name__)

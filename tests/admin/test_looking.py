@@ -12,12 +12,12 @@ from rich.cells import cell_len
 
 from mqrl.broker.registry import Member
 from mqrl.cli.app import plain_status
+from mqrl.cli.commands.top import Watch, frame
 from mqrl.cli.sketches import curve, sparkline
 from mqrl.cli.terminal import answer
-from mqrl.cli.top import Watch, frame
 from mqrl.fleet.place import Place
-from mqrl.run.bottleneck import diagnose
 from mqrl.run.record import write_record
+from mqrl.run.reports.bottleneck import diagnose
 from mqrl.store.layout import RunStore
 from tests.run.rig import OFTEN
 from tests.servers import wait_until

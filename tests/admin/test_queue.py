@@ -7,14 +7,14 @@ from mqrl.acting.rollout import Rollout
 from mqrl.algos.choose import make_trainer
 from mqrl.broker.entries import last_entry
 from mqrl.broker.view import look
+from mqrl.cli.commands.queue import findings_of
 from mqrl.cli.finding import to_look
-from mqrl.cli.queue import findings_of
 from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
-from mqrl.roles.action_audit import ActionAudit
-from mqrl.roles.equipment import make_actor
-from mqrl.run.audit import Continuity, Finding, sound_segments
+from mqrl.roles.actors import make_actor
+from mqrl.roles.checks.actions import ActionAudit
 from mqrl.run.record import Record
+from mqrl.run.reports.audit import Continuity, Finding, sound_segments
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from mqrl.store.references import list_segments, remove_segments

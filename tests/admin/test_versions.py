@@ -2,8 +2,8 @@ import numpy as np
 
 from mqrl.algos.choose import make_trainer
 from mqrl.broker.versions import Version
-from mqrl.run.epochs import owned
-from mqrl.run.versions import best, load_version, record_score
+from mqrl.run.stored.epochs import owned
+from mqrl.run.stored.versions import best, load_version, record_score
 from mqrl.store.layout import PARTS, Bundle
 from tests.run.rig import DQN, OFTEN, SEGMENT, remembered, up_to
 

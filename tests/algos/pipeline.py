@@ -10,7 +10,7 @@ from mqrl.algos.choose import make_trainer
 from mqrl.algos.off_policy import Transitions
 from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
-from mqrl.roles.equipment import make_actor
+from mqrl.roles.actors import make_actor
 from mqrl.roles.policy import Policy
 from mqrl.run.record import Record
 from mqrl.wire.segment import Segment, decode, encode

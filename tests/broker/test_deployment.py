@@ -13,21 +13,21 @@ from mqrl.broker.connection import Broker, Denied
 from mqrl.broker.lease import Lease
 from mqrl.broker.scaling import ScaleOrder, announce_order
 from mqrl.broker.view import look
-from mqrl.cli.checking import try_redis
+from mqrl.cli.commands.check import try_redis
+from mqrl.cli.commands.queue import findings_of
+from mqrl.cli.commands.scale import scale
+from mqrl.cli.commands.status import runs
+from mqrl.cli.commands.steer import pause
 from mqrl.cli.finding import to_look
-from mqrl.cli.looking import runs
-from mqrl.cli.queue import findings_of
-from mqrl.cli.scaling import scale
-from mqrl.cli.steering import pause
 from mqrl.errors import Unavailable
 from mqrl.fleet.place import Place
 from mqrl.fleet.pool import Pool
 from mqrl.roles.autoscaler import Autoscaler
 from mqrl.roles.worker import Outcome, Presence, open_job
 from mqrl.run.learning import Learning
-from mqrl.run.override import give_scale_order
 from mqrl.run.patience import Patience
 from mqrl.run.record import write_record
+from mqrl.run.scaling.override import give_scale_order
 from mqrl.run.takeover import take_over
 from mqrl.store.layout import RunStore
 from tests.run.rig import DQN, OFTEN, SEGMENT, Recorder, rigs

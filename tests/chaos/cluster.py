@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 from mqrl.errors import MqrlError
-from mqrl.run.epochs import owned
+from mqrl.run.stored.epochs import owned
 from mqrl.store import Missing, open_store
 from mqrl.store.layout import Bundle, RunStore
 from mqrl.wire.tensors import load_tensors

@@ -3,7 +3,7 @@ from itertools import groupby
 
 import pytest
 
-from mqrl.run.versions import load_version
+from mqrl.run.stored.versions import load_version
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from tests.chaos.hosts import Host, assignments

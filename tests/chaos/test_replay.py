@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from mqrl.algos.replay.ring import Replay
-from mqrl.run.archive import segments
 from mqrl.run.bulk import Bulk
-from mqrl.run.checkpoints import newest_checkpoint
-from mqrl.run.epochs import current_epoch
 from mqrl.run.record import read_record
+from mqrl.run.stored.archive import segments
+from mqrl.run.stored.checkpoints import newest_checkpoint
+from mqrl.run.stored.epochs import current_epoch
 from mqrl.wire.segment import decode
 from tests.chaos.checker import judge, judge_replay
 from tests.chaos.cluster import running_cluster

@@ -2,7 +2,7 @@ from signal import SIGKILL, SIGSTOP
 
 import pytest
 
-from mqrl.run.epochs import owned
+from mqrl.run.stored.epochs import owned
 from tests.chaos.checker import judge
 from tests.chaos.cluster import THROUGH_THE_STORE, running_cluster
 from tests.chaos.faults import LOSS_FAULTS

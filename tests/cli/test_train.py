@@ -6,7 +6,7 @@ import pytest
 
 import mqrl
 from mqrl.fleet.embedded import ADDRESS
-from mqrl.run.status import read_status_and_summary
+from mqrl.run.reports.status import read_status_and_summary
 from tests.fleet.commands import (
     MQRL,
     NO_EVALUATOR,

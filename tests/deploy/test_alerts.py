@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import yaml
 
-from mqrl.run import metrics
+from mqrl.run.reports import metrics
 from tests.deploy.monitoring import ALERTS, MONITORING, QUERIES, Prometheus
 from tests.scraping import get
 from tests.servers import HOST, _Server, find_program, wait_until

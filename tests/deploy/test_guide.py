@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mqrl.run import metrics
+from mqrl.run.reports import metrics
 from tests.deploy.compose import fresh_copy
 from tests.deploy.images import ROOT
 from tests.deploy.monitoring import ALERTS

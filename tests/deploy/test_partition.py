@@ -10,7 +10,7 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.versions import current_version
 from mqrl.broker.view import look
 from mqrl.run.record import open_run
-from mqrl.run.status import read_status
+from mqrl.run.reports.status import read_status
 from mqrl.store import open_store
 from tests.deploy.compose import RUN, Compose, passwords
 from tests.deploy.containers import Engine

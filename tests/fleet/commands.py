@@ -14,7 +14,7 @@ import psutil
 
 from mqrl.fleet.place import Place
 from mqrl.run.record import open_run
-from mqrl.run.status import read_status
+from mqrl.run.reports.status import read_status
 from tests.servers import wait_until
 
 CHECKOUT = Path(__file__).resolve().parents[2]

@@ -12,8 +12,8 @@ from mqrl.broker.registry import Member
 from mqrl.errors import BadInput, MqrlError, Unavailable
 from mqrl.fleet import endpoint
 from mqrl.fleet.endpoint import Endpoint, Source, parse_address
-from mqrl.run import metrics
-from mqrl.run.status import read_status_and_summary
+from mqrl.run.reports import metrics
+from mqrl.run.reports.status import read_status_and_summary
 from tests.run.rig import BATCH, rigs
 from tests.scraping import get, scrape
 from tests.servers import wait_until

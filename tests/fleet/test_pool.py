@@ -16,9 +16,9 @@ from mqrl.fleet import pool, room
 from mqrl.fleet.pool import Pool, shares
 from mqrl.fleet.room import Gauge, free_memory, room_for
 from mqrl.roles.autoscaler import Autoscaler, reading
-from mqrl.run import override, sizing
-from mqrl.run.orders import give_order
-from mqrl.run.override import give_scale_order
+from mqrl.run.scaling import override, sizing
+from mqrl.run.scaling.override import give_scale_order
+from mqrl.run.stored.orders import give_order
 from tests.run.rig import BATCH, SEGMENT, rigs
 from tests.servers import wait_until
 

@@ -9,11 +9,11 @@ import numpy as np
 from mqrl.algos.choose import make_trainer
 from mqrl.broker.versions import Version
 from mqrl.config.loading import load_config
+from mqrl.gateway.actors import Players
 from mqrl.gateway.desk import Desk
 from mqrl.gateway.fit import external_spec
-from mqrl.gateway.players import Players
 from mqrl.gateway.recorder import Draft
-from mqrl.roles.equipment import make_actor
+from mqrl.roles.actors import make_actor
 from mqrl.run.record import Record
 from mqrl.store.layout import Bundle
 from mqrl.wire.segment import Segment, decode, encode

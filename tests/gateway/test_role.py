@@ -21,7 +21,7 @@ from mqrl.nets.choose import make_network
 from mqrl.nets.graphs import export_graphs
 from mqrl.roles import gateway
 from mqrl.roles.worker import Outcome
-from mqrl.run.graphs import write_export
+from mqrl.run.stored.graphs import write_export
 from tests.gateway.simulator import CHECKOUT
 from tests.gateway.table import opening
 from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder, rigs

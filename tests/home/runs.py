@@ -12,8 +12,8 @@ import pytest
 from mqrl.cli.app import run as run_cli
 from mqrl.config.loading import load_config
 from mqrl.envs.describe import describe
-from mqrl.run.epochs import Epoch
 from mqrl.run.record import Record, write_record
+from mqrl.run.stored.epochs import Epoch
 from mqrl.store import open_store
 from mqrl.store.layout import Bundle, RunStore
 from mqrl.wire.tensors import dump_tensors

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from mqrl.run.events import Row, write_events
+from mqrl.run.stored.events import Row, write_events
 from mqrl.store.directory import DirectoryStore
 from tests.home.envs import Dice
 from tests.home.runs import record_run

@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from mqrl.cli.checking import try_redis, try_store
+from mqrl.cli.commands.check import try_redis, try_store
 from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Supervisor
+from mqrl.roles.checks.findings import ok
 from mqrl.roles.env_trial import examine
-from mqrl.roles.findings import ok
 from mqrl.roles.learner_trial import try_gpu
 from mqrl.run.patience import Patience
 from tests.home.runs import ENVS, dice_run

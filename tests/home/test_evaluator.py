@@ -11,10 +11,10 @@ from mqrl.broker.lease import Lease
 from mqrl.broker.versions import Version
 from mqrl.roles import evaluator
 from mqrl.roles.worker import Outcome, open_job
-from mqrl.run.epochs import current_epoch
-from mqrl.run.events import read_events
 from mqrl.run.patience import Patience
-from mqrl.run.retention import expired_bundles
+from mqrl.run.stored.epochs import current_epoch
+from mqrl.run.stored.events import read_events
+from mqrl.run.stored.retention import expired_bundles
 from tests.home.envs import Rewarded
 from tests.home.runs import ENVS, always, record_run, store_version
 from tests.servers import wait_until

@@ -6,12 +6,12 @@ import torch
 from mqrl.algos.batch import Batch
 from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
-from mqrl.roles.coaching import make_coach
 from mqrl.roles.players import make_player
 from mqrl.roles.policy import Policy
+from mqrl.roles.table_trainers import make_table_trainer
 from mqrl.run.patience import Patience
 from mqrl.run.record import Record
-from mqrl.run.shelf import redeemed
+from mqrl.run.stored.shelf import redeemed
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from mqrl.wire.match import by_part
@@ -50,7 +50,7 @@ class Arena:
         self.record, self.objects = record_of(*arguments, **settings), RunStore(open_store(folder), "arena")
         self.form, envs = self.record.form, make_batch(self.record.config, self.record.config.collector.envs)
         self.player = make_player(self.record, envs, np.random.default_rng(0), self.objects, Patience())
-        self.coach = make_coach(self.record, self.objects, Patience())
+        self.coach = make_table_trainer(self.record, self.objects, Patience())
         self.updates = self.steps = 0
         self.increments = []
 
@@ -78,7 +78,7 @@ class Arena:
         if self.coach.replay and (increment := self.coach.replay.take_increment()):
             self.increments.append(dump_tensors(increment))
         saved, self.record = dump_tensors(self.coach.save()), record or self.record
-        self.coach = make_coach(self.record, self.objects, Patience())
+        self.coach = make_table_trainer(self.record, self.objects, Patience())
         self.coach.restore(load_tensors(saved))
         for increment in self.increments:
             self.coach.replay.apply_increment(load_tensors(increment))

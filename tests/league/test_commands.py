@@ -11,8 +11,8 @@ import mqrl
 from mqrl.config.loading import load_config
 from mqrl.errors import BadInput
 from mqrl.run.record import open_run
-from mqrl.run.start import starting_weights
-from mqrl.run.versions import load_version
+from mqrl.run.stored.start import starting_weights
+from mqrl.run.stored.versions import load_version
 from mqrl.store import open_store
 from mqrl.wire.tensors import under
 from tests.algos.pipeline import assert_same_tensors

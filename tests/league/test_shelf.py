@@ -7,12 +7,12 @@ import pytest
 
 from mqrl.envs.make import make_batch
 from mqrl.roles.players import make_player
-from mqrl.run.checkpoints import newest_checkpoint
-from mqrl.run.epochs import current_epoch, owned
 from mqrl.run.patience import Patience
 from mqrl.run.record import write_record
-from mqrl.run.shelf import redeemed
-from mqrl.run.versions import load_version
+from mqrl.run.stored.checkpoints import newest_checkpoint
+from mqrl.run.stored.epochs import current_epoch, owned
+from mqrl.run.stored.shelf import redeemed
+from mqrl.run.stored.versions import load_version
 from mqrl.wire.tensors import dump_tensors, load_tensors
 from tests.admin.conftest import mqrl, new_rig  # noqa: F401
 from tests.algos.pipeline import assert_same_tensors

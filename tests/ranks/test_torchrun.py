@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import mqrl
-from mqrl.run.checkpoints import newest_checkpoint
-from mqrl.run.epochs import current_epoch
+from mqrl.run.stored.checkpoints import newest_checkpoint
+from mqrl.run.stored.epochs import current_epoch
 from tests.fleet.commands import CHECKOUT, NO_EVALUATOR, balances, mean_cartpole_return, settings
 from tests.ranks.isolated import isolated
 from tests.scraping import get, scrape

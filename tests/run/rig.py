@@ -21,11 +21,11 @@ from mqrl.envs.make import make_batch
 from mqrl.errors import Unavailable
 from mqrl.roles import collector, evaluator, learner
 from mqrl.roles.worker import Job, Presence
-from mqrl.run.checkpoints import newest_state
 from mqrl.run.patience import Patience, Stopped
 from mqrl.run.record import Record, write_record
-from mqrl.run.status import read_status
-from mqrl.run.versions import fetch_part
+from mqrl.run.reports.status import read_status
+from mqrl.run.stored.checkpoints import newest_state
+from mqrl.run.stored.versions import fetch_part
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from mqrl.store.references import put_segment

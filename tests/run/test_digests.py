@@ -10,7 +10,7 @@ from mqrl.algos.choose import make_trainer
 from mqrl.broker.producer import Credit
 from mqrl.broker.view import look
 from mqrl.roles.autoscaler import reading
-from mqrl.run.hunger import measure
+from mqrl.run.scaling.readings import measure
 from mqrl.wire.segment import Segment, encode
 from tests.algos.pipeline import assert_same_tensors
 from tests.run.rig import SEGMENT

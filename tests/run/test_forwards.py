@@ -23,9 +23,9 @@ from mqrl.nets.graphs import export_graphs
 from mqrl.roles import exporter, forwards
 from mqrl.roles.forwards import await_graphs, make_forward
 from mqrl.roles.worker import Job
-from mqrl.run import graphs
 from mqrl.run.patience import Patience, Stopped
 from mqrl.run.record import Record
+from mqrl.run.stored import graphs
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from tests.servers import wait_until

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from mqrl.errors import Unavailable
-from mqrl.run.checkpoints import newest_state
-from mqrl.run.epochs import owned
+from mqrl.run.stored.checkpoints import newest_state
+from mqrl.run.stored.epochs import owned
 from tests.run.rig import DQN, OFTEN, SEGMENT, remembered, up_to
 from tests.servers import wait_until
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from mqrl.broker.entries import Entry
 from mqrl.broker.lease import Accounts
 from mqrl.broker.registry import remove_worker
-from mqrl.run.checkpoints import newest_state
 from mqrl.run.ledger import FORGET_AFTER_MS, Ledger
+from mqrl.run.stored.checkpoints import newest_state
 from tests.run.rig import BATCH, SEGMENT
 from tests.servers import wait_until
 

@@ -7,9 +7,9 @@ import pytest
 from mqrl.broker.lease import Lease
 from mqrl.errors import BadInput, Corrupt, MqrlError
 from mqrl.roles.worker import Outcome
-from mqrl.run.epochs import BLOCK, current_epoch, owned
-from mqrl.run.status import read_status
-from mqrl.run.versions import load_version
+from mqrl.run.reports.status import read_status
+from mqrl.run.stored.epochs import BLOCK, current_epoch, owned
+from mqrl.run.stored.versions import load_version
 from mqrl.store.layout import Bundle
 from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder, up_to
 from tests.servers import wait_until

@@ -6,7 +6,7 @@ import pytest
 
 from mqrl.broker.registry import remove_worker
 from mqrl.errors import MqrlError, Unavailable
-from mqrl.run.epochs import BLOCK
+from mqrl.run.stored.epochs import BLOCK
 from tests.run.rig import BATCH, SEGMENT
 from tests.servers import HOST, RedisServer, free_port, wait_until
 

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mqrl.config.autoscale import AutoscaleSettings
-from mqrl.run.hunger import Reading, measure
-from mqrl.run.sizing import HALTED_S, NO_SHOW_S, Sizer
+from mqrl.run.scaling.readings import Reading, measure
+from mqrl.run.scaling.sizing import HALTED_S, NO_SHOW_S, Sizer
 
 SEGMENT, BATCH = 32, 256
 

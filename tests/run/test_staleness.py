@@ -11,7 +11,7 @@ from mqrl.broker.entries import START, read_entries
 from mqrl.broker.producer import Credit
 from mqrl.errors import BadInput
 from mqrl.roles.worker import Outcome
-from mqrl.run.status import read_status
+from mqrl.run.reports.status import read_status
 from mqrl.wire.segment import decode
 from tests.run.rig import BATCH, SEGMENT, Recorder
 from tests.servers import wait_until

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from mqrl.errors import Corrupt, MqrlError, Unavailable
-from mqrl.run.versions import load_version
+from mqrl.run.stored.versions import load_version
 from mqrl.store.references import list_segments, put_segment
 from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder
 from tests.servers import wait_until

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mqrl.roles.worker import Outcome
-from mqrl.run.versions import best, load_version
+from mqrl.run.stored.versions import best, load_version
 from tests.run.rig import DQN
 
 JUDGED = {**DQN, "eval.every_s": 0.01, "stop.target_return": 100}
@@ -18,7 +18,7 @@ def skill(monkeypatch):
         return SimpleNamespace(mean=skill.level, returns=[skill.level] * episodes)
 
     skill = SimpleNamespace(level=10.0)
-    monkeypatch.setattr("mqrl.roles.examiner.play", play)
+    monkeypatch.setattr("mqrl.roles.scoring.examiner.play", play)
     return skill
 
 

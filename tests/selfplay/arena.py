@@ -5,12 +5,12 @@ import torch
 
 from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
-from mqrl.roles.coaching import make_coach
 from mqrl.roles.players import make_player
-from mqrl.run import hall
-from mqrl.run.champions import promote
+from mqrl.roles.table_trainers import make_table_trainer
 from mqrl.run.patience import Patience
 from mqrl.run.record import Record
+from mqrl.run.stored import champion_cache
+from mqrl.run.stored.champions import promote
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from mqrl.wire.segment import Segment, decode, encode
@@ -46,7 +46,7 @@ class Arena:
         self.record, self.objects = record_of(target, settings), RunStore(open_store(folder), "arena")
         self.envs = make_batch(self.record.config, self.record.config.collector.envs)
         self.player = make_player(self.record, self.envs, np.random.default_rng(0), self.objects, Patience())
-        self.coach, self.increments = make_coach(self.record, self.objects, Patience()), []
+        self.coach, self.increments = make_table_trainer(self.record, self.objects, Patience()), []
         self.updates = self.steps = 0
         self.coach.weights()
 
@@ -58,7 +58,7 @@ class Arena:
             parts = {**parts, "acting": parts["acting"] | head}
         promote(self.objects, number, {part: dump_tensors(own) for part, own in parts.items()})
         seen = self.coach._hall if hasattr(self.coach, "_hall") else self.coach._pool._hall
-        assert isinstance(seen, hall.StoredHall)
+        assert isinstance(seen, champion_cache.ChampionCache)
         wait_until(lambda: seen.champions()[-1:] == [number], what="the learner to see the champion")
 
     def collect(self):
@@ -78,7 +78,10 @@ class Arena:
     def restart(self):
         if self.coach.replay and (increment := self.coach.replay.take_increment()):
             self.increments.append(dump_tensors(increment))
-        saved, self.coach = dump_tensors(self.coach.save()), make_coach(self.record, self.objects, Patience())
+        saved, self.coach = (
+            dump_tensors(self.coach.save()),
+            make_table_trainer(self.record, self.objects, Patience()),
+        )
         self.coach.restore(load_tensors(saved))
         for increment in self.increments:
             self.coach.replay.apply_increment(load_tensors(increment))

@@ -4,8 +4,8 @@ import pytest
 
 from mqrl.algos.replay.window import Window
 from mqrl.errors import BadInput, Corrupt
-from mqrl.roles.examiner import Examiner
 from mqrl.roles.policy import Policy
+from mqrl.roles.scoring.examiner import Examiner
 from tests.algos.pipeline import assert_same_tensors
 from tests.selfplay.arena import ALPHAZERO, TIC_TAC_TOE, Arena, record_of
 

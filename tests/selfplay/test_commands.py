@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 
 import mqrl
-from mqrl.run.champions import champions
+from mqrl.run.stored.champions import champions
 from tests.fleet.commands import CHECKOUT, MQRL, Shell, balances, settings
 
 pytestmark = pytest.mark.slow

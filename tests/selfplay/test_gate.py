@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from mqrl.errors import Unavailable
-from mqrl.roles.examiner import Examiner
-from mqrl.roles.gate import gate
-from mqrl.run.champions import champions, promote
+from mqrl.roles.scoring.examiner import Examiner
+from mqrl.roles.scoring.gate import gate
 from mqrl.run.patience import Patience
+from mqrl.run.stored.champions import champions, promote
 from mqrl.wire.tensors import dump_tensors
 from tests.selfplay.arena import DQN, PPO, Arena
 

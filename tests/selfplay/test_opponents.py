@@ -6,8 +6,8 @@ import pyspiel
 import pytest
 
 from mqrl.errors import BadInput
-from mqrl.run.champions import champions, promote, read_league
-from mqrl.run.versions import load_version
+from mqrl.run.stored.champions import champions, promote, read_league
+from mqrl.run.stored.versions import load_version
 from tests.selfplay.arena import DQN, PPO, Arena, record_of
 
 LOWEST, HIGHEST = -100 * np.arange(9), 100 * np.arange(9)

@@ -5,10 +5,10 @@ import pyspiel
 import pytest
 
 from mqrl.acting.seats import Episode
-from mqrl.cli.playing import MAX_LINE, _Game, play
+from mqrl.cli.commands.play import MAX_LINE, _Game, play
 from mqrl.envs.games import GameTable
-from mqrl.run.epochs import Epoch
 from mqrl.run.record import write_record
+from mqrl.run.stored.epochs import Epoch
 from tests.home.runs import store_version
 from tests.selfplay.arena import PPO, Arena
 

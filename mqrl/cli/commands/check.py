@@ -1,0 +1,220 @@
+"""`mqrl check`: tries all that a run needs, and names each fix."""
+
+import contextlib
+import logging
+import secrets
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from mqrl.broker.connection import Broker, Denied
+from mqrl.cli import options as o
+from mqrl.cli.terminal import answer, showing_logs
+from mqrl.config.loading import load_config
+from mqrl.config.packages import is_installed
+from mqrl.config.settings import Config
+from mqrl.config.tables import parse_assignments
+from mqrl.errors import BadInput, MqrlError
+from mqrl.fleet.embedded import EmbeddedServer
+from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
+from mqrl.fleet.supervisor import Interrupted, Supervisor
+from mqrl.gateway.door import Door
+from mqrl.gateway.fit import external_spec
+from mqrl.roles.checks.findings import Finding, failed, ok, warning
+from mqrl.roles.guest import guest_slot
+from mqrl.run.catalog import run_names
+from mqrl.run.record import Record, open_run, read_record, require_same_spaces
+from mqrl.run.stored.archive import starting_archive
+from mqrl.store.layout import RunStore
+from mqrl.wire.spaces import EnvSpec
+
+
+def check(
+    target: o.OptionalTarget = None,
+    algo: o.Algo = None,
+    settings: o.Set = None,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Try the environment, Redis, the store and the GPU. With no TARGET, the environment is the run's."""
+    place = Place.of(run, redis, store)
+    overrides = o.run_overrides(parse_assignments(settings or []), algo, None, None, None, None, None)
+    report = _Report(as_json)
+    config = None
+    if target is not None and place.run is None:
+        config = _load(target, overrides, None)  # a mistake in it should not wait for a slow store
+
+    stored = None
+    with report.trying("store"):
+        report.add(try_store(place))
+        if place.run or (target is None and len(run_names(place.store)) == 1):
+            place = replace(place, run=place.run or run_names(place.store)[0])
+            stored = read_record(RunStore(place.store, str(place.run)))
+    if place.run and target is None and not report.status:
+        # As it stands if nothing changes: this host may keep the run's files in another folder.
+        config = (stored or open_run(place.store, place.run)[1]).config
+        config = _load(config.env.target, overrides, stored) if overrides else config
+    elif place.run and target is not None:
+        config = _load(target, overrides, stored)
+    elif overrides and target is None and not report.status:
+        raise BadInput("Settings need a TARGET to apply to, as in: mqrl check CartPole-v1 --algo impala")
+    with report.trying("redis"):
+        report.add(try_redis(place))
+    try:
+        _try_roles(report, place, config, stored)
+    except Interrupted:
+        raise MqrlError("Stopped before the checks had ended.") from None
+    report.conclude()
+
+
+def try_store(place: Place) -> Finding:
+    store, data = place.store, secrets.token_bytes(1000)
+    store.check()
+    folder = f"{f'{place.run}/' if place.run else ''}.check-{secrets.token_hex(4)}"
+    key, started = f"{folder}/probe", time.monotonic()
+    store.put(key, data)
+    try:
+        whole = store.get(key) == data and store.keys(folder) == [key]
+    finally:
+        store.delete([key])
+    if not whole or store.keys(folder):
+        fix = "Use a store whose reads and listings are consistent."
+        return failed("store", f"{store.url} does not show what was just written or deleted. {fix}")
+    return ok("store", f"{store.url}: wrote, read, listed and deleted in {_ms_since(started)}")
+
+
+def try_redis(place: Place) -> Finding:
+    if place.redis:
+        text = _describe_server(place.redis)[0]
+        place.check_redis("collector")
+        try:
+            place.check_redis("learner")
+        except Denied as error:
+            return warning("redis", f"{text}. This user can run collectors, but no learner. {error}")
+        return ok("redis", text)
+    if place.store.path is None:
+        return failed("redis", f"Roles on {place.store.url} need a Redis. Give --redis or MQRL_REDIS.")
+    with tempfile.TemporaryDirectory() as folder, showing_logs(level=logging.ERROR):
+        server = EmbeddedServer(Path(folder))
+        try:
+            program = _describe_server(server.ensure())[1]
+        finally:
+            server.release()
+    if program:
+        return ok("redis", f"none is given, so each run starts a private {program}")
+    return warning(
+        "redis",
+        "No Redis 7 or Valkey server is installed, so runs use fakeredis. A real one is at least twice as "
+        "fast: run `make setup`, or install redis-server or valkey-server.",
+    )
+
+
+def try_gateway(door: Door) -> Finding:
+    from mqrl.gateway.sockets import AddressTaken, listening  # few commands need ZeroMQ
+
+    try:
+        with listening(door, 1000):
+            return ok("gateway", f"can listen on {door}")
+    except AddressTaken as error:
+        return warning("gateway", f"{error} If that is this run's gateway, all is well.")
+
+
+class _Report:
+    """Shows each line as it comes, since a slow environment can take minutes."""
+
+    def __init__(self, as_json: bool) -> None:
+        self.status = 0
+        self._as_json = as_json
+        self._findings: list[Finding] = []
+
+    def add(self, *findings: Finding) -> None:
+        for finding in findings:
+            self._findings.append(finding)
+            self.status = max(self.status, int(finding["status"] == "failed"))
+            if not self._as_json:
+                text = finding["text"].replace("\n", "\n" + " " * 22)
+                answer(f"{finding['status']:<8} {finding['name']:<12} {text}")
+
+    @contextlib.contextmanager
+    def trying(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except MqrlError as error:
+            self.add(failed(name, str(error)))
+            self.status = max(self.status, error.exit_status)
+
+    def conclude(self) -> None:
+        text = "Mend what failed, and check again." if self.status else "Nothing failed."
+        answer(text, {"ok": not self.status, "checks": self._findings}, as_json=self._as_json)
+        raise typer.Exit(self.status)
+
+
+def _load(target: str, overrides: dict[str, Any], stored: Record | None) -> Config:
+    return load_config(target, overrides, stored.config if stored else None)
+
+
+def _try_roles(report: _Report, place: Place, config: Config | None, stored: Record | None) -> None:
+    orders = {"config": config and config.table(), "device": config.learner.device if config else "auto"}
+    spaces = None
+    with Supervisor() as supervisor:
+        if config and config.external:
+            with report.trying("environment"):
+                spec = external_spec(config)
+                report.add(ok("environment", f"outside: {spec.observation!s:.200} -> {spec.action!s:.200}"))
+                spaces = spec.to_json()
+                _check_fit(place, config, spec, config.collector.envs, stored)
+            with report.trying("gateway"):
+                report.add(try_gateway(Door.of()))
+        elif config:
+            with report.trying("environment"):
+                broker = place.live_broker(RunStore(place.store, str(place.run)), stored) if stored else None
+                with guest_slot(broker, config, "check") as slot:
+                    found = supervisor.ask("env_trial", {**orders, "slot": slot}, "")
+                report.add(*found["findings"])
+                spaces = found["spaces"]
+                _check_fit(place, config, EnvSpec.from_json(spaces), found["envs"], stored)
+        else:
+            report.add(warning("environment", "Not tried. Name one, as in: mqrl check CartPole-v1"))
+        if is_installed("torch"):
+            with report.trying("learner"):
+                report.add(*supervisor.ask("learner_trial", {**orders, "spaces": spaces}, ""))
+        else:
+            report.add(
+                warning("learner", "There is no torch, so this host can run collectors, but no learner.")
+            )
+
+
+def _check_fit(place: Place, config: Config, spec: EnvSpec, envs: int, stored: Record | None) -> None:
+    if stored:
+        require_same_spaces(stored, spec)
+    collector = config.collector.model_copy(update={"envs": envs})
+    record = Record.first(config.model_copy(update={"collector": collector}), spec)
+    record.check_sizes()
+    if config.start.archive and not stored:
+        starting_archive(place.store, record)
+
+
+def _describe_server(url: str) -> tuple[str, str | None]:
+    """A line about it, and its program if it is a real server that will tell."""
+    with contextlib.closing(Broker(url, "check", "check", LOOK_TIMEOUT_S)) as broker:
+        broker.check()
+        started = time.monotonic()
+        broker.command("PING")
+        delay, about = _ms_since(started), {}
+        with contextlib.suppress(MqrlError):  # managed servers and ACLs may hide INFO
+            about = broker.command("INFO", "server")
+    kind = "Valkey" if "valkey_version" in about else "Redis"
+    name = f"{kind} {about.get(f'{kind.lower()}_version', '')}".strip()
+    program = about.get("executable")
+    return f"{name} at {broker.address} answers in {delay}", f"{name} ({program})" if program else None
+
+
+def _ms_since(started: float) -> str:
+    return f"{1000 * (time.monotonic() - started):,.1f} ms"

@@ -1,0 +1,144 @@
+"""The commands that score a policy, and take it home."""
+
+import contextlib
+import sys
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from mqrl.cli import options as o
+from mqrl.cli.files import replacing, user_path
+from mqrl.cli.terminal import answer, number
+from mqrl.config.loading import require_python_environment
+from mqrl.config.packages import require
+from mqrl.config.parts import EvalSettings
+from mqrl.config.validation import validate
+from mqrl.errors import BadInput, MqrlError
+from mqrl.fleet.place import Place
+from mqrl.fleet.supervisor import Interrupted, Supervisor
+from mqrl.roles.guest import guest_slot
+from mqrl.run.record import open_run
+from mqrl.run.stored.versions import load_version
+from mqrl.wire.tensors import under
+
+
+def eval_(
+    version: o.Version = "latest",
+    episodes: Annotated[
+        str | None, Option("--episodes", metavar="N", help="By default, the run's eval.episodes.")
+    ] = None,
+    video: Annotated[
+        str | None, Option("--video", metavar="FILE", help="Film the first episode, as .mp4 or .gif.")
+    ] = None,
+    policy: o.Policy = None,
+    against: Annotated[
+        str | None,
+        Option(
+            "--against",
+            metavar="V",
+            help="An opponent: a version, random, perfect or rollouts:N. In self-play, random by default.",
+        ),
+    ] = None,
+    simulations: o.Simulations = None,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Score a version on fixed seeds: the mean return and its 95% interval."""
+    place = Place.of(run, redis, store)
+    objects, record = open_run(place.store, place.run)
+    config = record.config
+    require_python_environment(config)
+    settings = config.eval if episodes is None else validate(EvalSettings, {"episodes": episodes}, "--")
+    orders = {"store": place.store.url, "run": objects.run, "version": version, "episodes": settings.episodes}
+    if policy is not None:
+        record.policy(policy)
+    if against is not None and not record.roster:
+        raise BadInput(
+            f"--against needs an environment with several agents, and {config.env.target} has one."
+        )
+    default = "random" if config.selfplay.enabled else None
+    orders |= {"policy": policy, "simulations": simulations}
+    orders["against"] = default if against is None else against.strip().lower()
+    try:
+        with (
+            contextlib.nullcontext() if video is None else replacing(video, (".mp4", ".gif")) as draft,
+            guest_slot(place.live_broker(objects, record), config, "eval") as slot,
+            Supervisor() as supervisor,
+        ):
+            orders |= {"slot": slot, "video": draft and str(draft)}
+            result = {"run": objects.run, **supervisor.ask("scorer", orders, "The evaluation failed.")}
+    except Interrupted:
+        raise MqrlError("Stopped before the episodes had ended.") from None
+    if video is not None:
+        result["video"]["file"] = str(user_path(video))
+    answer(_score_text(result, config.eval.max_episode_steps), result, as_json=as_json)
+
+
+def export(
+    file: Annotated[str, Argument(metavar="FILE.onnx", help="The file to write.", show_default=False)],
+    version: o.Version = "latest",
+    policy: o.Policy = None,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write a version as one ONNX file: raw observations in, the environment's actions out."""
+    place = Place.of(run, redis, store)
+    objects, record = open_run(place.store, place.run)
+    entry = record.policy(policy)
+    found, tensors = load_version(objects, version)
+    for package in ("torch", "onnx", "onnxscript"):
+        require(package, "mqrl export")
+    # A user's encoder may print.
+    with replacing(file, (".onnx",)) as draft, contextlib.redirect_stdout(sys.stderr):
+        from mqrl.nets.choose import make_network
+        from mqrl.nets.export import ports, to_onnx
+
+        network = make_network(entry.plan, record.config.import_dirs)
+        network.load_arrays(under(entry.prefix, tensors))
+        about = {"mqrl.run": objects.run, "mqrl.version": str(found)}
+        size = draft.write_bytes(to_onnx(entry.plan, network, about))
+    sides = dict(zip(("inputs", "outputs"), ports(entry.plan), strict=True))
+    lines = [f"Wrote version {found} of {objects.run!r} to {file} ({size / 1000:,.0f} kB)."]
+    width = max(len(port.name) for side in sides.values() for port in side)
+    for label, side in sides.items():
+        for port in side:
+            shape = ", ".join(map(str, ("batch", *port.shape)))
+            lines.append(f"  {label[:-1]:<7} {port.name:<{width}}  {port.dtype:<8} [{shape}]")
+    if entry.plan.state_size:
+        lines.append("Start each episode with a state of zeros, and then pass next_state back in.")
+    result = {"run": objects.run, "version": found, "file": str(user_path(file)), "bytes": size}
+    result |= {label: [asdict(port) for port in side] for label, side in sides.items()}
+    answer("\n".join(lines), result, as_json=as_json)
+
+
+def _score_text(result: dict[str, Any], max_steps: int) -> str:
+    count, returns = result["episodes"], result["returns"]
+    lines = [f"Version {result['version']} of {result['run']!r} scores {number(result['mean'])}"]
+    if result["interval"]:
+        low, high = map(number, result["interval"])
+        lines[0] += f" (95% interval {low} to {high}) over {count:,} episodes."
+        lines.append(
+            f"Returns run from {number(min(returns))} to {number(max(returns))}; "
+            f"episodes last {number(sum(result['lengths']) / count)} steps on average."
+        )
+    else:
+        lines[0] += f" in one episode of {result['lengths'][0]:,} steps."
+    if match := result["match"]:
+        rival = match["against"] if isinstance(match["against"], str) else f"version {match['against']}"
+        lines.append(
+            f"Against {rival} it takes {match['score']:.1%} of the points ({match['elo']:+.0f} Elo): "
+            f"{match['wins']:,} wins, {match['draws']:,} draws and {match['losses']:,} losses."
+        )
+    lines += [f"  {name}: {number(mean)}" for name, mean in (result["policies"] or {}).items()]
+    if result["cut"]:
+        lines.append(
+            f"{result['cut']:,} of {count:,} had not ended at eval.max_episode_steps = {max_steps:,}."
+        )
+    if video := result["video"]:
+        lines.append(f"Wrote {video['file']}: {video['frames']:,} frames, return {number(video['return'])}.")
+    return "\n".join(lines)

@@ -1,0 +1,164 @@
+"""`mqrl play`: a person against a version, in the terminal."""
+
+import contextlib
+import sys
+from collections import Counter
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Option
+
+from mqrl.acting.seats import Episode
+from mqrl.cli import options as o
+from mqrl.cli.terminal import answer, number, say
+from mqrl.envs.games import GameTable
+from mqrl.envs.make import make_batch
+from mqrl.envs.table import Sight, Tables
+from mqrl.errors import BadInput
+from mqrl.fleet.place import Place
+from mqrl.league.contest import Contestant, Result
+from mqrl.roles.guest import guest_slot
+from mqrl.roles.scorer import with_simulations
+from mqrl.roles.scoring.examiner import Examiner
+from mqrl.run.record import Record, open_run, require_same_spaces
+from mqrl.run.stored.champions import champions
+from mqrl.run.stored.versions import load_version
+
+MAX_LINE = 1000
+_PIECES = "xo+*#@%&"
+
+
+def play(
+    version: Annotated[
+        str | None, Option("--version", metavar="V", help="By default the champion, or else the latest.")
+    ] = None,
+    seat: Annotated[
+        str, Option("--seat", metavar="N", help="Yours: 1 moves first. Or an agent's name.")
+    ] = "1",
+    simulations: o.Simulations = None,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Play a game against the champion. Type a move's number or name, or quit."""
+    place = Place.of(run, redis, store)
+    objects, record = open_run(place.store, place.run)
+    record, yours = with_simulations(record, simulations), _find_seat(record, seat)
+    found, tensors = load_version(objects, version or ("champion" if champions(objects) else "latest"))
+    show = say if as_json else answer
+    with (
+        guest_slot(place.live_broker(objects, record), record.config, "play") as slot,
+        contextlib.closing(make_batch(record.config, 1, slot)) as envs,
+    ):
+        seed = int(np.random.default_rng().integers(2**30))
+        envs.reset(seed)
+        require_same_spaces(record, envs.spec)
+        assert isinstance(envs, Tables)
+        show(f"You are {list(record.spec.agents)[yours]}, against version {found} of {objects.run!r}.")
+        game = _Game(Episode(envs.tables[0], envs.tables[0].reset()), yours, show)
+        ended = game.play(Examiner(record, envs, lambda: None).version(tensors))
+    result = Result(game.episode, (yours,))
+    outcome = {1: "win", 0.5: "draw", 0: "loss"}[result.points] if ended else "quit"
+    text = {"win": "You win", "draw": "It is a draw", "loss": "You lose", "quit": "You left the game"}[
+        outcome
+    ]
+    document = {"run": objects.run, "version": found, "outcome": outcome, "return": result.our_return}
+    answer(f"{text}, with a return of {number(result.our_return)}.", document, as_json=as_json)
+
+
+def _find_seat(record: Record, seat: str) -> int:
+    names, seat = list(record.spec.agents), seat.strip()
+    if not names:
+        raise BadInput(
+            f"mqrl play needs an environment with several agents, and {record.config.env.target} has one."
+        )
+    numbers = {str(n + 1): n for n in range(len(names))} | {name: n for n, name in enumerate(names)}
+    if seat not in numbers:
+        raise BadInput(f"--seat is 1 to {len(names)}, or a name such as {names[0]!r}, not {seat[:40]!r}.")
+    if (action := record.spec.agents[names[numbers[seat]]].action).tree["kind"] != "discrete":
+        raise BadInput(f"A person can play only one Discrete action, and that seat has {action!s:.200}.")
+    return numbers[seat]
+
+
+class _Game:
+    def __init__(self, episode: Episode, yours: int, show: Any) -> None:
+        self.episode, self._yours, self._show = episode, yours, show
+        self._names, self._specs = zip(*episode.table.spec.agents.items(), strict=True)
+        self._spiel: Any = episode.table if isinstance(episode.table, GameTable) else None
+
+    def play(self, opponent: Contestant) -> bool:
+        """False if the person left."""
+        episode = self.episode
+        while episode.to_move:
+            others = [agent for agent in episode.to_move if agent != self._yours]
+            moves = opponent.moves([(episode, agent) for agent in others]) if others else []
+            actions = dict(zip(others, moves, strict=True))
+            if self._yours in episode.to_move and (sight := episode.seats[self._yours].sight):
+                self._show(f"\n{self._picture(sight)}")
+                if (move := self._ask(sight)) is None:
+                    return False
+                actions[self._yours] = move
+            for agent in others if not self._hides_moves else ():
+                self._show(f"{self._names[agent]} plays {self._label(agent, actions[agent])}.")
+            episode.step(actions)
+        if self._spiel:
+            self._show(f"\n{str(self._spiel.state).rstrip()}")
+        return True
+
+    @property
+    def _hides_moves(self) -> bool:
+        kind = self._spiel and self._spiel.game.get_type()
+        return bool(kind) and kind.information != kind.Information.PERFECT_INFORMATION
+
+    def _ask(self, sight: Sight) -> int | None:
+        spec = self._specs[self._yours]
+        first = int(spec.action.leaves[0].low[0])
+        legal = (
+            first + (np.arange(spec.logits) if sight.mask is None else np.flatnonzero(sight.mask))
+        ).tolist()
+        names = {self._name(self._yours, move): move for move in legal} | {str(m): m for m in legal}
+        # Case counts only where it must: in chess, bxc3 is a pawn's move and Bxc3 a bishop's.
+        alike = Counter(name.lower() for name in names)
+        loose = {name.lower(): move for name, move in names.items() if alike[name.lower()] == 1}
+        while True:
+            self._show(f"Your move: {', '.join(self._label(self._yours, move) for move in legal)}")
+            try:
+                line = _read_line()
+            except KeyboardInterrupt:
+                return None
+            typed = line.strip().strip("\ufeff")
+            if (move := names.get(typed, loose.get(typed.lower()))) is not None:
+                return int(move)
+            if not line or typed.lower() in ("q", "quit", "exit"):
+                return None
+            self._show(f"{typed[:40]!r} is not a legal move.")
+
+    def _name(self, agent: int, move: Any) -> str:
+        return str(self._spiel.state.action_to_string(agent, int(move)) if self._spiel else move)
+
+    def _label(self, agent: int, move: Any) -> str:
+        return f"{move} ({name})" if (name := self._name(agent, move)) != str(move) else name
+
+    def _picture(self, sight: Sight) -> str:
+        if self._spiel and not self._hides_moves:
+            return str(self._spiel.state).rstrip()
+        if self._spiel and self._spiel.game.get_type().provides_observation_string:
+            return str(self._spiel.state.observation_string(self._yours)).rstrip()
+        return "\n".join(map(_drawn, sight.obs))
+
+
+def _read_line() -> str:
+    """Empty at the end of input. The rest of a long line is skipped, or it could pass for a move."""
+    line = rest = sys.stdin.buffer.readline(MAX_LINE) if sys.stdin else b""
+    while len(rest) == MAX_LINE and not rest.endswith(b"\n"):
+        rest = sys.stdin.buffer.readline(MAX_LINE)
+    return line.decode(errors="replace")
+
+
+def _drawn(obs: np.ndarray) -> str:
+    """A board with a plane for each kind of piece, as PettingZoo's are, is drawn; anything else is listed."""
+    if obs.ndim != 3 or obs.shape[2] > len(_PIECES) or obs.size > 4000 or not np.isin(obs, (0, 1)).all():
+        return np.array2string(obs, precision=3, threshold=200)
+    cells = np.where(obs.any(axis=2), np.array(list(_PIECES))[obs.argmax(axis=2)], ".")
+    return "\n".join(" ".join(row) for row in cells)

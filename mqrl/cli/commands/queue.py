@@ -1,0 +1,203 @@
+"""`mqrl queue` and its subcommands."""
+
+import re
+import time
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from typer import Argument, Context, Exit, Option, Typer
+
+from mqrl.broker.entries import START, last_entry, position
+from mqrl.broker.versions import cached_acting
+from mqrl.cli import options as o
+from mqrl.cli.commands.steer import await_receipt, conclude, dropped_text
+from mqrl.cli.finding import Found, Yes, hands_over, to_look, to_steer
+from mqrl.cli.terminal import answer, confirm, counted, duration, labelled, number, one_line, size, table
+from mqrl.errors import BadInput
+from mqrl.run.record import record_of
+from mqrl.run.reports import audit as checks
+from mqrl.run.reports.queue import describe_entry, find_entry, refusals
+from mqrl.run.stored.checkpoints import newest_state
+from mqrl.run.stored.orders import give_order
+
+MAX_PROBLEMS_SHOWN = 10
+
+queue = Typer()
+
+
+@queue.callback(invoke_without_command=True)
+def show(
+    context: Context, run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False
+) -> None:
+    """Show the queue's depth, bytes and age; or peek into it, purge it or audit it."""
+    if hands_over(context):
+        return
+    found = to_look(run, redis, store)
+    status, view = found.status, found.view
+    oldest = found.summary["held"]["oldest"] or (view.oldest_unread if view else None)
+    result = {
+        "run": found.name,
+        **status["queue"],
+        "steps": status["steps"]["queued"],
+        "oldest": oldest,
+        "age_s": _age_s(found, oldest) if oldest else None,
+        "log_bytes": view.tally.get("bytes", 0) - view.tally.get("trimmed", 0) if view else 0,
+        "max_bytes": record_of(found.head).queue_bytes,
+        "dead": status["quarantine"]["entries"],
+    }
+    rows = {
+        "depth": f"{counted(result['segments'], 'segment')}, of {counted(result['steps'], 'step')}",
+        "bytes": size(result["bytes"]),
+        "age": oldest and f"{_age_text(result['age_s'])}, of the oldest, {oldest}",
+        "log": view and f"{size(result['log_bytes'])} of {size(result['max_bytes'])}, until the next trim",
+        "dead": result["dead"] and f"{result['dead']:,}, which `mqrl queue dead` lists",
+    }
+    answer("\n".join(labelled(rows)), result, as_json=as_json)
+
+
+@queue.command()
+def peek(
+    entry_id: Annotated[
+        str | None,
+        Argument(metavar="[ID]", help="An entry's id. By default, the newest.", show_default=False),
+    ] = None,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Decode a segment and describe its arrays. It stays in the queue."""
+    wanted = entry_id and entry_id.strip()
+    if wanted is not None and not re.fullmatch(r"[0-9]{1,18}-[0-9]{1,18}", wanted):
+        raise BadInput(f"An entry's id looks like 1767225600000-0, not {wanted[:40]!r}.")
+    found = to_look(run, redis, store)
+    if not (entry := find_entry(found.objects, found.broker, wanted)):
+        if wanted:
+            raise BadInput(f"The queue has no entry {wanted}. One that was consumed is soon trimmed.")
+        return answer(f"The queue of {found.name!r} is empty.", None, as_json=as_json)
+    about = describe_entry(found.objects, record_of(found.head), entry)
+    rows = {
+        "entry": f"{entry.id}, {_age_text(_age_s(found, entry.id))} old, {size(entry.size)}",
+        "object": entry.ref,
+        "sender": f"{entry.sender}, its segment {entry.seq:,}, of {counted(entry.steps, 'step')}",
+        "version": about["arrays"] and f"{about['version']}, after {counted(entry.update, 'update')}",
+        "problem": about["problem"],
+    }
+    columns = ("array", "dtype", "shape", ">min", ">mean", ">max", "first values")
+    arrays = [_array_row(name, array) for name, array in about["arrays"].items()]
+    lines = [*labelled(rows), *(["", *table(columns, arrays)] if arrays else [])]
+    return answer("\n".join(lines), about, as_json=as_json)
+
+
+@queue.command()
+def dead(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+    """List the last 100 quarantined entries, newest first, each with the reason."""
+    found = to_look(run, redis, store)
+    notes = refusals(found.objects, found.broker)
+    rows = [
+        [note["id"], _age_text(_age_s(found, note["id"])), *(note[k] for k in ("sender", "steps", "reason"))]
+        for note in notes
+    ]
+    lines = (
+        table(("entry", ">age", "sender", ">steps", "reason"), rows) if rows else ["Nothing is quarantined."]
+    )
+    if (more := found.status["quarantine"]["entries"] - len(notes)) > 0:
+        lines.append(f"and {more:,} earlier, of which only the count is kept")
+    answer("\n".join(lines), notes, as_json=as_json)
+
+
+@queue.command()
+def purge(
+    yes: Yes = False, run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False
+) -> None:
+    """Drop all that is queued. The ledger counts it as dropped."""
+    found = to_steer(run, redis, store)
+    segments, steps = found.status["queue"]["segments"], found.status["steps"]["queued"]
+    if not (segments or found.status["state"] == "running"):
+        text = f"The queue of {found.name!r} is empty."
+        unseen = " If the run is live on a Redis of yours, name that with --redis." * found.out_of_sight
+        return conclude(found, "purge", {"segments": 0, "steps": 0}, text + unseen, as_json)
+    amount = f"{counted(segments, 'segment')} of {counted(steps, 'step')}"
+    plan = f"This drops all that is queued for {found.name!r}: at present, {amount}."
+    if found.out_of_sight:
+        plan = (
+            f"This drops only what the last checkpoint of {found.name!r} holds: {amount}. "
+            "To drop what waits in a Redis of yours too, name that with --redis."
+        )
+    confirm(plan, yes=yes)
+    # In this order, since a trim moves entries from the log into a checkpoint.
+    last, state = found.broker and last_entry(found.broker), newest_state(found.objects)
+    ends = [last.id if last else START, state["intake"]["ledger"]["cursor"] if state else START]
+    receipt = await_receipt(
+        found, give_order(found.objects, found.broker, "purge", until=max(ends, key=position))
+    )
+    text = (
+        "The purge is ordered." if receipt is None else dropped_text(receipt) or "Nothing was left to drop."
+    )
+    return conclude(found, "purge", receipt, text.strip(), as_json)
+
+
+@queue.command()
+def audit(
+    actions: Annotated[
+        bool, Option("--actions", help="Also check that actions fit their version, where that is still kept.")
+    ] = False,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Check the ledger, sequence numbers, each segment, and that episodes continue. A fault exits 1."""
+    findings = findings_of(to_look(run, redis, store), actions=actions)
+    lines = []
+    for name, finding in findings.items():
+        lines.append(f"{name:<9} {finding.result:<8} {finding.note}")
+        lines += [f"  {one_line(problem)}" for problem in finding.problems[:MAX_PROBLEMS_SHOWN]]
+        if (more := len(finding.problems) - MAX_PROBLEMS_SHOWN) > 0:
+            lines.append(f"  and {more:,} more, which --json lists")
+    ok = not any(finding.problems for finding in findings.values())
+    result = {name: {"result": finding.result, **asdict(finding)} for name, finding in findings.items()}
+    answer("\n".join(lines), {"ok": ok, "checks": result}, as_json=as_json)
+    raise Exit(0 if ok else 1)
+
+
+def findings_of(found: Found, *, actions: bool) -> dict[str, checks.Finding]:
+    from mqrl.roles.checks.actions import ActionAudit
+
+    record = record_of(found.head)
+    # A Redis that no learner has used knows nothing of the run, which is no fault.
+    broker = found.broker if found.view and "summary" in found.view.state else None
+    cached = cached_acting(broker) if broker and actions else {}
+    evidence, segments = checks.gather(found.objects, broker), checks.Finding()
+    readers: dict[str, checks.Continuity | ActionAudit] = {"episodes": checks.Continuity(record)}
+    if actions:
+        readers["actions"] = ActionAudit(found.objects, record, cached)
+    for entry, segment in checks.sound_segments(found.objects, record, evidence.entries, segments):
+        for reader in readers.values():
+            reader.add(entry, segment)
+    return {
+        "ledger": checks.check_ledger(evidence, found.status["steps"]),
+        "sequence": checks.check_sequences(evidence),
+        "segments": segments,
+        **{name: reader.finding for name, reader in readers.items()},
+    }
+
+
+def _array_row(name: str, array: dict[str, Any]) -> list[object]:
+    first = " ".join("nan" if value is None else number(value) for value in array["first"])
+    return [
+        name,
+        array["dtype"],
+        array["shape"],
+        *(None if array[key] is None else number(array[key]) for key in ("min", "mean", "max")),
+        f"{first} ({array['not_finite']:,} not finite)" if array["not_finite"] else first,
+    ]
+
+
+def _age_s(found: Found, entry_id: str) -> float:
+    now_ms = found.view.now_ms if found.view else 1000 * time.time()
+    return round(max(now_ms - position(entry_id)[0], 0) / 1000, 3)
+
+
+def _age_text(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds < 60 else duration(seconds)

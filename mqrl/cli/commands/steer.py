@@ -1,0 +1,201 @@
+"""The commands that hold a run back, let it go on, or end it."""
+
+import time
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from typer import Argument
+
+from mqrl.broker.steering import dismiss_roles
+from mqrl.broker.view import View, look
+from mqrl.cli import options as o
+from mqrl.cli.finding import Found, Yes, to_steer
+from mqrl.cli.terminal import answer, confirm, counted, one_line
+from mqrl.errors import BadInput, MqrlError, Unavailable, nearest
+from mqrl.run.reports.bottleneck import PRODUCERS
+from mqrl.run.reports.status import Status, status_of
+from mqrl.run.stored.checkpoints import newest_state
+from mqrl.run.stored.orders import Order, give_order, read_orders
+
+ANSWER_S = 30.0  # how long a living learner is waited for
+POLL_S = 0.1
+
+Worker = Annotated[
+    str,
+    Argument(
+        metavar="WORKER", help="A collector's id, or a host for all of its collectors.", show_default=False
+    ),
+]
+
+
+def pause(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+    """Hold the run: the learner saves and waits, and collectors wait. It lasts until `resume`."""
+    found = _unfinished(to_steer(run, redis, store))
+    if read_orders(found.objects).paused:
+        return conclude(found, "pause", {}, f"The run {found.name!r} is already paused.", as_json)
+    receipt = await_receipt(found, give_order(found.objects, found.broker, "pause"))
+    text = (
+        f"The run {found.name!r} is paused{'' if receipt is None else ' and saved'}. `mqrl resume` goes on."
+    )
+    return conclude(found, "pause", receipt, text, as_json)
+
+
+def resume(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+    """Let a paused run go on."""
+    found = to_steer(run, redis, store)
+    if not read_orders(found.objects).paused:
+        _unfinished(found)
+        text = f"The run {found.name!r} is not paused."
+    else:
+        give_order(found.objects, found.broker, "resume")
+        text = f"The run {found.name!r} is no longer paused."
+    if not _has_a_learner(found.view) and not found.out_of_sight:
+        text += " It has no learner: `mqrl train` or `mqrl learner` starts one."
+    conclude(found, "resume", {}, text, as_json)
+
+
+def stop(
+    yes: Yes = False, run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False
+) -> None:
+    """Finish the run as a limit would: the learner saves, and every role on every host exits."""
+    found = to_steer(run, redis, store)
+    if found.status["state"] == "finished":
+        return conclude(found, "stop", {}, f"The run {found.name!r} has already finished.", as_json)
+    living = "workers" if found.out_of_sight else counted(len(found.status["workers"]), "worker")
+    confirm(
+        f"This finishes the run {found.name!r}, and ends its {living}. `mqrl train` can resume it.", yes=yes
+    )
+    give_order(found.objects, found.broker, "stop", revision=found.head.revision)
+    finished = _await(found, lambda status, _: status["state"] == "finished")
+    if finished:
+        text = f"The run {found.name!r} has saved and finished."
+    else:
+        text = f"The run {found.name!r} is told to stop."
+        if found.broker and not _has_a_learner(look(found.broker)):
+            dismiss_roles(found.broker, found.head.revision)
+    return conclude(found, "stop", {} if finished else None, text, as_json)
+
+
+def block(
+    worker: Worker,
+    yes: Yes = False,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Take no more segments from a collector or a host, and drop those of its that are queued."""
+    found = _unfinished(to_steer(run, redis, store))
+    if worker in read_orders(found.objects).blocked:
+        return conclude(found, "block", {"worker": worker}, f"{worker} is already blocked.", as_json)
+    senders = _collectors_named(found, worker)
+    host = f"the host {worker}, with its {counted(len(senders), 'collector')} and any that it starts"
+    whom = f"the collector {worker}" if senders == [worker] else host
+    plan = f"This blocks {whom}, and drops its queued segments."
+    if found.head.config["staleness"]["lockstep"]:
+        plan += " In lockstep, the learner then waits until another collector has that slot."
+    confirm(plan, yes=yes)
+    receipt = await_receipt(
+        found, give_order(found.objects, found.broker, "block", name=worker, senders=senders)
+    )
+    text = f"{worker} is blocked until `mqrl unblock`.{dropped_text(receipt)}"
+    return conclude(found, "block", receipt, text, as_json, worker=worker)
+
+
+def unblock(
+    worker: Worker, run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False
+) -> None:
+    """Take segments from a blocked collector or host again."""
+    found = to_steer(run, redis, store)
+    if worker not in (blocked := read_orders(found.objects).blocked):
+        raise BadInput(
+            f"{worker[:80]!r} is not blocked. {nearest(worker, blocked) if blocked else 'Nothing is.'}"
+        )
+    give_order(found.objects, found.broker, "unblock", name=worker)
+    conclude(found, "unblock", {}, f"{worker} is no longer blocked.", as_json, worker=worker)
+
+
+def await_receipt(found: Found, order: Order) -> dict[str, Any] | None:
+    """What the learner did. None if there is no learner, or it takes too long: the order stands."""
+    receipts: dict[str, dict[str, Any]] = {}
+
+    def is_done(_: object, summary: dict[str, Any]) -> bool:
+        if summary["receipts"] > found.summary["receipts"] and (state := newest_state(found.objects)):
+            receipts.update(state["history"]["receipts"])
+        return order.id in receipts and summary["receipts"] >= len(receipts)
+
+    if not _await(found, is_done):
+        return None
+    if "error" in receipts[order.id]:
+        raise MqrlError(f"The learner could not do it, and goes on as before. {receipts[order.id]['error']}")
+    return receipts[order.id]
+
+
+def conclude(
+    found: Found, verb: str, receipt: dict[str, Any] | None, text: str, as_json: bool, **details: Any
+) -> None:
+    """With no receipt, the order has yet to reach a learner."""
+    if receipt is None:
+        if found.out_of_sight:
+            text += "\nNo learner is in sight without --redis. A living one finds the order in seconds."
+        elif _has_a_learner(found.view):
+            text += (
+                "\nThe learner has not answered yet. The order stands, and `mqrl status` shows its effect."
+            )
+        else:
+            text += "\nNo learner is alive. The order stands, and the next one carries it out first."
+    result = {"run": found.name, "order": verb, "done": receipt is not None, **details, **(receipt or {})}
+    answer(text, result, as_json=as_json)
+
+
+def dropped_text(receipt: dict[str, Any] | None) -> str:
+    if not (receipt and receipt["steps"]):
+        return ""
+    return f" Dropped {counted(receipt['segments'], 'segment')}, of {counted(receipt['steps'], 'step')}."
+
+
+def _await(found: Found, is_done: Callable[[Status, dict[str, Any]], bool]) -> bool:
+    deadline, broker = time.monotonic() + ANSWER_S, found.broker
+    while broker and time.monotonic() < deadline:
+        try:
+            view = look(broker)
+        except Unavailable:  # an embedded server ends with its run
+            return is_done(*status_of(found.objects, found.head, None, None))
+        if is_done(*status_of(found.objects, found.head, broker, view)):
+            return True
+        if not _has_a_learner(view):
+            break
+        time.sleep(POLL_S)
+    return False
+
+
+def _has_a_learner(view: View | None) -> bool:
+    """One that leads, stands by or is starting."""
+    return bool(view and (view.has_learner or any(w.get("role") == "learner" for w in view.workers.values())))
+
+
+def _unfinished(found: Found) -> Found:
+    if found.status["state"] == "finished":
+        raise BadInput(f"The run {found.name!r} has finished. To go on, train it again with --run.")
+    return found
+
+
+def _collectors_named(found: Found, name: str) -> list[str]:
+    living = found.status["workers"]
+    producers = [worker for worker in living if worker["role"] in PRODUCERS]
+    if named := [worker["id"] for worker in producers if name in (worker["id"], worker["host"])]:
+        if not (name and name.isprintable()):
+            raise BadInput(f"The name {name[:80]!r} cannot be blocked. Block its collectors by id.")
+        return named
+    if other := next((worker for worker in living if worker["id"] == name), None):
+        raise BadInput(
+            f"{name!r} sends no segments, as it is the {other['role']}. Only collectors can be blocked."
+        )
+    if not producers:
+        where = (
+            " If the run is live on a Redis of yours, name that with --redis." if found.out_of_sight else ""
+        )
+        raise BadInput(f"The run {found.name!r} has no living collector to block.{where}")
+    known = dict.fromkeys(w[key] for key in ("host", "id") for w in producers if w[key])
+    hint = nearest(name, known) or "`mqrl workers` lists them."
+    raise BadInput(f"No living collector has the id or host {name[:80]!r}. {one_line(hint)}")

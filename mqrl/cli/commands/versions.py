@@ -1,0 +1,185 @@
+"""`mqrl versions` and its subcommands."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Context, Option, Typer
+
+from mqrl.cli import options as o
+from mqrl.cli.commands.steer import await_receipt, conclude, dropped_text
+from mqrl.cli.finding import Yes, hands_over, to_look, to_steer
+from mqrl.cli.terminal import answer, confirm, counted, number, table
+from mqrl.errors import BadInput
+from mqrl.run.record import record_of
+from mqrl.run.reports.lineage import lineage
+from mqrl.run.stored import champions, pins
+from mqrl.run.stored.garbage import find_garbage
+from mqrl.run.stored.orders import give_order, pending_orders
+from mqrl.run.stored.versions import best, find_version, make_best
+
+MAX_BRANCHES_SHOWN = 10
+
+V = Annotated[str, Argument(metavar="V", help="A number, latest, best or champion.", show_default=False)]
+
+_BRANCHES = {"start": "began the run", "resume": "resumed from {}", "rollback": "rolled back to {}"}
+_KINDS = {
+    "versions": "version",
+    "checkpoints": "checkpoint",
+    "epochs": "epoch record",
+    "replay": "replay increment",
+    "archive": "archive increment",
+    "segments": "segment",
+    "policies": "policy file",
+}
+
+versions = Typer()
+
+
+@versions.callback(invoke_without_command=True)
+def show(
+    context: Context,
+    everything: Annotated[bool, Option("--all", help="Also those of which only a score is left.")] = False,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """List the versions with their lineage and scores; or pin, roll back, promote or remove them."""
+    if hands_over(context):
+        return
+    found = to_look(run, redis, store)
+    result = lineage(found.objects, found.view.version if found.view else None, everything=everything)
+    rows = [
+        [
+            row["version"],
+            row["parent"],
+            None if row["steps"] is None else f"{row['steps']:,}",
+            None if row["score"] is None else number(row["score"]),
+            ", ".join(row["marks"]) if row["kept"] else "removed",
+        ]
+        for row in result["versions"]
+    ]
+    lines = table((">version", ">parent", ">steps", ">score", ""), rows)
+    if branches := result["branches"][-MAX_BRANCHES_SHOWN:]:
+        lines += ["", *map(_branch_text, branches)]
+    answer(
+        "\n".join(lines) if rows else f"The run {found.name!r} has no version yet.", result, as_json=as_json
+    )
+
+
+@versions.command()
+def pin(
+    version: V, run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False
+) -> None:
+    """Keep a version until it is unpinned, with its optimiser's state if a checkpoint still has that."""
+    found = to_steer(run, redis, store)
+    copy = pins.copy_version(found.objects, found.broker, version)
+    pins.pin(found.objects, copy)
+    text = f"Version {copy.number} is pinned{', with its checkpoint' if copy.trainer else ''}."
+    conclude(found, "pin", {}, text, as_json, version=copy.number)
+
+
+@versions.command()
+def unpin(
+    version: V,
+    yes: Yes = False,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Hand a pinned version back to retention. One that only the pin kept is gone at once."""
+    found = to_steer(run, redis, store)
+    wanted = find_version(found.objects, version.strip().lower()).number
+    if wanted not in (pinned := sorted(bundle.number for bundle in found.objects.bundles("pins"))):
+        others = f"These are: {', '.join(map(str, pinned))}." if pinned else "None is."
+        raise BadInput(f"Version {wanted} is not pinned. {others}")
+    if any(order.details.get("version") == wanted for order in pending_orders(found.objects)):
+        raise BadInput(f"A rollback to version {wanted} waits for a learner, and needs the pin until then.")
+    if not pins.outlives_its_pin(found.objects, wanted):
+        confirm(f"Only its pin keeps version {wanted}, so this deletes it.", yes=yes)
+    pins.unpin(found.objects, wanted)
+    conclude(found, "unpin", {}, f"Version {wanted} is no longer pinned.", as_json, version=wanted)
+
+
+@versions.command()
+def rollback(
+    version: V,
+    yes: Yes = False,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Go on learning from an earlier version, which is published under a new number."""
+    found = to_steer(run, redis, store)
+    copy = pins.copy_version(found.objects, found.broker, version)
+    what = "its checkpoint" if copy.trainer else "its weights alone, since no checkpoint of it is kept"
+    data = "The replay stays" if record_of(found.head).config.replay else "Queued segments are dropped"
+    confirm(
+        f"This takes the run {found.name!r} from version {found.status['version']} back to version "
+        f"{copy.number}: to {what}. {data}, and counts of steps go on.",
+        yes=yes,
+    )
+    pins.pin(found.objects, copy)
+    receipt = await_receipt(found, give_order(found.objects, found.broker, "rollback", version=copy.number))
+    text = f"Version {copy.number} is pinned, and "
+    text += "the rollback is ordered." if receipt is None else f"goes on as version {receipt['published']}."
+    conclude(found, "rollback", receipt, text + dropped_text(receipt), as_json, version=copy.number)
+
+
+@versions.command()
+def promote(
+    version: V,
+    yes: Yes = False,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Make a version `best`, until a later one scores as much as any has so far. In self-play, champion."""
+    found = to_steer(run, redis, store)
+    copy, leader = pins.copy_version(found.objects, found.broker, version), best(found.objects)
+    if found.head.config["selfplay"]["enabled"]:
+        confirm(f"This makes version {copy.number} the champion, without playing the gate.", yes=yes)
+        champions.promote(found.objects, copy.number, copy.parts)
+        conclude(
+            found, "promote", {}, f"Version {copy.number} is the champion.", as_json, version=copy.number
+        )
+        return
+    if leader and leader[0].number != copy.number:
+        confirm(
+            f"This makes version {copy.number} the best in place of version {leader[0].number}, "
+            "which then lasts only as long as retention or a pin keeps it.",
+            yes=yes,
+        )
+    make_best(found.objects, copy.bundle, copy.parts)
+    conclude(found, "promote", {}, f"Version {copy.number} is the best.", as_json, version=copy.number)
+
+
+@versions.command()
+def gc(
+    keep: Annotated[
+        int | None,
+        Option("--keep", metavar="N", min=1, help="Keep the newest N versions. By default, publish.keep."),
+    ] = None,
+    yes: Yes = False,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Remove old versions, and what killed learners left. Pins, champions and `best` are spared."""
+    found = to_steer(run, redis, store)
+    published = found.view.version.number if found.view and found.view.version else None
+    garbage = find_garbage(found.objects, record_of(found.head).config, keep, published)
+    text = "There is nothing to remove."
+    if listed := ", ".join(counted(count, _KINDS.get(kind, kind)) for kind, count in garbage.counts.items()):
+        confirm(f"This removes from the run {found.name!r}: {listed}.", yes=yes)
+        garbage.remove(found.objects)
+        text = f"Removed {listed}."
+    conclude(found, "gc", {}, text, as_json, removed=garbage.counts)
+
+
+def _branch_text(branch: dict[str, Any]) -> str:
+    how = _BRANCHES[branch["how"]].format(branch["parent"])
+    return f"Version {branch['first']} {how}, at {counted(branch['steps'], 'step')}."

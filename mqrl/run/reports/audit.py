@@ -1,0 +1,180 @@
+"""Checks a run's books and its log from outside, while it goes on.
+
+The learner may trim at any moment, but only what a stored checkpoint covers. So a checkpoint that is read
+before Redis is never ahead of it, and one that is read after the log covers all that the log lacked.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mqrl.broker.connection import Broker
+from mqrl.broker.entries import START, Entry, entries_between, position
+from mqrl.broker.view import Books, read_books
+from mqrl.errors import Corrupt
+from mqrl.run.ledger import Ledger
+from mqrl.run.record import Record
+from mqrl.run.reports.queue import held_entries, open_entry
+from mqrl.run.stored.checkpoints import newest_state
+from mqrl.store import Missing
+from mqrl.store.layout import RunStore
+from mqrl.wire.segment import Segment
+from mqrl.wire.tensors import Tensors
+
+
+@dataclass
+class Finding:
+    """One that has `checked` nothing has passed nothing, and its `note` says why."""
+
+    checked: int = 0
+    note: str = ""
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def result(self) -> str:
+        return "failed" if self.problems else "ok" if self.checked else "skipped"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """`before` and `after` are the `intake` of checkpoints. Without Redis there are no `books`."""
+
+    before: dict[str, Any]
+    books: Books | None
+    entries: list[Entry]  # oldest first
+    after: dict[str, Any]
+
+
+def gather(objects: RunStore, broker: Broker | None) -> Evidence:
+    held, before = held_entries(objects), _saved_intake(objects)
+    books = read_books(broker) if broker else None
+    logged = list(entries_between(broker, last=books.last_id)) if broker and books else []
+    entries = sorted({entry.id: entry for entry in (*held, *logged)}.values(), key=lambda e: position(e.id))
+    return Evidence(before, books, entries, _saved_intake(objects))
+
+
+def check_ledger(evidence: Evidence, steps: dict[str, int]) -> Finding:
+    """`steps` are the status's. The learner counts by fate, and Redis by sender."""
+    finding, ledger, books = Finding(1), evidence.before["ledger"], evidence.books
+    fates = {fate: count for fate, count in steps.items() if fate != "produced"}
+    finding.note = f"{steps['produced']:,} produced = " + " + ".join(f"{n:,} {f}" for f, n in fates.items())
+    if steps["produced"] != sum(fates.values()) or min(fates.values()) < 0:
+        finding.problems.append(f"The fates come to {sum(fates.values()):,}, or one is negative.")
+    saved = sum(ledger[fate] for fate in fates.keys() - {"queued"})
+    if (saved := saved + sum(entry["steps"] for entry in evidence.before["held"])) != ledger["seen"]:
+        finding.problems.append(f"The checkpoint gives a fate to {saved:,} steps of {ledger['seen']:,}.")
+    if books:
+        read = {name: sender["end"] for name, sender in ledger["senders"].items()}
+        since = sum(max(end - read.get(name, 0), 0) for name, (_, end) in books.senders.items())
+        if books.produced != ledger["seen"] + since:
+            finding.problems.append(
+                f"Redis counts {books.produced:,} steps produced, but the checkpoint has {ledger['seen']:,} "
+                f"and collectors have sent {since:,} since."
+            )
+    return finding
+
+
+def check_sequences(evidence: Evidence) -> Finding:
+    """Each collector's numbers must lead from the checkpoint's, through the log, to Redis's last."""
+    ledger = evidence.after["ledger"]
+    places = {name: (sender["seq"], sender["end"]) for name, sender in ledger["senders"].items()}
+    finding = Finding()
+
+    def arrive(sender: str, seq: int, end: int) -> None:
+        last_seq, last_end = places.get(sender, (0, 0))
+        if seq > last_seq:
+            numbers = f"segment {seq}" if seq == last_seq + 1 else f"segments {last_seq + 1} to {seq}"
+            finding.problems.append(f"The log lacks {numbers} of {sender}: {end - last_end:,} steps.")
+
+    for entry in evidence.entries:
+        if position(entry.id) <= position(ledger["cursor"]):
+            continue
+        if not entry.seq:
+            finding.problems.append(f"{entry.id} did not come through the push script.")
+        elif entry.seq <= places.get(entry.sender, (0, 0))[0]:
+            finding.problems.append(f"{entry.id} repeats number {entry.seq} of {entry.sender}.")
+        else:
+            arrive(entry.sender, entry.seq - 1, entry.end - entry.steps)
+            places[entry.sender] = (entry.seq, entry.end)
+    for sender, (seq, end) in evidence.books.senders.items() if evidence.books else ():
+        arrive(sender, seq, end)
+    finding.checked = sum(seq for seq, _ in places.values())
+    finding.note = f"{finding.checked:,} segments, from {len(places):,} of the run's collectors"
+    if ledger["lost"]:
+        finding.note += f"; earlier gaps are in the ledger, as {ledger['lost']:,} lost steps"
+    return finding
+
+
+def sound_segments(
+    objects: RunStore, record: Record, entries: Iterable[Entry], finding: Finding
+) -> Iterator[tuple[Entry, Segment]]:
+    """One at a time, since they are many times larger unpacked. The others are noted in `finding`."""
+    saved = _saved_intake(objects)
+    for entry in (entry for entry in entries if entry.seq):
+        try:
+            segment = open_entry(objects, record, entry)
+            record.form.check(segment.arrays, entry.steps)
+        except Missing:
+            if _is_done_with(saved, entry) or _is_done_with(saved := _saved_intake(objects), entry):
+                continue  # so retention has removed it
+            finding.problems.append(f"{entry.id}, from {entry.sender}: its object is not in the store.")
+        except Corrupt as error:
+            finding.problems.append(f"{entry.id}, from {entry.sender}: {error}.")
+        else:
+            yield entry, segment
+        finding.checked += 1
+    finding.note = f"{finding.checked:,} decoded" if finding.checked else "none is queued or in the log"
+
+
+class Continuity:
+    """A segment must begin where its collector's last one ended."""
+
+    def __init__(self, record: Record) -> None:
+        self.finding = Finding(note="no two segments at hand follow each other")
+        self._through_a_gateway = record.config.external
+        self._last: dict[str, tuple[int, Tensors]] = {}  # by sender: its sequence number, and where it ended
+
+    def add(self, entry: Entry, segment: Segment) -> None:
+        arrays, finding = segment.arrays, self.finding
+        if not {"stream", "valid", "terminated", "truncated", "obs.0"} <= arrays.keys():
+            finding.note = "does not apply: this run's segments are not the steps of a single agent"
+            return
+        if self._through_a_gateway:
+            finding.note = "does not apply: a gateway lays each segment out afresh"
+            return
+        seq, end = self._last.get(entry.sender, (-1, {}))
+        self._last[entry.sender] = (entry.seq, _ending(arrays))
+        if entry.seq != seq + 1 or arrays["stream"][0] != end["stream"][0]:
+            return
+        skipped = int(arrays["stream"][1] - end["stream"][1])
+        if skipped > 0 and end["over"].all():
+            return  # a segment of nothing but resets is not sent
+        finding.checked += 1
+        finding.note = f"{finding.checked:,} begin where the one before ended"
+        seen = [name for name in end if name == "mask" or name.startswith("obs.")]
+        if skipped:
+            finding.problems.append(f"{entry.id}, from {entry.sender}, is off by {skipped:+,} steps in time.")
+        elif broken := [name for name in seen if not np.array_equal(arrays[name][0], end[name])]:
+            finding.problems.append(
+                f"{entry.id}, from {entry.sender}, begins with another {broken[0]!r} than the last ended on."
+            )
+
+
+def _ending(arrays: Tensors) -> Tensors:
+    end = {name: array[-1].copy() for name, array in arrays.items() if name.startswith("obs.")}
+    if "last_mask" in arrays:
+        end["mask"] = arrays["last_mask"].copy()
+    over = arrays["terminated"][-1] | arrays["truncated"][-1]
+    return end | {"stream": arrays["stream"] + [0, len(arrays["valid"])], "over": over}
+
+
+def _saved_intake(objects: RunStore) -> dict[str, Any]:
+    state = newest_state(objects)
+    return state["intake"] if state else {"ledger": Ledger(START).save(), "held": []}
+
+
+def _is_done_with(intake: dict[str, Any], entry: Entry) -> bool:
+    was_read = position(entry.id) <= position(intake["ledger"]["cursor"])
+    return was_read and all(held["ref"] != entry.ref for held in intake["held"])

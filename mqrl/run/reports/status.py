@@ -1,0 +1,154 @@
+"""A run's status: from Redis while it knows the run, else from the newest checkpoint."""
+
+import json
+from typing import Any, Protocol
+
+from mqrl.broker.connection import Broker
+from mqrl.broker.scaling import read_scale
+from mqrl.broker.view import View, look, quarantined
+from mqrl.run.reports.bottleneck import BUSY_BELOW, diagnose
+from mqrl.run.stored.champions import read_league
+from mqrl.run.stored.checkpoints import newest_state, stored_refusals
+from mqrl.run.stored.orders import read_orders
+from mqrl.store.layout import RunStore
+
+Status = dict[str, Any]
+
+_BEFORE_THE_FIRST = {
+    "state": "created",
+    "revision": 0,
+    "version": 0,
+    "updates": 0,
+    "episodes": 0,
+    "return_mean": None,
+    "reached": None,
+    "learner_seconds": 0.0,
+    "train_seconds": 0.0,
+    "lag": {"p50": 0, "p95": 0, "max": 0},
+    "steps": {"consumed": 0, "dropped": 0, "quarantined": 0, "lost": 0},
+    "held": {"steps": 0, "segments": 0, "bytes": 0, "oldest": None},
+    "seen": 0,
+    "trained_steps": 0,
+    "best_mean": None,
+    "replay": None,
+    "quarantined_entries": 0,
+    "receipts": 0,
+}
+
+_WORKER_FIELDS = {
+    "role": str,
+    "host": str,
+    "pid": int,
+    "slot": int,
+    "version": int,
+    "state": str,
+    "problem": str,
+}
+
+
+class Recorded(Protocol):
+    """A run's `Record`, or only its `Head`."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def revision(self) -> int: ...
+
+
+def read_status(objects: RunStore, record: Recorded, broker: Broker | None) -> Status:
+    return read_status_and_summary(objects, record, broker)[0]
+
+
+def read_status_and_summary(
+    objects: RunStore, record: Recorded, broker: Broker | None
+) -> tuple[Status, dict[str, Any]]:
+    """The summary is the learner's own last word, which the status is made from."""
+    return status_of(objects, record, broker, look(broker) if broker else None)
+
+
+def status_of(
+    objects: RunStore, record: Recorded, broker: Broker | None, view: View | None
+) -> tuple[Status, dict[str, Any]]:
+    live = view if view and "summary" in view.state else None
+    if live:
+        summary = json.loads(live.state["summary"])
+    else:
+        summary = state["summary"] if (state := newest_state(objects)) else _BEFORE_THE_FIRST
+    held, counts, refused = summary["held"], summary["steps"], summary["quarantined_entries"]
+    # After a failover, Redis may know of fewer steps than the learner does.
+    produced = max(live.tally.get("produced", 0) if live else 0, summary["seen"])
+    workers = [_worker(name, view) for name in sorted(view.workers)] if view else []
+    orders = view if view and "orders" in view.state else read_orders(objects)
+    state_name = _state(summary, record, view, orders.paused)
+    running = state_name == "running"
+    useful = int(live.state.get("useful", 1)) if live else 0
+    bottleneck, advice = diagnose(summary, workers, useful) if running else (None, None)
+    status = {
+        "run": objects.run,
+        "state": state_name,
+        "version": live.version.number if live and live.version else summary["version"],
+        **{key: summary[key] for key in ("updates", "episodes", "return_mean")},
+        "steps_per_s": round(summary.get("steps_per_s", 0.0), 1) if running else 0.0,
+        "bottleneck": bottleneck,
+        "advice": advice,
+        "queue": {
+            "segments": held["segments"] + (live.unread_entries if live else 0),
+            "bytes": held["bytes"] + (live.unread_bytes if live else 0),
+        },
+        "lag": summary["lag"],
+        "steps": {
+            "produced": produced,
+            **{fate: counts[fate] for fate in ("consumed", "dropped", "quarantined")},
+            "queued": produced - summary["seen"] + held["steps"],
+            "lost": counts["lost"],
+        },
+        "stale_segments": live.tally.get("stale", 0) if live else None,
+        "quarantine": {"entries": refused, "last": _last_refused(objects, broker, refused)},
+        "best_mean": summary["best_mean"],
+        "replay": summary["replay"]
+        and {
+            **summary["replay"],
+            "waiting": _waiting_side(summary) if running and useful else None,
+        },
+        "policies": summary.get("policies"),
+        "league": summary.get("league") and read_league(objects, summary["league"]),
+        "scale": read_scale(broker) if broker else None,
+        "blocked": orders.blocked,
+        "workers": workers,
+    }
+    return status, summary
+
+
+def _state(summary: dict[str, Any], record: Recorded, view: View | None, paused: bool) -> str:
+    if summary["state"] == "finished" and summary["revision"] >= record.revision:
+        return "finished"
+    if paused:
+        return "paused"
+    if view and view.has_learner and summary["state"] == "running":
+        return "running"
+    if view and view.workers:
+        return "waiting"  # for a learner
+    return "created" if summary["state"] == "created" else "stopped"
+
+
+def _waiting_side(summary: dict[str, Any]) -> str:
+    """To keep the ratio of samples to steps, whichever side is ahead waits for the other."""
+    return "collectors" if summary["waiting"] < BUSY_BELOW else "learner"
+
+
+def _worker(name: str, view: View) -> dict[str, Any]:
+    """Any collector can write the registry, so only what has the right type is passed on."""
+    about = view.workers[name]
+    fields = {
+        key: about[key] if type(about.get(key)) is kind else None for key, kind in _WORKER_FIELDS.items()
+    }
+    shares = {
+        key: about[key] if isinstance(about.get(key), float) and 0 <= about[key] < 1e15 else 0.0
+        for key in ("rate", "waiting")
+    }
+    return {"id": name, **fields, **shares, "dropped": view.drops.get(name, 0)}
+
+
+def _last_refused(objects: RunStore, broker: Broker | None, entries: int) -> dict[str, Any] | None:
+    notes = entries and ((broker and quarantined(broker, 1)) or stored_refusals(objects))
+    return {key: notes[0][key] for key in ("sender", "reason")} if notes else None

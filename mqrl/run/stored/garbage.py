@@ -1,0 +1,67 @@
+"""What `mqrl versions gc` removes: what retention would, and what killed learners left that it never sees."""
+
+import contextlib
+from collections import Counter
+from dataclasses import dataclass
+
+from mqrl.broker.connection import Deposed
+from mqrl.config.settings import Config
+from mqrl.errors import Corrupt, MqrlError
+from mqrl.run.stored.checkpoints import newest_checkpoint
+from mqrl.run.stored.epochs import current_epoch, newest_epoch_number
+from mqrl.run.stored.increments import newest_first
+from mqrl.run.stored.retention import expired_bundles, expired_segments
+from mqrl.store import Missing
+from mqrl.store.layout import Bundle, RunStore
+from mqrl.store.references import Reference, remove_segments
+
+
+@dataclass(frozen=True)
+class Garbage:
+    epoch: int
+    bundles: list[Bundle]
+    segments: list[Reference]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """By kind."""
+        return dict(Counter([*(bundle.kind for bundle in self.bundles), *["segments"] * len(self.segments)]))
+
+    def remove(self, objects: RunStore) -> None:
+        if newest_epoch_number(objects) != self.epoch:
+            raise MqrlError("A new learner took over meanwhile, so nothing was removed. Try again.")
+        objects.remove(self.bundles)
+        remove_segments(objects, self.segments)
+
+
+def find_garbage(objects: RunStore, config: Config, keep: int | None, published: int | None) -> Garbage:
+    """Safe beside a living learner. `keep` stands in for `publish.keep`."""
+    epoch = current_epoch(objects)
+    checkpoint, sound = newest_checkpoint(objects, epoch)
+    if not (epoch and checkpoint):
+        return Garbage(newest_epoch_number(objects), [], [])
+    state, newest = checkpoint.state, sound[-1]
+    if keep is not None:
+        config = config.model_copy(update={"publish": config.publish.model_copy(update={"keep": keep})})
+    try:
+        expired = expired_bundles(objects, epoch, config)
+    except Deposed:
+        raise MqrlError("A new learner is taking over, so nothing was removed. Try again.") from None
+    # What is newer than the newest sound checkpoint may be all that a collector or a recovery has.
+    needed = {"versions": min(state["summary"]["version"], published or state["summary"]["version"])}
+    bundles = [
+        bundle
+        for bundle in expired
+        if bundle != newest and not (epoch.owns(bundle) and bundle.number >= needed.get(bundle.kind, 2**63))
+    ]
+    for kind in ("replay", "archive"):
+        with contextlib.suppress(Missing, Corrupt):  # what lies behind a broken link cannot be told
+            chain = {bundle.stem for bundle, _ in newest_first(objects, state[kind])}
+            bundles += [
+                bundle
+                for bundle in objects.bundles(kind, half_written=True)
+                if bundle.epoch < newest.epoch
+                and bundle.number >= state[kind]["oldest"]
+                and bundle.stem not in chain
+            ]
+    return Garbage(epoch.number, bundles, expired_segments(objects, state["intake"]))
