@@ -1,6 +1,7 @@
 """mqrl: distributed reinforcement learning as a message-queue pipeline.
 
-This is the whole public API. Its names are imported on first use, so that `import mqrl` costs nothing.
+This is the whole public API, and every module under it is private; see docs/compatibility.md.
+Its names are imported on first use, so that `import mqrl` costs nothing.
 """
 
 import importlib
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
     from mqrl.config.section import Settings as Settings
     from mqrl.errors import BadInput as BadInput
     from mqrl.errors import MqrlError as MqrlError
+    from mqrl.gateway.client import Client as Client
+    from mqrl.gateway.client import Episode as Episode
+    from mqrl.gateway.client import Finished as Finished
+    from mqrl.gateway.client import GatewayError as GatewayError
     from mqrl.roles.policy import Policy as Policy
     from mqrl.roles.policy import load as load
     from mqrl.run.stored.archive import read_archive as read_archive
@@ -33,6 +38,10 @@ _HOMES = {
     "gae": "algos.returns",
     "AlgoSettings": "config.algorithms",
     "Settings": "config.section",
+    "Client": "gateway.client",
+    "Episode": "gateway.client",
+    "GatewayError": "gateway.client",
+    "Finished": "gateway.client",
     "MqrlError": "errors",
     "BadInput": "errors",
 }

@@ -24,6 +24,17 @@ class Corrupt(MqrlError):
     """Bytes that are not what they claim to be."""
 
 
+class NewerFormat(MqrlError):
+    """What a later release wrote. It is not `Corrupt`, so that nothing passes over it or replaces it."""
+
+
+def require_format(found: object, newest: int, what: str) -> None:
+    if type(found) is not int or not 1 <= found <= newest:
+        raise NewerFormat(
+            f"{what} is in format {found!r:.20}, and this mqrl reads format {newest}. Upgrade mqrl."
+        )
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest valid name, or else lists the choices."""
     by_lower = {choice.lower(): choice for choice in known}

@@ -13,8 +13,8 @@ from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
 
-from mqrl.broker.keys import run_keys
-from mqrl.errors import BadInput, MqrlError, Unavailable
+from mqrl.broker.keys import PROTOCOL, run_keys
+from mqrl.errors import BadInput, MqrlError, NewerFormat, Unavailable
 
 _LUA = Path(__file__).with_name("lua")
 _PLACE = re.compile(r"((\[[\w:.%]+\]|[\w.-]+)(:\d+)?(,|(?=/)|$))*(/[\w./%-]*)?")
@@ -113,6 +113,11 @@ class Broker:
                 f"Cannot use Redis at {self.address}: no Sentinel there names that primary. Check that they "
                 "are running, the primary's name, and ?sentinel_password= if they need one."
             )
+        if newer := re.search(r"NEWER (\d+)", cause):
+            return NewerFormat(
+                f"The run's learner speaks protocol {newer[1]} on Redis at {self.address}, and this mqrl "
+                f"speaks {PROTOCOL}. Upgrade mqrl."
+            )
         if "DEPOSED" in cause:
             return Deposed("another learner holds the lease, or Redis lost it")
         if isinstance(error, redis.exceptions.OutOfMemoryError) or "maxmemory" in cause:
@@ -164,7 +169,8 @@ def as_dict(flat: Sequence[bytes]) -> dict[str, str]:
 
 @functools.cache
 def _script(name: str) -> tuple[bytes, str]:
-    source = (_LUA / "prelude.lua").read_bytes() + (_LUA / f"{name}.lua").read_bytes()
+    source = b"local PROTOCOL = %d\n" % PROTOCOL
+    source += (_LUA / "prelude.lua").read_bytes() + (_LUA / f"{name}.lua").read_bytes()
     return source, hashlib.sha1(source, usedforsecurity=False).hexdigest()
 
 

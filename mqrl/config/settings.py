@@ -3,7 +3,7 @@
 import re
 from typing import Any, Self
 
-from pydantic import Field, SerializeAsAny, model_validator
+from pydantic import Field, SerializeAsAny, ValidationError, model_validator
 
 from mqrl.config.agents import (
     OF_THE_JOINT_REPLAY,
@@ -33,6 +33,7 @@ from mqrl.config.parts import (
 from mqrl.config.replay import AlphaZeroSettings, RateSettings
 from mqrl.config.section import Settings
 from mqrl.config.tables import merge
+from mqrl.errors import NewerFormat
 
 ENCODERS = ("auto", "mlp", "nature", "resnet", "board", "tower")
 THROUGH_A_GATEWAY = ("ppo", "impala", "dqn", "rainbow", "ddpg", "td3", "sac")
@@ -165,9 +166,20 @@ class Config(Settings):
 
     @classmethod
     def from_stored(cls, table: dict[str, Any]) -> "Config":
-        """Reads a config that was validated before, without importing a user's algorithm."""
-        algo = BUILT_IN.get(table["algo"]["name"], UnopenedSettings).model_validate(table["algo"])
-        return cls.model_validate({**table, "algo": algo})
+        """Reads a config that was validated before, without importing a user's algorithm.
+
+        A stored table has every setting of its day, so later defaults and presets never reach it.
+        """
+        name = table["algo"]["name"]
+        if name not in BUILT_IN and ":" not in name:
+            raise _from_a_later_release(f"the algorithm {name!r}")
+        try:
+            algo = BUILT_IN.get(name, UnopenedSettings).model_validate(table["algo"])
+            return cls.model_validate({**table, "algo": algo})
+        except ValidationError as error:
+            problem, prefix = error.errors()[0], "" if error.title == cls.__name__ else "algo."
+            setting = f"{prefix}{'.'.join(map(str, problem['loc']))} = {problem['input']!r:.80}"
+            raise _from_a_later_release(setting if problem["loc"] else "a mix of settings") from None
 
     def table(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
@@ -248,3 +260,7 @@ class Config(Settings):
             tolerance = self.replay.tolerance_steps or 4 * self.batch_size
             ahead = min(ahead, -(-tolerance // self.batch_size) - 1)
         return max(ahead, self.publish.every_updates - 1)
+
+
+def _from_a_later_release(what: str) -> NewerFormat:
+    return NewerFormat(f"The run has {what}, which this mqrl does not know. Upgrade mqrl.")

@@ -17,7 +17,15 @@ from typing import Any
 import psutil
 
 from mqrl.errors import BadInput, MqrlError
-from mqrl.fleet.embedded_address import ADDRESS, answers, is_private, read_address, running_url, socket_url
+from mqrl.fleet.embedded_address import (
+    ADDRESS,
+    FORMAT,
+    answers,
+    is_private,
+    read_address,
+    running_url,
+    socket_url,
+)
 from mqrl.fleet.embedded_lock import STARTING, USERS, hold_server, lock
 
 log = logging.getLogger(__name__)
@@ -101,7 +109,7 @@ class EmbeddedServer:
                 stderr=output,
                 start_new_session=True,
             )
-        address = {"socket": str(path), "host": socket.gethostname(), "pid": process.pid}
+        address = {"format": FORMAT, "socket": str(path), "host": socket.gethostname(), "pid": process.pid}
         address["started"] = psutil.Process(process.pid).create_time()
         draft = self.folder / f"{ADDRESS}.new"
         draft.write_text(json.dumps(address))

@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from mqrl.errors import require_format
+
 ADDRESS = "redis.json"
+FORMAT = 1
 
 
 def running_url(folder: Path) -> str | None:
@@ -19,6 +22,7 @@ def running_url(folder: Path) -> str | None:
 def read_address(folder: Path) -> dict[str, Any] | None:
     try:
         address = json.loads((folder / ADDRESS).read_text())
+        require_format(address["format"], FORMAT, str(folder / ADDRESS))
         return {key: address[key] for key in ("socket", "host", "pid", "started")}
     except (OSError, ValueError, KeyError, TypeError):
         return None

@@ -19,6 +19,7 @@ from mqrl.errors import BadInput, MqrlError
 from mqrl.nets.network import ActingNetwork
 from mqrl.wire.spaces import MASK_KEY, Leaf
 
+FORMAT = 1  # of the names and meanings of the inputs, outputs and metadata
 OPSET = 18
 
 
@@ -56,7 +57,7 @@ def to_onnx(plan: Plan, network: ActingNetwork, about: Mapping[str, str]) -> byt
     try:
         with quietly():
             model = _convert(_Shipped(plan, network).eval(), inputs, outputs)
-            for key, value in about.items():
+            for key, value in {"mqrl.format": str(FORMAT), **about}.items():
                 model.metadata_props.add(key=key, value=value)
             data: bytes = model.SerializeToString()
             _try_out(data, inputs, outputs)

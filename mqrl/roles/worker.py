@@ -17,7 +17,7 @@ from mqrl.broker.registry import Member, Replaced, remove_worker
 from mqrl.broker.view import look
 from mqrl.config.loading import with_local_settings
 from mqrl.config.settings import Config
-from mqrl.errors import Unavailable
+from mqrl.errors import NewerFormat, Unavailable
 from mqrl.run.patience import Patience
 from mqrl.run.record import Record, open_run
 from mqrl.store import open_store
@@ -84,7 +84,7 @@ class Presence:
 
     def __exit__(self, *_: object) -> None:
         self._done.set()
-        with self._beating, contextlib.suppress(Unavailable, Denied):
+        with self._beating, contextlib.suppress(Unavailable, Denied, NewerFormat):
             if "Redis" not in self._job.patience.problems:
                 remove_worker(self._job.broker, self._job.worker)
 
@@ -94,7 +94,8 @@ class Presence:
 
     def _keep_beating(self) -> None:
         while not self._done.wait(min(BEAT_S, LEASE_S / 4)):
-            with self._beating, contextlib.suppress(Unavailable, Denied, Deposed):  # the loop meets these too
+            # The loop meets these too.
+            with self._beating, contextlib.suppress(Unavailable, Denied, Deposed, NewerFormat):
                 try:
                     if not self._done.is_set() and self._beat_is_due():
                         self._beat()

@@ -4,11 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from mqrl.errors import BadInput, Corrupt, MqrlError, nearest
+from mqrl.errors import BadInput, Corrupt, nearest
 from mqrl.store import Store
 from mqrl.store.layout import RunStore
-
-FORMAT = 1
 
 _NAME = re.compile(r"\w([\w .+=,-]{0,62}[\w+=-])?")
 
@@ -73,7 +71,6 @@ def read_head(objects: RunStore) -> Head | None:
         raise Corrupt(
             f"The run's record is damaged: {error}. Restore it, or delete it to use the one before."
         ) from None
-    require_format(data, f"The run {objects.run!r}")
     return Head(data["id"], bundles[-1].number, data["config"], data["spaces"], data["weights"])
 
 
@@ -82,10 +79,3 @@ def open_head(store: Store, name: str | None) -> tuple[RunStore, Head]:
     if not (head := read_head(objects)):
         raise NoSuchRun(f"The run {objects.run!r} has just been removed from {store.url}.")
     return objects, head
-
-
-def require_format(data: dict[str, object], what: str) -> None:
-    if data.get("format") != FORMAT:
-        raise MqrlError(
-            f"{what} is in format {data.get('format')}, and this mqrl reads format {FORMAT}. Upgrade mqrl."
-        )

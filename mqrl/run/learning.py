@@ -6,7 +6,6 @@ from dataclasses import asdict
 from typing import Any, Protocol, runtime_checkable
 
 from mqrl.run.bulk import Bulk, Remembers
-from mqrl.run.catalog import FORMAT
 from mqrl.run.charts import Charts
 from mqrl.run.history import History
 from mqrl.run.intake import Accepted, Intake
@@ -124,7 +123,6 @@ class Learning:
         intake, held = self.intake.save()
         parts = {"intake": intake, "progress": self.progress.save(), "charts": self.charts.save()}
         header = {
-            "format": FORMAT,
             "summary": self.summary(state, version),
             "segments": self.record.form.shape,
             "history": asdict(self.history),

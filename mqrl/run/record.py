@@ -10,7 +10,7 @@ from mqrl.acting.roster import PolicyEntry, Roster, find_policy, make_roster
 from mqrl.config.settings import Config
 from mqrl.config.validation import validate
 from mqrl.errors import BadInput
-from mqrl.run.catalog import FORMAT, Head, open_head, read_head
+from mqrl.run.catalog import Head, open_head, read_head
 from mqrl.store import Store
 from mqrl.store.layout import RunStore
 from mqrl.wire.form import Form
@@ -117,7 +117,6 @@ def open_run(store: Store, name: str | None) -> tuple[RunStore, Record]:
 
 def write_record(objects: RunStore, record: Record) -> None:
     data = {
-        "format": FORMAT,
         "id": record.id,
         "config": record.config.table(),
         "spaces": record.spec.to_json(),

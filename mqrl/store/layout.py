@@ -2,6 +2,7 @@
 
 Nearly everything is a bundle: a few immutable parts under `RUN/KIND/NUMBER-EPOCH.PART.SHA256.SUFFIX`.
 A bundle exists once all its parts do, and each read checks the hash in the key.
+docs/formats.md specifies what each holds.
 """
 
 import hashlib
@@ -12,8 +13,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mqrl.errors import Corrupt
+from mqrl.errors import Corrupt, NewerFormat, require_format
 from mqrl.store.backend import Store
+
+FORMAT = 1
 
 PARTS = {
     "config": {"record": "json"},  # numbered by revision
@@ -36,15 +39,15 @@ PARTS = {
     "best": {"acting": "safetensors", "rest": "safetensors", "score": "json"},
 }
 
-_NAME = re.compile(r"(\d+)-(\d+)\.([a-z]+)\.([0-9a-f]{64})\.[a-z]+")
+_NAME = re.compile(r"(\d+)-(\d+)\.([a-z]+)\.([0-9a-f]{64})\.([a-z]+)")
 
 
 def sha256(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def to_json(value: Any) -> bytes:
-    return json.dumps(value, allow_nan=False).encode()
+def to_json(fields: Mapping[str, Any]) -> bytes:
+    return json.dumps({"format": FORMAT, **fields}, allow_nan=False).encode()
 
 
 @dataclass(frozen=True)
@@ -83,8 +86,8 @@ class RunStore:
         for part in PARTS[bundle.kind]:
             self.store.put(self.key(bundle, part), parts[part])
 
-    def write_json(self, kind: str, number: int, epoch: int, value: Any) -> Bundle:
-        parts = dict.fromkeys(PARTS[kind], to_json(value))
+    def write_json(self, kind: str, number: int, epoch: int, fields: Mapping[str, Any]) -> Bundle:
+        parts = dict.fromkeys(PARTS[kind], to_json(fields))
         bundle = Bundle.of(kind, number, epoch, parts)
         self.write(bundle, parts)
         return bundle
@@ -93,13 +96,17 @@ class RunStore:
         return bundle.verified(part, self.store.get(self.key(bundle, part)))
 
     def read_json(self, bundle: Bundle, part: str) -> Any:
-        return json.loads(self.read(bundle, part))
+        fields = json.loads(self.read(bundle, part))
+        require_format(fields.pop("format", None), FORMAT, f"{self.run}/{bundle.kind}/{bundle.stem}")
+        return fields
 
     def bundles(self, kind: str, *, half_written: bool = False) -> list[Bundle]:
         """Oldest first."""
         hashes: dict[tuple[int, int], dict[str, str]] = defaultdict(dict)
         for key in self.store.keys(f"{self.run}/{kind}/"):
-            if (name := _NAME.fullmatch(key.rpartition("/")[2])) and name[3] in PARTS[kind]:
+            if name := _NAME.fullmatch(key.rpartition("/")[2]):
+                if PARTS[kind].get(name[3]) != name[5]:  # or its bundle would pass for half written
+                    raise NewerFormat(f"{key} is in a format that this mqrl does not know. Upgrade mqrl.")
                 hashes[int(name[2]), int(name[1])][name[3]] = name[4]
         found = (Bundle(kind, number, epoch, parts) for (epoch, number), parts in sorted(hashes.items()))
         return [bundle for bundle in found if half_written or bundle.whole]

@@ -17,7 +17,7 @@ import numpy as np
 from mqrl.errors import Corrupt
 from mqrl.wire.packing import pack, unpack
 
-FORMAT = 1
+FORMAT = 1  # raise the store's and Redis's numbers with it, so that an older learner never meets one
 
 MAX_BYTES = 2 << 30
 MAX_HEADER_BYTES = 1 << 20

@@ -170,8 +170,8 @@ def test_a_supervisor_keeps_a_silent_worker_alive_but_revives_none(broker):
 
 
 def test_a_collector_with_another_protocol_is_refused(broker, lease):
-    lease.report({"protocol": PROTOCOL + 1})
-    with pytest.raises(BadInput, match=f"protocol {PROTOCOL + 1}, and this collector speaks {PROTOCOL}"):
+    lease.report({"protocol": PROTOCOL - 1})
+    with pytest.raises(BadInput, match=f"protocol {PROTOCOL - 1}, and this collector speaks {PROTOCOL}"):
         join(broker, "a")[1].claim(10, 600)
 
 

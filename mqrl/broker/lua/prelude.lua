@@ -5,6 +5,10 @@ local function inbound(name) return head .. ':in:' .. run_id .. ':' .. name end
 local function control(name) return head .. ':ctl:' .. run_id .. ':' .. name end
 local stream, tally, state = KEYS[1], inbound('tally'), control('state')
 
+-- No script touches keys that a later release has laid out.
+local spoken = redis.call('HGET', state, 'protocol')
+if (tonumber(spoken or '') or 0) > PROTOCOL then return { err = 'NEWER ' .. spoken } end
+
 -- Lua would write a large number as 1e+15.
 local function int(number) return string.format('%.0f', number) end
 

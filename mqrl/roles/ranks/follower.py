@@ -8,7 +8,7 @@ import torch
 from mqrl.errors import BadInput
 from mqrl.roles.learner import threads
 from mqrl.roles.ranks.division import backend, make_share
-from mqrl.roles.ranks.group import Group
+from mqrl.roles.ranks.group import PROTOCOL, Group
 from mqrl.run.catalog import Head
 from mqrl.run.record import Record, record_of
 
@@ -18,7 +18,7 @@ def follow(group: Group) -> tuple[int, str | None]:
     trainer: Any = None
     while True:
         match group.receive(0):
-            case ["prepare", stored]:
+            case ["prepare", protocol, stored] if protocol == PROTOCOL:
                 trainer = None  # two replays need not fit at once
                 trainer = _prepare(group, record_of(Head(*json.loads(stored))))
             case ["join", chosen]:

@@ -20,6 +20,7 @@ from mqrl.algos.team import Gradients, Team
 from mqrl.errors import MqrlError
 from mqrl.wire.tensors import dump_tensors, load_tensors
 
+PROTOCOL = 1  # of the calls that rank 0 sends the others
 TIMEOUT = timedelta(minutes=5)  # for a rank that is frozen, or whose host has gone without a word
 IDLE = timedelta(days=3650)  # rank 0 may stand by, be paused or wait for collectors
 

@@ -10,7 +10,7 @@ import numpy as np
 from mqrl.algos.replay.shard import Shard
 from mqrl.errors import BadInput
 from mqrl.roles.ranks.division import backend, make_share, require_divisible
-from mqrl.roles.ranks.group import Group
+from mqrl.roles.ranks.group import PROTOCOL, Group
 from mqrl.run.record import Record
 from mqrl.wire.tensors import Tensors
 
@@ -24,7 +24,7 @@ class Leader:
         self._own: Any = make_share(record, group.size)
         chosen = backend(record.config)
         stored = [record.id, record.revision, record.config.table(), record.spec.to_json()]
-        _tell(group, "prepare", json.dumps(stored))
+        _tell(group, "prepare", PROTOCOL, json.dumps(stored))
         for rank, (refusal, theirs) in enumerate(_answers(group), 1):
             if refusal:
                 raise BadInput(f"Rank {rank}: {refusal}")

@@ -42,6 +42,7 @@ def stored_order(objects: RunStore) -> ScaleOrder:
 
 
 def give_scale_order(objects: RunStore, broker: Broker | None, override: int | None) -> ScaleOrder:
+    stored_order(objects)  # refuses to replace one in a newer format
     earlier = objects.bundles("scale")
     # The clock keeps two orders of nearly the same moment apart.
     order = ScaleOrder(max([time.time_ns() // 10**6, *(bundle.number + 1 for bundle in earlier)]), override)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from mqrl.errors import Corrupt
-from mqrl.run.catalog import require_format
 from mqrl.run.stored.epochs import Epoch, owned
 from mqrl.store import Missing
 from mqrl.store.layout import Bundle, RunStore
@@ -67,7 +66,6 @@ def stored_refusals(objects: RunStore) -> list[dict[str, Any]]:
 
 def _state(objects: RunStore, bundle: Bundle) -> dict[str, Any]:
     state: dict[str, Any] = objects.read_json(bundle, "state")
-    require_format(state, f"The checkpoint {bundle.stem}")
     return state
 
 

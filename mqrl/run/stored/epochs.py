@@ -6,10 +6,8 @@ of the block of version numbers that the learner may use.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from mqrl.errors import Corrupt
-from mqrl.run.catalog import FORMAT, require_format
 from mqrl.store import Missing
 from mqrl.store.layout import Bundle, RunStore
 
@@ -31,15 +29,13 @@ class Epoch:
         return replace(self, end_version=self.end_version + BLOCK)
 
     def write(self, objects: RunStore) -> None:
-        record: dict[str, Any] = {"format": FORMAT, "inherited": self.inherited}
-        objects.write_json("epochs", self.end_version, self.number, record)
+        objects.write_json("epochs", self.end_version, self.number, {"inherited": self.inherited})
 
 
 def current_epoch(objects: RunStore) -> Epoch | None:
     while records := objects.bundles("epochs"):
         try:
             data = objects.read_json(records[-1], "record")
-            require_format(data, f"The run {objects.run!r}")
         except Missing:
             continue  # its learner has just replaced it
         except Corrupt:

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 import msgpack
 
 from mqrl.acting.graph import Graph, Graphs
-from mqrl.errors import Corrupt
-from mqrl.run.catalog import FORMAT, require_format
+from mqrl.errors import Corrupt, require_format
 from mqrl.run.record import Record
 from mqrl.store import Missing
-from mqrl.store.layout import Bundle, RunStore
+from mqrl.store.layout import FORMAT, Bundle, RunStore
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ def read_export(objects: RunStore, record: Record, place: int) -> Export | None:
     for bundle in reversed([bundle for bundle in objects.bundles("graphs") if bundle.number == place]):
         with contextlib.suppress(Missing, Corrupt):
             data = msgpack.unpackb(objects.read(bundle, "graphs"))
-            require_format(data, "The run's graph")
+            require_format(data.get("format"), FORMAT, f"{objects.run}/graphs/{bundle.stem}")
             if bundle.epoch < record.revision and ("refusal" in data or record.plans[place].custom):
                 return None
             if "refusal" in data:
