@@ -14,6 +14,7 @@ from redis.connection import parse_url
 from redis.retry import Retry
 
 from mqrl.broker.keys import PROTOCOL, run_keys
+from mqrl.broker.lines import Lines
 from mqrl.errors import BadInput, MqrlError, NewerFormat, Unavailable
 
 _LUA = Path(__file__).with_name("lua")
@@ -47,18 +48,19 @@ class Broker:
         self.run_id = run_id
         self.keys = run_keys(run, run_id)
         self._client = _open_client(url, timeout_s)
+        self._lines = Lines(self._client)
         self._role, self._admitted = role, False
 
     def command(self, *words: Any) -> Any:
         try:
-            return self._client.execute_command(*words)
+            return self._lines.call(*words)
         except (redis.RedisError, OSError) as error:
             raise self._explain(error) from None
 
     def script(self, name: str, *args: Any) -> Any:
         source, digest = _script(name)
         try:
-            reply = self._client.execute_command("EVALSHA", digest, 1, self.keys["stream"], *args)
+            reply = self._lines.call("EVALSHA", digest, 1, self.keys["stream"], *args)
         except redis.exceptions.NoScriptError:
             reply = self.command("EVAL", source, 1, self.keys["stream"], *args)
         except (redis.RedisError, OSError) as error:
@@ -94,7 +96,7 @@ class Broker:
     def check_steering(self) -> None:
         """Orders go to the store first, where no ACL would stop them."""
         try:
-            self._client.execute_command("HDEL", self.keys["state"], "")
+            self._lines.call("HDEL", self.keys["state"], "")
         except (redis.RedisError, OSError) as error:
             if isinstance(error, redis.ResponseError) and _NO_PERMISSION.search(str(error)):
                 raise Denied(
@@ -177,6 +179,7 @@ def _script(name: str) -> tuple[bytes, str]:
 def _open_client(url: str, timeout_s: float) -> redis.Redis:
     options: dict[str, Any] = {
         "protocol": 2,
+        "socket_read_size": 1 << 18,
         "socket_timeout": timeout_s,
         "socket_connect_timeout": timeout_s,
         "retry": Retry(NoBackoff(), 0),
