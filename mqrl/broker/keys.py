@@ -20,7 +20,7 @@ record, so two runs that share a name never meet. Collectors write the area `in`
 | `ctl:drops` | hash | collector id -> its steps that were dropped |
 | `ctl:scale` | hash | the collector count that is wanted; see `scaling` |
 | `ctl:version` | hash | the version key: `number`, `epoch`, `update`, `at`, and the hashes `acting` and `rest` |
-| `ctl:cache` | hash | `NUMBER:PART` -> the bytes of a recent version |
+| `ctl:cache` | hash | `NUMBER:PART` -> the bytes of a recent version; `NUMBER:PART:crc` -> their CRC-32C, in 8 hex digits |
 | `ctl:cached` | list | the numbers in the cache, oldest first |
 | `ctl:dead` | list | the last 100 quarantined entries, as JSON: reason, sender and first bytes |
 

@@ -8,7 +8,7 @@ from typing import Any
 from mqrl.broker.connection import Broker, Deposed, as_dict
 from mqrl.broker.entries import Entry, refusal
 from mqrl.broker.keys import PROTOCOL
-from mqrl.broker.versions import Version
+from mqrl.broker.versions import Version, checksum
 from mqrl.config.settings import Config
 
 LEASE_S = 2.0
@@ -75,7 +75,9 @@ class Lease:
                 bundle.hashes["acting"],
                 bundle.hashes["rest"],
             ]
-            args += [keep_cached, memoryview(parts["acting"]), memoryview(parts["rest"])] if parts else [0]
+            args.append(keep_cached if parts else 0)
+            for data in (parts["acting"], parts["rest"]) if parts else ():
+                args += [memoryview(data), checksum(data)]
         return int(self._guarded("report", *args))
 
     def hunger(self, cursor: str, missing_slots: Iterable[int] = ()) -> Hunger | None:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import google_crc32c
+
 from mqrl.broker.connection import Broker
 from mqrl.store.layout import PARTS, Bundle
 
@@ -32,8 +34,15 @@ def current_version(broker: Broker) -> Version | None:
 
 
 def cached_part(broker: Broker, version: Version, part: str) -> bytes | None:
-    data: bytes | None = broker.command("HGET", broker.keys["cache"], f"{version.number}:{part}")
-    return data
+    """None if it is not there, or damaged."""
+    field = f"{version.number}:{part}"
+    data, expected = broker.command("HMGET", broker.keys["cache"], field, f"{field}:crc")
+    return data if data is not None and checksum(data) == expected else None
+
+
+def checksum(data: bytes) -> bytes:
+    """Of a cached part. Every collector checks every version, and CRC-32C is ten times as fast as SHA-256."""
+    return b"%08x" % google_crc32c.value(data)
 
 
 def cached_acting(broker: Broker) -> dict[int, bytes]:

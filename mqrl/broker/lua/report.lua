@@ -12,7 +12,7 @@ local cache, cached = control('cache'), control('cached')
 local function shrink_cache(keep)
   while redis.call('LLEN', cached) > keep do
     local old = redis.call('LPOP', cached)
-    redis.call('HDEL', cache, old .. ':acting', old .. ':rest')
+    redis.call('HDEL', cache, old .. ':acting', old .. ':rest', old .. ':acting:crc', old .. ':rest:crc')
   end
 end
 
@@ -26,7 +26,8 @@ local number, key = ARGV[at], control('version')
 if number and tonumber(number) > tonumber(redis.call('HGET', key, 'number') or -1) then
   local keep = tonumber(ARGV[at + 5])
   if keep > 0 then
-    redis.call('HSET', cache, number .. ':acting', ARGV[at + 6], number .. ':rest', ARGV[at + 7])
+    redis.call('HSET', cache, number .. ':acting', ARGV[at + 6], number .. ':acting:crc', ARGV[at + 7],
+      number .. ':rest', ARGV[at + 8], number .. ':rest:crc', ARGV[at + 9])
     redis.call('RPUSH', cached, number)
   end
   shrink_cache(keep)

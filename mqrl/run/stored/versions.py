@@ -13,18 +13,15 @@ from mqrl.run.stored.champions import champions
 from mqrl.run.stored.epochs import owned
 from mqrl.run.stored.shelf import redeemed
 from mqrl.store import Missing
-from mqrl.store.layout import PARTS, Bundle, RunStore, sha256, to_json
+from mqrl.store.layout import PARTS, Bundle, RunStore, to_json
 from mqrl.wire.tensors import Tensors, load_tensors
 
 JUDGED_EPISODES = 20  # the fewest on which an evaluator may say that the target is met
 
 
 def fetch_part(broker: Broker, objects: RunStore, version: Version, part: str) -> bytes:
-    """From the cache or else the store, with its hash checked. Raises Missing or Corrupt."""
-    data = cached_part(broker, version, part)
-    if data is not None and sha256(data) == version.bundle.hashes[part]:
-        return data
-    return objects.read(version.bundle, part)
+    """From the cache or else the store, and checked. Raises Missing or Corrupt."""
+    return cached_part(broker, version, part) or objects.read(version.bundle, part)
 
 
 def fetch_whole(broker: Broker, objects: RunStore, version: Version) -> dict[str, bytes]:
