@@ -92,16 +92,24 @@ def check_layout(
         array = arrays[name]
         if array.shape != shape or array.dtype != dtype:
             raise Corrupt(f"{field(name)} is {array.dtype}{list(array.shape)}, not {dtype}{list(shape)}")
-        if dtype.kind == "f" and not np.isfinite(array).all():
+        if not array.size:
+            continue
+        if dtype.kind == "f" and not all_finite(array):
             raise Corrupt(f"{field(name)} has a NaN or infinite value")
-        if dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
+        if dtype.kind == "b" and array.tobytes().translate(None, b"\0\1"):
             raise Corrupt(f"{field(name)} has a flag that is neither true nor false")
+
+
+def all_finite(array: np.ndarray) -> bool:
+    """The sum of squares takes one pass and no memory, but it may also overflow."""
+    return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
 
 
 def check_reports(arrays: Arrays) -> None:
     for name in ("episodes", "info"):
+        array = arrays[name]
         # These are summed again for charts, where they must stay finite.
-        if np.abs(arrays[name]).max(initial=0) > MAX_TOTAL or (arrays[name][:, 1] < 0).any():
+        if array.size and (np.abs(array).max() > MAX_TOTAL or array[:, 1].min() < 0):
             raise Corrupt(f"the field {name!r} has a negative count or an impossible total")
 
 

@@ -1,6 +1,8 @@
 """Named arrays as safetensors bytes."""
 
+import functools
 import json
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -15,12 +17,33 @@ FORMAT = 1  # raise the store's and Redis's numbers with it
 
 _METADATA = {"mqrl.format": str(FORMAT)}
 _OPENING = b'{"__metadata__":{"mqrl.format":"%d"}' % FORMAT
+_DTYPES = {
+    np.dtype(bool): "BOOL",
+    **{np.dtype(f"<{kind}{size}"): f"{kind.upper()}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)},
+    **{np.dtype(f"<f{size}"): f"F{8 * size}" for size in (2, 4, 8)},
+}
 
 
 def dump_tensors(tensors: Mapping[str, np.ndarray]) -> bytes:
-    # safetensors writes an array's memory as it lies, so a strided one would come back shuffled.
+    """With one copy of the data. The library's writer makes three, and a learner publishes every update."""
     arrays = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    return safetensors.numpy.save(arrays, _METADATA)
+    header, order = _header(tuple((name, array.dtype, array.shape) for name, array in arrays.items()))
+    return b"".join([header, *(arrays[name].data for name in order)])
+
+
+@functools.lru_cache(8)
+def _header(table: tuple[tuple[str, np.dtype, tuple[int, ...]], ...]) -> tuple[bytes, list[str]]:
+    """And the order of the data: the widest dtypes first, which keeps every array aligned."""
+    fields: dict[str, object] = {}
+    start = 0
+    for name, dtype, shape in sorted(table, key=lambda row: (-row[1].itemsize, row[0])):
+        if dtype not in _DTYPES:
+            raise TypeError(f"The tensor {name!r} has the dtype {dtype}, which cannot be stored.")
+        end = start + math.prod(shape) * dtype.itemsize
+        fields[name], start = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": (start, end)}, end
+    text = json.dumps({"__metadata__": _METADATA, **fields}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, list(fields)
 
 
 def load_tensors(data: bytes) -> Tensors:
