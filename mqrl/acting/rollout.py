@@ -41,7 +41,9 @@ class Rollout:
         if "state" in arrays:
             arrays["state"][:] = self._state
         finals: list[list[np.ndarray]] = []
-        episodes = [np.zeros((0, 2))]
+        rewards = np.empty((self._form.max_steps, self._envs.count))  # returns are summed in full precision
+        columns = [arrays[name] for name in ("choice", "real", "logp", "terminated", "truncated", "valid")]
+        choice, real, logp, terminated, truncated, valid = columns
         steps = 0
         self._observe(arrays, obs_rows, 0)
         while steps < self._form.max_steps and not (steps and should_end()):
@@ -53,24 +55,28 @@ class Rollout:
             except Exception as error:
                 self.failure = error
                 break
-            for name in ("choice", "real", "logp"):
-                arrays[name][steps] = getattr(decision, name)
-            for name in ("reward", "terminated", "truncated", "valid"):
-                arrays[name][steps] = getattr(step, name)
+            choice[steps], real[steps], logp[steps] = decision.choice, decision.real, decision.logp
+            rewards[steps], valid[steps] = step.reward, step.valid
+            terminated[steps], truncated[steps] = step.terminated, step.truncated
             self._obs, self._mask, self._state = step.obs, step.mask, decision.state
             steps += 1
             self._observe(arrays, obs_rows, steps)
             finals += step.final
-
-            done = step.terminated | step.truncated
-            self._so_far[0] += step.reward
-            self._so_far[1] += step.valid
-            if done.any():
-                episodes.append(self._so_far[:, done].T)
-                self._so_far[:, done] = 0
             if self._state.size:
-                self._state = self._state * (step.valid & ~done)[:, None]
-        return self._finish(arrays, steps, finals, np.concatenate(episodes))
+                self._state = self._state * (step.valid & ~(step.terminated | step.truncated))[:, None]
+        arrays["reward"][:steps] = rewards[:steps]
+        episodes = self._tally(rewards[:steps], valid[:steps], terminated[:steps] | truncated[:steps])
+        return self._finish(arrays, steps, finals, episodes)
+
+    def _tally(self, reward: np.ndarray, valid: np.ndarray, done: np.ndarray) -> np.ndarray:
+        """[T, B] each -> the return and length of each episode that ended, in time order."""
+        episodes, gains = [np.zeros((0, 2))], np.stack([reward, valid], axis=1)
+        for gain, ended, endings in zip(gains, done, done.sum(axis=1), strict=True):
+            self._so_far += gain
+            if endings:
+                episodes.append(self._so_far[:, ended].T)
+                self._so_far[:, ended] = 0
+        return np.concatenate(episodes)
 
     def _observe(self, arrays: Arrays, obs_rows: list[np.ndarray], step: int) -> None:
         if self._mask is not None:

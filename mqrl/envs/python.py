@@ -46,16 +46,11 @@ class PythonBatch:
         terminated, truncated = np.zeros((2, self.count), bool)
         rewards, final = [], []
         # This loop is most of a collector's time, so the common case stays out of function calls.
-        rows, shape, charted, on_progress = (
-            self._obs[0],
-            self._plain_shape,
-            self.info.fields,
-            self._on_progress,
-        )
+        shape, charted, on_progress = self._plain_shape, self.info.fields, self._on_progress
         clock = self._clock = self._clock + 1
         ndarray, each = np.ndarray, self.spec.action.each(actions)
-        for n, step, action, cut_at in zip(
-            range(self.count), self._steppers, each, self._cut_at, strict=True
+        for n, step, action, cut_at, row in zip(
+            range(self.count), self._steppers, each, self._cut_at, self._rows, strict=True
         ):
             result = step(action)
             try:
@@ -75,7 +70,7 @@ class PythonBatch:
                 obs, info = self._bare[n].reset()
                 self._cut_at[n] = clock + self._limits[n]
             if type(obs) is ndarray and obs.shape == shape and not info:
-                rows[n] = obs
+                row[...] = obs
             else:
                 self._keep(n, obs, info)
             on_progress()
@@ -102,6 +97,7 @@ class PythonBatch:
         self.spec = spec
         leaves = spec.observation.leaves
         self._obs = [np.zeros((self.count, *leaf.shape), leaf.wire_dtype) for leaf in leaves]
+        self._rows = [self._obs[0][n, ...] for n in range(self.count)]
         self._mask = np.ones((self.count, spec.logits), bool) if spec.mask_in else None
         # Only floats can be copied in unchecked: a cast to integers may lose values silently.
         plain = not leaves[0].path and not spec.mask_in and leaves[0].dtype.kind == "f"
