@@ -15,11 +15,11 @@ def build(folder: Path, source: Path = SOURCE) -> Path:
     if not shutil.which("cc"):
         raise MissingServer("There is no C compiler; install gcc or clang.")
     program, strict = folder / source.stem, ["-std=c11", "-Wall", "-Wextra", "-Werror"]
-    subprocess.run(["cc", "-O2", *strict, "-o", program, source, *_libzmq(), "-lm"], check=True)
+    subprocess.run(["cc", "-O2", *strict, "-o", program, source, *libzmq(), "-lm"], check=True)
     return program
 
 
-def _libzmq() -> list[str]:
+def libzmq() -> list[str]:
     prefix = (CHECKOUT / ".venv" / "servers" / "zeromq").resolve()
     if (prefix / "include" / "zmq.h").exists():
         return [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lzmq"]

@@ -1,0 +1,41 @@
+"""Cuts every run short, in each Python that has this folder on its path.
+
+A command's own limits are checked as ever, and then replaced by STEPS more steps. That is done where configs
+are made, so that it holds alike for commands, `mqrl.train`, files and the Procfile.
+"""
+
+import sys
+from importlib.machinery import PathFinder
+
+STEPS = 2000
+
+
+def briefly(load_config):
+    def load(target, overrides, stored=None):
+        load_config(target, overrides, stored)
+        steps = STEPS + ((stored.stop.steps or 0) if stored else 0)
+        limits = {"stop.steps": steps, "stop.minutes": None, "stop.target_return": None}
+        return load_config(target, {**overrides, **limits}, stored)
+
+    return load
+
+
+class OnImport:
+    """Importing the module here instead would slow every process, and hide what a page forgot to import."""
+
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name != "mqrl.config.loading":
+            return None
+        spec = PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def exec_module(module):
+            execute(module)
+            module.load_config = briefly(module.load_config)
+
+        spec.loader.exec_module = exec_module
+        return spec
+
+
+sys.meta_path.insert(0, OnImport)
