@@ -9,6 +9,7 @@ from torch import Tensor
 from mqrl.acting.plan import Plan
 from mqrl.algos.optimizer import Optimizer
 from mqrl.algos.scales import Normalizer, count_inputs
+from mqrl.algos.tuning import tune
 from mqrl.algos.windowed import Rows, WindowTrainer
 from mqrl.config.replay import AlphaZeroSettings
 from mqrl.config.settings import Config
@@ -27,6 +28,7 @@ class AlphaZero(WindowTrainer):
         super().__init__(columns, config, device)
         s = self.settings
         self.network = ActingNetwork(plan, config.import_dirs).to(device)
+        tune(self.network, config, device)
         self._optimizer = Optimizer(self.network.named_parameters(), s.max_grad_norm, kind=s.optimizer)
         self._normalizer = Normalizer(plan.vector_size)
 

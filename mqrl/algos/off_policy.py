@@ -16,6 +16,7 @@ from mqrl.algos.replay.ring import Sample
 from mqrl.algos.replay.shard import Shard
 from mqrl.algos.scales import Normalizer, normalize_inputs
 from mqrl.algos.team import ALONE, Team
+from mqrl.algos.tuning import tune
 from mqrl.config.replay import ReplaySettings
 from mqrl.config.settings import Config
 from mqrl.nets.choose import make_network
@@ -57,6 +58,8 @@ class OffPolicyTrainer(ABC):
         self.network: Any = make_network(plan, config.import_dirs).to(device)
         self.target: Any = copy.deepcopy(self.network).requires_grad_(False)
         self.target.inputs = self.network.inputs
+        for network in (self.network, self.target):
+            tune(network, config, device)
         self.team = ALONE
         self.replay = Shard(plan, self.settings)
         self.optimizers: dict[str, Optimizer] = {}

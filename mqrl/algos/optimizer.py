@@ -1,19 +1,20 @@
-"""Fused Adam, RMSProp or SGD with gradient clipping. A step whose gradient is not finite is skipped.
+"""Adam, RMSProp or SGD with gradient clipping. A step whose gradient is not finite is skipped.
 
-It calls torch's functions: building a `torch.optim.Optimizer` imports the compiler, which takes as
-long again as importing torch.
+Nothing here waits for the device. It calls torch's fused kernels itself: building a `torch.optim.Optimizer`
+imports the compiler, which takes as long again as importing torch.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
-from torch.optim.rmsprop import rmsprop
-from torch.optim.sgd import sgd
 
 from mqrl.algos.team import ALONE, Team
 from mqrl.wire.tensors import Tensors
+
+Rate = float | Tensor  # a tensor where a CUDA graph must follow a schedule
 
 
 class Optimizer:
@@ -31,7 +32,8 @@ class Optimizer:
         self.configure(max_grad_norm, lr_ratio)
         self._first = [torch.zeros_like(tensor) for tensor in self._parameters]
         self._second = [torch.zeros_like(tensor) for tensor in self._parameters]
-        self._steps = [tensor.new_zeros(()) for tensor in self._parameters]
+        self._counts = self._parameters[0].new_zeros(len(self._parameters))
+        self._steps = self._counts.unbind()  # views, so that one addition counts a step for all
         self.skipped = self._parameters[0].new_zeros(())
         self.grad_norm = self._parameters[0].new_zeros(())
         self.join(ALONE)
@@ -45,53 +47,50 @@ class Optimizer:
         for n, name in enumerate(self._names):
             self._groups.setdefault(lr_ratio(name), []).append(n)
 
-    def step(self, loss: Tensor, lr: float) -> None:
-        """With Adam, nothing here waits for the device."""
+    def step(self, loss: Tensor, lr: Rate) -> None:
         self._apply(self._gradients(loss), lr)
 
     def flat_gradient(self, loss: Tensor) -> Tensor:
         """[weights], for another process's `apply_flat`."""
         return torch.cat([grad.flatten() for grad in self._gradients(loss)])
 
-    def apply_flat(self, gradient: Tensor, lr: float) -> None:
+    def apply_flat(self, gradient: Tensor, lr: Rate) -> None:
         parts = gradient.to(self.skipped).split([tensor.numel() for tensor in self._parameters])
         self._apply([part.view(t.shape) for part, t in zip(parts, self._parameters, strict=True)], lr)
 
     @torch.no_grad()
-    def _apply(self, found: Sequence[Tensor], lr: float) -> None:
-        # The fused kernel walks a gradient and its parameter in step, so they must be laid out alike.
+    def _apply(self, found: Sequence[Tensor], lr: Rate) -> None:
+        # A fused kernel walks a gradient and its parameter in step, so they must be laid out alike.
         grads = [
             grad if grad.stride() == tensor.stride() else torch.empty_like(tensor).copy_(grad)
             for grad, tensor in zip(found, self._parameters, strict=True)
         ]
-        self.grad_norm = torch.nn.utils.get_total_norm(grads, foreach=True)
-        broken = (~self.grad_norm.isfinite()).float()
+        torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)), out=self.grad_norm)
+        sound = self.grad_norm < math.inf  # and so not NaN
+        broken = (~sound).float()
         self.skipped += broken
-        shrink = (self.grad_norm / self._max_grad_norm).clamp(min=1.0)
+        self._counts += sound
+        shrink = (self.grad_norm / self._max_grad_norm).clamp_(min=1.0)
         everything = (self._parameters, grads, self._first, self._second, self._steps)
         for ratio, members in self._groups.items():
             parameters, own, first, second, steps = ([group[n] for n in members] for group in everything)
+            rate: Any = lr if ratio == 1 else lr * ratio
             if self._kind == "adam":
-                adam(
-                    parameters, own, first, second, [], steps,
-                    fused=True, grad_scale=shrink, found_inf=broken, lr=lr * ratio,
-                    beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
+                torch._fused_adam_(
+                    parameters, own, first, second, [], steps, lr=rate, grad_scale=shrink, found_inf=broken,
+                    beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0, amsgrad=False, maximize=False,
                 )  # fmt: skip
-                continue
-            # These two cannot skip on the device, so the host has to look.
-            if broken:
-                return
-            own = torch._foreach_div(own, shrink)  # type: ignore[assignment]
-            if self._kind == "sgd":
-                sgd(
-                    parameters, own, list(first), foreach=True, lr=lr * ratio,
-                    momentum=self._momentum, dampening=0, weight_decay=0, nesterov=False, maximize=False,
+            elif self._kind == "sgd":
+                torch._fused_sgd_(
+                    parameters, own, first if self._momentum else [], lr=rate, grad_scale=shrink,
+                    found_inf=broken, momentum=self._momentum, dampening=0.0, weight_decay=0.0,
+                    nesterov=False, maximize=False, is_first_step=False,
                 )  # fmt: skip
-            else:
-                rmsprop(
-                    parameters, own, second, [], [], steps, foreach=False, lr=lr * ratio,
-                    alpha=0.99, eps=1e-5, weight_decay=0, momentum=0, centered=False,
-                )  # fmt: skip
+            else:  # torch has no RMSProp that can skip a step without asking the host
+                for tensor, grad, square in zip(parameters, own, second, strict=True):
+                    clipped = (grad / shrink).where(sound, 0.0)
+                    square.lerp_(clipped.square(), 0.01 * sound)
+                    tensor.sub_(rate * clipped / (square.sqrt() + 1e-5))
 
     def arrays(self) -> Tensors:
         """Views, on a CPU."""

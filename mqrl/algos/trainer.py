@@ -14,6 +14,7 @@ from mqrl.algos.batch import Arrays, Batch
 from mqrl.algos.optimizer import Optimizer
 from mqrl.algos.scales import Normalizer, ReturnScale, normalize_inputs, reward_means
 from mqrl.algos.team import ALONE, Team
+from mqrl.algos.tuning import tune
 from mqrl.config.algorithms import AlgoSettings
 from mqrl.config.settings import Config
 from mqrl.nets.network import Network, is_acting
@@ -42,6 +43,7 @@ class Trainer(ABC):
         self.rng = np.random.default_rng(config.seed)
         torch.manual_seed(config.seed)
         self.network = Network(plan, config.import_dirs).to(device)
+        tune(self.network, config, device)
         self._plan, self._seed, self._device = plan, config.seed, device
         s = self.settings
         self._optimizer = Optimizer(

@@ -66,6 +66,10 @@ class NetworkSettings(Settings):
 class LearnerSettings(Settings):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU if there is one.")
     threads: int | None = Field(None, ge=1, le=1024, description="CPU threads; auto is 1 for an MLP.")
+    precision: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="Of encoders; auto is bfloat16 for CNNs where it is faster, except in lockstep."
+    )
+    compile: bool | None = Field(None, description="Use torch.compile and CUDA graphs; auto is on a GPU.")
 
 
 class PublishSettings(Settings):

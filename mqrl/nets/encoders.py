@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -137,21 +138,23 @@ def _with_dense_layer(layers: list[nn.Module], image: Image, width: int) -> tupl
 
 
 class _Tanh(nn.Module):
-    """On a CPU, torch's tanh takes twice as long as the same curve by way of its sigmoid."""
+    """On a CPU, NumPy's tanh is several times as fast as torch's. It overwrites its input."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and self.training:
-            y: Tensor = _TanhBySigmoid.apply(x)
+        if x.is_cpu and self.training and x.dtype == torch.float32:
+            y: Tensor = _NumpyTanh.apply(x)
             return y
         return x.tanh()
 
 
-class _TanhBySigmoid(torch.autograd.Function):
+class _NumpyTanh(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        y = x.mul(2).sigmoid_().mul_(2).sub_(1)
-        ctx.save_for_backward(y)
-        return y
+        values = x.detach().numpy()
+        np.tanh(values, out=values)
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x)
+        return x
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:

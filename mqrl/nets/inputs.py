@@ -15,6 +15,7 @@ class Inputs(nn.Module):
     def __init__(self, plan: Plan) -> None:
         super().__init__()
         self.plan = plan
+        self.image_dtype = torch.float32
         self.register_buffer("mean", torch.zeros(plan.vector_size))
         self.register_buffer("scale", torch.ones(plan.vector_size))
         leaves = plan.spec.observation.leaves
@@ -40,16 +41,17 @@ class Inputs(nn.Module):
                 columns = (values.long() + self.get_buffer(f"offsets_{n}")).clamp(0, self.widths[n] - 1)
                 values = self.mean.new_zeros(values.shape[0], self.widths[n]).scatter(1, columns, 1.0)
             parts.append(values.float())
-        return join(parts) if parts else None, [_picture(obs[image.index], image) for image in plan.images]
+        images = [_picture(obs[image.index], image, self.image_dtype) for image in plan.images]
+        return join(parts) if parts else None, images
 
 
 def join(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
-def _picture(pixels: Tensor, image: Image) -> Tensor:
+def _picture(pixels: Tensor, image: Image, dtype: torch.dtype) -> Tensor:
     if image.channels_last:
         pixels = pixels.movedim(pixels.ndim - 1, pixels.ndim - 3)  # tracing mistranslates negative ones
     # Convolutions are nearly twice as fast with the channels innermost; reorder while it is still bytes.
     pixels = pixels.reshape(-1, *image.shape).contiguous(memory_format=torch.channels_last)
-    return pixels.to(torch.float32, copy=True).mul_(image.scale)
+    return pixels.to(dtype, copy=True).mul_(image.scale)

@@ -20,7 +20,7 @@ torch.set_num_threads(1)
 
 # Spelt out, so that tuning a default changes no test.
 _SETTINGS = {
-    "learner": {"device": "cpu"},
+    "learner": {"device": "cpu", "precision": "float32"},
     "collector": {"envs": 8, "segment_steps": 16},
     "network": {"hidden": [16], "activation": "tanh", "memory_size": 16, "log_std": -0.5},
 }
