@@ -9,6 +9,7 @@ import numpy as np
 from mqrl.acting.actions import leaf_actions, to_env
 from mqrl.acting.forward import Forward
 from mqrl.acting.plan import Plan
+from mqrl.wire.form import all_finite
 from mqrl.wire.tensors import Tensors
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -30,6 +31,8 @@ class Actor:
         self._forward = forward
         self._spec = plan.spec
         self._actions = leaf_actions(plan.spec, plan.bounds)
+        self._logit_columns = slice(plan.spec.logits)
+        self._real_columns = slice(plan.spec.logits, plan.spec.logits + plan.spec.reals)
 
     def load(self, acting: Tensors) -> None:
         self._forward.load(acting)
@@ -54,10 +57,10 @@ class Actor:
         deterministic: bool = False,
     ) -> Decision:
         out, state = self._forward(obs, state)
-        if not math.isfinite(out.sum()):
+        if not all_finite(out):
             # The learner refuses the NaN observation behind this. It must not spread to what follows.
             out, state = (np.nan_to_num(x, posinf=0, neginf=0) for x in (out, state))
-        logits, real = out[:, : self._spec.logits], out[:, self._spec.logits :][:, : self._spec.reals]
+        logits, real = out[:, self._logit_columns], out[:, self._real_columns]
         if self._spec.logits:
             choice, logp = self._choose(logits, mask, deterministic)
         else:
@@ -78,13 +81,14 @@ class Actor:
             padded = np.concatenate([logits, np.full((count, 1), -np.inf, np.float32)], axis=1)
             logits = padded[:, self._spec.choice_columns].reshape(count * len(self._spec.choices), -1)
         # Options go first: NumPy reduces across a few long rows much faster than along many short ones.
-        scores = np.ascontiguousarray(logits.T)
-        scores = scores - scores.max(axis=0)
-        cumulative = np.exp(scores).cumsum(axis=0, dtype=np.float64)
+        scores = logits.T.astype(np.float64, order="C")
+        scores -= np.maximum.reduce(scores)
+        cumulative = np.add.accumulate(np.exp(scores))
+        total = cumulative[-1]
         if deterministic:
             picked = scores.argmax(axis=0)
         else:
             # An illegal option adds nothing to the sum, so no draw can land on it.
-            picked = (cumulative <= self.rng.random(len(logits)) * cumulative[-1]).sum(axis=0)
-        logp = scores[picked, np.arange(len(logits))] - np.log(cumulative[-1])
-        return picked.reshape(count, -1), logp.reshape(count, -1).sum(axis=1)
+            picked = (cumulative > self.rng.random(len(total)) * total).argmax(axis=0)
+        logp = scores[picked, np.arange(len(total))] - np.log(total)
+        return picked.reshape(count, -1), logp if len(logp) == count else logp.reshape(count, -1).sum(axis=1)

@@ -52,12 +52,12 @@ class NumpyForward:
     def __call__(self, obs: Sequence[np.ndarray], state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         x = self._features(obs, len(state))
         for weight, bias in self._layers:
-            x = x @ weight
+            x = x.dot(weight)
             x += bias
             self._activate(x)
         if self._plan.state_size:
             x, state = self._remember(x, state)
-        return x @ self._head[0] + self._head[1], state
+        return x.dot(self._head[0]) + self._head[1], state
 
     def q(self, obs: Sequence[np.ndarray], action: np.ndarray) -> np.ndarray:
         x = np.concatenate([self._features(obs, len(action)), action], axis=1)

@@ -43,12 +43,11 @@ class PythonBatch:
         return self._obs, self._mask
 
     def step(self, actions: Sequence[np.ndarray]) -> Step:
-        terminated, truncated = np.zeros((2, self.count), bool)
+        terminated, truncated = np.zeros(self.count, bool), np.zeros(self.count, bool)
         rewards, final = [], []
         # This loop is most of a collector's time, so the common case stays out of function calls.
-        shape, charted, on_progress = self._plain_shape, self.info.fields, self._on_progress
+        charted, on_progress, each = self.info.fields, self._on_progress, self.spec.action.each(actions)
         clock = self._clock = self._clock + 1
-        ndarray, each = np.ndarray, self.spec.action.each(actions)
         for n, step, action, cut_at, row in zip(
             range(self.count), self._steppers, each, self._cut_at, self._rows, strict=True
         ):
@@ -69,10 +68,13 @@ class PythonBatch:
                     final[-1] += [read_mask(self.spec, obs, info)] if self.spec.mask_in else []
                 obs, info = self._bare[n].reset()
                 self._cut_at[n] = clock + self._limits[n]
-            if type(obs) is ndarray and obs.shape == shape and not info:
-                row[...] = obs
-            else:
+            try:
+                row[:] = obs  # a memoryview takes only its own dtype and shape, and is quicker than NumPy
+            except (TypeError, ValueError, BufferError):
                 self._keep(n, obs, info)
+            else:
+                if info:
+                    self._keep_mask(n, obs, info)
             on_progress()
         if self._mask is not None:
             require_legal_actions(self.spec, self._mask)
@@ -97,15 +99,22 @@ class PythonBatch:
         self.spec = spec
         leaves = spec.observation.leaves
         self._obs = [np.zeros((self.count, *leaf.shape), leaf.wire_dtype) for leaf in leaves]
-        self._rows = [self._obs[0][n, ...] for n in range(self.count)]
         self._mask = np.ones((self.count, spec.logits), bool) if spec.mask_in else None
+        first = leaves[0]
+        is_vector = not first.path and not spec.mask_in and len(first.shape) == 1
+        self._rows: list[Any] = [row.data if is_vector else None for row in self._obs[0]]
         # Only floats can be copied in unchecked: a cast to integers may lose values silently.
-        plain = not leaves[0].path and not spec.mask_in and leaves[0].dtype.kind == "f"
-        self._plain_shape = leaves[0].shape if plain else None
+        self._plain_shape = first.shape if not first.path and first.dtype.kind == "f" else None
 
     def _keep(self, n: int, obs: Any, info: Any) -> None:
-        for rows, leaf in zip(self._obs, self.spec.observation.leaves, strict=True):
-            rows[n] = leaf_value(leaf, obs)
+        if type(obs) is np.ndarray and obs.shape == self._plain_shape and obs.dtype.kind == "f":
+            self._obs[0][n] = obs
+        else:
+            for rows, leaf in zip(self._obs, self.spec.observation.leaves, strict=True):
+                rows[n] = leaf_value(leaf, obs)
+        self._keep_mask(n, obs, info)
+
+    def _keep_mask(self, n: int, obs: Any, info: Any) -> None:
         if self._mask is not None:
             self._mask[n] = read_mask(self.spec, obs, info)
         elif isinstance(info, dict) and MASK_KEY in info:

@@ -75,7 +75,7 @@ class Space:
         columns = []
         for leaf, array in zip(self.leaves, arrays, strict=True):
             if leaf.kind == "discrete":
-                columns.append(array.tolist() if leaf.dtype == np.int64 else list(array))
+                columns.append(list(array))  # as `sample` gives them, and quicker for `contains` than ints
             else:
                 columns.append([array[n, ...] for n in range(len(array))])
         return [self.join(row) for row in zip(*columns, strict=True)] if self.leaves[0].path else columns[0]
