@@ -12,7 +12,7 @@ from mqrl.run.stored.versions import fetch_part
 from mqrl.store import Missing
 from mqrl.store.references import put_segment
 from mqrl.wire.segment import Segment, encode
-from mqrl.wire.tensors import Tensors, load_tensors
+from mqrl.wire.tensors import Tensors, view_tensors
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Courier:
         """Its acting part, or None if the next credit must bring another version."""
         job = self._job
         try:
-            return load_tensors(
+            return view_tensors(
                 self._patience.retry(
                     "Fetching", lambda: fetch_part(job.broker, job.objects, version, "acting")
                 )

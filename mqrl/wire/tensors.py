@@ -23,6 +23,8 @@ _DTYPES = {
     **{np.dtype(f"<f{size}"): f"F{8 * size}" for size in (2, 4, 8)},
 }
 
+_places: dict[tuple[bytes, int], dict[str, tuple[tuple[int, ...], np.dtype, int]]] = {}
+
 
 def dump_tensors(tensors: Mapping[str, np.ndarray]) -> bytes:
     """With one copy of the data. The library's writer makes three, and a learner publishes every update."""
@@ -53,6 +55,21 @@ def load_tensors(data: bytes) -> Tensors:
         return safetensors.numpy.load(data)
     except (safetensors.SafetensorError, KeyError) as error:  # a KeyError is a dtype that NumPy lacks
         raise Corrupt(f"the tensors cannot be read: {error}") from None
+
+
+def view_tensors(data: bytes) -> Tensors:
+    """Read-only, and without a copy. A run's versions share one header, which is checked and read once."""
+    start = 8 + int.from_bytes(data[:8], "little")
+    outline = (data[:start], len(data))
+    if (places := _places.get(outline)) is None:
+        tensors, fields = load_tensors(data), json.loads(data[8:start])
+        places = {
+            name: (array.shape, array.dtype, start + fields[name]["data_offsets"][0])
+            for name, array in tensors.items()
+        }
+        _places.clear()
+        _places[outline] = places
+    return {name: np.ndarray(shape, dtype, data, offset) for name, (shape, dtype, offset) in places.items()}
 
 
 def under(prefix: str, tensors: Mapping[str, np.ndarray]) -> Tensors:

@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hn
 
+from mqrl.errors import Corrupt
 from mqrl.wire.form import all_finite
-from mqrl.wire.tensors import dump_tensors, load_tensors
+from mqrl.wire.tensors import dump_tensors, load_tensors, view_tensors
 
 DTYPES = st.sampled_from(["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8"])
 ARRAYS = hn.arrays(DTYPES, hn.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4))
@@ -17,7 +18,7 @@ ARRAYS = hn.arrays(DTYPES, hn.array_shapes(min_dims=0, max_dims=3, min_side=0, m
 def test_the_safetensors_library_reads_what_mqrl_writes(tensors, transposed):
     tensors = {name: array.T if transposed else array for name, array in tensors.items()}
     data = dump_tensors(tensors)
-    for found in (safetensors.numpy.load(data), load_tensors(data)):
+    for found in (safetensors.numpy.load(data), load_tensors(data), view_tensors(data), view_tensors(data)):
         assert found.keys() == tensors.keys()
         for name, array in tensors.items():
             assert (found[name].dtype, found[name].shape) == (array.dtype, array.shape)
@@ -34,3 +35,11 @@ def test_a_dtype_that_cannot_be_stored_is_named(dtype):
 @pytest.mark.parametrize(("value", "finite"), [(1, True), (3e38, True), (np.inf, False), (np.nan, False)])
 def test_a_value_whose_square_overflows_is_still_finite(value, finite):
     assert all_finite(np.array([[0, value], [-value, 1]], np.float32)) is finite
+
+
+def test_a_known_header_brings_new_values_and_still_needs_all_its_data():
+    first, second = (dump_tensors({"w": np.full(3, value, np.float32)}) for value in (1, 2))
+    assert [view_tensors(data)["w"].tolist() for data in (first, second)] == [[1] * 3, [2] * 3]
+    for damaged in (second[:-1], second + b"\0", second[:20], b""):
+        with pytest.raises(Corrupt):
+            view_tensors(damaged)
