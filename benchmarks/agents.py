@@ -1,14 +1,15 @@
 """Trains each task with several agents, scores it with `mqrl eval`, and prints a table as Markdown."""
 
-import argparse
-import os
 import sys
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from benchmarks import machine
-from benchmarks.processes import BenchmarkError, run_tree
+from benchmarks.arguments import add_names, parser_of
+from benchmarks.live import finish
+from benchmarks.processes import exit_status
 
 SPREAD, CHAMPION = "mpe2.simple_spread_v4:parallel_env", "--version champion --episodes 200"
 PERFECT = "--against perfect --simulations 25"
@@ -45,9 +46,7 @@ TASKS = {
 
 
 def mqrl(words: str, store: str) -> dict[str, Any]:
-    env = {name: value for name, value in os.environ.items() if not name.startswith("MQRL_")}
-    command = [sys.executable, "-m", "mqrl", *words.split(), "--store", store, "--json"]
-    return run_tree(command, timeout_s=1500, ok_statuses=(0, 3), env=env).report
+    return finish([*words.split(), "--store", store], 1500).report
 
 
 def row(name: str, store: str) -> str:
@@ -64,23 +63,21 @@ def row(name: str, store: str) -> str:
     return f"| `{task.train}` | {cost} | `{task.score}` | {result} |"
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.agents", description=__doc__)
-    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"{', '.join(TASKS)} (default: all)")
-    parser.add_argument("--keep", metavar="DIR", help="keep the runs in this store")
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.tasks if name not in TASKS]:
-        parser.error(f"no task {unknown[0]!r}; choose from {', '.join(TASKS)}")
+def benchmark(names: Iterable[str], keep: str | None) -> int:
     print("| `mqrl train` | env steps | whole command | `mqrl eval` | result |\n|---|---|---|---|---|")
-    try:
-        with tempfile.TemporaryDirectory(prefix="mqrl-benchmark-") as store:
-            for name in arguments.tasks or TASKS:
-                print(row(name, arguments.keep or store), flush=True)
-    except BenchmarkError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+    with tempfile.TemporaryDirectory(prefix="mqrl-benchmark-") as store:
+        for name in names:
+            print(row(name, keep or store), flush=True)
     print(f"\nHardware: {machine.hardware()}")
     return 0
+
+
+def main() -> int:
+    parser = parser_of("agents", __doc__)
+    add_names(parser, "task", TASKS)
+    parser.add_argument("--keep", metavar="DIR", help="keep the runs in this store")
+    args = parser.parse_args()
+    return exit_status(lambda: benchmark(args.names or TASKS, args.keep))
 
 
 if __name__ == "__main__":

@@ -2,25 +2,23 @@
 
 import argparse
 import contextlib
-import os
-import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, linear_regression
 
-import psutil
 from matplotlib.figure import Figure
 
 from benchmarks import machine
-from benchmarks.processes import BenchmarkError, stop_tree
+from benchmarks.arguments import add_names, parser_of
+from benchmarks.live import MQRL_COMMAND, assignments, environment, train_words
+from benchmarks.processes import BenchmarkError, Tree, exit_status, running
 from mqrl.errors import MqrlError
 from mqrl.fleet.place import Place
 from mqrl.run.record import open_run
 from mqrl.run.reports.status import read_status_and_summary
+from mqrl.store import open_store
 
 SLEEPY = f"{Path(__file__).with_name('sleepy.py')}:Sleepy"
 FIXED = (1, 2, 4, 8, 16, 32)
@@ -44,38 +42,31 @@ class Sample:
 
 
 def train(collectors: str, settings: Sequence[str], enough: Callable[[list[Sample]], bool]) -> list[Sample]:
-    env = {name: value for name, value in os.environ.items() if not name.startswith("MQRL_")}
     samples: list[Sample] = []
-    with tempfile.TemporaryDirectory(prefix="mqrl-benchmark-") as store, tempfile.TemporaryFile("w+") as log:
-        words = ["train", SLEEPY, "--collectors", collectors, "--run", "sleepy", "--store", store]
-        words += [word for setting in settings for word in ("--set", setting)]
-        started = time.monotonic()
-        process = psutil.Popen(
-            [sys.executable, "-m", "mqrl", *words],
-            stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, start_new_session=True,
-        )  # fmt: skip
-        try:
-            while not (samples and enough(samples)):
-                time.sleep(0.5)
-                if process.poll() is not None or time.monotonic() > started + START_LIMIT_S + FIXED_S:
-                    log.seek(0)
-                    raise BenchmarkError(f"{collectors} collectors did not train:\n{log.read()[-3000:]}")
-                with contextlib.suppress(MqrlError):  # the run is not recorded yet
-                    samples.append(_sample(store, started))
-        finally:
-            stop_tree(process)
+    arguments = [SLEEPY, "--collectors", collectors, *assignments(*settings)]
+    with (
+        train_words(arguments, 1) as (words, folder),
+        running([*MQRL_COMMAND, *words], environment()) as tree,
+    ):
+
+        def has_enough() -> bool:
+            with contextlib.suppress(MqrlError):  # the run is not recorded yet
+                samples.append(_sample(folder, tree))
+            return bool(samples) and enough(samples)
+
+        tree.wait_for(has_enough, "enough training", START_LIMIT_S + FIXED_S, poll_s=0.5)
     return samples
 
 
-def _sample(store: str, started: float) -> Sample:
-    place = Place(Place.of(None, None, store).store, "sleepy", None)
+def _sample(folder: Path, tree: Tree) -> Sample:
+    place = Place(open_store(folder.parent), folder.name, None)
     objects, record = open_run(place.store, place.run)
     if (broker := place.live_broker(objects, record)) is None:
         raise MqrlError("It has no server yet.")
     with contextlib.closing(broker):
         status, summary = read_status_and_summary(objects, record, broker)
     return Sample(
-        time.monotonic() - started,
+        tree.seconds,
         status["steps"]["produced"] - status["steps"]["dropped"],
         status["scale"]["collectors"] if status["scale"] else 0,
         sum(worker["role"] == "collector" and worker["state"] != "starting" for worker in status["workers"]),
@@ -153,26 +144,29 @@ def plot(samples: Sequence[Sample], title: str, fixed: dict[int, float], file: P
     figure.savefig(file)
 
 
-def main() -> None:
-    cases = {"narrow": (growth, NARROW), "defaults": (growth, ()), "learner-bound": (learner_bound, BOUND)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=cases)
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every run")
-    parser.add_argument("--plots", type=Path, metavar="FOLDER")
-    options = parser.parse_args()
+CASES = {"narrow": (growth, NARROW), "defaults": (growth, ()), "learner-bound": (learner_bound, BOUND)}
+
+
+def benchmark(args: argparse.Namespace) -> int:
     print(machine.hardware(), flush=True)
     met = []
-    try:
-        for name in [options.only] if options.only else cases:
-            print(f"{name}:", flush=True)
-            case, settings = cases[name]
-            met.append(
-                case([*settings, *options.set], options.plots and options.plots / f"autoscaling-{name}.png")
-            )
-    except BenchmarkError as error:
-        sys.exit(str(error))
-    sys.exit(0 if all(met) else "A target was missed.")
+    for name in args.names or CASES:
+        print(f"{name}:", flush=True)
+        case, settings = CASES[name]
+        met.append(case([*settings, *args.set], args.plots and args.plots / f"autoscaling-{name}.png"))
+    if not all(met):
+        raise BenchmarkError("A target was missed.")
+    return 0
+
+
+def main() -> int:
+    parser = parser_of("autoscaling", __doc__)
+    add_names(parser, "case", CASES)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every run")
+    parser.add_argument("--plots", type=Path, metavar="FOLDER")
+    args = parser.parse_args()
+    return exit_status(lambda: benchmark(args))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,6 +1,5 @@
 """What a fleet costs Redis: simulated collectors feed a real learner, and a tenth are replaced a minute."""
 
-import argparse
 import json
 import multiprocessing
 import os
@@ -11,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,7 +19,10 @@ import psutil
 import redis
 
 from benchmarks import machine
+from benchmarks.arguments import add_names, parser_of
 from benchmarks.crowd import crowd
+from benchmarks.live import MQRL_COMMAND
+from benchmarks.processes import exit_status
 from mqrl.broker.connection import Broker
 from mqrl.broker.entries import START, read_entries
 from mqrl.broker.lease import Lease, rules
@@ -34,7 +36,7 @@ from mqrl.run.reports.status import read_status
 from mqrl.store import open_store
 from mqrl.store.layout import Bundle
 from tests.chaos.hosts import Host, assignments, send
-from tests.servers import RedisServer, wait_until
+from tests.servers import MissingServer, RedisServer, wait_until
 
 RUN = "ceiling"
 CHURN = 0.1
@@ -59,6 +61,7 @@ COMPARISONS = {
     "busy": (LARGE, replace(LARGE, collectors=100), Fleet("all busy, ten times as fast", 100, 0.2, 512)),
     "crowded": (CROWDED, replace(CROWDED, collectors=100)),
 }
+PARTS = (*COMPARISONS, "sizes", "status")
 SIZES = ((1e3, 1e3), (1e5, 1e3), (2e6, 1e3), (1e3, 1e5), (1e3, 2e6))  # bytes of a segment, and of weights
 
 
@@ -185,7 +188,7 @@ def _meters(client: redis.Redis, broker: Broker) -> tuple[int, float, int]:
 
 def _time_status(env: dict[str, str]) -> tuple[float, int]:
     started = time.perf_counter()
-    command = [sys.executable, "-m", "mqrl", "status", "--json"]
+    command = [*MQRL_COMMAND, "status", "--json"]
     output = subprocess.run(command, env=os.environ | env, capture_output=True, check=True).stdout
     seconds = time.perf_counter() - started
     return seconds, sum(worker["role"] == "collector" for worker in json.loads(output)["workers"])
@@ -215,31 +218,33 @@ def compare(fleets: tuple[Fleet, ...], seconds: float) -> bool:
     )
 
 
-def main() -> int:
-    parts = [*COMPARISONS, "sizes", "status"]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.ceiling", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)} (default: all)")
-    parser.add_argument("--seconds", type=float, default=60, help="of a large fleet (default: 60)")
-    args = parser.parse_args()
-    if set(args.parts) - set(parts) or args.seconds < 3:
-        parser.error(f"choose parts from {', '.join(parts)}, and 3 seconds or more")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are ended
+def benchmark(parts: Sequence[str], seconds: float) -> int:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
-    met = [compare(COMPARISONS[part], args.seconds) for part in args.parts or parts if part in COMPARISONS]
-    if "sizes" in (args.parts or parts):
+    met = [compare(COMPARISONS[part], seconds) for part in parts if part in COMPARISONS]
+    if "sizes" in parts:
         print("| segment kB | weights kB | Redis µs a segment | segments/s on one core |\n|---|---|---|---|")
         for segment, weights in SIZES:
-            us = cost_of_size(int(segment), int(weights), args.seconds / 20)
+            us = cost_of_size(int(segment), int(weights), seconds / 20)
             print(
                 f"| {segment / 1e3:,.0f} | {weights / 1e3:,.0f} | {us:,.0f} | {1e6 / us:,.0f} |", flush=True
             )
-    if "status" in (args.parts or parts):
+    if "status" in parts:
         r = measure(LARGE, 3, freeze=True)
         print(f"\nstatus of {r.alive:,} frozen collectors: {r.status_s:.2f} s (target: under {MAX_STATUS_S})")
         met.append(r.status_s < MAX_STATUS_S)
     print(f"\nHardware: {machine.hardware()}")
     return 0 if all(met) else 1
+
+
+def main() -> int:
+    parser = parser_of("ceiling", __doc__)
+    add_names(parser, "part", PARTS)
+    parser.add_argument("--seconds", type=float, default=60, help="of a large fleet (default: 60)")
+    args = parser.parse_args()
+    if args.seconds < 3:
+        parser.error("--seconds must be at least 3")
+    return exit_status(lambda: benchmark(args.names or PARTS, args.seconds), MissingServer)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import argparse
 import shutil
-import signal
 import statistics
 import sys
 import tempfile
@@ -12,8 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import machine, recovery
+from benchmarks.arguments import add_names, parser_of
 from benchmarks.chaos_lunar import KILL_EVERY_S, TARGET_RETURN, train_under_fire
-from benchmarks.processes import BenchmarkError
+from benchmarks.processes import exit_status
 from tests.chaos.cluster import THROUGH_THE_STORE
 from tests.chaos.faults import LOSS_FAULTS
 from tests.chaos.rounds import play_round
@@ -96,7 +96,7 @@ def benchmark(folder: Path, args: argparse.Namespace) -> bool:
     """Rows are printed as they come, so that a late failure keeps the earlier figures."""
     all_met = True
     print("| measurement | figure | target | met |\n| --- | --- | --- | --- |")
-    for name in dict.fromkeys(args.parts or PARTS):
+    for name in dict.fromkeys(args.names or PARTS):
         (folder / name).mkdir()
         for row in PARTS[name](folder / name, args):
             met = {None: "", True: "yes", False: "no"}[row.met]
@@ -108,33 +108,22 @@ def benchmark(folder: Path, args: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="long, recovery or lunar (default: all)")
+    parser = parser_of("chaos", __doc__)
+    add_names(parser, "part", PARTS)
     parser.add_argument("--faults", type=int, default=MIN_FAULTS, metavar="N", help="of long (default: 200)")
     parser.add_argument("--kills", type=int, default=5, metavar="N", help="of each recovery (default: 5)")
     parser.add_argument("--minutes", type=float, default=20, metavar="M", help="lunar's limit (default: 20)")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the faults and the learning")
     args = parser.parse_args()
-    if unknown := [name for name in args.parts if name not in PARTS]:
-        parser.error(f"no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
     if args.faults < 2 or args.kills < 1 or args.minutes <= 0 or args.seed < 0:
         parser.error("give at least 2 faults and 1 kill, minutes above 0 and a seed of 0 or more")
-
-    # The hosts have sessions of their own, so they would outlive a benchmark that died without unwinding.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
     folder = Path(tempfile.mkdtemp(prefix="mqrl-chaos-"))
-    try:
-        if benchmark(folder, args):
-            shutil.rmtree(folder)
-            return 0
-    except (BenchmarkError, MissingServer, OSError, RuntimeError) as error:
-        print(f"error: {error}", file=sys.stderr)
-    except KeyboardInterrupt:
+    status = exit_status(lambda: 0 if benchmark(folder, args) else 1, MissingServer, RuntimeError)
+    if status == 1:
+        print(f"The logs are in {folder}.", file=sys.stderr)
+    else:
         shutil.rmtree(folder, ignore_errors=True)
-        return 130
-    print(f"The logs are in {folder}.", file=sys.stderr)
-    return 1
+    return status
 
 
 if __name__ == "__main__":

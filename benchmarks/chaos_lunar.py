@@ -8,6 +8,7 @@ from pathlib import Path
 from signal import SIGKILL
 from typing import Any
 
+from benchmarks.live import TARGET_NOT_REACHED
 from benchmarks.processes import BenchmarkError
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
@@ -16,7 +17,6 @@ from tests.servers import wait_until
 
 TARGET_RETURN = 200
 KILL_EVERY_S = 15
-TARGET_MISSED = 3
 
 _COMMAND_LINES = {
     "learner": "mqrl.fleet.child learner",
@@ -47,6 +47,6 @@ def train_under_fire(folder: Path, seed: int, minutes: float) -> tuple[dict[str,
                     kills[role] += 1
                     due += KILL_EVERY_S
             time.sleep(0.1)
-        if (status := host.wait()) not in (0, TARGET_MISSED):
+        if (status := host.wait()) not in (0, TARGET_NOT_REACHED):
             raise BenchmarkError(f"`mqrl train` ended with status {status}:\n{host.log.read_text()[-3000:]}")
     return json.loads(host.output.read_text()), kills

@@ -1,112 +1,96 @@
 """Who runs each workload, which figures are reported, and the targets that mqrl is held to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 
-from benchmarks import mqrl_runs
-from benchmarks.peers import sb3
-from benchmarks.workloads import W2_SEEDS, W3_SEEDS, Run
+from benchmarks import bare_envs, mqrl_runs
+from benchmarks.peers.peer import PEERS, RLLIB, SAMPLE_FACTORY, SB3
+from benchmarks.workloads import W3_RLLIB_LIMIT_S, Run
+
+MQRL, NATIVE, CEILING = "mqrl", "mqrl, native vector env", "environments alone"
+LIBRARIES = (MQRL, *(peer.name for peer in PEERS))
+BACKENDS = ("torch", "onnx", "auto")
+
+Runners = Mapping[str, Callable[[int], Run]]  # each takes a seed, and a round calls each once
+
+RUNNERS: dict[str, Runners] = {
+    "w1": {
+        NATIVE: lambda seed: mqrl_runs.w1(seed, "collector.vector=native"),
+        CEILING: bare_envs.w1,
+        MQRL: mqrl_runs.w1,
+        **{peer.name: peer.w1 for peer in PEERS},
+    },
+    "w2": {
+        NATIVE: mqrl_runs.w2,
+        MQRL: lambda seed: mqrl_runs.w2(seed, "collector.vector=python"),
+        **{peer.name: peer.w2 for peer in PEERS},
+    },
+    "w3": {MQRL: mqrl_runs.w3, SB3.name: SB3.w3, RLLIB.name: lambda seed: RLLIB.w3(seed, W3_RLLIB_LIMIT_S)},
+    "w4": {SB3.name: SB3.w4, MQRL: mqrl_runs.w4, SAMPLE_FACTORY.name: SAMPLE_FACTORY.w4},
+    "start": {MQRL: mqrl_runs.first_update, SB3.name: SB3.first_update},
+    "w1-backends": {b: lambda seed, b=b: mqrl_runs.w1(seed, f"collector.backend={b}") for b in BACKENDS},
+    "w4-backends": {b: lambda seed, b=b: mqrl_runs.w4(seed, f"collector.backend={b}") for b in BACKENDS},
+}
+AGAINST_PEERS = ("w1", "w2", "w3", "w4", "start")
 
 
-@dataclass(frozen=True)
-class Target:
-    """A bound on mqrl's median divided by the peer's."""
-
-    ratio: float
-    at_most: bool = False
-
-    def is_met(self, ratio: float) -> bool:
-        return ratio <= self.ratio if self.at_most else ratio >= self.ratio
+def seeds(workload: str, rounds: int | None) -> range:
+    """One for each round."""
+    return range(1, 1 + (rounds or (5 if workload in ("w2", "start") else 3)))
 
 
 @dataclass(frozen=True)
 class Row:
     label: str
+    workload: str
     figure: str
-    """The attribute of `Run` that the row reports."""
-    ours: str
-    peer: str | None = None
-    target: Target | None = None
+    """The attribute of `Run` that it reports."""
+
+    @property
+    def more_is_better(self) -> bool:
+        return self.figure == "steps_per_s"
+
+
+W1 = Row("W1, CartPole: steps/s", "w1", "steps_per_s")
+MEMORY = Row("W1: peak summed PSS, MB", "w1", "peak_pss_mb")
+W2 = Row("W2, solve CartPole: seconds", "w2", "seconds")
+W3 = Row("W3, solve Pendulum with SAC: seconds", "w3", "seconds")
+W4 = Row("W4, Pong from pixels: steps/s", "w4", "steps_per_s")
+START = Row("Command to first update: seconds", "start", "seconds")
+ROWS = (
+    W1,
+    MEMORY,
+    W2,
+    Row("W2: env steps", "w2", "steps"),
+    W3,
+    Row("W3: env steps", "w3", "steps"),
+    W4,
+    START,
+)
+BACKEND_ROWS = (
+    Row("W1: steps/s", "w1-backends", "steps_per_s"),
+    Row("W1: peak summed PSS, MB", "w1-backends", "peak_pss_mb"),
+    Row("W4: steps/s", "w4-backends", "steps_per_s"),
+)
 
 
 @dataclass(frozen=True)
-class Comparison:
-    runners: dict[str, Callable[[int], Run]]
-    """Each takes a seed. A round calls every runner once."""
-    seeds: tuple[int, ...]
-    rows: tuple[Row, ...]
+class Target:
+    """A bound on mqrl's median divided by that of the best of these peers. mqrl must solve every seed."""
+
+    row: Row
+    peers: tuple[str, ...]
+    ratio: float
 
 
-def comparisons(rounds: int, algo: str) -> dict[str, Comparison]:
-    seeds = tuple(range(1, rounds + 1))
-    return {"w1": _w1(seeds), "w2": _w2(algo), "w3": _w3(), "w4": _w4(seeds)}
-
-
-def _w1(seeds: tuple[int, ...]) -> Comparison:
-    runners = {
-        "mqrl python": partial(mqrl_runs.w1, vector="python"),
-        sb3.NAME: sb3.w1,
-        "mqrl native": partial(mqrl_runs.w1, vector="native"),
-    }
-    rows = (
-        Row("W1 CartPole, Python envs: steps/s", "steps_per_s", "mqrl python", sb3.NAME, Target(1.8)),
-        Row("W1 CartPole, Python envs: peak summed PSS, MB", "peak_pss_mb", "mqrl python", sb3.NAME),
-        Row("W1 CartPole, native vector env: steps/s", "steps_per_s", "mqrl native"),
-    )
-    return Comparison(runners, seeds, rows)
-
-
-def _w2(algo: str) -> Comparison:
-    runners = {
-        "mqrl python": partial(mqrl_runs.w2, algo=algo, vector="python"),
-        sb3.NAME: sb3.w2,
-        "mqrl default": partial(mqrl_runs.w2, algo=algo),
-    }
-    title = f"W2 solve CartPole (mqrl: {algo})"
-    rows = (
-        Row(f"{title}, Python envs: seconds", "seconds", "mqrl python", sb3.NAME, Target(0.5, at_most=True)),
-        Row(f"{title}, Python envs: env steps", "steps", "mqrl python", sb3.NAME),
-        Row(f"{title}, default command: seconds", "seconds", "mqrl default"),
-        Row(f"{title}, default command: env steps", "steps", "mqrl default"),
-    )
-    return Comparison(runners, W2_SEEDS, rows)
-
-
-def _w3() -> Comparison:
-    rate = f"{sb3.NAME}, same size"
-    runners = {
-        "mqrl": mqrl_runs.w3,
-        sb3.NAME: sb3.w3,
-        "mqrl, same size": mqrl_runs.w3_rate,
-        rate: sb3.w3_rate,
-    }
-    rows = (
-        Row("W3 solve Pendulum with SAC: seconds", "seconds", "mqrl", sb3.NAME, Target(0.333, at_most=True)),
-        Row("W3 solve Pendulum with SAC: env steps", "steps", "mqrl", sb3.NAME),
-        Row("SAC, 256x256, 256 samples: gradient steps/s", "steps_per_s", "mqrl, same size", rate),
-    )
-    return Comparison(runners, W3_SEEDS, rows)
-
-
-def _w4(seeds: tuple[int, ...]) -> Comparison:
-    row = Row("W4 Pong, ale-py's native vector env on both sides: steps/s", "steps_per_s", "mqrl", sb3.NAME)
-    return Comparison({"mqrl": mqrl_runs.w4, sb3.NAME: sb3.w4}, seeds, (row,))
-
-
-def backend_comparisons(rounds: int) -> dict[str, Comparison]:
-    """mqrl against itself: each `collector.backend` beside `torch`."""
-    seeds = tuple(range(1, rounds + 1))
-    w1, w4 = (
-        {backend: partial(run, backend=backend) for backend in ("onnx", "torch", "auto")}
-        for run in (partial(mqrl_runs.w1, vector="python"), mqrl_runs.w4)
-    )
-
-    def rows(label: str, figure: str) -> tuple[Row, ...]:
-        return tuple(Row(f"{label}, {backend}", figure, backend, "torch") for backend in ("onnx", "auto"))
-
-    w1_rows = (*rows("W1 steps/s", "steps_per_s"), *rows("W1 peak summed PSS, MB", "peak_pss_mb"))
-    return {
-        "w1-backends": Comparison(w1, seeds, w1_rows),
-        "w4-backends": Comparison(w4, seeds, rows("W4 steps/s", "steps_per_s")),
-    }
+TARGETS = (
+    Target(W1, (SB3.name,), 2.5),
+    Target(W1, (SAMPLE_FACTORY.name,), 1.5),
+    Target(W1, (RLLIB.name,), 8),
+    Target(W2, (SB3.name,), 1 / 3),
+    Target(W2, LIBRARIES[1:], 1 / 2),
+    Target(W3, (SB3.name,), 1 / 4),
+    Target(W4, (SB3.name, SAMPLE_FACTORY.name), 1.7),
+    Target(MEMORY, (SAMPLE_FACTORY.name,), 1 / 2),
+    Target(START, (SB3.name,), 1),
+)

@@ -3,12 +3,10 @@
 A client is one connection with one CartPole, so a request is one step.
 """
 
-import argparse
 import itertools
 import math
 import multiprocessing
 import secrets
-import signal
 import subprocess
 import sys
 import tempfile
@@ -27,6 +25,9 @@ import psutil
 import zmq
 
 from benchmarks import machine
+from benchmarks.arguments import parser_of
+from benchmarks.markdown import spread
+from benchmarks.processes import exit_status
 from mqrl.broker.connection import Broker
 from mqrl.gateway.client import Client, GatewayError
 from mqrl.run.record import open_run
@@ -237,7 +238,7 @@ def report_paces(paces: dict[str, dict[int, list[Pace]]]) -> bool:
     for kind, by_count in paces.items():
         alone, crowd = ([each.steps_per_s for each in by_count[count]] for count in (1, CROWD))
         ratios[kind] = median(crowd) / median(alone) if median(alone) else math.nan
-        rates = " | ".join(f"{median(r):,.0f} ({min(r):,.0f} to {max(r):,.0f})" for r in (alone, crowd))
+        rates = " | ".join(map(spread, (alone, crowd)))
         cores = median(each.cores for each in by_count[CROWD])
         print(f"| {kind} | {rates} | {ratios[kind]:.1f} | {cores:.1f} |")
     print(f"| target | | | at least {GAIN:g} | |\n")
@@ -245,19 +246,15 @@ def report_paces(paces: dict[str, dict[int, list[Pace]]]) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gateway", description=__doc__)
+    parser = parser_of("gateway", __doc__)
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="interleaved (default: 3)")
     parser.add_argument("--seconds", type=float, default=5, metavar="S", help="of each figure (default: 5)")
     args = parser.parse_args()
     if args.rounds < 1 or not args.seconds >= 1:
         parser.error("give at least 1 round of 1 second")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # the run must be ended with it
-    try:
-        with tempfile.TemporaryDirectory(prefix="mqrl-gateway-") as folder:
-            return 0 if benchmark(Path(folder), args.rounds, args.seconds) else 1
-    except (MissingServer, GatewayError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+    with tempfile.TemporaryDirectory(prefix="mqrl-gateway-") as folder:
+        work = partial(benchmark, Path(folder), args.rounds, args.seconds)
+        return exit_status(lambda: 0 if work() else 1, MissingServer, GatewayError)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,21 @@
 """Trains each task to its target return with its preset, and prints the learning table as Markdown."""
 
-import argparse
 import contextlib
 import os
 import signal
-import statistics
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks import machine
-from benchmarks.processes import BenchmarkError, run_tree
+from benchmarks.arguments import add_names, parser_of
+from benchmarks.live import finish
+from benchmarks.markdown import spread
+from benchmarks.processes import BenchmarkError, exit_status
 from mqrl.errors import MqrlError
 from mqrl.fleet.place import Place
 from mqrl.run.record import open_run
@@ -81,10 +82,8 @@ TASKS = {
 
 
 def train(arguments: str, seed: int, store: str) -> dict[str, Any]:
-    env = {name: value for name, value in os.environ.items() if not name.startswith("MQRL_")}
-    options = ["--seed", str(seed), "--minutes", str(LIMIT_MINUTES), "--store", store, "--json"]
-    command = [sys.executable, "-m", "mqrl", "train", *arguments.split(), *options]
-    finished = run_tree(command, timeout_s=60 * LIMIT_MINUTES + 120, ok_statuses=(0, 3), env=env)
+    options = ["--seed", str(seed), "--minutes", str(LIMIT_MINUTES), "--store", store]
+    finished = finish(["train", *arguments.split(), *options], 60 * LIMIT_MINUTES + 120)
     return {**finished.report, "wall_s": finished.wall_s}
 
 
@@ -130,34 +129,27 @@ def row(task: Task) -> str:
                 runs.append(run := train(arguments, seed, store))
         outcome = f"return {run['best_mean'] or run['return_mean']} after {run['steps']['consumed']:,} steps"
         print(f"{arguments}, seed {seed}: {outcome}, {run['wall_s']:.0f} s", file=sys.stderr, flush=True)
-    steps = _spread([run["steps"]["consumed"] / 1000 for run in runs], "k")
+    steps = spread([run["steps"]["consumed"] / 1000 for run in runs], unit="k")
     reached = f"{sum(run['reached'] for run in runs)} of {len(runs)}"
     killed = f", a collector killed after {task.kill_at:,} steps" if task.kill_at else ""
-    wall = _spread([run["wall_s"] for run in runs], " s")
+    wall = spread([run["wall_s"] for run in runs], unit=" s")
     return f"| `mqrl train {arguments}`{killed} | {reached} | {steps} | {wall} |"
 
 
-def _spread(values: list[float], unit: str) -> str:
-    span = f" ({min(values):,.0f} to {max(values):,.0f})" if len(values) > 1 else ""
-    return f"{statistics.median(values):,.0f}{unit}{span}"
+def benchmark(names: Iterable[str]) -> int:
+    os.chdir(ROOT)
+    print("| command | seeds that reached it | env steps | whole command |\n|---|---|---|---|")
+    for name in names:
+        print(row(TASKS[name]), flush=True)
+    print(f"\nHardware: {machine.hardware()}")
+    return 0
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.learning", description=__doc__)
-    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"{', '.join(TASKS)} (default: all)")
-    names = parser.parse_args().tasks or list(TASKS)
-    if unknown := [name for name in names if name not in TASKS]:
-        parser.error(f"no task {unknown[0]!r}; choose from {', '.join(TASKS)}")
-    os.chdir(ROOT)
-    print("| command | seeds that reached it | env steps | whole command |\n|---|---|---|---|")
-    try:
-        for name in names:
-            print(row(TASKS[name]), flush=True)
-    except BenchmarkError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    print(f"\nHardware: {machine.hardware()}")
-    return 0
+    parser = parser_of("learning", __doc__)
+    add_names(parser, "task", TASKS)
+    names = parser.parse_args().names or TASKS
+    return exit_status(lambda: benchmark(names))
 
 
 if __name__ == "__main__":

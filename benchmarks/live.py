@@ -12,12 +12,13 @@ from typing import Any
 import psutil
 import redis
 
-from benchmarks.processes import Tree, running
-from benchmarks.workloads import OVERRUN_S
+from benchmarks.processes import Finished, Tree, run_tree, running
+from benchmarks.workloads import FIRST_UPDATE_POLL_S, OVERRUN_S
 from mqrl.fleet.embedded_address import read_address, running_url
 
 RUN = "benchmark"
-FIRST_UPDATE_POLL_S = 0.01
+MQRL_COMMAND = (sys.executable, "-m", "mqrl")
+TARGET_NOT_REACHED = 3
 
 
 class Live:
@@ -44,11 +45,14 @@ class Live:
 
 
 @contextlib.contextmanager
-def train_command(arguments: Sequence[str], seed: int) -> Iterator[tuple[list[str], Path]]:
-    """The command, and its run's folder."""
+def train_words(arguments: Sequence[str], seed: int) -> Iterator[tuple[list[str], Path]]:
+    """What follows `mqrl`, and the run's folder."""
     with tempfile.TemporaryDirectory(prefix="mqrl-benchmark-") as store:
-        options = ["--seed", str(seed), "--run", RUN, "--store", store, "--json"]
-        yield [sys.executable, "-m", "mqrl", "train", *arguments, *options], Path(store, RUN)
+        yield ["train", *arguments, "--seed", str(seed), "--run", RUN, "--store", store], Path(store, RUN)
+
+
+def assignments(*settings: str) -> list[str]:
+    return [word for setting in settings for word in ("--set", setting)]
 
 
 def environment() -> dict[str, str]:
@@ -56,12 +60,18 @@ def environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith("MQRL_")}
 
 
+def finish(words: Sequence[str], timeout_s: float) -> Finished:
+    """Runs an `mqrl` command to its end. A target that is not reached is a result, and no failure."""
+    command = [*MQRL_COMMAND, *words, "--json"]
+    return run_tree(command, timeout_s=timeout_s, ok_statuses=(0, TARGET_NOT_REACHED), env=environment())
+
+
 @contextlib.contextmanager
 def live(arguments: Sequence[str], seed: int, variables: Mapping[str, str] | None = None) -> Iterator[Live]:
     """The run has no limit, and is stopped on leaving."""
     with (
-        train_command(arguments, seed) as (command, folder),
-        running(command, {**environment(), **(variables or {})}) as tree,
+        train_words(arguments, seed) as (words, folder),
+        running([*MQRL_COMMAND, *words], {**environment(), **(variables or {})}) as tree,
     ):
         run = Live(tree, folder)
         with run.redis:

@@ -1,11 +1,9 @@
 """The workloads as `mqrl train` commands."""
 
 from benchmarks import workloads
-from benchmarks.live import environment, live, train_command
-from benchmarks.processes import run_tree
+from benchmarks.live import assignments, finish, live, train_words
 from benchmarks.workloads import Run
 
-TARGET_NOT_REACHED = 3
 TRAIN_ONCE_ON_ROLLOUTS_OF_32 = ("collector.segment_steps=32", "algo.epochs=1", "algo.minibatches=1")
 
 
@@ -16,12 +14,22 @@ def w1_arguments(*settings: str) -> list[str]:
         "algo.batch_steps=2048",
         "network.hidden=[64,64]",
     )
-    return ["CartPole-v1", "--collectors", "2", *_set(*sizes, *TRAIN_ONCE_ON_ROLLOUTS_OF_32, *settings)]
+    return [
+        "CartPole-v1",
+        "--collectors",
+        "2",
+        *assignments(*sizes, *TRAIN_ONCE_ON_ROLLOUTS_OF_32, *settings),
+    ]
 
 
 def w4_arguments(*settings: str) -> list[str]:
     sizes = ("collector.envs=8", "algo.batch_steps=256")
-    return ["ALE/Pong-v5", "--collectors", "1", *_set(*sizes, *TRAIN_ONCE_ON_ROLLOUTS_OF_32, *settings)]
+    return [
+        "ALE/Pong-v5",
+        "--collectors",
+        "1",
+        *assignments(*sizes, *TRAIN_ONCE_ON_ROLLOUTS_OF_32, *settings),
+    ]
 
 
 def w1(seed: int, *settings: str) -> Run:
@@ -29,7 +37,9 @@ def w1(seed: int, *settings: str) -> Run:
 
 
 def w2(seed: int, *settings: str) -> Run:
-    return _solve(["CartPole-v1", *_set(*settings)], seed, workloads.W2_TARGET_RETURN, workloads.W2_LIMIT_S)
+    return _solve(
+        ["CartPole-v1", *assignments(*settings)], seed, workloads.W2_TARGET_RETURN, workloads.W2_LIMIT_S
+    )
 
 
 def w3(seed: int) -> Run:
@@ -47,20 +57,11 @@ def first_update(seed: int) -> Run:
         return Run(seed, run.summary()["steps"]["consumed"], seconds)
 
 
-def _set(*settings: str) -> list[str]:
-    return [word for setting in settings for word in ("--set", setting)]
-
-
 def _solve(arguments: list[str], seed: int, target_return: float, limit_s: float) -> Run:
     """Times the whole command, with its last checkpoint and its exit."""
     limits = [f"--target-return={target_return}", "--minutes", f"{limit_s / 60:.4f}"]
-    with train_command([*arguments, *limits], seed) as (command, _):
-        finished = run_tree(
-            command,
-            timeout_s=limit_s + workloads.OVERRUN_S,
-            ok_statuses=(0, TARGET_NOT_REACHED),
-            env=environment(),
-        )
+    with train_words([*arguments, *limits], seed) as (words, _):
+        finished = finish(words, limit_s + workloads.OVERRUN_S)
     steps = finished.report["steps"]
     return Run(seed, steps["consumed"], finished.wall_s, steps["dropped"], solved=finished.report["reached"])
 

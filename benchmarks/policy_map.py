@@ -1,11 +1,8 @@
 """Measures the policy map: memory as the policies grow in number, and a swap beside a rebuild."""
 
-import argparse
 import contextlib
-import os
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,7 +14,9 @@ import psutil
 import torch
 
 from benchmarks import machine
-from benchmarks.processes import BenchmarkError, stop_tree
+from benchmarks.arguments import parser_of
+from benchmarks.live import MQRL_COMMAND, assignments, environment, train_words
+from benchmarks.processes import exit_status, running
 from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
 from mqrl.league.population import Population
@@ -48,23 +47,19 @@ ROLES = ("learner", "collector")
 def train(policies: int, spill: str, steps: int) -> dict[str, float]:
     """A real run. Gives each role's peak resident memory in MB, and how many policies found their answer."""
     settings = {"env.kwargs.players": policies, "policy_map.capacity": CAPACITY, "policy_map.spill": spill}
-    words = [word for key, value in (SETTINGS | settings).items() for word in ("--set", f"{key}={value}")]
-    env = {name: value for name, value in os.environ.items() if not name.startswith("MQRL_")}
+    arguments = [TARGET, "--steps", str(steps), "--collectors", "1"]
+    arguments += assignments(*(f"{key}={value}" for key, value in (SETTINGS | settings).items()))
     peaks = dict.fromkeys(ROLES, 0.0)
-    with tempfile.TemporaryDirectory(prefix="mqrl-benchmark-") as store, tempfile.TemporaryFile("w+") as log:
-        words += ["--store", store, "--steps", str(steps), "--collectors", "1"]
-        command = [sys.executable, "-m", "mqrl", "train", TARGET, *words]
-        process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=env, start_new_session=True)
-        try:
-            while process.poll() is None:
-                _note_peaks(process, peaks)
-                time.sleep(0.1)
-        finally:
-            stop_tree(process)
-        if process.returncode or not all(peaks.values()):
-            log.seek(0)
-            raise BenchmarkError(f"The run failed:\n{log.read()[-3000:]}")
-        return {**peaks, "learned": _learned(store)}
+    with (
+        train_words(arguments, 1) as (words, folder),
+        running([*MQRL_COMMAND, *words], environment()) as tree,
+    ):
+        while tree.process.poll() is None:
+            _note_peaks(tree.process, peaks)
+            time.sleep(0.1)
+        if tree.process.returncode or not all(peaks.values()):
+            raise tree.failure("failed")
+        return {**peaks, "learned": _learned(folder.parent)}
 
 
 def swap_ms(spill: str, repeats: int = 100) -> list[float]:
@@ -102,7 +97,7 @@ def _note_peaks(root: psutil.Process, peaks: dict[str, float]) -> None:
                     peaks[role] = max(peaks[role], int(peak[1]) * 1024 / 1e6)
 
 
-def _learned(store: str) -> int:
+def _learned(store: Path) -> int:
     objects, record = open_run(open_store(store), None)
     version = load_version(objects, "latest")
     policies = [Policy(record, *version, name) for name in record.roster]
@@ -110,11 +105,7 @@ def _learned(store: str) -> int:
     return sum(all(p.act(cues[bit])[0] == bit ^ n % 2 for bit in (0, 1)) for n, p in enumerate(policies))
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--policies", type=int, nargs=2, default=[10, 100], metavar="N")
-    parser.add_argument("--steps", type=int, default=12_000)
-    arguments = parser.parse_args()
+def benchmark(counts: list[int], steps: int) -> int:
     torch.set_num_threads(1)
     print(machine.hardware())
     for spill in ("memory", "store"):
@@ -122,12 +113,20 @@ def main() -> int:
         print(f"{spill}: a swap takes {swap:.2f} ms, and a rebuild {rebuild:.2f} ms ({rebuild / swap:.1f}x)")
     found = {}
     for spill in ("store", "memory"):
-        for count in arguments.policies:
-            own = found[spill, count] = train(count, spill, arguments.steps)
+        for count in counts:
+            own = found[spill, count] = train(count, spill, steps)
             memory = ", ".join(f"{role} {own[role]:.0f} MB" for role in ROLES)
             print(f"{spill}, {count} policies: {memory}; {own['learned']} learned their answer", flush=True)
-    few, many = (found["store", count] for count in arguments.policies)
+    few, many = (found["store", count] for count in counts)
     return int(any(many[role] > MAX_GROWTH * few[role] for role in ROLES))
+
+
+def main() -> int:
+    parser = parser_of("policy_map", __doc__)
+    parser.add_argument("--policies", type=int, nargs=2, default=[10, 100], metavar="N")
+    parser.add_argument("--steps", type=int, default=12_000)
+    args = parser.parse_args()
+    return exit_status(lambda: benchmark(args.policies, args.steps))
 
 
 if __name__ == "__main__":

@@ -1,46 +1,27 @@
 """Trains Pong from pixels with its preset, and reports memory over time and bytes a step on the wire."""
 
-import argparse
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
-
-import psutil
 
 from benchmarks import machine
-from benchmarks.processes import stop_tree, summed_pss_mb
-from mqrl.broker.connection import Broker
-from mqrl.broker.view import look
-from mqrl.run.record import open_run
-from mqrl.store import open_store
-from tests.servers import RedisServer
+from benchmarks.arguments import parser_of
+from benchmarks.live import live
+from benchmarks.processes import exit_status, summed_pss_mb
 
 MAX_BYTES_A_STEP = 2000
 MAX_GROWTH = 1.1
 QUARTERS = 4
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.pong", description=__doc__)
-    parser.add_argument("--minutes", type=float, default=3.0, help="of training (default: 3)")
-    minutes = parser.parse_args().minutes
-    with tempfile.TemporaryDirectory(prefix="mqrl-benchmark-") as folder, RedisServer(folder) as redis:
-        options = ["--run", "pong", "--store", f"{folder}/runs", "--redis", redis.url]
-        command = [sys.executable, "-m", "mqrl", "train", "ALE/Pong-v5", "--minutes", str(minutes), *options]
-        process = psutil.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
-        samples_mb, until = [], time.monotonic() + 60 * minutes
-        try:
-            while time.monotonic() < until and process.poll() is None:
-                time.sleep(1)
-                samples_mb.append(summed_pss_mb(process) + summed_pss_mb(psutil.Process(redis.pid)))
-            if process.poll() is not None:
-                return 1
-            record = open_run(open_store(f"{folder}/runs"), "pong")[1]
-            tally = look(Broker(redis.url, "pong", record.id)).tally
-        finally:
-            stop_tree(process)
+def benchmark(minutes: float) -> int:
+    with live(["ALE/Pong-v5"], 1) as run:
+        samples_mb, until = [], run.tree.seconds + 60 * minutes
+        while run.tree.seconds < until:
+            run.tree.let_run(1)
+            samples_mb.append(summed_pss_mb(run.tree.process))
+        if not (keys := run.redis.keys("*:tally")) or not run.redis.hget(keys[0], "produced"):
+            raise run.tree.failure(f"sent no segment in {minutes:g} minutes")
+        tally = {name: int(run.redis.hget(keys[0], name)) for name in ("bytes", "produced")}
 
     size = len(samples_mb) // QUARTERS
     quarters = [statistics.median(samples_mb[n * size : (n + 1) * size]) for n in range(QUARTERS)]
@@ -51,6 +32,15 @@ def main() -> int:
     print(f"Median summed PSS by quarter, with Redis: {', '.join(f'{mb:.0f}' for mb in quarters)} MB")
     print(f"Last quarter over the second: {growth:.2f} (target: under {MAX_GROWTH})")
     return 0 if per_step < MAX_BYTES_A_STEP and growth < MAX_GROWTH else 1
+
+
+def main() -> int:
+    parser = parser_of("pong", __doc__)
+    parser.add_argument("--minutes", type=float, default=3.0, help="of training (default: 3)")
+    minutes = parser.parse_args().minutes
+    if minutes < 0.2:
+        parser.error("--minutes must be at least 0.2")
+    return exit_status(lambda: benchmark(minutes))
 
 
 if __name__ == "__main__":

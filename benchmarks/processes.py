@@ -115,14 +115,14 @@ def run_tree(
         return Finished(report, wall_s)
 
 
-def exit_status(work: Callable[[], int]) -> int:
+def exit_status(work: Callable[[], int], *explained: type[Exception]) -> int:
     """Runs a benchmark's main part, and shows a failure without a traceback."""
     # A run has a session of its own, so it would outlive a benchmark that died without unwinding.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     try:
         return work()
-    except (BenchmarkError, OSError) as error:
+    except (BenchmarkError, OSError, *explained) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -1,6 +1,5 @@
 """Measures the replay: the share of an update that priorities take, and the memory of Pong steps."""
 
-import argparse
 import gc
 import statistics
 import sys
@@ -13,6 +12,7 @@ import psutil
 import torch
 
 from benchmarks import machine
+from benchmarks.arguments import add_names, parser_of
 from mqrl.acting.rollout import Rollout
 from mqrl.algos.choose import make_trainer
 from mqrl.algos.off_policy import Transitions
@@ -86,11 +86,9 @@ def pong() -> bool:
 
 def main() -> int:
     parts = {"priorities": priorities, "pong": pong}
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.replay", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="priorities or pong (default: both)")
-    names = parser.parse_args().parts or list(parts)
-    if unknown := [name for name in names if name not in parts]:
-        parser.error(f"no part {unknown[0]!r}; choose from {', '.join(parts)}")
+    parser = parser_of("replay", __doc__)
+    add_names(parser, "part", parts)
+    names = parser.parse_args().names or parts
     torch.set_num_threads(1)
     met = [parts[name]() for name in names]
     print(f"Hardware: {machine.hardware()}")

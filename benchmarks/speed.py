@@ -1,49 +1,55 @@
-"""Measures mqrl against Stable-Baselines3 on the same cores, and prints a Markdown table."""
+"""Measures mqrl and its peers on the same cores, and writes speed.json, speed.md and speed.png."""
 
-import argparse
-import dataclasses
-import json
-import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from benchmarks import machine, table, workloads
-from benchmarks.comparisons import Comparison, backend_comparisons, comparisons
-from benchmarks.peers import sb3
-from benchmarks.processes import BenchmarkError
+from benchmarks.arguments import add_names, parser_of
+from benchmarks.comparisons import AGAINST_PEERS, MQRL, RUNNERS, Runners, seeds
+from benchmarks.peers.peer import PEERS
+from benchmarks.processes import BenchmarkError, exit_status
+from benchmarks.results import Part, Results, load, save
 from benchmarks.workloads import Run
 
-
-def interleave(comparison: Comparison) -> Iterator[tuple[str, Run]]:
-    """Run one process tree at a time, taking turns so that a drifting machine affects every side alike."""
-    order = list(comparison.runners)
-    for seed in comparison.seeds:
-        for runner in order:
-            yield runner, comparison.runners[runner](seed)
-        order.reverse()
+ROOT = Path(__file__).resolve().parents[1]
+SHORT_NAMES = (MQRL, *(peer.folder for peer in PEERS))
 
 
-def benchmark(chosen: dict[str, Comparison], json_file: Path | None) -> None:
-    versions = {"mqrl": machine.mqrl_versions()}
-    if any(sb3.NAME in comparison.runners for comparison in chosen.values()):
-        versions[sb3.NAME] = sb3.versions()
-    hardware = machine.hardware()
-    runs: dict[str, dict[str, list[Run]]] = {name: {} for name in chosen}
-    record = {"arguments": sys.argv[1:], "hardware": hardware, "versions": versions, "runs": runs}
-    _save(record, json_file)
-    for name, comparison in chosen.items():
-        for runner, run in interleave(comparison):
-            runs[name].setdefault(runner, []).append(run)
-            print(f"{name} {runner}, seed {run.seed}: {_outcome(run)}", file=sys.stderr)
-            # Saved after every run, so that a late failure keeps the earlier figures.
-            _save(record, json_file)
+def runners_of(workload: str, only: Collection[str]) -> Runners:
+    """What is no peer's, such as the ceiling, goes with mqrl."""
+    peers = {peer.name: peer.folder for peer in PEERS}
+    return {name: run for name, run in RUNNERS[workload].items() if peers.get(name, MQRL) in only}
 
-    print(table.markdown(chosen, runs))
-    print(f"\n- Hardware: {hardware}")
-    for side, packages in versions.items():
-        print(f"- {side}: " + ", ".join(f"{package} {version}" for package, version in packages.items()))
+
+def turns(runners: Sequence[str], seeds: Sequence[int]) -> Iterator[tuple[str, int]]:
+    """To and fro, so that a drifting machine affects every side alike."""
+    for n, seed in enumerate(seeds):
+        for runner in reversed(runners) if n % 2 else runners:
+            yield runner, seed
+
+
+def measure(chosen: dict[str, Runners], rounds: int | None, json_file: Path) -> bool:
+    """Runs one process tree at a time. A run that fails is reported and left out; then it returns False."""
+    results: Results = load(json_file) if json_file.exists() else {}
+    needed = [peer for peer in PEERS if any(peer.name in runners for runners in chosen.values())]
+    versions = {MQRL: machine.mqrl_versions(), **{peer.name: peer.versions() for peer in needed}}
+    all_ran = True
+    for workload, runners in chosen.items():
+        its_seeds = seeds(workload, rounds)
+        its_versions = {side: found for side, found in versions.items() if side == MQRL or side in runners}
+        part = results[workload] = Part(machine.hardware(), its_versions, len(its_seeds))
+        for runner, seed in turns(list(runners), its_seeds):
+            try:
+                run = runners[runner](seed)
+            except BenchmarkError as error:
+                print(f"{workload} {runner}, seed {seed}: FAILED. {error}", file=sys.stderr)
+                all_ran = False
+                continue
+            print(f"{workload} {runner}, seed {seed}: {_outcome(run)}", file=sys.stderr)
+            part.runs.setdefault(runner, []).append(run)
+            save(results, json_file)
+    return all_ran
 
 
 def _outcome(run: Run) -> str:
@@ -51,48 +57,53 @@ def _outcome(run: Run) -> str:
     return f"{run.steps:,} steps in {run.seconds:.1f} s, {run.dropped_steps:,} dropped, {ending}"
 
 
-def _save(record: dict[str, Any], json_file: Path | None) -> None:
-    if json_file is not None:
-        json_file.write_text(json.dumps(record, indent=2, default=dataclasses.asdict) + "\n")
+def report(json_file: Path) -> None:
+    # Only now: a library that this process shared with a run would lower that run's PSS.
+    from benchmarks import chart
+
+    results = load(json_file)
+    print(text := table.markdown(results))
+    json_file.with_suffix(".md").write_text(f"{table.HEADING}\n\n{text}\n")
+    chart.draw(results, json_file.with_suffix(".png"))
+
+
+def benchmark(chosen: dict[str, Runners], rounds: int | None, folder: Path) -> int:
+    folder.mkdir(parents=True, exist_ok=True)
+    all_ran = not chosen or measure(chosen, rounds, folder / "speed.json")
+    report(folder / "speed.json")
+    print(f"The files are in {folder}.", file=sys.stderr)
+    return 0 if all_ran else 1
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.speed",
-        description=__doc__,
-        epilog=workloads.__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+    parser = parser_of("speed", __doc__, workloads.__doc__)
+    add_names(parser, "workload", RUNNERS, "those below")
+    add = parser.add_argument
+    add("--only", action="append", choices=SHORT_NAMES, help="run just this library; may be repeated")
+    add("--rounds", type=int, metavar="N", help="of every workload (default: 3, and 5 for w2 and start)")
+    add("--rebuild", action="store_true", help="run nothing, and make the table and chart from the JSON")
+    add(
+        "--out",
+        type=Path,
+        metavar="FOLDER",
+        help="for the files; workloads that are not run again stay in them "
+        "(default: docs, or build if only a part is run)",
     )
-    parser.add_argument(
-        "workloads",
-        nargs="*",
-        metavar="WORKLOAD",
-        help="w1, w2, w3, w4 (default: those four), w1-backends or w4-backends",
-    )
-    parser.add_argument("--rounds", type=int, default=3, metavar="N", help="runs of W1 and W4 (default: 3)")
-    parser.add_argument("--algo", choices=["ppo", "impala"], default="ppo", help="mqrl's algorithm on W2")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="keep every run's figures in FILE")
     args = parser.parse_args()
-    if args.rounds < 1:
+    is_part = bool(args.names or args.only or args.rounds)
+    if args.rounds is not None and args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    against_peers = comparisons(args.rounds, args.algo)
-    known = against_peers | backend_comparisons(args.rounds)
-    if unknown := [name for name in args.workloads if name not in known]:
-        parser.error(f"no workload {unknown[0]!r}; choose from {', '.join(known)}")
-    if sys.platform != "linux":
-        parser.error("the benchmark needs Linux, for network namespaces and PSS")
-
-    # A run has a session of its own, so it would outlive a benchmark that died without unwinding.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
-    try:
-        benchmark({name: known[name] for name in args.workloads or against_peers}, args.json)
-    except (BenchmarkError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    if args.rebuild and is_part:
+        parser.error("--rebuild runs nothing, so it takes only --out")
+    chosen = {}
+    if not args.rebuild:
+        if sys.platform != "linux":
+            parser.error("the benchmark needs Linux, for network namespaces and PSS")
+        names, only = args.names or AGAINST_PEERS, args.only or SHORT_NAMES
+        if not (chosen := {name: runners for name in names if (runners := runners_of(name, only))}):
+            parser.error(f"{' and '.join(only)} cannot run {' or '.join(names)}")
+    folder = args.out or ROOT / ("build" if is_part else "docs")
+    return exit_status(lambda: benchmark(chosen, args.rounds, folder))
 
 
 if __name__ == "__main__":

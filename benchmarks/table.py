@@ -1,52 +1,99 @@
-"""The results as a Markdown table."""
+"""The results as Markdown."""
 
-import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from benchmarks.comparisons import Comparison, Row
-from benchmarks.workloads import Run
+from benchmarks import comparisons
+from benchmarks.comparisons import BACKENDS, CEILING, LIBRARIES, MQRL, NATIVE, W1, W2, Row, Target
+from benchmarks.markdown import grid
+from benchmarks.results import Figure, Results, figure
 
-RunsByRunner = Mapping[str, Sequence[Run]]
-
-HEADINGS = ("workload: figure", "mqrl", "peer", "peer's figure", "ratio", "target", "met")
-LEGEND = (
-    "Figures are medians, with the range in brackets; the ratio is mqrl's median over the peer's. "
-    "An unsolved seed counts with the time and steps at which it was stopped."
-)
+HEADING = "# Speed\n\nWritten by `python -m benchmarks.speed`. [Performance](performance.md) has the method."
+LEGEND = "Figures are medians, with the range in brackets. A ratio is mqrl's median over the peer's."
 
 
-def markdown(comparisons: Mapping[str, Comparison], runs: Mapping[str, RunsByRunner]) -> str:
-    lines: list[Sequence[str]] = [HEADINGS, ["---"] * len(HEADINGS)]
-    for name, comparison in comparisons.items():
-        lines += [_cells(row, runs[name]) for row in comparison.rows]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines) + f"\n{LEGEND}"
+def markdown(results: Results) -> str:
+    targets = [cells for target in comparisons.TARGETS if (cells := judge(target, results))]
+    sections = [
+        _figures(results, comparisons.ROWS, LIBRARIES),
+        grid(["figure", "against", "ratio", "target", "result"], targets),
+        grid(["apart, as the work differs", "figure"], _apart(results)),
+        _figures(results, comparisons.BACKEND_ROWS, BACKENDS),
+        LEGEND,
+        _setting(results),
+    ]
+    return "\n\n".join(filter(None, sections))
 
 
-def _cells(row: Row, runs: RunsByRunner) -> list[str]:
-    ours = runs[row.ours]
-    cells = [row.label, _summary(ours, row.figure)]
-    if row.peer is not None:
-        theirs = runs[row.peer]
-        ratio = _median(ours, row.figure) / _median(theirs, row.figure)
-        cells += [row.peer, _summary(theirs, row.figure), f"{ratio:.2f}x"]
-        if row.target is not None:
-            solved = [run.solved for run in ours if run.solved is not None]
-            bound = f"{'<=' if row.target.at_most else '>='} {row.target.ratio}x"
-            cells += [
-                f"{bound}, every seed solved" if solved else bound,
-                "yes" if row.target.is_met(ratio) and all(solved) else "no",
-            ]
-    return cells + [""] * (len(HEADINGS) - len(cells))
+def judge(target: Target, results: Results) -> list[str] | None:
+    row = target.row
+    if row.workload not in results:
+        return None
+    bound = f"{target.ratio:.2g} or {'more' if row.more_is_better else 'less'}"
+    ours, *theirs = figures = [figure(results, row, runner) for runner in (MQRL, *target.peers)]
+    if not all(one and one.runs == one.rounds for one in figures):
+        return [row.label, ", ".join(target.peers), "", bound, "runs are missing"]
+    pick = max if row.more_is_better else min
+    peer, best = pick(zip(target.peers, theirs, strict=True), key=lambda pair: pair[1].median)
+    ratio = ours.median / best.median
+    met = ratio >= target.ratio if row.more_is_better else ratio <= target.ratio
+    return [
+        row.label,
+        f"the best of {len(theirs)} peers: {peer}" if len(theirs) > 1 else peer,
+        f"{'under ' if best.is_lower_bound and not ours.unsolved else ''}{ratio:.2f}",
+        bound,
+        "missed: a seed is unsolved" if ours.unsolved else "met" if met else "missed",
+    ]
 
 
-def _median(runs: Sequence[Run], figure: str) -> float:
-    return float(statistics.median(getattr(run, figure) for run in runs))
+def number(row: Row, value: float) -> str:
+    return f"{value:.1f}" if row.figure == "seconds" else f"{value:,.0f}"
 
 
-def _summary(runs: Sequence[Run], figure: str) -> str:
-    values = [getattr(run, figure) for run in runs]
-    spec = ".1f" if figure == "seconds" else ",.0f"
-    text = f"{_median(runs, figure):{spec}} ({min(values):{spec}} to {max(values):{spec}})"
-    if figure == "seconds":
-        text += f", {sum(bool(run.solved) for run in runs)} of {len(runs)} solved"
-    return text
+def cell(row: Row, found: Figure | None) -> str:
+    if found is None:
+        return ""
+    if found.unsolved == found.runs:
+        text = f"over {found.low:,.0f}{' s' if row.figure == 'seconds' else ''}"
+    else:
+        spread = f"{number(row, found.low)} to {'over ' if found.unsolved else ''}{number(row, found.high)}"
+        text = f"{'over ' if found.is_lower_bound else ''}{number(row, found.median)} ({spread})"
+    if found.unsolved and row.figure == "seconds":
+        text += f", {found.runs - found.unsolved} of {found.runs} solved"
+    return text if found.runs == found.rounds else f"{text}, only {found.runs} of {found.rounds} runs"
+
+
+def _figures(results: Results, rows: Sequence[Row], runners: Sequence[str]) -> str:
+    lines = [
+        [row.label, *(cell(row, figure(results, row, runner)) for runner in runners)]
+        for row in rows
+        if row.workload in results
+    ]
+    return grid(["figure", *runners], lines)
+
+
+def _apart(results: Results) -> list[list[str]]:
+    ours, ceiling = (figure(results, W1, runner) for runner in (MQRL, CEILING))
+    lines = [
+        ["W1's ceiling, its environments alone with no learning: steps/s", cell(W1, ceiling)],
+        [
+            "The share of that ceiling that mqrl reaches",
+            ours and ceiling and f"{ours.median / ceiling.median:.0%}",
+        ],
+        ["W1 for mqrl on the native vector environment: steps/s", cell(W1, figure(results, W1, NATIVE))],
+        ["W2 for mqrl on it, as the default command runs: seconds", cell(W2, figure(results, W2, NATIVE))],
+    ]
+    return [line for line in lines if line[1]]
+
+
+def _setting(results: Results) -> str:
+    """Each line names its workloads, unless it holds for all that its subject took part in."""
+    seen: dict[str, dict[str, list[str]]] = {}
+    for workload, part in results.items():
+        listed = {side: ", ".join(map(" ".join, found.items())) for side, found in part.versions.items()}
+        for subject, text in {"Hardware": part.hardware, **listed}.items():
+            seen.setdefault(subject, {}).setdefault(text, []).append(workload)
+    return "\n".join(
+        f"- {subject}: {text}" + (f" ({', '.join(workloads)})" if len(texts) > 1 else "")
+        for subject, texts in seen.items()
+        for text, workloads in texts.items()
+    )

@@ -21,7 +21,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from benchmarks import machine, mqrl_runs, workloads
+from benchmarks.arguments import add_names, parser_of
 from benchmarks.live import live
+from benchmarks.markdown import grid
 from benchmarks.processes import BenchmarkError, exit_status
 
 TARGET = 0.05
@@ -106,8 +108,8 @@ def _show_largest(role: str, spent: Counter[str], total_s: float, count: int) ->
 
 def benchmark(args: argparse.Namespace) -> int:
     headings = ["", "transport", f"under {TARGET:.0%}", "of collectors", "of the learner"]
-    lines, met = [[*headings, "checkpoints", "loading weights", "Redis"], ["---"] * 8], []
-    for workload in args.workloads or WORKLOADS:
+    lines, met = [], []
+    for workload in args.names or WORKLOADS:
         by_role, redis_s = measure(workload, args.set, args.seconds)
         both = sum(by_role.values(), Counter())
         for role, spent in by_role.items():
@@ -120,26 +122,20 @@ def benchmark(args: argparse.Namespace) -> int:
         ]
         verdict = [f"{share(both, 'transport'):.1%}", "met" if met[-1] else "missed"]
         lines.append([workload.upper(), *verdict, *(f"{part:.1%}" for part in parts)])
-    print("".join(f"| {' | '.join(cells)} |\n" for cells in lines))
-    print(f"- Hardware: {machine.hardware()}")
+    print(grid([*headings, "checkpoints", "loading weights", "Redis"], lines))
+    print(f"\n- Hardware: {machine.hardware()}")
     return 0 if all(met) else 1
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.transport",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="w1 or w4 (default: both)")
+    parser = parser_of("transport", __doc__)
+    add_names(parser, "workload", WORKLOADS)
     parser.add_argument("--seconds", type=float, default=30.0, help="of measuring (default: 30)")
     parser.add_argument(
         "--largest", type=int, default=0, metavar="N", help="list each role's N largest costs"
     )
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as in `mqrl train`")
     args = parser.parse_args()
-    if unknown := [name for name in args.workloads if name not in WORKLOADS]:
-        parser.error(f"no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
     if args.seconds < 3:
         parser.error("--seconds must be at least 3, as samples are written once a second")
     return exit_status(lambda: benchmark(args))

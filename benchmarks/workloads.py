@@ -1,33 +1,35 @@
 """What every library is asked to do, and what one run of it yields.
 
-W1  PPO on CartPole-v1 as ordinary Python environments, with a 64x64 MLP, rollouts of 32 steps and 2,048
-    samples a gradient step, each trained on once. The figure is env steps trained on per second.
-W2  CartPole-v1 with the library's own tuned settings, once for each of five seeds. The figure is seconds
-    from process start until the last 100 training episodes, a full 100, average 475.
-W3  SAC on Pendulum-v1 with the library's own tuned settings, once for each of three seeds. The figure is
-    seconds from process start until an evaluation of 20 episodes, on the same seeds, averages -200. Beside
-    it stand gradient steps a second at equal size: 256x256 networks, 256 samples, one step an env step.
-W4  PPO on ALE/Pong-v5 at 84x84x4, with the Nature CNN, rollouts of 32 steps and 256 samples a gradient
-    step, each trained on once. The figure is agent steps trained on per second.
+w1     CartPole-v1 as ordinary Python environments, with a 64x64 MLP each for policy and value, rollouts of
+       32 steps and 2,048 samples a gradient step, each trained on once. The figure is env steps trained on
+       per second, after warm-up. Its ceiling is those environments alone, on all cores, with random actions.
+w2     CartPole-v1 with settings tuned for each library, once for each of five seeds. The figure is seconds
+       from process start until the last 100 training episodes, a full 100, average 475.
+w3     SAC on Pendulum-v1 with settings tuned for each library, once for each of three seeds. The figure is
+       seconds from process start until an evaluation of 20 episodes, on the same seeds, averages -200.
+w4     ALE/Pong-v5 at 84x84x4 on ale-py's C++ vector environment, with the Nature CNN, rollouts of 32 steps
+       and 256 samples a gradient step, each trained on once. The figure is agent steps trained on per
+       second, after warm-up.
+start  Seconds from process start until the first update on CartPole-v1 is done, five times.
 
-Dropped steps do not count. A peer may use whatever number of environments and threads suits it best.
+Dropped steps do not count. A peer may use whatever number of environments and processes suits it best.
 """
 
 from dataclasses import dataclass
 
 # Warm-up counts from the first update.
-W1_WARM_S, W1_MEASURE_S = 3.0, 12.0
-W4_WARM_S, W4_MEASURE_S = 10.0, 25.0
-W2_SEEDS = (1, 2, 3, 4, 5)
+W1_WARM_S, W1_MEASURE_S = 3.0, 10.0
+W4_WARM_S, W4_MEASURE_S = 10.0, 20.0
+CEILING_MEASURE_S = 5.0
 W2_TARGET_RETURN = 475.0
-W2_LIMIT_S = 120.0
-W3_SEEDS = (1, 2, 3)
+W2_LIMIT_S = 60.0
 W3_TARGET_RETURN = -200.0
-W3_LIMIT_S = 180.0
-W3_MEASURE_S = 8.0
+W3_LIMIT_S = 150.0
+W3_RLLIB_LIMIT_S = 60.0
+FIRST_UPDATE_POLL_S = 0.01
 
 # Time beyond a run's own limit, for starting and stopping, after which it is taken to hang.
-OVERRUN_S = 120.0
+OVERRUN_S = 90.0
 
 
 @dataclass(frozen=True)

@@ -1,64 +1,44 @@
-"""Trains Stable-Baselines3 on one workload and prints JSON. Runs in the peer's own virtual environment."""
+"""Trains Stable-Baselines3 on one workload."""
 
-import argparse
-import json
 import os
-import statistics
-import time
-from collections import deque
 from collections.abc import Callable
-from importlib import metadata
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
+from job import EVALUATE_EVERY_STEPS, Job, serve
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor
 
 NO_STEP_LIMIT = 10**12
 ZOO_SCHEDULE_STEPS = 100_000
-FIRST_EVALUATION_SEED = 2**30  # as in mqrl
-EVALUATE_EVERY_STEPS = 250
 SAC_THREADS = 2
 
 
-class Throughput(BaseCallback):
-    """Counts whole cycles of rollout and update, leaving out the first as warm-up."""
-
-    def __init__(self, measure_s: float) -> None:
+class AfterUpdates(BaseCallback):
+    def __init__(self, tell: Callable[[int], None]) -> None:
         super().__init__()
-        self.measure_s = measure_s
-        self.warm: tuple[int, float] | None = None
-        self.steps = 0
-        self.seconds = 0.0
+        self.tell = tell
 
     def _on_rollout_start(self) -> None:
-        steps, now = self.model.num_timesteps, time.perf_counter()
-        if self.warm is not None:
-            self.steps, self.seconds = steps - self.warm[0], now - self.warm[1]
-        elif steps > 0:
-            self.warm = (steps, now)
+        if self.model.num_timesteps:
+            self.tell(self.model.num_timesteps)
 
     def _on_step(self) -> bool:
-        return self.seconds < self.measure_s
+        return True
 
 
-class UntilSolved(BaseCallback):
-    def __init__(self, target_return: float, limit_s: float) -> None:
+class Episodes(BaseCallback):
+    def __init__(self, job: Job) -> None:
         super().__init__()
-        self.target_return = target_return
-        self.deadline = time.perf_counter() + limit_s
-        self.returns: deque[float] = deque(maxlen=100)
-        self.solved = False
+        self.job = job
 
     def _on_step(self) -> bool:
-        ended = [float(info["episode"]["r"]) for info in self.locals["infos"] if "episode" in info]
-        self.returns.extend(ended)
-        if ended and len(self.returns) == self.returns.maxlen:
-            self.solved = statistics.fmean(self.returns) >= self.target_return
-        return not self.solved and time.perf_counter() < self.deadline
+        ended = [info["episode"]["r"] for info in self.locals["infos"] if "episode" in info]
+        self.job.played(ended, self.num_timesteps)
+        return True
 
 
 class NativePong(VecEnv):
@@ -103,19 +83,7 @@ def cartpoles(count: int) -> VecEnv:
     return DummyVecEnv([lambda: gymnasium.make("CartPole-v1", disable_env_checker=True)] * count)
 
 
-def throughput(policy: str, envs: VecEnv, batch_size: int, seed: int, measure_s: float) -> dict[str, Any]:
-    model = PPO(policy, envs, n_steps=32, batch_size=batch_size, n_epochs=1, seed=seed, device="cpu")
-    meter = Throughput(measure_s)
-    model.learn(NO_STEP_LIMIT, callback=meter, log_interval=None)
-    return {"steps": meter.steps, "seconds": meter.seconds}
-
-
-def w1(seed: int, measure_s: float) -> dict[str, Any]:
-    torch.set_num_threads(1)
-    return throughput("MlpPolicy", cartpoles(512), 2048, seed, measure_s)
-
-
-def w2(seed: int, limit_s: float, target_return: float) -> dict[str, Any]:
+def cartpole_ppo(seed: int) -> PPO:
     """RL Zoo's tuned settings for CartPole-v1, from its hyperparams/ppo.yml."""
     torch.set_num_threads(1)
 
@@ -123,7 +91,7 @@ def w2(seed: int, limit_s: float, target_return: float) -> dict[str, Any]:
     def falling_from(start: float) -> Callable[[float], float]:
         return lambda remaining: start * max(0.0, 1 - (1 - remaining) * NO_STEP_LIMIT / ZOO_SCHEDULE_STEPS)
 
-    model = PPO(
+    return PPO(
         "MlpPolicy",
         VecMonitor(cartpoles(8)),
         n_steps=32,
@@ -137,62 +105,44 @@ def w2(seed: int, limit_s: float, target_return: float) -> dict[str, Any]:
         seed=seed,
         device="cpu",
     )
-    until_solved = UntilSolved(target_return, limit_s)
-    model.learn(NO_STEP_LIMIT, callback=until_solved, log_interval=None)
-    return {"steps": model.num_timesteps, "solved": until_solved.solved}
 
 
-def pendulum_sac(seed: int) -> SAC:
+def throughput(job: Job, policy: str, envs: VecEnv, batch_size: int) -> None:
+    model = PPO(policy, envs, n_steps=32, batch_size=batch_size, n_epochs=1, seed=job.seed, device="cpu")
+    model.learn(NO_STEP_LIMIT, AfterUpdates(job.trained), log_interval=None)
+
+
+def w1(job: Job) -> None:
+    torch.set_num_threads(1)
+    throughput(job, "MlpPolicy", cartpoles(512), 2048)
+
+
+def w2(job: Job) -> None:
+    cartpole_ppo(job.seed).learn(NO_STEP_LIMIT, Episodes(job), log_interval=None)
+
+
+def w3(job: Job) -> None:
     """RL Zoo's settings for Pendulum-v1 are the defaults, with this learning rate."""
     torch.set_num_threads(SAC_THREADS)
-    return SAC("MlpPolicy", gymnasium.make("Pendulum-v1"), learning_rate=1e-3, seed=seed, device="cpu")
-
-
-def w3(seed: int, limit_s: float, target_return: float) -> dict[str, Any]:
-    model, deadline = pendulum_sac(seed), time.perf_counter() + limit_s
+    model = SAC("MlpPolicy", gymnasium.make("Pendulum-v1"), learning_rate=1e-3, seed=job.seed, device="cpu")
     envs = gymnasium.make_vec("Pendulum-v1", 20, disable_env_checker=True)
-    mean = -np.inf
-    while mean < target_return and time.perf_counter() < deadline:
+    while True:
         model.learn(EVALUATE_EVERY_STEPS, reset_num_timesteps=False, log_interval=None)
-        obs, mean, over = envs.reset(seed=FIRST_EVALUATION_SEED)[0], 0.0, False
-        while not over:  # all its episodes have the same length
-            obs, reward, _, truncated, _ = envs.step(model.predict(obs, deterministic=True)[0])
-            mean, over = mean + float(reward.mean()), truncated.all()
-    return {"steps": model.num_timesteps, "solved": mean >= target_return}
+        job.evaluate(envs, lambda obs: model.predict(obs, deterministic=True)[0], model.num_timesteps)
 
 
-def w3_rate(seed: int, measure_s: float) -> dict[str, Any]:
-    model = pendulum_sac(seed).learn(150, log_interval=None)  # past its warm-up
-    meter = Throughput(measure_s)
-    model.learn(NO_STEP_LIMIT, callback=meter, reset_num_timesteps=False, log_interval=None)
-    return {"steps": meter.steps, "seconds": meter.seconds}
-
-
-def w4(seed: int, measure_s: float) -> dict[str, Any]:
+def w4(job: Job) -> None:
     torch.set_num_threads(len(os.sched_getaffinity(0)))
-    return throughput("CnnPolicy", NativePong(64), 256, seed, measure_s)
+    throughput(job, "CnnPolicy", NativePong(64), 256)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["w1", "w2", "w3", "w3-rate", "w4", "versions"])
-    parser.add_argument("--seed", type=int)
-    parser.add_argument("--seconds", type=float)
-    parser.add_argument("--target-return", type=float)
-    args = parser.parse_args()
-    packages = ("stable-baselines3", "torch", "numpy", "gymnasium", "ale-py")
-    jobs: dict[str, Callable[[], dict[str, Any]]] = {
-        "w1": lambda: w1(args.seed, args.seconds),
-        "w2": lambda: w2(args.seed, args.seconds, args.target_return),
-        "w3": lambda: w3(args.seed, args.seconds, args.target_return),
-        "w3-rate": lambda: w3_rate(args.seed, args.seconds),
-        "w4": lambda: w4(args.seed, args.seconds),
-        "versions": lambda: {name: metadata.version(name) for name in packages},
-    }
-    print(json.dumps(jobs[args.job]()), flush=True)
-    # W2 is timed from outside, and unloading torch is no part of solving it.
-    os._exit(0)
+def first_update(job: Job) -> None:
+    stop = AfterUpdates(lambda steps: job.finish(steps=steps))
+    cartpole_ppo(job.seed).learn(NO_STEP_LIMIT, stop, log_interval=None)
 
 
 if __name__ == "__main__":
-    main()
+    serve(
+        {"w1": w1, "w2": w2, "w3": w3, "w4": w4, "first-update": first_update},
+        ("stable-baselines3", "torch", "numpy", "gymnasium", "ale-py"),
+    )

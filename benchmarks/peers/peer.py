@@ -1,0 +1,73 @@
+"""The peers, and the workloads as their processes."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks import workloads
+from benchmarks.peers.environment import offline_python, private_home
+from benchmarks.processes import running
+from benchmarks.workloads import Run
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    folder: str
+    """Of its virtual environment. Its script has the same name, with `_train.py`."""
+    requirements: tuple[str, ...]
+
+    def w1(self, seed: int) -> Run:
+        return self._throughput("w1", seed, workloads.W1_WARM_S, workloads.W1_MEASURE_S)
+
+    def w2(self, seed: int, limit_s: float = workloads.W2_LIMIT_S) -> Run:
+        return self._solve("w2", seed, workloads.W2_TARGET_RETURN, limit_s)
+
+    def w3(self, seed: int, limit_s: float = workloads.W3_LIMIT_S) -> Run:
+        return self._solve("w3", seed, workloads.W3_TARGET_RETURN, limit_s)
+
+    def w4(self, seed: int) -> Run:
+        return self._throughput("w4", seed, workloads.W4_WARM_S, workloads.W4_MEASURE_S)
+
+    def first_update(self, seed: int) -> Run:
+        report, seconds, _ = self._run(
+            ["first-update", f"--seed={seed}"], poll_s=workloads.FIRST_UPDATE_POLL_S
+        )
+        return Run(seed, report["steps"], seconds)
+
+    def versions(self) -> dict[str, str]:
+        """Also installs the peer, and fills the page cache so that its first timed run is not cold."""
+        return self._run(["versions"])[0]
+
+    @functools.cached_property
+    def _script(self) -> list[str]:
+        script = Path(__file__).with_name(f"{self.folder}_train.py".replace("-", "_"))
+        return [*offline_python(self.folder, self.requirements), str(script)]
+
+    def _throughput(self, job: str, seed: int, warm_s: float, measure_s: float) -> Run:
+        arguments = [job, f"--seed={seed}", f"--warm-seconds={warm_s}", f"--seconds={measure_s}"]
+        report, _, peak_pss_mb = self._run(arguments, warm_s + measure_s, watch_memory=True)
+        return Run(seed, report["steps"], report["seconds"], peak_pss_mb=peak_pss_mb)
+
+    def _solve(self, job: str, seed: int, target_return: float, limit_s: float) -> Run:
+        arguments = [job, f"--seed={seed}", f"--target-return={target_return}", f"--seconds={limit_s}"]
+        report, seconds, _ = self._run(arguments, limit_s)
+        return Run(seed, report["steps"], seconds, solved=report["solved"])
+
+    def _run(
+        self, arguments: list[str], limit_s: float = 0, *, watch_memory: bool = False, poll_s: float = 0.05
+    ) -> tuple[dict[str, Any], float, float | None]:
+        """Its report, the seconds until that came, and its peak summed PSS. Its exit is not timed."""
+        # `unshare` ignores a request to stop, so there is no use in waiting for one to work.
+        with private_home() as env, running([*self._script, *arguments], env, grace_s=0.5) as tree:
+            if watch_memory:
+                tree.watch_memory()
+            report = tree.wait_for(tree.printed, "its report", limit_s + workloads.OVERRUN_S, poll_s)
+            return report, tree.seconds, tree.peak_pss_mb
+
+
+SB3 = Peer("Stable-Baselines3", "sb3", ("stable-baselines3==2.9.2", "gymnasium==1.4.0", "ale-py==0.12.1"))
+SAMPLE_FACTORY = Peer("Sample Factory", "sample-factory", ("sample-factory==2.1.1", "ale-py==0.12.1"))
+RLLIB = Peer("RLlib", "rllib", ("ray[rllib]==2.60.0",))
+PEERS = (SB3, SAMPLE_FACTORY, RLLIB)
