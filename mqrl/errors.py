@@ -42,3 +42,8 @@ def nearest(name: str, known: Iterable[str]) -> str:
     if close:
         return f"Did you mean {by_lower[close[0]]!r}?"
     return f"Choose from: {', '.join(by_lower.values())}." if 0 < len(by_lower) <= 30 else ""
+
+
+def indented(lines: Iterable[str]) -> str:
+    """A list to end a sentence with, each item on a line of its own."""
+    return "".join(f"\n  {line[:400]}" for line in lines)

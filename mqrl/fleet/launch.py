@@ -26,7 +26,7 @@ from mqrl.fleet.supervisor import Supervisor
 from mqrl.run.catalog import NoSuchRun, run_names
 from mqrl.run.record import Record, open_run, read_record
 from mqrl.run.reports.status import Status, read_status, read_status_and_summary
-from mqrl.run.stored.versions import best_mean, judged_mean
+from mqrl.run.stored.best import best_mean, judged_mean
 from mqrl.store.layout import RunStore
 
 if TYPE_CHECKING:

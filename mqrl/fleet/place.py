@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from mqrl.broker.connection import Broker
 from mqrl.errors import BadInput
 from mqrl.fleet.embedded_address import running_url
-from mqrl.run.catalog import checked_name
+from mqrl.run.catalog import chosen_run, chosen_store
 from mqrl.run.reports.status import Recorded
-from mqrl.store import Store, open_store
+from mqrl.store import Store
 from mqrl.store.layout import RunStore
 
 LOOK_TIMEOUT_S = 3.0
@@ -23,12 +23,7 @@ class Place:
 
     @classmethod
     def of(cls, run: str | None, redis: str | None, store: str | os.PathLike[str] | None) -> "Place":
-        run = (os.environ.get("MQRL_RUN") or None) if run is None else run
-        return cls(
-            open_store((os.environ.get("MQRL_STORE") or "runs") if store is None else store),
-            None if run is None else checked_name(run.strip()),
-            redis or os.environ.get("MQRL_REDIS") or None,
-        )
+        return cls(chosen_store(store), chosen_run(run), redis or os.environ.get("MQRL_REDIS") or None)
 
     def check(self, role: str) -> None:
         """Raises unless the role could work here."""

@@ -28,7 +28,7 @@ from mqrl.roles.worker import Outcome, open_job
 from mqrl.run.patience import Patience, Stopped
 from mqrl.run.record import open_run
 from mqrl.run.reports.status import Status, read_status_and_summary
-from mqrl.run.stored.versions import best_mean
+from mqrl.run.stored.best import best_mean
 
 log = logging.getLogger(__name__)
 

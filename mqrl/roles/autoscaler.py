@@ -39,7 +39,7 @@ def run(job: Job) -> Outcome:
             view = job.patience.retry("Redis", lambda: autoscaler.turn(job.config, job.record.revision))
             if view.finished(job.record.revision):
                 return Outcome.FINISHED
-            if int(view.state.get("revision", 0)) > job.record.revision:
+            if job.is_outdated(view):
                 return Outcome.AGAIN
             job.on_working()
             count, reason = autoscaler.word or (None, "")

@@ -17,8 +17,9 @@ from mqrl.roles.scoring.gate import gate
 from mqrl.roles.watchdog import Watchdog
 from mqrl.roles.worker import Job, Outcome, Presence
 from mqrl.run.record import require_same_spaces
+from mqrl.run.stored.best import record_score
 from mqrl.run.stored.events import Row, write_events
-from mqrl.run.stored.versions import fetch_whole, record_score
+from mqrl.run.stored.versions import fetch_whole
 from mqrl.store import Missing
 from mqrl.store.layout import RunStore
 from mqrl.wire.tensors import load_tensors
@@ -52,7 +53,7 @@ class Evaluator:
             self.presence.state = "waiting"
             self.presence.check()
             view = job.patience.retry("Redis", lambda: look(job.broker))
-            if int(view.state.get("revision", 0)) > job.record.revision:
+            if job.is_outdated(view):
                 return Outcome.AGAIN
             finished, version = view.finished(job.record.revision), view.version
             if self.met_by >= 0:  # nothing may replace the version that met the target as `best`

@@ -118,7 +118,7 @@ class Errands:
         job = self._job
         self._presence.check()
         view = job.patience.retry("Redis", lambda: look(job.broker))
-        if int(view.state.get("revision", 0)) > job.record.revision:
+        if job.is_outdated(view):
             self._tell(Outcome.AGAIN)
         elif view.finished(job.record.revision):
             self._tell(Outcome.FINISHED)

@@ -17,9 +17,9 @@ from mqrl.envs.observer import sight_of
 from mqrl.errors import BadInput
 from mqrl.league.cast import weights_of
 from mqrl.roles.actors import make_actor
+from mqrl.run.catalog import chosen_run, chosen_store
 from mqrl.run.record import Record, open_run
 from mqrl.run.stored.versions import load_version
-from mqrl.store import open_store
 from mqrl.wire.spaces import MASK_KEY
 from mqrl.wire.tensors import Tensors
 
@@ -35,8 +35,7 @@ def load(
     `run` and `store` default to MQRL_RUN and MQRL_STORE, and then to the only run in `./runs`. `policy` names
     one of a run that has several.
     """
-    store = os.environ.get("MQRL_STORE") or "runs" if store is None else store
-    objects, record = open_run(open_store(store), run or os.environ.get("MQRL_RUN") or None)
+    objects, record = open_run(chosen_store(store), chosen_run(run or None))
     record.policy(policy)  # a wrong name is refused before any weights are read
     return Policy(record, *load_version(objects, version), policy)
 

@@ -14,7 +14,7 @@ from typing import Any
 from mqrl.broker.connection import Broker, Denied, Deposed
 from mqrl.broker.lease import LEASE_S, Lease
 from mqrl.broker.registry import Member, Replaced, remove_worker
-from mqrl.broker.view import look
+from mqrl.broker.view import View, look
 from mqrl.config.loading import with_local_settings
 from mqrl.config.settings import Config
 from mqrl.errors import NewerFormat, Unavailable
@@ -46,6 +46,10 @@ class Job:
     @property
     def config(self) -> Config:
         return self.record.config
+
+    def is_outdated(self, view: View) -> bool:
+        """Whether a learner has led the run under newer settings than this process has."""
+        return int(view.state.get("revision", 0)) > self.record.revision
 
 
 def open_job(role: str, orders: dict[str, Any], patience: Patience, tell_working: Callable[[], None]) -> Job:

@@ -1,11 +1,12 @@
 """Finding a store's runs. It imports neither NumPy nor pydantic, so that looking at a run is quick."""
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from mqrl.errors import BadInput, Corrupt, nearest
-from mqrl.store import Store
+from mqrl.store import Store, open_store
 from mqrl.store.layout import RunStore
 
 _NAME = re.compile(r"\w([\w .+=,-]{0,62}[\w+=-])?")
@@ -24,6 +25,17 @@ class Head:
     config: dict[str, Any]
     spaces: dict[str, Any]
     weights: int = 0
+
+
+def chosen_store(url: str | os.PathLike[str] | None) -> Store:
+    """The one that is given, or else MQRL_STORE, or else `./runs`."""
+    return open_store((os.environ.get("MQRL_STORE") or "runs") if url is None else url)
+
+
+def chosen_run(name: str | None) -> str | None:
+    """The one that is given, or else MQRL_RUN. None stands for the store's only run."""
+    name = (os.environ.get("MQRL_RUN") or None) if name is None else name
+    return None if name is None else checked_name(name.strip())
 
 
 def checked_name(name: str) -> str:

@@ -9,7 +9,7 @@ from mqrl.acting.plan import Plan
 from mqrl.acting.roster import PolicyEntry, Roster, find_policy, make_roster
 from mqrl.config.settings import Config
 from mqrl.config.validation import validate
-from mqrl.errors import BadInput
+from mqrl.errors import BadInput, indented
 from mqrl.run.catalog import Head, open_head, read_head
 from mqrl.store import Store
 from mqrl.store.layout import RunStore
@@ -94,9 +94,8 @@ class Record:
 
 def require_same_spaces(record: Record, found: EnvSpec) -> None:
     if differences := record.spec.differences(found):
-        listed = "".join(f"\n  {line[:400]}" for line in differences)
         raise BadInput(
-            f"The environment here differs from the run's (run -> here):{listed}\n"
+            f"The environment here differs from the run's (run -> here):{indented(differences)}\n"
             "Use the same code and env settings everywhere, or start another run."
         )
 

@@ -7,7 +7,7 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.versions import announced_best
 from mqrl.run.learning import Learning
 from mqrl.run.patience import Patience
-from mqrl.run.stored.versions import judged_mean
+from mqrl.run.stored.best import judged_mean
 
 POLL_S = 0.05
 

@@ -2,8 +2,9 @@ import numpy as np
 
 from mqrl.algos.choose import make_trainer
 from mqrl.broker.versions import Version
+from mqrl.run.stored.best import best, record_score
 from mqrl.run.stored.epochs import owned
-from mqrl.run.stored.versions import best, load_version, record_score
+from mqrl.run.stored.versions import load_version
 from mqrl.store.layout import PARTS, Bundle
 from tests.run.rig import DQN, OFTEN, SEGMENT, remembered, up_to
 

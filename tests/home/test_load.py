@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 import mqrl
 from mqrl.broker.versions import Version
 from mqrl.nets.choose import make_network
-from mqrl.run.stored.versions import record_score
+from mqrl.run.stored.best import record_score
 from tests.home.envs import Rewarded
 from tests.home.runs import ENVS, EXAMPLES, always, dice_run, random_weights, record_run, store_version
 

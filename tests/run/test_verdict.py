@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from mqrl.roles.worker import Outcome
-from mqrl.run.stored.versions import best, load_version
+from mqrl.run.stored.best import best
+from mqrl.run.stored.versions import load_version
 from tests.run.rig import DQN
 
 JUDGED = {**DQN, "eval.every_s": 0.01, "stop.target_return": 100}

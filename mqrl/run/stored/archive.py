@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator
 
-from mqrl.errors import BadInput, Corrupt
+from mqrl.errors import BadInput, Corrupt, indented
+from mqrl.run.catalog import chosen_run, chosen_store
 from mqrl.run.record import Record, open_run
 from mqrl.run.stored.checkpoints import newest_state
 from mqrl.run.stored.increments import newest_first
@@ -18,8 +19,7 @@ def read_archive(run: str | None = None, store: str | os.PathLike[str] | None = 
 
     `run` and `store` default to MQRL_RUN and MQRL_STORE, and then to the only run in `./runs`.
     """
-    store = (os.environ.get("MQRL_STORE") or "runs") if store is None else store
-    return segments(open_run(open_store(store), run or os.environ.get("MQRL_RUN") or None)[0])
+    return segments(open_run(chosen_store(store), chosen_run(run or None))[0])
 
 
 def segments(objects: RunStore) -> Iterator[Tensors]:
@@ -54,8 +54,9 @@ def starting_archive(store: Store, record: Record) -> Iterator[Tensors]:
         changed = [f"segments: {_holds(source)} -> {_holds(record)}"]
     rows, room = 3 * source.config.segment_size, getattr(record.config.algo, "replay_steps", 0)
     if changed:
-        listed = "".join(f"\n  {line[:400]}" for line in changed)
-        raise BadInput(f"The archive of {start.archive!r} does not fit this run (there -> here):{listed}")
+        raise BadInput(
+            f"The archive of {start.archive!r} does not fit this run (there -> here):{indented(changed)}"
+        )
     if rows > room:
         raise BadInput(
             f"algo.replay_steps must be {rows:,} or more, to hold three of the archive's segments."

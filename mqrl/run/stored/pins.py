@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from mqrl.broker.connection import Broker
 from mqrl.broker.versions import current_version
-from mqrl.errors import BadInput, Corrupt, MqrlError
+from mqrl.errors import BadInput, Corrupt
 from mqrl.run.stored.epochs import owned
 from mqrl.run.stored.shelf import redeemed
-from mqrl.run.stored.versions import fetch_whole, find_version, read_whole
+from mqrl.run.stored.versions import fetch_whole, read_version
 from mqrl.store import Missing
 from mqrl.store.layout import PARTS, Bundle, RunStore
 from mqrl.wire.tensors import Tensors, dump_tensors, load_tensors
@@ -29,31 +29,14 @@ class Copy:
 
 def copy_version(objects: RunStore, broker: Broker | None, wanted: str) -> Copy:
     """From the store, or from Redis's cache if it is too new for that."""
-    wanted = wanted.strip().lower()
-    if broker and (newest := current_version(broker)) and wanted == str(newest.number):
+    if broker and (newest := current_version(broker)) and wanted.strip() == str(newest.number):
         with contextlib.suppress(Missing, Corrupt):
-            parts = fetch_whole(broker, objects, newest)
-            return Copy(
-                Bundle.of("versions", newest.number, newest.bundle.epoch, parts),
-                parts,
-                _trainer(objects, newest.number),
-            )
-    for _ in range(5):  # a live run's retention may remove it between the listing and the read
-        bundle = find_version(objects, wanted)
-        try:
-            parts = {part: read_whole(objects, bundle, part) for part in PARTS["versions"]}
-        except Missing:
-            continue
-        except Corrupt as error:
-            raise Corrupt(f"Version {bundle.number} is damaged: {error}. Choose another version.") from None
-        return Copy(
-            Bundle.of("versions", bundle.number, bundle.epoch, parts), parts, _trainer(objects, bundle.number)
-        )
-    raise MqrlError(f"Version {wanted} kept vanishing while it was read. Try again.")
+            return _copy(objects, newest.bundle, fetch_whole(broker, objects, newest))
+    return _copy(objects, *read_version(objects, wanted))
 
 
 def pin(objects: RunStore, copy: Copy) -> None:
-    if copy.trainer and not _of(objects, "trainers", copy.number):
+    if copy.trainer and not _numbered(objects, "trainers", copy.number):
         parts = {"tensors": copy.trainer}
         objects.write(Bundle.of("trainers", copy.number, copy.bundle.epoch, parts), parts)
     objects.write(replace(copy.bundle, kind="pins"), copy.parts)
@@ -71,21 +54,27 @@ def outlives_its_pin(objects: RunStore, number: int) -> bool:
 
 def read_pinned(objects: RunStore, number: int) -> tuple[Tensors, Tensors | None]:
     """Its weights, and its trainer if that was kept too."""
-    if not (pinned := _of(objects, "pins", number)):
+    if not (pinned := _numbered(objects, "pins", number)):
         raise BadInput(f"Version {number} is no longer pinned.")
     parts = [load_tensors(objects.read(pinned, part)) for part in PARTS["pins"]]
-    trainer = _of(objects, "trainers", number)
+    trainer = _numbered(objects, "trainers", number)
     weights = {name: array for part in parts for name, array in part.items()}
     return weights, load_tensors(objects.read(trainer, "tensors")) if trainer else None
 
 
-def _of(objects: RunStore, kind: str, number: int) -> Bundle | None:
+def _copy(objects: RunStore, bundle: Bundle, parts: dict[str, bytes]) -> Copy:
+    """Its hashes are those of the parts in hand, which differ where tickets were redeemed."""
+    whole = Bundle.of("versions", bundle.number, bundle.epoch, parts)
+    return Copy(whole, parts, _trainer(objects, bundle.number))
+
+
+def _numbered(objects: RunStore, kind: str, number: int) -> Bundle | None:
     return next((bundle for bundle in objects.bundles(kind) if bundle.number == number), None)
 
 
 def _trainer(objects: RunStore, number: int) -> bytes | None:
     with contextlib.suppress(Missing, Corrupt):
-        if kept := _of(objects, "trainers", number):
+        if kept := _numbered(objects, "trainers", number):
             return objects.read(kept, "tensors")
     for checkpoint in reversed(owned(objects, "checkpoints")):
         with contextlib.suppress(Missing, Corrupt):

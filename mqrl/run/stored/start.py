@@ -8,7 +8,7 @@ from mqrl.acting.roster import PolicyEntry
 from mqrl.config.agents import PolicyStart
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
-from mqrl.errors import BadInput
+from mqrl.errors import BadInput, indented
 from mqrl.league.cast import weights_of
 from mqrl.run.record import Record, open_run
 from mqrl.run.stored.versions import load_version
@@ -56,9 +56,8 @@ def _require_fit(run: str, source: PolicyEntry, entry: PolicyEntry) -> None:
     )
     settings = [f"{key}: {text}" for key, text in differences(theirs, ours).items()]
     if changed := source.spec.differences(entry.spec) + settings:
-        listed = "".join(f"\n  {line[:400]}" for line in changed)
         whom = f"the policy {entry.name!r}" if entry.name else "this run"
-        raise BadInput(f"The weights of {run!r} do not fit {whom} (there -> here):{listed}")
+        raise BadInput(f"The weights of {run!r} do not fit {whom} (there -> here):{indented(changed)}")
 
 
 def _head(config: Config) -> dict[str, Any]:

@@ -1,22 +1,17 @@
-"""Finding and fetching versions: by the version key, by number, and `best`."""
-
-import contextlib
-import math
-from collections.abc import Container
-from typing import Any
+"""Finding and fetching versions: by the version key, by number and by name."""
 
 from mqrl.broker.connection import Broker
 from mqrl.broker.versions import Version, cached_part
 from mqrl.errors import BadInput, Corrupt, MqrlError
-from mqrl.run.record import read_record
+from mqrl.run.stored.best import best
 from mqrl.run.stored.champions import champions
 from mqrl.run.stored.epochs import owned
 from mqrl.run.stored.shelf import redeemed
 from mqrl.store import Missing
-from mqrl.store.layout import PARTS, Bundle, RunStore, to_json
+from mqrl.store.layout import PARTS, Bundle, RunStore
 from mqrl.wire.tensors import Tensors, load_tensors
 
-JUDGED_EPISODES = 20  # the fewest on which an evaluator may say that the target is met
+READ_ATTEMPTS = 5  # a live run's retention may remove a version between the listing and the read
 
 
 def fetch_part(broker: Broker, objects: RunStore, version: Version, part: str) -> bytes:
@@ -34,103 +29,27 @@ def read_whole(objects: RunStore, bundle: Bundle, part: str) -> bytes:
     return redeemed(objects, objects.read(bundle, part), part)
 
 
-def load_version(objects: RunStore, wanted: int | str) -> tuple[int, Tensors]:
-    """The number and all the tensors of a named or numbered version, from the store alone."""
-    failure: MqrlError | None = None
-    for _ in range(5):  # a live run's retention may remove it between the listing and the read
+def read_version(objects: RunStore, wanted: int | str) -> tuple[Bundle, dict[str, bytes]]:
+    """Both parts of a named or numbered version, from the store alone."""
+    failure: Missing | None = None
+    for _ in range(READ_ATTEMPTS):
         bundle = find_version(objects, str(wanted).strip().lower())
         try:
-            parts = [load_tensors(read_whole(objects, bundle, part)) for part in PARTS["versions"]]
+            return bundle, {part: read_whole(objects, bundle, part) for part in PARTS["versions"]}
         except Missing as error:
             failure = error
         except Corrupt as error:
-            raise Corrupt(f"Version {bundle.number} is damaged: {error}. Choose another version.") from None
-        else:
-            return bundle.number, {name: array for part in parts for name, array in part.items()}
+            raise _damaged(bundle, error) from None
     raise MqrlError(f"Version {wanted} kept vanishing while it was read: {failure}")
 
 
-def best(objects: RunStore) -> tuple[Bundle, dict[str, Any]] | None:
-    """The kept version with the highest score, or the one that was promoted; of equals, the newest."""
-    scored = []
-    for bundle in objects.bundles("best"):
-        try:
-            scored.append((bundle, objects.read_json(bundle, "score")))
-        except (Missing, Corrupt):
-            continue
-    return max(scored, key=lambda pair: (*_standing(pair[1]), pair[0].number), default=None)
-
-
-def best_mean(objects: RunStore) -> float | None:
-    return leader[1]["mean"] if (leader := best(objects)) else None
-
-
-def judged_mean(objects: RunStore) -> float | None:
-    """The best version's score, if it rests on enough episodes to end a run."""
-    leader = best(objects)
-    return leader[1]["mean"] if leader and len(leader[1]["returns"]) >= JUDGED_EPISODES else None
-
-
-def record_score(objects: RunStore, version: Version, parts: dict[str, bytes], score: dict[str, Any]) -> bool:
-    """True if it is the new best. `best` has a copy of the bytes, so no retention can race with it."""
-    objects.write_json("scores", version.number, version.bundle.epoch, score)
-    leader = best(objects)
-    reign, bar = _standing(leader[1]) if leader else (0, -math.inf)
-    if leader and bar > score["mean"]:
-        if not _gives_way(objects, leader[1], score):
-            return False
-        reign += 1
-    if not (leader and leader[0].stem == version.bundle.stem):
-        _crown(objects, version.bundle, parts, {**score, "reign": reign})
-    return True
-
-
-def make_best(objects: RunStore, bundle: Bundle, parts: dict[str, bytes]) -> None:
-    """By a person's choice. It stays until a later version scores as much as any has so far."""
-    for _ in range(5):  # an evaluator may be replacing `best` at this moment
-        leader = best(objects)
-        if leader and leader[0].stem == bundle.stem:
-            return
-        reign, bar = _standing(leader[1]) if leader else (0, -math.inf)
-        score = scores(objects, {bundle.number}).get(bundle.number, {"mean": None, "returns": []})
-        bar = max(bar, _standing(score)[1])
-        objects.remove(b for b in objects.bundles("best", half_written=True) if b.stem == bundle.stem)
-        title = {"version": bundle.number, "reign": reign + 1, "bar": bar if bar > -math.inf else None}
-        _crown(objects, bundle, parts, {**score, **title})
-    raise MqrlError(f"The evaluator kept replacing version {bundle.number} as the best. Try again.")
-
-
-def scores(objects: RunStore, numbers: Container[int]) -> dict[int, dict[str, Any]]:
-    found = {}
-    for bundle in objects.bundles("scores"):
-        with contextlib.suppress(Missing, Corrupt):
-            if bundle.number in numbers:
-                found[bundle.number] = objects.read_json(bundle, "score")
-    return found
-
-
-def _standing(score: dict[str, Any]) -> tuple[int, float]:
-    """A later reign beats any score. One begins when a version becomes `best` without the highest."""
-    bar = score.get("bar", score["mean"])
-    return score.get("reign", 0), -math.inf if bar is None else bar
-
-
-def _crown(objects: RunStore, bundle: Bundle, parts: dict[str, bytes], score: dict[str, Any]) -> None:
-    parts = {**parts, "score": to_json(score)}
-    objects.write(Bundle.of("best", bundle.number, bundle.epoch, parts), parts)
-    found = objects.bundles("best", half_written=True)
-    if winner := best(objects):
-        objects.remove(b for b in found if b.stem != winner[0].stem and (b.whole or b.number < bundle.number))
-
-
-def _gives_way(objects: RunStore, leading: dict[str, Any], score: dict[str, Any]) -> bool:
-    """A lucky score of too few episodes, from before a resume, would hide every verdict from the learner."""
-    promoted = "bar" in leading
-    if not (promoted or len(leading["returns"]) < JUDGED_EPISODES) or len(score["returns"]) < JUDGED_EPISODES:
-        return False
-    record = read_record(objects)
-    target = record.config.stop.target_return if record and record.config.judged else None
-    return target is not None and (not promoted or score["mean"] >= target)
+def load_version(objects: RunStore, wanted: int | str) -> tuple[int, Tensors]:
+    """Its number, and all its tensors."""
+    bundle, parts = read_version(objects, wanted)
+    try:
+        return bundle.number, {name: a for data in parts.values() for name, a in load_tensors(data).items()}
+    except Corrupt as error:
+        raise _damaged(bundle, error) from None
 
 
 def kept_versions(objects: RunStore) -> dict[int, Bundle]:
@@ -164,3 +83,7 @@ def find_version(objects: RunStore, wanted: str) -> Bundle:
         )
         raise BadInput(f"The store does not keep version {wanted} of {objects.run!r}. It has: {kept}.")
     return by_number[int(wanted)]
+
+
+def _damaged(bundle: Bundle, error: Corrupt) -> Corrupt:
+    return Corrupt(f"Version {bundle.number} is damaged: {error}. Choose another version.")

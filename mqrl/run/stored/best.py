@@ -1,0 +1,97 @@
+"""The evaluator's scores, and the version `best`, which is a copy of the one that leads them."""
+
+import contextlib
+import math
+from collections.abc import Container
+from typing import Any
+
+from mqrl.broker.versions import Version
+from mqrl.errors import Corrupt, MqrlError
+from mqrl.run.record import read_record
+from mqrl.store import Missing
+from mqrl.store.layout import Bundle, RunStore, to_json
+
+JUDGED_EPISODES = 20  # the fewest on which an evaluator may say that the target is met
+
+
+def best(objects: RunStore) -> tuple[Bundle, dict[str, Any]] | None:
+    """The kept version with the highest score, or the one that was promoted; of equals, the newest."""
+    scored = []
+    for bundle in objects.bundles("best"):
+        try:
+            scored.append((bundle, objects.read_json(bundle, "score")))
+        except (Missing, Corrupt):
+            continue
+    return max(scored, key=lambda pair: (*_standing(pair[1]), pair[0].number), default=None)
+
+
+def best_mean(objects: RunStore) -> float | None:
+    return leader[1]["mean"] if (leader := best(objects)) else None
+
+
+def judged_mean(objects: RunStore) -> float | None:
+    """The best version's score, if it rests on enough episodes to end a run."""
+    leader = best(objects)
+    return leader[1]["mean"] if leader and len(leader[1]["returns"]) >= JUDGED_EPISODES else None
+
+
+def record_score(objects: RunStore, version: Version, parts: dict[str, bytes], score: dict[str, Any]) -> bool:
+    """True if it is the new best. `best` has a copy of the bytes, so no retention can race with it."""
+    objects.write_json("scores", version.number, version.bundle.epoch, score)
+    leader = best(objects)
+    reign, bar = _standing(leader[1]) if leader else (0, -math.inf)
+    if leader and bar > score["mean"]:
+        if not _gives_way(objects, leader[1], score):
+            return False
+        reign += 1
+    if not (leader and leader[0].stem == version.bundle.stem):
+        _replace_best(objects, version.bundle, parts, {**score, "reign": reign})
+    return True
+
+
+def make_best(objects: RunStore, bundle: Bundle, parts: dict[str, bytes]) -> None:
+    """By a person's choice. It stays until a later version scores as much as any has so far."""
+    for _ in range(5):  # an evaluator may be replacing `best` at this moment
+        leader = best(objects)
+        if leader and leader[0].stem == bundle.stem:
+            return
+        reign, bar = _standing(leader[1]) if leader else (0, -math.inf)
+        score = scores(objects, {bundle.number}).get(bundle.number, {"mean": None, "returns": []})
+        bar = max(bar, _standing(score)[1])
+        objects.remove(b for b in objects.bundles("best", half_written=True) if b.stem == bundle.stem)
+        title = {"version": bundle.number, "reign": reign + 1, "bar": bar if bar > -math.inf else None}
+        _replace_best(objects, bundle, parts, {**score, **title})
+    raise MqrlError(f"The evaluator kept replacing version {bundle.number} as the best. Try again.")
+
+
+def scores(objects: RunStore, numbers: Container[int]) -> dict[int, dict[str, Any]]:
+    found = {}
+    for bundle in objects.bundles("scores"):
+        with contextlib.suppress(Missing, Corrupt):
+            if bundle.number in numbers:
+                found[bundle.number] = objects.read_json(bundle, "score")
+    return found
+
+
+def _standing(score: dict[str, Any]) -> tuple[int, float]:
+    """A later reign beats any score. One begins when a version becomes `best` without the highest."""
+    bar = score.get("bar", score["mean"])
+    return score.get("reign", 0), -math.inf if bar is None else bar
+
+
+def _replace_best(objects: RunStore, bundle: Bundle, parts: dict[str, bytes], score: dict[str, Any]) -> None:
+    parts = {**parts, "score": to_json(score)}
+    objects.write(Bundle.of("best", bundle.number, bundle.epoch, parts), parts)
+    found = objects.bundles("best", half_written=True)
+    if winner := best(objects):
+        objects.remove(b for b in found if b.stem != winner[0].stem and (b.whole or b.number < bundle.number))
+
+
+def _gives_way(objects: RunStore, leading: dict[str, Any], score: dict[str, Any]) -> bool:
+    """A lucky score of too few episodes, from before a resume, would hide every verdict from the learner."""
+    promoted = "bar" in leading
+    if not (promoted or len(leading["returns"]) < JUDGED_EPISODES) or len(score["returns"]) < JUDGED_EPISODES:
+        return False
+    record = read_record(objects)
+    target = record.config.stop.target_return if record and record.config.judged else None
+    return target is not None and (not promoted or score["mean"] >= target)
