@@ -14,11 +14,11 @@ from mqrl.errors import MqrlError
 # MODULE.NAME of a function or a Typer. Imports are most of a short command, so each has only its own.
 _COMMANDS = {
     "Train": "check.check train.train train.init keys.keys",
-    "Run one role": "train.learner train.collector train.evaluator train.gateway train.autoscaler",
-    "Look": "status.status top.top status.workers status.runs queue.queue versions.versions config.config "
-    "plot.plot plot.events",
+    "Run one role": "roles.learner roles.collector roles.evaluator roles.gateway roles.autoscaler",
+    "Look": "status.status top.top status.workers runs.runs queue.queue versions.versions config.config "
+    "plot.plot events.events",
     "Steer": "steer.pause steer.resume steer.stop scale.scale steer.block steer.unblock",
-    "Take the policy home": "eval.eval_ eval.export play.play",
+    "Take the policy home": "eval.eval_ export.export play.play",
 }
 
 

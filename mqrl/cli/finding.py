@@ -1,4 +1,4 @@
-"""How an admin command reaches a run."""
+"""Finds a run for an admin command: its store, its Redis if that is in sight, and its status."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -37,6 +37,11 @@ class Found:
         """It was running at its last checkpoint, and may still be, on a Redis that was not named."""
         return self.broker is None and self.summary["state"] == "running"
 
+    @property
+    def redis_hint(self) -> str:
+        """A sentence to end a message with, or nothing."""
+        return " If the run is live on a Redis of yours, name that with --redis." if self.out_of_sight else ""
+
 
 def find(place: Place) -> Found:
     """A finished run needs no Redis, so one that is gone is no failure."""
@@ -56,7 +61,7 @@ def find(place: Place) -> Found:
 def to_look(run: str | None, redis: str | None, store: str | None) -> Found:
     found = find(Place.of(run, redis, store))
     if found.out_of_sight:
-        say("This is the last checkpoint. If the run is live on a Redis of yours, name that with --redis.")
+        say(f"This is the last checkpoint.{found.redis_hint}")
     return found
 
 
@@ -67,8 +72,8 @@ def to_steer(run: str | None, redis: str | None, store: str | None) -> Found:
     return found
 
 
-def hands_over(context: Context) -> bool:
-    """True if a subcommand follows. It then gets the options that came before its name."""
+def has_subcommand(context: Context) -> bool:
+    """If it has, that gets the options that came before its name."""
     if name := context.invoked_subcommand:
         context.default_map = {name: {option: value for option, value in context.params.items() if value}}
     return bool(name)

@@ -89,7 +89,7 @@ class Endpoint:
         try:
             self._server = _Server(host, port, self.answer)
         except (OSError, UnicodeError) as error:
-            raise MqrlError(
+            raise BadInput(
                 f"Cannot serve HTTP at {address}: {getattr(error, 'strerror', None) or error}. "
                 "Give --http or MQRL_HTTP an address of this machine, with a port for each role."
             ) from None

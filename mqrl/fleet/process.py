@@ -15,13 +15,14 @@ from typing import Any
 
 import psutil
 
+from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.family import MARK, brand, kill_family, kill_group, new_worker
 
 log = logging.getLogger(__name__)
 
 MAX_LINE_BYTES = 8192
 
-_WATCHDOG_BARK = re.compile(r"Timeout \(.*\d:\d\d:\d\d[.\d]*\)!$")  # as faulthandler words it
+_WATCHDOG_TIMEOUT = re.compile(r"Timeout \(.*\d:\d\d:\d\d[.\d]*\)!$")  # as faulthandler words it
 _LEVEL = re.compile(r"\x1e([1-5]0)(?: |$)")  # as `child` marks the lines of its log
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
@@ -87,6 +88,12 @@ class Child:
             f"It was ended by {_signal_name(-status)}." if status < 0 else f"It exited with status {status}."
         )
 
+    def failure(self, headline: str) -> MqrlError:
+        """Its death as an error of this process. A user's mistake needs no headline."""
+        if self.news.get("kind") == "BadInput":
+            return BadInput(self.cause_of_death)
+        return MqrlError(f"{headline}\n{self.cause_of_death}".strip())
+
     def order(self, orders: dict[str, Any]) -> None:
         self.has_orders = True
         folders = [folder for folder in sys.path if isinstance(folder, str)]  # imports skip the rest too
@@ -132,7 +139,7 @@ class Child:
         self._line.close()
 
     def _relay(self, text: str) -> None:
-        if _WATCHDOG_BARK.search(text):
+        if _WATCHDOG_TIMEOUT.search(text):
             self.news["timed_out"] = True
         printed, level, logged = (*_LEVEL.split(text, maxsplit=1), "20", "")[:3]
         for number, line in ((logging.INFO, printed), (int(level), logged)):

@@ -12,14 +12,16 @@ from typing import Any
 import torch.distributed as dist
 
 from mqrl.broker.connection import Broker
+from mqrl.broker.registry import Replaced
 from mqrl.broker.scaling import read_scale
-from mqrl.errors import BadInput
+from mqrl.errors import BadInput, MqrlError, Unavailable
 from mqrl.fleet.endpoint import Endpoint, Source
 from mqrl.fleet.family import new_worker
 from mqrl.fleet.launch import Watcher, describe, keeper_of_redis
 from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
 from mqrl.fleet.steward import Steward
-from mqrl.fleet.torchrun import Seat
+from mqrl.fleet.supervisor import stop_signals
+from mqrl.fleet.torchrun import Seat, stop_launcher
 from mqrl.roles import learner
 from mqrl.roles.ranks.follower import follow
 from mqrl.roles.ranks.group import TIMEOUT, Group, RankLost
@@ -36,6 +38,7 @@ STOPPED = 128 + signal.SIGTERM  # not 0, so that torchrun restarts a group that 
 LOOK_S = 0.25
 
 _STOP = "stop"  # a key in the group's store
+_MENDED_BY_A_RESTART = (RankLost, Replaced, Unavailable)
 
 
 def serve(seat: Seat, place: Place, watch: Watcher | None, http: str | None) -> int:
@@ -58,6 +61,11 @@ def serve(seat: Seat, place: Place, watch: Watcher | None, http: str | None) -> 
     except BadInput as error:
         _dismiss(group, error.exit_status, str(error))
         raise
+    except MqrlError as error:
+        # As under a supervisor. Followers are not dismissed, since they may be in the middle of an update.
+        if not isinstance(error, _MENDED_BY_A_RESTART):
+            stop_launcher()
+        raise
     _dismiss(group, status)
     return status
 
@@ -78,9 +86,8 @@ class _Sentry:
         self._signalled, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, lambda *_: self.patience.stop())
+        for number in stop_signals():
+            signal.signal(number, lambda *_: self.patience.stop())
         threading.Thread(target=self._watch, name="sentry", daemon=True).start()
 
     @property

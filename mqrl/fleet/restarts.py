@@ -2,7 +2,10 @@
 
 import random
 import signal
+import time
 from dataclasses import dataclass
+
+from mqrl.fleet.process import Child
 
 SHORT_LIFE_S = 20.0
 LONGEST_DELAY_S = 30.0
@@ -35,3 +38,26 @@ class Restarts:
             return None
         longest_s = LONGEST_DELAY_S if self.failures else 1.0 if status in _KILLED else 5.0
         return min(0.1 * 2 ** min(self.short_lives // copies, 10), longest_s) * random.uniform(0.5, 1.0)
+
+
+def delay_after(
+    child: Child, history: Restarts, copies: int, *, siblings_work: bool, optional: bool
+) -> float:
+    """The pause before a failed child's role starts again. Raises the failure if no restart would mend it.
+
+    An `optional` role may go on with fewer copies than were asked for.
+    """
+    status, kind = child.status, child.news.get("kind")
+    assert status is not None
+    life_s, worked = time.monotonic() - child.started_at, bool(child.news.get("working"))
+    if kind == "Misbehaved":  # a bug in the environment, which is worth bearing only if it is rare
+        worked, siblings_work = worked and life_s > 3 * SHORT_LIFE_S, False
+    elif kind not in (None, "crash", "Replaced"):  # an error that mqrl has explained
+        raise child.failure("")
+    history.has_worked |= siblings_work
+    if (delay_s := history.delay_s(status, life_s, worked=worked, copies=copies)) is not None:
+        return delay_s
+    # A simulator may have only so many licences, which is no reason to end the copies that have one.
+    if siblings_work and optional:
+        return LONGEST_DELAY_S
+    raise child.failure(f"The {child.role} keeps failing, and is not started again.")

@@ -1,12 +1,9 @@
 """Owns the local processes: starts them, restarts them with back-off, and leaves none behind."""
 
-import contextlib
-import json
 import logging
 import os
 import select
 import signal
-import subprocess
 import threading
 import time
 from collections import Counter, defaultdict
@@ -17,8 +14,9 @@ from typing import Any
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.family import MARK
 from mqrl.fleet.head_start import adopt
-from mqrl.fleet.process import Child, child_environment, python_command
-from mqrl.fleet.restarts import LONGEST_DELAY_S, SHORT_LIFE_S, Restarts
+from mqrl.fleet.process import Child
+from mqrl.fleet.reaper_link import ReaperLink
+from mqrl.fleet.restarts import Restarts, delay_after
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +34,12 @@ class Interrupted(Exception):
         self.signal = number
 
 
+def stop_signals() -> list[int]:
+    """Under nohup, SIGHUP stays ignored."""
+    ignores_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if ignores_hangup else [signal.SIGHUP])]
+
+
 class Supervisor:
     def __init__(self) -> None:
         if MARK in os.environ:
@@ -51,25 +55,22 @@ class Supervisor:
         self.run_has_finished = False  # for a supervisor with no child to tell it so
         self._family, self._children = adopt()
         self._wanted: Mapping[str, int] = {}
+        self._starts: list[tuple[float, str]] = []  # when, and which role
         self._surplus: dict[Child, float] = {}  # asked to stop for good, and by when
         self._finished = False
-        self._embedded: Path | None = None
-        self._reaper: subprocess.Popen[bytes] | None = None
+        self._reaper = ReaperLink(self._family)
         self._handlers: dict[int, Any] = {}
         self._parent = os.getppid()
 
     def __enter__(self) -> "Supervisor":
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    self._handlers[number] = signal.signal(number, lambda got, _: self.signals.append(got))
+            for number in stop_signals():
+                self._handlers[number] = signal.signal(number, lambda got, _: self.signals.append(got))
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop_children()
-        if self._reaper:
-            with contextlib.suppress(OSError):
-                self._reaper.communicate(b'{"done": true}\n')
+        self._reaper.dismiss()
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
@@ -107,7 +108,7 @@ class Supervisor:
         return self._children[-1]
 
     def guard_server(self, folder: Path) -> None:
-        self._embedded = folder
+        self._reaper.server_folder = folder
         self._tell_reaper()
 
     def pause(self, seconds: float) -> None:
@@ -125,7 +126,7 @@ class Supervisor:
             self.pause(0.05)
         self._bury(child)
         if "result" not in child.news:
-            raise _failure(child, headline)
+            raise child.failure(headline)
         return child.news["result"]
 
     def run(
@@ -136,31 +137,28 @@ class Supervisor:
     ) -> None:
         """Keeps so many of each role going, until the run finishes or a signal comes."""
         history = defaultdict[str, Restarts](Restarts)
-        starts: list[tuple[float, str]] = []  # when, and which role
         next_second = 0.0
         while not self.stopping and (self._children or not self.run_has_finished):
-            now, wanted = time.monotonic(), counts()
-            self._wanted = wanted
-            for role, count in wanted.items():
-                self._resize(role, count, starts)
-            for due in [due for due in starts if due[0] <= now]:
-                starts.remove(due)
+            now, self._wanted = time.monotonic(), counts()
+            for role, count in self._wanted.items():
+                self._resize(role, count)
+            for due in [due for due in self._starts if due[0] <= now]:
+                self._starts.remove(due)
                 self.spawn(due[1])
             for child in list(self._children):
                 if not child.has_orders and child not in self._surplus:
                     child.order(orders)
-                if child.status is not None and child.news.get("outcome") == "FINISHED":
+                has_ended = child.status is not None
+                if has_ended and child.news.get("outcome") == "FINISHED":
                     self._bury(child)
                     self._finished = True
                     return self._await_last_evaluation()
                 if child in self._surplus:
-                    if child.status is not None or now > self._surplus[child]:
+                    if has_ended or now > self._surplus[child]:
                         self._bury(child)
-                elif child.status is not None:
+                elif has_ended:
                     self._bury(child)
-                    starts.append(
-                        (now + self._delay_s(child, history[child.role], wanted[child.role]), child.role)
-                    )
+                    self._restart_later(child, history[child.role])
             if now >= next_second:
                 next_second = now + 1
                 each_second()
@@ -182,64 +180,36 @@ class Supervisor:
                 if child.status is not None or overdue or not child.has_orders:
                     self._bury(child)
                     if child.role == "learner":
-                        failure = self._failure_to_save(child) or failure
+                        failure = _failure_to_save(child, run_finished=self._finished) or failure
             self._listen(0.02 if self._children else 0)
         return failure
 
-    def _resize(self, role: str, count: int, starts: list[tuple[float, str]]) -> None:
+    def _resize(self, role: str, count: int) -> None:
         """Those that are yet to start go first, and then the youngest."""
         kept = [child for child in self._children if child.role == role and child not in self._surplus]
-        waiting = [due for due in starts if due[1] == role]
-        starts += [(0.0, role)] * (count - len(kept) - len(waiting))
+        waiting = [due for due in self._starts if due[1] == role]
+        self._starts += [(0.0, role)] * (count - len(kept) - len(waiting))
         for due in waiting[max(count - len(kept), 0) :]:
-            starts.remove(due)
+            self._starts.remove(due)
         for child in kept[count:]:
             self._surplus[child] = time.monotonic() + DRAIN_S
             child.ask_to_stop()
 
-    def _failure_to_save(self, learner: Child) -> MqrlError | None:
-        if "error" in learner.news:
-            return _failure(learner, "The learner failed as it stopped.")
-        # SIGTERM ends only one that is still importing, which has nothing to save.
-        started = learner.has_orders and learner.status != -signal.SIGTERM
-        if started and "outcome" not in learner.news and not self._finished:
-            return MqrlError(
-                f"The learner did not finish saving as it stopped. {learner.cause_of_death} "
-                "The run resumes from its last checkpoint."
-            )
-        return None
-
-    def _delay_s(self, child: Child, history: Restarts, copies: int) -> float:
-        status, kind = child.status, child.news.get("kind")
-        assert status is not None
-        life_s, worked = time.monotonic() - child.started_at, bool(child.news.get("working"))
+    def _restart_later(self, child: Child, history: Restarts) -> None:
+        """Raises the child's failure if its role is to be given up."""
+        role, now = child.role, time.monotonic()
         if child.news.get("outcome") == "AGAIN":
-            return 0.0
-        if kind == "Misbehaved":  # a bug in the environment, which is worth bearing only if it is rare
-            worked = worked and life_s > 3 * SHORT_LIFE_S
-        elif kind not in (None, "crash", "Replaced"):
-            raise _failure(child, "")
-        siblings_work = any(
-            other.role == child.role and other.news.get("working") for other in self._children
+            self._starts.append((now, role))
+            return
+        siblings_work, optional = bool(self.working_pids(role)), self.is_optional(role)
+        delay_s = delay_after(
+            child, history, self._wanted[role], siblings_work=siblings_work, optional=optional
         )
-        history.has_worked |= siblings_work and kind != "Misbehaved"
-        delay_s = history.delay_s(status, life_s, worked=worked, copies=copies)
-        # A simulator may have only so many licences, which is no reason to end the copies that have one.
-        if delay_s is None and siblings_work and kind != "Misbehaved" and self.is_optional(child.role):
-            delay_s = LONGEST_DELAY_S
-        if delay_s is None:
-            raise _failure(child, f"The {child.role} keeps failing, and is not started again.")
-        self.restarts[child.role] += 1
+        self._starts.append((now + delay_s, role))
+        self.restarts[role] += 1
         cause = child.cause_of_death
-        log.warning(
-            "%s %s ended, and restarts in %.1f s.%s%s",
-            child.role,
-            child.worker,
-            delay_s,
-            "\n" if "\n" in cause else " ",
-            cause,
-        )
-        return delay_s
+        gap = "\n" if "\n" in cause else " "
+        log.warning("%s %s ended, and restarts in %.1f s.%s%s", role, child.worker, delay_s, gap, cause)
 
     def _await_last_evaluation(self) -> None:
         """Once anyone has seen the run finish, the learner has saved. An evaluator has one more job."""
@@ -273,22 +243,17 @@ class Supervisor:
         self._tell_reaper()
 
     def _tell_reaper(self) -> None:
-        if self._reaper is None or self._reaper.poll() is not None:
-            self._reaper = subprocess.Popen(
-                python_command("mqrl.fleet.reaper", self._family), bufsize=0, env=child_environment(),
-                stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )  # fmt: skip
-        note = {
-            "children": [child.pid for child in self._children],
-            "embedded": self._embedded and str(self._embedded),
-        }
-        assert self._reaper.stdin
-        with contextlib.suppress(OSError):
-            self._reaper.stdin.write(json.dumps(note).encode() + b"\n")
+        self._reaper.tell([child.pid for child in self._children])
 
 
-def _failure(child: Child, headline: str) -> MqrlError:
-    if child.news.get("kind") == "BadInput":
-        return BadInput(child.cause_of_death)
-    return MqrlError(f"{headline}\n{child.cause_of_death}".strip())
+def _failure_to_save(learner: Child, *, run_finished: bool) -> MqrlError | None:
+    if "error" in learner.news:
+        return learner.failure("The learner failed as it stopped.")
+    # SIGTERM ends only one that is still importing, which has nothing to save.
+    started = learner.has_orders and learner.status != -signal.SIGTERM
+    if started and "outcome" not in learner.news and not run_finished:
+        return MqrlError(
+            f"The learner did not finish saving as it stopped. {learner.cause_of_death} "
+            "The run resumes from its last checkpoint."
+        )
+    return None

@@ -41,16 +41,22 @@ def refuse_ranks() -> None:
         )
 
 
+def stop_launcher() -> None:
+    """torchrun restarts its ranks whatever they failed of. Stopping it is the only way to object."""
+    env = os.environ
+    restarts_are_left = env.get("TORCHELASTIC_RESTART_COUNT") != env.get("TORCHELASTIC_MAX_RESTARTS")
+    if restarts_are_left and (launcher := _launcher()):
+        with contextlib.suppress(psutil.Error):
+            launcher.terminate()
+
+
 def leave(status: int) -> NoReturn:
     """At once: an abort in the teardown of a process group would restart a run that has finished."""
-    env = os.environ
-    if status == BadInput.exit_status and (launcher := _launcher()):
-        if env.get("LOCAL_RANK") != "0":
+    if status == BadInput.exit_status and _launcher():
+        if os.environ.get("LOCAL_RANK") == "0":
+            stop_launcher()
+        else:
             status = 0  # the host's first rank fails for all, and must not be ended before it has said why
-        elif env.get("TORCHELASTIC_RESTART_COUNT") != env.get("TORCHELASTIC_MAX_RESTARTS"):
-            # torchrun restarts its ranks whatever they failed of. Stopping it is the only way to object.
-            with contextlib.suppress(psutil.Error):
-                launcher.terminate()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()

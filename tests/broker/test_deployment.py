@@ -13,12 +13,12 @@ from mqrl.broker.connection import Broker, Denied
 from mqrl.broker.lease import Lease
 from mqrl.broker.scaling import ScaleOrder, announce_order
 from mqrl.broker.view import look
-from mqrl.cli.commands.check import try_redis
 from mqrl.cli.commands.queue import findings_of
+from mqrl.cli.commands.runs import runs
 from mqrl.cli.commands.scale import scale
-from mqrl.cli.commands.status import runs
 from mqrl.cli.commands.steer import pause
 from mqrl.cli.finding import to_look
+from mqrl.cli.service_checks import try_redis
 from mqrl.errors import Unavailable
 from mqrl.fleet.place import Place
 from mqrl.fleet.pool import Pool

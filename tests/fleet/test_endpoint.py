@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from mqrl.broker.registry import Member
-from mqrl.errors import BadInput, MqrlError, Unavailable
+from mqrl.errors import BadInput, Unavailable
 from mqrl.fleet import endpoint
 from mqrl.fleet.endpoint import Endpoint, Source, parse_address
 from mqrl.run.reports import metrics
@@ -195,7 +195,7 @@ def test_silent_and_garbled_clients_hold_nobody_up(capsys):
 def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        with pytest.raises(MqrlError, match=f"Cannot serve HTTP at {port}: Address already in use"):
+        with pytest.raises(BadInput, match=f"Cannot serve HTTP at {port}: Address already in use"):
             Endpoint(str(port), Supervisor({}))
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from mqrl.config.loading import load_config
 from mqrl.errors import MqrlError
-from mqrl.fleet.restarts import SHORT_LIFE_S, Restarts
+from mqrl.fleet.restarts import SHORT_LIFE_S, Restarts, delay_after
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.roles.cores import usable_cores
 from tests.fleet.commands import NO_EVALUATOR, SIMULATOR, SMALL, is_alive, settings
@@ -78,24 +78,13 @@ def test_a_role_that_has_worked_backs_off_for_minutes_before_it_is_given_up():
     assert sum(delays) > 60
 
 
-def test_copies_without_a_licence_end_a_fixed_fleet_but_not_one_that_the_autoscaler_sized(monkeypatch):
-    def copy(status, **news):
-        return SimpleNamespace(
-            role="collector",
-            worker="w",
-            status=status,
-            news=news,
-            started_at=time.monotonic(),
-            cause_of_death="no licence",
-        )
-
-    supervisor, history = Supervisor(), Restarts()
-    monkeypatch.setattr(supervisor, "_children", [copy(None, working=True)])
-    supervisor.is_optional = lambda role: True
-    assert [supervisor._delay_s(copy(1, kind="crash"), history, 2) for _ in range(40)][-1] == 30
-    supervisor.is_optional = lambda role: False
-    with pytest.raises(MqrlError, match="no licence"):
-        supervisor._delay_s(copy(1, kind="crash"), history, 2)
+def test_copies_without_a_licence_end_a_fixed_fleet_but_not_one_that_the_autoscaler_sized():
+    news = {"kind": "crash"}
+    copy = SimpleNamespace(role="collector", status=1, news=news, started_at=time.monotonic())
+    copy.failure, history = MqrlError, Restarts()
+    assert [delay_after(copy, history, 2, siblings_work=True, optional=True) for _ in range(40)][-1] == 30
+    with pytest.raises(MqrlError, match="keeps failing"):
+        delay_after(copy, history, 2, siblings_work=True, optional=False)
 
 
 def test_a_role_that_is_killed_again_and_again_comes_back_within_a_second():

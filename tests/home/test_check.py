@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from mqrl.cli.commands.check import try_redis, try_store
+from mqrl.cli.service_checks import try_redis, try_store
 from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.roles.checks.findings import ok
-from mqrl.roles.env_trial import examine
+from mqrl.roles.checks.one_agent import examine
 from mqrl.roles.learner_trial import try_gpu
 from mqrl.run.patience import Patience
 from tests.home.runs import ENVS, dice_run
@@ -65,8 +65,8 @@ def test_a_sound_environment_passes_every_check_and_nothing_is_left(cli):
     ],
 )
 def test_each_fault_of_an_environment_is_found_and_no_other(monkeypatch, fault, name, status, text):
-    monkeypatch.setattr("mqrl.roles.env_trial.MAX_STEPS", 10)
-    monkeypatch.setattr("mqrl.roles.env_trial.MAX_S", 1000)
+    monkeypatch.setattr("mqrl.roles.checks.one_agent.MAX_STEPS", 10)
+    monkeypatch.setattr("mqrl.roles.checks.one_agent.MAX_S", 1000)
     config = load_config(f"{ENVS}:Dice", {"env.kwargs.fault": fault})
     with closing(make_batch(config, 2)) as envs:
         (found,) = [finding for finding in examine(envs, Patience()) if finding["status"] != "ok"]

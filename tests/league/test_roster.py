@@ -7,7 +7,7 @@ from mqrl.envs.batch import InfoTotals
 from mqrl.envs.table import Tables
 from mqrl.envs.zoo import zoo_table
 from mqrl.errors import BadInput
-from mqrl.roles.env_trial import examine_tables
+from mqrl.roles.checks.several_agents import examine_tables
 from mqrl.run.patience import Patience
 from mqrl.wire.tensors import under
 from tests.league.arena import SEPARATE, configure, record_of

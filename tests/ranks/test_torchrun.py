@@ -9,7 +9,8 @@ import pytest
 
 import mqrl
 from mqrl.run.stored.checkpoints import newest_checkpoint
-from mqrl.run.stored.epochs import current_epoch
+from mqrl.run.stored.epochs import Epoch, current_epoch
+from mqrl.store.layout import Bundle
 from tests.fleet.commands import CHECKOUT, NO_EVALUATOR, balances, mean_cartpole_return, settings
 from tests.ranks.isolated import isolated
 from tests.scraping import get, scrape
@@ -18,8 +19,9 @@ from tests.servers import free_port
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 
-def torchrun(shell, *words, ranks=2):
-    launcher = isolated("torchrun", "--nproc-per-node", ranks, "--max-restarts", 100, "-m", "--", "mqrl")
+def torchrun(shell, *words, ranks=2, options=()):
+    options = ("--nproc-per-node", ranks, "--max-restarts", 100, *options)
+    launcher = isolated("torchrun", *options, "-m", "--", "mqrl")
     return shell.spawn(*launcher, *words, PYTHONPATH=str(CHECKOUT))
 
 
@@ -110,6 +112,24 @@ def test_a_batch_that_does_not_divide_is_refused_once_and_not_restarted(shell):
     refused = torchrun(shell, "learner").ends(status=1)
     assert refused.err.count("error: A batch of 1,536 steps does not divide among 2 ranks") == 1
     assert "Set algo.batch_steps to 1024 or 2048" in refused.err
+    shell.falls_silent()
+
+
+def test_a_taken_http_port_is_refused_once_and_not_restarted(shell):
+    shell.run("init", "CartPole-v1")
+    port = 29500  # where torchrun's own store listens, in a network that has nothing else
+    refused = torchrun(shell, "learner", "--http", port, options=("--master-port", port)).ends(status=1)
+    assert refused.err.count(f"error: Cannot serve HTTP at {port}: Address already in use") == 1
+    shell.falls_silent()
+
+
+def test_a_failure_that_would_end_a_supervisor_ends_torchrun_too(shell):
+    shell.run("init", "CartPole-v1")
+    objects, parts = shell.open()[0], {"tensors": b"rot", "state": b"{}"}
+    Epoch(1, 1000, None).write(objects)
+    objects.write(Bundle.of("checkpoints", 1, 1, parts), {"tensors": b"", "state": b""})
+    failed = torchrun(shell, "learner").ends(status=1)
+    assert failed.err.count("error: Every checkpoint of") == 1
     shell.falls_silent()
 
 

@@ -1,4 +1,4 @@
-"""The command that shows a config."""
+"""`mqrl config`: the effective settings, as TOML."""
 
 from typing import Any
 

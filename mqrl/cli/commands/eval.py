@@ -1,17 +1,14 @@
-"""The commands that score a policy, and take it home."""
+"""`mqrl eval`: the score of a version."""
 
 import contextlib
-import sys
-from dataclasses import asdict
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from mqrl.cli import options as o
 from mqrl.cli.files import replacing, user_path
 from mqrl.cli.terminal import answer, number
 from mqrl.config.loading import require_python_environment
-from mqrl.config.packages import require
 from mqrl.config.parts import EvalSettings
 from mqrl.config.validation import validate
 from mqrl.errors import BadInput, MqrlError
@@ -19,8 +16,6 @@ from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.roles.guest import guest_slot
 from mqrl.run.record import open_run
-from mqrl.run.stored.versions import load_version
-from mqrl.wire.tensors import under
 
 
 def eval_(
@@ -75,45 +70,6 @@ def eval_(
     if video is not None:
         result["video"]["file"] = str(user_path(video))
     answer(_score_text(result, config.eval.max_episode_steps), result, as_json=as_json)
-
-
-def export(
-    file: Annotated[str, Argument(metavar="FILE.onnx", help="The file to write.", show_default=False)],
-    version: o.Version = "latest",
-    policy: o.Policy = None,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
-    as_json: o.Json = False,
-) -> None:
-    """Write a version as one ONNX file: raw observations in, the environment's actions out."""
-    place = Place.of(run, redis, store)
-    objects, record = open_run(place.store, place.run)
-    entry = record.policy(policy)
-    found, tensors = load_version(objects, version)
-    for package in ("torch", "onnx", "onnxscript"):
-        require(package, "mqrl export")
-    # A user's encoder may print.
-    with replacing(file, (".onnx",)) as draft, contextlib.redirect_stdout(sys.stderr):
-        from mqrl.nets.choose import make_network
-        from mqrl.nets.export import ports, to_onnx
-
-        network = make_network(entry.plan, record.config.import_dirs)
-        network.load_arrays(under(entry.prefix, tensors))
-        about = {"mqrl.run": objects.run, "mqrl.version": str(found)}
-        size = draft.write_bytes(to_onnx(entry.plan, network, about))
-    sides = dict(zip(("inputs", "outputs"), ports(entry.plan), strict=True))
-    lines = [f"Wrote version {found} of {objects.run!r} to {file} ({size / 1000:,.0f} kB)."]
-    width = max(len(port.name) for side in sides.values() for port in side)
-    for label, side in sides.items():
-        for port in side:
-            shape = ", ".join(map(str, ("batch", *port.shape)))
-            lines.append(f"  {label[:-1]:<7} {port.name:<{width}}  {port.dtype:<8} [{shape}]")
-    if entry.plan.state_size:
-        lines.append("Start each episode with a state of zeros, and then pass next_state back in.")
-    result = {"run": objects.run, "version": found, "file": str(user_path(file)), "bytes": size}
-    result |= {label: [asdict(port) for port in side] for label, side in sides.items()}
-    answer("\n".join(lines), result, as_json=as_json)
 
 
 def _score_text(result: dict[str, Any], max_steps: int) -> str:

@@ -1,25 +1,12 @@
-"""The options of `mqrl gateway`, and `mqrl keys`."""
+"""`mqrl keys`."""
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from mqrl.cli import options as o
 from mqrl.cli.files import user_path
 from mqrl.cli.terminal import answer
-from mqrl.gateway.door import DEFAULT_ADDRESS
-
-Bind = Annotated[
-    str | None,
-    Option("--bind", metavar="tcp://HOST:PORT", help=f"By default, {DEFAULT_ADDRESS}. Or MQRL_GATEWAY."),
-]
-Keys = Annotated[
-    str | None,
-    Option("--keys", metavar="FOLDER", help="Encrypt, and admit only its clients. Or MQRL_GATEWAY_KEYS."),
-]
-Insecure = Annotated[
-    bool, Option("--insecure", help="Listen beyond loopback without keys. Or MQRL_GATEWAY_INSECURE=true.")
-]
 
 
 def keys(

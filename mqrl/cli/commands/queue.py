@@ -10,8 +10,8 @@ from typer import Argument, Context, Exit, Option, Typer
 from mqrl.broker.entries import START, last_entry, position
 from mqrl.broker.versions import cached_acting
 from mqrl.cli import options as o
-from mqrl.cli.commands.steer import await_receipt, conclude, dropped_text
-from mqrl.cli.finding import Found, Yes, hands_over, to_look, to_steer
+from mqrl.cli.finding import Found, Yes, has_subcommand, to_look, to_steer
+from mqrl.cli.receipts import await_receipt, conclude, dropped_text
 from mqrl.cli.terminal import answer, confirm, counted, duration, labelled, number, one_line, size, table
 from mqrl.errors import BadInput
 from mqrl.run.record import record_of
@@ -30,7 +30,7 @@ def show(
     context: Context, run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False
 ) -> None:
     """Show the queue's depth, bytes and age; or peek into it, purge it or audit it."""
-    if hands_over(context):
+    if has_subcommand(context):
         return
     found = to_look(run, redis, store)
     status, view = found.status, found.view
@@ -114,9 +114,8 @@ def purge(
     found = to_steer(run, redis, store)
     segments, steps = found.status["queue"]["segments"], found.status["steps"]["queued"]
     if not (segments or found.status["state"] == "running"):
-        text = f"The queue of {found.name!r} is empty."
-        unseen = " If the run is live on a Redis of yours, name that with --redis." * found.out_of_sight
-        return conclude(found, "purge", {"segments": 0, "steps": 0}, text + unseen, as_json)
+        text = f"The queue of {found.name!r} is empty.{found.redis_hint}"
+        return conclude(found, "purge", {"segments": 0, "steps": 0}, text, as_json)
     amount = f"{counted(segments, 'segment')} of {counted(steps, 'step')}"
     plan = f"This drops all that is queued for {found.name!r}: at present, {amount}."
     if found.out_of_sight:

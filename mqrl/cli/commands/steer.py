@@ -1,24 +1,18 @@
-"""The commands that hold a run back, let it go on, or end it."""
+"""`mqrl pause`, `resume`, `stop`, `block` and `unblock`."""
 
-import time
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument
 
 from mqrl.broker.steering import dismiss_roles
-from mqrl.broker.view import View, look
+from mqrl.broker.view import look
 from mqrl.cli import options as o
 from mqrl.cli.finding import Found, Yes, to_steer
-from mqrl.cli.terminal import answer, confirm, counted, one_line
-from mqrl.errors import BadInput, MqrlError, Unavailable, nearest
+from mqrl.cli.receipts import await_learner, await_receipt, conclude, dropped_text, has_a_learner
+from mqrl.cli.terminal import confirm, counted, one_line
+from mqrl.errors import BadInput, nearest
 from mqrl.run.reports.bottleneck import PRODUCERS
-from mqrl.run.reports.status import Status, status_of
-from mqrl.run.stored.checkpoints import newest_state
-from mqrl.run.stored.orders import Order, give_order, read_orders
-
-ANSWER_S = 30.0  # how long a living learner is waited for
-POLL_S = 0.1
+from mqrl.run.stored.orders import give_order, read_orders
 
 Worker = Annotated[
     str,
@@ -49,7 +43,7 @@ def resume(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_j
     else:
         give_order(found.objects, found.broker, "resume")
         text = f"The run {found.name!r} is no longer paused."
-    if not _has_a_learner(found.view) and not found.out_of_sight:
+    if not has_a_learner(found.view) and not found.out_of_sight:
         text += " It has no learner: `mqrl train` or `mqrl learner` starts one."
     conclude(found, "resume", {}, text, as_json)
 
@@ -66,12 +60,12 @@ def stop(
         f"This finishes the run {found.name!r}, and ends its {living}. `mqrl train` can resume it.", yes=yes
     )
     give_order(found.objects, found.broker, "stop", revision=found.head.revision)
-    finished = _await(found, lambda status, _: status["state"] == "finished")
+    finished = await_learner(found, lambda status, _: status["state"] == "finished")
     if finished:
         text = f"The run {found.name!r} has saved and finished."
     else:
         text = f"The run {found.name!r} is told to stop."
-        if found.broker and not _has_a_learner(look(found.broker)):
+        if found.broker and not has_a_learner(look(found.broker)):
             dismiss_roles(found.broker, found.head.revision)
     return conclude(found, "stop", {} if finished else None, text, as_json)
 
@@ -115,65 +109,6 @@ def unblock(
     conclude(found, "unblock", {}, f"{worker} is no longer blocked.", as_json, worker=worker)
 
 
-def await_receipt(found: Found, order: Order) -> dict[str, Any] | None:
-    """What the learner did. None if there is no learner, or it takes too long: the order stands."""
-    receipts: dict[str, dict[str, Any]] = {}
-
-    def is_done(_: object, summary: dict[str, Any]) -> bool:
-        if summary["receipts"] > found.summary["receipts"] and (state := newest_state(found.objects)):
-            receipts.update(state["history"]["receipts"])
-        return order.id in receipts and summary["receipts"] >= len(receipts)
-
-    if not _await(found, is_done):
-        return None
-    if "error" in receipts[order.id]:
-        raise MqrlError(f"The learner could not do it, and goes on as before. {receipts[order.id]['error']}")
-    return receipts[order.id]
-
-
-def conclude(
-    found: Found, verb: str, receipt: dict[str, Any] | None, text: str, as_json: bool, **details: Any
-) -> None:
-    """With no receipt, the order has yet to reach a learner."""
-    if receipt is None:
-        if found.out_of_sight:
-            text += "\nNo learner is in sight without --redis. A living one finds the order in seconds."
-        elif _has_a_learner(found.view):
-            text += (
-                "\nThe learner has not answered yet. The order stands, and `mqrl status` shows its effect."
-            )
-        else:
-            text += "\nNo learner is alive. The order stands, and the next one carries it out first."
-    result = {"run": found.name, "order": verb, "done": receipt is not None, **details, **(receipt or {})}
-    answer(text, result, as_json=as_json)
-
-
-def dropped_text(receipt: dict[str, Any] | None) -> str:
-    if not (receipt and receipt["steps"]):
-        return ""
-    return f" Dropped {counted(receipt['segments'], 'segment')}, of {counted(receipt['steps'], 'step')}."
-
-
-def _await(found: Found, is_done: Callable[[Status, dict[str, Any]], bool]) -> bool:
-    deadline, broker = time.monotonic() + ANSWER_S, found.broker
-    while broker and time.monotonic() < deadline:
-        try:
-            view = look(broker)
-        except Unavailable:  # an embedded server ends with its run
-            return is_done(*status_of(found.objects, found.head, None, None))
-        if is_done(*status_of(found.objects, found.head, broker, view)):
-            return True
-        if not _has_a_learner(view):
-            break
-        time.sleep(POLL_S)
-    return False
-
-
-def _has_a_learner(view: View | None) -> bool:
-    """One that leads, stands by or is starting."""
-    return bool(view and (view.has_learner or any(w.get("role") == "learner" for w in view.workers.values())))
-
-
 def _unfinished(found: Found) -> Found:
     if found.status["state"] == "finished":
         raise BadInput(f"The run {found.name!r} has finished. To go on, train it again with --run.")
@@ -192,10 +127,7 @@ def _collectors_named(found: Found, name: str) -> list[str]:
             f"{name!r} sends no segments, as it is the {other['role']}. Only collectors can be blocked."
         )
     if not producers:
-        where = (
-            " If the run is live on a Redis of yours, name that with --redis." if found.out_of_sight else ""
-        )
-        raise BadInput(f"The run {found.name!r} has no living collector to block.{where}")
+        raise BadInput(f"The run {found.name!r} has no living collector to block.{found.redis_hint}")
     known = dict.fromkeys(w[key] for key in ("host", "id") for w in producers if w[key])
     hint = nearest(name, known) or "`mqrl workers` lists them."
     raise BadInput(f"No living collector has the id or host {name[:80]!r}. {one_line(hint)}")

@@ -20,9 +20,9 @@ from typer import Option
 
 from mqrl.broker.view import look
 from mqrl.cli import options as o
-from mqrl.cli.commands.status import WORKER_COLUMNS, status_rows, worker_rows
 from mqrl.cli.finding import Found, find
 from mqrl.cli.sketches import curve, sparkline
+from mqrl.cli.status_text import WORKER_COLUMNS, status_rows, worker_rows
 from mqrl.cli.terminal import answer, counted, one_line, showing_logs, table
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.place import Place

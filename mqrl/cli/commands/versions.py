@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option, Typer
 
 from mqrl.cli import options as o
-from mqrl.cli.commands.steer import await_receipt, conclude, dropped_text
-from mqrl.cli.finding import Yes, hands_over, to_look, to_steer
+from mqrl.cli.finding import Yes, has_subcommand, to_look, to_steer
+from mqrl.cli.receipts import await_receipt, conclude, dropped_text
 from mqrl.cli.terminal import answer, confirm, counted, number, table
 from mqrl.errors import BadInput
 from mqrl.run.record import record_of
@@ -45,7 +45,7 @@ def show(
     as_json: o.Json = False,
 ) -> None:
     """List the versions with their lineage and scores; or pin, roll back, promote or remove them."""
-    if hands_over(context):
+    if has_subcommand(context):
         return
     found = to_look(run, redis, store)
     result = lineage(found.objects, found.view.version if found.view else None, everything=everything)

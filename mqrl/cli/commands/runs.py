@@ -1,0 +1,64 @@
+"""`mqrl runs`: the store's runs, a line each."""
+
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from mqrl.broker.connection import Broker
+from mqrl.cli import options as o
+from mqrl.cli.finding import find
+from mqrl.cli.terminal import answer, number, say, table
+from mqrl.errors import MqrlError, Unavailable
+from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
+from mqrl.run.catalog import find_run, run_names
+
+
+def runs(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+    """List the store's runs."""
+    place = Place.of(run, redis, store)
+    names = run_names(place.store) if run is None else [find_run(place.store, place.run).run]
+    if place.redis:
+        try:  # once, and not a timeout for each run
+            with closing(Broker(place.redis, "any", "any", LOOK_TIMEOUT_S)) as broker:
+                broker.command("PING")
+        except Unavailable as error:
+            say(f"{error} This is from the store alone.")
+            place = replace(place, redis=None)
+    listed = [_run_row(replace(place, run=name)) for name in names]
+    rows = [
+        [
+            *(row[key] for key in ("run", "state", "algo", "version")),
+            None if row["steps"] is None else f"{row['steps']:,}",
+            number(row["return_mean"]),
+            row["workers"],
+            row["problem"] or row["env"],
+        ]
+        for row in listed
+    ]
+    columns = ("run", "state", "algo", ">version", ">steps", ">return", ">workers", "env")
+    nothing = [f"The store {place.store.url} holds no run. Start one with `mqrl train` or `mqrl init`."]
+    answer("\n".join(table(columns, rows) if rows else nothing), listed, as_json=as_json)
+
+
+def _run_row(place: Place) -> dict[str, Any]:
+    """One run that cannot be read must not hide the others."""
+    row = dict.fromkeys(
+        ("run", "state", "algo", "env", "version", "steps", "return_mean", "workers", "problem")
+    )
+    try:
+        found = find(place)
+    except Unavailable as error:
+        if not place.redis:
+            raise
+        say(f"{error} The run {place.run!r} is from the store alone.")  # an ACL names only one run
+        return _run_row(replace(place, redis=None))
+    except MqrlError as error:
+        return row | {"run": place.run, "state": "unreadable", "problem": str(error)}
+    if found.broker:
+        found.broker.close()
+    if found.out_of_sight:
+        say(f"The run {found.name!r} was running at its last checkpoint, and may be live on another Redis.")
+    status, config = found.status, found.head.config
+    row |= {key: status[key] for key in ("run", "state", "version", "return_mean")}
+    row |= {"algo": config["algo"]["name"], "env": config["env"]["target"]}
+    return row | {"steps": status["steps"]["consumed"], "workers": len(status["workers"])}

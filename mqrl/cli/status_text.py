@@ -1,0 +1,99 @@
+"""A run's status in words, for `status`, `workers` and `top`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mqrl.cli.finding import Found
+from mqrl.cli.terminal import counted, number, size
+from mqrl.run.reports.status import Status
+
+WORKER_COLUMNS = (
+    "worker", "role", "host", ">pid", ">slot", ">version", ">steps/s", ">waits", ">dropped", "state"
+)  # fmt: skip
+_ROLES = ("learner", "evaluator", "autoscaler", "gateway", "collector")
+
+MAX_LISTED = 6  # policies or champions on a line
+
+
+def status_rows(found: Found) -> dict[str, object]:
+    """A row with nothing to say is false."""
+    status, config = found.status, found.head.config
+    lag, queue, steps, refused = status["lag"], status["queue"], status["steps"], status["quarantine"]
+    limit = {"learner": "the learner", "collectors": "the collectors"}.get(
+        status["bottleneck"], status["bottleneck"]
+    )
+    last = refused["last"] and f"; the last, from {refused['last']['sender']}: {refused['last']['reason']}"
+    return {
+        "run": f"{status['run']}: {status['state']}, {config['algo']['name']} on {config['env']['target']}",
+        "version": f"{status['version']}, after {counted(status['updates'], 'update')}",
+        "return": f"{number(status['return_mean'])}, of {counted(status['episodes'], 'episode')}",
+        "policies": status["policies"] and _policies_text(status["policies"]),
+        "league": status["league"] and _league_text(status["league"]),
+        "speed": limit and f"{number(status['steps_per_s'])} steps/s, limited by {limit}",
+        "advice": status["advice"] or _next_step(status),
+        "scale": (scale := status["scale"])
+        and f"{counted(scale['collectors'], 'collector')}. {scale['reason']}",
+        "replay": status["replay"] and _replay_text(status["replay"]),
+        "lag": f"median {lag['p50']}, 95% {lag['p95']}, max {lag['max']}",
+        "queue": f"{counted(queue['segments'], 'segment')}, {size(queue['bytes'])}",
+        "steps": f"{steps['produced']:,} produced = "
+        + " + ".join(f"{n:,} {fate}" for fate, n in steps.items() if fate != "produced"),
+        "stale": status["stale_segments"]
+        and f"{status['stale_segments']:,} segments made past a staleness limit",
+        "refused": refused["entries"] and f"{refused['entries']:,} entries{last or ''}",
+        "blocked": ", ".join(status["blocked"]),
+    }
+
+
+def worker_rows(living: Sequence[dict[str, Any]]) -> list[list[object]]:
+    """By role. Those in trouble come first, since a long list is cut."""
+
+    def place(worker: dict[str, Any]) -> tuple[object, ...]:
+        role = _ROLES.index(worker["role"]) if worker["role"] in _ROLES else len(_ROLES)
+        well = not worker["problem"] and worker["state"] != "blocked"
+        return role, well, -worker["dropped"], worker["slot"] or 0
+
+    return [
+        [
+            *(worker[key] for key in ("id", "role", "host", "pid", "slot", "version")),
+            number(worker["rate"]) if worker["rate"] else None,
+            f"{min(worker['waiting'], 1):.0%}" if worker["role"] == "collector" else None,
+            f"{worker['dropped']:,}" if worker["dropped"] or worker["role"] == "collector" else None,
+            "; ".join(filter(None, (worker["state"], worker["problem"]))),
+        ]
+        for worker in sorted(living, key=place)
+    ]
+
+
+def _next_step(status: Status) -> str | None:
+    return {
+        "paused": "`mqrl resume` goes on.",
+        "waiting": "No learner leads the run. If none is starting, start one with `mqrl learner`.",
+    }.get(status["state"])
+
+
+def _policies_text(policies: dict[str, Any]) -> str:
+    shown = [f"{name} {number(own['return_mean'])}" for name, own in list(policies.items())[:MAX_LISTED]]
+    return ", ".join(shown) + (
+        f", and {len(policies) - len(shown):,} more" if len(policies) > len(shown) else ""
+    )
+
+
+def _league_text(league: dict[str, Any]) -> str:
+    if league["champion"] is None:
+        return "no champion yet; the evaluator names one"
+    ratings = ", ".join(f"{e['version']}: {e['rating']:.0f}" for e in reversed(league["pool"][-MAX_LISTED:]))
+    return (
+        f"version {league['champion']} is champion number {league['champions']:,}; Elo by version {ratings}"
+    )
+
+
+def _replay_text(replay: dict[str, Any]) -> str:
+    waiting = {
+        "collectors": "; collectors wait for the learner",
+        "learner": "; the learner waits for collectors",
+    }
+    return (
+        f"{replay['replay_steps']:,} steps held, {replay['gradient_steps']:,} gradient steps, "
+        f"{replay['samples_per_step']:.3g} samples a step{waiting.get(replay['waiting'], '')}"
+    )
