@@ -1,17 +1,13 @@
 """The ways to run mqrl besides `mqrl train` in a checkout."""
 
 import os
-import shutil
 import signal
-import site
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import mqrl
-from tests.fleet.commands import CHECKOUT, NO_EVALUATOR, balances, mean_cartpole_return, settings
+from tests.fleet.commands import CHECKOUT, balances, mean_cartpole_return, settings
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -60,41 +56,3 @@ def test_honcho_trains_with_no_settings_outlives_a_collector_and_saves_on_sigter
     status = shell.status()
     assert status["updates"] >= updates
     assert (status["state"], status["steps"]["lost"]) == ("stopped", 0)
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_mqrl_installed_outside_the_checkout_trains_cartpole(shell, tmp_path, source):
-    def call(*words):
-        subprocess.run(words, cwd=copy, check=True)
-
-    copy, venv = tmp_path / "copy", tmp_path / "venv"
-    shutil.copytree(CHECKOUT / "mqrl", copy / "mqrl", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
-        if (CHECKOUT / name).exists():
-            shutil.copy(CHECKOUT / name, copy)
-    call(sys.executable, "-m", "venv", "--without-pip", venv)
-    (packages,) = venv.glob("lib/*/site-packages")
-    # The .pth files of a folder that is named this way are not read, so the editable mqrl stays out.
-    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
-    pip, offline = (
-        [venv / "bin/python", "-m", "pip", "-q"],
-        ["--no-deps", "--no-index", "--no-build-isolation"],
-    )
-    if source == "wheel":
-        call(*pip, "wheel", *offline, ".")
-        (requirement,) = copy.glob("*.whl")
-    else:
-        call("git", "init", "-q")
-        call("git", "add", ".")
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
-        call("git", *identity, "commit", "-qm", "Copy")
-        requirement = f"git+{copy.as_uri()}"
-    call(*pip, "install", *offline, "--ignore-installed", requirement)
-    shutil.rmtree(copy)
-
-    words = ["train", "CartPole-v1", *NO_EVALUATOR, "--target-return", 100, "--steps", 1e6, "--json"]
-    train = shell.spawn(venv / "bin/mqrl", *words, PYTHONVERBOSE="1").ends()
-    assert train.json["reached"] is True
-    for role in ("learner", "collector"):
-        assert str(Path(packages, "mqrl", "roles", f"{role}.py")) in train.err
-    assert str(CHECKOUT / "mqrl") + os.sep not in train.err

@@ -1,16 +1,12 @@
 """Collectors in a virtual environment that has no torch, beside a learner of the full install."""
 
-import sysconfig
 import tomllib
-import venv
-from importlib import metadata
-from pathlib import Path
 
 import psutil
 import pytest
-from packaging.requirements import Requirement
 
 from tests.fleet.commands import CHECKOUT, NO_EVALUATOR, balances, settings
+from tests.install.environments import environment
 
 pytestmark = pytest.mark.slow
 
@@ -18,26 +14,13 @@ FOURIER = f"network.encoder={CHECKOUT}/examples/fourier_encoder.py:Fourier"
 BRANCHING = f"network.encoder={CHECKOUT}/tests/nets/branching.py:Branching"
 
 
-def installed_for(needs, extras=()):
-    """The distributions that pip would install for these requirements."""
-    for need in map(Requirement, needs):
-        if not need.marker or any(need.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
-            yield (found := metadata.distribution(need.name))
-            yield from installed_for(found.requires or (), need.extras)
-
-
 @pytest.fixture(scope="module")
 def light(tmp_path_factory):
-    """Its `mqrl`. What the light project requires is linked from this environment, as pip takes a minute."""
+    """Its `mqrl`."""
     folder = tmp_path_factory.mktemp("light")
-    venv.create(folder, symlinks=True)
-    site = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     project = tomllib.loads((CHECKOUT / "light/pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    for found in installed_for([*project["dependencies"], *extras["games"], *extras["multiagent"]]):
-        for name in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
-            if not (site / name).is_symlink():
-                (site / name).symlink_to(found.locate_file(name))
+    site = environment(folder, [*project["dependencies"], *extras["games"], *extras["multiagent"]])
     (site / "mqrl").symlink_to(CHECKOUT / "mqrl")
     (command := folder / "bin/mqrl").write_text(f'#!/bin/sh\nexec "{folder}/bin/python" -P -m mqrl "$@"\n')
     command.chmod(0o755)
