@@ -144,6 +144,12 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in readme] == []
 
 
+def test_the_architecture_page_maps_every_package_and_no_other():
+    layers = (ROOT / "docs/architecture.md").read_text().partition("## Layers")[2].partition("\n## ")[0]
+    packages = {file.parent.relative_to(ROOT / "mqrl").as_posix() for file in ROOT.glob("mqrl/*/**/*.py")}
+    assert set(re.findall(r"^\| `([\w/]+)`", layers, re.MULTILINE)) == packages
+
+
 @pytest.mark.slow  # they import torch
 def test_the_benchmarks_take_the_arguments_that_the_pages_give_them(monkeypatch):
     class Parsed(Exception):
