@@ -13,13 +13,15 @@ from mqrl.broker.scaling import MAX_COLLECTORS
 PERIOD_S = 2.0
 SAMPLED = 4  # collectors; the rest are like them
 SPARE_MEMORY = 0.75  # of what is free, the share that more collectors may take
+WORTH_ONE_MORE = 0.2  # the gain in steps for which a collector is added that must often wait for a core
 
 
 def room_for(
     collectors: int, load: float, learner_load: float, cores: int, bytes_each: float, free_bytes: float
 ) -> int:
     """Loads are in cores. A learner's work grows with the steps that it gets, so its share is kept for it."""
-    by_cores = collectors * cores / max(collectors * load + learner_load, 1e-3) + 0.25
+    whole, part = divmod(collectors * cores / max(collectors * load + learner_load, 1e-3), 1)
+    by_cores = whole + (part >= 0.75 or 0 < WORTH_ONE_MORE * whole <= part)
     by_memory = collectors + SPARE_MEMORY * max(free_bytes, 0) / max(bytes_each, 1)
     return min(math.floor(min(by_cores, by_memory)), MAX_COLLECTORS)
 

@@ -215,6 +215,13 @@ def test_room_is_what_cores_and_memory_would_hold(load, learner_load, free_mb, e
     assert room_for(2, load, learner_load, 8, 100e6, free_mb * 1e6) == expected
 
 
+@pytest.mark.parametrize(
+    ("cores", "learner_load", "expected"), [(2, 0.5, 2), (2, 0.9, 1), (8, 0.5, 5), (1, 0.2, 1), (1, 1.0, 0)]
+)
+def test_a_small_machine_takes_one_more_collector_for_what_the_learner_leaves(cores, learner_load, expected):
+    assert room_for(1, 1.0, learner_load, cores, 100e6, 1e12) == expected
+
+
 def test_a_gauge_tells_a_collector_that_computes_from_one_that_sleeps(monkeypatch):
     monkeypatch.setattr(room, "PERIOD_S", 0.5)
     monkeypatch.setattr(room, "free_memory", lambda: 10**12)
