@@ -1,0 +1,48 @@
+"""The runs that each release stored, under stored/RELEASE/, and how they are questioned."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+import mqrl
+
+STORED = Path(__file__).with_name("stored")
+RELEASES = sorted(
+    (folder.name for folder in STORED.glob("*/")), key=lambda name: [int(n) for n in name.split(".")]
+)
+
+RUNS = [
+    (release, run.parent.name) for release in RELEASES for run in sorted((STORED / release).glob("*/config"))
+]
+
+
+def copy_store(release, folder):
+    return Path(shutil.copytree(STORED / release, folder / "runs"))
+
+
+def recorded(release, run):
+    return json.loads((STORED / release / f"{run}.json").read_text())
+
+
+def answers(policy, questions):
+    """The questions are the steps of one episode, so that memory counts."""
+    actions, values, state = [], [], None
+    for question in questions:
+        obs, mask = np.float32(question["obs"]), question["mask"] and np.array(question["mask"])
+        values.append(policy.value(obs, state, mask))
+        action, state = policy.act(obs, state, mask)
+        actions.append(np.asarray(action).tolist())
+    return {"number": policy.version, "actions": actions, "values": values}
+
+
+def archive_digest(store, run):
+    return [digest(segment) for segment in mqrl.read_archive(run, store)]
+
+
+def digest(arrays):
+    """Of their names, dtypes, shapes and bytes."""
+    parts = (f"{name} {a.dtype.str} {a.shape}".encode() + a.tobytes() for name, a in sorted(arrays.items()))
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
