@@ -1,9 +1,11 @@
 import numpy as np
+import pytest
 
 from mqrl.algos.choose import make_trainer
 from mqrl.broker.versions import Version
 from mqrl.run.stored.best import best, record_score
 from mqrl.run.stored.epochs import owned
+from mqrl.run.stored.leftovers import COPIES
 from mqrl.run.stored.versions import load_version
 from mqrl.store.layout import PARTS, Bundle
 from tests.run.rig import DQN, OFTEN, SEGMENT, remembered, up_to
@@ -139,3 +141,16 @@ def test_gc_removes_old_versions_and_leftovers_and_the_run_goes_on(new_rig, mqrl
     learner = rig.learner()
     sender.train(1)
     assert learner.trainer.tags == up_to(12)
+
+
+@pytest.mark.parametrize("kind", COPIES)
+def test_gc_removes_a_copy_whose_writer_was_killed(new_rig, mqrl, kind):
+    rig = new_rig(OFTEN)
+    learner = rig.learner()
+    rig.sender().train_and_save(2)
+    mqrl("versions", "pin", 2)
+    learner.stop()
+    before, part = rig.objects.store.keys(""), next(iter(PARTS[kind]))
+    rig.objects.store.put(rig.objects.key(Bundle.of(kind, 1, 0, {part: b"x"}), part), b"x")
+    assert mqrl("versions", "gc", "--yes", "--json").json["removed"] == {"leftovers": 1}
+    assert rig.objects.store.keys("") == before

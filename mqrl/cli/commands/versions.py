@@ -26,6 +26,7 @@ _KINDS = {
     "versions": "version",
     "checkpoints": "checkpoint",
     "epochs": "epoch record",
+    "leftovers": "half-written version",
     "replay": "replay increment",
     "archive": "archive increment",
     "segments": "segment",
@@ -169,7 +170,7 @@ def gc(
     store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:
-    """Remove old versions, and what killed learners left. Pins, champions and `best` are spared."""
+    """Remove old versions, and what killed processes left. Pins, champions and `best` are spared."""
     found = to_steer(run, redis, store)
     published = found.view.version.number if found.view and found.view.version else None
     garbage = find_garbage(found.objects, record_of(found.head).config, keep, published)

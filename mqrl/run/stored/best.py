@@ -8,6 +8,7 @@ from typing import Any
 from mqrl.broker.versions import Version
 from mqrl.errors import Corrupt, MqrlError
 from mqrl.run.record import read_record
+from mqrl.run.stored.leftovers import write_copy
 from mqrl.store import Missing
 from mqrl.store.layout import Bundle, RunStore, to_json
 
@@ -81,10 +82,10 @@ def _standing(score: dict[str, Any]) -> tuple[int, float]:
 
 def _replace_best(objects: RunStore, bundle: Bundle, parts: dict[str, bytes], score: dict[str, Any]) -> None:
     parts = {**parts, "score": to_json(score)}
-    objects.write(Bundle.of("best", bundle.number, bundle.epoch, parts), parts)
-    found = objects.bundles("best", half_written=True)
+    write_copy(objects, Bundle.of("best", bundle.number, bundle.epoch, parts), parts)
+    found = objects.bundles("best")
     if winner := best(objects):
-        objects.remove(b for b in found if b.stem != winner[0].stem and (b.whole or b.number < bundle.number))
+        objects.remove(b for b in found if b.stem != winner[0].stem)
 
 
 def _gives_way(objects: RunStore, leading: dict[str, Any], score: dict[str, Any]) -> bool:

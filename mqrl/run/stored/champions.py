@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 from mqrl.errors import Corrupt
+from mqrl.run.stored.leftovers import write_copy
 from mqrl.store import Missing
 from mqrl.store.layout import PARTS, Bundle, RunStore, to_json
 
@@ -25,7 +26,7 @@ def promote(
     entry = {"version": number, "rating": round((pool[-1]["rating"] if pool else 0.0) + gap, 1), **facts}
     pool = [*(other for other in pool if other["version"] != number), entry][-LISTED:]
     parts = {**{part: parts[part] for part in PARTS["versions"]}, "record": to_json({"pool": pool})}
-    objects.write(Bundle.of("champions", number, line[-1].epoch + 1 if line else 0, parts), parts)
+    write_copy(objects, Bundle.of("champions", number, line[-1].epoch + 1 if line else 0, parts), parts)
     return entry
 
 

@@ -1,4 +1,4 @@
-"""What `mqrl versions gc` removes: what retention would, and what killed learners left that it never sees."""
+"""What `mqrl versions gc` removes: what retention would, and what killed processes left behind."""
 
 import contextlib
 from collections import Counter
@@ -10,6 +10,7 @@ from mqrl.errors import Corrupt, MqrlError
 from mqrl.run.stored.checkpoints import newest_checkpoint
 from mqrl.run.stored.epochs import current_epoch, newest_epoch_number
 from mqrl.run.stored.increments import newest_first
+from mqrl.run.stored.leftovers import find_leftovers, remove_leftovers
 from mqrl.run.stored.retention import expired_bundles, expired_segments
 from mqrl.store import Missing
 from mqrl.store.layout import Bundle, RunStore
@@ -21,25 +22,28 @@ class Garbage:
     epoch: int
     bundles: list[Bundle]
     segments: list[Reference]
+    leftovers: list[Bundle]
 
     @property
     def counts(self) -> dict[str, int]:
         """By kind."""
-        return dict(Counter([*(bundle.kind for bundle in self.bundles), *["segments"] * len(self.segments)]))
+        others = Counter(segments=len(self.segments), leftovers=len(self.leftovers))
+        return dict(Counter(bundle.kind for bundle in self.bundles) + others)
 
     def remove(self, objects: RunStore) -> None:
         if newest_epoch_number(objects) != self.epoch:
             raise MqrlError("A new learner took over meanwhile, so nothing was removed. Try again.")
         objects.remove(self.bundles)
         remove_segments(objects, self.segments)
+        remove_leftovers(objects, self.leftovers)
 
 
 def find_garbage(objects: RunStore, config: Config, keep: int | None, published: int | None) -> Garbage:
     """Safe beside a living learner. `keep` stands in for `publish.keep`."""
-    epoch = current_epoch(objects)
+    leftovers, epoch = find_leftovers(objects), current_epoch(objects)
     checkpoint, sound = newest_checkpoint(objects, epoch)
     if not (epoch and checkpoint):
-        return Garbage(newest_epoch_number(objects), [], [])
+        return Garbage(newest_epoch_number(objects), [], [], leftovers)
     state, newest = checkpoint.state, sound[-1]
     if keep is not None:
         config = config.model_copy(update={"publish": config.publish.model_copy(update={"keep": keep})})
@@ -64,4 +68,4 @@ def find_garbage(objects: RunStore, config: Config, keep: int | None, published:
                 and bundle.number >= state[kind]["oldest"]
                 and bundle.stem not in chain
             ]
-    return Garbage(epoch.number, bundles, expired_segments(objects, state["intake"]))
+    return Garbage(epoch.number, bundles, expired_segments(objects, state["intake"]), leftovers)

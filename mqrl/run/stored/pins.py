@@ -7,6 +7,7 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.versions import current_version
 from mqrl.errors import BadInput, Corrupt
 from mqrl.run.stored.epochs import owned
+from mqrl.run.stored.leftovers import write_copy
 from mqrl.run.stored.shelf import redeemed
 from mqrl.run.stored.versions import fetch_whole, read_version
 from mqrl.store import Missing
@@ -39,7 +40,7 @@ def pin(objects: RunStore, copy: Copy) -> None:
     if copy.trainer and not _numbered(objects, "trainers", copy.number):
         parts = {"tensors": copy.trainer}
         objects.write(Bundle.of("trainers", copy.number, copy.bundle.epoch, parts), parts)
-    objects.write(replace(copy.bundle, kind="pins"), copy.parts)
+    write_copy(objects, replace(copy.bundle, kind="pins"), copy.parts)
 
 
 def unpin(objects: RunStore, number: int) -> None:
