@@ -13,7 +13,7 @@ from mqrl.envs.make import make_batch
 from mqrl.errors import Corrupt
 from mqrl.roles.guest import lowest_spare_slot
 from mqrl.roles.scoring.examiner import Examiner
-from mqrl.roles.scoring.gate import gate
+from mqrl.roles.scoring.gate import Gate
 from mqrl.roles.watchdog import Watchdog
 from mqrl.roles.worker import Job, Outcome, Presence
 from mqrl.run.record import require_same_spaces
@@ -80,7 +80,7 @@ class Evaluator:
             return False
         self.presence.state, self.presence.version = "evaluating", version.number
         with self.watchdog.watching():
-            charts = gate(job, self.examiner, version.number, parts) if job.config.selfplay.enabled else {}
+            charts = self.gate.judge(version.number, parts) if job.config.selfplay.enabled else {}
             score = self.examiner.score(load_tensors(parts["acting"]), job.config.eval.episodes)
         if not math.isfinite(score.mean):
             log.warning("Version %d has no score: a reward was not finite.", version.number)
@@ -101,6 +101,10 @@ class Evaluator:
             "Version %d scores %.5g%s.", version.number, score.mean, ", the best so far" if is_best else ""
         )
         return True
+
+    @cached_property
+    def gate(self) -> Gate:
+        return Gate(self.job, self.examiner)
 
     @cached_property
     def examiner(self) -> Examiner:

@@ -5,7 +5,7 @@ import pytest
 
 from mqrl.errors import Unavailable
 from mqrl.roles.scoring.examiner import Examiner
-from mqrl.roles.scoring.gate import gate
+from mqrl.roles.scoring.gate import Gate
 from mqrl.run.patience import Patience
 from mqrl.run.stored.champions import champions, promote
 from mqrl.wire.tensors import dump_tensors
@@ -16,12 +16,16 @@ STRONG, WEAK = [4, 0, 8, 2, 6, 1, 3, 5, 7], [1, 3, 5, 7, 6, 2, 8, 0, 4]
 SCORE, RATING = "league/candidate_score", "league/rating"
 
 
-class Gate:
+class Judge:
     def __init__(self, folder, settings=PPO):
         self.arena = arena = Arena(folder, settings)
         self.job = SimpleNamespace(objects=arena.objects, config=arena.record.config, patience=Patience())
         self.on_step, self.games = lambda: None, arena.watch_games()
         self.examiner = Examiner(arena.record, arena.envs, lambda: self.on_step())
+        self.restart()
+
+    def restart(self):
+        self.gate = Gate(self.job, self.examiner)
 
     def parts(self, squares, value=100, **orders):
         parts = self.arena.coach.weights()
@@ -31,14 +35,14 @@ class Gate:
         return {"acting": dump_tensors(parts["acting"] | head), "rest": dump_tensors(parts["rest"])}
 
     def __call__(self, number, *words, **named):
-        return gate(self.job, self.examiner, number, self.parts(*words, **named))
+        return self.gate.judge(number, self.parts(*words, **named))
 
     def line(self):
         return [bundle.number for bundle in champions(self.arena.objects)]
 
 
 def test_the_first_is_crowned_a_better_one_follows_after_few_games_and_a_worse_one_does_not(tmp_path):
-    judge = Gate(tmp_path)
+    judge = Judge(tmp_path)
     assert judge(1, WEAK) == judge(2, WEAK) == {RATING: 0}
     assert not judge.games
 
@@ -51,14 +55,14 @@ def test_the_first_is_crowned_a_better_one_follows_after_few_games_and_a_worse_o
 
 
 def test_an_equal_that_wins_whenever_it_moves_first_does_not_pass(tmp_path):
-    judge = Gate(tmp_path)
+    judge = Judge(tmp_path)
     judge(1, range(9))
     assert judge(2, range(9), 101)[SCORE] == 0.5
     assert judge.line() == [1]
 
 
 def test_a_champion_crowned_during_the_match_stays_and_its_rating_is_charted(tmp_path):
-    judge = Gate(tmp_path)
+    judge = Judge(tmp_path)
     judge(1, WEAK)
     judge.on_step = lambda: 7 in judge.line() or promote(judge.arena.objects, 7, judge.parts(WEAK), 12)
     assert judge(3, STRONG) == {SCORE: 1, RATING: 12}
@@ -67,7 +71,7 @@ def test_a_champion_crowned_during_the_match_stays_and_its_rating_is_charted(tmp
 
 @pytest.mark.parametrize("failing", [0, 1, 2])
 def test_a_promotion_counts_once_whichever_write_loses_its_answer(tmp_path, monkeypatch, failing):
-    judge = Gate(tmp_path)
+    judge = Judge(tmp_path)
     judge(1, WEAK)
     put, writes = type(judge.arena.objects.store).put, iter(range(100))
 
@@ -82,7 +86,7 @@ def test_a_promotion_counts_once_whichever_write_loses_its_answer(tmp_path, monk
 
 
 def test_any_candidate_replaces_a_damaged_champion(tmp_path):
-    judge = Gate(tmp_path)
+    judge = Judge(tmp_path)
     judge(1, STRONG)
     objects = judge.arena.objects
     objects.store.put(objects.key(champions(objects)[0], "acting"), b"rot")
@@ -91,8 +95,21 @@ def test_any_candidate_replaces_a_damaged_champion(tmp_path):
 
 
 def test_with_dqn_exploring_less_than_the_champion_once_did_is_not_skill(tmp_path):
-    judge = Gate(tmp_path, DQN | {"algo.dueling": False})
+    judge = Judge(tmp_path, DQN | {"algo.dueling": False})
     judge(1, STRONG, epsilon=1)
     judge(2, STRONG, 101, epsilon=0)
     assert len({tuple(moves) for _, moves in judge.games}) == 1
     assert judge.line() == [1]
+
+
+def test_weights_that_lost_get_no_second_chance_under_a_new_number(tmp_path):
+    judge, unsure = Judge(tmp_path), 0.1  # so that the seed decides its moves
+    judge(1, STRONG)
+    assert judge(2, WEAK, unsure)[SCORE] < 0.5
+    first = list(judge.games)
+    assert (judge(3, WEAK, unsure), judge.games) == ({RATING: 0}, first)
+    judge.restart()
+    judge(4, WEAK, unsure)
+    assert judge.games == 2 * first
+    promote(judge.arena.objects, 5, judge.parts(WEAK))
+    assert SCORE in judge(6, WEAK, unsure)
