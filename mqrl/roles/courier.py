@@ -3,6 +3,7 @@
 import logging
 import random
 import time
+from collections.abc import Callable
 
 from mqrl.broker.producer import Credit, Producer
 from mqrl.broker.versions import Version
@@ -33,7 +34,10 @@ _random = random.SystemRandom()
 
 
 class Courier:
-    def __init__(self, job: Job, presence: Presence) -> None:
+    def __init__(
+        self, job: Job, presence: Presence, while_waiting: Callable[[], None] = lambda: None
+    ) -> None:
+        self._while_waiting = while_waiting
         self._job, self._presence, self._patience = job, presence, job.patience
         self._producer = Producer(presence.member, job.record.revision)
 
@@ -92,6 +96,7 @@ class Courier:
         until = before + self._producer.pause_s * _random.uniform(0.5, 1.5)
         while True:
             self._patience.poll(since)
+            self._while_waiting()
             now = time.monotonic()
             self._presence.waited_s, before = self._presence.waited_s + now - before, now
             if now >= until:

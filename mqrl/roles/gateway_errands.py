@@ -4,6 +4,7 @@ import contextlib
 import os
 import queue
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -46,13 +47,14 @@ class Errands:
 
     def __init__(self, job: Job, presence: Presence) -> None:
         self._job, self._presence = replace(job, patience=Patience(job.patience)), presence
-        self._courier = Courier(self._job, presence)
+        self._courier = Courier(self._job, presence, self._follow_if_due)
         self._todo: queue.SimpleQueue[Errand | None] = queue.SimpleQueue()
         self._news: queue.SimpleQueue[Done | Newer | Outcome | BaseException] = queue.SimpleQueue()
         self.bell, self._rope = os.pipe()
         self._held: Version | None = None
         self._uses = 0
         self._newest: int | None = None
+        self._follow_at = 0.0
         self._thread = threading.Thread(target=self._work, name="errands", daemon=True)
         self._thread.start()
 
@@ -94,6 +96,7 @@ class Errands:
             self._tell(error)
 
     def _run(self, errand: Errand) -> Done | Outcome:
+        self._follow_at = time.monotonic() + FOLLOW_S
         self._push(errand.segments)
         too_late = self._courier.too_late if errand.segments else None
         while errand.claim:
@@ -112,6 +115,12 @@ class Errands:
         for version, arrays in segments:
             steps = int(np.count_nonzero(arrays["valid"]))
             self._courier.push(arrays, steps, version, self._presence.member.slot)
+
+    def _follow_if_due(self) -> None:
+        """A wait for credit lasts as long as a pause, and a rollback may be published meanwhile."""
+        if time.monotonic() >= self._follow_at:
+            self._follow_at = time.monotonic() + FOLLOW_S
+            self._follow()
 
     def _follow(self) -> None:
         """Without a client that trains, no credit brings word of the run."""

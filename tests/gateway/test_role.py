@@ -22,6 +22,8 @@ from mqrl.nets.graphs import export_graphs
 from mqrl.roles import gateway
 from mqrl.roles.worker import Outcome
 from mqrl.run.stored.graphs import write_export
+from mqrl.run.stored.orders import give_order
+from mqrl.run.stored.pins import copy_version, pin
 from tests.gateway.simulator import CHECKOUT
 from tests.gateway.table import opening
 from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder, rigs
@@ -194,6 +196,25 @@ def test_an_idle_gateway_takes_no_credit_and_follows_the_versions_that_others_tr
     rig.wait(lambda _: (episode.step(OBS, 0), episode.version) == (1, rig.version().number))
     assert not rig.broker.command("HGETALL", rig.broker.keys["credits"])
     assert rig.status()["steps"]["produced"] == 3 * BATCH
+
+
+@pytest.mark.parametrize("verb", ["pause", "block"])
+def test_a_gateway_that_is_refused_credit_follows_a_rollback(new_rig, connect, verb):
+    rig = new_rig(OFTEN)
+    rig.learner()
+    rig.sender().train_and_save(2)
+    pin(rig.objects, copy_version(rig.objects, None, "1"))
+    worker = start(rig)
+    client = connect(worker)
+    client.wait = False
+    watcher = client.open(OBS, train=False)
+    [name] = [w["id"] for w in rig.status()["workers"] if w["role"] == "gateway"]
+    give_order(rig.objects, rig.broker, verb, name=name, senders=[])
+    assert not client.open(OBS).recorded
+    rig.wait_for_worker(worker, "state", {"pause": "paused", "block": "blocked"}[verb])
+    assert (watcher.action, watcher.version) == (0, 2)
+    give_order(rig.objects, rig.broker, "rollback", version=1)
+    rig.wait(lambda _: (watcher.step(OBS, 0), watcher.version) == (1, 3))
 
 
 def test_a_stored_policy_is_played_with_no_learner_and_an_empty_redis(new_rig, connect):
