@@ -170,14 +170,14 @@ class Desk:
             self._forget_idle(math.inf)
         call = self._calls[client] = Call(seq, checksum, request.wait, route, now)
         self._waiting.pop(client, None)
-        if self._apply(request, call, now):
+        if self._apply(request, call, route[0], now):
             self._penalise(route[0], len(message))
         if call.acting:
             self._waiting[client] = call
         else:
             self._reply(call)
 
-    def _apply(self, request: Request, call: Call, now: float) -> bool:
+    def _apply(self, request: Request, call: Call, connection: Hashable, now: float) -> bool:
         """Takes rewards at once, since a draft waits for them. True if an entry could not be read."""
         seen, errors, unread = set(), 0, len(request.envs)
         for fields in request.envs:
@@ -185,7 +185,7 @@ class Desk:
                 entry = read_entry(fields, self._observations)
                 unread -= 1
                 if isinstance(entry, Open):
-                    episode = self.episodes.begin(entry, request.client, now)
+                    episode = self.episodes.begin(entry, request.client, connection, now)
                 elif entry.episode in seen:
                     raise Refusal("bad_request", f"The request names episode {entry.episode} twice.")
                 else:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from mqrl.gateway.strips import Step, Strip
 class Episode:
     id: int
     client: str
+    connection: Hashable  # that opened it
     train: bool
     partial: bool
     obs: bytes  # the newest
@@ -41,23 +42,25 @@ class Episodes:
     ) -> None:
         self.open: dict[int, Episode] = {}
         self.owned = Counter[str]()  # by client
+        self._opened = Counter[Hashable]()  # by connection, which may speak under any number of names
         self._settings, self._observations, self._recorder = settings, observations, recorder
         self._blank_state = blank_state
         # No gateway takes another's id for its own, and a language with only doubles can hold them.
         self._last_id = secrets.randbits(52)
 
-    def begin(self, entry: Open, client: str, now: float) -> Episode:
+    def begin(self, entry: Open, client: str, connection: Hashable, now: float) -> Episode:
         settings = self._settings
-        if self.owned[client] >= settings.max_client_episodes:
-            limit = f"This client has gateway.max_client_episodes = {settings.max_client_episodes}"
-            raise Refusal("too_many_episodes", f"{limit} open. Close some first.")
+        if max(self.owned[client], self._opened[connection]) >= settings.max_client_episodes:
+            limit = f"gateway.max_client_episodes = {settings.max_client_episodes}"
+            raise Refusal("too_many_episodes", f"This client or connection has {limit} open. Close some.")
         if len(self.open) >= settings.max_episodes:
             limit = f"The gateway has gateway.max_episodes = {settings.max_episodes}"
             raise Refusal("too_many_episodes", f"{limit} open. Try later, or use another gateway.")
         self._last_id += 1
         self.owned[client] += 1
+        self._opened[connection] += 1
         episode = Episode(
-            self._last_id, client, entry.train, entry.partial, entry.obs, self._blank_state, now
+            self._last_id, client, connection, entry.train, entry.partial, entry.obs, self._blank_state, now
         )
         self.open[episode.id] = episode
         return episode
@@ -115,9 +118,14 @@ class Episodes:
 
     def _remove(self, episode: Episode) -> None:
         del self.open[episode.id]
-        self.owned[episode.client] -= 1
-        if not self.owned[episode.client]:
-            del self.owned[episode.client]
+        _count_down(self.owned, episode.client)
+        _count_down(self._opened, episode.connection)
+
+
+def _count_down(counts: Counter[Any], key: Hashable) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]
 
 
 def unknown_episode(number: int) -> Refusal:

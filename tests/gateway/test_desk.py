@@ -124,6 +124,19 @@ def test_open_episodes_are_bounded_for_each_client_and_in_all():
     assert "action" in table.ask(closing(first), opening())[1]
 
 
+def test_one_connection_gets_no_more_episodes_under_more_names_or_one_name_over_more_connections():
+    table = Table({"gateway.max_episodes": 8, "gateway.max_client_episodes": 2}).grant()
+
+    def opened(client, connection):
+        return table.send(table.request(opening(), client=client), connection)["envs"][0].get("episode")
+
+    first, second, third = (opened(name, "one") for name in "abc")
+    assert (bool(first), bool(second), third) == (True, True, None)
+    assert [bool(opened("d", line)) for line in ("two", "three", "four")] == [True, True, False]
+    table.send(table.request(closing(first), client="a"), "reconnected")
+    assert opened("c", "one")
+
+
 def test_a_connection_over_its_rate_is_told_so_and_others_are_served():
     table = Table({"gateway.max_requests_per_s": 8}).grant()
     replies = [table.send(table.request(opening())) for _ in range(9)]
