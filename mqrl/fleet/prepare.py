@@ -1,13 +1,9 @@
 """Records a new run, or a new revision of an existing one."""
 
-import contextlib
-import fcntl
 import itertools
 import logging
-import os
 import re
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,8 +11,8 @@ from typing import Any
 from mqrl.config.loading import load_config, of_any_policy
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
-from mqrl.errors import BadInput, Unavailable
-from mqrl.fleet.embedded_lock import lock
+from mqrl.errors import BadInput, indented
+from mqrl.fleet.creation_lock import creation_lock
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.gateway.fit import external_spec
@@ -30,8 +26,6 @@ from mqrl.store.layout import Bundle, RunStore
 from mqrl.wire.spaces import EnvSpec
 
 log = logging.getLogger(__name__)
-
-SETTLE_S = 1.0  # for a rival's record to arrive, on a store without locks
 
 
 def prepare(
@@ -59,6 +53,10 @@ def prepare(
         else Record.first(config, spec, weights)
     )
     record.check_sizes()
+    if config.replay:
+        from mqrl.fleet.replay_size import check_replay_size  # other runs start sooner without it
+
+        check_replay_size(place, record)
 
     if stored:
         _check_resume(RunStore(place.store, str(place.run)), stored, config, spec)
@@ -66,11 +64,15 @@ def prepare(
         starting_archive(place.store, record)
     start = starting_weights(place.store, record) if config.starts_from_weights and not stored else None
     supervisor.pause(0)  # the last moment at which a signal leaves nothing recorded
-    objects = RunStore(place.store, place.run or _free_name(place.store, _namesake(config, target)))
+    while not place.run:  # on S3, another command may take the name first
+        objects = RunStore(place.store, _free_name(place.store, _namesake(config, target)))
+        if _create(objects, record, start, supervisor) is record:
+            return objects, record
+    objects = RunStore(place.store, place.run)
     if stored:
         write_record(objects, record)
         return objects, record
-    record = _create(objects, record, start, SETTLE_S if unless_recorded else 0.0)
+    record = _create(objects, record, start, supervisor)
     if not unless_recorded and differences(record.config.table(), config.table()):
         raise BadInput(
             f"Another command has just recorded the run {objects.run!r} with other settings. "
@@ -91,32 +93,17 @@ def useful_collectors(config: Config) -> int:
 
 
 def _create(
-    objects: RunStore, record: Record, start: tuple[Bundle, dict[str, bytes]] | None, settle_s: float
+    objects: RunStore, record: Record, start: tuple[Bundle, dict[str, bytes]] | None, supervisor: Supervisor
 ) -> Record:
     """Returns the record that counts, which is another's if that came first. Its id names the Redis keys."""
-    with _creation_lock(objects):
+    with creation_lock(objects, supervisor.pause):
         if existing := read_record(objects):
             return existing
+        objects.remove(objects.bundles("start"))  # of a command that was killed before its record
         if start:
             objects.write(*start)
         write_record(objects, record)
-    if objects.store.path:
-        return record
-    time.sleep(settle_s)
-    return read_record(objects) or record  # of two first revisions, every reader picks the same
-
-
-@contextlib.contextmanager
-def _creation_lock(objects: RunStore) -> Iterator[None]:
-    with contextlib.ExitStack() as held:
-        if root := objects.store.path:
-            try:
-                (root / objects.run).mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise Unavailable(f"Cannot make {root / objects.run}: {error.strerror}.") from None
-            with contextlib.suppress(OSError):  # some mounts have no locks
-                held.callback(os.close, lock(root / objects.run / "record.lock", fcntl.LOCK_EX))
-        yield
+    return record
 
 
 def _with_environment(
@@ -148,13 +135,13 @@ def _check_resume(objects: RunStore, stored: Record, config: Config, spec: EnvSp
         k for k in changes if config.replay and of_any_policy(k) in ("algo.replay_steps", "algo.clip_rewards")
     ]
     if built_in and newest_state(objects):
-        listed = _listed([f"{key}: {changes[key]}" for key in built_in])
+        listed = indented([f"{key}: {changes[key]}" for key in built_in])
         raise BadInput(
             f"These cannot change once a run has a replay:{listed}\nUndo them, or pick another --run."
         )
     if changes:
         log.info(
-            "Settings changed for this run:%s", _listed([f"{key}: {text}" for key, text in changes.items()])
+            "Settings changed for this run:%s", indented([f"{key}: {text}" for key, text in changes.items()])
         )
 
 
@@ -185,7 +172,3 @@ def _reserve(store: Store, name: str) -> bool:
     except FileExistsError:
         return False
     return True
-
-
-def _listed(lines: list[str]) -> str:
-    return "".join(f"\n  {line[:400]}" for line in lines)

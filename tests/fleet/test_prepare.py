@@ -1,4 +1,5 @@
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -9,14 +10,15 @@ from mqrl.fleet import launch, prepare
 from mqrl.fleet.place import Place
 from mqrl.run.record import open_run
 from tests.run.rig import _cartpole
+from tests.servers import wait_until
 
 
-def record(place, on_probe=lambda: None, overrides=None, **options):
+def record(place, on_probe=lambda: None, overrides=None, pause=lambda _: None, **options):
     def ask(*_):
         on_probe()
         return {"spaces": _cartpole()[0].to_json(), "envs": 2, "weights": 0}
 
-    supervisor = SimpleNamespace(ask=ask, pause=lambda _: None)
+    supervisor = SimpleNamespace(ask=ask, pause=pause)
     return prepare.prepare(place, "CartPole-v1", overrides or {}, supervisor, lambda: None, **options)[1]
 
 
@@ -29,18 +31,52 @@ def test_first_learners_that_start_together_share_one_record(tmp_path):
     assert len(place.store.keys("run/config")) == 1
 
 
-def test_on_s3_two_who_both_write_agree_afterwards(s3_url, monkeypatch):
-    place, together, write = (
-        Place.of("run", None, s3_url),
-        threading.Barrier(2, timeout=60),
-        prepare.write_record,
-    )
-    monkeypatch.setattr(
-        prepare, "write_record", lambda *args: (together.wait(), write(*args), together.wait())
-    )
+def test_on_s3_a_first_learner_waits_for_a_slow_rival(s3_url, monkeypatch):
+    place, write, rivals = Place.of("run", None, s3_url), prepare.write_record, []
+    waits = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+
+        def slowly(*args):
+            monkeypatch.setattr(prepare, "write_record", write)
+            rivals.append(pool.submit(record, place, pause=lambda s: s and waits.set(), unless_recorded=True))
+            wait_until(lambda: waits.is_set() or rivals[0].done())
+            write(*args)
+
+        monkeypatch.setattr(prepare, "write_record", slowly)
+        assert record(place, unless_recorded=True).id == rivals[0].result().id
+    assert len(place.store.keys("run/")) == 1
+
+
+def test_on_s3_the_claim_of_a_killed_command_is_passed_over(s3_url, monkeypatch):
+    monkeypatch.setattr("mqrl.fleet.creation_lock.ABANDONED_AFTER_S", 0.1)
+    place = Place.of("run", None, s3_url)
+    place.store.put("run/claims/killed", b"")
+    assert record(place).id == open_run(place.store, "run")[1].id
+    assert not place.store.keys("run/claims/")
+
+
+def test_on_s3_commands_that_name_no_run_get_one_each(s3_url, monkeypatch):
+    place, together, free_name = Place.of(None, None, s3_url), threading.Barrier(2), prepare._free_name
+
+    def at_once(*args):
+        if (name := free_name(*args)) == "cartpole":
+            together.wait(60)
+        return name
+
+    monkeypatch.setattr(prepare, "_free_name", at_once)
     with ThreadPoolExecutor(2) as pool:
-        ids = {found.id for found in pool.map(lambda _: record(place), range(2))}
-    assert ids == {open_run(place.store, "run")[1].id}
+        ids = {found.id for found in pool.map(lambda _: record(place, pause=time.sleep), range(2))}
+    assert ids == {open_run(place.store, name)[1].id for name in ("cartpole", "cartpole-2")}
+
+
+def test_a_replay_too_large_is_refused_unless_the_learner_may_be_elsewhere(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("mqrl.algos.allocator.memory_bytes", lambda: 2e9)
+    huge = {"algo.name": "dqn", "algo.replay_steps": 10**8}
+    with pytest.raises(BadInput, match=r"Set algo\.replay_steps below"):
+        record(Place.of("run", None, tmp_path), overrides=huge)
+    assert not list(tmp_path.iterdir())
+    assert record(Place.of("run", "redis://127.0.0.1:1", tmp_path), overrides=huge).revision == 1
+    assert "Set algo.replay_steps below" in caplog.text
 
 
 def test_settings_that_lose_the_race_are_refused_and_not_dropped(tmp_path):
