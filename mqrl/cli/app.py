@@ -4,12 +4,15 @@ import atexit
 import gc
 import os
 import sys
-from typing import Any
-
-import typer
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from mqrl.cli.terminal import say, showing_logs
 from mqrl.errors import MqrlError
+
+if TYPE_CHECKING:
+    from typer import Typer
 
 # MODULE.NAME of a function or a Typer. Imports are most of a short command, so each has only its own.
 _COMMANDS = {
@@ -22,9 +25,11 @@ _COMMANDS = {
 }
 
 
-def make_app(wanted: str | None = None) -> typer.Typer:
+def make_app(wanted: str | None = None) -> "Typer":
     """With that command alone, if there is one of that name, and otherwise with all."""
-    app = typer.Typer(
+    from typer import Typer
+
+    app = Typer(
         help="Distributed reinforcement learning as a message-queue pipeline.",
         callback=lambda: None,  # keeps a lone command under its name
         no_args_is_help=True,
@@ -35,7 +40,7 @@ def make_app(wanted: str | None = None) -> typer.Typer:
     listed = [(panel, *path.split(".")) for panel, paths in _COMMANDS.items() for path in paths.split()]
     for panel, module, name in [row for row in listed if row[2].removesuffix("_") == wanted] or listed:
         command = _command(module, name)
-        if isinstance(command, typer.Typer):
+        if isinstance(command, Typer):
             app.add_typer(command, name=name, rich_help_panel=panel)
         else:
             app.command(name.removesuffix("_"), rich_help_panel=panel)(command)
@@ -43,9 +48,9 @@ def make_app(wanted: str | None = None) -> typer.Typer:
 
 
 def plain_status(words: list[str]) -> dict[str, Any] | None:
-    """The arguments of a `status` that leaves nothing to explain, and so can do without Typer's parser.
+    """The arguments of a `status` that leaves nothing to explain, and so can do without Typer.
 
-    That parser imports pydantic, which would be a third of the time that scripts wait for a status.
+    Importing it, and pydantic for its parser, would add half to the time that scripts wait.
     """
     if words[:1] != ["status"]:
         return None
@@ -65,18 +70,15 @@ def run() -> None:
     gc.disable()
     atexit.register(gc.freeze)
     try:
-        app = make_app(next(iter(sys.argv[1:]), None))
+        command = _wanted(sys.argv[1:])
     except KeyboardInterrupt:
         sys.exit("Stopped before anything had started.")
     finally:
         gc.enable()
     try:
         with showing_logs():
-            if (arguments := plain_status(sys.argv[1:])) is None:
-                app(prog_name="mqrl")
-            else:
-                _command("status", "status")(**arguments)
-                sys.exit(0)  # as the parser does
+            command()
+        sys.exit(0)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # as in `mqrl status | head -1`
@@ -95,6 +97,14 @@ def run() -> None:
         if not isinstance(error, Interrupted):
             raise
         say("Stopped before anything had started.")
+
+
+def _wanted(words: list[str]) -> Callable[[], object]:
+    if (arguments := plain_status(words)) is None:
+        return partial(make_app(next(iter(words), None)), prog_name="mqrl")
+    from mqrl.cli.status_text import show_status
+
+    return partial(show_status, **arguments)
 
 
 def _command(module: str, name: str) -> Any:

@@ -1,9 +1,7 @@
 """Finds a run for an admin command: its store, its Redis if that is in sight, and its status."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
-
-from typer import Context, Option
+from typing import Any
 
 from mqrl.broker.connection import Broker
 from mqrl.broker.view import View, look
@@ -13,8 +11,6 @@ from mqrl.fleet.place import Place
 from mqrl.run.catalog import Head, open_head
 from mqrl.run.reports.status import Status, status_of
 from mqrl.store.layout import RunStore
-
-Yes = Annotated[bool, Option("--yes", "-y", help="Go on without asking.")]
 
 
 @dataclass(frozen=True)
@@ -70,10 +66,3 @@ def to_steer(run: str | None, redis: str | None, store: str | None) -> Found:
     if found.broker:
         found.broker.check_steering()
     return found
-
-
-def has_subcommand(context: Context) -> bool:
-    """If it has, that gets the options that came before its name."""
-    if name := context.invoked_subcommand:
-        context.default_map = {name: {option: value for option, value in context.params.items() if value}}
-    return bool(name)

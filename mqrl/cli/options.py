@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from mqrl.errors import BadInput
 
@@ -32,6 +32,7 @@ Store = Annotated[
 Json = Annotated[
     bool, Option("--json", help="Print one JSON document, and nothing else, on standard output.")
 ]
+Yes = Annotated[bool, Option("--yes", "-y", help="Go on without asking.")]
 Http = Annotated[
     str | None,
     Option(
@@ -120,3 +121,10 @@ def count_or_auto(text: str, name: str) -> int | None:
     if word != "auto" and not (word.isdecimal() and len(word) < 10):
         raise BadInput(f"{name} is a whole number or auto, not {word[:40]!r}.")
     return None if word == "auto" else int(word)
+
+
+def has_subcommand(context: Context) -> bool:
+    """If it has, that gets the options that came before its name."""
+    if name := context.invoked_subcommand:
+        context.default_map = {name: {option: value for option, value in context.params.items() if value}}
+    return bool(name)

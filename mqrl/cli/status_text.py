@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mqrl.cli.finding import Found
-from mqrl.cli.terminal import counted, number, size
+from mqrl.cli.finding import Found, to_look
+from mqrl.cli.terminal import answer, counted, labelled, number, size, table
 from mqrl.run.reports.status import Status
+from mqrl.run.stored.orders import pending_orders
 
 WORKER_COLUMNS = (
     "worker", "role", "host", ">pid", ">slot", ">version", ">steps/s", ">waits", ">dropped", "state"
@@ -13,6 +14,21 @@ WORKER_COLUMNS = (
 _ROLES = ("learner", "evaluator", "autoscaler", "gateway", "collector")
 
 MAX_LISTED = 6  # policies or champions on a line
+MAX_WORKERS_SHOWN = 20
+
+
+def show_status(
+    run: str | None = None, redis: str | None = None, store: str | None = None, as_json: bool = False
+) -> None:
+    found = to_look(run, redis, store)
+    if as_json:
+        return answer("", found.status, as_json=True)
+    lines = labelled({**status_rows(found), "pending": _pending(found)})
+    if listed := worker_rows(found.status["workers"]):
+        lines += ["", *table(WORKER_COLUMNS, listed[:MAX_WORKERS_SHOWN])]
+    if (more := len(listed) - MAX_WORKERS_SHOWN) > 0:
+        lines.append(f"and {more:,} more, which `mqrl workers` lists")
+    return answer("\n".join(lines))
 
 
 def status_rows(found: Found) -> dict[str, object]:
@@ -97,3 +113,14 @@ def _replay_text(replay: dict[str, Any]) -> str:
         f"{replay['replay_steps']:,} steps held, {replay['gradient_steps']:,} gradient steps, "
         f"{replay['samples_per_step']:.3g} samples a step{waiting.get(replay['waiting'], '')}"
     )
+
+
+def _pending(found: Found) -> str | None:
+    if found.view and found.view.has_learner:
+        return None
+    words = [
+        f"rollback to {order.details['version']}" if order.verb == "rollback" else order.verb
+        for order in pending_orders(found.objects)
+        if order.verb in ("purge", "rollback")
+    ]
+    return f"{', '.join(words)}: the next learner does that first" if words else None

@@ -120,7 +120,7 @@ def test_status_takes_its_short_cut_only_where_the_parser_would_agree(new_rig, m
     mqrl("status", "--run", status=2)
     code = "import atexit, sys, mqrl.cli; atexit.register(lambda: print(*sys.modules)); mqrl.cli.main()"
     words = subprocess.check_output([sys.executable, "-c", code, "status"], text=True).split()
-    assert {"redis", "numpy", "pydantic", "torch"} & set(words) == {"redis"}
+    assert {"redis", "numpy", "pydantic", "torch", "typer"} & set(words) == {"redis"}
 
 
 def test_a_frame_fits_any_terminal_and_outlasts_an_outage(new_rig, redis_server):

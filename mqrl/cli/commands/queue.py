@@ -10,7 +10,7 @@ from typer import Argument, Context, Exit, Option, Typer
 from mqrl.broker.entries import START, last_entry, position
 from mqrl.broker.versions import cached_acting
 from mqrl.cli import options as o
-from mqrl.cli.finding import Found, Yes, has_subcommand, to_look, to_steer
+from mqrl.cli.finding import Found, to_look, to_steer
 from mqrl.cli.receipts import await_receipt, conclude, dropped_text
 from mqrl.cli.terminal import answer, confirm, counted, duration, labelled, number, one_line, size, table
 from mqrl.errors import BadInput
@@ -30,7 +30,7 @@ def show(
     context: Context, run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False
 ) -> None:
     """Show the queue's depth, bytes and age; or peek into it, purge it or audit it."""
-    if has_subcommand(context):
+    if o.has_subcommand(context):
         return
     found = to_look(run, redis, store)
     status, view = found.status, found.view
@@ -108,7 +108,11 @@ def dead(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_jso
 
 @queue.command()
 def purge(
-    yes: Yes = False, run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False
+    yes: o.Yes = False,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
 ) -> None:
     """Drop all that is queued. The ledger counts it as dropped."""
     found = to_steer(run, redis, store)

@@ -7,7 +7,7 @@ from typer import Argument
 from mqrl.broker.steering import dismiss_roles
 from mqrl.broker.view import look
 from mqrl.cli import options as o
-from mqrl.cli.finding import Found, Yes, to_steer
+from mqrl.cli.finding import Found, to_steer
 from mqrl.cli.receipts import await_learner, await_receipt, conclude, dropped_text, has_a_learner
 from mqrl.cli.terminal import confirm, counted, one_line
 from mqrl.errors import BadInput, nearest
@@ -49,7 +49,11 @@ def resume(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_j
 
 
 def stop(
-    yes: Yes = False, run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False
+    yes: o.Yes = False,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
 ) -> None:
     """Finish the run as a limit would: the learner saves, and every role on every host exits."""
     found = to_steer(run, redis, store)
@@ -72,7 +76,7 @@ def stop(
 
 def block(
     worker: Worker,
-    yes: Yes = False,
+    yes: o.Yes = False,
     run: o.Run = None,
     redis: o.Redis = None,
     store: o.Store = None,

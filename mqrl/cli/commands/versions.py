@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option, Typer
 
 from mqrl.cli import options as o
-from mqrl.cli.finding import Yes, has_subcommand, to_look, to_steer
+from mqrl.cli.finding import to_look, to_steer
 from mqrl.cli.receipts import await_receipt, conclude, dropped_text
 from mqrl.cli.terminal import answer, confirm, counted, number, table
 from mqrl.errors import BadInput
@@ -46,7 +46,7 @@ def show(
     as_json: o.Json = False,
 ) -> None:
     """List the versions with their lineage and scores; or pin, roll back, promote or remove them."""
-    if has_subcommand(context):
+    if o.has_subcommand(context):
         return
     found = to_look(run, redis, store)
     result = lineage(found.objects, found.view.version if found.view else None, everything=everything)
@@ -83,7 +83,7 @@ def pin(
 @versions.command()
 def unpin(
     version: V,
-    yes: Yes = False,
+    yes: o.Yes = False,
     run: o.Run = None,
     redis: o.Redis = None,
     store: o.Store = None,
@@ -106,7 +106,7 @@ def unpin(
 @versions.command()
 def rollback(
     version: V,
-    yes: Yes = False,
+    yes: o.Yes = False,
     run: o.Run = None,
     redis: o.Redis = None,
     store: o.Store = None,
@@ -132,7 +132,7 @@ def rollback(
 @versions.command()
 def promote(
     version: V,
-    yes: Yes = False,
+    yes: o.Yes = False,
     run: o.Run = None,
     redis: o.Redis = None,
     store: o.Store = None,
@@ -164,7 +164,7 @@ def gc(
         int | None,
         Option("--keep", metavar="N", min=1, help="Keep the newest N versions. By default, publish.keep."),
     ] = None,
-    yes: Yes = False,
+    yes: o.Yes = False,
     run: o.Run = None,
     redis: o.Redis = None,
     store: o.Store = None,
