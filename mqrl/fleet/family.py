@@ -3,26 +3,13 @@
 import contextlib
 import os
 import resource
-import secrets
 import signal
 import sys
 import time
 
 import psutil
 
-MARK = "MQRL_FAMILY"  # its value is SUPERVISOR.WORKER, in hexadecimal
-
-_WORKER_DIGITS = 8
-_FAMILY_DIGITS = 7  # together they fit a resource limit
-
-
-def new_family() -> str:
-    # Its first digit is never 0, so that no limit that a person would set looks like a mark.
-    return f"{secrets.choice(range(16 ** (_FAMILY_DIGITS - 1), 16**_FAMILY_DIGITS)):x}"
-
-
-def new_worker() -> str:
-    return secrets.token_hex(_WORKER_DIGITS // 2)
+from mqrl.fleet.spawn import FAMILY_DIGITS, MARK, WORKER_DIGITS
 
 
 def brand(pid: int, mark: str) -> None:
@@ -65,6 +52,6 @@ def _is_marked(process: psutil.Process, mark: str) -> bool:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             limit = resource.prlimit(process.pid, psutil.RLIMIT_LOCKS)[1]
-            if f"{limit:0{_FAMILY_DIGITS + _WORKER_DIGITS}x}".startswith(mark.replace(".", "")):
+            if f"{limit:0{FAMILY_DIGITS + WORKER_DIGITS}x}".startswith(mark.replace(".", "")):
                 return process.status() != psutil.STATUS_ZOMBIE
     return process.environ().get(MARK, "").startswith(mark)

@@ -6,17 +6,15 @@ import logging
 import os
 import re
 import signal
-import socket
-import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from mqrl.errors import BadInput, MqrlError
-from mqrl.fleet.family import MARK, brand, kill_family, kill_group, new_worker
+from mqrl.fleet.family import brand, kill_family, kill_group
+from mqrl.fleet.spawn import Spawned
 
 log = logging.getLogger(__name__)
 
@@ -24,43 +22,16 @@ MAX_LINE_BYTES = 8192
 
 _WATCHDOG_TIMEOUT = re.compile(r"Timeout \(.*\d:\d\d:\d\d[.\d]*\)!$")  # as faulthandler words it
 _LEVEL = re.compile(r"\x1e([1-5]0)(?: |$)")  # as `child` marks the lines of its log
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-
-
-def python_command(module: str, *args: str) -> list[str]:
-    # -P: a file called redis.py in the user's folder must not stand in for the library.
-    return [sys.executable, "-P", "-u", "-m", module, *args]
-
-
-def child_environment() -> dict[str, str]:
-    environment = {name: value for name, value in os.environ.items() if name != "MQRL_REDIS"}
-    home = str(Path(__file__).parents[2])
-    if Path(home).name not in ("site-packages", "dist-packages"):  # run from a checkout
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), home]))
-    return environment
 
 
 class Child:
-    """It starts importing at once, and does nothing more until it has its orders."""
-
-    def __init__(self, role: str, family: str) -> None:
-        self.role = role
-        self.worker = new_worker()
+    def __init__(self, spawned: Spawned) -> None:
+        self.role, self.worker = spawned.role, spawned.worker
+        self._mark, self._line, self._process = spawned.mark, spawned.line, spawned.process
         self.started_at = time.monotonic()
         self.has_orders = False
         self.news: dict[str, Any] = {}  # `working`, `outcome`, `result`, or `error` and its `kind`
-        self._mark = f"{family}.{self.worker}"
         self._unfinished = {"line": b"", "output": b""}
-        self._line, theirs = socket.socketpair()
-        # One compute thread each: a library's pool is sized by the host's cores, whatever the quota is.
-        environment = {**child_environment(), **dict.fromkeys(_THREAD_VARIABLES, "1"), MARK: self._mark}
-        with theirs:
-            # A group of its own, so that Ctrl-C reaches only the supervisor.
-            self._process = subprocess.Popen(
-                python_command("mqrl.fleet.child", role),
-                stdin=theirs.fileno(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
-                env=environment, process_group=0,
-            )  # fmt: skip
         assert self._process.stdout
         self.pid = self._process.pid
         brand(self.pid, self._mark)

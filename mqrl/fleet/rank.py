@@ -16,9 +16,9 @@ from mqrl.broker.registry import Replaced
 from mqrl.broker.scaling import read_scale
 from mqrl.errors import BadInput, MqrlError, Unavailable
 from mqrl.fleet.endpoint import Endpoint, Source
-from mqrl.fleet.family import new_worker
 from mqrl.fleet.launch import Watcher, describe, keeper_of_redis
 from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
+from mqrl.fleet.spawn import new_worker
 from mqrl.fleet.steward import Steward
 from mqrl.fleet.supervisor import stop_signals
 from mqrl.fleet.torchrun import Seat, stop_launcher

@@ -5,7 +5,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from mqrl.fleet.process import child_environment, python_command
+from mqrl.fleet.spawn import child_environment, python_command
 
 
 class ReaperLink:

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from mqrl.errors import BadInput, MqrlError
-from mqrl.fleet.family import MARK
 from mqrl.fleet.head_start import adopt
 from mqrl.fleet.process import Child
 from mqrl.fleet.reaper_link import ReaperLink
 from mqrl.fleet.restarts import Restarts, delay_after
+from mqrl.fleet.spawn import MARK, Spawned
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ LEARNER_GRACE_S = 20.0  # to stop in
 GRACE_S = 3.0  # for the others
 DRAIN_S = 10.0  # for one that leaves while the run goes on, when nobody waits for it
 LAST_EVALUATION_S = 20.0
+FIRST_UPDATE_S = 5.0  # for which an evaluator is held back, at most
 
 
 class Interrupted(Exception):
@@ -53,11 +54,13 @@ class Supervisor:
         self.restarts = Counter[str]()  # after a failure, by role
         self.turned_at = time.monotonic()
         self.run_has_finished = False  # for a supervisor with no child to tell it so
-        self._family, self._children = adopt()
+        self._family, early = adopt()
+        self._children = [Child(spawned) for spawned in early]
         self._wanted: Mapping[str, int] = {}
         self._starts: list[tuple[float, str]] = []  # when, and which role
         self._surplus: dict[Child, float] = {}  # asked to stop for good, and by when
         self._finished = False
+        self._evaluator_due = 0.0
         self._reaper = ReaperLink(self._family)
         self._handlers: dict[int, Any] = {}
         self._parent = os.getppid()
@@ -103,7 +106,7 @@ class Supervisor:
             self.spawn(role)
 
     def spawn(self, role: str) -> Child:
-        self._children.append(Child(role, self._family))
+        self._children.append(Child(Spawned(role, self._family)))
         self._tell_reaper()
         return self._children[-1]
 
@@ -138,11 +141,12 @@ class Supervisor:
         """Keeps so many of each role going, until the run finishes or a signal comes."""
         history = defaultdict[str, Restarts](Restarts)
         next_second = 0.0
+        self._evaluator_due = time.monotonic() + (FIRST_UPDATE_S if "learner" in counts() else 0)
         while not self.stopping and (self._children or not self.run_has_finished):
             now, self._wanted = time.monotonic(), counts()
             for role, count in self._wanted.items():
                 self._resize(role, count)
-            for due in [due for due in self._starts if due[0] <= now]:
+            for due in [due for due in self._starts if due[0] <= now and not self._is_held_back(due[1])]:
                 self._starts.remove(due)
                 self.spawn(due[1])
             for child in list(self._children):
@@ -183,6 +187,12 @@ class Supervisor:
                         failure = _failure_to_save(child, run_finished=self._finished) or failure
             self._listen(0.02 if self._children else 0)
         return failure
+
+    def _is_held_back(self, role: str) -> bool:
+        """An evaluator has nothing to play before the first update, and its imports would delay that."""
+        if role != "evaluator" or any(child.news.get("outcome") for child in self._children):
+            return False
+        return time.monotonic() < self._evaluator_due and not self.working_pids("learner")
 
     def _resize(self, role: str, count: int) -> None:
         """Those that are yet to start go first, and then the youngest."""

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
-from mqrl.fleet.family import MARK
+from mqrl.fleet.spawn import MARK
 from tests.chaos.numbered import STEP_S
 from tests.chaos.witness import Span
 

@@ -6,7 +6,7 @@ import time
 import gymnasium
 import numpy as np
 
-from mqrl.fleet.family import MARK
+from mqrl.fleet.spawn import MARK
 
 STEP_S = 0.006  # a simulator's pace, which leaves the cores to the processes that are restarting
 EPISODE_STEPS = 25

@@ -128,3 +128,14 @@ def test_a_path_object_in_sys_path_does_not_stop_a_child(tmp_path, monkeypatch):
     config = load_config("CartPole-v1", {"collector.envs": 3})
     with Supervisor() as supervisor:
         assert supervisor.ask("probe", {"config": config.table()})["envs"] == 3
+
+
+def test_a_commands_first_child_waits_for_no_large_import():
+    code = "import sys, mqrl.cli, mqrl.fleet.head_start; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"psutil", "logging", "typer", "redis", "numpy", "pydantic"} & set(loaded)
+
+
+def test_the_evaluator_of_a_run_of_one_update_starts_late_and_still_scores_it(shell):
+    shell.run("train", "CartPole-v1", "--steps", 1)
+    assert shell.open()[0].bundles("scores")
