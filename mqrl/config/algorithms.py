@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, field_validator
 
-from mqrl.config.learning import LearningSettings, redefault
+from mqrl.config.learning import LearningSettings, Sends, redefault
 from mqrl.config.replay import (
     AlphaZeroSettings,
     DdpgSettings,
@@ -49,6 +49,7 @@ class ImpalaSettings(ActorCriticSettings):
 
 
 class A3cSettings(AlgoSettings):
+    sends: ClassVar[Sends] = "gradients"
     defaults: ClassVar[dict[str, Any]] = {"staleness": {"max_lag": 8}}
 
     name: str = redefault(AlgoSettings, "name", "a3c")
@@ -65,6 +66,7 @@ class A3cSettings(AlgoSettings):
 class ArsSettings(LearningSettings):
     """An update is a generation, whatever `batch_steps` says."""
 
+    sends: ClassVar[Sends] = "returns"
     defaults: ClassVar[dict[str, Any]] = {
         "network": {"hidden": []},
         "eval": {"episodes": 20, "every_s": 2.0},
@@ -120,3 +122,4 @@ BUILT_IN: dict[str, type[LearningSettings]] = {
     "maddpg": MaddpgSettings,
     "alphazero": AlphaZeroSettings,
 }
+OF_TRAJECTORIES = [name for name, settings in BUILT_IN.items() if settings.sends == "trajectories"]

@@ -8,12 +8,17 @@ from pydantic import ConfigDict, Field
 from mqrl.config.schedule import Schedule
 from mqrl.config.section import Settings
 
+Sends = Literal["trajectories", "gradients", "returns", "joint steps", "games"]
+
 
 class LearningSettings(Settings):
     model_config = ConfigDict(defer_build=True)  # a process needs the validator of only one algorithm
 
     defaults: ClassVar[dict[str, Any]] = {}
     """The algorithm's defaults for other tables, such as `{"staleness": {"max_lag": 1}}`."""
+
+    sends: ClassVar[Sends] = "trajectories"
+    """What its collectors put in a segment. Outside the algorithms, ask this and not the name."""
 
     name: str = Field("ppo", description="A built-in algorithm, or an import path.")
     gamma: float = Field(0.99, ge=0, le=1, description="The discount.")

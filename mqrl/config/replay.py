@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from mqrl.config.learning import LearningSettings, redefault
+from mqrl.config.learning import LearningSettings, Sends, redefault
 from mqrl.config.schedule import Schedule
 
 
@@ -145,6 +145,8 @@ class SacSettings(CriticSettings):
 
 
 class MaddpgSettings(DdpgSettings):
+    sends: ClassVar[Sends] = "joint steps"
+
     name: str = redefault(DdpgSettings, "name", "maddpg")
     n_steps: int = redefault(DdpgSettings, "n_steps", 1)
     prioritized: bool = redefault(DdpgSettings, "prioritized", False)
@@ -173,6 +175,7 @@ class MaddpgSettings(DdpgSettings):
 class AlphaZeroSettings(RateSettings):
     """A step is a move. A game is judged by its result alone, so `gamma` and `clip_rewards` do not apply."""
 
+    sends: ClassVar[Sends] = "games"
     defaults: ClassVar[dict[str, Any]] = {
         "staleness": ReplaySettings.defaults["staleness"],
         "collector": {"envs": 128, "segment_steps": 2},

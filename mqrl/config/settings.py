@@ -12,7 +12,7 @@ from mqrl.config.agents import (
     PolicySettings,
     SelfPlaySettings,
 )
-from mqrl.config.algorithms import BUILT_IN, A3cSettings, ArsSettings, UnopenedSettings
+from mqrl.config.algorithms import BUILT_IN, OF_TRAJECTORIES, ArsSettings, UnopenedSettings
 from mqrl.config.autoscale import AutoscaleSettings
 from mqrl.config.gateway import GatewaySettings
 from mqrl.config.learning import LearningSettings
@@ -36,7 +36,6 @@ from mqrl.config.tables import merge
 from mqrl.errors import NewerFormat
 
 ENCODERS = ("auto", "mlp", "nature", "resnet", "board", "tower")
-THROUGH_A_GATEWAY = ("ppo", "impala", "dqn", "rainbow", "ddpg", "td3", "sac")
 EXTERNAL = "external"  # the target of a run whose spaces are in its config
 
 
@@ -105,7 +104,7 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _fit_what_collectors_send(self) -> Self:
-        if isinstance(self.algo, A3cSettings | ArsSettings) and self.archive.enabled:
+        if self.algo.sends in ("gradients", "returns") and self.archive.enabled:
             raise ValueError(f"archive.enabled keeps trajectories, and {self.algo.name} sends none")
         if isinstance(self.algo, ArsSettings):
             if self.network.memory != "none":
@@ -137,7 +136,7 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _fit_the_back_end(self) -> Self:
-        if self.algo.name == "a3c" and self.collector.backend == "onnx":
+        if self.algo.sends == "gradients" and self.collector.backend == "onnx":
             raise ValueError(
                 "a3c's collectors compute gradients, which needs torch; remove collector.backend"
             )
@@ -145,7 +144,7 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _fit_several_agents(self) -> Self:
-        common = OF_THE_WHOLE_RUN + (OF_THE_JOINT_REPLAY if self.algo.name == "maddpg" else ())
+        common = OF_THE_WHOLE_RUN + (OF_THE_JOINT_REPLAY if self.algo.sends == "joint steps" else ())
         for name, policy in self.policies.items():
             if not re.fullmatch(r"[\w-]{1,64}", name):
                 raise ValueError(f"{name[:80]!r} cannot name a policy; use up to 64 letters, digits, _ and -")
@@ -158,7 +157,7 @@ class Config(Settings):
                 raise ValueError(
                     "with alphazero, one policy plays itself; remove selfplay.enabled, policies and env.info"
                 )
-        elif self.selfplay.enabled and self.algo.name == "maddpg":
+        elif self.selfplay.enabled and self.algo.sends == "joint steps":
             raise ValueError("selfplay.enabled does not fit maddpg, which trains all agents; use --algo ppo")
         if self.selfplay.enabled and self.staleness.lockstep:
             raise ValueError("selfplay.enabled cannot keep staleness.lockstep, as champions come at any time")
@@ -233,8 +232,8 @@ class Config(Settings):
     def gateway_obstacle(self) -> str | None:
         """Why no gateway can serve this run."""
         name = self.algo.name
-        if name not in THROUGH_A_GATEWAY and ":" not in name:
-            return f"a gateway cannot serve {name}; use {', '.join(THROUGH_A_GATEWAY)} or your own algorithm"
+        if self.algo.sends != "trajectories":
+            return f"a gateway cannot serve {name}; use {', '.join(OF_TRAJECTORIES)} or your own algorithm"
         if self.policies or self.selfplay.enabled:
             return "a gateway serves one agent, with no [policies] and no self-play"
         if self.staleness.lockstep:

@@ -9,20 +9,20 @@ from mqrl.algos.choose import choose_device, make_trainer
 from mqrl.algos.off_policy import OffPolicyTrainer
 from mqrl.algos.replay.ring import estimated_bytes
 from mqrl.algos.trainer import Trainer
+from mqrl.config.algorithms import OF_TRAJECTORIES
 from mqrl.config.replay import ReplaySettings
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 from mqrl.run.record import Record
 
-DIVISIBLE = ("ppo", "impala", "dqn", "rainbow", "ddpg", "td3", "sac")
 SEGMENTS_A_SHARD = 3
 
 
 def require_divisible(record: Record, ranks: int) -> None:
     config = record.config
-    if config.algo.name not in DIVISIBLE:
+    if config.algo.name not in OF_TRAJECTORIES:
         raise BadInput(
-            f"{config.algo.name} cannot be trained by several ranks; {', '.join(DIVISIBLE)} can. "
+            f"{config.algo.name} cannot be trained by several ranks; {', '.join(OF_TRAJECTORIES)} can. "
             "Start this run's learner with `mqrl learner`."
         )
     if record.roster:
