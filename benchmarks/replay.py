@@ -15,8 +15,8 @@ from benchmarks import machine
 from benchmarks.arguments import add_names, parser_of
 from mqrl.acting.rollout import Rollout
 from mqrl.algos.choose import make_trainer
-from mqrl.algos.off_policy import Transitions
 from mqrl.algos.replay.ring import Replay
+from mqrl.algos.transitions import Transitions
 from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
 from mqrl.roles.actors import make_actor
@@ -52,7 +52,7 @@ def priorities() -> bool:
         started = time.perf_counter()
         sample = trainer.replay.sample(trainer.settings.minibatch_size, rng, 0.4)
         sampled = time.perf_counter()
-        error = trainer.learn(Transitions.of(sample, torch.device("cpu"))).numpy()
+        error = trainer.learn(Transitions.of(sample, torch.device("cpu")))["error"].numpy()
         learned = time.perf_counter()
         trainer.replay.reprioritize(sample.row, error)
         whole_s.append(time.perf_counter() - started)

@@ -47,7 +47,7 @@ class A3c(Trainer):
 
     def digest(self, rollout: Tensors) -> Tensors:
         """On a collector: a trajectory, as the segment that is sent for it."""
-        charts = self.learn(self._batch([rollout]))
+        charts = self._learn_from([rollout])
         return {
             "observations": input_moments(self._plan, [rollout]),
             "rewards": reward_means([rollout], self.settings.clip_rewards),
@@ -65,16 +65,11 @@ class A3c(Trainer):
             shares = (sizes / sizes.sum()).astype(segments[0][name].dtype)
             return np.asarray(shares @ np.stack([segment[name] for segment in segments]))
 
-        self._optimizer.apply_flat(torch.from_numpy(mean("gradient")), self.settings.lr.at(steps))
+        self._optimizer.apply_flat(mean("gradient"), self.settings.lr.at(steps))
         merge_inputs(self._normalizer, self.network.inputs, segments)
         self._rescale_values(mean("rewards"))
         self.steps = steps + int(sizes.sum())
         return self._after_update(dict(zip(CHARTS, mean("charts").tolist(), strict=True)), steps)
-
-    def weights(self) -> dict[str, Tensors]:
-        """Collectors need the critic too, and the clock of the entropy's schedule."""
-        acting = {**self.network.arrays(), "orders.steps": np.array(self.steps)}
-        return {"acting": acting, "rest": self._statistics()}
 
     def save(self) -> Tensors:
         return {**super().save(), "clock": np.array(self.steps)}
@@ -82,6 +77,10 @@ class A3c(Trainer):
     def restore(self, arrays: Tensors) -> None:
         super().restore(arrays)
         self.steps = int(arrays["clock"])
+
+    def _arrange(self, arrays: Tensors) -> dict[str, Tensors]:
+        """Collectors need the critic too, and the clock of the entropy's schedule."""
+        return {"acting": {**arrays, "orders.steps": np.array(self.steps)}, "rest": self._statistics()}
 
 
 class GradientPlayer:

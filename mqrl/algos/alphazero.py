@@ -1,6 +1,7 @@
 """AlphaZero (Silver et al. 2018): the network learns what its own search made of each position."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,14 +26,14 @@ class AlphaZero(WindowTrainer):
     settings: AlphaZeroSettings
 
     def __init__(self, plan: Plan, columns: Layout, config: Config, device: torch.device) -> None:
-        super().__init__(columns, config, device)
+        super().__init__(columns, config, device, custom=plan.custom)
         s = self.settings
         self.network = ActingNetwork(plan, config.import_dirs).to(device)
         tune(self.network, config, device)
         self._optimizer = Optimizer(self.network.named_parameters(), s.max_grad_norm, kind=s.optimizer)
         self._normalizer = Normalizer(plan.vector_size)
 
-    def learn(self, rows: Rows) -> None:
+    def learn(self, rows: Rows) -> dict[str, Tensor]:
         s = self.settings
         obs, mask, visits = (rows[name] for name in ("obs.0", "mask", "visits"))
         if s.mirror:
@@ -44,11 +45,12 @@ class AlphaZero(WindowTrainer):
         # An outcome is the truth, but a noisy one, and shared by all the positions of its game.
         target = torch.lerp(rows["outcome"], rows["searched"], s.searched_share)
         value_loss = (out[:, -1].tanh() - target).square().mean()
-        lr = s.lr.at(self.steps)
+        lr = self._runner.at(s.lr, self.steps)
         self._optimizer.step(policy_loss + s.value_weight * value_loss, lr)
         with torch.no_grad():
-            torch._foreach_mul_(list(self.network.parameters()), max(1 - lr * s.weight_decay, 0))
-        self.charts = {
+            kept: Any = 1 - lr * s.weight_decay
+            torch._foreach_mul_(list(self.network.parameters()), kept * (kept > 0))  # it may be a tensor
+        return {
             "policy_loss": policy_loss.detach(),
             "value_loss": value_loss.detach(),
             "grad_norm": self._optimizer.grad_norm,

@@ -53,7 +53,7 @@ class Ars:
         for seed, weight in enumerate(weights.tolist(), self._seed):
             if weight:
                 ascent += weight * direction(seed, len(ascent))
-        self._optimizer.apply_flat(torch.from_numpy(-ascent), s.lr.at(steps))
+        self._optimizer.apply_flat(-ascent, s.lr.at(steps))
         merge_inputs(self._normalizer, self.network.inputs, segments)
         self._begin_generation(updates + 1, steps + sum(int(segment["steps"]) for segment in segments))
         return {

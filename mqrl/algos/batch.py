@@ -1,20 +1,24 @@
 """Segments side by side, as tensors."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mqrl.algos.gpu.runner import Runner, Sources
+from mqrl.algos.gpu.upload import Joined, Source
 from mqrl.algos.team import ALONE, Team
-from mqrl.nets.network import as_tensor
 from mqrl.wire.trajectory import Rows
 
 Arrays = dict[str, np.ndarray]
 Pick = Callable[[Tensor], Tensor]
 
 _PER_STEP = ("choice", "real", "mask", "logp", "reward", "terminated", "truncated", "valid")
+_LEAST_SPARE_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -36,44 +40,26 @@ class Batch:
     terminated: Tensor  # [T, B]
     truncated: Tensor  # [T, B]
     valid: Tensor  # [T, B]
-    team: Team = ALONE  # whose other ranks hold the rest of the batch
+    team: Team  # whose other ranks hold the rest of the batch
+    _runner: Runner
+    _on_host: Sources | None  # what it was made of, so that `split` need not ask the device
 
     @classmethod
     def of(cls, segments: Sequence[Arrays], device: torch.device, team: Team = ALONE) -> "Batch":
-        laid = [Rows.of(segment) for segment in segments]
-        rows, next_rows, first = [], [], 0
-        for segment, own in zip(segments, laid, strict=True):
-            cells, shape = segment["valid"].size, segment["valid"].shape
-            rows.append(first + np.arange(cells).reshape(shape))
-            next_rows.append(first + own.next[:cells].reshape(shape))
-            first += len(own.next)
-        obs = (
-            laid[0].obs
-            if len(laid) == 1
-            else map(np.concatenate, zip(*(own.obs for own in laid), strict=True))
-        )
+        runner, arrays = Runner(device), lay_out(segments)
+        return cls.named(runner.tensors(arrays), team, runner, arrays)
 
-        def tensor(array: np.ndarray) -> Tensor:
-            return as_tensor(array).to(device)
-
-        fields = {
-            name: tensor(_side_by_side([s[name] for s in segments]))
-            for name in _PER_STEP
-            if name in segments[0]
+    @classmethod
+    def named(cls, tensors: dict[str, Tensor], team: Team, runner: Runner, on_host: Sources) -> "Batch":
+        """From what `lay_out` made, once it is on the device."""
+        obs = [tensor for name, tensor in tensors.items() if name.startswith("obs.")]
+        fields: dict[str, Any] = {
+            name: tensors.get(name) for name in ("row", "next_row", "state", *_PER_STEP)
         }
-        states = [s.get("state", np.zeros((s["valid"].shape[1], 0), np.float32)) for s in segments]
-        return cls(
-            obs=[tensor(leaf) for leaf in obs],
-            row=tensor(_side_by_side(rows)),
-            next_row=tensor(_side_by_side(next_rows)),
-            state=tensor(np.concatenate(states)),
-            choice=fields.pop("choice").long(),
-            mask=fields.pop("mask", None),
-            team=team,
-            **fields,
-        )
+        fields["choice"] = fields["choice"].long()
+        return cls(obs, **fields, team=team, _runner=runner, _on_host=on_host)
 
-    @property
+    @functools.cached_property
     def continues(self) -> Tensor:
         """[T, B]: whether the step after this one is a valid step of the same episode."""
         valid_next = torch.cat([self.valid[1:], torch.zeros_like(self.valid[:1])])
@@ -84,7 +70,7 @@ class Batch:
 
     def mean(self, values: Tensor) -> Tensor:
         """Over the valid steps."""
-        return self.team.mean(values.where(self.valid, 0.0).sum(), self.valid.sum())
+        return self.team.mean(values.where(self.valid, 0.0).sum(), self._count)
 
     def standardize(self, values: Tensor) -> Tensor:
         centred = values - self.mean(values)
@@ -100,40 +86,95 @@ class Batch:
         if parts == 1:
             yield self, lambda values: values
             return
-        take = self._sequences if sequences else self._steps
-        for share in self.team.shares(self.valid.any(0, True) if sequences else self.valid, parts, rng):
-            if len(share):
-                yield take(share)
-            else:  # other ranks have it all, and this one goes through the motions
-                part, pick = take(share.new_zeros(1))
-                yield replace(part, valid=torch.zeros_like(part.valid)), pick
+        on_host = self._on_host or {n: getattr(self, n).cpu().numpy() for n in ("valid", "row", "next_row")}
+        padded = self._on_host is not None and self._runner.graphs is not None
+        deal = functools.partial(_deal, parts=parts, team=self.team, sequences=sequences, padded=padded)
+        dealt = self._runner.draw(deal, rng, on_host)
+        for first in range(0, len(dealt), 4):
+            yield self._part(*dealt[first : first + 4], sequences=sequences)
 
-    def _sequences(self, envs: Tensor) -> tuple["Batch", Pick]:
+    @functools.cached_property
+    def _count(self) -> Tensor:
+        return self.valid.sum()
+
+    def _part(
+        self, members: Tensor, kept: Tensor, used: Tensor, rows: Tensor, *, sequences: bool
+    ) -> tuple["Batch", Pick]:
         def pick(values: Tensor) -> Tensor:
-            return values.index_select(1, envs)
+            if sequences:
+                return values.index_select(1, members)
+            return values.flatten(0, 1).index_select(0, members).unsqueeze(0)
 
-        used, rows = torch.stack([pick(self.row), pick(self.next_row)]).unique(return_inverse=True)
-        return self._part(pick, used, rows[0], rows[1], self.state[envs]), pick
-
-    def _steps(self, cells: Tensor) -> tuple["Batch", Pick]:
-        def pick(values: Tensor) -> Tensor:
-            return values.flatten(0, 1).index_select(0, cells).unsqueeze(0)
-
-        row = torch.arange(len(cells), device=cells.device).unsqueeze(0)
-        return self._part(pick, pick(self.row)[0], row, row, self.state), pick
-
-    def _part(self, pick: Pick, used: Tensor, row: Tensor, next_row: Tensor, state: Tensor) -> "Batch":
-        fields = {name: pick(getattr(self, name)) for name in _PER_STEP if name != "mask"}
-        mask = None if self.mask is None else pick(self.mask)
+        fields: dict[str, Any] = {n: v if (v := getattr(self, n)) is None else pick(v) for n in _PER_STEP}
+        fields["valid"] &= kept
         obs = [leaf.index_select(0, used) for leaf in self.obs]
-        return Batch(obs, row, next_row, state, mask=mask, team=self.team, **fields)
+        state = self.state.index_select(0, members) if sequences else self.state
+        part = Batch(
+            obs, rows[0], rows[1], state, **fields, team=self.team, _runner=self._runner, _on_host=None
+        )
+        return part, pick
+
+
+def lay_out(segments: Sequence[Arrays], *, padded: bool = False) -> dict[str, Source]:
+    """A batch's arrays. A graph serves one shape, so for graphs the rows are `padded` to a round count."""
+    rows, next_rows, count = [], [], 0
+    for segment in segments:
+        after = Rows.of({name: segment[name] for name in ("valid", "truncated", "final.0")}).next
+        cells, shape = segment["valid"].size, segment["valid"].shape
+        rows.append(np.arange(count, count + cells).reshape(shape))
+        next_rows.append(count + after[:cells].reshape(shape))
+        count += len(after)
+    arrays: dict[str, Source] = {"row": _side_by_side(rows), "next_row": _side_by_side(next_rows)}
+    arrays |= {name: _side_by_side([s[name] for s in segments]) for name in _PER_STEP if name in segments[0]}
+    length, envs = arrays["valid"].shape
+    states = [segment["state"] for segment in segments if "state" in segment]
+    arrays["state"] = np.concatenate(states) if states else np.zeros((envs, 0), np.float32)
+    if padded:
+        finals = sum(len(segment["final.0"]) for segment in segments)
+        count = (length + 1) * envs + max(1 << finals.bit_length(), _LEAST_SPARE_ROWS)
+    for n in range(sum(name.startswith("obs.") for name in segments[0])):
+        leaves = [(segment[f"obs.{n}"], segment[f"final.{n}"]) for segment in segments]
+        pieces = [piece for grid, final in leaves for piece in (grid.reshape(-1, *final.shape[1:]), final)]
+        arrays[f"obs.{n}"] = Joined(pieces, count)
+    return arrays
 
 
 def _side_by_side(arrays: list[np.ndarray]) -> np.ndarray:
     """[T_i, B_i, ...] each -> [max T, sum B, ...], padded with zeros."""
+    if len(arrays) == 1:
+        return arrays[0]
     shape = (max(map(len, arrays)), sum(array.shape[1] for array in arrays), *arrays[0].shape[2:])
     joined, column = np.zeros(shape, arrays[0].dtype), 0
     for array in arrays:
         joined[: len(array), column : column + array.shape[1]] = array
         column += array.shape[1]
     return joined
+
+
+def _deal(
+    arrays: Any, rng: np.random.Generator, *, parts: int, team: Team, sequences: bool, padded: bool
+) -> list[np.ndarray]:
+    """Four arrays a minibatch: its steps or environments; which of those are not padding; the rows of
+    observations that it uses; and [2, T, N], where among those its `row` and `next_row` are."""
+    valid, (length, envs) = arrays["valid"], arrays["valid"].shape
+    among = valid.any(0, keepdims=True) if sequences else valid
+    shares, dealt = team.shares(among, parts, rng), []
+    for share in shares:
+        # Where other ranks have it all, this one goes through the motions.
+        size = -(-among.size // len(shares)) if padded else max(len(share), 1)
+        members = _padded(share, size)
+        if sequences:
+            rows = np.stack([arrays["row"][:, members], arrays["next_row"][:, members]])
+            used, places = np.unique(rows, return_inverse=True)
+            places = places.reshape(rows.shape)
+            if padded:
+                used = _padded(used, arrays["obs.0"].shape[0] - (length + 1) * (envs - size))
+        else:
+            used, places = arrays["row"].ravel()[members], np.tile(np.arange(size), (2, 1, 1))
+        dealt += [members, np.arange(size) < len(share), used, places]
+    return dealt
+
+
+def _padded(indices: np.ndarray, size: int) -> np.ndarray:
+    """With copies of the first, so that padding names no row that is not used already."""
+    return np.concatenate([indices, np.full(size - len(indices), indices[0] if len(indices) else 0)])

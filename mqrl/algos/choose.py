@@ -1,6 +1,4 @@
-"""Finds a run's trainer by name, and the device for it."""
-
-import torch
+"""Finds a run's trainer by name."""
 
 from mqrl.acting.plan import Plan
 from mqrl.algos.a3c import A3c
@@ -8,6 +6,7 @@ from mqrl.algos.allocator import keep_freed_memory, require_room
 from mqrl.algos.ars import Ars
 from mqrl.algos.ddpg import Ddpg
 from mqrl.algos.dqn import Dqn
+from mqrl.algos.gpu.device import choose_device
 from mqrl.algos.impala import Impala
 from mqrl.algos.off_policy import OffPolicyTrainer
 from mqrl.algos.ppo import Ppo
@@ -45,18 +44,3 @@ def make_trainer(config: Config, spec: EnvSpec, shards: int = 1) -> Trainer | Of
     if not (isinstance(trainer, type) and issubclass(trainer, Trainer)) or trainer.__abstractmethods__:
         raise BadInput(f"{name} must be a subclass of mqrl.Trainer with a `learn` method.")
     return trainer(plan, config, device)
-
-
-def choose_device(setting: str) -> torch.device:
-    if setting != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda")
-    if setting == "cuda":
-        cause = (
-            "sees no GPU; check the driver with nvidia-smi"
-            if torch.version.cuda
-            else "was built without CUDA; install a CUDA build"
-        )
-        raise BadInput(
-            f"learner.device is cuda, but torch {torch.__version__} {cause}, or set learner.device=auto."
-        )
-    return torch.device("cpu")

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from mqrl.acting.plan import Plan
-from mqrl.algos.off_policy import OffPolicyTrainer, Transitions
+from mqrl.algos.off_policy import Numbers, OffPolicyTrainer
 from mqrl.algos.optimizer import Optimizer
+from mqrl.algos.transitions import Transitions
 from mqrl.config.settings import Config
 from mqrl.nets.replay import CriticNetwork
 
@@ -34,20 +35,15 @@ class CriticTrainer(OffPolicyTrainer):
         values: Tensor = self.target.critic(self.target.critic.features(*seen), action)
         return values.amin(0)
 
-    def fit_critics(self, batch: Transitions, seen: Seen, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the size of each sample's error, and the critics' features without their gradient."""
-        critic = self.network.critic
+    def fit_critics(self, batch: Transitions, seen: Seen, target: Tensor) -> tuple[Numbers, Tensor]:
+        """Returns what `learn` does, and the critics' features without their gradient."""
+        critic, optimizer = self.network.critic, self.optimizers["critic"]
         features = critic.features(*seen)
         error = critic(features, self.network.action_vector(batch.choice, batch.real)) - target
         loss = self.value_loss(error, batch.weight)
-        self.optimizers["critic"].step(loss, self.settings.critic_lr.at(self.steps))
-        self.charts |= {
-            "value_loss": loss.detach(),
-            "q": target.mean(),
-            "grad_norm": self.optimizers["critic"].grad_norm,
-        }
-        return error.detach().abs().mean(0), features.detach()
+        optimizer.step(loss, self.at(self.settings.critic_lr))
+        numbers = {"value_loss": loss.detach(), "q": target.mean(), "grad_norm": optimizer.grad_norm}
+        return {"error": error.detach().abs().mean(0), **numbers}, features.detach()
 
     def fit_actor(self, loss: Tensor) -> None:
-        self.optimizers["actor"].step(loss, self.settings.lr.at(self.steps))
-        self.charts["policy_loss"] = loss.detach()
+        self.optimizers["actor"].step(loss, self.at(self.settings.lr))

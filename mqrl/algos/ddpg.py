@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from mqrl.algos.critics import CriticTrainer
-from mqrl.algos.off_policy import Transitions
+from mqrl.algos.off_policy import Numbers
+from mqrl.algos.transitions import Transitions
 from mqrl.config.replay import DdpgSettings
 
 # Far out, tanh and softmax have no gradient, and an actor that strays there never comes back.
@@ -17,6 +18,10 @@ SATURATION_PENALTY = 1e-3
 
 class Ddpg(CriticTrainer):
     settings: DdpgSettings
+
+    @property
+    def variant(self) -> str:
+        return "critics" if self.gradient_steps % self.settings.actor_every_minibatches else "actor too"
 
     def orders(self) -> dict[str, float]:
         return {**super().orders(), "noise_scale": self.settings.noise_scale.at(self.steps)}
@@ -29,18 +34,20 @@ class Ddpg(CriticTrainer):
             real = (real + scale * self.normal(real).clamp(-2.5, 2.5)).clamp(-1, 1)
         return batch.reward + batch.discount * self.target_q(seen, target.action_vector(choice, real))
 
-    def learn(self, batch: Transitions) -> Tensor:
+    def learn(self, batch: Transitions) -> Numbers:
         s, net = self.settings, self.network
         seen = net.inputs(batch.obs)
-        error, features = self.fit_critics(batch, seen, self.targets(batch))
-        if self.gradient_steps % s.actor_every_minibatches == 0:
+        numbers, features = self.fit_critics(batch, seen, self.targets(batch))
+        if self.variant == "actor too":
             out = net.policy(net.encoder(*seen))
-            action = net.relaxed_action(out, batch.mask, lambda like: self.noise(like, self.rng.gumbel))
+            action = net.relaxed_action(out, batch.mask, self.gumbel)
             q = net.critic(features, action)[0]
             loss = -q.mean()
             if s.bc_alpha:
                 imitation = (action - net.action_vector(batch.choice, batch.real)).square().mean()
-                size = self.team.mean(q.detach().abs().sum(), q.new_tensor(len(q)))
+                size = self.team.mean(q.detach().abs().sum(), q.new_full((), len(q)))
                 loss = s.bc_alpha * loss / size.clamp(min=1e-6) + imitation
-            self.fit_actor(loss + SATURATION_PENALTY * out.square().mean())
-        return error
+            loss = loss + SATURATION_PENALTY * out.square().mean()
+            self.fit_actor(loss)
+            numbers["policy_loss"] = loss.detach()
+        return numbers

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from mqrl.acting.plan import Plan
-from mqrl.algos.off_policy import OffPolicyTrainer, Transitions
+from mqrl.algos.off_policy import Numbers, OffPolicyTrainer
 from mqrl.algos.optimizer import Optimizer
 from mqrl.algos.returns import project
+from mqrl.algos.transitions import Transitions
 from mqrl.config.replay import DqnSettings
 from mqrl.config.settings import Config
 from mqrl.nets.replay import QNetwork
@@ -37,10 +38,10 @@ class Dqn(OffPolicyTrainer):
             return reward + discount * after
         return project(reward + discount * self.network.support, after.softmax(-1), self.network.support)
 
-    def learn(self, batch: Transitions) -> Tensor:
+    def learn(self, batch: Transitions) -> Numbers:
         s, net = self.settings, self.network
-        net.resample_noise(self.rng)
-        self.target.resample_noise(self.rng)
+        for network in (net, self.target) if s.noisy else ():
+            network.set_noise(self._runner.draw(lambda _, rng: net.draw_noise(rng), self.rng, {}))
         target = self.targets(batch)
         taken = _of_action(net.atoms(batch.obs), batch.choice[:, 0])
         q = net.expected(taken.detach())
@@ -51,13 +52,13 @@ class Dqn(OffPolicyTrainer):
             # The priority is the error of the mean, which is what a collector can work out too.
             error = q - target @ net.support
             loss = -(batch.weight * (target * taken.log_softmax(-1)).sum(-1)).mean()
-        self.optimizers["q"].step(loss, s.lr.at(self.steps))
-        self.charts |= {
+        self.optimizers["q"].step(loss, self.at(s.lr))
+        return {
+            "error": error.detach().abs(),
             "value_loss": loss.detach(),
             "q": q.mean(),
             "grad_norm": self.optimizers["q"].grad_norm,
         }
-        return error.detach().abs()
 
 
 def _of_action(atoms: Tensor, action: Tensor) -> Tensor:

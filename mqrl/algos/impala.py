@@ -25,7 +25,7 @@ class Impala(Trainer):
                 )  # fmt: skip
                 policy_loss = -now.logp * part.standardize(advantage)
                 value_loss = self.value_loss(now.value, target)
-                bonus = s.entropy.at(self.steps) * now.entropy
+                bonus = self._runner.at(s.entropy, self.steps) * now.entropy
                 self.descend(part.mean(policy_loss + s.value_weight * value_loss - bonus))
 
         with torch.no_grad():

@@ -4,7 +4,7 @@ Agents that share a policy share its critic, which is shown the agent that it ju
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mqrl.acting.roster import PolicyEntry, Roster, matching
 from mqrl.algos.ddpg import SATURATION_PENALTY
+from mqrl.algos.gpu.runner import Runner
 from mqrl.algos.optimizer import Optimizer
 from mqrl.algos.scales import Normalizer, count_inputs
 from mqrl.algos.windowed import Rows, WindowTrainer
@@ -38,13 +39,18 @@ class Maddpg(WindowTrainer):
     def __init__(
         self, roster: Roster, agents: list[str], columns: Layout, config: Config, device: torch.device
     ) -> None:
-        super().__init__(columns, config, device)
-        self.policies = [_Policy(entry, device) for entry in roster.values()]
+        super().__init__(columns, config, device, custom=any(entry.plan.custom for entry in roster.values()))
+        self.policies = [_Policy(entry, self._runner) for entry in roster.values()]
         widths = {agent: policy.width for policy in self.policies for agent in policy.entry.agents}
         for policy in self.policies:
-            policy.add_critics(agents, widths, device)
+            policy.add_critics(agents, widths)
 
-    def learn(self, rows: Rows) -> None:
+    @property
+    def variant(self) -> Hashable:
+        return tuple(policy.due(self.gradient_steps) for policy in self.policies)
+
+    def learn(self, rows: Rows) -> dict[str, Tensor]:
+        numbers: dict[str, Tensor] = {}
         now = [policy.now(rows) for policy in self.policies]
         then = [policy.then(rows, self.rng) for policy in self.policies]
         shown_now, shown_then = self._by_agent(now), self._by_agent(then)
@@ -58,12 +64,14 @@ class Maddpg(WindowTrainer):
                 reward = s.reward_scale * policy.of_agents(rows["reward"]).clamp(-limit, limit)
                 target = reward + s.gamma * after.present * later
             charts = policy.fit_critics(view, seen, target, self.steps)
-            if self.gradient_steps % s.actor_every_minibatches == 0:
+            actors_due, target_due = policy.due(self.gradient_steps)
+            if actors_due:
                 charts |= policy.fit_actors(view, seen, self.rng, self.steps)
-            if (self.gradient_steps + 1) % s.target_every_minibatches == 0:
+            if target_due:
                 policy.move_target()
             named = policy.entry.name and f"policies/{policy.entry.name}/"
-            self.charts |= {named + name: value for name, value in charts.items()}
+            numbers |= {named + name: value for name, value in charts.items()}
+        return numbers
 
     def remember_parts(self, segments: Sequence[dict[str, Tensors]]) -> None:
         self.remember([parts[JOINT] for parts in segments if JOINT in parts])
@@ -113,8 +121,8 @@ class Maddpg(WindowTrainer):
 
 
 class _Policy:
-    def __init__(self, entry: PolicyEntry, device: torch.device) -> None:
-        self.entry = entry
+    def __init__(self, entry: PolicyEntry, runner: Runner) -> None:
+        self.entry, self._runner, device = entry, runner, runner.device
         assert isinstance(entry.config.algo, MaddpgSettings)
         self.settings = entry.config.algo
         self.actors: list[Any] = [BoundedActor(entry.plan).to(device) for _ in range(self.settings.ensemble)]
@@ -123,13 +131,13 @@ class _Policy:
             actor.inputs = self.inputs
         self.width = sum(self.inputs.widths.values()) + entry.spec.logits + entry.spec.reals
 
-    def add_critics(self, agents: list[str], widths: dict[int, int], device: torch.device) -> None:
+    def add_critics(self, agents: list[str], widths: dict[int, int]) -> None:
         s, network = self.settings, self.entry.config.network
         seen = matching(s.critic_sees, agents, "algo.critic_sees")
         self._others = [[other for other in seen if other != agent] for agent in self.entry.agents]
         self._others_width = max(sum(widths[other] for other in others) for others in self._others)
         sizes = [self.width + self._others_width, *network.hidden, 1]
-        self.critic = Critics(None, sizes, s.critics, network.activation).to(device)
+        self.critic = Critics(None, sizes, s.critics, network.activation).to(self._runner.device)
         self.online = nn.ModuleDict({"actors": nn.ModuleList(self.actors), "critic": self.critic})
         self.target: Any = copy.deepcopy(self.online).requires_grad_(False)
         self._pairs: Any = list(self.target.parameters()), list(self.online.parameters())
@@ -137,6 +145,13 @@ class _Policy:
             role: Optimizer(module.named_parameters(), s.max_grad_norm, kind=s.optimizer)
             for role, module in self.online.items()
         }
+
+    def due(self, gradient_steps: int) -> tuple[bool, bool]:
+        """Whether the next step trains the actors, and whether it moves the target."""
+        s = self.settings
+        return not gradient_steps % s.actor_every_minibatches, not (
+            gradient_steps + 1
+        ) % s.target_every_minibatches
 
     def now(self, rows: Rows) -> View:
         action = self.actors[0].action_vector(self._stack(rows, "choice").long(), self._stack(rows, "real"))
@@ -148,9 +163,9 @@ class _Policy:
         view = self._view(rows, "next", "next_mask", "goes_on")
         choice, real = self.actors[0].greedy(_outputs(self.target["actors"], view), view.mask)
         if scale := self.settings.target_noise:
-            real = (real + scale * real.new_tensor(rng.standard_normal(real.shape)).clamp(-2.5, 2.5)).clamp(
-                -1, 1
-            )
+            size = tuple(real.shape)
+            noise = self._runner.noise(lambda rng: rng.standard_normal(size), rng)
+            real = (real + scale * noise.clamp(-2.5, 2.5)).clamp(-1, 1)
         return view._replace(action=self.actors[0].action_vector(choice, real))
 
     def surroundings(self, view: View, shown: dict[int, Tensor]) -> Tensor:
@@ -164,17 +179,20 @@ class _Policy:
         value = self.critic(seen, view.action)
         error = {"mse": nn.functional.mse_loss, "huber": nn.functional.huber_loss}[self.settings.loss]
         loss = _mean(error(value, target.expand_as(value), reduction="none").mean(0), view)  # type: ignore[operator]
-        self._optimizers["critic"].step(loss, self.settings.critic_lr.at(steps))
+        self._optimizers["critic"].step(loss, self._runner.at(self.settings.critic_lr, steps))
         return {"value_loss": loss.detach(), "q": _mean(target, view)}
 
     def fit_actors(self, view: View, seen: Tensor, rng: np.random.Generator, steps: int) -> dict[str, Tensor]:
         """Each member of an ensemble learns from the episodes that it played."""
+
+        def gumbel(like: Tensor) -> Tensor:
+            size = tuple(like.shape)
+            return self._runner.noise(lambda rng: rng.gumbel(size=size), rng)
+
         out = _outputs(self.actors, view)
-        action = self.actors[0].relaxed_action(
-            out, view.mask, lambda x: x.new_tensor(rng.gumbel(size=x.shape))
-        )
+        action = self.actors[0].relaxed_action(out, view.mask, gumbel)
         loss = _mean(SATURATION_PENALTY * out.square().mean(1) - self.critic(seen, action)[0], view)
-        self._optimizers["actors"].step(loss, self.settings.lr.at(steps))
+        self._optimizers["actors"].step(loss, self._runner.at(self.settings.lr, steps))
         return {"policy_loss": loss.detach()}
 
     @torch.no_grad()
@@ -190,7 +208,7 @@ class _Policy:
 
     def of_agents(self, table: Tensor) -> Tensor:
         """[N, all agents] -> [agents x N]"""
-        return table[:, self.entry.agents].T.flatten()
+        return torch.cat([table[:, agent] for agent in self.entry.agents])
 
     def live(self) -> dict[str, Tensor]:
         groups = {"": self.online.state_dict(), "target.": self.target.state_dict()}
@@ -213,7 +231,9 @@ class _Policy:
 
 def _outputs(actors: Sequence[Any], view: View) -> Tensor:
     outs: list[Tensor] = [actor.policy(actor.encoder(view.features, [])) for actor in actors]
-    return outs[0] if len(outs) == 1 else torch.stack(outs)[view.member, torch.arange(len(view.member))]
+    if len(outs) == 1:
+        return outs[0]
+    return torch.stack(outs).gather(0, view.member[None, :, None].expand(1, *outs[0].shape))[0]
 
 
 def _mean(values: Tensor, view: View) -> Tensor:

@@ -2,8 +2,8 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,42 +11,22 @@ import torch
 from torch import Tensor
 
 from mqrl.acting.plan import Plan
-from mqrl.algos.optimizer import Optimizer
-from mqrl.algos.replay.ring import Sample
+from mqrl.algos.gpu.download import Download, Weights
+from mqrl.algos.optimizer import Optimizer, Rate
 from mqrl.algos.replay.shard import Shard
 from mqrl.algos.scales import Normalizer, normalize_inputs
 from mqrl.algos.team import ALONE, Team
-from mqrl.algos.tuning import tune
+from mqrl.algos.transitions import Transitions, arrays_of
+from mqrl.algos.tuning import make_runner, tune
 from mqrl.config.replay import ReplaySettings
+from mqrl.config.schedule import Schedule
 from mqrl.config.settings import Config
 from mqrl.nets.choose import make_network
-from mqrl.nets.network import as_tensor
 from mqrl.wire.tensors import Tensors, under
 
+Numbers = dict[str, Tensor]
 
-@dataclass(frozen=True)
-class Transitions:
-    """A `Sample`, as tensors."""
-
-    obs: list[Tensor]
-    mask: Tensor | None
-    choice: Tensor
-    real: Tensor
-    reward: Tensor
-    discount: Tensor
-    next_obs: list[Tensor]
-    next_mask: Tensor | None
-    weight: Tensor
-
-    @classmethod
-    def of(cls, sample: Sample, device: torch.device) -> "Transitions":
-        def convert(value: Any) -> Any:
-            if isinstance(value, list):
-                return [convert(leaf) for leaf in value]
-            return None if value is None else as_tensor(value).to(device)
-
-        fields = {name: convert(value) for name, value in vars(sample).items() if name != "row"}
-        return cls(**{**fields, "choice": fields["choice"].long()})
+PRIORITY_DELAY = 2  # gradient steps that a GPU is given before the errors of an earlier one are asked for
 
 
 class OffPolicyTrainer(ABC):
@@ -63,8 +43,8 @@ class OffPolicyTrainer(ABC):
         self.team = ALONE
         self.replay = Shard(plan, self.settings)
         self.optimizers: dict[str, Optimizer] = {}
-        self.charts: dict[str, Tensor | float] = {}
-        self._plan, self._seed, self._device = plan, config.seed, device
+        self.charts: Numbers = {}
+        self._plan, self._seed = plan, config.seed
         self._offline_batch = config.batch_size
         self._normalizer = Normalizer(plan.vector_size)
         self.counts = {
@@ -72,12 +52,17 @@ class OffPolicyTrainer(ABC):
             for name in ("steps", "remembered", "earned", "owed", "trained", "gradient_steps")
         }
         self._pairs: Any = list(self.target.parameters()), list(self.network.parameters())
+        self._runner = make_runner(config, device, custom=plan.custom)
+        self._weights = Weights(self.network, self._arrange)
+        self._errors: deque[tuple[np.ndarray, Download]] = deque()  # of rows that await their priorities
+        self._priority_delay = PRIORITY_DELAY if device.type == "cuda" else 0
 
     def adopt(self, config: Config) -> None:
         """Takes the settings of another policy of the same shape, whose state `restore` then brings."""
         self.settings, self._seed, self.charts = config.replay, config.seed, {}
         for optimizer in self.optimizers.values():
             optimizer.configure(self.settings.max_grad_norm)
+        self._runner.stop_capturing()  # a graph holds the settings that it was captured with
 
     def join(self, team: Team) -> None:
         """From now on, the replay is one shard of several, and gives its share of each minibatch."""
@@ -85,14 +70,20 @@ class OffPolicyTrainer(ABC):
         self.replay.join(team)
         for optimizer in self.optimizers.values():
             optimizer.join(team)
+        self._runner.stop_capturing()  # ranks talk during a step
 
     @abstractmethod
-    def learn(self, batch: Transitions) -> Tensor:
-        """One gradient step. Returns the size of each sample's error, and notes numbers in `charts`."""
+    def learn(self, batch: Transitions) -> Numbers:
+        """One gradient step. Returns the size of each sample's `error`, and the numbers to chart."""
 
     @abstractmethod
     def orders(self) -> dict[str, float]:
         """How collectors are to explore with the present weights."""
+
+    @property
+    def variant(self) -> Hashable:
+        """Whatever decides which branches the next `learn` takes."""
+        return None
 
     @property
     def steps(self) -> int:
@@ -129,14 +120,17 @@ class OffPolicyTrainer(ABC):
         own_rng = self.rng.spawn(self.team.size)[self.team.rank] if self.team.size > 1 else self.rng
         while counts["owed"] >= s.minibatch_size and self.replay.ready:
             sample = self.replay.sample(share, own_rng, s.importance_exponent.at(self.steps))
-            error = self.learn(Transitions.of(sample, self._device))
+            self.charts |= self._runner.run(self._step, arrays_of(sample), self.rng, self.steps, self.variant)
+            error = self.charts.pop("error")
             if s.uses_priorities:
-                self.replay.reprioritize(sample.row, error.detach().cpu().numpy())
+                self._errors.append((sample.row, Download({"error": error})))
+                self._reprioritize(leave=self._priority_delay)
             counts["owed"] -= s.minibatch_size
             counts["trained"] += s.minibatch_size
             counts["gradient_steps"] += 1
             if self.gradient_steps % s.target_every_minibatches == 0:
                 self._move_target()
+        self._reprioritize(leave=0)
         skipped = sum(optimizer.skipped for optimizer in self.optimizers.values())
         return {
             **self.charts,
@@ -162,22 +156,23 @@ class OffPolicyTrainer(ABC):
             weight * torch.nn.functional.huber_loss(error, torch.zeros_like(error), reduction="none")
         ).mean()
 
-    def normal(self, like: Tensor) -> Tensor:
-        return self.noise(like, lambda size: self.rng.standard_normal(tuple(size), np.float32))
+    def at(self, schedule: Schedule) -> Rate:
+        return self._runner.at(schedule, self.steps)
 
-    def noise(self, like: Tensor, draw: Callable[..., np.ndarray]) -> Tensor:
+    def normal(self, like: Tensor) -> Tensor:
         """This rank's part of a draw for the whole minibatch."""
-        return torch.from_numpy(draw(size=(self.team.size, *like.shape))[self.team.rank]).to(like)
+        size, rank = (self.team.size, *like.shape), self.team.rank
+        return self._runner.noise(lambda rng: rng.standard_normal(size, np.float32)[rank], self.rng)
+
+    def gumbel(self, like: Tensor) -> Tensor:
+        size, rank = (self.team.size, *like.shape), self.team.rank
+        return self._runner.noise(lambda rng: rng.gumbel(size=size)[rank], self.rng)
 
     def weights(self) -> dict[str, Tensors]:
-        """Collectors get the critics only to work out first priorities."""
-        orders = {f"orders.{name}": np.array(value, np.float32) for name, value in self.orders().items()}
-        parts = {"acting": orders, "rest": self._normalizer.arrays()}
-        for name, array in self.network.arrays().items():
-            parts["rest" if name.startswith("critic.") and not self.settings.uses_priorities else "acting"][
-                name
-            ] = array
-        return parts
+        return self._weights.now()
+
+    def weights_later(self) -> Callable[[], dict[str, Tensors]] | None:
+        return self._weights.later() if self._weights.overlaps else None
 
     def load_weights(self, arrays: Tensors) -> None:
         self.network.load_arrays(arrays)
@@ -201,6 +196,23 @@ class OffPolicyTrainer(ABC):
             count[...] = arrays[f"counts.{name}"]
         if replay := under("replay.", arrays):  # among several policies, the replays are saved apart
             self.replay.restore(replay)
+
+    def _step(self, tensors: Numbers) -> Numbers:
+        return self.learn(Transitions.named(tensors))
+
+    def _reprioritize(self, leave: int) -> None:
+        while len(self._errors) > leave:
+            rows, copy = self._errors.popleft()
+            self.replay.reprioritize(rows, copy.wait()["error"])
+
+    def _arrange(self, arrays: Tensors) -> dict[str, Tensors]:
+        """Collectors get the critics only to work out first priorities."""
+        orders = {f"orders.{name}": np.array(value, np.float32) for name, value in self.orders().items()}
+        parts = {"acting": orders, "rest": self._normalizer.arrays()}
+        for name, array in arrays.items():
+            acts = self.settings.uses_priorities or not name.startswith("critic.")
+            parts["acting" if acts else "rest"][name] = array
+        return parts
 
     @torch.no_grad()
     def _move_target(self) -> None:

@@ -8,9 +8,11 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from mqrl.algos.gpu.upload import upload
 from mqrl.algos.team import ALONE, Team
 from mqrl.wire.tensors import Tensors
 
@@ -54,8 +56,9 @@ class Optimizer:
         """[weights], for another process's `apply_flat`."""
         return torch.cat([grad.flatten() for grad in self._gradients(loss)])
 
-    def apply_flat(self, gradient: Tensor, lr: Rate) -> None:
-        parts = gradient.to(self.skipped).split([tensor.numel() for tensor in self._parameters])
+    def apply_flat(self, gradient: np.ndarray, lr: Rate) -> None:
+        (flat,) = upload([gradient], self.skipped.device)
+        parts = flat.float().split([tensor.numel() for tensor in self._parameters])
         self._apply([part.view(t.shape) for part, t in zip(parts, self._parameters, strict=True)], lr)
 
     @torch.no_grad()

@@ -45,7 +45,7 @@ class Ppo(Trainer):
                 ratio = log_ratio.exp()
                 policy_loss = -torch.min(ratio * gain, ratio.clamp(1 - s.clip, 1 + s.clip) * gain)
                 value_loss = self.value_loss(now.value, pick(target))
-                bonus = s.entropy.at(self.steps) * now.entropy
+                bonus = self._runner.at(s.entropy, self.steps) * now.entropy
                 self.descend(part.mean(policy_loss + s.value_weight * value_loss - bonus))
 
         with torch.no_grad():

@@ -9,7 +9,8 @@ from torch.nn.functional import softplus
 from mqrl.acting.actor import HALF_LOG_2PI
 from mqrl.acting.critic_actor import LOG_STD_RANGE
 from mqrl.algos.critics import CriticTrainer, Seen
-from mqrl.algos.off_policy import Transitions
+from mqrl.algos.off_policy import Numbers
+from mqrl.algos.transitions import Transitions
 from mqrl.config.replay import SacSettings
 
 
@@ -28,20 +29,19 @@ class Sac(CriticTrainer):
         soft_value = self.target_q(seen, action) - self.network.log_temperature.exp() * logp
         return batch.reward + batch.discount * soft_value
 
-    def learn(self, batch: Transitions) -> Tensor:
+    def learn(self, batch: Transitions) -> Numbers:
         net = self.network
         seen = net.inputs(batch.obs)
-        error, features = self.fit_critics(batch, seen, self.targets(batch))
+        numbers, features = self.fit_critics(batch, seen, self.targets(batch))
         action, logp = self.sample_action(seen)
         entropy, temperature = -logp.mean(), net.log_temperature.detach().exp()
         policy_loss = -net.critic(features, action).amin(0).mean() - temperature * entropy
         self.fit_actor(policy_loss + net.log_temperature * (entropy.detach() - self._target_entropy))
-        self.charts |= {
+        return numbers | {
             "policy_loss": policy_loss.detach(),
             "entropy": entropy.detach(),
             "temperature": temperature,
         }
-        return error
 
     def sample_action(self, seen: Seen) -> tuple[Tensor, Tensor]:
         """A Gaussian through tanh [N, reals], and its log-density [N]."""

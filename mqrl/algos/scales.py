@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from mqrl.acting.plan import Plan
+from mqrl.algos.gpu.upload import upload
 from mqrl.algos.team import ALONE, Team
 from mqrl.nets.inputs import Inputs
 from mqrl.wire.tensors import Tensors
@@ -132,5 +132,6 @@ def _normalizes(inputs: Inputs) -> bool:
 
 
 def _hand_over(normalizer: Normalizer, inputs: Inputs) -> None:
-    inputs.mean.copy_(torch.from_numpy(normalizer.mean))
-    inputs.scale.copy_(torch.from_numpy(normalizer.scale))
+    mean, scale = upload([normalizer.mean, normalizer.scale], inputs.mean.device)
+    inputs.mean.copy_(mean)
+    inputs.scale.copy_(scale)

@@ -23,11 +23,10 @@ class Team:
         """All ranks' totals over all their counts."""
         return total / count.clamp(min=1)
 
-    def shares(self, members: Tensor, parts: int, rng: np.random.Generator) -> Sequence[Tensor]:
+    def shares(self, members: np.ndarray, parts: int, rng: np.random.Generator) -> list[np.ndarray]:
         """Splits the true cells of all ranks' [T, B] at random. Returns this rank's of each part, flat."""
-        cells = members.flatten().nonzero()[:, 0]
-        order = cells[torch.from_numpy(rng.permutation(len(cells))).to(cells.device)]
-        return order.tensor_split(min(parts, len(order)))
+        cells = np.flatnonzero(members)
+        return np.array_split(cells[rng.permutation(len(cells))], min(parts, len(cells)))
 
     def gradients(self, parameters: Sequence[Tensor]) -> Gradients:
         """A function from a loss to its gradient, averaged over the ranks."""

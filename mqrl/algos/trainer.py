@@ -1,8 +1,7 @@
 """What every on-policy algorithm has: a network, its optimiser and statistics, and saving them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -10,11 +9,12 @@ import torch
 from torch import Tensor
 
 from mqrl.acting.plan import Plan
-from mqrl.algos.batch import Arrays, Batch
+from mqrl.algos.batch import Arrays, Batch, lay_out
+from mqrl.algos.gpu.download import Weights
 from mqrl.algos.optimizer import Optimizer
 from mqrl.algos.scales import Normalizer, ReturnScale, normalize_inputs, reward_means
 from mqrl.algos.team import ALONE, Team
-from mqrl.algos.tuning import tune
+from mqrl.algos.tuning import make_runner, tune
 from mqrl.config.algorithms import AlgoSettings
 from mqrl.config.settings import Config
 from mqrl.nets.network import Network, is_acting
@@ -44,7 +44,7 @@ class Trainer(ABC):
         torch.manual_seed(config.seed)
         self.network = Network(plan, config.import_dirs).to(device)
         tune(self.network, config, device)
-        self._plan, self._seed, self._device = plan, config.seed, device
+        self._plan, self._seed = plan, config.seed
         s = self.settings
         self._optimizer = Optimizer(
             self.network.named_parameters(), s.max_grad_norm, self._lr_ratio, s.optimizer
@@ -52,16 +52,21 @@ class Trainer(ABC):
         self._normalizer = Normalizer(plan.vector_size)
         self._returns = ReturnScale()
         self._team = ALONE
+        own = type(self).__module__.startswith("mqrl.")
+        self._runner = make_runner(config, device, custom=plan.custom or not own)
+        self._weights = Weights(self.network, self._arrange)
 
     def adopt(self, config: Config) -> None:
         """Takes the settings of another policy of the same shape, whose state `restore` then brings."""
         self.settings, self._seed = self.Settings.model_validate(config.algo.model_dump()), config.seed
         self._optimizer.configure(self.settings.max_grad_norm, self._lr_ratio)
+        self._runner.stop_capturing()  # a graph holds the settings that it was captured with
 
     def join(self, team: Team) -> None:
         """From now on, `update` is given this rank's part of each batch."""
         self._team = team
         self._optimizer.join(team)
+        self._runner.stop_capturing()  # ranks talk during a step
 
     @abstractmethod
     def learn(self, batch: Batch) -> Mapping[str, Tensor | float]:
@@ -91,7 +96,7 @@ class Trainer(ABC):
 
     def descend(self, loss: Tensor) -> None:
         """One step of the optimiser, clipped. It is skipped and counted if the gradient is not finite."""
-        self._optimizer.step(loss, self.settings.lr.at(self.steps))
+        self._optimizer.step(loss, self._runner.at(self.settings.lr, self.steps))
 
     def update(self, segments: Sequence[Arrays], updates: int, steps: int) -> dict[str, Tensor | float]:
         # Randomness follows from the update's number, so a restarted learner repeats it with nothing saved.
@@ -100,14 +105,15 @@ class Trainer(ABC):
             torch.manual_seed(int(self.rng.integers(2**63)))
         normalize_inputs(self._normalizer, self.network.inputs, segments, self._team)
         self._rescale_values(reward_means(segments, self.settings.clip_rewards, self._team))
-        return self._after_update(self.learn(self._batch(segments)), steps)
+        return self._after_update(self._learn_from(segments), steps)
 
     def weights(self) -> dict[str, Tensors]:
         """A version's two parts. They may be views: use them before the next update."""
-        parts: dict[str, Tensors] = {"acting": {}, "rest": self._statistics()}
-        for name, array in self.network.arrays().items():
-            parts["acting" if is_acting(name) else "rest"][name] = array
-        return parts
+        return self._weights.now()
+
+    def weights_later(self) -> Callable[[], dict[str, Tensors]] | None:
+        """On a GPU, a function that gives the present weights even after further updates."""
+        return self._weights.later() if self._weights.overlaps else None
 
     def load_weights(self, arrays: Tensors) -> None:
         """Takes both parts of a version, as one table."""
@@ -127,9 +133,22 @@ class Trainer(ABC):
     def _lr_ratio(self, name: str) -> float:
         return 1.0 if is_acting(name) else float(self.settings.value_lr_ratio)
 
-    def _batch(self, segments: Sequence[Arrays]) -> Batch:
-        batch, limit = Batch.of(segments, self._device, self._team), self.settings.clip_rewards
-        return replace(batch, reward=batch.reward.clamp(-limit, limit)) if limit else batch
+    def _learn_from(self, segments: Sequence[Arrays]) -> Mapping[str, Any]:
+        runner, limit = self._runner, self.settings.clip_rewards
+        arrays = lay_out(segments, padded=runner.graphs is not None)
+
+        def step(tensors: dict[str, Tensor]) -> Mapping[str, Tensor | float]:
+            if limit:
+                tensors["reward"] = tensors["reward"].clamp(-limit, limit)
+            return self.learn(Batch.named(tensors, self._team, runner, arrays))
+
+        return runner.run(step, arrays, self.rng, self.steps)
+
+    def _arrange(self, arrays: Tensors) -> dict[str, Tensors]:
+        parts: dict[str, Tensors] = {"acting": {}, "rest": self._statistics()}
+        for name, array in arrays.items():
+            parts["acting" if is_acting(name) else "rest"][name] = array
+        return parts
 
     def _after_update(self, charts: Mapping[str, Tensor | float], steps: int) -> dict[str, Tensor | float]:
         if self._plan.spec.reals:  # the entropy bonus would widen an idle dimension for ever

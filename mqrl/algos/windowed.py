@@ -1,7 +1,7 @@
 """What `maddpg` and `alphazero` share: a replay of rows, trained on at a set rate, and saving it all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mqrl.algos.allocator import require_room
 from mqrl.algos.replay.window import Window
+from mqrl.algos.tuning import make_runner
 from mqrl.config.settings import Config
-from mqrl.nets.network import as_tensor
 from mqrl.wire.form import Layout, size_of
 from mqrl.wire.tensors import Tensors, under
 
@@ -19,7 +19,7 @@ Rows = dict[str, Tensor]
 
 
 class WindowTrainer(ABC):
-    def __init__(self, columns: Layout, config: Config, device: torch.device) -> None:
+    def __init__(self, columns: Layout, config: Config, device: torch.device, *, custom: bool) -> None:
         assert config.replay
         self.settings: Any = config.replay
         rows = config.replay.replay_steps
@@ -28,13 +28,14 @@ class WindowTrainer(ABC):
         self.waiting = False  # then samples are earned, and trained on later
         self.charts: dict[str, Tensor | float] = {}
         self.rng = np.random.default_rng(config.seed)
-        self._seed, self._device, self._offline_batch = config.seed, device, config.batch_size
+        self._seed, self._offline_batch = config.seed, config.batch_size
+        self._runner = make_runner(config, device, custom=custom)
         self._counts = {name: np.zeros(()) for name in ("steps", "earned", "owed", "gradient_steps")}
         torch.manual_seed(config.seed)
 
     @abstractmethod
-    def learn(self, rows: Rows) -> None:
-        """One gradient step. It notes numbers in `charts`."""
+    def learn(self, rows: Rows) -> dict[str, Tensor]:
+        """One gradient step. Returns the numbers to chart."""
 
     @abstractmethod
     def observe(self, segments: Sequence[Tensors]) -> None:
@@ -43,6 +44,11 @@ class WindowTrainer(ABC):
     @abstractmethod
     def live(self) -> dict[str, Tensor]:
         """Every tensor that a checkpoint holds, itself and not a copy."""
+
+    @property
+    def variant(self) -> Hashable:
+        """Whatever decides which branches the next `learn` takes."""
+        return None
 
     @property
     def steps(self) -> int:
@@ -74,7 +80,7 @@ class WindowTrainer(ABC):
         counts["owed"] += earned * s.samples_per_step
         while counts["owed"] >= s.minibatch_size and self.replay.steps and not self.waiting:
             sample = self.replay.sample(s.minibatch_size, self.rng)
-            self.learn({name: as_tensor(column).to(self._device) for name, column in sample.items()})
+            self.charts |= self._runner.run(self.learn, sample, self.rng, self.steps, self.variant)
             counts["owed"] -= s.minibatch_size
             counts["gradient_steps"] += 1
         return {**self.charts, **self.summary(), "lr": s.lr.at(self.steps)}

@@ -141,7 +141,7 @@ class _Tanh(nn.Module):
     """On a CPU, NumPy's tanh is several times as fast as torch's. It overwrites its input."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and self.training and x.dtype == torch.float32:
+        if x.is_cpu and self.training and x.dtype == torch.float32 and not torch.compiler.is_compiling():
             y: Tensor = _NumpyTanh.apply(x)
             return y
         return x.tanh()

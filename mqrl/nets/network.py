@@ -99,8 +99,11 @@ def is_acting(name: str) -> bool:
     return not name.startswith("value")
 
 
+def computable(dtype: np.dtype) -> np.dtype:
+    """torch can compute little with wide unsigned integers."""
+    return np.dtype(np.int64) if dtype.kind == "u" and dtype.itemsize > 1 else dtype
+
+
 def as_tensor(array: np.ndarray) -> Tensor:
-    # torch can compute little with wide unsigned integers, and warns about read-only arrays.
-    if array.dtype.kind == "u" and array.itemsize > 1:
-        array = array.astype(np.int64)
-    return torch.from_numpy(array if array.flags.writeable else array.copy())
+    """A read-only array is copied, or torch would warn."""
+    return torch.from_numpy(array.astype(computable(array.dtype), copy=not array.flags.writeable))

@@ -50,9 +50,13 @@ class QNetwork(ActingNetwork):
     def greedy(self, out: Tensor, mask: Tensor | None) -> tuple[Tensor | None, Tensor]:
         return self.best(self._by_action(out), mask).unsqueeze(-1), out[:, :0]
 
-    def resample_noise(self, rng: np.random.Generator) -> None:
-        for layer in self._noisy:
-            layer.resample(rng)
+    def draw_noise(self, rng: np.random.Generator) -> list[np.ndarray]:
+        return [factor_noise(rng, size) for layer in self._noisy for size in layer.weight.shape]
+
+    def set_noise(self, noise: Sequence[Tensor]) -> None:
+        """What `draw_noise` gave, on the device."""
+        for n, layer in enumerate(self._noisy):
+            layer.noise = noise[2 * n : 2 * n + 2]
 
     def _by_action(self, out: Tensor) -> Tensor:
         out = out.unflatten(-1, (-1, self._settings.atoms))
@@ -65,9 +69,14 @@ class QNetwork(ActingNetwork):
 class BoundedActor(ActingNetwork):
     """Its floats lie in [-1, 1]. Critics see a whole action of it: one-hot choices, then floats."""
 
+    options: Tensor
+
     def __init__(self, plan: Plan, import_dirs: Sequence[str] = ()) -> None:
         super().__init__(plan, import_dirs)
         self._logits, self._reals = plan.spec.logits, plan.spec.reals
+        # Where the options are among the padded scores. Picking them by a mask would wait for the device.
+        options = np.flatnonzero(plan.spec.choice_columns < self._logits)
+        self.register_buffer("options", torch.from_numpy(options), persistent=False)
 
     def greedy(self, out: Tensor, mask: Tensor | None) -> tuple[Tensor | None, Tensor]:
         choice = self.distribution.scores(out, mask).argmax(-1) if self._logits else None
@@ -89,7 +98,7 @@ class BoundedActor(ActingNetwork):
         scores = self.distribution.scores(out, mask)
         soft = (scores + gumbel(scores)).softmax(-1)
         hard = self.action_vector(soft.argmax(-1), real[:, :0])
-        soft = soft[:, self.distribution.columns < self._logits]
+        soft = soft.flatten(1).index_select(1, self.options)
         return torch.cat([hard + soft - soft.detach(), real], dim=1)
 
 
@@ -139,7 +148,7 @@ class Critics(nn.Module):
 
 
 class NoisyLinear(nn.Linear):
-    """Fortunato et al. 2018. It is a plain layer until `resample` is called."""
+    """Fortunato et al. 2018. It is a plain layer until it is given noise."""
 
     def __init__(self, plain: nn.Linear) -> None:
         super().__init__(plain.in_features, plain.out_features)
@@ -147,16 +156,11 @@ class NoisyLinear(nn.Linear):
         scale = 0.5 / math.sqrt(self.in_features)
         self.weight_noise = nn.Parameter(torch.full_like(self.weight, scale))
         self.bias_noise = nn.Parameter(torch.full_like(self.bias, scale))
-        self._noise: list[Tensor] = []
-
-    def resample(self, rng: np.random.Generator) -> None:
-        self._noise = [
-            torch.from_numpy(factor_noise(rng, size)).to(self.weight.device) for size in self.weight.shape
-        ]
+        self.noise: Sequence[Tensor] = ()  # for its outputs, and for its inputs
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self._noise:
+        if not self.noise:
             return super().forward(input)
-        outer, inner = self._noise
+        outer, inner = self.noise
         weight = torch.addcmul(self.weight, self.weight_noise, torch.outer(outer, inner))
         return nn.functional.linear(input, weight, torch.addcmul(self.bias, self.bias_noise, outer))

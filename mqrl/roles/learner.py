@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 
 from mqrl.algos.choose import make_trainer
+from mqrl.algos.gpu.device import explaining_memory
 from mqrl.broker.connection import Deposed
 from mqrl.roles.cores import usable_cores
 from mqrl.roles.exporter import exporting
@@ -37,7 +38,7 @@ def alone(job: Job) -> Trains:
 
 
 def run(job: Job, make: Callable[[Job], Trains] = alone) -> Outcome:
-    with Presence(job, "learner") as presence:
+    with Presence(job, "learner") as presence, explaining_memory(job.config):
         torch.set_num_threads(threads(job.record))
         # Built before the lease is taken, so that a standby is ready at once.
         learning = Learning(job.record, job.objects, make(job), job.patience)
@@ -78,6 +79,10 @@ def _lead(job: Job, presence: Presence, learning: Learning, tenure: Tenure) -> O
                     job.on_working()
                 lap("publish")
                 presence.version, idle_since = tenure.version, time.monotonic()
+            elif tenure.owes_a_version:
+                if not intake.read():  # with more in the log, the GPU gets its next update first
+                    tenure.publish_copied()
+                lap("publish")
             else:
                 tenure.caught_up()
                 if not intake.read(READ_MS):

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from mqrl.algos.choose import choose_device, make_trainer
+from mqrl.algos.choose import make_trainer
+from mqrl.algos.gpu.device import choose_device, why_no_gpu
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 from mqrl.nets.choose import make_network
@@ -43,12 +44,7 @@ def try_gpu(setting: str) -> Finding:
     if device.type == "cpu":
         if not shutil.which("nvidia-smi"):
             return ok("gpu", "none, so the learner uses the CPU")
-        fix = (
-            "sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
-            if torch.version.cuda
-            else "was built without CUDA. Install a CUDA build"
-        )
-        return warning("gpu", f"There is an NVIDIA driver, but torch {torch.__version__} {fix} to use it.")
+        return warning("gpu", f"There is an NVIDIA driver, but {why_no_gpu()} to use it.")
     try:
         ones = torch.ones(8, 8, device=device)
         (ones @ ones).sum().item()

@@ -2,7 +2,7 @@
 
 from mqrl.algos.allocator import keep_freed_memory
 from mqrl.algos.alphazero import AlphaZero
-from mqrl.algos.choose import choose_device
+from mqrl.algos.gpu.device import choose_device
 from mqrl.algos.maddpg import Maddpg
 from mqrl.league.match_trainer import MatchTrainer
 from mqrl.league.pool import Pool

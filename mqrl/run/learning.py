@@ -78,6 +78,11 @@ class Learning:
         self.bulk.archive(batch)
         self.charts.add_row(self.progress, self.intake.ledger, self.steps)
 
+    def weights_later(self) -> Callable[[], dict[str, Tensors]] | None:
+        """Where a trainer can copy its weights beside the next update, a function that waits for them."""
+        start = getattr(self.trainer, "weights_later", None)
+        return start() if start else None
+
     def summary(self, state: str, version: int) -> dict[str, Any]:
         """What status is made from."""
         ledger, held = self.intake.ledger, self.intake.held

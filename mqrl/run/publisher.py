@@ -1,13 +1,12 @@
 """Numbers versions, and moves the version key once they can be fetched."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from mqrl.broker.lease import Lease
 from mqrl.broker.versions import Version
@@ -16,6 +15,7 @@ from mqrl.errors import MqrlError
 from mqrl.run.patience import Patience
 from mqrl.run.stored.epochs import BLOCK, Epoch
 from mqrl.store.layout import Bundle, RunStore
+from mqrl.wire.form import all_finite
 from mqrl.wire.tensors import Tensors, dump_tensors
 
 CACHED_VERSIONS = 4
@@ -48,12 +48,12 @@ class Publisher:
         self._uploader = ThreadPoolExecutor(1, "upload")
         self._jobs: deque[Future[None]] = deque()
         self._announcement: Future[None] | None = None
-        self._stored_at = -np.inf
+        self._stored_at = -math.inf
 
     def draft(self, weights: Mapping[str, Tensors], update: int) -> Draft:
         """Makes the weights the latest version, without telling anyone."""
         for name, array in (item for part in weights.values() for item in part.items()):
-            if not np.isfinite(array).all():
+            if not all_finite(array):
                 raise MqrlError(
                     f"After update {update}, {name} is not finite. These weights were neither published nor "
                     "saved. Resume from the last checkpoint with a lower algo.lr."

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 from mqrl.broker.connection import Deposed
@@ -16,6 +17,7 @@ from mqrl.run.publisher import Draft, Publisher
 from mqrl.run.saver import Saver
 from mqrl.run.stored.epochs import BLOCK, Epoch
 from mqrl.run.verdict import Verdict
+from mqrl.wire.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ class Tenure:
         self._reconciled_at = self._reported_at = self._published_at = time.monotonic()
         self._revision_due = 0.0
         self._unannounced: Draft | None = None
+        self._copying: tuple[Callable[[], dict[str, Tensors]], int] | None = None  # weights, and their update
         parent = learning.history.version
         self._note_branch("start" if parent is None else "resume", epoch.end_version - BLOCK, parent)
 
@@ -70,10 +73,26 @@ class Tenure:
         updates = self._learning.progress.updates
         if updates > self._inherited_update:
             self._replay_until = None
-        if self.replaying or updates % self._config.publish.every_updates:
+        due = not (self.replaying or updates % self._config.publish.every_updates)
+        if due and not (copy := self._learning.weights_later()):
+            self._publish()
+            return True
+        # A GPU has only been handed this update. While it works, the version before can be published.
+        if not self.publish_copied():
             self._report()
+        if due and copy:
+            self._copying = copy, updates
+        return due
+
+    @property
+    def owes_a_version(self) -> bool:
+        return self._copying is not None
+
+    def publish_copied(self) -> bool:
+        if not self._copying:
             return False
-        self._publish()
+        weights, update = self._copying
+        self._publish(self._number(weights(), update))
         return True
 
     def caught_up(self) -> None:
@@ -149,6 +168,7 @@ class Tenure:
 
     def rest(self) -> None:
         """In place of an update, while the run is paused."""
+        self.publish_copied()
         now = time.monotonic()
         if now > self._reported_at + RESTING_REPORT_S:
             self._open_gate()  # again, as a failover may have undone it
@@ -250,9 +270,12 @@ class Tenure:
         return self._current() or (self._publish() if is_news else self._draft())
 
     def _draft(self) -> Draft:
-        learning = self._learning
-        draft = self._publisher.draft(learning.trainer.weights(), learning.progress.updates)
-        learning.history.version = draft.version.number
+        return self._number(self._learning.trainer.weights(), self._learning.progress.updates)
+
+    def _number(self, weights: dict[str, Tensors], update: int) -> Draft:
+        self._copying = None  # it is these weights, or older ones
+        draft = self._publisher.draft(weights, update)
+        self._learning.history.version = draft.version.number
         return draft
 
     def _publish(self, draft: Draft | None = None) -> Draft:

@@ -104,7 +104,7 @@ def test_noisy_layers_change_each_segment_as_the_learners_do_and_rest_in_evaluat
     for order in (1, -1):
         actor.load(dict(sorted(run.trainer.weights()["acting"].items())[::order]))
         actor.begin(0, 1)
-        network.resample_noise(rng)
+        network.set_noise([torch.from_numpy(noise) for noise in network.draw_noise(rng)])
         seen.append(actor.value([obs], None))
         np.testing.assert_allclose(seen[-1], learners(), rtol=1e-5)
     assert abs(np.diff(seen, axis=0)).min() > 1e-3

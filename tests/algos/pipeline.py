@@ -7,7 +7,7 @@ from mqrl.acting.evaluation import play
 from mqrl.acting.rollout import Rollout
 from mqrl.algos.batch import Batch
 from mqrl.algos.choose import make_trainer
-from mqrl.algos.off_policy import Transitions
+from mqrl.algos.transitions import Transitions
 from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
 from mqrl.roles.actors import make_actor

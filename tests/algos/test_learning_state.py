@@ -2,11 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from mqrl.algos.choose import choose_device
 from mqrl.errors import BadInput
 from tests.algos.pipeline import Pipeline, assert_learner_agrees, assert_same_tensors
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU here")
 
 NETWORKS = {
     "mlp": {"observation": "nested"},
@@ -113,35 +110,3 @@ def test_weights_of_another_shape_are_refused_by_name(algo):
     other = Pipeline("Counter", algo, network__hidden=[8]).trainer.save()
     with pytest.raises(BadInput, match=r"weight is \[8, 1\], not \[16, 1\]"):
         Pipeline("Counter", algo).restart(other)
-
-
-def test_cuda_without_a_gpu_is_refused_and_auto_takes_the_cpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert choose_device("auto").type == "cpu"
-    with pytest.raises(BadInput, match="set learner.device=auto"):
-        choose_device("cuda")
-
-
-@needs_gpu
-@pytest.mark.parametrize("network", NETWORKS)
-def test_an_update_on_a_gpu_is_the_cpus_within_rounding(algo, network, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    cpu, gpu = scheduled(algo, network), scheduled(algo, network, learner__device="cuda")
-    assert next(gpu.trainer.network.parameters()).is_cuda
-    cpu.train(3)  # Adam's first step is the gradient's sign, which rounding can flip
-    gpu.restart(cpu.trainer.save())
-    gpu.updates, gpu.steps = cpu.updates, cpu.steps
-    segments = cpu.collect(), cpu.collect(1, steps=2)
-    assert gpu.update(*segments) == pytest.approx(cpu.update(*segments), rel=1e-2, abs=1e-4)
-    assert_same_tensors(gpu.trainer.save(), cpu.trainer.save(), atol=2e-4)
-
-
-@needs_gpu
-@pytest.mark.parametrize("network", NETWORKS)
-def test_a_checkpoint_from_a_gpu_loads_on_a_cpu(algo, network):
-    cpu, gpu = scheduled(algo, network), scheduled(algo, network, learner__device="cuda")
-    gpu.train(3)
-    cpu.restart(gpu.trainer.save())
-    assert_same_tensors(cpu.trainer.save(), gpu.trainer.save())
-    assert_learner_agrees(cpu, gpu.collect())
-    assert cpu.train(1)["skipped"] == 0

@@ -5,7 +5,8 @@ import os
 import torch
 
 from mqrl.algos.allocator import require_room
-from mqrl.algos.choose import choose_device, make_trainer
+from mqrl.algos.choose import make_trainer
+from mqrl.algos.gpu.device import choose_device
 from mqrl.algos.off_policy import OffPolicyTrainer
 from mqrl.algos.replay.ring import estimated_bytes
 from mqrl.algos.trainer import Trainer

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from mqrl.algos.gpu.device import explaining_memory
 from mqrl.errors import BadInput
 from mqrl.roles.learner import threads
 from mqrl.roles.ranks.division import backend, make_share
@@ -20,12 +21,14 @@ def follow(group: Group) -> tuple[int, str | None]:
         match group.receive(0):
             case ["prepare", protocol, stored] if protocol == PROTOCOL:
                 trainer = None  # two replays need not fit at once
-                trainer = _prepare(group, record_of(Head(*json.loads(stored))))
+                record = record_of(Head(*json.loads(stored)))
+                trainer = _prepare(group, record)
             case ["join", chosen]:
                 group.reduce_on(chosen)
                 trainer.join(group)
             case ["update" | "remember" | "restore" | "load_weights" as call, *arguments]:
-                getattr(trainer, call)(*arguments)
+                with explaining_memory(record.config):
+                    getattr(trainer, call)(*arguments)
             case ["save"]:
                 group.send(0, trainer.replay.save())
             case ["take_increment"]:
@@ -41,7 +44,8 @@ def follow(group: Group) -> tuple[int, str | None]:
 def _prepare(group: Group, record: Record) -> Any:
     torch.set_num_threads(threads(record))
     try:
-        trainer = make_share(record, group.size)
+        with explaining_memory(record.config):
+            trainer = make_share(record, group.size)
     except BadInput as error:
         group.send(0, str(error), None)
         return None

@@ -61,17 +61,17 @@ class Group(Team):
             dist.all_reduce(sums, group=self._reducing)
         return (sums[0] + self.size * (total - total.detach())) / sums[1].clamp(min=1)
 
-    def shares(self, members: Tensor, parts: int, rng: np.random.Generator) -> Sequence[Tensor]:
+    def shares(self, members: np.ndarray, parts: int, rng: np.random.Generator) -> list[np.ndarray]:
         """Every rank draws the minibatches that one learner would, and keeps the cells that it has."""
         length, width = members.shape
         lengths, widths = self.gather(np.array([length, width])).T
         padded = np.zeros((lengths.max(), widths.max()), bool)
-        padded[:length, :width] = members.cpu().numpy()
+        padded[:length, :width] = members
         whole = np.concatenate(list(self.gather(padded)), axis=1)
         own = []
-        for cells in super().shares(torch.from_numpy(whole), parts, rng):
-            step, rank, column = np.unravel_index(cells.numpy(), (len(whole), self.size, widths.max()))
-            own.append(torch.from_numpy((step * width + column)[rank == self.rank]).to(members.device))
+        for cells in super().shares(whole, parts, rng):
+            step, rank, column = np.unravel_index(cells, (len(whole), self.size, widths.max()))
+            own.append((step * width + column)[rank == self.rank])
         return own
 
     def gradients(self, parameters: Sequence[Tensor]) -> Gradients:
