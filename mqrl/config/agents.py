@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from mqrl.config.section import Settings
+from mqrl.config.section import Settings, means_unset
 
 # They shape the run's batches, of which all its policies share one.
 OF_THE_WHOLE_RUN = ("name", "batch_steps", "tolerance_steps", "offline", "ensemble")
@@ -34,7 +34,7 @@ class PolicySettings(Settings):
     @field_validator("agents", mode="before")
     @classmethod
     def _as_names(cls, value: Any) -> Any:
-        if value is None or (isinstance(value, str) and value.strip().lower() in ("auto", "none")):
+        if value is None or means_unset(value):
             return None
         names = value if isinstance(value, list) else [value]
         return [str(name).strip() if type(name) in (int, str) else name for name in names]

@@ -9,9 +9,10 @@ from typing import Any
 
 from mqrl.config.agents import SELF_PLAY_DEFAULTS, PolicySettings, SelfPlaySettings
 from mqrl.config.algorithms import BUILT_IN, AlgoSettings
-from mqrl.config.imports import anchor, expand_home, load_object
+from mqrl.config.imports import expand_home, load_object
 from mqrl.config.learning import LearningSettings
 from mqrl.config.parts import NetworkSettings, StopSettings
+from mqrl.config.paths import anchor_paths, note_import_dirs
 from mqrl.config.section import Settings
 from mqrl.config.settings import ENCODERS, EXTERNAL, Config
 from mqrl.config.spaces import with_spelt_infinities
@@ -47,10 +48,7 @@ def load_config(target: str, overrides: Mapping[str, Any], stored: Config | None
     stored = _declare_spaces(given, stored)
     _require_plain_values(given)
     folders = [*([file.parent.resolve()] if file else []), Path.cwd()]
-    _anchor_import_paths(given, folders)
-    for start in (owner.get("start") for owner in [given, *_policies(given)]):
-        if isinstance(start, dict) and isinstance(store := start.get("store"), str) and "://" not in store:
-            start["store"] = str(Path.cwd() / expand_home(store))  # a learner may start elsewhere
+    anchor_paths(given, folders)
     if given.get("env", {}).get("target", "") == "":
         if not file:
             raise BadInput(
@@ -72,9 +70,7 @@ def load_config(target: str, overrides: Mapping[str, Any], stored: Config | None
     else:
         table = merge(_preset(str(given["env"]["target"]), name), given)
     table = merge(table, {"algo": {"name": name}})
-    if _has_import_paths(table):
-        known = [str(folders[0] / expand_home(folder)) for folder in table.get("import_dirs", [])]
-        table["import_dirs"] = list(dict.fromkeys([*known, *map(str, folders)]))
+    note_import_dirs(table, folders)
 
     config = _validate(table, name)
     if stored:
@@ -121,6 +117,14 @@ def encoder_settings(name: str, import_dirs: list[str]) -> type[Settings]:
     if not (isinstance(settings, type) and issubclass(settings, Settings)):
         raise BadInput(f"{name}.Settings should be a subclass of mqrl.Settings.")
     return settings
+
+
+def require_python_environment(config: Config) -> None:
+    if config.external:
+        raise BadInput(
+            "This run has no Python environment: its simulator plays through `mqrl gateway`. To score the "
+            "policy, have the simulator open episodes with train = false."
+        )
 
 
 def _validate(table: Table, name: str) -> Config:
@@ -217,41 +221,7 @@ def _require_plain_values(given: Table) -> None:
             raise BadInput(f"{key} is a table of settings. Write {example} = {given[key]!r}.")
 
 
-def _named(table: Table) -> list[tuple[Any, Any]]:
-    """(container, key) of each value that may be an import path."""
-    env = table.get("env", {})
-    places: list[tuple[Any, Any]] = [(env, "target"), (table.get("algo", {}), "name")]
-    networks = (owner.get("network") for owner in [table, *_policies(table)])
-    places += [(network, "encoder") for network in networks if isinstance(network, dict)]
-    if isinstance(env.get("wrappers"), list):
-        wrappers = env["wrappers"] = [{"name": w} if isinstance(w, str) else w for w in env["wrappers"]]
-        places += [(wrapper, "name") for wrapper in wrappers if isinstance(wrapper, dict)]
-    return [(owner, key) for owner, key in places if isinstance(owner.get(key), str)]
-
-
-def _policies(table: Table) -> list[Table]:
-    policies = table.get("policies")
-    return [own for own in policies.values() if isinstance(own, dict)] if isinstance(policies, dict) else []
-
-
-def _anchor_import_paths(table: Table, folders: list[Path]) -> None:
-    for owner, key in _named(table):
-        owner[key] = anchor(owner[key].strip(), folders)
-
-
-def _has_import_paths(table: Table) -> bool:
-    return any(":" in owner[key] for owner, key in _named(table))
-
-
 def _refuse_changes(changes: Mapping[str, str]) -> None:
     if changes:
         listed = "".join(f"\n  {key}: {text}" for key, text in changes.items())
         raise BadInput(f"These cannot change when a run resumes:{listed}\nUndo them, or pick another --run.")
-
-
-def require_python_environment(config: Config) -> None:
-    if config.external:
-        raise BadInput(
-            "This run has no Python environment: its simulator plays through `mqrl gateway`. To score the "
-            "policy, have the simulator open episodes with train = false."
-        )

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_serializer, model_validator
 
-from mqrl.config.section import Settings
+from mqrl.config.section import Settings, means_unset
 
 
 class Schedule(Settings):
@@ -23,7 +23,7 @@ class Schedule(Settings):
     @model_validator(mode="before")
     @classmethod
     def _from_number(cls, value: Any) -> Any:
-        if isinstance(value, str) and value.strip().lower() in ("auto", "none"):
+        if means_unset(value):
             raise ValueError("should be a number or a schedule")
         return value if isinstance(value, dict | Schedule) else {"start": value}
 

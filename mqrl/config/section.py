@@ -27,9 +27,14 @@ class Settings(BaseModel):
         for choices in (get_args(option) for option in options if get_origin(option) is Literal):
             if matches := [choice for choice in choices if str(choice).lower() == word]:
                 return value if value in matches else matches[0]
-        if word in ("auto", "none") and type(None) in options:  # TOML has no null
+        if means_unset(value) and type(None) in options:
             return None
         return _as_number(value) if int in options or float in options else value
+
+
+def means_unset(value: Any) -> bool:
+    """TOML has no null."""
+    return isinstance(value, str) and value.strip().lower() in ("auto", "none")
 
 
 def _holds_numbers(annotation: Any) -> bool:

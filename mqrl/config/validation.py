@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from mqrl.config.agents import PolicySettings
 from mqrl.config.algorithms import BUILT_IN
-from mqrl.config.settings import NetworkSettings
+from mqrl.config.parts import NetworkSettings
 from mqrl.errors import BadInput, nearest
 
 Model = TypeVar("Model", bound=BaseModel)
