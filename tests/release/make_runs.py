@@ -22,6 +22,7 @@ from mqrl.store import open_store
 from tests.fleet.commands import CHECKOUT, settings
 from tests.release.commands import mqrl, mqrl_process
 from tests.release.messages import dump_redis, store_messages
+from tests.release.networks import describe_networks
 from tests.release.stored_runs import STORED, answers, archive_digest
 from tests.servers import RedisServer
 
@@ -93,6 +94,7 @@ def _keep(store, folder):
     for run in RUNS:
         (store / f"{run}.json").write_text(_readable(_describe(store, run)))
     (store / "sent.json").write_text(_readable(store_messages(store / "sent")))
+    (store / "networks.json").write_text(_readable(describe_networks()))
     for lock in store.glob("*/*.lock"):
         lock.unlink()
     _refuse_traces_of_this_machine(store)

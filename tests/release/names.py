@@ -69,7 +69,7 @@ def _class(name, kind):
     own = [base for base in kind.__mro__ if base.__module__.startswith("mqrl.")]
     members = {member for base in own for member in (*vars(base), *inspect.get_annotations(base))}
     if issubclass(kind, BaseModel):
-        members = {*kind.model_fields, *kind.__class_vars__}
+        members = {*kind.model_fields, *kind.__class_vars__ & {"defaults"}}  # the others are private
     for base in own:  # what its methods set
         targets = re.findall(r"^ *(self\.[\w., ]+)(?::.*?)? = ", inspect.getsource(base), re.MULTILINE)
         members |= set(re.findall(r"self\.(\w+)", " ".join(targets)))

@@ -69,6 +69,8 @@ def test_the_page_has_the_numbers_kinds_and_keys_of_the_code():
         "gateway": protocol.PROTOCOL,
         "ranks": group.PROTOCOL,
     } == NUMBERS
+    # An older learner would quarantine a newer segment, so these two must have stopped it before.
+    assert min(layout.FORMAT, keys.PROTOCOL) >= segment.FORMAT
     assert client.PROTOCOL == protocol.PROTOCOL
     kinds = {spans(row[0])[0]: dict(part.split(".") for part in spans(row[1])) for row in table("kind")}
     assert kinds == layout.PARTS

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from mqrl import load
+from mqrl.algos.choose import make_trainer
 from mqrl.config.tables import flatten
 from mqrl.gateway.observations import Observations
 from mqrl.gateway.protocol import read_entry, read_request
@@ -22,6 +23,7 @@ from mqrl.wire.spaces import EnvSpec
 from tests.fleet.commands import balances
 from tests.release.commands import mqrl, mqrl_process
 from tests.release.messages import restore_redis
+from tests.release.networks import answers_of, filled
 from tests.release.stored_runs import (
     RELEASES,
     RUNS,
@@ -130,6 +132,17 @@ def test_a_stored_graph_acts_as_the_weights_do(release, store):
         state = decision.state
         actions.append(int(decision.action[0][0]))
     assert actions == facts["policies"][0]["actions"]
+
+
+@each_release
+def test_the_weights_of_every_other_network_act_alike_and_its_checkpoint_restores(release):
+    for name, facts in recorded(release, "networks").items():
+        record = record_of(Head("0", 1, **facts["record"]))
+        now = answers_of(record, filled(facts["version"]))
+        np.testing.assert_allclose(now, facts["answers"], rtol=1e-3, atol=1e-4, err_msg=name)
+        trainer, saved = make_trainer(record.config, record.spec), filled(facts["checkpoint"])
+        trainer.restore(saved)
+        np.testing.assert_array_equal(trainer.weights()["acting"]["policy.bias"], saved["policy.bias"])
 
 
 @each_release

@@ -73,7 +73,7 @@ def test_the_json_about_stored_runs_has_the_listed_fields(store, tmp_path):
     for run in ("on-policy", "self-play", "two-policies"):
         status = out.run("status", "--run", run)
         out.run("versions", "--all", "--run", run)
-    out.note("mqrl top", _beside(status, mqrl("top", "--run", "on-policy", "--store", store)))
+    out.note("mqrl top", _beside(status, mqrl("top", "--run", "self-play", "--store", store)))
     out.note("mqrl config", dict.fromkeys(mqrl("config", "CartPole-v1")))  # settings.txt has the rest
     out.note("mqrl keys", mqrl("keys", tmp_path / "keys"))
     out.run("plot", tmp_path / "plot.png", "--run", "on-policy")
