@@ -20,6 +20,11 @@ class Version:
     def number(self) -> int:
         return self.bundle.number
 
+    @property
+    def hashed(self) -> bool:
+        """A large version is published before its SHA-256 is known."""
+        return all(self.bundle.hashes.values())
+
     @classmethod
     def from_fields(cls, fields: Mapping[str, str]) -> "Version":
         hashes = {part: fields[part] for part in PARTS["versions"]}

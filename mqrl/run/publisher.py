@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mqrl.broker.lease import Lease
@@ -19,6 +19,7 @@ from mqrl.wire.form import all_finite
 from mqrl.wire.tensors import Tensors, dump_tensors
 
 CACHED_VERSIONS = 4
+HASHED_AT_ONCE_BYTES = 1 << 20  # a larger version is hashed only if it is stored, which few are
 WAITING_UPLOADS = 2
 SAVE_GRACE_S = 15.0
 
@@ -32,6 +33,13 @@ class Draft:
     @property
     def size(self) -> int:
         return sum(map(len, self.parts.values()))
+
+    def hash(self) -> None:
+        if not self.version.hashed:
+            known = self.version.bundle
+            self.version = replace(
+                self.version, bundle=Bundle.of(known.kind, known.number, known.epoch, self.parts)
+            )
 
 
 class Publisher:
@@ -59,8 +67,10 @@ class Publisher:
                     "saved. Resume from the last checkpoint with a lower algo.lr."
                 )
         parts = {part: dump_tensors(tensors) for part, tensors in weights.items()}
-        bundle = Bundle.of("versions", self._take_number(), self._epoch.number, parts)
+        bundle = Bundle("versions", self._take_number(), self._epoch.number, dict.fromkeys(parts, ""))
         self.latest = Draft(Version(bundle, update), parts)
+        if self.latest.size <= HASHED_AT_ONCE_BYTES:
+            self.latest.hash()
         return self.latest
 
     def publish(self, draft: Draft, report: Mapping[str, Any]) -> None:
@@ -119,6 +129,7 @@ class Publisher:
         self._epoch = epoch
 
     def _store(self, draft: Draft) -> None:
+        draft.hash()
         self._patience.retry(
             "The store", lambda: self._objects.write(draft.version.bundle, draft.parts), SAVE_GRACE_S
         )

@@ -7,6 +7,7 @@ import pytest
 
 from mqrl.errors import Corrupt, MqrlError, Unavailable
 from mqrl.run.stored.versions import load_version
+from mqrl.store import Missing
 from mqrl.store.references import list_segments, put_segment
 from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder
 from tests.servers import wait_until
@@ -101,6 +102,25 @@ def test_every_fetch_checks_its_hash(new_rig):
         rig.fetch(version, "rest")
     with pytest.raises(Corrupt, match="Version 1 is damaged"):
         load_version(rig.objects, "latest")
+
+
+def test_a_large_version_is_hashed_only_when_it_is_stored_and_is_found_there(new_rig, monkeypatch):
+    monkeypatch.setattr("mqrl.run.publisher.HASHED_AT_ONCE_BYTES", 0)
+    rig = new_rig()
+    learner = rig.learner()
+    rig.sender().train(1)
+    learner.stop()
+    version = rig.version()
+    assert not version.hashed
+    rig.broker.command("DEL", rig.broker.keys["cache"])
+    assert rig.fetch(version, "rest")["updates"] == 1
+    stored = rig.objects.bundles("versions")[-1]
+    rig.damage(stored, "rest")
+    with pytest.raises(Corrupt, match="does not match its SHA-256"):
+        rig.fetch(version, "rest")
+    rig.objects.remove([stored])
+    with pytest.raises(Missing, match="neither in the cache nor in the store"):
+        rig.fetch(version, "rest")
 
 
 def test_a_version_that_is_damaged_in_the_store_is_replaced(new_rig, caplog):

@@ -16,7 +16,7 @@ READ_ATTEMPTS = 5  # a live run's retention may remove a version between the lis
 
 def fetch_part(broker: Broker, objects: RunStore, version: Version, part: str) -> bytes:
     """From the cache or else the store, and checked. Raises Missing or Corrupt."""
-    return cached_part(broker, version, part) or objects.read(version.bundle, part)
+    return cached_part(broker, version, part) or objects.read(_stored(objects, version), part)
 
 
 def fetch_whole(broker: Broker, objects: RunStore, version: Version) -> dict[str, bytes]:
@@ -87,3 +87,12 @@ def find_version(objects: RunStore, wanted: str) -> Bundle:
 
 def _damaged(bundle: Bundle, error: Corrupt) -> Corrupt:
     return Corrupt(f"Version {bundle.number} is damaged: {error}. Choose another version.")
+
+
+def _stored(objects: RunStore, version: Version) -> Bundle:
+    if version.hashed:
+        return version.bundle
+    for bundle in objects.bundles("versions"):
+        if bundle.stem == version.bundle.stem:
+            return bundle
+    raise Missing(f"Version {version.number} is neither in the cache nor in the store.")
