@@ -53,7 +53,7 @@ class OffPolicyTrainer(ABC):
         }
         self._pairs: Any = list(self.target.parameters()), list(self.network.parameters())
         self._runner = make_runner(config, device, custom=plan.custom)
-        self._weights = Weights(self.network, self._arrange)
+        self._weights = Weights(self.network)
         self._errors: deque[tuple[np.ndarray, Download]] = deque()  # of rows that await their priorities
         self._priority_delay = PRIORITY_DELAY if device.type == "cuda" else 0
 
@@ -169,10 +169,10 @@ class OffPolicyTrainer(ABC):
         return self._runner.noise(lambda rng: rng.gumbel(size=size)[rank], self.rng)
 
     def weights(self) -> dict[str, Tensors]:
-        return self._weights.now()
+        return self._weights.now(self._arrange)
 
     def weights_later(self) -> Callable[[], dict[str, Tensors]] | None:
-        return self._weights.later() if self._weights.overlaps else None
+        return self._weights.later(self._arrange) if self._weights.overlaps else None
 
     def load_weights(self, arrays: Tensors) -> None:
         self.network.load_arrays(arrays)

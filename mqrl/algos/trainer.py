@@ -54,7 +54,7 @@ class Trainer(ABC):
         self._team = ALONE
         own = type(self).__module__.startswith("mqrl.")
         self._runner = make_runner(config, device, custom=plan.custom or not own)
-        self._weights = Weights(self.network, self._arrange)
+        self._weights = Weights(self.network)
 
     def adopt(self, config: Config) -> None:
         """Takes the settings of another policy of the same shape, whose state `restore` then brings."""
@@ -109,11 +109,11 @@ class Trainer(ABC):
 
     def weights(self) -> dict[str, Tensors]:
         """A version's two parts. They may be views: use them before the next update."""
-        return self._weights.now()
+        return self._weights.now(self._arrange)
 
     def weights_later(self) -> Callable[[], dict[str, Tensors]] | None:
         """On a GPU, a function that gives the present weights even after further updates."""
-        return self._weights.later() if self._weights.overlaps else None
+        return self._weights.later(self._arrange) if self._weights.overlaps else None
 
     def load_weights(self, arrays: Tensors) -> None:
         """Takes both parts of a version, as one table."""

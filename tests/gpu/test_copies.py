@@ -1,5 +1,7 @@
 """Arrays to the device, and weights back."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -57,3 +59,10 @@ def test_weights_that_are_collected_later_are_those_of_their_own_update(name):
     for part in ("acting", "rest"):
         assert_same_tensors(later()[part], expected[part])
     assert (run.trainer.weights()["acting"]["policy.bias"] != expected["acting"]["policy.bias"]).any()
+
+
+def test_a_trainer_that_is_let_go_frees_its_replay_at_once():
+    run = make_run("sac", None)
+    run.train(1)
+    replay, run.trainer = weakref.ref(run.trainer.replay), None
+    assert replay() is None

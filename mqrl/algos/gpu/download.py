@@ -10,6 +10,7 @@ from mqrl.nets.network import ActingNetwork
 from mqrl.wire.tensors import Tensors
 
 Parts = dict[str, Tensors]
+Arrange = Callable[[Tensors], Parts]  # sorts a network's arrays into parts, without reading them
 
 
 class Download:
@@ -41,28 +42,28 @@ class Download:
 
 
 class Weights:
-    """A network's weights as the parts of a version. `arrange` sorts arrays into parts, unread."""
+    """A network's weights as the parts of a version."""
 
-    def __init__(self, network: ActingNetwork, arrange: Callable[[Tensors], Parts]) -> None:
+    def __init__(self, network: ActingNetwork) -> None:
         self.overlaps = network.policy.weight.is_cuda  # whether `later` is worth its copy
-        self._network, self._arrange = network, arrange
+        self._network = network
         self._tensors = network.state_dict()
         self._views = network.arrays() if network.policy.weight.is_cpu else None
 
-    def now(self) -> Parts:
+    def now(self, arrange: Arrange) -> Parts:
         """They may be views: use them before the next update."""
         if self._views is not None and not self._network.inputs.plan.custom:
-            return self._arrange(self._views)
-        return self.later()()
+            return arrange(self._views)
+        return self.later(arrange)()
 
-    def later(self) -> Callable[[], Parts]:
+    def later(self, arrange: Arrange) -> Callable[[], Parts]:
         """Starts a copy. The function waits for it, and gives these weights even after more training."""
         if self._network.inputs.plan.custom:  # a user's encoder may replace its buffers
             self._tensors = self._network.state_dict()
         copy = Download(self._tensors)
         parts = {
             part: {name: array if name in copy.arrays else array.copy() for name, array in arrays.items()}
-            for part, arrays in self._arrange(copy.arrays).items()
+            for part, arrays in arrange(copy.arrays).items()
         }
 
         def arrived() -> Parts:
