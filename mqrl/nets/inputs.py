@@ -53,5 +53,8 @@ def _picture(pixels: Tensor, image: Image, dtype: torch.dtype) -> Tensor:
     if image.channels_last:
         pixels = pixels.movedim(pixels.ndim - 1, pixels.ndim - 3)  # tracing mistranslates negative ones
     # Convolutions are nearly twice as fast with the channels innermost; reorder while it is still bytes.
-    pixels = pixels.reshape(-1, *image.shape).contiguous(memory_format=torch.channels_last)
+    pixels = pixels.reshape(-1, *image.shape)
+    if dtype == torch.bfloat16 and pixels.is_cpu and pixels.is_contiguous() and image.shape[0] <= 4:
+        pixels = torch.stack(pixels.unbind(1), -1).movedim(-1, 1)  # for few planes, twice as fast as a copy
+    pixels = pixels.contiguous(memory_format=torch.channels_last)
     return pixels.to(dtype, copy=True).mul_(image.scale)

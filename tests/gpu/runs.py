@@ -35,3 +35,9 @@ def make_run(name, folder, **settings):
 
 def trainer_of(run):
     return run.trainer if isinstance(run, Pipeline) else run.coach.trainer
+
+
+def pixels(precision, observation="3x48x64", **settings):
+    """With the `nature` CNN."""
+    spaces = {"observation": observation, "action": "two"}
+    return Pipeline("Strict", "ppo", spaces, learner__precision=precision, **_SMALL | settings)

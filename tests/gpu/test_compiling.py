@@ -1,12 +1,13 @@
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 from mqrl.algos import tuning
 from tests.algos.pipeline import Pipeline, assert_same_tensors
-from tests.gpu.runs import make_run
+from tests.gpu.runs import make_run, pixels
 
 
 def trained_alike(name, atol):
@@ -24,6 +25,17 @@ def test_compiled_encoders_learn_what_plain_ones_do(caplog):
     before = counters["stats"]["unique_graphs"]
     trained_alike("ppo in one step", atol=1e-5)
     assert counters["stats"]["unique_graphs"] > before
+    assert not [message for message in caplog.messages if "without torch.compile" in message]
+
+
+@pytest.mark.slow
+def test_a_cnn_in_bfloat16_compiles_as_one_graph(monkeypatch, caplog):
+    """The back end that only traces spares a minute of generating code."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
+    monkeypatch.setattr(tuning, "has_bfloat16", lambda _: True)
+    plain, compiled = pixels("auto"), pixels("auto", learner__compile=True)
+    segment = plain.collect()
+    assert compiled.update(segment) == pytest.approx(plain.update(segment), rel=1e-2, abs=1e-4)
     assert not [message for message in caplog.messages if "without torch.compile" in message]
 
 

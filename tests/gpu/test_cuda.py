@@ -10,7 +10,7 @@ from mqrl.algos.gpu.download import Download
 from mqrl.algos.gpu.upload import upload
 from mqrl.errors import BadInput
 from tests.algos.pipeline import Pipeline, assert_learner_agrees, assert_same_tensors
-from tests.gpu.runs import NAMES, make_run, trainer_of
+from tests.gpu.runs import NAMES, make_run, pixels, trainer_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU here")
 
@@ -44,8 +44,7 @@ def test_a_checkpoint_from_a_gpu_loads_on_a_cpu(name):
 
 
 def test_a_large_cnn_is_compiled_and_captured_in_bfloat16_and_never_synchronises(caplog):
-    spaces = {"observation": "3x48x64", "action": "two"}
-    run = Pipeline("Strict", "ppo", spaces, learner__device="cuda", learner__precision="auto")
+    run = pixels("auto", learner__device="cuda")
     segment = run.collect()
     for _ in range(5):
         run.update(segment)
