@@ -1,6 +1,8 @@
 """The `mqrl` command."""
 
+import atexit
 import contextlib
+import gc
 import os
 import sys
 import time
@@ -15,6 +17,9 @@ def main() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
+    # Collections find nothing in what imports make, and free nothing that matters at the exit.
+    gc.disable()
+    atexit.register(gc.freeze)
     status: str | int | None = 0
     with contextlib.ExitStack() as early:
         try:
@@ -28,7 +33,7 @@ def main() -> None:
             sys.exit("Stopped before anything had started.")
 
         try:
-            run()
+            run(_collect_from_now_on)
         except SystemExit as ending:
             status = ending.code
     if "WORLD_SIZE" in os.environ and words[:1] in (["learner"], ["train"]) and isinstance(status, int):
@@ -36,3 +41,8 @@ def main() -> None:
 
         leave(status)
     sys.exit(status)
+
+
+def _collect_from_now_on() -> None:
+    gc.freeze()
+    gc.enable()

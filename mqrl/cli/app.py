@@ -1,7 +1,5 @@
 """The list of commands, and what an error looks like."""
 
-import atexit
-import gc
 import os
 import sys
 from collections.abc import Callable
@@ -65,16 +63,12 @@ def plain_status(words: list[str]) -> dict[str, Any] | None:
     return arguments
 
 
-def run() -> None:
-    # Collections find nothing during imports, and free nothing that matters at the exit.
-    gc.disable()
-    atexit.register(gc.freeze)
+def run(after_imports: Callable[[], None] = lambda: None) -> None:
     try:
         command = _wanted(sys.argv[1:])
     except KeyboardInterrupt:
         sys.exit("Stopped before anything had started.")
-    finally:
-        gc.enable()
+    after_imports()
     try:
         with showing_logs():
             command()
