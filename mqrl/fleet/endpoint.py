@@ -16,10 +16,13 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any, Protocol, Self
 
 from mqrl.broker.connection import Broker
+from mqrl.broker.scaling import read_scale
 from mqrl.broker.standing import any_registered, lease_holder
 from mqrl.errors import BadInput, MqrlError
 from mqrl.run.reports import metrics
 from mqrl.run.reports.status import Status
+from mqrl.run.stored.best import best_mean
+from mqrl.store.layout import RunStore
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +63,12 @@ class Source:
     read_status: Callable[[], tuple[Status, dict[str, Any]]]  # with the learner's summary
     read_scale: Callable[[], Mapping[str, Any] | None]  # as `scale` in the status
     read_best: Callable[[], float | None]  # the best version's score, from the store
+
+    @classmethod
+    def of(
+        cls, objects: RunStore, broker: Broker, read_status: Callable[[], tuple[Status, dict[str, Any]]]
+    ) -> "Source":
+        return cls(objects.run, broker, read_status, lambda: read_scale(broker), lambda: best_mean(objects))
 
 
 @dataclass(frozen=True)

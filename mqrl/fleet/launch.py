@@ -5,28 +5,28 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from mqrl.acting.roster import listed
 from mqrl.broker.connection import Broker
-from mqrl.broker.scaling import MAX_COLLECTORS, read_scale
+from mqrl.broker.scaling import MAX_COLLECTORS
 from mqrl.broker.standing import has_finished
 from mqrl.broker.view import leading_revision
-from mqrl.config.loading import load_config, with_local_settings
+from mqrl.config.loading import with_local_settings
 from mqrl.config.packages import require_for_role
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput, nearest
 from mqrl.fleet.embedded import EmbeddedServer, refuse_other_hosts
+from mqrl.fleet.joining import is_finished, join
 from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
 from mqrl.fleet.pool import Pool
 from mqrl.fleet.prepare import prepare
 from mqrl.fleet.steward import Steward
 from mqrl.fleet.supervisor import Supervisor
-from mqrl.run.catalog import NoSuchRun, run_names
-from mqrl.run.record import Record, open_run, read_record
-from mqrl.run.reports.status import Status, read_status, read_status_and_summary
-from mqrl.run.stored.best import best_mean, judged_mean
+from mqrl.run.record import Record, read_record
+from mqrl.run.reports.description import describe
+from mqrl.run.reports.status import Status, read_status_and_summary
+from mqrl.run.stored.best import judged_mean
 from mqrl.store.layout import RunStore
 
 if TYPE_CHECKING:
@@ -34,10 +34,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-SHOWN_POLICIES = 4
-
 ROLES = ("learner", "collector", "evaluator", "autoscaler", "gateway")
-DEFAULT_RUN = "default"
 
 Watcher = Callable[[Record, Status, dict[str, Any]], None]
 
@@ -119,20 +116,9 @@ def serve(
     place.check("learner" if role == "autoscaler" else role)  # both write the control keys
     with _supervised(http) as session:
         supervisor = session.supervisor
-        if default_target and place.run is None:
-            place = replace(place, run=_unfinished_run(place) or DEFAULT_RUN)
-        objects, record = _await_run(supervisor, place, role, default_target)
-        if role == "learner" and default_target and default_target == os.environ.get("MQRL_TARGET"):
-            _warn_if_ignored(default_target, objects, record)
+        objects, record = join(supervisor, place, role, default_target)
         with_local_settings(record.config, overrides or {})
-        if role == "collector" and record.config.offline:
-            raise BadInput(f"The run {objects.run!r} trains from an archive, and takes no collectors.")
-        if role not in ("learner", "gateway") and record.config.external:
-            raise BadInput(
-                f"The run {objects.run!r} has no Python environment, and takes no {role}. "
-                "Its simulator plays through `mqrl gateway`."
-            )
-        if role != "learner" and _is_finished(objects, record):  # no learner will come to say so
+        if role != "learner" and is_finished(objects, record):  # no learner will come to say so
             log.info("%s", _finished(objects))
             return objects, record
         log.info(
@@ -143,27 +129,6 @@ def serve(
     if not supervisor.stopping:
         log.info("%s", _finished(objects))
     return objects, record
-
-
-def describe(objects: RunStore, record: Record) -> str:
-    config, names = record.config, list(record.spec.agents)
-    lines = [f"Run {objects.run!r} in {objects.store.url}: {config.algo.name} on {config.env.target}"]
-    for entry in list(record.policies.values())[:SHOWN_POLICIES]:
-        spec, masked = entry.spec, ", masked" if entry.spec.mask_in else ""
-        if entry.agents:
-            who = f"the {'frozen ' * entry.frozen}policy {entry.name!r}" if entry.name else "one policy"
-            lines.append(f"{who} plays {listed([names[agent] for agent in entry.agents])}")
-        lines.append(f"observations {spec.observation!s:.300}, actions {spec.action!s:.300}{masked}")
-        lines.append(f"network {entry.plan}")
-    if len(record.policies) > SHOWN_POLICIES:
-        lines.append(f"and {len(record.policies) - SHOWN_POLICIES:,} more policies")
-    collector = config.collector
-    if config.shares:
-        lines.append(f"generations of {config.shares} shares, each played in {collector.envs} environments")
-    else:
-        size = f"{collector.segment_steps} steps x {collector.envs} environments"
-        lines.append(f"segments of {size}, batches of {config.batch_size:,} steps")
-    return "\n  ".join(lines)
 
 
 def _counts(role: str | None, config: Config, collectors: int) -> dict[str, int]:
@@ -224,9 +189,7 @@ def _supervise(
     if session.endpoint:
         from mqrl.fleet.endpoint import Source
 
-        session.endpoint.source = Source(
-            objects.run, broker, status, lambda: read_scale(broker), lambda: best_mean(objects)
-        )
+        session.endpoint.source = Source.of(objects, broker, status)
 
     pool = Pool(objects, lambda: record, broker, lambda: supervisor.working_pids("collector"), count)
     if role in (None, "collector"):
@@ -252,51 +215,5 @@ def _supervise(
         raise failure
 
 
-def _warn_if_ignored(target: str, objects: RunStore, record: Record) -> None:
-    with contextlib.suppress(BadInput):
-        if load_config(target, {}).env.target == record.config.env.target:
-            return
-    log.warning(
-        "MQRL_TARGET=%s is ignored, since the run %r exists and trains on %s. Set MQRL_RUN to a new name.",
-        target,
-        objects.run,
-        record.config.env.target,
-    )
-
-
-def _unfinished_run(place: Place) -> str | None:
-    names = run_names(place.store)
-    return names[0] if len(names) == 1 and not _is_finished(*open_run(place.store, names[0])) else None
-
-
-def _is_finished(objects: RunStore, record: Record) -> bool:
-    return bool(read_status(objects, record, None)["state"] == "finished")
-
-
 def _finished(objects: RunStore) -> str:
     return f"The run {objects.run!r} has finished. To go on, give it new limits with `mqrl init`."
-
-
-def _await_run(
-    supervisor: Supervisor, place: Place, role: str, default_target: str | None
-) -> tuple[RunStore, Record]:
-    told = False
-    while True:
-        try:
-            return open_run(place.store, place.run)
-        except NoSuchRun as error:
-            if default_target and role == "learner":
-                return prepare(
-                    place,
-                    default_target,
-                    {},
-                    supervisor,
-                    lambda: supervisor.spawn_early(role),
-                    unless_recorded=True,
-                )
-            if not default_target and (role == "learner" or run_names(place.store)):
-                raise  # most likely a misspelt name
-            if not told and not default_target:
-                log.info("%s Waiting for it.", error)
-            told = True
-        supervisor.pause(0.2)

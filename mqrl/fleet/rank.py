@@ -13,10 +13,9 @@ import torch.distributed as dist
 
 from mqrl.broker.connection import Broker
 from mqrl.broker.registry import Replaced
-from mqrl.broker.scaling import read_scale
 from mqrl.errors import BadInput, MqrlError, Unavailable
 from mqrl.fleet.endpoint import Endpoint, Source
-from mqrl.fleet.launch import Watcher, describe, keeper_of_redis
+from mqrl.fleet.launch import Watcher, keeper_of_redis
 from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
 from mqrl.fleet.spawn import new_worker
 from mqrl.fleet.steward import Steward
@@ -29,8 +28,8 @@ from mqrl.roles.ranks.leader import Leader, dismiss
 from mqrl.roles.worker import Outcome, open_job
 from mqrl.run.patience import Patience, Stopped
 from mqrl.run.record import open_run
+from mqrl.run.reports.description import describe
 from mqrl.run.reports.status import Status, read_status_and_summary
-from mqrl.run.stored.best import best_mean
 
 log = logging.getLogger(__name__)
 
@@ -132,9 +131,7 @@ def _lead(group: Group | None, sentry: _Sentry, place: Place, watch: Watcher | N
                 watch(record, *status())
 
         if endpoint:
-            endpoint.source = Source(
-                objects.run, broker, status, lambda: read_scale(broker), lambda: best_mean(objects)
-            )
+            endpoint.source = Source.of(objects, broker, status)
         resources.callback(Steward(broker, list, tick).close)
         while not sentry.stopping:  # new settings need new trainers, but no new processes
             sentry.workers = [new_worker()]

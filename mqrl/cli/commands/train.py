@@ -14,6 +14,7 @@ from mqrl.errors import MqrlError
 from mqrl.fleet import launch, torchrun
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Interrupted
+from mqrl.run.reports.description import describe
 from mqrl.run.reports.status import read_status
 
 
@@ -71,7 +72,7 @@ def init(
     except (Interrupted, KeyboardInterrupt):
         raise MqrlError("Stopped. Nothing was recorded.") from None
     source = "gateway" if record.config.external else "collector"
-    text = f"{launch.describe(objects, record)}\nStart it with `mqrl learner` and `mqrl {source}`."
+    text = f"{describe(objects, record)}\nStart it with `mqrl learner` and `mqrl {source}`."
     answer(text, read_status(objects, record, None), as_json=as_json)
 
 
