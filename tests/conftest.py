@@ -56,6 +56,22 @@ def redis_url(redis_server):
     return redis_server.url
 
 
+@pytest.fixture
+def new_rig(redis_url, tmp_path_factory, monkeypatch):
+    from tests.run.rig import rigs  # after the environment is cleaned, and only for tests that need it
+
+    with rigs(tmp_path_factory, monkeypatch) as make:
+        yield lambda settings=None, url=redis_url: make(url, settings)
+
+
+@pytest.fixture
+def shell(tmp_path):
+    from tests.fleet.commands import Shell
+
+    with Shell(tmp_path) as shell:
+        yield shell
+
+
 @pytest.fixture(scope="session")
 def moto(tmp_path_factory):
     with Moto(tmp_path_factory.mktemp("moto")) as server:

@@ -19,17 +19,16 @@ from mqrl.roles.autoscaler import Autoscaler, reading
 from mqrl.run.scaling import override, sizing
 from mqrl.run.scaling.override import give_scale_order
 from mqrl.run.stored.orders import give_order
-from tests.run.rig import BATCH, SEGMENT, rigs
+from tests.run.rig import BATCH, SEGMENT
 from tests.servers import wait_until
 
 
 @pytest.fixture
-def new_rig(redis_url, tmp_path_factory, monkeypatch):
+def new_rig(new_rig, monkeypatch):
     monkeypatch.setattr(scaling, "TTL_S", 600)
     monkeypatch.setattr(pool, "SETTLE_S", 0)
     monkeypatch.setattr(override, "REREAD_S", 0)
-    with rigs(tmp_path_factory, monkeypatch) as make:
-        yield lambda settings=None: make(redis_url, {"collector.count": "auto", **(settings or {})})
+    return lambda settings=None: new_rig({"collector.count": "auto", **(settings or {})})
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import functools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +9,15 @@ import pytest
 from mqrl.errors import BadInput
 from mqrl.fleet import launch, prepare
 from mqrl.fleet.place import Place
+from mqrl.fleet.replay_size import replay_bytes
+from mqrl.roles.table_trainers import make_table_trainer
+from mqrl.run.patience import Patience
 from mqrl.run.record import open_run
+from mqrl.store import open_store
+from mqrl.store.layout import RunStore
+from tests.league.arena import record_of
 from tests.run.rig import _cartpole
+from tests.selfplay import arena as selfplay
 from tests.servers import wait_until
 
 
@@ -100,3 +108,21 @@ def test_a_target_that_was_asked_for_is_not_ignored_in_silence(
     record(Place.of("run", None, "runs"))
     launch.serve(Place.of(None, None, "runs"), "learner", default_target=target)
     assert ("is ignored, since the run 'run' exists and trains on CartPole-v1" in caplog.text) is warns
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: selfplay.record_of(selfplay.TIC_TAC_TOE, selfplay.ALPHAZERO),
+        lambda: selfplay.record_of(selfplay.TIC_TAC_TOE, selfplay.DQN),
+        lambda: record_of("Shifts", "maddpg"),
+    ],
+)
+def test_a_replay_is_sized_as_its_learner_will_size_it(tmp_path, monkeypatch, make):
+    run = make()
+    build = functools.partial(make_table_trainer, run, RunStore(open_store(tmp_path), "run"), Patience())
+    monkeypatch.setattr("mqrl.algos.allocator.memory_bytes", lambda: replay_bytes(run))
+    build()
+    monkeypatch.setattr("mqrl.algos.allocator.memory_bytes", lambda: replay_bytes(run) - 1)
+    with pytest.raises(BadInput, match="would take about"):
+        build()

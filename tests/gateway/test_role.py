@@ -26,16 +26,10 @@ from mqrl.run.stored.orders import give_order
 from mqrl.run.stored.pins import copy_version, pin
 from tests.gateway.simulator import CHECKOUT
 from tests.gateway.table import opening
-from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder, rigs
+from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder
 from tests.servers import free_port
 
 OBS = np.zeros(4, np.float32)
-
-
-@pytest.fixture
-def new_rig(redis_url, tmp_path_factory, monkeypatch):
-    with rigs(tmp_path_factory, monkeypatch) as make:
-        yield lambda settings=None: make(redis_url, settings)
 
 
 @pytest.fixture

@@ -37,7 +37,10 @@ def configure(env, algo="ppo", kwargs=None, **settings):
 
 
 def record_of(*arguments, **settings):
-    config = configure(*arguments, **settings)
+    return first_record(configure(*arguments, **settings))
+
+
+def first_record(config):
     sample = make_batch(config, 1)
     sample.reset(0)
     record = Record.first(config, sample.spec)

@@ -8,13 +8,13 @@ from mqrl.envs.make import make_batch
 from mqrl.roles.players import make_player
 from mqrl.roles.table_trainers import make_table_trainer
 from mqrl.run.patience import Patience
-from mqrl.run.record import Record
 from mqrl.run.stored import champion_cache
 from mqrl.run.stored.champions import promote
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from mqrl.wire.segment import Segment, decode, encode
 from mqrl.wire.tensors import dump_tensors, load_tensors
+from tests.league.arena import first_record
 from tests.servers import wait_until
 
 torch.set_num_threads(1)
@@ -33,12 +33,7 @@ ALPHAZERO = {
 
 
 def record_of(target, settings):
-    config = load_config(target, _SMALL | settings)
-    envs = make_batch(config, 1)
-    envs.reset(0)
-    record = Record.first(config, envs.spec)
-    record.check_sizes()
-    return record
+    return first_record(load_config(target, _SMALL | settings))
 
 
 class Arena:

@@ -1,3 +1,0 @@
-from tests.fleet.conftest import shell
-
-__all__ = ["shell"]
