@@ -49,7 +49,7 @@ class ImpalaSettings(ActorCriticSettings):
 
 
 class A3cSettings(AlgoSettings):
-    sends: ClassVar[Sends] = "gradients"
+    _sends: ClassVar[Sends] = "gradients"
     defaults: ClassVar[dict[str, Any]] = {"staleness": {"max_lag": 8}}
 
     name: str = redefault(AlgoSettings, "name", "a3c")
@@ -66,7 +66,7 @@ class A3cSettings(AlgoSettings):
 class ArsSettings(LearningSettings):
     """An update is a generation, whatever `batch_steps` says."""
 
-    sends: ClassVar[Sends] = "returns"
+    _sends: ClassVar[Sends] = "returns"
     defaults: ClassVar[dict[str, Any]] = {
         "network": {"hidden": []},
         "eval": {"episodes": 20, "every_s": 2.0},
@@ -122,4 +122,4 @@ BUILT_IN: dict[str, type[LearningSettings]] = {
     "maddpg": MaddpgSettings,
     "alphazero": AlphaZeroSettings,
 }
-OF_TRAJECTORIES = [name for name, settings in BUILT_IN.items() if settings.sends == "trajectories"]
+OF_TRAJECTORIES = [name for name, settings in BUILT_IN.items() if settings._sends == "trajectories"]

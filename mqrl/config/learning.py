@@ -17,8 +17,7 @@ class LearningSettings(Settings):
     defaults: ClassVar[dict[str, Any]] = {}
     """The algorithm's defaults for other tables, such as `{"staleness": {"max_lag": 1}}`."""
 
-    sends: ClassVar[Sends] = "trajectories"
-    """What its collectors put in a segment. Outside the algorithms, ask this and not the name."""
+    _sends: ClassVar[Sends] = "trajectories"  # private, since users subclass these; read `Config.sends`
 
     name: str = Field("ppo", description="A built-in algorithm, or an import path.")
     gamma: float = Field(0.99, ge=0, le=1, description="The discount.")

@@ -145,7 +145,7 @@ class SacSettings(CriticSettings):
 
 
 class MaddpgSettings(DdpgSettings):
-    sends: ClassVar[Sends] = "joint steps"
+    _sends: ClassVar[Sends] = "joint steps"
 
     name: str = redefault(DdpgSettings, "name", "maddpg")
     n_steps: int = redefault(DdpgSettings, "n_steps", 1)
@@ -175,7 +175,7 @@ class MaddpgSettings(DdpgSettings):
 class AlphaZeroSettings(RateSettings):
     """A step is a move. A game is judged by its result alone, so `gamma` and `clip_rewards` do not apply."""
 
-    sends: ClassVar[Sends] = "games"
+    _sends: ClassVar[Sends] = "games"
     defaults: ClassVar[dict[str, Any]] = {
         "staleness": ReplaySettings.defaults["staleness"],
         "collector": {"envs": 128, "segment_steps": 2},

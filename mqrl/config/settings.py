@@ -15,7 +15,7 @@ from mqrl.config.agents import (
 from mqrl.config.algorithms import BUILT_IN, OF_TRAJECTORIES, ArsSettings, UnopenedSettings
 from mqrl.config.autoscale import AutoscaleSettings
 from mqrl.config.gateway import GatewaySettings
-from mqrl.config.learning import LearningSettings
+from mqrl.config.learning import LearningSettings, Sends
 from mqrl.config.parts import (
     ArchiveSettings,
     CheckpointSettings,
@@ -104,7 +104,7 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _fit_what_collectors_send(self) -> Self:
-        if self.algo.sends in ("gradients", "returns") and self.archive.enabled:
+        if self.sends in ("gradients", "returns") and self.archive.enabled:
             raise ValueError(f"archive.enabled keeps trajectories, and {self.algo.name} sends none")
         if isinstance(self.algo, ArsSettings):
             if self.network.memory != "none":
@@ -136,7 +136,7 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _fit_the_back_end(self) -> Self:
-        if self.algo.sends == "gradients" and self.collector.backend == "onnx":
+        if self.sends == "gradients" and self.collector.backend == "onnx":
             raise ValueError(
                 "a3c's collectors compute gradients, which needs torch; remove collector.backend"
             )
@@ -144,7 +144,7 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _fit_several_agents(self) -> Self:
-        common = OF_THE_WHOLE_RUN + (OF_THE_JOINT_REPLAY if self.algo.sends == "joint steps" else ())
+        common = OF_THE_WHOLE_RUN + (OF_THE_JOINT_REPLAY if self.sends == "joint steps" else ())
         for name, policy in self.policies.items():
             if not re.fullmatch(r"[\w-]{1,64}", name):
                 raise ValueError(f"{name[:80]!r} cannot name a policy; use up to 64 letters, digits, _ and -")
@@ -157,7 +157,7 @@ class Config(Settings):
                 raise ValueError(
                     "with alphazero, one policy plays itself; remove selfplay.enabled, policies and env.info"
                 )
-        elif self.selfplay.enabled and self.algo.sends == "joint steps":
+        elif self.selfplay.enabled and self.sends == "joint steps":
             raise ValueError("selfplay.enabled does not fit maddpg, which trains all agents; use --algo ppo")
         if self.selfplay.enabled and self.staleness.lockstep:
             raise ValueError("selfplay.enabled cannot keep staleness.lockstep, as champions come at any time")
@@ -199,6 +199,11 @@ class Config(Settings):
         return bool(self.start.run) or any(policy.start for policy in self.policies.values())
 
     @property
+    def sends(self) -> Sends:
+        """What collectors put in a segment. Outside the algorithms, ask this and not their names."""
+        return self.algo._sends
+
+    @property
     def replay(self) -> RateSettings | None:
         """The algorithm's settings, if it learns from a replay."""
         return self.algo if isinstance(self.algo, RateSettings) else None
@@ -232,7 +237,7 @@ class Config(Settings):
     def gateway_obstacle(self) -> str | None:
         """Why no gateway can serve this run."""
         name = self.algo.name
-        if self.algo.sends != "trajectories":
+        if self.sends != "trajectories":
             return f"a gateway cannot serve {name}; use {', '.join(OF_TRAJECTORIES)} or your own algorithm"
         if self.policies or self.selfplay.enabled:
             return "a gateway serves one agent, with no [policies] and no self-play"

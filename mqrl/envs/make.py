@@ -70,7 +70,7 @@ def make_batch(
         raise
     if isinstance(envs[0], gym.Env):
         return PythonBatch(envs, config.env.info, on_progress)
-    info, at_once = InfoTotals(config.env.info), config.algo.sends == "joint steps"
+    info, at_once = InfoTotals(config.env.info), config.sends == "joint steps"
     return Tables(
         [zoo_table(env, info, at_once=at_once) if is_zoo(env) else env for env in envs], info, on_progress
     )

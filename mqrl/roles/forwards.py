@@ -72,11 +72,11 @@ def await_graphs(job: Job, presence: Presence) -> Outcome | None:
     An outcome means that the run has ended or changed meanwhile.
     """
     record = job.record
-    if job.config.algo.sends == "gradients":
+    if job.config.sends == "gradients":
         if job.config.collector.backend == "onnx":
             raise BadInput("Collectors of a3c compute gradients, in torch. Set collector.backend=auto.")
         require("torch", "A collector of a3c")
-    if job.config.algo.sends in ("gradients", "returns"):  # they run their networks themselves
+    if job.config.sends in ("gradients", "returns"):  # they run their networks themselves
         return None
     if job.config.collector.backend == "torch":
         require("torch", "collector.backend = torch")

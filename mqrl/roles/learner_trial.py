@@ -24,7 +24,7 @@ def answer(orders: dict[str, Any], patience: Patience) -> list[Finding]:
         on_cpu = config.model_copy(update={"learner": config.learner.model_copy(update={"device": "cpu"})})
         record = Record.first(on_cpu, spec)
         for entry in {entry.shape: entry for entry in record.policies.values()}.values():
-            if spec.agents and config.algo.sends in ("joint steps", "games"):
+            if spec.agents and config.sends in ("joint steps", "games"):
                 network = make_network(entry.plan, config.import_dirs)
             else:
                 network = make_trainer(entry.config, entry.spec).network

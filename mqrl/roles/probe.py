@@ -18,7 +18,7 @@ def answer(orders: dict[str, Any], patience: Patience) -> dict[str, Any]:
         watchdog.progress()
         envs.reset(0)
         found = {"spaces": envs.spec.to_json(), "envs": copies_in_a_collector(config, envs)}
-    return {**found, "weights": _weights(config, envs.spec) if config.algo.sends == "gradients" else 0}
+    return {**found, "weights": _weights(config, envs.spec) if config.sends == "gradients" else 0}
 
 
 def _weights(config: Config, spec: EnvSpec) -> int:

@@ -65,7 +65,7 @@ def starting_archive(store: Store, record: Record) -> Iterator[Tensors]:
 
 
 def _holds(record: Record) -> str:
-    if record.config.algo.sends != "trajectories":
+    if record.config.sends != "trajectories":
         members = getattr(record.config.algo, "ensemble", 1)
         return f"those of {record.config.algo.name}{f', with ensembles of {members}' if members > 1 else ''}"
     agents = [entry.agents for entry in record.roster.values()]

@@ -63,6 +63,6 @@ def _require_fit(run: str, source: PolicyEntry, entry: PolicyEntry) -> None:
 def _head(config: Config) -> dict[str, Any]:
     """What an algorithm's settings say about the shape and meaning of its weights."""
     name, table = config.algo.name, config.algo.model_dump(mode="json")
-    family = _FAMILIES.get(name, name) if config.replay or config.algo.sends == "returns" else "on-policy"
+    family = _FAMILIES.get(name, name) if config.replay or config.sends == "returns" else "on-policy"
     keys = ("dueling", "noisy", "atoms", "value_range", "critics", "action_bounds", "reward_scale")
     return {"family": family, **{key: table.get(key) for key in keys if config.replay}}
