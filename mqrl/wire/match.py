@@ -1,13 +1,6 @@
-"""A segment from environments with several agents. A step is one of an environment, however many agents move.
+"""A segment from environments with several agents: a trajectory for each policy that learns.
 
-| array | shape | |
-|---|---|---|
-| `N/...` | | the trajectory of the run's policy number N, if it learns and has moved; a column is an agent |
-| `joint/...` | | in their place, for `maddpg`: one row a step |
-| `steps` | [] | |
-| `episodes` | [E, 2] | the mean return of the agents that learn, and the length |
-| `returns` | [R, 2] | for each agent of those episodes: its policy's number, and its return |
-| `outcomes` | [G, 2] | for each game against a champion: that version, and the learner's points, 0 to 1 |
+A step is one of an environment, however many agents move. docs/formats.md says what each array holds.
 """
 
 from collections import defaultdict

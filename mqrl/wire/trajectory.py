@@ -1,21 +1,4 @@
-"""The arrays of a segment of experience: T steps of B environments.
-
-| array | shape | |
-|---|---|---|
-| `obs.N` | [T + 1, B, ...] | raw observation leaf N; the last row is there to bootstrap from |
-| `final.N` | [F, ...] | the last observation of each truncated step, in time order |
-| `choice`, `real` | [T, B, K], [T, B, D] | the action: options counted from 0, and floats before scaling |
-| `logp`, `reward` | [T, B] | the action's log-probability under the version; the raw reward |
-| `terminated`, `truncated` | [T, B] | never both: a step with both flags is terminal |
-| `valid` | [T, B] | false where the environment spent the step on a reset |
-| `mask` | [T, B, logits] | legal options, if the environment has masks |
-| `last_mask`, `final_mask` | [B, logits], [F, logits] | the same for the last row of `obs`, and for `final` |
-| `priority` | [T, B] | the size of each step's error, for a prioritised replay |
-| `stream` | [2] | a random id of these environments, and the steps that they took before this segment |
-| `state` | [B, H] | the memory before the first step, if the network has any |
-| `episodes` | [E, 2] | return and length of each episode that ended |
-| `info` | [fields, 2] | sum and count of each charted `info` field |
-"""
+"""The arrays of a segment of experience: T steps of B environments. docs/formats.md says what each holds."""
 
 from dataclasses import dataclass
 
