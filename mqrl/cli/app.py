@@ -27,9 +27,11 @@ def make_app(wanted: str | None = None) -> "Typer":
     """With that command alone, if there is one of that name, and otherwise with all."""
     from typer import Typer
 
+    from mqrl.cli.release import before_a_command
+
     app = Typer(
         help="Distributed reinforcement learning as a message-queue pipeline.",
-        callback=lambda: None,  # keeps a lone command under its name
+        callback=before_a_command,  # also keeps a lone command under its name
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,

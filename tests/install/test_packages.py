@@ -66,6 +66,8 @@ def install(wheel, shell, folder):
         environment(folder, metadata.PathDistribution(info).requires)
     call(*PIP, "--python", folder / "bin/python", "install", *OFFLINE, "--ignore-installed", wheel)
     shell.env |= {"PATH": str(folder / "bin"), "PYTHONPATH": ""}
+    name, version, *_ = wheel.name.split("-")
+    assert shell.spawn("mqrl", "--version").ends().out == f"{name.replace('_', '-')} {version}\n"
 
 
 def test_the_sdist_and_the_wheel_hold_the_package_and_nothing_else(dist, package):
