@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from mqrl.config.packages import is_installed
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.embedded_address import (
     ADDRESS,
@@ -92,6 +93,11 @@ class EmbeddedServer:
                         "or install redis-server or valkey-server."
                     )
                 return socket_url(path)
+        if not servers and not is_installed("fakeredis"):
+            raise MqrlError(
+                "This host has no Redis or Valkey server, and the light install has none built in. "
+                "Give the run's server with --redis or MQRL_REDIS."
+            )
         output = (path.parent / "output").read_text(errors="replace")[-500:]
         raise MqrlError(
             f"The embedded server did not start: {output}\nGive a server of your own with --redis."
