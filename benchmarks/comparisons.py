@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from benchmarks import bare_envs, mqrl_runs
 from benchmarks.peers.peer import PEERS, RLLIB, SAMPLE_FACTORY, SB3
-from benchmarks.workloads import W3_RLLIB_LIMIT_S, Run
+from benchmarks.workloads import Run
 
 MQRL, NATIVE, CEILING = "mqrl", "mqrl, native vector env", "environments alone"
 LIBRARIES = (MQRL, *(peer.name for peer in PEERS))
@@ -25,7 +25,7 @@ RUNNERS: dict[str, Runners] = {
         MQRL: lambda seed: mqrl_runs.w2(seed, "collector.vector=python"),
         **{peer.name: peer.w2 for peer in PEERS},
     },
-    "w3": {MQRL: mqrl_runs.w3, SB3.name: SB3.w3, RLLIB.name: lambda seed: RLLIB.w3(seed, W3_RLLIB_LIMIT_S)},
+    "w3": {MQRL: mqrl_runs.w3, SB3.name: SB3.w3},
     "w4": {SB3.name: SB3.w4, MQRL: mqrl_runs.w4, SAMPLE_FACTORY.name: SAMPLE_FACTORY.w4},
     "start": {MQRL: mqrl_runs.first_update, SB3.name: SB3.first_update},
     "w1-backends": {b: lambda seed, b=b: mqrl_runs.w1(seed, f"collector.backend={b}") for b in BACKENDS},

@@ -19,13 +19,12 @@ from dataclasses import dataclass
 
 # Warm-up counts from the first update.
 W1_WARM_S, W1_MEASURE_S = 3.0, 10.0
-W4_WARM_S, W4_MEASURE_S = 10.0, 20.0
+W4_WARM_S, W4_MEASURE_S = 5.0, 15.0
 CEILING_MEASURE_S = 5.0
 W2_TARGET_RETURN = 475.0
 W2_LIMIT_S = 60.0
 W3_TARGET_RETURN = -200.0
 W3_LIMIT_S = 150.0
-W3_RLLIB_LIMIT_S = 60.0
 FIRST_UPDATE_POLL_S = 0.01
 
 # Time beyond a run's own limit, for starting and stopping, after which it is taken to hang.

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 FIRST_EVALUATION_SEED = 2**30  # as in mqrl
-EVALUATE_EVERY_STEPS = 250
 
 
 class Job:
@@ -29,7 +28,7 @@ class Job:
         self._warm_at: float | None = None
         self._start: tuple[int, float] | None = None
         # Libraries print, and standard output is for the report alone.
-        self._output = os.fdopen(os.dup(1), "w")
+        self._output = os.dup(1)  # no file object, since Ray pickles the job with its callback
         os.dup2(2, 1)
 
     def trained(self, steps: int) -> None:
@@ -59,7 +58,7 @@ class Job:
         self._judge(mean, steps)
 
     def finish(self, **report: Any) -> NoReturn:
-        print(json.dumps(report), file=self._output, flush=True)
+        os.write(self._output, json.dumps(report).encode())
         os._exit(0)  # which ends the whole process namespace
 
     def _judge(self, mean: float, steps: int) -> None:

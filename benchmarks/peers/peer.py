@@ -21,11 +21,11 @@ class Peer:
     def w1(self, seed: int) -> Run:
         return self._throughput("w1", seed, workloads.W1_WARM_S, workloads.W1_MEASURE_S)
 
-    def w2(self, seed: int, limit_s: float = workloads.W2_LIMIT_S) -> Run:
-        return self._solve("w2", seed, workloads.W2_TARGET_RETURN, limit_s)
+    def w2(self, seed: int) -> Run:
+        return self._solve("w2", seed, workloads.W2_TARGET_RETURN, workloads.W2_LIMIT_S)
 
-    def w3(self, seed: int, limit_s: float = workloads.W3_LIMIT_S) -> Run:
-        return self._solve("w3", seed, workloads.W3_TARGET_RETURN, limit_s)
+    def w3(self, seed: int) -> Run:
+        return self._solve("w3", seed, workloads.W3_TARGET_RETURN, workloads.W3_LIMIT_S)
 
     def w4(self, seed: int) -> Run:
         return self._throughput("w4", seed, workloads.W4_WARM_S, workloads.W4_MEASURE_S)

@@ -29,8 +29,20 @@ MLP = {"encoder_mlp_layers": [64, 64], "nonlinearity": "tanh", "actor_critic_sha
 NATURE_CNN = {"encoder_conv_architecture": "convnet_atari", "nonlinearity": "relu", "obs_scale": 255}
 IN_ONE_PROCESS = {"serial_mode": True, "async_rl": False, "num_workers": 1, "worker_num_splits": 1}
 
-# Each split of each worker has one `Many`, of `copies` environments.
-W1 = {**MLP, "num_workers": 2, "worker_num_splits": 2, "copies": 128, "batch_size": 2048}
+# Each split of each worker has one `Many`, of `copies` environments. These were chosen on two cores.
+# Two splits a worker, of 128 to 512 environments, took about a fifth more CPU time a step. One worker, or one
+# process, leaves a core idle. One split of 256 was slower, and one of 1,024 no cheaper. The other libraries
+# do not normalise either.
+W1 = {
+    **MLP,
+    "num_workers": 2,
+    "worker_num_splits": 1,
+    "copies": 512,
+    "batch_size": 2048,
+    "normalize_input": False,
+    "normalize_returns": False,
+}
+# A rate of 5e-3, two epochs, half the environments, and inputs that are not normalised each took longer.
 W2 = {
     **MLP,
     **IN_ONE_PROCESS,
@@ -44,7 +56,15 @@ W2 = {
     "exploration_loss_coeff": 0,
     "value_bootstrap": True,
 }
-W4 = {**NATURE_CNN, **IN_ONE_PROCESS, "copies": 8, "batch_size": 256, "normalize_input": False}
+# Only in one process does its learner take every core. With two workers, or on one thread, it was slower.
+W4 = {
+    **NATURE_CNN,
+    **IN_ONE_PROCESS,
+    "copies": 64,
+    "batch_size": 256,
+    "num_batches_per_epoch": 8,
+    "normalize_input": False,
+}
 
 
 class Many(gymnasium.Env):
@@ -96,7 +116,6 @@ class Pongs(Many):
             grayscale=True,
             maxpool=True,
             repeat_action_probability=0.25,
-            num_threads=0 if cfg.serial_mode else 1,
             autoreset_mode="SameStep",
         )
         self.action_space = gymnasium.spaces.Discrete(len(self.native.get_action_set()))

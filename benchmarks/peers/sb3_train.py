@@ -7,13 +7,14 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
-from job import EVALUATE_EVERY_STEPS, Job, serve
+from job import Job, serve
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor
 
 NO_STEP_LIMIT = 10**12
 ZOO_SCHEDULE_STEPS = 100_000
+EVALUATE_EVERY_STEPS = 250
 SAC_THREADS = 2
 
 
