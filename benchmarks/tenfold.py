@@ -1,8 +1,8 @@
 """Checks that ten times the steps and versions take the same memory and Redis size, at the same speed.
 
 W1 runs once. After warm-up, its first window is compared with an equal one that ends when the run has ten
-times the steps, and ten times the versions, that it had at the end of the first. Redis's size rises and
-falls with each checkpoint, so sizes are each window's peak.
+times the steps, and ten times the versions, that it had at the end of the first. Redis holds the segments
+since the last checkpoint, so its peak follows the speed. What must not grow is its size after a checkpoint.
 
 A shared machine's speed drifts by more than the tolerance. So each window also times a fixed piece of Python
 by CPU time, and speed is judged as steps per such piece. Plain steps a second stand beside that.
@@ -17,11 +17,12 @@ from benchmarks import machine, mqrl_runs, workloads
 from benchmarks.arguments import parser_of
 from benchmarks.live import Live, live
 from benchmarks.markdown import grid
-from benchmarks.processes import exit_status, summed_pss_mb
+from benchmarks.processes import BenchmarkError, exit_status, summed_pss_mb
 
 TIMES = 10
 TOLERANCE = 0.1
 POLL_S = 0.05
+MAX_WINDOWS = 28  # a steady run needs about 12
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Window:
     steps: int
     versions: int
     pss_mb: float
-    redis_mb: float
+    redis_low_mb: float
+    redis_peak_mb: float
     steps_per_s: float
     steps_per_piece: float
 
@@ -47,7 +49,7 @@ def watch(run: Live, seconds: float) -> Window:
     if not (steps := after["steps"]["consumed"] - before["steps"]["consumed"]):
         raise run.tree.failure(f"made no update in {seconds:g} s")
     rate = steps / (after["train_seconds"] - before["train_seconds"])
-    sizes_mb = max(pss_mb), max(redis_bytes) / 1e6
+    sizes_mb = max(pss_mb), min(redis_bytes) / 1e6, max(redis_bytes) / 1e6
     return Window(
         after["steps"]["consumed"], after["version"], *sizes_mb, rate, rate * statistics.fmean(pieces_s)
     )
@@ -65,6 +67,8 @@ def benchmark(window_s: float) -> int:
         run.tree.let_run(workloads.W1_WARM_S)
         first = last = watch(run, window_s)
         while last.steps < TIMES * first.steps or last.versions < TIMES * first.versions:
+            if run.tree.seconds > MAX_WINDOWS * window_s + workloads.W1_WARM_S:
+                raise BenchmarkError(f"The run has slowed down too far to get there: {first}, then {last}.")
             last = watch(run, window_s)
             print(last, file=sys.stderr)
 
@@ -73,7 +77,8 @@ def benchmark(window_s: float) -> int:
         ("env steps so far", "steps", ",", False),
         ("versions so far", "versions", ",", False),
         ("peak summed PSS, MB", "pss_mb", ".0f", True),
-        ("peak Redis size, MB", "redis_mb", ".1f", True),
+        ("Redis after a checkpoint, MB", "redis_low_mb", ".2f", True),
+        ("Redis at its peak, MB", "redis_peak_mb", ".2f", False),
         ("steps/s", "steps_per_s", ",.0f", False),
         ("steps in the CPU time of a fixed piece of Python", "steps_per_piece", ".1f", True),
     ):
@@ -90,8 +95,8 @@ def main() -> int:
     parser = parser_of("tenfold", __doc__)
     parser.add_argument("--seconds", type=float, default=11.0, help="of each window (default: 11)")
     args = parser.parse_args()
-    if args.seconds <= 0:
-        parser.error("--seconds must be above 0")
+    if args.seconds < 5:
+        parser.error("--seconds must be at least 5")
     return exit_status(lambda: benchmark(args.seconds))
 
 

@@ -53,8 +53,9 @@ def w2(job: Job) -> None:
     """Few large updates in one process, as in mqrl's preset: RLlib's cost is in its steps and its calls."""
     steps = 0
 
-    def on_episode_end(episode, **_) -> None:
-        job.played([episode.get_return()], steps)
+    def on_episode_end(episode, prev_episode_chunks, **_) -> None:
+        # An episode is cut wherever a batch ends, and each chunk knows only its own return.
+        job.played([sum(chunk.get_return() for chunk in (*(prev_episode_chunks or ()), episode))], steps)
 
     config = (
         PPOConfig()
