@@ -54,8 +54,8 @@ def test_a_vector_factory_too_large_for_the_replay_is_refused_before_anything_is
     assert "12,288 or more" in shell.run(*words, *settings("algo.replay_steps=10000"), status=2).err
     assert not (shell.folder / "runs" / "many").exists()
 
-    shell.run(*words, *settings("algo.replay_steps=8e9"))
-    shell.run(*words, *settings("algo.replay_steps=20000"))  # as after the learner's refusal
+    shell.run(*words, *settings("algo.replay_steps=2e6"))
+    shell.run(*words, *settings("algo.replay_steps=20000"))  # as after a smaller host's learner has refused
     assert shell.run("config", "--run", "many", "--json").json["algo"]["replay_steps"] == 20000
 
 
