@@ -8,6 +8,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
 from mqrl.config.imports import load_module
+from mqrl.config.packages import is_installed
 from mqrl.errors import BadInput, nearest
 
 _EXTRA_OF_MODULE = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco", "ale_py": "atari"}
@@ -44,7 +45,9 @@ def missing_extra(registration: Registration) -> BadInput | None:
 
 
 def needs_extra(what: str, extra: str) -> BadInput:
-    return BadInput(f'{what} needs the {extra} extra. In the mqrl checkout, run: pip install ".[{extra}]"')
+    project = "." if is_installed("onnxscript") else "./light"  # a light host may have a torch of its own
+    command = f'pip install "{project}[{extra}]"'
+    return BadInput(f"{what} needs the {extra} extra. In the mqrl checkout, run: {command}")
 
 
 def _register_extras(env_id: str) -> None:

@@ -101,6 +101,7 @@ def test_the_light_install_from_the_git_url_is_the_same_package_without_torch(cl
         install(wheel, shell, tmp_path / "venv")
         shell.spawn("mqrl", "init", "CartPole-v1").ends()
         assert "Use the full install" in shell.spawn("mqrl", "learner").ends(2).err
+        assert '"./light[atari]"' in shell.spawn("mqrl", "init", "ALE/Pong-v5").ends(2).err
         for command in ("check", "collector"):
             alone = shell.spawn("mqrl", command).ends(1)
             assert "--redis" in alone.out + alone.err
