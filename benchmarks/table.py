@@ -56,7 +56,8 @@ def cell(row: Row, found: Figure | None) -> str:
         text = f"over {found.low:,.0f}{' s' if row.figure == 'seconds' else ''}"
     else:
         spread = f"{number(row, found.low)} to {'over ' if found.unsolved else ''}{number(row, found.high)}"
-        text = f"{'over ' if found.is_lower_bound else ''}{number(row, found.median)} ({spread})"
+        text = f"{'over ' if found.is_lower_bound else ''}{number(row, found.median)}"
+        text += f" ({spread})" if found.runs > 1 else ""
     if found.unsolved and row.figure == "seconds":
         text += f", {found.runs - found.unsolved} of {found.runs} solved"
     return text if found.runs == found.rounds else f"{text}, only {found.runs} of {found.rounds} runs"

@@ -13,6 +13,7 @@ w4     ALE/Pong-v5 at 84x84x4 on ale-py's C++ vector environment, with the Natur
 start  Seconds from process start until the first update on CartPole-v1 is done, five times.
 
 Dropped steps do not count. A peer may use whatever number of environments and processes suits it best.
+Keep the machine free of other work, which slows the peers more than it slows mqrl.
 """
 
 from dataclasses import dataclass
