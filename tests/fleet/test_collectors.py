@@ -163,10 +163,14 @@ def test_a_collector_on_sigterm_sends_what_it_has_and_leaves_even_from_a_long_st
 def test_living_copies_have_their_own_index_and_every_life_its_own_random_streams(shell, sent):
     collectors = shell.start("collector", "--count", 3)
     shell.start("evaluator")
-    collectors.until(lambda: len(sent()) == 3 and len(shell.notes("made")) == 4, "all at work")
+
+    def at_work(count):
+        return [len(segments) >= 3 for segments in sent().values()] == [True] * count
+
+    collectors.until(lambda: at_work(3) and len(shell.notes("made")) == 4, "all at work")
     victim = shell.workers("collector")[0]["pid"]
     next(process for process in shell.processes() if process.pid == victim).kill()
-    collectors.until(lambda: [len(s) >= 3 for s in sent().values()] == [True] * 4, "a replacement")
+    collectors.until(lambda: at_work(4), "a replacement")
 
     assert sorted(note["index"] for note in shell.notes("made") if note["pid"] != victim) == [0, 1, 2, 3]
     assert len({segments[0]["obs.0"][0, 0, 1] for segments in sent().values()}) == 4

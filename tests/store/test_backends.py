@@ -18,6 +18,7 @@ from mqrl.store import Missing, open_store
 from mqrl.store.directory import ABANDONED_AFTER_S
 from tests.servers import HOST, Proxy, free_port
 
+MINIO = pytest.param("minio_url", marks=pytest.mark.slow)
 OPERATIONS = {
     "put": lambda store: store.put("run/a", b"1"),
     "get": lambda store: store.get("run/a"),
@@ -33,7 +34,7 @@ def directory_url(tmp_path):
     return tmp_path / "my runs"
 
 
-@pytest.fixture(params=["directory_url", "s3_url", pytest.param("minio_url", marks=pytest.mark.slow)])
+@pytest.fixture(params=["directory_url", "s3_url", MINIO])
 def store(request):
     return open_store(request.getfixturevalue(request.param))
 
@@ -91,6 +92,8 @@ class TestEveryBackEnd:
         store.delete(iter(["old/v/1", "old/v/2", "never/there", "new/v"]))
         assert (store.keys(""), store.folders()) == (["new/v/1"], ["new"])
 
+    # Not on moto, which closes an object that is being read when another request overwrites it.
+    @pytest.mark.parametrize("store", ["directory_url", MINIO], indirect=True)
     def test_readers_see_whole_objects_while_writers_overwrite(self, store):
         contents = [bytes([number]) * 200_000 for number in range(4)]
 
