@@ -27,7 +27,7 @@ def w4_arguments(*settings: str) -> list[str]:
     return [
         "ALE/Pong-v5",
         "--collectors",
-        "1",
+        "2",
         *assignments(*sizes, *TRAIN_ONCE_ON_ROLLOUTS_OF_32, *settings),
     ]
 
