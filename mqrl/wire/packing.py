@@ -75,8 +75,7 @@ def _by_frame(array: np.ndarray, packing: str) -> np.ndarray:
 
 
 def _without_repeats(array: np.ndarray, packing: str) -> bytes | None:
-    # Compared as bits, so that -0.0 and NaN come back as they went in.
-    stack = _by_frame(array.view(f"u{array.itemsize}"), packing)
+    stack = _as_words(_by_frame(array, packing))
     repeats = np.zeros(array.shape[:2], bool)
     for t in range(1, len(array)):  # a step at a time stays in the CPU's cache
         repeats[t] = (stack[t, :, :-1] == stack[t - 1, :, 1:]).reshape(array.shape[1], -1).all(axis=1)
@@ -84,7 +83,15 @@ def _without_repeats(array: np.ndarray, packing: str) -> bytes | None:
             return None
     if repeats.mean() < 0.25:
         return None
-    return b"".join((repeats.tobytes(), stack[~repeats].tobytes(), stack[:, :, -1][repeats].tobytes()))
+    parts = (repeats, stack[~repeats], stack[:, :, -1][repeats])
+    return b"".join(np.ascontiguousarray(part).reshape(-1).data for part in parts)
+
+
+def _as_words(stack: np.ndarray) -> np.ndarray:
+    """Bits, so that -0.0 and NaN come back as they went in, and eight bytes at a time where frames allow."""
+    if stack.flags.c_contiguous and stack[0, 0, 0].nbytes % 8 == 0:
+        return stack.reshape(*stack.shape[:3], -1).view(np.uint64)
+    return stack.view(f"u{stack.itemsize}")
 
 
 def _with_repeats(data: bytes, dtype: np.dtype, shape: tuple[int, ...], packing: str) -> np.ndarray:
