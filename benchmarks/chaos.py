@@ -77,16 +77,19 @@ def recoveries(folder: Path, args: argparse.Namespace) -> Iterator[Row]:
 
 
 def lunar(folder: Path, args: argparse.Namespace) -> Iterator[Row]:
-    result, kills = train_under_fire(folder, args.seed, args.minutes)
-    steps, mean = result["steps"], "none" if result["return_mean"] is None else round(result["return_mean"])
-    yield Row(
-        f"lunar: return, with a kill every {KILL_EVERY_S} s",
-        f"{mean} after {steps['consumed']:,} steps, {result['seconds']:.0f} s",
-        f">= {TARGET_RETURN}",
-        bool(result["reached"]),
-    )
-    yield Row("lunar: kills", ", ".join(f"{count} {role}" for role, count in kills.items()) or "none")
-    yield Row("lunar: steps dropped; lost", f"{steps['dropped']:,}; {steps['lost']:,}")
+    for every_s in KILL_EVERY_S:
+        (place := folder / f"every-{every_s}").mkdir()
+        result, kills = train_under_fire(place, args.seed, args.minutes, every_s)
+        steps, label = result["steps"], f"lunar, a kill every {every_s} s"
+        mean = "none" if result["return_mean"] is None else round(result["return_mean"])
+        yield Row(
+            f"{label}: return",
+            f"{mean} after {steps['consumed']:,} steps, {result['seconds']:.0f} s",
+            f">= {TARGET_RETURN}",
+            bool(result["reached"]),
+        )
+        yield Row(f"{label}: kills", ", ".join(f"{count} {role}" for role, count in kills.items()) or "none")
+        yield Row(f"{label}: steps dropped; lost", f"{steps['dropped']:,}; {steps['lost']:,}")
 
 
 PARTS = {"long": long, "recovery": recoveries, "lunar": lunar}

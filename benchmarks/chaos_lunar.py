@@ -16,7 +16,7 @@ from tests.chaos.hosts import Host, send
 from tests.servers import wait_until
 
 TARGET_RETURN = 200
-KILL_EVERY_S = 15
+KILL_EVERY_S = (15, 4)  # at the first pace, a quick run ends after one or two kills
 
 _COMMAND_LINES = {
     "learner": "mqrl.fleet.child learner",
@@ -26,7 +26,9 @@ _COMMAND_LINES = {
 }
 
 
-def train_under_fire(folder: Path, seed: int, minutes: float) -> tuple[dict[str, Any], Counter[str]]:
+def train_under_fire(
+    folder: Path, seed: int, minutes: float, every_s: float
+) -> tuple[dict[str, Any], Counter[str]]:
     """The result of `mqrl train`, and the kills by role."""
     limits = ["--target-return", str(TARGET_RETURN), "--minutes", str(minutes)]
     arguments = ["train", "LunarLander-v3", *limits, "--seed", str(seed), "--run", "lunar", "--json"]
@@ -45,7 +47,7 @@ def train_under_fire(folder: Path, seed: int, minutes: float) -> tuple[dict[str,
                 if found := host.running(_COMMAND_LINES[role := roles.pop()]):
                     send([draw.choice(found)], SIGKILL)
                     kills[role] += 1
-                    due += KILL_EVERY_S
+                    due += every_s
             time.sleep(0.1)
         if (status := host.wait()) not in (0, TARGET_NOT_REACHED):
             raise BenchmarkError(f"`mqrl train` ended with status {status}:\n{host.log.read_text()[-3000:]}")
