@@ -9,7 +9,7 @@ from mqrl.roles.scoring.gate import Gate
 from mqrl.run.patience import Patience
 from mqrl.run.stored.champions import champions, promote
 from mqrl.wire.tensors import dump_tensors
-from tests.selfplay.arena import DQN, PPO, Arena
+from tests.selfplay.arena import ALPHAZERO, DQN, PPO, Arena
 
 # The order in which each tries the squares. The first beats the second from either seat.
 STRONG, WEAK = [4, 0, 8, 2, 6, 1, 3, 5, 7], [1, 3, 5, 7, 6, 2, 8, 0, 4]
@@ -113,3 +113,11 @@ def test_weights_that_lost_get_no_second_chance_under_a_new_number(tmp_path):
     assert judge.games == 2 * first
     promote(judge.arena.objects, 5, judge.parts(WEAK))
     assert SCORE in judge(6, WEAK, unsure)
+
+
+@pytest.mark.parametrize("settings", [PPO, ALPHAZERO], ids=["ppo", "alphazero"])
+def test_rivals_play_many_different_games(tmp_path, settings):
+    judge = Judge(tmp_path, settings)
+    weights = judge.arena.coach.weights()["acting"]
+    list(judge.examiner.rounds(*judge.examiner.rivals(weights, weights), 30))
+    assert len({tuple(moves) for _, moves in judge.games}) > 20
