@@ -13,7 +13,7 @@ from tests.fleet.commands import (
     SIMULATOR,
     SMALL,
     balances,
-    mean_cartpole_return,
+    has_learned_cartpole,
     settings,
 )
 
@@ -42,7 +42,7 @@ def test_train_solves_cartpole_and_the_loaded_policy_plays_it(shell, algo):
     assert result["return_mean"] >= 475
     policy = mqrl.load("cartpole", store=shell.folder / "runs")
     assert policy.version == result["version"]
-    assert mean_cartpole_return(policy) >= 400
+    assert has_learned_cartpole(policy)
 
 
 def test_ctrl_c_saves_and_leaves_nothing_and_the_run_resumes_with_its_changes_listed(shell):

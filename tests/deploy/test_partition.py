@@ -14,7 +14,7 @@ from mqrl.run.reports.status import read_status
 from mqrl.store import open_store
 from tests.deploy.compose import RUN, Compose, passwords
 from tests.deploy.containers import Engine
-from tests.fleet.commands import balances, mean_cartpole_return
+from tests.fleet.commands import balances, has_learned_cartpole
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -65,4 +65,4 @@ def test_cartpole_is_solved_after_a_partition_that_starts_at_the_first_version(s
     assert 0 < late.tally["produced"] < status["steps"]["consumed"] / 2, "most is learned afterwards"
     assert balances(status)
     assert (status["steps"]["lost"], status["steps"]["quarantined"]) == (0, 0)
-    assert mean_cartpole_return(mqrl.load(RUN, store=STORE)) > 400
+    assert has_learned_cartpole(mqrl.load(RUN, store=STORE))

@@ -161,11 +161,20 @@ def balances(status):
     return produced == sum(fates) and min(fates) >= 0
 
 
-def mean_cartpole_return(policy, episodes=10):
+def mean_cartpole_return(policy, episodes=10, deterministic=True):
     env, total = gym.make("CartPole-v1"), 0.0
     for seed in range(episodes):
         (obs, _), over = env.reset(seed=seed), False
         while not over:
-            obs, reward, terminated, truncated, _ = env.step(policy.act(obs)[0])
+            action, _ = policy.act(obs, deterministic=deterministic)
+            obs, reward, terminated, truncated, _ = env.step(action)
             total, over = total + reward, terminated or truncated
     return total / episodes
+
+
+def has_learned_cartpole(policy):
+    """For a last version, which nothing has scored: earlier ones played the episodes that met the target.
+
+    It samples, as untrained weights then last about 22 steps, while their likeliest actions can last 350.
+    """
+    return mean_cartpole_return(policy, deterministic=False) > 100

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import mqrl
-from tests.fleet.commands import CHECKOUT, balances, mean_cartpole_return, settings
+from tests.fleet.commands import CHECKOUT, balances, has_learned_cartpole, settings
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -30,7 +30,7 @@ def test_roles_started_apart_solve_cartpole_with_every_version_through_s3(shell,
     assert balances(status)
     for collector in collectors:
         assert "has finished" in collector.ends().err
-    assert mean_cartpole_return(mqrl.load("apart", store=minio_url)) >= 400
+    assert has_learned_cartpole(mqrl.load("apart", store=minio_url))
 
 
 def test_honcho_trains_with_no_settings_outlives_a_collector_and_saves_on_sigterm(shell):

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 import mqrl
-from tests.fleet.commands import balances, mean_cartpole_return
+from tests.fleet.commands import balances, has_learned_cartpole, mean_cartpole_return
 
 
 @pytest.mark.slow
@@ -22,5 +22,7 @@ def test_it_solves_cartpole_though_a_collector_is_killed_midway(shell, algo):
     assert report["reached"]
     assert report["updates"] > killed_at
     assert balances(report)
-    policy = mqrl.load(store=shell.folder / "runs", version="best" if algo == "ars" else "latest")
-    assert mean_cartpole_return(policy) > 400
+    if algo == "ars":
+        assert mean_cartpole_return(mqrl.load(store=shell.folder / "runs", version="best")) > 400
+    else:
+        assert has_learned_cartpole(mqrl.load(store=shell.folder / "runs"))

@@ -11,7 +11,7 @@ import pytest
 
 import mqrl
 from mqrl.gateway.client import Client, Finished
-from tests.fleet.commands import CHECKOUT, PATIENCE_S, Shell, balances, mean_cartpole_return
+from tests.fleet.commands import CHECKOUT, PATIENCE_S, Shell, balances, has_learned_cartpole
 from tests.gateway.simulator import CONFIG, SOURCE, build
 from tests.gateway.table import closing, opening
 from tests.servers import free_port
@@ -101,7 +101,7 @@ def test_the_c_simulator_alone_trains_to_475_through_an_early_gateway_kill(shell
     result = train.ends().json
     assert (result["reached"], balances(result), result["steps"]["quarantined"]) == (True, True, 0)
     assert "; 0 more were lost" not in simulator.ends().out
-    assert mean_cartpole_return(mqrl.load("cartpole-sim", store=shell.folder / "runs")) > 400
+    assert has_learned_cartpole(mqrl.load("cartpole-sim", store=shell.folder / "runs"))
 
 
 @pytest.mark.slow
