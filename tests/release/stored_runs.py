@@ -1,5 +1,6 @@
 """The runs that each release stored, under stored/RELEASE/, and how they are questioned."""
 
+import contextlib
 import hashlib
 import json
 import shutil
@@ -32,7 +33,8 @@ def answers(policy, questions):
     actions, values, state = [], [], None
     for question in questions:
         obs, mask = np.float32(question["obs"]), question["mask"] and np.array(question["mask"])
-        values.append(policy.value(obs, state, mask))
+        with contextlib.suppress(mqrl.BadInput):  # ars and maddpg have none
+            values.append(policy.value(obs, state, mask))
         action, state = policy.act(obs, state, mask)
         actions.append(np.asarray(action).tolist())
     return {"number": policy.version, "actions": actions, "values": values}
