@@ -7,7 +7,7 @@ import numpy as np
 
 from mqrl.acting.actions import to_env
 from mqrl.acting.actor import Actor, Decision
-from mqrl.acting.priorities import first_priorities
+from mqrl.acting.priorities import ValueUnits, first_priorities
 from mqrl.config.replay import CriticSettings, DdpgSettings
 from mqrl.wire.tensors import Tensors
 
@@ -20,6 +20,7 @@ class CriticActor(Actor):
 
     def load(self, acting: Tensors) -> None:
         self._forward.load(acting)
+        self.units = ValueUnits.of(acting)
         self._warming_up = bool(acting["orders.warming_up"])
         self._noise_scale = float(acting.get("orders.noise_scale", 0))
 
@@ -71,7 +72,7 @@ class CriticActor(Actor):
 
     def annotate(self, arrays: Tensors) -> None:
         if self.settings.uses_priorities:
-            arrays["priority"] = first_priorities(arrays, self.settings, self.value)
+            arrays["priority"] = first_priorities(arrays, self.settings, self.units, self.value)
 
     def _noise(self, kind: str, shape: tuple[int, ...], before: np.ndarray) -> np.ndarray:
         if kind == "uniform":

@@ -1,5 +1,6 @@
 """The kind of segment that a run's collectors send."""
 
+from mqrl.acting.input_statistics import InputStatistics
 from mqrl.acting.plan import Plan
 from mqrl.acting.roster import PolicyEntry, Roster
 from mqrl.acting.trials import trial_format
@@ -7,7 +8,7 @@ from mqrl.config.algorithms import A3cSettings, ArsSettings
 from mqrl.config.replay import AlphaZeroSettings, MaddpgSettings
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
-from mqrl.wire.form import F32, F64, DigestFormat, Form
+from mqrl.wire.form import F32, F64, DigestFormat, Form, Layout
 from mqrl.wire.match import JOINT, MatchFormat
 from mqrl.wire.rows import game_format, joint_format
 from mqrl.wire.segment import MAX_ARRAYS
@@ -57,7 +58,13 @@ def trajectory_format(entry: PolicyEntry) -> TrajectoryFormat:
 
 def _gradient_format(plan: Plan, weights: int, steps: int, info_fields: int) -> DigestFormat:
     # In this order, so that a fault is named at its source, and not in the gradient that it spoilt.
-    fields = {"observations": ((2, plan.vector_size), F64), "rewards": ((3,), F64)}
-    return DigestFormat(
-        {**fields, "gradient": ((weights,), F32), "charts": ((3,), F32)}, steps, steps, info_fields
-    )
+    summary = InputStatistics(plan).blank_summary()
+    fields: Layout = {name: (array.shape, F64) for name, array in summary.items()}
+    fields |= {
+        "rewards": ((3,), F64),
+        "peaks": ((3,), F64),
+        "gradient": ((weights,), F32),
+        "charts": ((3,), F32),
+    }
+    optional = {"strays", "peaks"} | (set() if summary["pictures"].size else {"pictures"})
+    return DigestFormat(fields, steps, steps, info_fields, frozenset(optional))

@@ -1,5 +1,6 @@
 """Which network fits the spaces. Both the torch and the NumPy forward pass are built from this plan."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -24,7 +25,14 @@ class Image:
     encoder: str
     channels_last: bool
     shape: tuple[int, int, int]
-    scale: float  # brings its values into [-1, 1]
+    scale: float | None  # brings its declared bounds into [-1, 1]; None if the values that occur decide
+
+    @property
+    def scale_shape(self) -> tuple[int, int, int]:
+        """A small board may be a table, whose cells differ in their units. Elsewhere only channels do."""
+        return (
+            self.shape if self.encoder == "board" and math.prod(self.shape) <= 4096 else (self.shape[0], 1, 1)
+        )
 
 
 @dataclass(frozen=True)
@@ -165,7 +173,7 @@ def _as_image(index: int, leaf: Leaf, settings: NetworkSettings) -> Image | None
             f"network.encoder = {encoder!r} needs images of {_MIN_SIDE[encoder]} pixels a side or more, "
             f"not {height}x{width}. Use board or auto, or set network.channels."
         )
-    scale = 1 / peak if bounded and peak else 1.0
+    scale = None if settings.image_scale == "seen" else 1 / peak if bounded and peak else 1.0
     return Image(index, encoder, last, (leaf.size // (height * width), height, width), scale)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from mqrl.acting.actions import to_env
 from mqrl.acting.actor import Actor, Decision
-from mqrl.acting.priorities import first_priorities
+from mqrl.acting.priorities import ValueUnits, first_priorities
 from mqrl.config.replay import DqnSettings
 from mqrl.wire.tensors import Tensors
 
@@ -19,6 +19,9 @@ class QActor(Actor):
     def load(self, acting: Tensors) -> None:
         self._acting = acting
         self._forward.load(acting)
+        self.units = ValueUnits.of(acting)
+        low, high = np.divide(self.settings.value_range or self.units.span, self.units.unit or 1)
+        self._support = np.linspace(low, high, self.settings.atoms, dtype=np.float32)
         self._place = (0, 1)
 
     def begin(self, rank: int, fleet: int) -> None:
@@ -66,7 +69,7 @@ class QActor(Actor):
 
     def annotate(self, arrays: Tensors) -> None:
         if self.settings.uses_priorities:
-            arrays["priority"] = first_priorities(arrays, self.settings, self.value)
+            arrays["priority"] = first_priorities(arrays, self.settings, self.units, self.value)
 
     def _q(self, obs: Sequence[np.ndarray]) -> np.ndarray:
         s, count = self.settings, len(obs[0])
@@ -78,7 +81,7 @@ class QActor(Actor):
         if s.atoms == 1:
             return out[..., 0]
         odds = np.exp(out - out.max(axis=-1, keepdims=True))
-        q: np.ndarray = odds @ np.linspace(*s.value_range, s.atoms, dtype=np.float32) / odds.sum(axis=-1)
+        q: np.ndarray = odds @ self._support / odds.sum(axis=-1)
         return q
 
     def _with_noise(self) -> Tensors:

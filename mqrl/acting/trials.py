@@ -14,7 +14,9 @@ import numpy as np
 
 from mqrl.acting.actor import Actor, Decision
 from mqrl.acting.forward import NumpyForward
+from mqrl.acting.input_statistics import InputStatistics, Normalizer
 from mqrl.acting.plan import Plan
+from mqrl.acting.reward_statistics import RewardStatistics, peaks_of
 from mqrl.config.algorithms import ArsSettings
 from mqrl.envs.batch import EnvBatch
 from mqrl.wire.form import F64, DigestFormat, Layout
@@ -23,6 +25,7 @@ from mqrl.wire.tensors import Tensors
 log = logging.getLogger(__name__)
 
 SEEDS_BELOW = 2**30 - 2**18  # they seed environments too, and evaluation takes those from 2**30 up
+SUMMARY_ROWS = 4096
 LARGEST = 1e38  # of a feature or reward. Totals of larger ones would be refused, whoever played the share.
 
 
@@ -64,11 +67,13 @@ class Trials:
         self._actor = GreedyActor(plan, _ManyNetworks(plan), rng)
         self._at_once = settings.at_once(envs.count)
         self._warned: set[str] = set()
+        self._statistics, self._rewards = InputStatistics(plan), RewardStatistics()
         self._false_starts = 0
         envs.reset(0)
 
     def load(self, acting: Tensors) -> None:
         self._acting = acting
+        self._statistics.load(self._statistics.arrays() | acting)  # the first release's have them elsewhere
 
     def begin(self, rank: int, fleet: int) -> None:
         self._first = rank * self._at_once  # of the generation's directions
@@ -78,7 +83,7 @@ class Trials:
         seed = int(self._acting["orders.seed"])
         trials = [(seed + self._first + n, sign) for n in range(self._at_once) for sign in (1, -1)]
         env_seed = (seed + 2 * self._first + self._false_starts) % SEEDS_BELOW
-        count, seen, results = self._envs.count, _Seen(self._plan), []
+        count, seen, results = self._envs.count, _Seen(self._plan, self._statistics), []
         for first in range(0, len(trials), count):  # twice, if there is only one environment
             if (played := self._play(trials[first : first + count], env_seed, seen, should_end)) is None:
                 return None
@@ -113,25 +118,31 @@ class Trials:
         self._actor.load(self._moved(trials))
         obs, mask = envs.reset(seed)
         state, playing = self._actor.blank_state(envs.count), np.arange(envs.count) < len(trials)
+        rewards: list[np.ndarray] = []
         for clock in range(s.max_episode_steps):
             if should_end():
                 return None
-            features = seen.features(obs)
-            playing &= self._finite(features, playing, "an observation")
+            for n in self._plan.vectors:
+                playing &= self._finite(obs[n].reshape(envs.count, -1), playing, "an observation")
             if not playing.any():
                 break
+            before = [leaf[playing] for leaf in obs]  # the step overwrites them
             try:
                 step = envs.step(self._actor.act(obs, mask, state).action)
             except Exception as error:
                 self.failure = error
                 break
-            seen.add(features[playing])
+            seen.add(before)
             reward = np.where(
                 playing & self._finite(step.reward[:, None], playing, "a reward"), step.reward, 0
             )
+            rewards.append(reward)
             over = step.terminated | step.truncated | (clock + 1 == s.max_episode_steps)
             totals += (s.gamma**clock * reward.clip(-limit, limit), reward, playing, playing & over)
             obs, mask, playing = step.obs, step.mask, playing & ~over
+        if rewards:  # only to name a wild one: a generation's step is no longer for it
+            self._rewards.believe(peaks_of([np.array(rewards)]))
+            self._rewards.totals(rewards)
         return totals[:, : len(trials)]
 
     def _finite(self, values: np.ndarray, playing: np.ndarray, what: str) -> np.ndarray:
@@ -168,26 +179,22 @@ class _ManyNetworks(NumpyForward):
 
 
 class _Seen:
-    """Sums are taken around the first observation, so that a feature near 5000 keeps its small variance."""
+    """The mean and variance of a share's observations, winsorised by the version's statistics."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._vectors, self._count = plan.vectors, 0
-        self._origin, self._sum, self._squares = np.zeros((3, plan.vector_size))
+    def __init__(self, plan: Plan, statistics: InputStatistics) -> None:
+        self._statistics, self._total = statistics, Normalizer(plan.vector_size)
+        self._waiting: list[list[np.ndarray]] = []
+        self._rows = 0
 
-    def features(self, obs: Sequence[np.ndarray]) -> np.ndarray:
-        count = len(obs[0])
-        return np.concatenate(
-            [np.zeros((count, 0)), *(obs[n].reshape(count, -1) for n in self._vectors)], axis=1
-        )
-
-    def add(self, rows: np.ndarray) -> None:
-        if not self._count:
-            self._origin = rows[0]
-        rows = rows - self._origin
-        self._count += len(rows)
-        self._sum += rows.sum(axis=0)
-        self._squares += np.einsum("ij,ij->j", rows, rows)
+    def add(self, leaves: list[np.ndarray]) -> None:
+        self._waiting.append(leaves)
+        self._rows += len(leaves[0])
+        if self._rows >= SUMMARY_ROWS:
+            self.moments()
 
     def moments(self) -> np.ndarray:
-        shift, square = self._sum / max(self._count, 1), self._squares / max(self._count, 1)
-        return np.stack([self._origin + shift, np.maximum(square - shift**2, 0)])
+        if self._rows:
+            leaves = {n: np.concatenate([step[n] for step in self._waiting]) for n in self._statistics.needed}
+            self._total.merge(self._rows, *self._statistics.summarize(leaves)["observations"])
+            self._waiting, self._rows = [], 0
+        return np.stack([self._total.mean, self._total.variance])

@@ -1,7 +1,8 @@
 """A3C (Mnih et al. 2016): collectors work out gradients, and the learner is their parameter server.
 
 A segment has the `gradient` [weights], the mean and variance of its `observations` [2, features], the means
-of its `rewards`, their squares and its terminations [3], and some `charts`.
+of its `rewards`, their squares and its terminations [3], and some `charts`. `peaks`, `strays` and
+`pictures` are the rest of what the learner's statistics need.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,10 +12,10 @@ import torch
 from torch import Tensor
 
 from mqrl.acting.plan import Plan
+from mqrl.acting.reward_statistics import peaks_of, reward_tables
 from mqrl.acting.rollout import Rollout
 from mqrl.algos.batch import Batch
 from mqrl.algos.returns import gae
-from mqrl.algos.scales import input_moments, merge_inputs, reward_means
 from mqrl.algos.trainer import Trainer
 from mqrl.config.algorithms import A3cSettings
 from mqrl.config.settings import Config
@@ -47,13 +48,19 @@ class A3c(Trainer):
 
     def digest(self, rollout: Tensors) -> Tensors:
         """On a collector: a trajectory, as the segment that is sent for it."""
+        tables, steps, ends = reward_tables([rollout], self.settings.clip_rewards)
+        peaks, before = peaks_of(tables), self._rewards.peaks.copy()
+        self._rewards.believe(peaks)
+        total, squares, *_ = self._rewards.totals(tables)
         charts = self._learn_from([rollout])
+        self._rewards.peaks[:] = before  # only the learner counts
         return {
-            "observations": input_moments(self._plan, [rollout]),
-            "rewards": reward_means([rollout], self.settings.clip_rewards),
+            **self._scaler.summarize(self._scaler.steps_of([rollout])),
+            "rewards": np.array([total, squares, ends]) / steps,
+            "peaks": peaks,
             "gradient": self._gradient.cpu().numpy(),
             "charts": torch.stack(list(charts.values())).detach().cpu().numpy(),
-            "steps": np.array(np.count_nonzero(rollout["valid"]), np.int64),
+            "steps": np.array(steps, np.int64),
             **{name: rollout[name] for name in ("episodes", "info")},
         }
 
@@ -66,8 +73,10 @@ class A3c(Trainer):
             return np.asarray(shares @ np.stack([segment[name] for segment in segments]))
 
         self._optimizer.apply_flat(mean("gradient"), self.settings.lr.at(steps))
-        merge_inputs(self._normalizer, self.network.inputs, segments)
-        self._rescale_values(mean("rewards"))
+        self._scaler.add_summaries(segments)
+        keep = self._rewards.believe(np.concatenate([s.get("peaks", ()) for s in segments]))
+        self._rewards.add_means(mean("rewards"))
+        self._rescale_values(keep)
         self.steps = steps + int(sizes.sum())
         return self._after_update(dict(zip(CHARTS, mean("charts").tolist(), strict=True)), steps)
 
@@ -79,8 +88,8 @@ class A3c(Trainer):
         self.steps = int(arrays["clock"])
 
     def _arrange(self, arrays: Tensors) -> dict[str, Tensors]:
-        """Collectors need the critic too, and the clock of the entropy's schedule."""
-        return {"acting": {**arrays, "orders.steps": np.array(self.steps)}, "rest": self._statistics()}
+        """Collectors need the critic too, the statistics, and the clock of the entropy's schedule."""
+        return {"acting": {**arrays, **self._statistics(), "orders.steps": np.array(self.steps)}, "rest": {}}
 
 
 class GradientPlayer:
@@ -89,6 +98,7 @@ class GradientPlayer:
     def __init__(self, rollout: Rollout, plan: Plan, config: Config) -> None:
         torch.set_num_threads(1)
         self._rollout, self._trainer = rollout, A3c(plan, config, torch.device("cpu"))
+        self._blank = self._trainer.save()  # the first release's versions have no statistics in this part
         self.begin = rollout.begin
 
     @property
@@ -101,7 +111,7 @@ class GradientPlayer:
 
     def load(self, acting: Tensors) -> None:
         self._rollout.load(acting)
-        self._trainer.network.load_arrays(acting)
+        self._trainer.load_weights(self._blank | acting)
         self._trainer.steps = int(acting["orders.steps"])
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:

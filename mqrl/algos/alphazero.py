@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mqrl.acting.plan import Plan
 from mqrl.algos.optimizer import Optimizer
-from mqrl.algos.scales import Normalizer, count_inputs
+from mqrl.algos.scales import InputScaler
 from mqrl.algos.tuning import tune
 from mqrl.algos.windowed import Rows, WindowTrainer
 from mqrl.config.replay import AlphaZeroSettings
@@ -31,7 +31,7 @@ class AlphaZero(WindowTrainer):
         self.network = ActingNetwork(plan, config.import_dirs).to(device)
         tune(self.network, config, device)
         self._optimizer = Optimizer(self.network.named_parameters(), s.max_grad_norm, kind=s.optimizer)
-        self._normalizer = Normalizer(plan.vector_size)
+        self._scaler = InputScaler(self.network.inputs)
 
     def learn(self, rows: Rows) -> dict[str, Tensor]:
         s = self.settings
@@ -58,16 +58,21 @@ class AlphaZero(WindowTrainer):
         }
 
     def observe(self, segments: Sequence[Tensors]) -> None:
-        count_inputs(self._normalizer, self.network.inputs, [np.concatenate([s["obs.0"] for s in segments])])
+        self._scaler.add({0: np.concatenate([s["obs.0"] for s in segments])})
 
     def weights(self) -> dict[str, Tensors]:
-        return {"acting": self.network.arrays(), "rest": self._normalizer.arrays()}
+        return {"acting": self.network.arrays(), "rest": self._scaler.arrays()}
 
     def load_weights(self, arrays: Tensors) -> None:
         self.network.load_arrays(arrays)
-        self._normalizer.load(arrays)
+        self._scaler.load(arrays)
 
     def live(self) -> dict[str, Tensor]:
-        statistics = {name: torch.from_numpy(array) for name, array in self._normalizer.arrays().items()}
         optimizer = {f"optimizer.{name}": tensor for name, tensor in self._optimizer.state().items()}
-        return {**self.network.state_dict(), **statistics, **optimizer}
+        return {**self.network.state_dict(), **optimizer}
+
+    def statistics(self) -> Tensors:
+        return self._scaler.arrays()
+
+    def restore_statistics(self, arrays: Tensors) -> None:
+        self._scaler.load(arrays)

@@ -13,7 +13,7 @@ from torch import Tensor
 from mqrl.acting.plan import Plan
 from mqrl.acting.trials import SEEDS_BELOW, direction, searched
 from mqrl.algos.optimizer import Optimizer
-from mqrl.algos.scales import Normalizer, merge_inputs
+from mqrl.algos.scales import InputScaler
 from mqrl.config.algorithms import ArsSettings
 from mqrl.config.settings import Config
 from mqrl.nets.network import ActingNetwork
@@ -40,7 +40,7 @@ class Ars:
         named = dict(self.network.named_parameters())
         self._moved = {name: named[name] for name in searched(named)}
         self._optimizer = Optimizer(self._moved.items(), s.max_grad_norm, kind=s.optimizer, momentum=0)
-        self._normalizer = Normalizer(plan.vector_size)
+        self._scaler = InputScaler(self.network.inputs)
         self._run_seed = config.seed
         self._begin_generation(0, 0)
 
@@ -54,7 +54,7 @@ class Ars:
             if weight:
                 ascent += weight * direction(seed, len(ascent))
         self._optimizer.apply_flat(-ascent, s.lr.at(steps))
-        merge_inputs(self._normalizer, self.network.inputs, segments)
+        self._scaler.add_summaries(segments)
         self._begin_generation(updates + 1, steps + sum(int(segment["steps"]) for segment in segments))
         return {
             "best_score": scores.max(),
@@ -68,14 +68,15 @@ class Ars:
     def weights(self) -> dict[str, Tensors]:
         deviation = np.array(self.settings.deviation.at(self._steps), np.float32)
         orders = {"orders.seed": np.array(self._seed), "orders.deviation": deviation}
-        return {"acting": self.network.arrays() | orders, "rest": self._normalizer.arrays()}
+        # Collectors summarise their own observations, for which they need the statistics.
+        return {"acting": self.network.arrays() | self._scaler.arrays() | orders, "rest": {}}
 
     def load_weights(self, arrays: Tensors) -> None:
         self.network.load_arrays(arrays)
-        self._normalizer.load(arrays)
+        self._scaler.load(arrays)
 
     def save(self) -> Tensors:
-        arrays = {**self.network.arrays(), **self._normalizer.arrays(), **self._optimizer.arrays()}
+        arrays = {**self.network.arrays(), **self._scaler.arrays(), **self._optimizer.arrays()}
         arrays["generation"] = np.array([self._seed, self._steps])
         return {name: array.copy() for name, array in arrays.items()}
 

@@ -1,5 +1,6 @@
 """What DDPG, TD3 and SAC share: critics that learn a target, and an actor with an optimiser of its own."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,9 @@ class CriticTrainer(OffPolicyTrainer):
                 if item[0].startswith("critic.") == (role == "critic")
             ]
             self.optimizers[role] = Optimizer(own, s.max_grad_norm, kind=s.optimizer)
+
+    def keep_values(self, ratio: float, span: np.ndarray) -> None:
+        torch._foreach_mul_(self.network.critic.head + self.target.critic.head, ratio)
 
     def orders(self) -> dict[str, float]:
         return {"warming_up": float(self.warming_up)}

@@ -1,5 +1,6 @@
 """Ape-X DQN (Horgan et al. 2018), and with atoms and noisy layers, Rainbow (Hessel et al. 2018)."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,22 @@ class Dqn(OffPolicyTrainer):
         super().__init__(plan, config, device)
         s = self.settings
         self.optimizers["q"] = Optimizer(self.network.named_parameters(), s.max_grad_norm, kind=s.optimizer)
+        self.use_scale()
+
+    def keep_values(self, ratio: float, span: np.ndarray) -> None:
+        atoms, wider = self.settings.atoms, self.scale.span(self.settings) / ratio
+        for network in (self.network, self.target):
+            if atoms == 1:
+                torch._foreach_mul_(list(network.policy.parameters()), ratio)
+            elif not np.allclose(wider, span, atol=0):
+                places = (wider - span[0]) / (span[1] - span[0]) * (atoms - 1)
+                network.move_atoms(np.linspace(places[0], places[1], atoms))
+
+    def use_scale(self) -> None:
+        super().use_scale()
+        if (atoms := self.settings.atoms) > 1:
+            low, high = self.scale.span(self.settings).tolist()
+            torch.linspace(low, high, atoms, out=self.network.support)
 
     def orders(self) -> dict[str, float]:
         return {"epsilon": 1.0 if self.warming_up else min(self.settings.epsilon.at(self.steps), 1.0)}

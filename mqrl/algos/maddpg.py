@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mqrl.acting.priorities import in_units, learned_rewards
+from mqrl.acting.reward_statistics import as_checkpointed
 from mqrl.acting.roster import PolicyEntry, Roster, matching
 from mqrl.algos.ddpg import SATURATION_PENALTY
 from mqrl.algos.gpu.runner import Runner
 from mqrl.algos.optimizer import Optimizer
-from mqrl.algos.scales import Normalizer, count_inputs
+from mqrl.algos.scales import InputScaler, ValueScale, huber
 from mqrl.algos.windowed import Rows, WindowTrainer
 from mqrl.config.replay import MaddpgSettings
 from mqrl.config.settings import Config
@@ -60,9 +62,7 @@ class Maddpg(WindowTrainer):
             s, seen = policy.settings, policy.surroundings(view, shown_now)
             with torch.no_grad():
                 later = policy.target["critic"](policy.surroundings(after, shown_then), after.action).amin(0)
-                limit = s.clip_rewards or np.inf
-                reward = s.reward_scale * policy.of_agents(rows["reward"]).clamp(-limit, limit)
-                target = reward + s.gamma * after.present * later
+                target = policy.of_agents(rows["reward"]) + s.gamma * after.present * later
             charts = policy.fit_critics(view, seen, target, self.steps)
             actors_due, target_due = policy.due(self.gradient_steps)
             if actors_due:
@@ -72,6 +72,13 @@ class Maddpg(WindowTrainer):
             named = policy.entry.name and f"policies/{policy.entry.name}/"
             numbers |= {named + name: value for name, value in charts.items()}
         return numbers
+
+    def prepared(self, sample: Tensors) -> Tensors:
+        for policy in self.policies:
+            agents, scale = list(policy.entry.agents), policy.scale
+            reward = learned_rewards(sample["reward"][:, agents], policy.settings)
+            sample["reward"][:, agents] = in_units(reward, scale.rewards.limit, scale.unit)
+        return sample
 
     def remember_parts(self, segments: Sequence[dict[str, Tensors]]) -> None:
         self.remember([parts[JOINT] for parts in segments if JOINT in parts])
@@ -84,7 +91,7 @@ class Maddpg(WindowTrainer):
     def observe(self, segments: Sequence[Tensors]) -> None:
         for policy in self.policies:
             if segments and not policy.entry.frozen:
-                policy.observe(segments)
+                policy.observe(segments, trained=self.gradient_steps > 0)
 
     def weights(self) -> dict[str, Tensors]:
         """An ensemble's first member has the names of a plain policy, and member K has `member.K.` more."""
@@ -95,7 +102,7 @@ class Maddpg(WindowTrainer):
             acting = {f"orders.{name}": np.array(value, np.float32) for name, value in orders.items()}
             for member, actor in enumerate(policy.actors):
                 acting |= {_of_member(member) + name: array for name, array in actor.arrays().items()}
-            for part, arrays in (("acting", acting), ("rest", policy.normalizer.arrays())):
+            for part, arrays in (("acting", acting), ("rest", policy.scaler.arrays())):
                 parts[part] |= {policy.entry.prefix + name: array for name, array in arrays.items()}
         return parts
 
@@ -103,13 +110,24 @@ class Maddpg(WindowTrainer):
         """The actors of the policies that it has. A critic is in no version, as it fits only its own run."""
         for policy in self.policies:
             if own := under(policy.entry.prefix, arrays):
-                policy.normalizer.load(own)
+                policy.scaler.load(own)
                 for member, pair in enumerate(zip(policy.actors, policy.target["actors"], strict=True)):
                     for actor in pair:
                         actor.load_arrays(own | under(_of_member(member), own))
 
     def live(self) -> dict[str, Tensor]:
         return {p.entry.prefix + name: tensor for p in self.policies for name, tensor in p.live().items()}
+
+    def statistics(self) -> Tensors:
+        own = [(p.entry.prefix, p.scaler.arrays() | p.scale.arrays()) for p in self.policies]
+        return {prefix + name: array for prefix, arrays in own for name, array in arrays.items()}
+
+    def restore_statistics(self, arrays: Tensors) -> None:
+        for policy in self.policies:
+            own = as_checkpointed(under(policy.entry.prefix, arrays))
+            policy.scaler.load(own)
+            policy.scale.load(own)
+            policy.use_scale()
 
     def _by_agent(self, views: list[View]) -> dict[int, Tensor]:
         """What a critic is shown of each agent. Of one who is not in the episode, that is zeros."""
@@ -126,7 +144,9 @@ class _Policy:
         assert isinstance(entry.config.algo, MaddpgSettings)
         self.settings = entry.config.algo
         self.actors: list[Any] = [BoundedActor(entry.plan).to(device) for _ in range(self.settings.ensemble)]
-        self.inputs, self.normalizer = self.actors[0].inputs, Normalizer(entry.plan.vector_size)
+        self.inputs = self.actors[0].inputs
+        self.scaler, self.scale = InputScaler(self.inputs), ValueScale()
+        self._unit, self._huber_threshold = torch.ones(2, device=device)
         for actor in self.actors:
             actor.inputs = self.inputs
         self.width = sum(self.inputs.widths.values()) + entry.spec.logits + entry.spec.reals
@@ -176,11 +196,11 @@ class _Policy:
         return torch.cat([view.features, torch.cat(padded)], dim=1)
 
     def fit_critics(self, view: View, seen: Tensor, target: Tensor, steps: int) -> dict[str, Tensor]:
-        value = self.critic(seen, view.action)
-        error = {"mse": nn.functional.mse_loss, "huber": nn.functional.huber_loss}[self.settings.loss]
-        loss = _mean(error(value, target.expand_as(value), reduction="none").mean(0), view)  # type: ignore[operator]
+        error = self.critic(seen, view.action) - target
+        losses = error.square() if self.settings.loss == "mse" else huber(error, self._huber_threshold)
+        loss = _mean(losses.mean(0), view)
         self._optimizers["critic"].step(loss, self._runner.at(self.settings.critic_lr, steps))
-        return {"value_loss": loss.detach(), "q": _mean(target, view)}
+        return {"value_loss": loss.detach(), "q": _mean(target, view) * self._unit}
 
     def fit_actors(self, view: View, seen: Tensor, rng: np.random.Generator, steps: int) -> dict[str, Tensor]:
         """Each member of an ensemble learns from the episodes that it played."""
@@ -199,12 +219,27 @@ class _Policy:
     def move_target(self) -> None:
         torch._foreach_lerp_(self._pairs[0], self._pairs[1], self.settings.target_tau)
 
-    def observe(self, segments: Sequence[Tensors]) -> None:
-        leaves = [
-            np.concatenate([s[f"{a}.obs.{n}"][s["acts"][:, a]] for s in segments for a in self.entry.agents])
-            for n in range(len(self.entry.spec.observation.leaves))
-        ]
-        count_inputs(self.normalizer, self.inputs, leaves)
+    def observe(self, segments: Sequence[Tensors], *, trained: bool) -> None:
+        agents, limit = list(self.entry.agents), self.settings.clip_rewards or np.inf
+        self.scaler.add(
+            {
+                n: np.concatenate([s[f"{a}.obs.{n}"][s["acts"][:, a]] for s in segments for a in agents])
+                for n in self.scaler.needed
+            }
+        )
+        acts, goes_on = (
+            np.concatenate([s[name][:, agents] for s in segments]) for name in ("acts", "goes_on")
+        )
+        tables = [s["reward"][:, agents].clip(-limit, limit) for s in segments]
+        ratio = self.scale.add(tables, int(acts.sum()), int((acts & ~goes_on).sum()), self.settings)
+        if ratio and trained:  # values stay what they were
+            with torch.no_grad():
+                torch._foreach_mul_(self.critic.head + self.target["critic"].head, ratio)
+        self.use_scale()
+
+    def use_scale(self) -> None:
+        self._unit.fill_(self.scale.unit)
+        self._huber_threshold.fill_(self.scale.huber_threshold(self.settings))
 
     def of_agents(self, table: Tensor) -> Tensor:
         """[N, all agents] -> [agents x N]"""
@@ -213,8 +248,7 @@ class _Policy:
     def live(self) -> dict[str, Tensor]:
         groups = {"": self.online.state_dict(), "target.": self.target.state_dict()}
         groups |= {f"optimizer.{role}.": optimizer.state() for role, optimizer in self._optimizers.items()}
-        statistics = {name: torch.from_numpy(array) for name, array in self.normalizer.arrays().items()}
-        return statistics | {group + name: t for group, own in groups.items() for name, t in own.items()}
+        return {group + name: t for group, own in groups.items() for name, t in own.items()}
 
     def _view(self, rows: Rows, obs: str, mask: str, present: str) -> View:
         spec = self.entry.spec

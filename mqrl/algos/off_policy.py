@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from mqrl.acting.plan import Plan
+from mqrl.acting.reward_statistics import as_checkpointed, reward_tables
 from mqrl.algos.gpu.download import Download, Weights
 from mqrl.algos.optimizer import Optimizer, Rate
 from mqrl.algos.replay.shard import Shard
-from mqrl.algos.scales import Normalizer, normalize_inputs
+from mqrl.algos.scales import InputScaler, ValueScale, huber
 from mqrl.algos.team import ALONE, Team
 from mqrl.algos.transitions import Transitions, arrays_of
 from mqrl.algos.tuning import make_runner, tune
@@ -46,7 +47,8 @@ class OffPolicyTrainer(ABC):
         self.charts: Numbers = {}
         self._plan, self._seed = plan, config.seed
         self._offline_batch = config.batch_size
-        self._normalizer = Normalizer(plan.vector_size)
+        self._scaler, self.scale = InputScaler(self.network.inputs), ValueScale()
+        self._huber_threshold = torch.ones((), device=device)
         self.counts = {
             name: np.zeros(())
             for name in ("steps", "remembered", "earned", "owed", "trained", "gradient_steps")
@@ -80,6 +82,13 @@ class OffPolicyTrainer(ABC):
     def orders(self) -> dict[str, float]:
         """How collectors are to explore with the present weights."""
 
+    @abstractmethod
+    def keep_values(self, ratio: float, span: np.ndarray) -> None:
+        """The unit of values has just become `ratio` times smaller, and the atoms spanned `span` in the old.
+
+        It changes the heads, so that values stay what they were (van Hasselt et al. 2016, "PopArt").
+        """
+
     @property
     def variant(self) -> Hashable:
         """Whatever decides which branches the next `learn` takes."""
@@ -101,7 +110,13 @@ class OffPolicyTrainer(ABC):
     def remember(self, segments: Sequence[Tensors]) -> int:
         """Adds to the replay without training. Returns how many of the steps came after the warm-up."""
         before = max(float(self.counts["remembered"]), self.settings.warmup_steps)
-        normalize_inputs(self._normalizer, self.network.inputs, segments, self.team)
+        self._scaler.add_segments(segments, self.team)
+        s, span = self.settings, self.scale.span(self.settings)
+        ratio = self.scale.add(*reward_tables(segments, s.clip_rewards), s, self.team)
+        if ratio and self.gradient_steps:
+            with torch.no_grad():
+                self.keep_values(ratio, span)
+        self.use_scale()
         self.counts["remembered"] += self.replay.extend(segments)
         return max(int(self.counts["remembered"] - before), 0)
 
@@ -136,6 +151,7 @@ class OffPolicyTrainer(ABC):
             **self.charts,
             **self.orders(),
             **self.summary(),
+            **({"q": self.charts["q"] * self.scale.unit} if self.charts else {}),
             "lr": s.lr.at(self.steps),
             "skipped": skipped,
         }
@@ -152,9 +168,12 @@ class OffPolicyTrainer(ABC):
     def value_loss(self, error: Tensor, weight: Tensor) -> Tensor:
         if self.settings.loss == "mse":
             return 0.5 * (weight * error.square()).mean()
-        return (
-            weight * torch.nn.functional.huber_loss(error, torch.zeros_like(error), reduction="none")
-        ).mean()
+        return (weight * huber(error, self._huber_threshold)).mean()
+
+    def use_scale(self) -> None:
+        """Tells all that depends on `scale` of its present state."""
+        self.replay.reward_limit, self.replay.reward_unit = self.scale.rewards.limit, self.scale.unit
+        self._huber_threshold.fill_(self.scale.huber_threshold(self.settings))
 
     def at(self, schedule: Schedule) -> Rate:
         return self._runner.at(schedule, self.steps)
@@ -177,18 +196,20 @@ class OffPolicyTrainer(ABC):
     def load_weights(self, arrays: Tensors) -> None:
         self.network.load_arrays(arrays)
         self.target.load_arrays(arrays)
-        self._normalizer.load(arrays)
+        self._scaler.load(arrays)
+        self.scale.load(arrays)
+        self.use_scale()
 
     def save(self) -> Tensors:
         """Without the replay's contents, which go into increments."""
-        arrays = {**self.network.arrays(), **self._normalizer.arrays()}
+        arrays = {**self.network.arrays(), **self._scaler.arrays(), **self.scale.arrays()}
         arrays |= {name: tensor.detach().cpu().numpy() for name, tensor in self._live_tensors().items()}
         arrays |= {f"counts.{name}": count for name, count in self.counts.items()}
         arrays |= {f"replay.{name}": array for name, array in self.replay.save().items()}
         return {name: array.copy() for name, array in arrays.items()}
 
     def restore(self, arrays: Tensors) -> None:
-        self.load_weights(arrays)
+        self.load_weights(as_checkpointed(arrays))
         with torch.no_grad():
             for name, tensor in self._live_tensors().items():
                 tensor.copy_(torch.from_numpy(arrays[name]))
@@ -208,7 +229,8 @@ class OffPolicyTrainer(ABC):
     def _arrange(self, arrays: Tensors) -> dict[str, Tensors]:
         """Collectors get the critics only to work out first priorities."""
         orders = {f"orders.{name}": np.array(value, np.float32) for name, value in self.orders().items()}
-        parts = {"acting": orders, "rest": self._normalizer.arrays()}
+        statistics = self._scaler.arrays() | self.scale.rewards.arrays()
+        parts = {"acting": orders | self.scale.for_actors(), "rest": statistics}
         for name, array in arrays.items():
             acts = self.settings.uses_priorities or not name.startswith("critic.")
             parts["acting" if acts else "rest"][name] = array

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
@@ -21,6 +22,10 @@ class Sac(CriticTrainer):
     def _target_entropy(self) -> float:
         wanted = self.settings.target_entropy
         return -self._plan.spec.reals if wanted is None else wanted
+
+    def keep_values(self, ratio: float, span: np.ndarray) -> None:
+        super().keep_values(ratio, span)
+        self.network.log_temperature.add_(math.log(ratio))  # it is reward for each nat
 
     @torch.no_grad()
     def targets(self, batch: Transitions) -> Tensor:

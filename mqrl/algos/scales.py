@@ -1,137 +1,135 @@
-"""Running statistics that keep a network's inputs and values near unit size."""
+"""Keeps what a network takes in, and the values that it learns from a replay, near unit size."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from torch import Tensor
 
-from mqrl.acting.plan import Plan
+from mqrl.acting.input_statistics import InputStatistics
+from mqrl.acting.reward_statistics import RewardStatistics
 from mqrl.algos.gpu.upload import upload
 from mqrl.algos.team import ALONE, Team
+from mqrl.config.replay import DqnSettings, ReplaySettings
 from mqrl.nets.inputs import Inputs
 from mqrl.wire.tensors import Tensors
 
 
-class Normalizer:
-    """The mean and variance of every observation consumed, merged a batch at a time (Chan et al. 1979)."""
+class InputScaler(InputStatistics):
+    """The statistics of a network's inputs, which it hands to the network whenever they change."""
 
-    def __init__(self, size: int) -> None:
-        self.count = np.zeros((), np.float64)
-        self.mean = np.zeros(size, np.float64)
-        self.variance = np.ones(size, np.float64)
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__(inputs.plan)
+        self._inputs = inputs
 
-    def add(self, samples: np.ndarray, team: Team = ALONE) -> None:
-        """[N, size]"""
-        samples = samples.astype(np.float64)
-        count = max(len(samples), 1)
-        mean = np.einsum("ij->j", samples) / count  # several times faster than mean() on narrow arrays
-        samples -= mean
-        variance = np.einsum("ij,ij->j", samples, samples) / count
-        for moments in team.gather(np.concatenate([[len(samples)], mean, variance])):
-            if moments[0]:
-                self.merge(moments[0], *moments[1:].reshape(2, -1))
+    def add_segments(self, segments: Sequence[Tensors], team: Team = ALONE) -> None:
+        self.add(self.steps_of(segments), team)
 
-    def merge(self, count: float, mean: np.ndarray, variance: np.ndarray) -> None:
-        share, shift = count / (self.count + count), mean - self.mean
-        self.variance += share * (variance - self.variance + (1 - share) * shift**2)
-        self.mean += share * shift
-        self.count += count
+    def add(self, leaves: Mapping[int, np.ndarray], team: Team = ALONE) -> None:
+        """Counts observations [N, ...] of each leaf that is `needed`, and those of the other ranks."""
+        if not self.needed:
+            return
+        count = len(leaves[self.needed[0]]) if leaves else 0
+        summary = self.summarize(leaves) if count else self.blank_summary()
+        gathered = {name: team.gather(array) for name, array in summary.items() if array.size}
+        counts = team.gather(np.array([count]))[:, 0]
+        self.add_summaries(
+            [
+                {"steps": counts[rank], **{name: own[rank] for name, own in gathered.items()}}
+                for rank in counts.nonzero()[0]
+            ]
+        )
 
-    def arrays(self) -> Tensors:
-        """The live arrays, by name."""
-        return {f"normalizer.{name}": array for name, array in vars(self).items()}
+    def add_summaries(self, summaries: Sequence[Tensors]) -> None:
+        """Each is what `summarize` gives, and its number of `steps`."""
+        for summary in summaries:
+            self.merge(int(summary["steps"]), summary)
+        if summaries and (buffers := self.buffers()):
+            for name, tensor in zip(
+                buffers, upload([*buffers.values()], self._inputs.mean.device), strict=True
+            ):
+                self._inputs.get_buffer(name).copy_(tensor)
 
-    def load(self, arrays: Tensors) -> None:
-        for name, array in self.arrays().items():
-            array[...] = arrays[name]
-
-    @property
-    def scale(self) -> np.ndarray:
-        """1 / deviation. The floor keeps float32's rounding of a constant feature from becoming a signal."""
-        floor = np.maximum(1e-6 * np.abs(self.mean), 1e-8)
-        scale: np.ndarray = 1 / np.maximum(np.sqrt(np.maximum(self.variance, 0)), floor)
-        return scale
+    def steps_of(self, segments: Sequence[Tensors]) -> dict[int, np.ndarray]:
+        """The observations at which trajectories took a step, for each leaf that is `needed`."""
+        return {n: _valid_steps(segments, f"obs.{n}") for n in self.needed if segments}
 
 
-class ReturnScale:
-    """The size of recent discounted returns, as if rewards and terminations were independent.
+class ValueScale:
+    """The unit in which a replay algorithm learns values, and the returns that a categorical critic spans.
 
-    It reads rewards alone. A scale taken from value targets would feed the critic's errors back to it.
+    Both follow the rewards, unless a setting fixes them. All is measured after `algo.reward_scale`.
     """
 
     def __init__(self) -> None:
-        self.moments = np.zeros(4, np.float64)  # batches; then the means of reward, its square, termination
+        self.rewards = RewardStatistics()
+        self._unit = np.zeros(())  # 0 while it is not known
+        self._span = np.zeros(2)
 
-    def add(self, means: np.ndarray) -> None:
-        """One batch's, from `reward_means`."""
-        self.moments[0] += 1
-        self.moments[1:] += max(1 / self.moments[0], 0.005) * (means - self.moments[1:])
+    @property
+    def unit(self) -> float:
+        return float(self._unit) or 1.0
 
-    def at(self, gamma: float) -> float | None:
-        """None while every reward has been 0."""
-        _, mean, square, ends = self.moments.tolist()
-        drift = mean / max(1 - gamma * (1 - ends), 1e-3)
-        spread = max(square - mean**2, 0) / max(1 - gamma**2 * (1 - ends), 1e-3)
-        return min(max(math.sqrt(drift**2 + spread), 1e-8), 1e30) if square else None
+    def huber_threshold(self, settings: ReplaySettings) -> float:
+        """In the unit. The loss is squared as far as rewards reach, or rare ones would count too little."""
+        return (
+            1.0 if settings.reward_scale else max(float(np.abs(self.rewards.extremes).max()) / self.unit, 1.0)
+        )
 
+    def span(self, settings: ReplaySettings) -> np.ndarray:
+        """The lowest and highest atom, in the unit."""
+        fixed = settings.value_range if isinstance(settings, DqnSettings) else None
+        span: np.ndarray = np.array(fixed or (self._span if self._span.any() else (-1.0, 1.0))) / self.unit
+        return span
 
-def reward_means(segments: Sequence[Tensors], limit: float | None, team: Team = ALONE) -> np.ndarray:
-    """Of the reward, cut to the limit, of its square, and of termination."""
-    reward = valid_steps(segments, "reward").ravel().astype(np.float64)
-    reward = reward.clip(-limit, limit) if limit else reward
-    ends = np.count_nonzero(valid_steps(segments, "terminated"))
-    sums = team.gather(np.array([len(reward), reward.sum(), reward @ reward, ends])).sum(0)
-    means: np.ndarray = sums[1:] / sums[0]
-    return means
+    def add(
+        self,
+        tables: Sequence[np.ndarray],
+        steps: int,
+        ends: int,
+        settings: ReplaySettings,
+        team: Team = ALONE,
+    ) -> float | None:
+        """Counts a batch, as `RewardStatistics.add` does. Returns the old unit over the new one.
 
+        That is None if the old one meant nothing, so that no value learned in it is worth keeping.
+        """
+        before, rewards = self.unit, self.rewards
+        scaled = [np.float32(settings.reward_scale or 1) * table for table in tables]
+        if not (meant := rewards.add(scaled, steps, ends, team.gather)):
+            self._unit[...] = self._span[:] = 0
+        if rewards.known:
+            self._unit[...] = 1.0 if settings.reward_scale else rewards.reward_size()
+            # It only ever widens, since the replay still holds the past; and with room to spare, so seldom.
+            outgrown = np.abs(rewards.return_range(settings.gamma)) > np.abs(self._span)
+            self._span[outgrown] = rewards.return_range(settings.gamma, room=1.25)[outgrown]
+        return before / self.unit if meant else None
 
-def normalize_inputs(
-    normalizer: Normalizer, inputs: Inputs, segments: Sequence[Tensors], team: Team = ALONE
-) -> None:
-    """Counts the segments' observations, and hands the network the new statistics."""
-    if _normalizes(inputs):
-        normalizer.add(_features(inputs.plan, segments), team)
-        _hand_over(normalizer, inputs)
+    def for_actors(self) -> Tensors:
+        """What `acting.priorities.ValueUnits` reads from a version."""
+        limit = self.rewards.limit if math.isfinite(self.rewards.limit) else 0.0
+        return {"scale.unit": self._unit, "scale.span": self._span, "scale.limit": np.array(limit)}
 
+    def arrays(self) -> Tensors:
+        """The live arrays, by name."""
+        return {**self.rewards.arrays(), "scale.unit": self._unit, "scale.span": self._span}
 
-def count_inputs(normalizer: Normalizer, inputs: Inputs, leaves: Sequence[np.ndarray]) -> None:
-    """The same for observations [N, ...] a leaf."""
-    if _normalizes(inputs) and (count := len(leaves[0])):
-        normalizer.add(np.concatenate([leaves[n].reshape(count, -1) for n in inputs.plan.vectors], axis=1))
-        _hand_over(normalizer, inputs)
-
-
-def merge_inputs(normalizer: Normalizer, inputs: Inputs, digests: Sequence[Tensors]) -> None:
-    """The same for segments that have only the mean and variance of their `observations`."""
-    if _normalizes(inputs):
-        for digest in digests:
-            normalizer.merge(int(digest["steps"]), *digest["observations"])
-        _hand_over(normalizer, inputs)
-
-
-def input_moments(plan: Plan, segments: Sequence[Tensors]) -> np.ndarray:
-    """[2, features], for `merge_inputs`."""
-    own = Normalizer(plan.vector_size)
-    own.add(_features(plan, segments))
-    return np.stack([own.mean, np.maximum(own.variance, 0)])
-
-
-def valid_steps(segments: Sequence[Tensors], name: str) -> np.ndarray:
-    """[steps, size]: one array of the segments, without resets."""
-    pieces = [(s[name][: len(s["valid"])].reshape(s["valid"].size, -1), s["valid"].ravel()) for s in segments]
-    return np.concatenate([values.compress(valid, 0) for values, valid in pieces])
+    def load(self, arrays: Mapping[str, np.ndarray]) -> None:
+        for name, array in self.arrays().items():
+            array[...] = arrays.get(name, 0)
 
 
-def _features(plan: Plan, segments: Sequence[Tensors]) -> np.ndarray:
-    leaves = [valid_steps(segments, f"obs.{n}") for n in plan.vectors if segments]
-    return np.concatenate(leaves, axis=1) if leaves else np.zeros((0, plan.vector_size))
+def huber(error: Tensor, threshold: Tensor) -> Tensor:
+    """Half the square, and a straight line past the threshold, which is a tensor for CUDA graphs' sake."""
+    slope = error.detach().clamp(-threshold, threshold)
+    return slope * (error - slope / 2)
 
 
-def _normalizes(inputs: Inputs) -> bool:
-    return bool(inputs.plan.vectors) and inputs.plan.settings.normalize_obs
-
-
-def _hand_over(normalizer: Normalizer, inputs: Inputs) -> None:
-    mean, scale = upload([normalizer.mean, normalizer.scale], inputs.mean.device)
-    inputs.mean.copy_(mean)
-    inputs.scale.copy_(scale)
+def _valid_steps(segments: Sequence[Tensors], name: str) -> np.ndarray:
+    """[steps, ...]: one array of the segments, without resets."""
+    pieces = []
+    for segment in segments:
+        valid, values = segment["valid"].ravel(), segment[name][: len(segment["valid"])]
+        values = values.reshape(len(valid), *values.shape[2:])
+        pieces.append(values if valid.all() else values.compress(valid, 0))
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from mqrl.acting.plan import Plan
+from mqrl.acting.reward_statistics import RewardStatistics, as_checkpointed, reward_tables
 from mqrl.algos.batch import Arrays, Batch, lay_out
 from mqrl.algos.gpu.download import Weights
 from mqrl.algos.optimizer import Optimizer
-from mqrl.algos.scales import Normalizer, ReturnScale, normalize_inputs, reward_means
+from mqrl.algos.scales import InputScaler
 from mqrl.algos.team import ALONE, Team
 from mqrl.algos.tuning import make_runner, tune
 from mqrl.config.algorithms import AlgoSettings
@@ -49,8 +50,7 @@ class Trainer(ABC):
         self._optimizer = Optimizer(
             self.network.named_parameters(), s.max_grad_norm, self._lr_ratio, s.optimizer
         )
-        self._normalizer = Normalizer(plan.vector_size)
-        self._returns = ReturnScale()
+        self._scaler, self._rewards = InputScaler(self.network.inputs), RewardStatistics()
         self._team = ALONE
         own = type(self).__module__.startswith("mqrl.")
         self._runner = make_runner(config, device, custom=plan.custom or not own)
@@ -103,8 +103,10 @@ class Trainer(ABC):
         self.steps, self.rng = steps, np.random.default_rng([self._seed, updates])
         if self._plan.custom:
             torch.manual_seed(int(self.rng.integers(2**63)))
-        normalize_inputs(self._normalizer, self.network.inputs, segments, self._team)
-        self._rescale_values(reward_means(segments, self.settings.clip_rewards, self._team))
+        self._scaler.add_segments(segments, self._team)
+        self._rescale_values(
+            self._rewards.add(*reward_tables(segments, self.settings.clip_rewards), self._team.gather)
+        )
         return self._after_update(self._learn_from(segments), steps)
 
     def weights(self) -> dict[str, Tensors]:
@@ -118,8 +120,8 @@ class Trainer(ABC):
     def load_weights(self, arrays: Tensors) -> None:
         """Takes both parts of a version, as one table."""
         self.network.load_arrays(arrays)
-        for name, array in self._statistics().items():
-            array[...] = arrays[name]
+        self._scaler.load(arrays)
+        self._rewards.load(arrays)
 
     def save(self) -> Tensors:
         """Copies of everything that `restore` needs, on the CPU."""
@@ -127,19 +129,18 @@ class Trainer(ABC):
         return {name: array.copy() for name, array in arrays.items()}
 
     def restore(self, arrays: Tensors) -> None:
-        self.load_weights(arrays)
+        self.load_weights(as_checkpointed(arrays))
         self._optimizer.load(arrays)
 
     def _lr_ratio(self, name: str) -> float:
         return 1.0 if is_acting(name) else float(self.settings.value_lr_ratio)
 
     def _learn_from(self, segments: Sequence[Arrays]) -> Mapping[str, Any]:
-        runner, limit = self._runner, self.settings.clip_rewards
+        runner, limit = self._runner, min(self.settings.clip_rewards or 1e38, self._rewards.limit)
         arrays = lay_out(segments, padded=runner.graphs is not None)
+        arrays["reward"] = np.asarray(arrays["reward"]).clip(-limit, limit)
 
         def step(tensors: dict[str, Tensor]) -> Mapping[str, Tensor | float]:
-            if limit:
-                tensors["reward"] = tensors["reward"].clamp(-limit, limit)
             return self.learn(Batch.named(tensors, self._team, runner, arrays))
 
         return runner.run(step, arrays, self.rng, self.steps)
@@ -157,17 +158,14 @@ class Trainer(ABC):
         return {**charts, "lr": lr, "grad_norm": optimizer.grad_norm, "skipped": optimizer.skipped}
 
     def _statistics(self) -> Tensors:
-        return {**self._normalizer.arrays(), "returns.moments": self._returns.moments}
+        return self._scaler.arrays() | self._rewards.arrays()
 
     @torch.no_grad()
-    def _rescale_values(self, means: np.ndarray) -> None:
-        if not self.settings.scale_rewards:
-            return
-        net, first = self.network, self._returns.at(self.settings.gamma) is None
-        self._returns.add(means)
-        if scale := self._returns.at(self.settings.gamma):
-            # Values stay what they were (van Hasselt et al. 2016, "PopArt"), once they mean something.
-            for tensor in () if first else (net.value.weight, net.value.bias):
+    def _rescale_values(self, keep: bool) -> None:
+        """With `keep`, values stay what they were (van Hasselt et al. 2016, "PopArt")."""
+        if self.settings.scale_rewards and self._rewards.known:
+            net, scale = self.network, self._rewards.return_size(self.settings.gamma)
+            for tensor in (net.value.weight, net.value.bias) if keep else ():
                 tensor *= net.value_scale / scale
             net.value_scale.fill_(scale)
 

@@ -45,6 +45,17 @@ class WindowTrainer(ABC):
     def live(self) -> dict[str, Tensor]:
         """Every tensor that a checkpoint holds, itself and not a copy."""
 
+    @abstractmethod
+    def statistics(self) -> Tensors:
+        """The arrays that a checkpoint holds beside those."""
+
+    @abstractmethod
+    def restore_statistics(self, arrays: Tensors) -> None: ...
+
+    def prepared(self, sample: Tensors) -> Tensors:
+        """What `learn` gets of a sample. It is worked out on the host, where no CUDA graph fixes it."""
+        return sample
+
     @property
     def variant(self) -> Hashable:
         """Whatever decides which branches the next `learn` takes."""
@@ -79,7 +90,7 @@ class WindowTrainer(ABC):
         counts["earned"] += earned
         counts["owed"] += earned * s.samples_per_step
         while counts["owed"] >= s.minibatch_size and self.replay.steps and not self.waiting:
-            sample = self.replay.sample(s.minibatch_size, self.rng)
+            sample = self.prepared(self.replay.sample(s.minibatch_size, self.rng))
             self.charts |= self._runner.run(self.learn, sample, self.rng, self.steps, self.variant)
             counts["owed"] -= s.minibatch_size
             counts["gradient_steps"] += 1
@@ -95,7 +106,9 @@ class WindowTrainer(ABC):
 
     def save(self) -> Tensors:
         """Without the replay's contents, which go into increments."""
-        arrays = {name: tensor.detach().cpu().numpy() for name, tensor in self.live().items()}
+        arrays = {
+            name: tensor.detach().cpu().numpy() for name, tensor in self.live().items()
+        } | self.statistics()
         arrays |= {f"counts.{name}": count for name, count in self._counts.items()}
         arrays |= {f"replay.{name}": array for name, array in self.replay.save().items()}
         return {name: array.copy() for name, array in arrays.items()}
@@ -104,6 +117,7 @@ class WindowTrainer(ABC):
     def restore(self, arrays: Tensors) -> None:
         for name, tensor in self.live().items():
             tensor.copy_(torch.from_numpy(arrays[name]))
+        self.restore_statistics(arrays)
         for name, count in self._counts.items():
             count[...] = arrays[f"counts.{name}"]
         self.replay.restore(under("replay.", arrays))

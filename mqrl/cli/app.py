@@ -68,6 +68,7 @@ def plain_status(words: list[str]) -> dict[str, Any] | None:
 def run(after_imports: Callable[[], None] = lambda: None) -> None:
     try:
         command = _wanted(sys.argv[1:])
+        del sys.argv[1:]  # a user's code may run in this process, and parse them
     except KeyboardInterrupt:
         sys.exit("Stopped before anything had started.")
     after_imports()
@@ -97,7 +98,7 @@ def run(after_imports: Callable[[], None] = lambda: None) -> None:
 
 def _wanted(words: list[str]) -> Callable[[], object]:
     if (arguments := plain_status(words)) is None:
-        return partial(make_app(next(iter(words), None)), prog_name="mqrl")
+        return partial(make_app(next(iter(words), None)), words, prog_name="mqrl")
     from mqrl.cli.status_text import show_status
 
     return partial(show_status, **arguments)

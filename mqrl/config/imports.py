@@ -43,7 +43,11 @@ def load_object(path: str, folders: Sequence[str] = ()) -> Any:
 
 def load_module(source: str, folders: Sequence[str] = ()) -> ModuleType:
     with contextlib.redirect_stdout(sys.stderr):  # what a user's file prints must not spoil --json
-        return _import(source, folders)
+        arguments, sys.argv = sys.argv, sys.argv[:1]  # it may parse them, and they are not for it
+        try:
+            return _import(source, folders)
+        finally:
+            sys.argv = arguments
 
 
 def _import(source: str, folders: Sequence[str]) -> ModuleType:

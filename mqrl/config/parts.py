@@ -22,6 +22,11 @@ class EnvSettings(Settings):
     kwargs: dict[str, Any] = Field({}, description="Keyword arguments for the environment or factory.")
     wrappers: list[Wrapper] = Field([], description="Wrappers, innermost first: names or {name, kwargs}.")
     info: list[str] = Field([], max_length=64, description="Numeric `info` fields to chart.")
+    mask: str = Field(
+        "auto",
+        pattern=r"^[^()]+(\(\))?$",
+        description="The action mask: a key of `info` or of the observation, a `method()`, or `none`.",
+    )
     observation: dict[str, Any] | None = Field(
         None, description="In place of a target: the space of an [outside simulator](gateway.md)."
     )
@@ -34,8 +39,8 @@ class CollectorSettings(Settings):
     envs: int = Field(16, ge=1, le=65536, description="Environments in each collector.")
     segment_steps: int = Field(32, ge=1, le=65536, description="Steps of each environment in a segment.")
     segment_max_s: float = Field(5.0, gt=0, description="A segment that takes longer is sent short.")
-    vector: Literal["auto", "python", "native"] = Field(
-        "auto", description="Step Python environments, or the id's own vector environment."
+    vector: Literal["auto", "python", "native", "process"] = Field(
+        "auto", description="Copies in one process, the id's own vector environment, or a process a copy."
     )
     backend: Literal["auto", "torch", "onnx"] = Field(
         "auto", description="What runs the network; auto takes the fastest, which may be NumPy."
@@ -60,6 +65,9 @@ class NetworkSettings(Settings):
     memory: Literal["none", "gru", "lstm"] = Field("none", description="A recurrent core after the encoder.")
     memory_size: int = Field(64, ge=1, le=8192, description="The width of the core.")
     normalize_obs: bool = Field(True, description="Standardise Box observations, images aside.")
+    image_scale: Literal["seen", "declared"] = Field(
+        "seen", description="Bring images into [-1, 1] by the values that occur, or by their space's bounds."
+    )
     log_std: float = Field(-0.5, ge=-10, le=2, description="First log noise of Box actions, in half-ranges.")
 
 

@@ -54,7 +54,9 @@ class ReplaySettings(RateSettings):
         1, ge=1, description="Gradient steps between moves of the target networks."
     )
     loss: Literal["huber", "mse"] = Field("huber", description="The loss on a value's error.")
-    reward_scale: float = Field(1.0, gt=0, description="Rewards are learned from multiplied by this.")
+    reward_scale: float | None = Field(
+        None, gt=0, description="Rewards are learned from multiplied by this; auto follows their size."
+    )
 
     @property
     def uses_priorities(self) -> bool:
@@ -77,11 +79,13 @@ class DqnSettings(ReplaySettings):
     )
     noisy: bool = Field(False, description="Explore with learned noise on the last two layers.")
     atoms: int = Field(1, ge=1, le=1001, description="Above 1, learn each value's distribution.")
-    value_range: tuple[float, float] = Field((-10.0, 10.0), description="The returns that the atoms span.")
+    value_range: tuple[float, float] | None = Field(
+        None, description="The returns that the atoms span; auto follows the rewards."
+    )
 
     @model_validator(mode="after")
     def _atoms_fit(self) -> Self:
-        if self.value_range[0] >= self.value_range[1]:
+        if self.value_range and self.value_range[0] >= self.value_range[1]:
             raise ValueError("algo.value_range is [lowest, highest]")
         if self.atoms > 1 and self.loss != "huber":
             raise ValueError("algo.loss needs algo.atoms = 1; a distribution is learned by cross-entropy")
@@ -140,7 +144,7 @@ class SacSettings(CriticSettings):
     name: str = redefault(CriticSettings, "name", "sac")
     prioritized: bool = redefault(CriticSettings, "prioritized", False)
     n_steps: int = redefault(CriticSettings, "n_steps", 1)
-    temperature: float = Field(0.2, gt=0, description="The weight of entropy, from which it is learned.")
+    temperature: float = Field(0.2, gt=0, description="Entropy's first weight, against scaled rewards.")
     target_entropy: float | None = Field(None, description="auto is -1 for each dimension of the action.")
 
 
@@ -179,7 +183,7 @@ class AlphaZeroSettings(RateSettings):
     defaults: ClassVar[dict[str, Any]] = {
         "staleness": ReplaySettings.defaults["staleness"],
         "collector": {"envs": 128, "segment_steps": 2},
-        "network": {"activation": "relu", "hidden": [128, 128], "normalize_obs": False},
+        "network": {"activation": "relu", "hidden": [128, 128]},
         "eval": {"episodes": 20, "every_s": 2.0},
         "selfplay": {"enabled": True, "max_games": 128},
     }

@@ -37,6 +37,8 @@ from mqrl.errors import NewerFormat
 
 ENCODERS = ("auto", "mlp", "nature", "resnet", "board", "tower")
 EXTERNAL = "external"  # the target of a run whose spaces are in its config
+# What a record means by leaving out a setting that came after the first release.
+BEFORE_THE_SETTING = {"env": {"mask": "action_mask"}, "network": {"image_scale": "declared"}}
 
 
 class Config(Settings):
@@ -169,7 +171,7 @@ class Config(Settings):
 
         A stored table has every setting of its day, so later defaults and presets never reach it.
         """
-        name = table["algo"]["name"]
+        table, name = merge(BEFORE_THE_SETTING, table), table["algo"]["name"]
         if name not in BUILT_IN and ":" not in name:
             raise _from_a_later_release(f"the algorithm {name!r}")
         try:

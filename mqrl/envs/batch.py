@@ -1,7 +1,8 @@
 """Many environments as one, with the same behaviour whatever they are underneath."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
-from numbers import Real
+from numbers import Number
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -56,10 +57,9 @@ class InfoTotals:
             value = info
             for key in [field] if isinstance(info, Mapping) and field in info else field.split("."):
                 value = value.get(key) if isinstance(value, Mapping) else None
-            if isinstance(value, np.ndarray | np.generic) and value.size == 1:
-                value = value.item()
-            if isinstance(value, Real) and abs(value) < 1e80:  # type: ignore[operator]
-                self._totals[n] += (float(value), 1)
+            with contextlib.suppress(Misbehaved):
+                if value is not None and abs(number := as_number(value)) < 1e80:
+                    self._totals[n] += (number, 1)
 
     def take(self) -> np.ndarray:
         totals, self._totals = self._totals, np.zeros_like(self._totals)
@@ -70,12 +70,17 @@ def leaf_value(leaf: Leaf, obs: Any, rows: tuple[int, ...] = ()) -> np.ndarray:
     """A copy of one leaf of an observation, in the shape that the space declares."""
     where = f"observation {leaf.name!r}" if leaf.path else "observation"
     try:
-        given = np.asarray(leaf.pick(obs))
+        given = leaf.pick(obs)
+        given = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)  # a tensor of torch's
         if given.dtype.kind not in "fiub":
-            given = np.asarray(given.tolist())  # an array of objects may still hold plain numbers
+            numbers = all(isinstance(item, Number) for item in given.flat)  # objects, such as fractions
+            given = given.astype(np.float64) if numbers else np.asarray(given.tolist())
         if given.dtype.kind not in "fiub":
             raise TypeError(f"{given.tolist()!r:.60} is not made of numbers")
-        value = given.astype(leaf.wire_dtype, order="C")
+        with np.errstate(
+            over="ignore", invalid="ignore"
+        ):  # what does not fit is named below, or by the learner
+            value = given.astype(leaf.wire_dtype, order="C")
     except (LookupError, TypeError, ValueError, OverflowError) as error:
         raise Misbehaved(f"The {where} is missing, or does not fit its space: {error!r}.") from None
     if given.dtype != value.dtype and value.dtype.kind != "f" and (changed := value != given).any():
@@ -91,19 +96,29 @@ def leaf_value(leaf: Leaf, obs: Any, rows: tuple[int, ...] = ()) -> np.ndarray:
     return value.reshape(shape)
 
 
-def as_numbers(values: Any, count: int, what: str = "reward") -> np.ndarray:
-    """[count] floats from ints, floats, NumPy scalars and arrays of one."""
+def last_leaves(spec: EnvSpec, obs: Any) -> list[np.ndarray]:
+    """Of the observation with which an episode was truncated."""
+    return [leaf.nearest(leaf_value(leaf, obs)) for leaf in spec.observation.leaves]
+
+
+def as_number(value: Any) -> float:
+    """The present value of a reward of any numeric type, or of an array, list or tensor of one."""
+    if isinstance(value, float | int):
+        return float(value)
     try:
-        # A plain cast would turn None, from a step that forgot its reward, into NaN.
-        return np.array(values).astype(np.float64, casting="same_kind", copy=False).reshape(count)
-    except (ValueError, TypeError):
+        number = value.item() if hasattr(value, "item") else np.asarray(value).item()
+        if not isinstance(number, str | bytes):
+            return float(number)
+    except (ValueError, TypeError, RuntimeError):
         pass
-    numbers = []
-    for value in values if np.iterable(values) else [values]:
-        try:
-            numbers.append(float(np.asarray(value).item()))
-        except (ValueError, TypeError):
-            raise Misbehaved(f"Each {what} must be one number, but a step gave {value!r:.80}.") from None
+    raise Misbehaved(f"Each reward must be one number, but a step gave {value!r:.80}.")
+
+
+def as_numbers(values: Any, count: int) -> np.ndarray:
+    """A copy of a vector environment's rewards, as [count] floats."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "fiub" and values.size == count:
+        return values.astype(np.float64).reshape(count)
+    numbers = [as_number(value) for value in (values if np.iterable(values) else [values])]
     if len(numbers) != count:
-        raise Misbehaved(f"A step of {count} environments gave {len(numbers)} {what}s.")
+        raise Misbehaved(f"A step of {count} environments gave {len(numbers)} rewards.")
     return np.array(numbers)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from mqrl.config import spaces as written
 from mqrl.config.settings import Config
-from mqrl.envs.describe import MAX_DIMENSIONS, describe
+from mqrl.envs.describe import IN_INFO, MAX_DIMENSIONS, describe
 from mqrl.errors import BadInput
 from mqrl.wire.spaces import MASK_KEY, EnvSpec
 
@@ -20,7 +20,7 @@ def declared_spec(config: Config) -> EnvSpec:
     observation, action = _space(env.observation, "env.observation"), _space(env.action, "env.action")
     if isinstance(observation, spaces.Dict) and MASK_KEY in observation.spaces:
         raise BadInput(f"Leave {MASK_KEY} out of env.observation, and set env.masked = true.")
-    return describe(observation, action, {MASK_KEY: None} if env.masked else {})
+    return describe(observation, action, IN_INFO if env.masked else None)
 
 
 def _space(table: Any, where: str) -> spaces.Space:

@@ -1,6 +1,5 @@
 """Turns Gymnasium's spaces into the description that the rest of mqrl works from."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,27 @@ MAX_OPTIONS = 1_000_000
 MAX_LEAVES = 500
 MAX_DIMENSIONS = 6
 
+MaskPlace = tuple[str, str]  # "info", "observation" or "method", and the name of the key or method
+IN_INFO: MaskPlace = ("info", MASK_KEY)
 
-def describe(observation: Any, action: Any, reset_info: Any) -> EnvSpec:
-    mask_in = "info" if isinstance(reset_info, Mapping) and MASK_KEY in reset_info else None
-    if isinstance(observation, spaces.Dict) and MASK_KEY in observation.spaces:
-        observation = spaces.Dict([item for item in observation.spaces.items() if item[0] != MASK_KEY])
-        mask_in = "observation"
-    spec = EnvSpec(Space(_tree(observation, "observation")), Space(_tree(action, "action")), mask_in)
+_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def describe(observation: Any, action: Any, mask: MaskPlace | None = None) -> EnvSpec:
+    """It leaves out of the observation its mask, and any part that no network can take."""
+    mask_in, name = mask or (None, MASK_KEY)
+    if mask_in == "observation":
+        observation = spaces.Dict([item for item in observation.spaces.items() if item[0] != name])
+    left_out: list[str] = []
+    seen = _usable(observation, "observation", left_out)
+    if seen is None:
+        _tree(observation, "observation")  # which names a kind of space that is not supported
+        raise BadInput(
+            f"The observation space needs 1 to {MAX_LEAVES} parts, none empty. It is {observation!s:.300}."
+        )
+    spec = EnvSpec(
+        Space(seen), Space(_tree(action, "action")), mask_in, mask_name=name, left_out=tuple(left_out)
+    )
     for what, space in (("observation", spec.observation), ("action", spec.action)):
         options = sum(float((leaf.high - leaf.low + 1).sum()) for leaf in space.leaves if leaf.kind != "box")
         if not 0 < len(space.leaves) <= MAX_LEAVES or not all(leaf.size for leaf in space.leaves):
@@ -32,20 +45,36 @@ def describe(observation: Any, action: Any, reset_info: Any) -> EnvSpec:
                 "Declare large ranges as a Box."
             )
     if mask_in and not spec.logits:
-        raise BadInput(
-            f"The environment gives an {MASK_KEY}, but its actions ({spec.action}) have no choices."
-        )
+        raise BadInput(f"The environment gives an {name}, but its actions ({spec.action}) have no choices.")
     return spec
 
 
-def _tree(space: Any, where: str) -> Tree:
-    if isinstance(space, spaces.Dict):
-        if not all(type(key) in (str, int) for key in space.spaces):
-            raise BadInput(f"The Dict space at {where} has a key that is neither a string nor an integer.")
-        keys = sorted(space.spaces, key=str)  # so that the order of declaration does not matter
-        return {"kind": "dict", "items": [[key, _tree(space[key], f"{where}.{key}")] for key in keys]}
+def _usable(space: Any, label: str, left_out: list[str]) -> Tree | None:
+    """The tree without text, graphs, sequences and empty parts, which are added to `left_out`."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        items = [[key, _usable(space[key], f"{label}[{key!r}]", left_out)] for key in _keys(space, label)]
+        kept = [item for item in items if item[1]]
+        return (
+            {"kind": "dict" if isinstance(space, spaces.Dict) else "tuple", "items": kept} if kept else None
+        )
+    if isinstance(space, _ARRAYS) and all(space.shape or ()):
+        return _tree(space, label)
+    left_out.append(f"{label} ({'empty' if isinstance(space, _ARRAYS) else type(space).__name__})")
+    return None
+
+
+def _keys(space: spaces.Dict | spaces.Tuple, where: str) -> list[Any]:
     if isinstance(space, spaces.Tuple):
-        return {"kind": "tuple", "items": [[n, _tree(item, f"{where}.{n}")] for n, item in enumerate(space)]}
+        return list(range(len(space)))
+    if not all(type(key) in (str, int) for key in space.spaces):
+        raise BadInput(f"The Dict space at {where} has a key that is neither a string nor an integer.")
+    return sorted(space.spaces, key=str)  # so that the order of declaration does not matter
+
+
+def _tree(space: Any, where: str) -> Tree:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        items = [[key, _tree(space[key], f"{where}.{key}")] for key in _keys(space, where)]
+        return {"kind": "dict" if isinstance(space, spaces.Dict) else "tuple", "items": items}
     if isinstance(space, spaces.Discrete):
         return leaf_tree("discrete", (), space.dtype, space.start, int(space.start) + int(space.n) - 1)
     if isinstance(space, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary):

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from mqrl.envs.describe import describe
+from mqrl.envs.describe import IN_INFO, describe
 from mqrl.envs.ids import needs_extra
 from mqrl.envs.observer import Observer, sight_of
 from mqrl.envs.table import News
 from mqrl.errors import BadInput, nearest
-from mqrl.wire.spaces import MASK_KEY
 
 PREFIX = "openspiel/"
 
@@ -67,7 +66,7 @@ class GameTable:
         shape, self._rng = self.observer.shape, np.random.default_rng()
         limit = 1.0 if len(shape) == 3 else np.inf  # bounds are what make it a board, and not a table
         own = describe(
-            spaces.Box(-limit, limit, shape), spaces.Discrete(game.num_distinct_actions()), {MASK_KEY: None}
+            spaces.Box(-limit, limit, shape), spaces.Discrete(game.num_distinct_actions()), IN_INFO
         )
         about |= {"max_moves": game.max_game_length(), "max_return": game.max_utility()}
         agents = {f"player_{n}": own for n in range(game.num_players())}

@@ -17,11 +17,14 @@ from mqrl.envs import atari
 from mqrl.envs.batch import EnvBatch, InfoTotals
 from mqrl.envs.games import GameTable, is_game, load_game, names_a_game
 from mqrl.envs.ids import look_up, missing_extra, needs_extra
+from mqrl.envs.masks import MaskFinder
 from mqrl.envs.python import PythonBatch
 from mqrl.envs.table import Tables
 from mqrl.envs.vector import VectorBatch
 from mqrl.envs.zoo import is_zoo, zoo_table
 from mqrl.errors import BadInput, nearest
+
+_WELL_KNOWN = ("gymnasium.envs.", "ale_py.", "minatar.")
 
 Made = Any  # Gymnasium's Env or VectorEnv, either of PettingZoo's environments, or a game of OpenSpiel's
 
@@ -33,12 +36,13 @@ def make_batch(
     *,
     render: bool = False,
     sample: bool = False,
+    first: int = 0,
     on_progress: Callable[[], None] = lambda: None,
 ) -> EnvBatch | Tables:
     """`count` environments, or however many a factory's own vector environment has.
 
-    A factory that takes `index` gets `slot * collector.envs + n` for copy n. A `sample` is the least that
-    shows the spaces, and that count.
+    A factory that takes `index` gets `slot * collector.envs + first + n` for copy n. A `sample` is the
+    least that shows the spaces, and that count.
     """
     require_python_environment(config)
     if sample and not _is_factory(config.env.target):
@@ -48,7 +52,7 @@ def make_batch(
     envs: list[Made] = []
     try:
         for n in range(1 if sample else count):
-            env = _wrapped(make(slot * config.collector.envs + n), config)
+            env = _wrapped(make(slot * config.collector.envs + first + n), config)
             env = GameTable(env) if is_game(env) else env
             if envs and _innermost(env) is _innermost(envs[0]):
                 raise BadInput(
@@ -56,7 +60,7 @@ def make_batch(
                     "Make a new one on each call, or set collector.envs=1."
                 )
             if isinstance(env, gym.vector.VectorEnv):
-                return VectorBatch(env, config.env.info, on_progress)
+                return VectorBatch(env, config.env, on_progress)
             envs.append(env)
             if config.collector.vector == "native" and not render:
                 raise BadInput(
@@ -69,11 +73,26 @@ def make_batch(
             made.close()
         raise
     if isinstance(envs[0], gym.Env):
-        return PythonBatch(envs, config.env.info, on_progress)
+        return PythonBatch(envs, config.env, on_progress)
     info, at_once = InfoTotals(config.env.info), config.sends == "joint steps"
+    finder = MaskFinder(config.env.mask)
     return Tables(
-        [zoo_table(env, info, at_once=at_once) if is_zoo(env) else env for env in envs], info, on_progress
+        [zoo_table(env, info, finder, at_once=at_once) if is_zoo(env) else env for env in envs],
+        info,
+        on_progress,
     )
+
+
+def is_well_known(config: Config) -> bool:
+    """Whether it all comes from a library whose environments are known to behave. It imports the target."""
+    target = config.env.target
+    if _is_factory(target):
+        _load_factory(target, config)
+        return False
+    known = names_a_game(target) or str(look_up(target, config.import_dirs).entry_point).startswith(
+        _WELL_KNOWN
+    )
+    return known and not any(":" in wrapper.name for wrapper in config.env.wrappers)
 
 
 def copies_in_a_collector(config: Config, sample: EnvBatch | Tables) -> int:
@@ -100,7 +119,7 @@ def _maker(
     if config.collector.vector == "native" and not possible:
         why = "takes no env.wrappers" if exists else "does not exist for these settings"
         raise BadInput(f"A native vector environment for {target} {why}. Set collector.vector=auto.")
-    native = possible and native_allowed and config.collector.vector != "python"
+    native = possible and native_allowed and config.collector.vector in ("auto", "native")
 
     def make(index: int) -> Made:
         try:

@@ -7,18 +7,19 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from mqrl.envs.batch import InfoTotals, Misbehaved, Step, as_numbers, leaf_value
+from mqrl.config.parts import EnvSettings
+from mqrl.envs.batch import InfoTotals, Misbehaved, Step, as_number, last_leaves, leaf_value
 from mqrl.envs.describe import describe
-from mqrl.envs.masks import read_mask, refuse_late_mask, require_legal_actions
-from mqrl.wire.spaces import MASK_KEY, EnvSpec
+from mqrl.envs.masks import MaskFinder, called, is_mask_source, read_mask, require_legal_actions
+from mqrl.wire.spaces import EnvSpec
 
 
 class PythonBatch:
     spec: EnvSpec
 
-    def __init__(self, envs: list[gym.Env], info: Sequence[str], on_progress: Callable[[], None]) -> None:
+    def __init__(self, envs: list[gym.Env], settings: EnvSettings, on_progress: Callable[[], None]) -> None:
         self.count = len(envs)
-        self.info = InfoTotals(info)
+        self.info, self._finder = InfoTotals(settings.info), MaskFinder(settings.mask)
         self.metadata: Mapping[str, Any] = envs[0].metadata
         self._envs = envs
         self._bare, self._limits = zip(*map(_unwrapped, envs), strict=True)
@@ -35,7 +36,8 @@ class PythonBatch:
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
                 raise Misbehaved("reset() must return (observation, info), as Gymnasium's does.")
             if n == 0:
-                self._prepare(describe(env.observation_space, env.action_space, result[1]))
+                both = env.observation_space, env.action_space
+                self._prepare(describe(*both, self._finder.find(*both, result[1], self._has_method)))
             self._keep(n, *result)
             self._on_progress()
         if self._mask is not None:
@@ -58,14 +60,14 @@ class PythonBatch:
                 raise Misbehaved(
                     "step() must return (observation, reward, terminated, truncated, info)."
                 ) from None
-            rewards.append(reward)
+            rewards.append(reward if type(reward) is float else as_number(reward))
             if charted:
                 self.info.add(info)
             if ended or cut or clock >= cut_at:
                 (terminated if ended else truncated)[n] = True
                 if not ended:
-                    final.append([leaf_value(leaf, obs) for leaf in self.spec.observation.leaves])
-                    final[-1] += [read_mask(self.spec, obs, info)] if self.spec.mask_in else []
+                    final.append(last_leaves(self.spec, obs))
+                    final[-1] += [self._read_mask(n, obs, info)] if self.spec.mask_in else []
                 obs, info = self._bare[n].reset()
                 self._cut_at[n] = clock + self._limits[n]
             try:
@@ -81,7 +83,7 @@ class PythonBatch:
         return Step(
             self._obs,
             self._mask,
-            as_numbers(rewards, self.count),
+            np.array(rewards),
             terminated,
             truncated,
             self._all_valid,
@@ -116,9 +118,18 @@ class PythonBatch:
 
     def _keep_mask(self, n: int, obs: Any, info: Any) -> None:
         if self._mask is not None:
-            self._mask[n] = read_mask(self.spec, obs, info)
-        elif isinstance(info, dict) and MASK_KEY in info:
-            raise refuse_late_mask()
+            self._mask[n] = self._read_mask(n, obs, info)
+        elif self.spec.logits:
+            self._finder.refuse_late(info)
+
+    def _read_mask(self, n: int, obs: Any, info: Any) -> np.ndarray:
+        if self.spec.mask_in == "method":
+            info = {self.spec.mask_name: called(self._envs[n].get_wrapper_attr(self.spec.mask_name))}
+        return read_mask(self.spec, obs, info)
+
+    def _has_method(self, name: str) -> bool:
+        env = self._envs[0]
+        return env.has_wrapper_attr(name) and is_mask_source(env.get_wrapper_attr(name))
 
 
 def _unwrapped(env: gym.Env) -> tuple[gym.Env, float]:

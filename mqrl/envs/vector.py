@@ -7,9 +7,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from mqrl.envs.batch import InfoTotals, Misbehaved, Step, as_numbers, leaf_value
+from mqrl.config.parts import EnvSettings
+from mqrl.envs.batch import InfoTotals, Misbehaved, Step, as_numbers, last_leaves, leaf_value
 from mqrl.envs.describe import describe
-from mqrl.envs.masks import read_mask, refuse_late_mask, require_legal_actions
+from mqrl.envs.masks import MaskFinder, called, is_mask_source, read_mask, require_legal_actions
 from mqrl.wire.spaces import MASK_KEY, EnvSpec
 
 
@@ -17,10 +18,10 @@ class VectorBatch:
     spec: EnvSpec
 
     def __init__(
-        self, env: gym.vector.VectorEnv, info: Sequence[str], on_progress: Callable[[], None]
+        self, env: gym.vector.VectorEnv, settings: EnvSettings, on_progress: Callable[[], None]
     ) -> None:
         self.count = env.num_envs
-        self.info = InfoTotals(info)
+        self.info, self._finder = InfoTotals(settings.info), MaskFinder(settings.mask)
         self.metadata: Mapping[str, Any] = env.metadata
         self._env = env
         self._on_progress = on_progress
@@ -31,7 +32,9 @@ class VectorBatch:
 
     def reset(self, seed: int) -> tuple[list[np.ndarray], np.ndarray | None]:
         obs, info = self._env.reset(seed=seed)
-        self.spec = describe(self._env.single_observation_space, self._env.single_action_space, info)
+        both = self._env.single_observation_space, self._env.single_action_space
+        self.spec = describe(*both, self._finder.find(*both, info, lambda name: bool(self._method(name))))
+        self._ask = self._method(self.spec.mask_name) if self.spec.mask_in == "method" else None
         self._resetting = np.zeros(self.count, bool)
         return self._leaves(obs), self._checked(self._masks(obs, info))
 
@@ -43,7 +46,12 @@ class VectorBatch:
         terminated = np.asarray(ended, bool).reshape(self.count) & valid
         truncated = np.asarray(cut, bool).reshape(self.count) & valid & ~terminated
         done = terminated | truncated
-        obs, masks = self._leaves(raw), self._masks(raw, info)
+        obs = self._leaves(raw)
+        if self._mode is not AutoresetMode.SAME_STEP and done.any():  # these rows end their episodes
+            for rows, leaf in zip(obs, self.spec.observation.leaves, strict=True):
+                rows[done] = leaf.nearest(rows[done])
+                rows[terminated] = np.nan_to_num(rows[terminated], posinf=0, neginf=0)  # nothing reads them
+        masks = self._masks(raw, info)
         final = [
             self._final(n, obs if masks is None else [*obs, masks], info)
             for n in np.flatnonzero(truncated).tolist()
@@ -78,7 +86,7 @@ class VectorBatch:
         if "final_obs" not in info:
             raise Misbehaved('In same-step mode, a step that truncates must give info["final_obs"].')
         last = _row(info["final_obs"], n)
-        leaves = [leaf_value(leaf, last) for leaf in self.spec.observation.leaves]
+        leaves = last_leaves(self.spec, last)
         return (
             [*leaves, read_mask(self.spec, last, _row(info.get("final_info", {}), n))]
             if self.spec.mask_in
@@ -87,13 +95,26 @@ class VectorBatch:
 
     def _masks(self, obs: Any, info: dict[str, Any]) -> np.ndarray | None:
         if not self.spec.mask_in:
-            if MASK_KEY in info:
-                raise refuse_late_mask()
+            if self.spec.logits:
+                self._finder.refuse_late(info)
             return None
-        source = obs if self.spec.mask_in == "observation" else info
-        given = {key: source[key] for key in (MASK_KEY, f"_{MASK_KEY}") if key in source}
+        name, source = self.spec.mask_name, obs if self.spec.mask_in == "observation" else info
+        source = {name: list(self._ask())} if self._ask else source
+        given = {key: source[key] for key in (name, f"_{name}") if key in source}
         rows = [_row(given, n) for n in range(self.count)]
         return np.stack([read_mask(self.spec, row, row) for row in rows])
+
+    def _method(self, name: str) -> Callable[[], Any] | None:
+        """What gives a mask for each copy: a method of the vector environment, or of each of its copies."""
+        layer: Any = self._env
+        while not hasattr(layer, name) and isinstance(layer, gym.vector.VectorWrapper):
+            layer = layer.env
+        if is_mask_source(getattr(layer, name, None)):
+            return lambda: called(getattr(layer, name))
+        # A copy's `action_mask` often wants a state, and in another process there is no telling.
+        if isinstance(layer, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv) and name != MASK_KEY:
+            return (lambda: layer.call(name)) if all(layer.call("has_wrapper_attr", name)) else None
+        return None
 
     def _checked(self, masks: np.ndarray | None) -> np.ndarray | None:
         if masks is not None:

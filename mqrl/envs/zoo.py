@@ -7,12 +7,12 @@ from typing import Any
 
 from gymnasium import spaces
 
-from mqrl.envs.batch import InfoTotals, Misbehaved, as_numbers, leaf_value
+from mqrl.envs.batch import InfoTotals, Misbehaved, as_number, last_leaves, leaf_value
 from mqrl.envs.describe import describe
-from mqrl.envs.masks import read_mask, refuse_late_mask, require_legal_actions
+from mqrl.envs.masks import MaskFinder, called, is_mask_source, read_mask, require_legal_actions, takes
 from mqrl.envs.table import News, Sight, Table
 from mqrl.errors import BadInput
-from mqrl.wire.spaces import MASK_KEY, EnvSpec
+from mqrl.wire.spaces import EnvSpec
 
 MAX_AGENTS = 1000
 
@@ -22,24 +22,24 @@ def is_zoo(env: object) -> bool:
     return zoo is not None and isinstance(env, zoo.AECEnv | zoo.ParallelEnv)
 
 
-def zoo_table(env: Any, info: InfoTotals, *, at_once: bool) -> Table:
+def zoo_table(env: Any, info: InfoTotals, finder: MaskFinder, *, at_once: bool) -> Table:
     """With `at_once`, a turn-based environment that says it can be is played as a parallel one."""
     from pettingzoo import AECEnv
     from pettingzoo.utils.conversions import aec_to_parallel
 
     if not isinstance(env, AECEnv):
-        return _Parallel(env, info)
+        return _Parallel(env, info, finder)
     if at_once and getattr(env, "metadata", {}).get("is_parallelizable"):
-        return _Parallel(aec_to_parallel(env), info)
-    return _TurnBased(env, info)
+        return _Parallel(aec_to_parallel(env), info, finder)
+    return _TurnBased(env, info, finder)
 
 
 class _Zoo:
     spec: EnvSpec
 
-    def __init__(self, env: Any, info: InfoTotals) -> None:
+    def __init__(self, env: Any, info: InfoTotals, finder: MaskFinder) -> None:
         self.metadata: Mapping[str, Any] = getattr(env, "metadata", {})
-        self._env, self._info = env, info
+        self._env, self._info, self._finder = env, info, finder
         self._specs: list[EnvSpec] = []
 
     def render(self) -> Any:
@@ -58,13 +58,13 @@ class _Zoo:
             )
         self._numbers = {name: n for n, name in enumerate(self._names)}
         # One who joins later, or is not the first to move, may not have been given its mask yet.
-        given = {name for name, info in infos.items() if isinstance(info, Mapping) and MASK_KEY in info}
+        given = {key: None for info in infos.values() if isinstance(info, Mapping) for key in info}
         starters = {env.agent_selection} if turn_based else set(env.agents)
         for name in self._names:
-            action, masked = env.action_space(name), name in given if name in starters else bool(given)
-            info = {MASK_KEY: None} if masked and not isinstance(action, spaces.Box) else {}
+            both = env.observation_space(name), env.action_space(name)
+            info = {} if isinstance(both[1], spaces.Box) else infos.get(name) if name in starters else given
             try:
-                self._specs.append(describe(env.observation_space(name), action, info))
+                self._specs.append(describe(*both, self._finder.find(*both, info, self._has_method)))
             except BadInput as error:
                 raise BadInput(f"Agent {name!r:.80}: {error}") from None
         agents = dict(zip(map(str, self._names), self._specs, strict=True))
@@ -78,11 +78,17 @@ class _Zoo:
     def _sight(self, name: Any, obs: Any, info: Any, *, to_move: bool) -> Sight:
         spec = self._specs[self._number(name)]
         try:
-            leaves = [leaf_value(leaf, obs) for leaf in spec.observation.leaves]
+            leaves = (
+                [leaf_value(leaf, obs) for leaf in spec.observation.leaves]
+                if to_move
+                else last_leaves(spec, obs)
+            )
             if not spec.mask_in:
-                if spec.logits and info and MASK_KEY in info:
-                    raise refuse_late_mask()
+                if spec.logits:
+                    self._finder.refuse_late(info)
                 return Sight(leaves, None)
+            if spec.mask_in == "method":  # it may know nothing of an agent that has left
+                info = {spec.mask_name: self._ask(spec.mask_name, name)} if to_move else {}
             mask = read_mask(spec, obs, info or {})
             if to_move:
                 require_legal_actions(spec, mask[None])
@@ -90,8 +96,21 @@ class _Zoo:
             raise Misbehaved(f"Agent {name!r:.80}: {error}") from None
         return Sight(leaves, mask)
 
-    def _reward(self, reward: Any) -> float:
-        return float(reward if isinstance(reward, float | int) else as_numbers([reward], 1)[0])
+    def _method(self, method: str) -> Any:
+        layer = self._env
+        while not hasattr(layer, method) and (inner := vars(layer).get("env") or vars(layer).get("aec_env")):
+            layer = inner
+        return getattr(layer, method, None)
+
+    def _has_method(self, method: str) -> bool:
+        found = self._method(method)
+        return is_mask_source(found) or (callable(found) and takes(found, self._names[0]))
+
+    def _ask(self, method: str, agent: Any) -> Any:
+        """The method takes the agent, or gives all agents' masks, or that of the agent whose turn it is."""
+        found = self._method(method)
+        masks = found(agent) if callable(found) and takes(found, agent) else called(found)
+        return masks[agent] if isinstance(masks, Mapping) and agent in masks else masks
 
 
 class _Parallel(_Zoo):
@@ -117,7 +136,7 @@ class _Parallel(_Zoo):
                 left[agent] = self._sight(name, obs.get(name), infos.get(name), to_move=False)
             elif ended.get(name) or name not in present:
                 left[agent] = None
-        earned = {self._number(name): self._reward(reward) for name, reward in rewards.items()}
+        earned = {self._number(name): as_number(reward) for name, reward in rewards.items()}
         # Many environments leave those who have ended in `agents`, and go on flagging them.
         gone = {name for name in present if ended.get(name) or cut.get(name)}
         return News(self._to_move(obs, infos, gone), earned, left)
@@ -151,7 +170,7 @@ class _TurnBased(_Zoo):
         while env.agents and not news.to_move:
             name = env.agent_selection
             agent, (obs, reward, ended, cut, info) = self._number(name), env.last()
-            news.rewards[agent] = news.rewards.get(agent, 0.0) + self._reward(reward)
+            news.rewards[agent] = news.rewards.get(agent, 0.0) + as_number(reward)
             if self._info.fields:
                 self._info.add(info)
             if not (ended or cut):

@@ -85,6 +85,10 @@ def _run(role: str, line: socket.socket, tell: Callable[..., None]) -> dict[str,
     # A process that an environment forks should die of SIGTERM as usual.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     threading.Thread(target=_follow_supervisor, args=(line, patience), daemon=True).start()
+    if hasattr(module, "answers"):  # ever better ones, of which the last that comes in time counts
+        for result, within_s in module.answers(orders, patience):
+            tell(so_far=result, within_s=within_s)
+        return {"result": result}
     if hasattr(module, "answer"):  # asked one question, rather than kept going
         return {"result": module.answer(orders, patience)}
 
@@ -113,4 +117,4 @@ def _their_traceback(error: BaseException) -> str:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv.pop())  # a user's file may parse the arguments

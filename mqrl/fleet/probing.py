@@ -1,13 +1,18 @@
 """Asks the probe about a run's environment, and puts what follows from its answer into the config."""
 
-from typing import NamedTuple
+import logging
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from mqrl.config.settings import Config
+from mqrl.errors import MqrlError
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.gateway.fit import external_spec
 from mqrl.roles.cores import usable_cores
 from mqrl.run.record import Record
 from mqrl.wire.spaces import EnvSpec
+
+log = logging.getLogger(__name__)
 
 
 class Probed(NamedTuple):
@@ -23,15 +28,54 @@ def with_environment(
     """A stored run is probed again only if its environment's settings or its code have changed."""
     if config.external:
         return Probed(config, external_spec(config), 0, None)
-    collector, imported = config.collector, None
-    if config.staleness.lockstep and collector.count is None:  # every host must have the same set of slots
-        collector = collector.model_copy(update={"count": max(usable_cores() - 1, 1)})
-    if stored and not code_changed and (config.env, collector.envs, collector.vector) == (
-        stored.config.env, stored.config.collector.envs, stored.config.collector.vector
-    ):  # fmt: skip
-        spec, weights = stored.spec, stored.weights  # and no copy is started beside those of a live run
-    else:
-        found = supervisor.ask("probe", {"config": config.table()})
-        spec, weights, imported = EnvSpec.from_json(found["spaces"]), found["weights"], found["imported"]
-        collector = collector.model_copy(update={"envs": found["envs"]})
-    return Probed(config.model_copy(update={"collector": collector}), spec, weights, imported)
+    if config.staleness.lockstep and config.collector.count is None:  # all hosts must have the same slots
+        config = _with_collector(config, count=max(usable_cores() - 1, 1))
+    if stored and not code_changed and _what_is_probed(config) == _what_is_probed(stored.config):
+        return Probed(config, stored.spec, stored.weights, None)  # and no copy starts beside a live run's
+    found = supervisor.ask("probe", {"config": config.table()})
+    config, spec = with_choices(config, found)
+    if found["unfit"] and (1 - found["unfit_share"]) ** config.segment_size < 1e-3:
+        raise MqrlError(f"The environment's steps cannot be learned from. {found['unfit']}")
+    if line := _choices(spec, found):
+        log.info("%s", line)
+    for fault in found["faults"]:
+        log.warning("The environment gave a value outside its space. %s", fault)
+    return Probed(config, spec, found["weights"], found["imported"])
+
+
+def with_choices(config: Config, found: dict[str, Any]) -> tuple[Config, EnvSpec]:
+    """Takes the probe's answer. The spec records what it measured, and why copies are kept apart."""
+    (wall_s, cpu_s), before = found["step_s"], config
+    probed = {"steps": found["steps"], "step_s": wall_s, "step_cpu_s": cpu_s, "apart": found["apart"]}
+    spec = replace(
+        EnvSpec.from_json(found["spaces"]), probed=probed if found["steps"] or found["apart"] else None
+    )
+    if found["vectorized"] or not (found["apart"] or config.collector.vector == "process"):
+        return _with_collector(config, envs=found["envs"]), spec
+    config = _with_collector(config, vector="process", envs=1)
+    if config.batch_size < before.batch_size and not config.shares:  # where segments make the batch, it stays
+        config = _with_collector(config, segment_steps=min(before.segment_size, 65536))
+    return config, spec
+
+
+def _choices(spec: EnvSpec, found: dict[str, Any]) -> str | None:
+    """One line, unless the environment was not played and all of it is used."""
+    specs, said = list(spec.agents.values()) or [spec], []
+    if found["steps"]:
+        said.append(f"a step takes {1000 * found['step_s'][0]:.3g} ms")
+        said += [f"masks come from {source}" for source in {s.mask_source for s in specs if s.mask_in}]
+    if left_out := list(dict.fromkeys(part for own in specs for part in own.left_out)):
+        said.append(f"left out, as no network can take it: {', '.join(left_out):.400}")
+    if found["apart"]:
+        said.append(f"each copy gets a process of its own, as {found['apart']}")
+    elif any(finding["name"] == "copies" for finding in found["findings"]):
+        said.append("copies can share a process")
+    return f"Probed the environment: {'; '.join(said)}." if said else None
+
+
+def _what_is_probed(config: Config) -> object:
+    return config.env, config.collector.envs, config.collector.vector
+
+
+def _with_collector(config: Config, **settings: Any) -> Config:
+    return config.model_copy(update={"collector": config.collector.model_copy(update=settings)})

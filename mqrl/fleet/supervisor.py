@@ -1,6 +1,7 @@
 """Owns the local processes: starts them, restarts them with back-off, and leaves none behind."""
 
 import logging
+import math
 import os
 import select
 import signal
@@ -122,15 +123,21 @@ class Supervisor:
     def ask(
         self, role: str, orders: dict[str, Any], headline: str = "The environment could not be started."
     ) -> Any:
-        """Runs one child for its result."""
-        child = self.spawn(role)
+        """Runs one child for its result. One that fails or is late after a provisional result gives that."""
+        child, deadline = self.spawn(role), math.inf
         child.order(orders)
-        while child.status is None and not child.news.keys() & {"result", "error"}:
+        while (
+            child.status is None
+            and not child.news.keys() & {"result", "error"}
+            and time.monotonic() < deadline
+        ):
             self.pause(0.05)
+            if (within_s := child.news.pop("within_s", None)) is not None:
+                deadline = time.monotonic() + within_s
         self._bury(child)
-        if "result" not in child.news:
+        if not child.news.keys() & {"result", "so_far"}:
             raise child.failure(headline)
-        return child.news["result"]
+        return child.news.get("result", child.news.get("so_far"))
 
     def run(
         self,

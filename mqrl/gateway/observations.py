@@ -29,13 +29,15 @@ class Observations:
         self.blank = b"".join(leaf.tobytes() for leaf in zeros) + self._all_legal  # fit for padding
 
     def read(self, obs: Any, mask: Any, *, last: bool) -> bytes:
-        """Raises Refusal. An episode's `last` mask may be empty."""
+        """Raises Refusal. An episode's `last` mask may be empty, and its discrete values out of range."""
         tree = self._spec.observation.tree
         if "items" in tree:
             values = _leaf_values(tree, obs, ())
-            record = b"".join(reader.read(x) for reader, x in zip(self._readers, values, strict=True))
+            record = b"".join(
+                reader.read(x, last=last) for reader, x in zip(self._readers, values, strict=True)
+            )
         else:
-            record = self._readers[0].read(obs)
+            record = self._readers[0].read(obs, last=last)
         if mask is None:
             return record + self._all_legal
         if not self._spec.mask_in:
@@ -69,9 +71,9 @@ class _Reader:
             float(np.min(self._high)),
         )  # safe for every element
 
-    def read(self, value: Any) -> bytes:
+    def read(self, value: Any, *, last: bool = False) -> bytes:
         if type(value) is dict:
-            return self._cast(self._unpacked(value))
+            return self._cast(self._unpacked(value), last=last)
         numbers = self._flat(value)
         try:
             packed = self._pack(*numbers)
@@ -86,7 +88,7 @@ class _Reader:
             if type(number) not in (int, float, bool):
                 code = "bad_shape" if type(number) is list else "bad_request"
                 raise Refusal(code, f"{self._name} has {shown(number)} where a number belongs.")
-        return self._cast(np.array(numbers))
+        return self._cast(np.array(numbers), last=last)
 
     def _flat(self, value: Any) -> list[Any]:
         if type(value) is not list:
@@ -115,7 +117,7 @@ class _Reader:
                 return np.frombuffer(data, np.uint8 if name == "bool" else _DTYPES[name])
         raise Refusal("bad_request", f"As a map, {self._name} has a dtype, a shape and binary data, only.")
 
-    def _cast(self, given: np.ndarray) -> bytes:
+    def _cast(self, given: np.ndarray, *, last: bool) -> bytes:
         if given.dtype == self._dtype and given.dtype.kind != "f" and self._leaf.kind == "box":
             return given.tobytes()
         with np.errstate(all="ignore"):
@@ -125,6 +127,9 @@ class _Reader:
                 raise Refusal(
                     "not_finite", f"{self._name} has {given[~fits][0]}, which is no finite float32."
                 )
+            if last and self._leaf.kind != "box":
+                given = self._leaf.nearest(given)
+                values = given.astype(self._dtype)
             if not self._floats:
                 fits = (values == given) & (given >= self._low) & (given <= self._high)
         if not fits.all():

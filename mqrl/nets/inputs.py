@@ -18,6 +18,10 @@ class Inputs(nn.Module):
         self.image_dtype = torch.float32
         self.register_buffer("mean", torch.zeros(plan.vector_size))
         self.register_buffer("scale", torch.ones(plan.vector_size))
+        for image in plan.images:
+            if image.scale is None:  # its offset, and its scale
+                blank = torch.stack([torch.zeros(image.scale_shape), torch.ones(image.scale_shape)])
+                self.register_buffer(f"range_{image.index}", blank)
         leaves = plan.spec.observation.leaves
         self.widths = {n: leaves[n].size for n in plan.vectors}  # of each leaf in the flat input, in order
         for n in plan.symbols:
@@ -41,20 +45,31 @@ class Inputs(nn.Module):
                 columns = (values.long() + self.get_buffer(f"offsets_{n}")).clamp(0, self.widths[n] - 1)
                 values = self.mean.new_zeros(values.shape[0], self.widths[n]).scatter(1, columns, 1.0)
             parts.append(values.float())
-        images = [_picture(obs[image.index], image, self.image_dtype) for image in plan.images]
-        return join(parts) if parts else None, images
+        return join(parts) if parts else None, [
+            self._scaled(obs[image.index], image) for image in plan.images
+        ]
+
+    def _scaled(self, pixels: Tensor, image: Image) -> Tensor:
+        dtype, pixels = self.image_dtype, _as_planes(pixels, image, self.image_dtype)
+        if image.scale is not None:
+            return pixels.to(dtype, copy=True).mul_(image.scale)
+        # bfloat16 holds every byte, but would round a wider number before its offset is taken off.
+        exact = dtype if pixels.element_size() == 1 else torch.float32
+        both = self.get_buffer(f"range_{image.index}").to(exact)
+        if self.training:  # a factor for each of a few innermost channels is several times as slow
+            both = both.expand(2, *image.shape).contiguous(memory_format=torch.channels_last)
+        return pixels.to(exact, copy=True).sub_(both[:1]).mul_(both[1:]).clamp_(-1, 1).to(dtype)
 
 
 def join(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
-def _picture(pixels: Tensor, image: Image, dtype: torch.dtype) -> Tensor:
+def _as_planes(pixels: Tensor, image: Image, dtype: torch.dtype) -> Tensor:
     if image.channels_last:
         pixels = pixels.movedim(pixels.ndim - 1, pixels.ndim - 3)  # tracing mistranslates negative ones
     # Convolutions are nearly twice as fast with the channels innermost; reorder while it is still bytes.
     pixels = pixels.reshape(-1, *image.shape)
     if dtype == torch.bfloat16 and pixels.is_cpu and pixels.is_contiguous() and image.shape[0] <= 4:
         pixels = torch.stack(pixels.unbind(1), -1).movedim(-1, 1)  # for few planes, twice as fast as a copy
-    pixels = pixels.contiguous(memory_format=torch.channels_last)
-    return pixels.to(dtype, copy=True).mul_(image.scale)
+    return pixels.contiguous(memory_format=torch.channels_last)

@@ -54,7 +54,10 @@ class ActingNetwork(nn.Module):
                     raise BadInput(
                         f"The weights fit another network: {name} is {found}, not {list(tensor.shape)}."
                     )
-                tensor.copy_(torch.from_numpy(arrays[name]))
+                if tensor.is_cpu:  # a version is read in place, and torch warns of a read-only array
+                    tensor.numpy()[...] = arrays[name]
+                else:
+                    tensor.copy_(as_tensor(arrays[name]))
 
     def _remember(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         if self.core is None:

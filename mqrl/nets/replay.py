@@ -25,9 +25,8 @@ class QNetwork(ActingNetwork):
     def __init__(self, plan: Plan, settings: DqnSettings, import_dirs: Sequence[str] = ()) -> None:
         super().__init__(plan, import_dirs)
         self._settings = settings
-        self.register_buffer(
-            "support", torch.linspace(*settings.value_range, settings.atoms), persistent=False
-        )
+        # Its trainer sets it. Any rising, even one has the same best action, which is all that others ask.
+        self.register_buffer("support", torch.linspace(-1, 1, settings.atoms), persistent=False)
         if settings.noisy:
             self.policy = NoisyLinear(self.policy)
             if isinstance(self.encoder, Encoder):
@@ -49,6 +48,19 @@ class QNetwork(ActingNetwork):
 
     def greedy(self, out: Tensor, mask: Tensor | None) -> tuple[Tensor | None, Tensor]:
         return self.best(self._by_action(out), mask).unsqueeze(-1), out[:, :0]
+
+    @torch.no_grad()
+    def move_atoms(self, places: np.ndarray) -> None:
+        """Keeps each distribution about as it is, on a wider support whose atoms lie at the old `places`."""
+        atoms = self._settings.atoms
+        inside = places.clip(0, atoms - 1)
+        blend = self.support.new_tensor((1 - np.abs(inside[:, None] - np.arange(atoms))).clip(0))
+        for tensor in self.policy.parameters():
+            rows = tensor.view(len(tensor) // atoms, atoms, -1)
+            rows.copy_(blend @ rows)
+        outside = np.rint(np.abs(places - inside) / (places[1] - places[0]))
+        logits = self.policy.bias.view(-1, atoms)[: 1 if self._settings.dueling else None]
+        logits -= self.support.new_tensor(np.minimum(4 * outside, 12))  # unlikely, but still within reach
 
     def draw_noise(self, rng: np.random.Generator) -> list[np.ndarray]:
         return [factor_noise(rng, size) for layer in self._noisy for size in layer.weight.shape]
@@ -132,6 +144,11 @@ class Critics(nn.Module):
             self.weights.append(torch.empty(count, inputs, outputs).uniform_(-limit, limit))
             self.biases.append(torch.empty(count, 1, outputs).uniform_(-limit, limit))
         self._count, self._activate = count, torch.tanh if activation == "tanh" else torch.relu
+
+    @property
+    def head(self) -> list[Tensor]:
+        """The tensors to which the values are proportional."""
+        return [self.weights[-1], self.biases[-1]]
 
     def features(self, flat: Tensor | None, images: list[Tensor]) -> Tensor:
         features: Tensor = self.encoder(flat, images) if self.encoder else flat  # type: ignore[assignment]

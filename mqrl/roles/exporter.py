@@ -133,7 +133,7 @@ def _main(orders: dict[str, Any]) -> None:
 if __name__ == "__main__":
     gc.disable()  # collections during a large import find nothing, and take a fifth of its time
     try:
-        _main(json.loads(sys.argv[1]))
+        _main(json.loads(sys.argv.pop()))
     except Unavailable:
         os._exit(_STORE_FAILED)
     os._exit(0)  # tearing torch down takes half a second

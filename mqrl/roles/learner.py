@@ -11,6 +11,7 @@ import torch
 from mqrl.algos.choose import make_trainer
 from mqrl.algos.gpu.device import explaining_memory
 from mqrl.broker.connection import Deposed
+from mqrl.errors import MqrlError
 from mqrl.roles.cores import usable_cores
 from mqrl.roles.exporter import exporting
 from mqrl.roles.table_trainers import make_table_trainer
@@ -65,7 +66,7 @@ def _lead(job: Job, presence: Presence, learning: Learning, tenure: Tenure) -> O
     with contextlib.suppress(Stopped), Steering(learning, tenure) as steering:
         tenure.open()
         idle_since = time.monotonic()
-        while not (learning.limit_met or job.patience.stopping or tenure.revised):
+        while not (learning.limit_met or job.patience.stopping or tenure.revised or intake.hopeless):
             if steering.holds_back():
                 presence.state, presence.version = "paused", tenure.version
                 continue
@@ -93,7 +94,10 @@ def _lead(job: Job, presence: Presence, learning: Learning, tenure: Tenure) -> O
             tenure.checkpoint_if_due()
             lap("checkpoint")
     presence.state = "saving"
-    return Outcome.FINISHED if tenure.conclude() else Outcome.AGAIN
+    finished = tenure.conclude()
+    if intake.hopeless:
+        raise MqrlError(intake.hopeless)
+    return Outcome.FINISHED if finished else Outcome.AGAIN
 
 
 def threads(record: Record) -> int:

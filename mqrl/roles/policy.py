@@ -55,8 +55,8 @@ class Policy:
     ) -> tuple[Any, np.ndarray | None]:
         """An action that the environment accepts, and the state to pass next. An episode starts with None.
 
-        `mask` is `info["action_mask"]`. One that is inside a Dict observation is found there. For a game of
-        OpenSpiel's, `obs` may be its state.
+        `mask` is the environment's, such as `info["action_mask"]` or what `action_masks()` gives. One that is
+        inside a Dict observation is found there. For a game of OpenSpiel's, `obs` may be its state.
         """
         spec = self._entry.spec
         leaves = self._leaves(obs)
@@ -81,7 +81,8 @@ class Policy:
         if isinstance(algo, ReplaySettings):
             assert isinstance(self._actor, QActor | CriticActor)
             leaves, chosen = self._leaves(obs), None if action is None else self._action(action)
-            return float(self._actor.value(leaves, self._masks(obs, mask), chosen)[0]) / algo.reward_scale
+            value = float(self._actor.value(leaves, self._masks(obs, mask), chosen)[0])
+            return value * (self._actor.units.unit or 1) / (algo.reward_scale or 1)
         if action is not None:
             raise BadInput(f"{algo.name} values observations, not actions. Leave `action` out.")
         import torch
@@ -109,7 +110,10 @@ class Policy:
         if mask is None and self._game and hasattr(obs, "current_player"):
             mask = sight_of(obs).mask
         elif mask is None and spec.mask_in == "observation":
-            mask = obs.get(MASK_KEY)
+            mask = obs.get(spec.mask_name)
+        elif mask is None and spec.mask_in and (spec.mask_in, spec.mask_name) != ("info", MASK_KEY):
+            source = f"env.unwrapped.{spec.mask_source}" if spec.mask_in == "method" else spec.mask_source
+            raise BadInput(f"This policy has only ever chosen among legal actions. Pass mask={source}.")
         try:
             masks = None if mask is None else flat_mask(spec, mask)[None]
             if masks is not None:
@@ -140,13 +144,8 @@ class Policy:
         except Misbehaved as error:
             raise BadInput(f"{error} The policy takes one {self._entry.spec.observation}.") from None
         for leaf, value in zip(self._entry.spec.observation.leaves, leaves, strict=True):
-            flat = value.reshape(-1)
-            if not np.isfinite(flat).all() or (
-                leaf.kind != "box" and ((flat < leaf.low) | (flat > leaf.high)).any()
-            ):
-                raise BadInput(
-                    f"The observation {leaf.name and repr(leaf.name) + ' '}is not finite, or out of range."
-                )
+            if misfit := leaf.misfit(value):
+                raise BadInput(f"The observation is not finite, or out of range: {misfit}.")
         return leaves
 
     def _state(self, state: np.ndarray | None) -> np.ndarray:

@@ -2,16 +2,17 @@
 
 import logging
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mqrl.broker.entries import START, Entry, position, read_entries, refusal
 from mqrl.broker.lease import Accounts, Lease
+from mqrl.broker.view import look
 from mqrl.errors import Corrupt
 from mqrl.run.ledger import Ledger, Sender
 from mqrl.run.patience import Patience
@@ -25,12 +26,25 @@ from mqrl.wire.tensors import Tensors
 log = logging.getLogger(__name__)
 
 READ_AHEAD = 16
+HOPELESS_SEGMENTS, HOPELESS_S = 10, 2.0  # of nothing but unfit segments, from every collector
 
 
 class Accepted(NamedTuple):
     entry: Entry
     segment: Segment
     lag: int
+
+
+class _Unfit(Corrupt):
+    """A segment that is whole, but holds values that cannot be learned from."""
+
+
+@dataclass
+class _Drought:
+    """The unfit segments since the last fit one."""
+
+    since: float = field(default_factory=time.monotonic)
+    senders: Counter[str] = field(default_factory=Counter)
 
 
 def saved_entries(state: dict[str, Any], tensors: Tensors) -> list[Entry]:
@@ -62,6 +76,9 @@ class Intake:
         self._fetcher = ThreadPoolExecutor(2, "fetch")
         self._fetches: dict[str, Future[bytes]] = {}
         self._warned_at = -np.inf
+        self.hopeless: str | None = None  # why no collector's data can be used
+        self._drought: _Drought | None = None
+        self._fit = self._unfit = 0  # segments that this process has checked, before the drought
         self._reconciled_ms = 0  # on Redis's clock
 
     @property
@@ -105,6 +122,8 @@ class Intake:
                 segment = self._open(entry) if lag <= max_lag and entry.update >= self.fresh_from else None
             except Corrupt as error:
                 self._quarantine(self._dequeue(), str(error))
+                if isinstance(error, _Unfit):
+                    self._note_unfit(entry.sender, str(error))
                 continue
             except Missing:
                 self._write_off(self._dequeue())
@@ -189,8 +208,29 @@ class Intake:
                 self._patience.sleep(0)
             payload = fetch.result()
         segment = decode(payload, self._max_bytes)
-        self._record.form.check(segment.arrays, entry.steps)
+        try:
+            self._record.form.check(segment.arrays, entry.steps)
+        except Corrupt as error:
+            raise _Unfit(str(error)) from None
+        self._unfit += self._drought.senders.total() if self._drought else 0
+        self._fit, self._drought = self._fit + 1, None
         return segment
+
+    def _note_unfit(self, sender: str, reason: str) -> None:
+        """The more often segments have been unfit among fit ones, the longer a drought must last."""
+        drought = self._drought = self._drought or _Drought()
+        drought.senders[sender] += 1
+        count, enough = drought.senders.total(), HOPELESS_SEGMENTS * (1 + 3 * self._unfit / max(self._fit, 1))
+        if count >= enough and time.monotonic() >= drought.since + HOPELESS_S:
+            workers = self._patience.retry("Redis", lambda: look(self.lease.broker)).workers
+            sources = {
+                name for name, about in workers.items() if about.get("role") in ("collector", "gateway")
+            }
+            if sources and sources <= drought.senders.keys():
+                self.hopeless = (
+                    f"The run has stopped, as it could use none of the last {count:,} segments. In the last, "
+                    f"{reason}. Mend the environment, which `mqrl check` helps with, and resume the run."
+                )
 
     def _consume(self, steps: int) -> list[Accepted]:
         batch, self._accepted = self._accepted, []

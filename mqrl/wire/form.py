@@ -44,6 +44,7 @@ class DigestFormat:
     max_steps: int
     max_episodes: int
     info_fields: int
+    optional: frozenset[str] = frozenset()  # the fields that the first release did not send
 
     @property
     def shape(self) -> list[int]:
@@ -59,16 +60,18 @@ class DigestFormat:
         return int(arrays["steps"])
 
     def check(self, arrays: Arrays, steps: int) -> None:
-        check_names(self.layout(0), arrays)
-        check_layout(self.layout(arrays["episodes"].size // 2), arrays)
+        layout = self.layout(np.size(arrays.get("episodes", ())) // 2)
+        layout = {name: kind for name, kind in layout.items() if name in arrays or name not in self.optional}
+        check_names(layout, arrays)
+        check_layout(layout, arrays)
         check_reports(arrays)
         check_steps(self.steps(arrays), steps, self.max_steps)
         if "observations" in arrays:
             mean, variance = arrays["observations"]
             if (variance < 0).any() or np.abs([mean, variance]).max(initial=0) > MAX_TOTAL:
                 raise Corrupt("the field 'observations' has an impossible mean or variance")
-        for name in {"rewards", "scores"} & arrays.keys():
-            if np.abs(arrays[name]).max() > MAX_TOTAL:
+        for name in {"rewards", "scores", "peaks", "strays", "pictures"} & arrays.keys():
+            if np.abs(arrays[name]).max(initial=0) > MAX_TOTAL:
                 raise Corrupt(f"the field {name!r} has an impossible total")
 
 
@@ -95,7 +98,7 @@ def check_layout(
         if not array.size:
             continue
         if dtype.kind == "f" and not all_finite(array):
-            raise Corrupt(f"{field(name)} has a NaN or infinite value")
+            raise Corrupt(f"{field(name)} has a NaN or infinite value: {array[~np.isfinite(array)][0]}")
         if dtype.kind == "b" and array.tobytes().translate(None, b"\0\1"):
             raise Corrupt(f"{field(name)} has a flag that is neither true nor false")
 

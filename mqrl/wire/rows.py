@@ -55,8 +55,10 @@ class RowsFormat:
         check_reports(arrays)
         for name, (low, high) in self.bounds.items():
             values = arrays[name].reshape(steps, -1)
-            if ((values < low) | (values > high)).any():
-                raise Corrupt(f"the field {name!r} has a value that is out of range")
+            if (outside := (values < low) | (values > high)).any():
+                value, *ends = (np.broadcast_to(x, values.shape)[outside][0] for x in (values, low, high))
+                where = "{:g}, outside [{:g}, {:g}]".format(value, *ends)
+                raise Corrupt(f"the field {name!r} has a value that is out of range: {where}")
 
 
 def game_format(spec: EnvSpec, full_rows: int, games: int) -> RowsFormat:

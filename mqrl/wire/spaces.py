@@ -52,6 +52,38 @@ class Leaf:
         bounded: np.ndarray = (self.low > -limit) & (self.high < limit)
         return bounded
 
+    def label(self, element: int | None = None) -> str:
+        """As a user's code would index it: `observation['arm'][2]`. `element` counts in its flat array."""
+        label = "observation" + "".join(f"[{key!r}]" for key in self.path)
+        if element is None or not self.shape:
+            return label
+        return label + str([int(n) for n in np.unravel_index(element, self.shape)])
+
+    def misfit(self, values: np.ndarray, *, box_bounds: bool = False) -> str | None:
+        """Names the first of [..., *shape] values that is not finite or is out of bounds, with the bounds.
+
+        A network takes a Box's values beyond its bounds as well as any, so those count only if asked for.
+        """
+        rows, low, high = values.reshape(-1, self.size), self.low, self.high
+        bad = ~np.isfinite(rows)
+        if self.kind != "box" or box_bounds:
+            if rows.dtype.kind == "f":  # rounded as the values were, or one on the edge would fall out
+                with np.errstate(over="ignore"):
+                    low, high = low.astype(rows.dtype), high.astype(rows.dtype)
+            bad |= (rows < low) | (rows > high)
+        if not bad.any():
+            return None
+        row, n = np.argwhere(bad)[0]
+        found = f"{self.label(n)} is {float(rows[row, n]):g}"
+        return f"{found}, outside [{low[n]:g}, {high[n]:g}]" if np.isfinite(rows[row, n]) else found
+
+    def nearest(self, values: np.ndarray) -> np.ndarray:
+        """Discrete values, brought inside their bounds. At an episode's end, a counter is often one over."""
+        if self.kind == "box":
+            return values
+        inside = values.reshape(-1, self.size).clip(self.low, self.high)
+        return inside.astype(values.dtype).reshape(values.shape)
+
     def pick(self, value: Any) -> Any:
         for key in self.path:
             value = value[key]
@@ -94,10 +126,20 @@ class EnvSpec:
 
     observation: Space
     action: Space
-    mask_in: str | None = None  # "info" or "observation"
+    mask_in: str | None = None  # "info", "observation" or "method"
     agents: dict[str, "EnvSpec"] = field(default_factory=dict)
     turn_based: bool = False
     game: Tree | None = None
+    mask_name: str = MASK_KEY  # of that key or method
+    left_out: tuple[str, ...] = field(default=(), compare=False)  # parts that no network can take
+    probed: Tree | None = field(default=None, compare=False)  # what the probe measured and chose
+
+    @property
+    def mask_source(self) -> str:
+        """As a user's code would get the mask."""
+        if self.mask_in == "method":
+            return f"{self.mask_name}()"
+        return f"{self.mask_in}[{self.mask_name!r}]" if self.mask_in else "none"
 
     @cached_property
     def choices(self) -> np.ndarray:
@@ -122,7 +164,14 @@ class EnvSpec:
         return np.where(options < self.choices[:, None], starts[:, None] + options, self.logits)
 
     def to_json(self) -> Tree:
-        data = {"observation": self.observation.tree, "action": self.action.tree, "mask_in": self.mask_in}
+        data: Tree = {
+            "observation": self.observation.tree,
+            "action": self.action.tree,
+            "mask_in": self.mask_in,
+        }
+        data |= {"mask_name": self.mask_name} if self.mask_name != MASK_KEY else {}
+        data |= {"left_out": list(self.left_out)} if self.left_out else {}
+        data |= {"probed": self.probed} if self.probed else {}
         if not self.agents:
             return data
         agents = [[name, own.to_json()] for name, own in self.agents.items()]
@@ -132,7 +181,8 @@ class EnvSpec:
     def from_json(cls, data: Tree) -> "EnvSpec":
         agents = {name: cls.from_json(own) for name, own in data.get("agents", ())}
         spaces = Space(data["observation"]), Space(data["action"]), data["mask_in"]
-        return cls(*spaces, agents, data.get("turn_based", False), data.get("game"))
+        found = data.get("mask_name", MASK_KEY), tuple(data.get("left_out", ())), data.get("probed")
+        return cls(*spaces, agents, data.get("turn_based", False), data.get("game"), *found)
 
     def differences(self, other: "EnvSpec") -> list[str]:
         if list(self.agents) != list(other.agents):
@@ -153,8 +203,8 @@ class EnvSpec:
             for what, (a, b) in pairs.items()
             if a != b
         ]
-        if self.mask_in != other.mask_in:
-            lines.append(f"action mask: {self.mask_in or 'none'} -> {other.mask_in or 'none'}")
+        if self.mask_source != other.mask_source:
+            lines.append(f"action mask: {self.mask_source} -> {other.mask_source}")
         return lines
 
     @property

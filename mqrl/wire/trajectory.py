@@ -89,7 +89,9 @@ class TrajectoryFormat:
             for name in (f"obs.{n}", f"final.{n}") if leaf.kind != "box" else ():
                 values = arrays[name].reshape(-1, leaf.size)
                 if ((values < leaf.low) | (values > leaf.high)).any():
-                    raise Corrupt(f"{self._field(name)} is outside the observation space")
+                    raise Corrupt(
+                        f"{self._field(name)} is outside the observation space: {leaf.misfit(values)}"
+                    )
 
     def _field(self, name: str) -> str:
         kind, _, n = name.partition(".")

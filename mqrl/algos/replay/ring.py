@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mqrl.acting.plan import Plan
-from mqrl.acting.priorities import learned_rewards, n_step_returns
+from mqrl.acting.priorities import in_units, learned_rewards, n_step_returns
 from mqrl.algos.replay.frames import ASSUMED_SHRINKAGE, Frames, is_worth_compressing
 from mqrl.algos.replay.tree import SumTree
 from mqrl.config.replay import ReplaySettings
@@ -43,6 +43,7 @@ class Replay:
         self.rows = _rows(settings)
         self.head = 0  # rows ever written
         self.steps = 0  # that it holds
+        self.reward_limit, self.reward_unit = math.inf, 1.0  # of samples; the trainer keeps them up to date
         self._settings, self._leaves = settings, len(plan.spec.observation.leaves)
         arrays, self._frames = _layout(plan), {}
         for image in plan.images:
@@ -99,7 +100,7 @@ class Replay:
     def at(self, row: np.ndarray, weight: np.ndarray) -> Sample:
         c = self._columns
         reward, discount, last = n_step_returns(
-            row, c["reward"], c["terminated"], c["valid"], c["next"], self._settings
+            row, self._reward_at, c["terminated"], c["valid"], c["next"], self._settings
         )
         obs = [self._frames.get(f"obs.{n}") or c[f"obs.{n}"] for n in range(self._leaves)]
         masks = (c["mask"][row], c["mask"][last]) if "mask" in c else (None, None)
@@ -160,6 +161,9 @@ class Replay:
         self._streams = {stream: (clock, row) for stream, clock, row in saved["streams"].tolist()}
         self._top_priority = float(saved["top_priority"])
         self.head = self._saved_head = int(saved["head"])
+
+    def _reward_at(self, row: np.ndarray) -> np.ndarray:
+        return in_units(self._columns["reward"][row], self.reward_limit, self.reward_unit)
 
     def _priority(self, error: np.ndarray) -> np.ndarray:
         error = np.clip(np.nan_to_num(error.astype(np.float64)), MIN_ERROR, 1e6)

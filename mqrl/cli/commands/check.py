@@ -16,6 +16,7 @@ from mqrl.config.settings import Config
 from mqrl.config.tables import parse_assignments
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.place import Place
+from mqrl.fleet.probing import with_choices
 from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.gateway.door import Door
 from mqrl.gateway.fit import external_spec
@@ -111,17 +112,17 @@ def _try_roles(report: _Report, place: Place, config: Config | None, stored: Rec
                 spec = external_spec(config)
                 report.add(ok("environment", f"outside: {spec.observation!s:.200} -> {spec.action!s:.200}"))
                 spaces = spec.to_json()
-                _check_fit(place, config, spec, config.collector.envs, stored)
+                _check_fit(place, config, spec, stored)
             with report.trying("gateway"):
                 report.add(try_gateway(Door.of()))
         elif config:
             with report.trying("environment"):
                 broker = place.live_broker(RunStore(place.store, str(place.run)), stored) if stored else None
                 with guest_slot(broker, config, "check") as slot:
-                    found = supervisor.ask("env_trial", {**orders, "slot": slot}, "")
+                    found = supervisor.ask("probe", {**orders, "slot": slot, "thorough": True}, "")
                 report.add(*found["findings"])
                 spaces = found["spaces"]
-                _check_fit(place, config, EnvSpec.from_json(spaces), found["envs"], stored)
+                _check_fit(place, *with_choices(config, found), stored)
         else:
             report.add(warning("environment", "Not tried. Name one, as in: mqrl check CartPole-v1"))
         if is_installed("torch"):
@@ -133,11 +134,10 @@ def _try_roles(report: _Report, place: Place, config: Config | None, stored: Rec
             )
 
 
-def _check_fit(place: Place, config: Config, spec: EnvSpec, envs: int, stored: Record | None) -> None:
+def _check_fit(place: Place, config: Config, spec: EnvSpec, stored: Record | None) -> None:
     if stored:
         require_same_spaces(stored, spec)
-    collector = config.collector.model_copy(update={"envs": envs})
-    record = Record.first(config.model_copy(update={"collector": collector}), spec)
+    record = Record.first(config, spec)
     record.check_sizes()
     if config.start.archive and not stored:
         starting_archive(place.store, record)

@@ -64,7 +64,11 @@ def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
     def spelt(section: str, key: str, value: Any) -> Any:
         if value is not None or section == "start" or (section == "algo" and own_algorithm):
             return _dropping_nulls(value)
-        return "auto" if key in ("count", "threads", "max_mb", "every_s") else "none"
+        return (
+            "auto"
+            if key in ("count", "threads", "max_mb", "every_s", "reward_scale", "value_range")
+            else "none"
+        )
 
     return _dropping_nulls(
         {

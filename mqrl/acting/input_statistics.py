@@ -1,0 +1,237 @@
+"""Running statistics of observations, by which a network's inputs are kept near unit size.
+
+New observations are first summarised and then merged, so the work can be split between the ranks of a
+learner, or between a learner and the collectors that send it no observations.
+"""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from mqrl.acting.plan import Image, Plan
+from mqrl.wire.spaces import Leaf
+from mqrl.wire.tensors import Tensors
+
+log = logging.getLogger(__name__)
+
+# A sample counts as at most this many deviations. So values of any size still widen the deviation until
+# they fit, if they make up over 1 / FENCE**2 of the samples, and rarer ones never do.
+FENCE = 30.0
+LEAST_DEVIATION = 1e-12  # smaller ones are the rounding errors of float64
+FIRST_RELEASE = {"normalizer.least": np.array(1e-8)}  # for the weights that were trained under it
+OWN_SCALE_BELOW = 1 / 30  # of its channel's range: a cell of a board that varies less is scaled by itself
+
+
+class Normalizer:
+    """Each feature's mean and variance, merged a batch at a time (Chan et al. 1979) and winsorised."""
+
+    def __init__(self, size: int) -> None:
+        self.count = np.zeros(())
+        self.mean, self.variance = np.zeros(size), np.ones(size)
+        self.strays = np.zeros(size)  # how far a constant feature has been from its value, the one time
+        self.least = np.array(LEAST_DEVIATION)
+
+    @property
+    def deviation(self) -> np.ndarray:
+        deviation: np.ndarray = np.maximum(np.sqrt(np.maximum(self.variance, 0)), self._floor(self.mean))
+        return deviation
+
+    def winsorize(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Cuts [N, size] samples to the fence. Also gives each feature's fence, and its new stray.
+
+        A feature with no variance yet is fenced by its median distance from its usual value. One distance
+        alone might be wild, so it is only remembered, as a stray, and the fence is 0.
+        """
+        centre = self.mean if self.count else np.sort(samples, axis=0)[(len(samples) - 1) // 2]
+        floor, distance = self._floor(centre), np.abs(samples - centre)
+        deviation = self.deviation if self.count else floor
+        fence, strays = FENCE * deviation, np.zeros(len(centre))
+        if not (beyond := distance > fence).any():
+            return samples, fence, strays
+        if len(new := np.flatnonzero(beyond.any(axis=0) & (deviation <= floor))):
+            ranked = np.sort(np.vstack([distance[:, new], self.strays[new]]), axis=0)
+            moves = np.count_nonzero(ranked > floor[new], axis=0)
+            median = ranked[len(ranked) - 1 - moves // 2, np.arange(len(new))]
+            fence[new], strays[new] = FENCE * median * (moves > 1), median * (moves == 1)
+        # What is not finite stays so, for the learner to refuse.
+        cut = np.where(np.isfinite(samples), samples.clip(centre - fence, centre + fence), samples)
+        return cut, fence, strays
+
+    def merge(
+        self, count: float, mean: np.ndarray, variance: np.ndarray, strays: np.ndarray | int = 0
+    ) -> None:
+        share, shift = count / (self.count + count), mean - self.mean
+        # Not `+=`: that would round a tiny first variance away, against the 1 that it starts from.
+        self.variance[:] = (1 - share) * (self.variance + share * shift**2) + share * variance
+        self.mean += share * shift
+        self.count += count
+        np.maximum(self.strays, strays, out=self.strays)
+
+    def _floor(self, mean: np.ndarray) -> np.ndarray:
+        """Keeps float32's rounding of a constant feature from becoming a signal."""
+        floor: np.ndarray = np.maximum(1e-6 * np.abs(mean), self.least)
+        return floor
+
+
+class ImageRange:
+    """The lowest and highest values that an image's channels have shown, or on a board, its cells.
+
+    A frame is left out if its extremes are wild: far outside both the range, and those of other frames.
+    """
+
+    def __init__(self, image: Image) -> None:
+        self.image = image
+        self.extremes = Normalizer(2 * image.shape[0])  # of each frame: its channels' lows, then their highs
+        self.bounds = np.zeros((2, *image.scale_shape))
+
+    @property
+    def summary_size(self) -> int:
+        return 3 * len(self.extremes.mean) + self.bounds.size
+
+    def summarize(self, pixels: np.ndarray) -> tuple[np.ndarray, float | None]:
+        """Takes [N, ...] in the leaf's shape. Also gives a wild value, if there is one."""
+        image, (channels, height, width) = self.image, self.image.shape
+        if image.channels_last:  # rows first, as NumPy is slow to reduce along a short last axis
+            rows = pixels.reshape(len(pixels), -1, height, width, pixels.shape[-1])
+            ends = [rows.min(axis=2).min(axis=2), rows.max(axis=2).max(axis=2)]
+            pixels = np.moveaxis(rows, -1, 2)
+        else:
+            planes = pixels.reshape(len(pixels), channels, -1)
+            ends = [planes.min(axis=2), planes.max(axis=2)]
+        found = np.concatenate([end.reshape(-1, channels) for end in ends], axis=1, dtype=np.float64)
+        cut, fence, strays = self.extremes.winsorize(found)
+        sound = cut == found
+        low, high = self.bounds[0].min(axis=(1, 2)), self.bounds[1].max(axis=(1, 2))
+        if self.extremes.count:
+            sound |= np.abs(found - np.tile((low + high) / 2, 2)) <= np.tile(4 * (high - low), 2)
+
+        if image.scale_shape == image.shape:
+            lows = highs = pixels.reshape(-1, *image.shape)
+        else:
+            lows, highs = np.split(found[..., None, None], 2, axis=1)
+        bounds = self.bounds.copy() if self.extremes.count else np.full_like(self.bounds, np.nan)
+        kept = (sound[:, :channels] & sound[:, channels:])[..., None, None]
+        for side, values, extreme in zip(bounds, (lows, highs), (np.fmin, np.fmax), strict=True):
+            extreme(side, extreme.reduce(values if kept.all() else np.where(kept, values, np.nan)), out=side)
+        usual = np.median(cut, axis=0).reshape(2, channels, 1, 1) if np.isnan(bounds).any() else 0
+        summary = [moments_of(cut), strays, np.where(np.isnan(bounds), usual, bounds)]
+        wild = _wildest(np.where(sound, cut, found), cut, fence)
+        return np.concatenate([part.ravel() for part in summary]), wild and wild[1]
+
+    def merge(self, count: float, summary: np.ndarray) -> None:
+        extremes, bounds = np.split(summary, [3 * len(self.extremes.mean)])
+        low, high = bounds.reshape(self.bounds.shape)
+        if self.extremes.count:
+            low, high = np.minimum(low, self.bounds[0]), np.maximum(high, self.bounds[1])
+        self.bounds[:] = low, high
+        self.extremes.merge(count, *extremes.reshape(3, -1))
+
+    def offset_and_scale(self) -> np.ndarray:
+        """They bring the range into [-1, 1]. Where it includes 0, such as an empty cell, that stays 0."""
+        low, high = self.bounds
+        channel = _into_unit_range(low.min(axis=(1, 2), keepdims=True), high.max(axis=(1, 2), keepdims=True))
+        drowned = (high > low) & ((high - low) * channel[1] < OWN_SCALE_BELOW)
+        return np.where(drowned, _into_unit_range(low, high), channel)
+
+
+class InputStatistics:
+    """All of a network's: a normaliser for its vectors, and a range for each image."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._leaves = plan.spec.observation.leaves
+        self._vectors = plan.vectors if plan.settings.normalize_obs else ()
+        self._normalizer = Normalizer(plan.vector_size)
+        self._ranges = [ImageRange(image) for image in plan.images if image.scale is None]
+        self._reported: set[str] = set()
+
+    @property
+    def needed(self) -> list[int]:
+        """The leaves that it reads."""
+        return [*self._vectors, *(own.image.index for own in self._ranges)]
+
+    def blank_summary(self) -> Tensors:
+        size, pictures = len(self._normalizer.mean), sum(own.summary_size for own in self._ranges)
+        return {"observations": np.zeros((2, size)), "strays": np.zeros(size), "pictures": np.zeros(pictures)}
+
+    def summarize(self, leaves: Mapping[int, np.ndarray]) -> Tensors:
+        """Takes [N, ...] for each leaf that is `needed`, with N above 0. It changes no statistic."""
+        summary = self.blank_summary()
+        with np.errstate(invalid="ignore"):  # a collector may hold a NaN, for the learner to refuse
+            if self._vectors:
+                flat = [leaves[n].reshape(len(leaves[n]), -1) for n in self._vectors]
+                samples = np.concatenate(flat, axis=1, dtype=np.float64)
+                cut, fence, summary["strays"] = self._normalizer.winsorize(samples)
+                if cut is not samples and (wild := _wildest(samples, cut, fence)):
+                    self._report(self._feature_name(wild[0]), wild[1])
+                summary["observations"] = moments_of(cut)
+            pictures = [own.summarize(leaves[own.image.index]) for own in self._ranges]
+        for own, (_, value) in zip(self._ranges, pictures, strict=True):
+            if value is not None:
+                self._report(self._leaves[own.image.index].label(), value)
+        return summary | ({"pictures": np.concatenate([flat for flat, _ in pictures])} if pictures else {})
+
+    def merge(self, count: float, summary: Mapping[str, np.ndarray]) -> None:
+        if self._vectors:
+            mean, variance = summary["observations"]
+            self._normalizer.merge(count, mean, variance, summary.get("strays", 0))
+        start = 0
+        for own in self._ranges:
+            own.merge(count, summary["pictures"][start : (start := start + own.summary_size)])
+
+    def buffers(self) -> Tensors:
+        """What follows from the statistics, under the names of the buffers of `nets.inputs.Inputs`."""
+        buffers = {f"range_{own.image.index}": own.offset_and_scale() for own in self._ranges}
+        own = self._normalizer
+        return buffers | ({"mean": own.mean, "scale": 1 / own.deviation} if self._vectors else {})
+
+    def arrays(self) -> Tensors:
+        """The live arrays, by name."""
+        arrays = {f"normalizer.{name}": array for name, array in vars(self._normalizer).items()}
+        for own in self._ranges:
+            named = {**vars(own.extremes), "bounds": own.bounds}
+            arrays |= {f"normalizer.image.{own.image.index}.{name}": array for name, array in named.items()}
+        return arrays
+
+    def load(self, arrays: Mapping[str, np.ndarray]) -> None:
+        stored = {"normalizer.strays": 0, **FIRST_RELEASE, **arrays}
+        for name, array in self.arrays().items():
+            array[...] = stored[name]
+
+    def _feature_name(self, column: int) -> str:
+        leaves: Sequence[Leaf] = [self._leaves[n] for n in self._vectors]
+        for leaf in leaves:
+            if column < leaf.size:
+                break
+            column -= leaf.size
+        return leaf.label(column)
+
+    def _report(self, name: str, value: float) -> None:
+        if name not in self._reported and len(self._reported) < 3:
+            self._reported.add(name)
+            log.warning(
+                "The environment gave a wild value: %s was %g, far outside all others so far. "
+                "Inputs are scaled by such values only if they keep coming.",
+                name, value,
+            )  # fmt: skip
+
+
+def moments_of(samples: np.ndarray) -> np.ndarray:
+    """[N, size] -> their mean and variance [2, size]."""
+    mean = np.einsum("ij->j", samples) / len(samples)  # several times faster than mean() on narrow arrays
+    centred = samples - mean
+    return np.stack([mean, np.einsum("ij,ij->j", centred, centred) / len(samples)])
+
+
+def _wildest(samples: np.ndarray, cut: np.ndarray, fence: np.ndarray) -> tuple[int, float] | None:
+    """The column and value of the sample that is furthest out, if that is by over ten times its fence."""
+    excess = np.nan_to_num(np.abs(samples - cut) / np.where(fence > 0, fence, math.inf), posinf=0)
+    row, column = np.unravel_index(excess.argmax(), excess.shape)
+    return (int(column), float(samples[row, column])) if excess[row, column] > 10 else None
+
+
+def _into_unit_range(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    offset = np.clip(0, low, high)
+    reach = np.maximum(np.maximum(high - offset, offset - low), 1e-6 * np.abs(offset))
+    return np.stack([offset, 1 / np.maximum(reach, LEAST_DEVIATION)])
