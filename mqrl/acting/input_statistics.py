@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 # A sample counts as at most this many deviations. So values of any size still widen the deviation until
 # they fit, if they make up over 1 / FENCE**2 of the samples, and rarer ones never do.
 FENCE = 30.0
+SHIFT_SAMPLES = 64  # fewer might all come from one bad moment
 LEAST_DEVIATION = 1e-12  # smaller ones are the rounding errors of float64
 FIRST_RELEASE = {"normalizer.least": np.array(1e-8)}  # for the weights that were trained under it
 OWN_SCALE_BELOW = 1 / 30  # of its channel's range: a cell of a board that varies less is scaled by itself
@@ -42,7 +43,8 @@ class Normalizer:
         """Cuts [N, size] samples to the fence. Also gives each feature's fence, and its new stray.
 
         A feature with no variance yet is fenced by its median distance from its usual value. One distance
-        alone might be wild, so it is only remembered, as a stray, and the fence is 0.
+        alone might be wild, so it is only remembered, as a stray, and the fence is 0. A feature that most
+        samples have beyond its fence has shifted, and is fenced by their median.
         """
         centre = self.mean if self.count else np.sort(samples, axis=0)[(len(samples) - 1) // 2]
         floor, distance = self._floor(centre), np.abs(samples - centre)
@@ -55,6 +57,8 @@ class Normalizer:
             moves = np.count_nonzero(ranked > floor[new], axis=0)
             median = ranked[len(ranked) - 1 - moves // 2, np.arange(len(new))]
             fence[new], strays[new] = FENCE * median * (moves > 1), median * (moves == 1)
+        if len(samples) >= SHIFT_SAMPLES and (shifted := beyond.mean(axis=0) > 0.5).any():
+            fence[shifted] = FENCE * np.median(distance[:, shifted], axis=0)
         # What is not finite stays so, for the learner to refuse.
         cut = np.where(np.isfinite(samples), samples.clip(centre - fence, centre + fence), samples)
         return cut, fence, strays
@@ -116,8 +120,9 @@ class ImageRange:
         for side, values, extreme in zip(bounds, (lows, highs), (np.fmin, np.fmax), strict=True):
             extreme(side, extreme.reduce(values if kept.all() else np.where(kept, values, np.nan)), out=side)
         usual = np.median(cut, axis=0).reshape(2, channels, 1, 1) if np.isnan(bounds).any() else 0
-        summary = [moments_of(cut), strays, np.where(np.isnan(bounds), usual, bounds)]
-        wild = _wildest(np.where(sound, cut, found), cut, fence)
+        bounds = np.where(np.isnan(bounds), usual, bounds)
+        summary, width = [moments_of(cut), strays, bounds], np.ptp(bounds, axis=(0, 2, 3))
+        wild = _wildest(np.where(sound, cut, found), cut, np.maximum(fence, np.tile(width, 2)))
         return np.concatenate([part.ravel() for part in summary]), wild and wild[1]
 
     def merge(self, count: float, summary: np.ndarray) -> None:

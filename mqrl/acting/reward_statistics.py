@@ -24,6 +24,7 @@ class RewardStatistics:
         self.moments = np.zeros(4)  # batches; then the recent means of reward, its square, and termination
         self.peaks = np.zeros(RECURRENCES)  # the largest sizes, falling
         self.extremes = np.zeros(2)  # the lowest and highest reward that was not wild, and 0
+        self.latest_square = 0.0  # the mean of the last batch
         self._reported = 0.0
 
     @property
@@ -71,11 +72,16 @@ class RewardStatistics:
     def add_means(self, means: np.ndarray) -> None:
         """Takes one batch's means of reward, its square, and termination."""
         self.moments[0] += 1
+        self.latest_square = float(means[1])
         self.moments[1:] += max(1 / self.moments[0], 0.005) * (means - self.moments[1:])
 
     def reward_size(self) -> float:
         """The root mean square. Where rewards are sparse, it is kept within reach of the largest."""
         return max(math.sqrt(self.moments[2]), float(np.abs(self.extremes).max()) / 30)
+
+    def missing_size(self) -> float:
+        """The size of the rare, large rewards that the last batch lacked; 0 if it was like the others."""
+        return math.sqrt(max(self.moments[2] - 25 * self.latest_square, 0))
 
     def return_size(self, gamma: float) -> float:
         """It reads rewards alone. A size taken from value targets would feed a critic's errors back to it."""

@@ -16,7 +16,6 @@ from mqrl.acting.actor import Actor, Decision
 from mqrl.acting.forward import NumpyForward
 from mqrl.acting.input_statistics import InputStatistics, Normalizer
 from mqrl.acting.plan import Plan
-from mqrl.acting.reward_statistics import RewardStatistics, peaks_of
 from mqrl.config.algorithms import ArsSettings
 from mqrl.envs.batch import EnvBatch
 from mqrl.wire.form import F64, DigestFormat, Layout
@@ -67,7 +66,7 @@ class Trials:
         self._actor = GreedyActor(plan, _ManyNetworks(plan), rng)
         self._at_once = settings.at_once(envs.count)
         self._warned: set[str] = set()
-        self._statistics, self._rewards = InputStatistics(plan), RewardStatistics()
+        self._statistics = InputStatistics(plan)
         self._false_starts = 0
         envs.reset(0)
 
@@ -118,7 +117,6 @@ class Trials:
         self._actor.load(self._moved(trials))
         obs, mask = envs.reset(seed)
         state, playing = self._actor.blank_state(envs.count), np.arange(envs.count) < len(trials)
-        rewards: list[np.ndarray] = []
         for clock in range(s.max_episode_steps):
             if should_end():
                 return None
@@ -136,13 +134,9 @@ class Trials:
             reward = np.where(
                 playing & self._finite(step.reward[:, None], playing, "a reward"), step.reward, 0
             )
-            rewards.append(reward)
             over = step.terminated | step.truncated | (clock + 1 == s.max_episode_steps)
             totals += (s.gamma**clock * reward.clip(-limit, limit), reward, playing, playing & over)
             obs, mask, playing = step.obs, step.mask, playing & ~over
-        if rewards:  # only to name a wild one: a generation's step is no longer for it
-            self._rewards.believe(peaks_of([np.array(rewards)]))
-            self._rewards.totals(rewards)
         return totals[:, : len(trials)]
 
     def _finite(self, values: np.ndarray, playing: np.ndarray, what: str) -> np.ndarray:

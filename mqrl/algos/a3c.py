@@ -49,14 +49,18 @@ class A3c(Trainer):
     def digest(self, rollout: Tensors) -> Tensors:
         """On a collector: a trajectory, as the segment that is sent for it."""
         tables, steps, ends = reward_tables([rollout], self.settings.clip_rewards)
-        peaks, before = peaks_of(tables), self._rewards.peaks.copy()
-        self._rewards.believe(peaks)
-        total, squares, *_ = self._rewards.totals(tables)
+        rewards, peaks = self._rewards, peaks_of(tables)
+        before = {name: array.copy() for name, array in rewards.arrays().items()}
+        known = rewards.believe(peaks)
+        means = np.array([*rewards.totals(tables)[:2], ends]) / steps
+        rewards.add_means(means)
+        if not known:  # until the learner has a scale, this segment's own stands in
+            self._rescale_values(keep=False)
         charts = self._learn_from([rollout])
-        self._rewards.peaks[:] = before  # only the learner counts
+        rewards.load(before)  # only the learner counts
         return {
             **self._scaler.summarize(self._scaler.steps_of([rollout])),
-            "rewards": np.array([total, squares, ends]) / steps,
+            "rewards": means,
             "peaks": peaks,
             "gradient": self._gradient.cpu().numpy(),
             "charts": torch.stack(list(charts.values())).detach().cpu().numpy(),

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mqrl.acting.plan import Plan
+from mqrl.acting.reward_statistics import RewardStatistics
 from mqrl.acting.trials import SEEDS_BELOW, direction, searched
 from mqrl.algos.optimizer import Optimizer
 from mqrl.algos.scales import InputScaler
@@ -19,13 +20,19 @@ from mqrl.config.settings import Config
 from mqrl.nets.network import ActingNetwork
 from mqrl.wire.tensors import Tensors
 
+DISASTER = 10.0  # a direction is followed too if its signs differ by so many times more than the best ones'
 
-def direction_weights(scores: np.ndarray, top: int) -> np.ndarray:
+
+def direction_weights(scores: np.ndarray, top: int, least_deviation: float = 0.0) -> np.ndarray:
     """Scores along and against each direction [N, 2] -> how much of each the step takes [N]."""
     best = np.argsort(-scores.max(axis=1), kind="stable")[:top]
+    gain = scores[:, 0] - scores[:, 1]
+    # Ranking by the better sign alone would never see a rare disaster, and so would favour gambles.
+    if usual := np.abs(gain[best]).max():
+        best = np.union1d(best, np.flatnonzero(np.abs(gain) > DISASTER * usual))
     weights, deviation = np.zeros(len(scores)), scores[best].std()
     if deviation > 1e-12 * np.abs(scores[best]).max():  # when all score alike, there is nowhere to go
-        weights[best] = (scores[best, 0] - scores[best, 1]) / (top * deviation)
+        weights[best] = gain[best] / (len(best) * max(deviation, least_deviation))
     return weights
 
 
@@ -41,6 +48,7 @@ class Ars:
         self._moved = {name: named[name] for name in searched(named)}
         self._optimizer = Optimizer(self._moved.items(), s.max_grad_norm, kind=s.optimizer, momentum=0)
         self._scaler = InputScaler(self.network.inputs)
+        self._scores = RewardStatistics()  # of each generation's scores, around their median
         self._run_seed = config.seed
         self._begin_generation(0, 0)
 
@@ -48,7 +56,11 @@ class Ars:
         """The segments are the generation's shares, in order."""
         s, sizes = self.settings, [tensor.numel() for tensor in self._moved.values()]
         scores = np.concatenate([segment["scores"] for segment in segments])
-        weights = direction_weights(scores, math.ceil(s.top_share * len(scores)))
+        centred = scores - np.median(scores)
+        self._scores.add([centred], centred.size, 0)
+        tamed = scores + (centred.clip(-self._scores.limit, self._scores.limit) - centred)
+        # A generation that met no rare disaster must not take a longer step than one that did.
+        weights = direction_weights(tamed, math.ceil(s.top_share * len(scores)), self._scores.missing_size())
         ascent = np.zeros(sum(sizes), np.float32)
         for seed, weight in enumerate(weights.tolist(), self._seed):
             if weight:
@@ -77,12 +89,14 @@ class Ars:
 
     def save(self) -> Tensors:
         arrays = {**self.network.arrays(), **self._scaler.arrays(), **self._optimizer.arrays()}
+        arrays |= self._scores.arrays()
         arrays["generation"] = np.array([self._seed, self._steps])
         return {name: array.copy() for name, array in arrays.items()}
 
     def restore(self, arrays: Tensors) -> None:
         self.load_weights(arrays)
         self._optimizer.load(arrays)
+        self._scores.load(arrays)
         self._seed, self._steps = arrays["generation"].tolist()
 
     def _begin_generation(self, number: int, steps: int) -> None:

@@ -40,6 +40,7 @@ class Batch:
     terminated: Tensor  # [T, B]
     truncated: Tensor  # [T, B]
     valid: Tensor  # [T, B]
+    _least_spread: Tensor | None
     team: Team  # whose other ranks hold the rest of the batch
     _runner: Runner
     _on_host: Sources | None  # what it was made of, so that `split` need not ask the device
@@ -56,7 +57,7 @@ class Batch:
         fields: dict[str, Any] = {
             name: tensors.get(name) for name in ("row", "next_row", "state", *_PER_STEP)
         }
-        fields["choice"] = fields["choice"].long()
+        fields["choice"], fields["_least_spread"] = fields["choice"].long(), tensors.get("least_spread")
         return cls(obs, **fields, team=team, _runner=runner, _on_host=on_host)
 
     @functools.cached_property
@@ -73,8 +74,13 @@ class Batch:
         return self.team.mean(values.where(self.valid, 0.0).sum(), self._count)
 
     def standardize(self, values: Tensor) -> Tensor:
+        """For advantages. A batch that lacks a rare, large reward is scaled as if it had its share.
+
+        Otherwise the batches in which a gamble paid would outweigh the few in which it failed.
+        """
         centred = values - self.mean(values)
-        return centred / (self.mean(centred.square()).sqrt() + 1e-12)
+        spread = self.mean(centred.square()).sqrt() + 1e-12
+        return centred / (spread if self._least_spread is None else spread.maximum(self._least_spread))
 
     def split(
         self, parts: int, rng: np.random.Generator, *, sequences: bool
@@ -107,6 +113,7 @@ class Batch:
 
         fields: dict[str, Any] = {n: v if (v := getattr(self, n)) is None else pick(v) for n in _PER_STEP}
         fields["valid"] &= kept
+        fields["_least_spread"] = self._least_spread
         obs = [leaf.index_select(0, used) for leaf in self.obs]
         state = self.state.index_select(0, members) if sequences else self.state
         part = Batch(

@@ -139,6 +139,7 @@ class Trainer(ABC):
         runner, limit = self._runner, min(self.settings.clip_rewards or 1e38, self._rewards.limit)
         arrays = lay_out(segments, padded=runner.graphs is not None)
         arrays["reward"] = np.asarray(arrays["reward"]).clip(-limit, limit)
+        arrays["least_spread"] = np.array(self._rewards.missing_size(), np.float32)
 
         def step(tensors: dict[str, Tensor]) -> Mapping[str, Tensor | float]:
             return self.learn(Batch.named(tensors, self._team, runner, arrays))

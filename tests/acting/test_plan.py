@@ -32,7 +32,7 @@ def pixels(*shape):
 )
 def test_the_channel_axis_is_found_or_given(shape, channels, encoder, read_as):
     (image,) = plan(pixels(*shape), channels=channels).images
-    assert (image.encoder, image.shape, image.scale) == (encoder, read_as, 1 / 255)
+    assert (image.encoder, image.shape, image.scale) == (encoder, read_as, None)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_what_is_flat_or_has_no_bounds_is_normalised_as_features(space):
 
 
 def test_an_unbounded_grid_that_is_forced_through_a_cnn_is_not_scaled_to_nothing():
-    assert plan(box(5, 5, 3, dtype=np.int64), encoder="board").images[0].scale == 1
+    assert plan(box(5, 5, 3, dtype=np.int64), encoder="board", image_scale="declared").images[0].scale == 1
 
 
 def test_an_encoder_that_cannot_fit_is_refused_with_one_that_can():

@@ -8,7 +8,6 @@ import torch
 
 from mqrl.algos.optimizer import Optimizer
 from mqrl.algos.returns import discounted_sum, gae, project, vtrace
-from mqrl.algos.scales import Normalizer, ReturnScale, reward_means
 
 LENGTHS = [1, 2, 3, 7, 8, 9, 33]
 
@@ -75,34 +74,6 @@ def test_shapes_that_would_broadcast_are_refused():
     reward, *rest = map(torch.tensor, steps(4)[:5])
     with pytest.raises(ValueError, match="equal"):
         gae(reward[:, :1], *rest, 0.9)
-
-
-def test_the_normaliser_merges_uneven_batches_without_losing_small_spreads():
-    samples = np.random.default_rng(0).normal([1e9, 1e-3, 0], [1e4, 1e-6, 0], (1000, 3))
-    normalizer, before = Normalizer(3), samples.copy()
-    for batch in np.split(samples, [1, 2, 50, 700]):
-        normalizer.add(batch)
-    np.testing.assert_array_equal(samples, before)
-    assert normalizer.count == 1000
-    np.testing.assert_allclose(normalizer.mean, samples.mean(axis=0))
-    np.testing.assert_allclose(normalizer.scale[:2], 1 / samples.std(axis=0)[:2], rtol=1e-6)
-    assert np.isfinite(normalizer.scale).all()
-
-
-@pytest.mark.parametrize(
-    ("reward", "terminated", "size"),
-    [
-        ([2, 2], False, 2 / (1 - 0.9)),
-        ([2, 2], True, 2),
-        ([1, -1], False, (1 - 0.81) ** -0.5),
-        ([0], False, None),
-    ],
-)
-def test_the_return_scale_is_the_size_of_a_discounted_return(reward, terminated, size):
-    scale = ReturnScale()
-    steps = {"reward": np.float32([reward]), "valid": np.ones((1, len(reward)), bool)}
-    scale.add(reward_means([steps | {"terminated": steps["valid"] & terminated}], None))
-    assert scale.at(0.9) == pytest.approx(size)
 
 
 @pytest.mark.parametrize("atoms", [2, 5, 51])

@@ -1,17 +1,13 @@
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from mqrl.cli.service_checks import try_redis, try_store
-from mqrl.config.loading import load_config
-from mqrl.envs.make import make_batch
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.roles.checks.findings import ok
-from mqrl.roles.checks.one_agent import examine
 from mqrl.roles.learner_trial import try_gpu
-from mqrl.run.patience import Patience
+from tests.defaults.loop import probed
 from tests.home.runs import ENVS, dice_run
 from tests.servers import free_port
 
@@ -40,7 +36,8 @@ def test_a_sound_environment_passes_every_check_and_nothing_is_left(cli):
     assert (ended.status, verdict, {line[0] for line in lines}) == (0, ["Nothing", "failed."], {"ok"})
     texts = {name: text for _, name, text in lines}
     assert (
-        " ".join(texts) == "store redis spaces steps observations rewards episodes masks seeding network gpu"
+        " ".join(texts)
+        == "store redis spaces steps observations rewards episodes masks copies seeding network gpu"
     )
     assert "Discrete(3, start=5)" in texts["spaces"]
     assert "67% of the options" in texts["masks"]
@@ -65,11 +62,10 @@ def test_a_sound_environment_passes_every_check_and_nothing_is_left(cli):
     ],
 )
 def test_each_fault_of_an_environment_is_found_and_no_other(monkeypatch, fault, name, status, text):
-    monkeypatch.setattr("mqrl.roles.checks.one_agent.MAX_STEPS", 10)
-    monkeypatch.setattr("mqrl.roles.checks.one_agent.MAX_S", 1000)
-    config = load_config(f"{ENVS}:Dice", {"env.kwargs.fault": fault})
-    with closing(make_batch(config, 2)) as envs:
-        (found,) = [finding for finding in examine(envs, Patience()) if finding["status"] != "ok"]
+    monkeypatch.setattr("mqrl.roles.probe.THOROUGH", (30, 1000))
+    (found,) = [
+        f for f in probed(f"{ENVS}:Dice", thorough=True, fault=fault)["findings"] if f["status"] != "ok"
+    ]
     assert (found["name"], found["status"]) == (name, status)
     assert text in found["text"]
 
