@@ -14,8 +14,8 @@ from mqrl.config.tables import differences
 from mqrl.errors import BadInput, indented
 from mqrl.fleet.creation_lock import creation_lock
 from mqrl.fleet.place import Place
+from mqrl.fleet.probing import with_environment
 from mqrl.fleet.supervisor import Supervisor
-from mqrl.gateway.fit import external_spec
 from mqrl.roles.cores import usable_cores
 from mqrl.run.record import Record, read_record, require_same_spaces, write_record
 from mqrl.run.stored.archive import starting_archive
@@ -46,7 +46,7 @@ def prepare(
         return RunStore(place.store, str(place.run)), stored
     config = load_config(target, overrides, stored.config if stored else None)
     on_config()
-    config, spec, weights = _with_environment(config, stored, supervisor)
+    config, spec, weights, _ = with_environment(config, stored, supervisor)
     record = (
         replace(stored, revision=stored.revision + 1, config=config)
         if stored
@@ -104,27 +104,6 @@ def _create(
             objects.write(*start)
         write_record(objects, record)
     return record
-
-
-def _with_environment(
-    config: Config, stored: Record | None, supervisor: Supervisor
-) -> tuple[Config, EnvSpec, int]:
-    if config.external:
-        return config, external_spec(config), 0
-    collector = config.collector
-    if (
-        config.staleness.lockstep and collector.count is None
-    ):  # the set of slots must be the same on every host
-        collector = collector.model_copy(update={"count": max(usable_cores() - 1, 1)})
-    if stored and (config.env, collector.envs, collector.vector) == (
-        stored.config.env, stored.config.collector.envs, stored.config.collector.vector
-    ):  # fmt: skip
-        spec, weights = stored.spec, stored.weights  # and no copy is started beside those of a live run
-    else:
-        found = supervisor.ask("probe", {"config": config.table()})
-        spec, weights = EnvSpec.from_json(found["spaces"]), found["weights"]
-        collector = collector.model_copy(update={"envs": found["envs"]})
-    return config.model_copy(update={"collector": collector}), spec, weights
 
 
 def _check_resume(objects: RunStore, stored: Record, config: Config, spec: EnvSpec) -> None:

@@ -1,5 +1,6 @@
 """Tries the environment once, before a run is recorded. In a process of its own, it can crash or hang."""
 
+import sys
 from contextlib import closing
 from typing import Any
 
@@ -18,6 +19,8 @@ def answer(orders: dict[str, Any], patience: Patience) -> dict[str, Any]:
         watchdog.progress()
         envs.reset(0)
         found = {"spaces": envs.spec.to_json(), "envs": copies_in_a_collector(config, envs)}
+    modules = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    found["imported"] = sorted({file for file in modules if isinstance(file, str)})
     return {**found, "weights": _weights(config, envs.spec) if config.sends == "gradients" else 0}
 
 
