@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+RETRY_REVOKED_S = 600.0  # long enough for new keys or a mended policy to arrive
+RETRY_NEVER_GRANTED_S = 10.0  # a server that has just started may not have read its users yet
+
 
 class MqrlError(Exception):
     """A failure at run time, shown without a traceback."""
@@ -18,6 +21,22 @@ class BadInput(MqrlError):
 
 class Unavailable(MqrlError):
     """Redis or the store failed. Trying again may work."""
+
+
+class Refused(Unavailable):
+    """Redis or the store turned a request down, and will go on doing so until somebody changes something.
+
+    That change may be under way, as when keys are rotated, so the request is worth repeating for `retry_s`.
+    """
+
+    def __init__(self, message: str, retry_s: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_s = retry_s
+
+    @classmethod
+    def for_now(cls, message: str, *, worked_before: bool) -> "Refused":
+        """Builds a refusal that the server's owner could lift while the role goes on."""
+        return cls(message, RETRY_REVOKED_S if worked_before else RETRY_NEVER_GRANTED_S)
 
 
 class Corrupt(MqrlError):

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import cache
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Literal, Self, TypeVar
 
 import redis
+from prometheus_client.parser import text_string_to_metric_families
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
@@ -262,7 +264,18 @@ class Minio(_S3Server):
             "MINIO_UPDATE": "off",
             "MINIO_BROWSER": "off",
             "MINIO_CALLHOME_ENABLE": "off",
+            "MINIO_PROMETHEUS_AUTH_TYPE": "public",
         }
+
+    def requests(self) -> Counter[str]:
+        """How many requests of each kind it has answered, by its own count."""
+        with closing(HTTPConnection(HOST, self.port, timeout=30)) as connection:
+            connection.request("GET", "/minio/metrics/v3/api/requests")
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
+        samples = (sample for family in families for sample in family.samples)
+        return Counter(
+            {s.labels["name"]: int(s.value) for s in samples if s.name == "minio_api_requests_total"}
+        )
 
 
 class Proxy:

@@ -15,11 +15,27 @@ from redis.retry import Retry
 
 from mqrl.broker.keys import PROTOCOL, run_keys
 from mqrl.broker.lines import Lines
-from mqrl.errors import BadInput, MqrlError, NewerFormat, Unavailable
+from mqrl.errors import BadInput, MqrlError, NewerFormat, Refused, Unavailable
 
 _LUA = Path(__file__).with_name("lua")
 _PLACE = re.compile(r"((\[[\w:.%]+\]|[\w.-]+)(:\d+)?(,|(?=/)|$))*(/[\w./%-]*)?")
 _NO_PERMISSION = re.compile(r"permission|can't (access|run)|ACL failure", re.IGNORECASE)
+_CLUSTER_ERRORS = (redis.exceptions.AskError, redis.exceptions.ClusterCrossSlotError)  # MOVED is an ASK
+_CLUSTER = re.compile(r"cluster (mode|node|is down)|hash slot not served", re.IGNORECASE)
+_TOO_LARGE = re.compile(r"max (request|single record) size|invalid (multi)?bulk length", re.IGNORECASE)
+_UNSUPPORTED = re.compile(r"unknown (\w+ )?command|syntax error|wrong number of arg", re.IGNORECASE)
+_NO_CLUSTER = (
+    "It is in cluster mode, which mqrl does not support. Use a server with cluster mode off, or Sentinel."
+)
+_NEEDS_7 = (
+    "Use 7.0 or later, or Valkey. Azure Cache for Redis stays at 6: on Azure, take Azure Managed Redis "
+    "without clustering."
+)
+
+# Redis takes no limit under 1 MB. It hangs up on a request that is over its limit, mostly without a word.
+_LARGE_BYTES = 1_000_000
+_HANG_UPS = 3  # in a row, on large requests alone, before the size is blamed
+
 _FORMS = "Write redis://HOST:PORT, rediss://HOST:PORT, unix:///PATH or redis+sentinel://HOST:PORT/NAME."
 
 
@@ -35,10 +51,15 @@ class Denied(MqrlError):
     """Redis refuses a role that it has never served, so trying again would not help."""
 
 
+class TooLarge(MqrlError):
+    """A request or its reply is over the server's limit, so only a smaller one can succeed."""
+
+
 class Broker:
     """Thread-safe. It never retries: a failure is `Unavailable`, and every script is safe to repeat.
 
     For a `role`, a refusal is `Denied` instead, until a call has succeeded on that role's own keys.
+    After that it is `Refused`, which is retried for some minutes.
     """
 
     def __init__(
@@ -50,12 +71,13 @@ class Broker:
         self._client = _open_client(url, timeout_s)
         self._lines = Lines(self._client)
         self._role, self._admitted = role, False
+        self._hang_ups = 0
 
     def command(self, *words: Any) -> Any:
         try:
             return self._lines.call(*words)
         except (redis.RedisError, OSError) as error:
-            raise self._explain(error) from None
+            raise self._explain(error, words) from None
 
     def script(self, name: str, *args: Any) -> Any:
         source, digest = _script(name)
@@ -64,34 +86,21 @@ class Broker:
         except redis.exceptions.NoScriptError:
             reply = self.command("EVAL", source, 1, self.keys["stream"], *args)
         except (redis.RedisError, OSError) as error:
-            raise self._explain(error) from None
+            raise self._explain(error, args) from None
+        if self._hang_ups and _size(args) >= _LARGE_BYTES:
+            self._hang_ups = 0
         self._admitted |= self._role != "learner"  # a collector's user can run a standby's scripts too
         return reply
 
     def check(self) -> None:
         """Raises unless the server answers and, as far as it will tell, is fit to hold a log."""
         self.command("PING")
+        if fault := self._unfitness():
+            raise MqrlError(f"Redis at {self.address} {fault}")
         if self._role:
             # A write that changes nothing.
             self.command("HDEL", self.keys["state" if self._role == "learner" else "tally"], "")
             self._admitted = True
-        about: dict[str, Any] = {}
-        try:
-            about = {**self._client.info("server"), **self._client.info("memory")}
-        except redis.ResponseError:
-            return  # managed servers and ACLs may hide INFO
-        except (redis.RedisError, OSError) as error:
-            raise self._explain(error) from None
-        if int(str(about.get("redis_version", 7)).partition(".")[0]) < 7:
-            raise MqrlError(
-                f"Redis at {self.address} is {about['redis_version']}. Use 7.0 or later, or Valkey."
-            )
-        # No key of a run has an expiry, so the volatile-* policies never evict one.
-        if str(policy := about.get("maxmemory_policy", "")).startswith("allkeys"):
-            raise MqrlError(
-                f"Redis at {self.address} has maxmemory-policy {policy}, and would evict the queue. "
-                "Run: redis-cli CONFIG SET maxmemory-policy noeviction"
-            )
 
     def check_steering(self) -> None:
         """Orders go to the store first, where no ACL would stop them."""
@@ -107,8 +116,47 @@ class Broker:
     def close(self) -> None:
         self._client.close()
 
-    def _explain(self, error: Exception) -> MqrlError:
-        cause = str(error).rstrip(".")
+    def _unfitness(self) -> str | None:
+        """Returns the end of a sentence that says why the server cannot hold a log, if it cannot."""
+        try:
+            about: dict[str, Any] = {**self._client.info("server"), **self._client.info("memory")}
+        except redis.ResponseError:
+            return None  # managed servers and ACLs may hide INFO
+        except (redis.RedisError, OSError) as error:
+            raise self._explain(error) from None
+        mode = about.get("server_mode") or about.get("redis_mode")
+        if mode == "cluster":  # it would serve only those runs whose names fall in this node's slots
+            return f"cannot be used. {_NO_CLUSTER}"
+        if mode == "sentinel":
+            return "is a Sentinel. Write redis+sentinel://HOST:PORT/NAME, with the name of its primary."
+        if int(str(about.get("redis_version", 7)).partition(".")[0]) < 7:
+            return f"is {about['redis_version']}. {_NEEDS_7}"
+        # No key of a run has an expiry, so the volatile-* policies never evict one.
+        if str(policy := about.get("maxmemory_policy", "")).startswith("allkeys"):
+            return (
+                f"has maxmemory-policy {policy}, and would evict the queue. Set it to noeviction. A hosted "
+                "Redis has that in its console, and ElastiCache in its parameter group. On your own, run: "
+                "redis-cli CONFIG SET maxmemory-policy noeviction"
+            )
+        return None
+
+    def _is_too_large(self, error: Exception, size: int) -> bool:
+        """Whether the server says so, or keeps hanging up on large requests while it answers small ones."""
+        if isinstance(error, redis.ResponseError):
+            return bool(_TOO_LARGE.search(str(error)))
+        if type(error) is not redis.ConnectionError or size < _LARGE_BYTES:
+            return False
+        try:
+            self._lines.call("PING")
+        except (redis.RedisError, OSError):
+            self._hang_ups = 0
+        else:
+            self._hang_ups += 1
+        return self._hang_ups >= _HANG_UPS
+
+    def _explain(self, error: Exception, words: Sequence[Any] = ()) -> MqrlError:
+        # Redis quotes the arguments of a command that it does not know, and they may be a password.
+        cause = str(error).partition(", with args")[0].rstrip(".")
         if isinstance(error, redis.sentinel.MasterNotFoundError):
             # The library's message prints each Sentinel's options, which can include its password.
             return Unavailable(
@@ -126,14 +174,26 @@ class Broker:
             return OutOfMemory(
                 f"Redis at {self.address} is full. Raise its maxmemory, or lower queue.max_mb."
             )
+        if self._is_too_large(error, size := _size(words)):
+            what = f"a request of {size / 1e6:.1f} MB" if size >= _LARGE_BYTES else "so large a message"
+            return TooLarge(
+                f"Redis at {self.address} does not take {what}: {cause}. Raise its limit, or set "
+                "queue.inline_mb and publish.cache_mb below that, so that larger ones go through the store."
+            )
+        failure, answered = (
+            f"Cannot use Redis at {self.address}: {cause}.",
+            isinstance(error, redis.ResponseError),
+        )
         refused = False
-        if "READONLY" in cause or isinstance(error, redis.ReadOnlyError):
+        if isinstance(error, _CLUSTER_ERRORS) or (answered and _CLUSTER.search(cause)):
+            refused, fix = True, _NO_CLUSTER
+        elif "READONLY" in cause or isinstance(error, redis.ReadOnlyError):
             self._client.connection_pool.disconnect()  # a failover made it a replica; find the new primary
             fix = "It is a replica. Name the primary, or the Sentinels in a redis+sentinel:// URL."
         elif isinstance(error, redis.AuthenticationError):
             refused = True
             fix = "Check the user and password in the URL; percent-encode any @ : / # or ? in them."
-        elif isinstance(error, redis.ResponseError) and _NO_PERMISSION.search(cause):
+        elif answered and _NO_PERMISSION.search(cause):
             refused = True
             whose = f"a {'learner' if self._role == 'learner' else 'collector'}'s" if self._role else "the"
             fix = f"Give this user {whose} rights in deploy/redis/users.acl."
@@ -141,13 +201,25 @@ class Broker:
             refused = True
             fix = "Another program wrote one of this run's keys. Delete that key."
         elif "certificate" in cause.lower():
+            refused = True
             fix = "Add ?ssl_ca_certs=FILE to the URL."
+        elif "DB index" in cause:
+            refused = True
+            fix = "Take the database's number off the end of the URL."
+        elif answered and _UNSUPPORTED.search(cause):
+            refused = True
+            fix = f"mqrl needs streams and Lua scripts, with none of their commands disabled. {_NEEDS_7}"
+        elif answered or isinstance(error, redis.BusyLoadingError):
+            fix = "It is running, but does not serve this now. If that goes on, see its log or its quotas."
         else:
             fix = "Check that it is running, and that --redis or MQRL_REDIS names it."
             if isinstance(error, redis.TimeoutError):
                 fix += " If the link is slow, add ?socket_timeout=SECONDS to the URL."
-        kind = Denied if refused and self._role and not self._admitted else Unavailable
-        return kind(f"Cannot use Redis at {self.address}: {cause}. {fix}")
+        if not refused:
+            return Unavailable(f"{failure} {fix}")
+        if self._role and not self._admitted:
+            return Denied(f"{failure} {fix}")
+        return Refused.for_now(f"{failure} {fix}", worked_before=True)
 
 
 def without_secrets(url: str) -> str:
@@ -167,6 +239,10 @@ def as_dict(flat: Sequence[bytes]) -> dict[str, str]:
     """A script's [field, value, ...] reply."""
     words = [word.decode(errors="replace") for word in flat]
     return dict(zip(words[::2], words[1::2], strict=True))
+
+
+def _size(words: Sequence[Any]) -> int:
+    return sum(memoryview(word).nbytes for word in words if isinstance(word, bytes | memoryview))
 
 
 @functools.cache

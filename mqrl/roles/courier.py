@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable
 
+from mqrl.broker.connection import TooLarge
 from mqrl.broker.producer import Credit, Producer
 from mqrl.broker.versions import Version
 from mqrl.errors import Corrupt
@@ -40,6 +41,7 @@ class Courier:
         self._while_waiting = while_waiting
         self._job, self._presence, self._patience = job, presence, job.patience
         self._producer = Producer(presence.member, job.record.revision)
+        self._inline_bytes = job.config.queue.inline_mb * 1e6
 
     @property
     def too_late(self) -> bool:
@@ -75,9 +77,19 @@ class Courier:
             return None
 
     def push(self, arrays: Tensors, steps: int, version: Version, slot: int) -> None:
-        job, producer, since = self._job, self._producer, time.monotonic()
-        payload, ref = encode(Segment(version.number, slot, arrays)), None
-        if len(payload) > job.config.queue.inline_mb * 1e6:
+        payload = encode(Segment(version.number, slot, arrays))
+        try:
+            self._send(payload, steps, version, slot)
+        except TooLarge as error:
+            if self._inline_bytes == self._job.config.queue.inline_mb * 1e6:
+                log.warning("%s Until then, this collector sends such segments through the store.", error)
+            self._inline_bytes = len(payload) / 2  # since segments vary in size, and each refusal takes time
+            self._send(payload, steps, version, slot)
+        self._job.on_working()
+
+    def _send(self, payload: bytes, steps: int, version: Version, slot: int) -> None:
+        job, producer, since, ref = self._job, self._producer, time.monotonic(), None
+        if len(payload) > self._inline_bytes:
             upload = (job.worker, producer.next_seq, payload, int(time.time()))
             ref = self._patience.retry("The store", lambda: put_segment(job.objects, *upload), PARTING_S)
         while True:
@@ -86,9 +98,8 @@ class Courier:
                 "Redis", lambda: producer.push(payload, steps, version.update, ref, slot), PARTING_S
             )
             if answer not in WAITS:
-                break
+                return
             self._wait(answer, since)
-        job.on_working()
 
     def _wait(self, reason: str, since: float) -> None:
         self._presence.state, before = WAITS[reason], time.monotonic()

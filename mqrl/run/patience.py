@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from mqrl.errors import Unavailable
+from mqrl.errors import MqrlError, Refused, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -60,14 +60,22 @@ class Patience:
         self.sleep(min(0.001 + 0.2 * waited_s, max(0.02, min(0.02 * waited_s, 0.25))) * jitter(), grace_s)
 
     def retry(self, service: str, action: Callable[[], T], grace_s: float = 0.0) -> T:
-        """Repeats `action` until the service answers. Meanwhile the log and status show the failure."""
-        delay_s = 0.05
+        """Repeats `action` until the service answers. Meanwhile the log and status show the failure.
+
+        An outage is waited out however long it lasts. A refusal that outlasts its `retry_s` becomes a plain
+        `MqrlError`, which nothing retries or restarts.
+        """
+        delay_s, refused_at = 0.05, math.inf
         if service in self.problems:
             self.sleep(0, grace_s)  # when stopping, spend no time-out on what is known to be down
         while True:
             try:
                 result = action()
             except Unavailable as error:
+                now = time.monotonic()
+                refused_at = min(refused_at, now) if isinstance(error, Refused) else math.inf
+                if isinstance(error, Refused) and now - refused_at >= error.retry_s:
+                    raise MqrlError(str(error)) from None
                 if service not in self.problems:
                     log.warning("%s Retrying.", error)
                 self.problems[service] = str(error)

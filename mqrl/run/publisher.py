@@ -1,5 +1,6 @@
 """Numbers versions, and moves the version key once they can be fetched."""
 
+import logging
 import math
 import time
 from collections import deque
@@ -8,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mqrl.broker.connection import TooLarge
 from mqrl.broker.lease import Lease
 from mqrl.broker.versions import Version
 from mqrl.config.parts import PublishSettings
@@ -17,6 +19,8 @@ from mqrl.run.stored.epochs import BLOCK, Epoch
 from mqrl.store.layout import Bundle, RunStore
 from mqrl.wire.form import all_finite
 from mqrl.wire.tensors import Tensors, dump_tensors
+
+log = logging.getLogger(__name__)
 
 CACHED_VERSIONS = 4
 HASHED_AT_ONCE_BYTES = 1 << 20  # a larger version is hashed only if it is stored, which few are
@@ -76,10 +80,15 @@ class Publisher:
     def publish(self, draft: Draft, report: Mapping[str, Any]) -> None:
         """Sends the learner's report along, so that a cached version costs one call to Redis."""
         if keep := min(CACHED_VERSIONS, self._cache_bytes // draft.size):
-            self._patience.retry(
-                "Redis", lambda: self._lease.report(report, draft.version, draft.parts, keep)
-            )
-            return
+            try:
+                self._patience.retry(
+                    "Redis", lambda: self._lease.report(report, draft.version, draft.parts, keep)
+                )
+            except TooLarge as error:
+                log.warning("%s Until then, this learner sends its versions through the store.", error)
+                self._cache_bytes = 0
+            else:
+                return
         self._patience.retry("Redis", lambda: self._lease.report(report))
         while len(self._jobs) >= WAITING_UPLOADS:
             self._wait_for_a_job()

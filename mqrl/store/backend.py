@@ -20,7 +20,8 @@ class Store(Protocol):
     """Bytes under slash-separated keys. Thread-safe.
 
     Every I/O failure is raised as `Unavailable` after little or no retrying: how long to keep trying
-    is the caller's choice. A key that could leave the store's root is `BadInput`.
+    is the caller's choice, and `Refused` marks those that waiting will not end. A key that could leave
+    the store's root is `BadInput`.
     """
 
     @property

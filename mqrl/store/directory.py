@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mqrl.errors import BadInput, Unavailable
+from mqrl.errors import BadInput, Refused, Unavailable
 from mqrl.store.backend import PARTIAL_PREFIX, Missing, checked_folder, checked_key, is_key
 
 # A partial file untouched for this long has lost its writer. One that was only frozen fails and retries.
@@ -23,7 +23,11 @@ _FIXES = {
     errno.EACCES: "Give this user access to it, or choose another store",
     errno.EPERM: "Give this user access to it, or choose another store",
     errno.EROFS: "Mount it writable, or choose another store",
+    errno.EFBIG: "Raise the limit on a file's size, or choose a store on another file system",
+    errno.ENAMETOOLONG: "Choose a store with a shorter path, or on a file system that takes longer names",
 }
+# The others are waited out, since ending a run would also end its private Redis and the queue in it.
+_PERMANENT = (errno.EFBIG, errno.ENAMETOOLONG)
 
 
 class DirectoryStore:
@@ -114,7 +118,8 @@ class DirectoryStore:
                 error.errno or 0, "Check that the path is a directory on a mounted, working disk"
             )
             cause = error.strerror or str(error)
-            raise Unavailable(f"Cannot {action} the store {self.url}: {cause}. {fix}.") from error
+            kind = Refused if error.errno in _PERMANENT else Unavailable
+            raise kind(f"Cannot {action} the store {self.url}: {cause}. {fix}.") from error
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:

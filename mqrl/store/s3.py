@@ -1,20 +1,24 @@
 """A store in an S3 bucket, on AWS or on any compatible server."""
 
+import base64
+import hashlib
+import io
 import threading
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING, cast
 
 import boto3
-import urllib3.exceptions
-from botocore import exceptions
+from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
-from botocore.parsers import ResponseParserError
+from botocore.exceptions import ClientError
 
-from mqrl.errors import Unavailable
 from mqrl.store.backend import Missing, checked_folder, checked_key, is_key
+from mqrl.store.s3_errors import FAILURES, explain, is_about_credentials, is_absent_key, is_outage
 
 if TYPE_CHECKING:
+    from botocore.awsrequest import AWSRequest
     from types_boto3_s3 import S3Client
 
 _TRANSFER = Config(
@@ -28,17 +32,9 @@ _TRANSFER = Config(
 )
 _PROBE = _TRANSFER.merge(Config(read_timeout=3, retries={"mode": "standard", "total_max_attempts": 1}))
 
-# ValueError is how botocore refuses a malformed endpoint; urllib3's errors escape while a body streams.
-_FAILURES = (
-    exceptions.BotoCoreError,
-    exceptions.ClientError,
-    ResponseParserError,
-    urllib3.exceptions.HTTPError,
-    OSError,
-    ValueError,
-)
-_SET_KEYS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
-_CHECK_SERVER = "Check that the server is up and that AWS_ENDPOINT_URL names it"
+PART_BYTES = 64 << 20  # a larger object goes up in parts, since one PUT holds 5 GB at most
+ABANDONED_AFTER_S = 3600.0  # an upload in parts that is this old has lost its writer
+_DELETE_BATCH = 1000  # the most keys that S3 takes in one request
 
 
 class S3Store:
@@ -50,11 +46,19 @@ class S3Store:
         self.url = f"s3://{bucket}/{prefix}".removesuffix("/")
         self._lock = threading.Lock()
         self._clients: dict[Config, S3Client] = {}
+        self._granted: set[str] = set()  # the verbs that the server has carried out for this process
+        self._deletes_in_batches = True
 
     def put(self, key: str, data: bytes | memoryview) -> None:
         name = self._root + checked_key(key)
+        body = bytes(data)
         with self._client_to(f"write {key} to") as client:
-            client.put_object(Bucket=self._bucket, Key=name, Body=bytes(data))
+            if len(body) <= PART_BYTES:
+                client.put_object(Bucket=self._bucket, Key=name, Body=body)
+                return
+            self._abort_abandoned_uploads(client, key)
+            parts = TransferConfig(PART_BYTES, 4, PART_BYTES, preferred_transfer_client="classic")
+            client.upload_fileobj(io.BytesIO(body), self._bucket, name, Config=parts)
 
     def get(self, key: str) -> bytes:
         name = self._root + checked_key(key)
@@ -81,90 +85,90 @@ class S3Store:
             )
 
     def delete(self, keys: Iterable[str]) -> None:
-        # One by one: the batch call always carries a checksum, which not every server takes.
-        for key in [checked_key(key) for key in keys]:
-            with self._client_to(f"delete {key} from") as client:
-                client.delete_object(Bucket=self._bucket, Key=self._root + key)
+        checked = [checked_key(key) for key in keys]
+        for first in range(0, len(checked), _DELETE_BATCH):
+            for key in self._delete_batch(checked[first : first + _DELETE_BATCH]):
+                with self._client_to(f"delete {key} from") as client:
+                    try:
+                        client.delete_object(Bucket=self._bucket, Key=self._root + key)
+                    except ClientError as error:
+                        if not is_absent_key(error):  # which Google Cloud Storage reports, and AWS does not
+                            raise
 
     def check(self) -> None:
         # A listing, because a reply to HEAD gives no cause, and a collector's keys may be read-only.
         with self._client_to("reach", _PROBE) as client:
             client.list_objects_v2(Bucket=self._bucket, Prefix=self._root, MaxKeys=1)
 
+    def _delete_batch(self, keys: list[str]) -> list[str]:
+        """Deletes the keys in one request if the server can. Returns those to delete one at a time."""
+        if len(keys) == 1 or not self._deletes_in_batches:
+            return keys
+        with self._client_to("delete from", grants=False) as client:
+            try:
+                reply = client.delete_objects(
+                    Bucket=self._bucket,
+                    Delete={"Objects": [{"Key": self._root + key} for key in keys], "Quiet": True},
+                )
+            except ClientError as error:
+                if is_outage(error):
+                    raise
+                self._deletes_in_batches = False
+                return keys
+        if not (left := [error["Key"].removeprefix(self._root) for error in reply.get("Errors", [])]):
+            self._granted.add("delete")
+        return left
+
+    def _abort_abandoned_uploads(self, client: "S3Client", key: str) -> None:
+        """Frees the parts that the run's killed writers left, which are billed though no listing has them."""
+        run = self._root + key.partition("/")[0] + "/"
+        with suppress(ClientError):  # it takes two rights that nothing else needs
+            for upload in client.list_multipart_uploads(Bucket=self._bucket, Prefix=run).get("Uploads", []):
+                if time.time() - upload["Initiated"].timestamp() > ABANDONED_AFTER_S:
+                    client.abort_multipart_upload(
+                        Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+                    )
+
     def _own_keys(self, names: Iterable[str]) -> list[str]:
         """Leaves out what `put` cannot have written, such as a web console's folder markers."""
         return sorted(filter(is_key, (name.removeprefix(self._root) for name in names)))
 
     @contextmanager
-    def _client_to(self, action: str, config: Config = _TRANSFER) -> Iterator["S3Client"]:
-        client = None
+    def _client_to(
+        self, action: str, config: Config = _TRANSFER, *, grants: bool = True
+    ) -> Iterator["S3Client"]:
+        """`action` starts with its verb. If `grants`, a block that ends well proves the right to that."""
+        client, verb = None, action.partition(" ")[0]
         try:
             with self._lock:
                 if config not in self._clients:
                     # A session of its own: boto3's default one is not thread-safe.
                     self._clients[config] = boto3.Session().client("s3", config=config)
+                    self._clients[config].meta.events.register("before-sign.s3.DeleteObjects", _add_md5)
                 client = self._clients[config]
             yield client
-        except _FAILURES as error:
-            if _is_about_credentials(error):
+        except Missing:
+            self._granted.add(verb)
+            raise
+        except FAILURES as error:
+            if is_about_credentials(error):
                 # A client keeps the keys it was made with, so a retry would never see renewed ones.
                 with self._lock:
                     self._clients.clear()
             where = f" at {_without_credentials(client.meta.endpoint_url)}" if client else ""
             # Not chained, and never quoted: botocore's messages can hold keys and whole URLs.
-            raise Unavailable(f"Cannot {action} the store {self.url}{where}: {_explain(error)}.") from None
+            failure = f"Cannot {action} the store {self.url}{where}"
+            raise explain(error, failure, verb, self._granted) from None
+        if grants:
+            self._granted.add(verb)
+
+
+def _add_md5(request: "AWSRequest", **_: object) -> None:
+    """Servers that predate boto3's CRC-32 checksums take a batch of deletes only with this header."""
+    digest = hashlib.md5(cast(bytes, request.body), usedforsecurity=False).digest()
+    request.headers["Content-MD5"] = base64.b64encode(digest).decode()
 
 
 def _without_credentials(endpoint: str) -> str:
     scheme, _, rest = endpoint.partition("://")
     return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"
-
-
-def _status(error: exceptions.ClientError) -> int:
-    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-
-
-def _code(error: exceptions.ClientError) -> str:
-    return error.response.get("Error", {}).get("Code", "")
-
-
-def _is_about_credentials(error: Exception) -> bool:
-    if isinstance(error, exceptions.ClientError):
-        return _status(error) in (401, 403) or _code(error) in ("ExpiredToken", "InvalidToken")
-    return isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError)
-
-
-def _explain(error: Exception) -> str:
-    """The cause and its fix."""
-    match error:
-        case exceptions.ClientError():
-            return _explain_reply(error)
-        case exceptions.NoCredentialsError() | exceptions.PartialCredentialsError():
-            return f"no complete credentials were found. {_SET_KEYS}"
-        case exceptions.ProfileNotFound():
-            return "the AWS profile does not exist. Correct or unset AWS_PROFILE"
-        case exceptions.SSLError():
-            return "TLS failed. Check the endpoint's http or https, or name its authority in AWS_CA_BUNDLE"
-        case exceptions.ConnectTimeoutError() | exceptions.ReadTimeoutError():
-            return f"it did not answer in time. {_CHECK_SERVER}"
-        case exceptions.ConnectionError() | exceptions.HTTPClientError() | exceptions.IncompleteReadError():
-            return f"the connection failed. {_CHECK_SERVER}"
-        case ValueError():
-            return "an AWS setting is malformed. AWS_ENDPOINT_URL must look like http://host:9000"
-        case _:
-            return f"{type(error).__name__}. Check the server, AWS_ENDPOINT_URL and the other AWS settings"
-
-
-def _explain_reply(error: exceptions.ClientError) -> str:
-    code, status = _code(error), _status(error)
-    if code == "NoSuchBucket":
-        return "the bucket does not exist. Create it, or correct its name"
-    if code == "RequestTimeTooSkewed":
-        return "this machine's clock is too far from the server's. Set the clock"
-    if status == 507 or "Quota" in code:
-        return f"it is full ({code}). Free some space or raise the quota"
-    if _is_about_credentials(error):
-        return f"the credentials were refused ({code}). {_SET_KEYS}, with access to this bucket"
-    if status >= 500 or status == 429:
-        return f"the server failed with HTTP {status} ({code}). If it goes on, see the server's log"
-    return f"the server answered HTTP {status} ({code}). Check AWS_ENDPOINT_URL and AWS_DEFAULT_REGION"
