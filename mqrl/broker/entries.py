@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from mqrl.broker.connection import Broker
+from mqrl.broker.connection import Broker, TooLarge
 
 START = "0-0"
 
@@ -29,7 +29,12 @@ class Entry:
 
 def read_entries(broker: Broker, cursor: str, count: int, block_ms: int = 0) -> list[Entry]:
     block = ("BLOCK", block_ms) if block_ms else ()
-    reply = broker.command("XREAD", "COUNT", count, *block, "STREAMS", broker.keys["stream"], cursor)
+    try:
+        reply = broker.command("XREAD", "COUNT", count, *block, "STREAMS", broker.keys["stream"], cursor)
+    except TooLarge:  # some hosted servers limit the size of a reply
+        if count == 1:
+            raise
+        return read_entries(broker, cursor, count // 2)
     return [_entry(broker.run_id, id.decode(), fields) for id, fields in (reply[0][1] if reply else ())]
 
 
