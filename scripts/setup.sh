@@ -13,6 +13,12 @@ if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
     exit 1
 fi
 
+if ! "$python" -c 'import sys; sys.exit(sys.version_info >= (3, 15))'; then
+    echo "ONNX Runtime and others in constraints.txt have no wheels for $("$python" --version)." >&2
+    echo "Name a Python from 3.11 to 3.14: make setup PYTHON=python3.14" >&2
+    exit 1
+fi
+
 if [ ! -x .venv/bin/pip ] && ! "$python" -m venv .venv; then
     echo "Could not make .venv. On Debian and Ubuntu, install python3-venv first." >&2
     exit 1
