@@ -17,6 +17,7 @@ from typing import Any
 
 from mqrl.errors import MqrlError, Unavailable
 from mqrl.roles.worker import Job
+from mqrl.run.pacing import is_billed, paced
 from mqrl.run.record import open_run
 from mqrl.run.stored import graphs
 from mqrl.store import open_store
@@ -48,9 +49,10 @@ class _Exporter:
         self._failures = 0
 
     def serve(self) -> None:
-        pause_s = POLL_S[0]
+        pause_s, longest_s = POLL_S[0], paced(self._objects.store, POLL_S[1])
+        growth = 2 if is_billed(self._objects.store) else 1.1  # most requests come as the run starts
         while not self._stopped.wait(pause_s):
-            pause_s = min(1.1 * pause_s, POLL_S[1])
+            pause_s = min(growth * pause_s, longest_s)
             with contextlib.suppress(MqrlError):  # the learner's loop tells of a store that fails
                 if graphs.export_is_wanted(self._objects):
                     self._answer()

@@ -18,6 +18,7 @@ from mqrl.broker.view import look
 from mqrl.config.packages import is_installed, require
 from mqrl.errors import BadInput, MqrlError
 from mqrl.roles.worker import Job, Outcome, Presence
+from mqrl.run.pacing import AWAITED_S, paced
 from mqrl.run.record import Record
 from mqrl.run.stored.graphs import Export, Refusal, ask_for_export, read_export
 from mqrl.store.layout import RunStore
@@ -94,7 +95,9 @@ def await_graphs(job: Job, presence: Presence) -> Outcome | None:
                 return Outcome.AGAIN
             presence.state = "waiting for a learner to export the network"
             presence.check()
-            job.patience.sleep(min(0.1 + (time.monotonic() - since) / 20, 2.0))
+            job.patience.sleep(
+                min(0.1 + (time.monotonic() - since) / 20, paced(job.objects.store, 2.0, AWAITED_S))
+            )
         if isinstance(export := lookout.export, Refusal) and needed:
             fix = "Set collector.backend=auto" if _can_do_without(plan) else "Install mqrl with torch here"
             raise BadInput(f"{export.reason}\n{fix}, or mend the cause and record the run again.")
@@ -145,7 +148,7 @@ class _Lookout:
             with contextlib.suppress(MqrlError):
                 self.look()
         finally:
-            self._due = time.monotonic() + LOOK_EVERY_S
+            self._due = time.monotonic() + paced(self._objects.store, LOOK_EVERY_S, AWAITED_S)
 
     def look_aside(self) -> None:
         """In a thread, since a store that hangs must not hold up a collector that Redis can serve."""

@@ -14,6 +14,7 @@ from mqrl.broker.lease import Lease
 from mqrl.broker.versions import Version
 from mqrl.config.parts import PublishSettings
 from mqrl.errors import MqrlError
+from mqrl.run.pacing import CHECKPOINT_S, paced
 from mqrl.run.patience import Patience
 from mqrl.run.stored.epochs import BLOCK, Epoch
 from mqrl.store.layout import Bundle, RunStore
@@ -104,8 +105,11 @@ class Publisher:
         """Of the versions that only the cache has, the newest is stored now and then: less often if large."""
         while self._jobs and self._jobs[0].done():
             self._jobs.popleft().result()
-        if self.latest and not self._jobs and time.monotonic() > self._stored_at + 2 + self.latest.size / 1e6:
-            self.store(self.latest)
+        if self.latest and not self._jobs:
+            # On S3 this leaves it to the checkpoints, each of which stores its version.
+            every_s = paced(self._objects.store, 2 + self.latest.size / 1e6, 2 * CHECKPOINT_S)
+            if time.monotonic() > self._stored_at + every_s:
+                self.store(self.latest)
 
     @property
     def announcing(self) -> bool:

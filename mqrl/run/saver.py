@@ -1,22 +1,25 @@
 """Stores checkpoints off the training thread, and then trims and deletes what they cover."""
 
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from mqrl.broker.connection import Deposed
 from mqrl.broker.lease import Lease
+from mqrl.run import pacing
 from mqrl.run.bulk import Bulk
 from mqrl.run.catalog import latest_revision
 from mqrl.run.patience import Patience, Stopped
 from mqrl.run.publisher import SAVE_GRACE_S
 from mqrl.run.record import Record
 from mqrl.run.stored.checkpoints import Checkpoint
-from mqrl.run.stored.epochs import Epoch
+from mqrl.run.stored.epochs import Epoch, newest_epoch_number
 from mqrl.run.stored.events import write_events
 from mqrl.run.stored.retention import expired_bundles, expired_segments
 from mqrl.store.layout import Bundle, RunStore, to_json
-from mqrl.store.references import remove_segments
+from mqrl.store.references import Reference, remove_segments
 from mqrl.wire.tensors import dump_tensors
 
 T = TypeVar("T")
@@ -35,7 +38,10 @@ class Saver:
         self._job: Future[int] | None = None
         self._count = 0
         self._every_s = record.config.checkpoint.every_s or 2.0
-        self._started_at = time.monotonic()
+        self._started_at = self._looked_at = time.monotonic()
+        self._cleaned_at = -math.inf
+        self._sparing = pacing.is_billed(objects.store) and not record.config.checkpoint.every_s
+        self._look: Future[None] | None = None
 
     @property
     def busy(self) -> bool:
@@ -52,13 +58,14 @@ class Saver:
 
     def collect(self, *, wait: bool = False) -> int:
         """Raises what the last save raised. Returns how many rows of charts it wrote."""
+        self._look_between_checkpoints()
         if self._job is None or not (wait or self._job.done()):
             return 0
         job, self._job = self._job, None
         return job.result()
 
     def look_for_revision(self) -> None:
-        self.revised = self._in_store(lambda: latest_revision(self._objects)) > self._record.revision
+        self._in_store(self._read_revision)
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -68,14 +75,14 @@ class Saver:
     ) -> int:
         objects, config, state = self._objects, self._record.config, checkpoint.state
         parts = {"tensors": dump_tensors(checkpoint.tensors), "state": to_json(state)}
-        self._every_s = config.checkpoint.every_s or min(2 + 2 * len(parts["tensors"]) / 1e6, 60)
+        by_size_s = min(2 + 2 * len(parts["tensors"]) / 1e6, 60)
+        self._every_s = config.checkpoint.every_s or (pacing.CHECKPOINT_S if self._sparing else by_size_s)
         bundle = Bundle.of("checkpoints", number, self._epoch.number, parts)
         self._in_store(self._bulk.write)
         self._in_store(lambda: objects.write(bundle, parts))
         version_stored.result()
 
-        expired = self._in_store(lambda: expired_bundles(objects, self._epoch, config))
-        segments = self._in_store(lambda: expired_segments(objects, state["intake"]))
+        expired, segments = self._in_store(lambda: self._find_expired(state))
         try:
             published = self._patience.retry(
                 "Redis", lambda: self._lease.trim(state["intake"]["ledger"]["cursor"])
@@ -89,8 +96,32 @@ class Saver:
         self._in_store(lambda: objects.remove(b for b in expired if (b.kind, b.number) not in spared))
         self._in_store(lambda: remove_segments(objects, segments))
         self._in_store(lambda: self._bulk.sweep(state))
-        self.look_for_revision()
+        if not self._sparing:
+            self.look_for_revision()
         return len(rows)
+
+    def _find_expired(self, state: dict[str, Any]) -> tuple[list[Bundle], list[Reference]]:
+        """Raises Deposed if a newer learner has led. On S3, most checkpoints leave the clean-up for later."""
+        objects, config = self._objects, self._record.config
+        is_early = time.monotonic() < self._cleaned_at + pacing.CLEAN_UP_S
+        if self._sparing and is_early and state["summary"]["state"] == "running":
+            if newest_epoch_number(objects) > self._epoch.number:
+                raise Deposed("the store has a newer epoch")
+            return [], []
+        found = expired_bundles(objects, self._epoch, config), expired_segments(objects, state["intake"])
+        self._cleaned_at = time.monotonic()
+        return found
+
+    def _look_between_checkpoints(self) -> None:
+        """On S3, checkpoints are too rare to be the occasion on which new settings are noticed."""
+        if self._sparing and time.monotonic() > self._looked_at + pacing.COMMANDS_S:
+            self._looked_at = time.monotonic()
+            if self._look is None or self._look.done():
+                self._look = self._thread.submit(self._read_revision)  # a checkpoint reports what fails
+
+    def _read_revision(self) -> None:
+        self._looked_at = time.monotonic()
+        self.revised = latest_revision(self._objects) > self._record.revision
 
     def _in_store(self, action: Callable[[], T]) -> T:
         return self._patience.retry("The store", action, SAVE_GRACE_S)
