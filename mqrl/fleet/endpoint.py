@@ -19,6 +19,7 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.scaling import read_scale
 from mqrl.broker.standing import any_registered, lease_holder
 from mqrl.errors import BadInput, MqrlError
+from mqrl.run.pacing import paced
 from mqrl.run.reports import metrics
 from mqrl.run.reports.status import Status
 from mqrl.run.stored.best import best_mean
@@ -63,12 +64,14 @@ class Source:
     read_status: Callable[[], tuple[Status, dict[str, Any]]]  # with the learner's summary
     read_scale: Callable[[], Mapping[str, Any] | None]  # as `scale` in the status
     read_best: Callable[[], float | None]  # the best version's score, from the store
+    best_fresh_s: float = BEST_FRESH_S
 
     @classmethod
     def of(
         cls, objects: RunStore, broker: Broker, read_status: Callable[[], tuple[Status, dict[str, Any]]]
     ) -> "Source":
-        return cls(objects.run, broker, read_status, lambda: read_scale(broker), lambda: best_mean(objects))
+        reads = (read_status, lambda: read_scale(broker), lambda: best_mean(objects))
+        return cls(objects.run, broker, *reads, paced(objects.store, BEST_FRESH_S))
 
 
 @dataclass(frozen=True)
@@ -177,7 +180,7 @@ class Endpoint:
         except MqrlError as error:
             log.debug("%s", error)
         finally:
-            self._best_due = time.monotonic() + BEST_FRESH_S
+            self._best_due = time.monotonic() + source.best_fresh_s
 
     def _open_source(self) -> Source:
         if self.source is None:

@@ -16,6 +16,7 @@ from mqrl.roles.scoring.examiner import Examiner
 from mqrl.roles.scoring.gate import Gate
 from mqrl.roles.watchdog import Watchdog
 from mqrl.roles.worker import Job, Outcome, Presence
+from mqrl.run.pacing import evaluation_pause_s
 from mqrl.run.record import require_same_spaces
 from mqrl.run.stored.best import record_score
 from mqrl.run.stored.events import Row, write_events
@@ -47,6 +48,7 @@ class Evaluator:
 
     def watch(self) -> Outcome:
         job, every_s = self.job, self.job.config.eval.every_s
+        pause_s = evaluation_pause_s(job.objects.store, job.config)
         gating = job.config.selfplay.enabled  # then collectors are waiting for a first champion
         started, scored, due = time.monotonic(), None, time.monotonic() + (0 if gating else every_s)
         while True:
@@ -67,7 +69,7 @@ class Evaluator:
                     share = MAX_CORE_SHARE if self.target is None and not gating else JUDGE_CORE_SHARE
                     rest_s = (time.process_time() - cpu_s) * (1 / share - 1)
                     aged_s = min(MIN_PAUSE_SHARE * (time.monotonic() - started), LONG_PAUSE_S)
-                    scored, due = version.update, time.monotonic() + max(every_s, rest_s, aged_s)
+                    scored, due = version.update, time.monotonic() + max(pause_s, rest_s, aged_s)
             elif finished:
                 return Outcome.FINISHED
             job.patience.sleep(0 if finished else min(0.1, every_s))

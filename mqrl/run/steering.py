@@ -11,6 +11,7 @@ from mqrl.broker.entries import Entry, last_entry, position
 from mqrl.broker.steering import copied_orders
 from mqrl.errors import BadInput, Corrupt, Unavailable
 from mqrl.run.learning import Learning
+from mqrl.run.pacing import COMMANDS_S, paced
 from mqrl.run.stored.orders import Order, Orders, read_orders
 from mqrl.run.stored.pins import read_pinned
 from mqrl.run.tenure import Tenure
@@ -36,13 +37,14 @@ class Steering:
         self._reading: Future[Orders] | None = None
         self._orders = Orders()
         self._heard = -1
+        self._store_poll_s = paced(learning.objects.store, STORE_POLL_S, COMMANDS_S)
         self._redis_due = self._store_due = 0.0
 
     def __enter__(self) -> "Steering":
         """Before the gate opens, so that an emptied Redis lets nobody through who is paused or blocked."""
         self._take(self._retry("The store", lambda: read_orders(self._learning.objects)))
         self._retry("Redis", lambda: self._orders.copy_to(self._broker))
-        self._heard, self._store_due = len(self._orders.given), time.monotonic() + STORE_POLL_S
+        self._heard, self._store_due = len(self._orders.given), time.monotonic() + self._store_poll_s
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -80,7 +82,7 @@ class Steering:
         if copied < len(self._orders.given):
             self._retry("Redis", lambda: self._orders.copy_to(self._broker))
         if not self._reading and (copied != self._heard or now >= self._store_due):
-            self._heard, self._store_due = copied, now + STORE_POLL_S
+            self._heard, self._store_due = copied, now + self._store_poll_s
             self._reading = self._reader.submit(read_orders, self._learning.objects, self._orders)
 
     def _take(self, orders: Orders) -> None:

@@ -12,6 +12,7 @@ from mqrl.broker.lease import Lease, rules
 from mqrl.broker.versions import current_version
 from mqrl.errors import MqrlError
 from mqrl.run.learning import Learning
+from mqrl.run.pacing import COMMANDS_S, paced, queue_bytes
 from mqrl.run.patience import Patience, Stopped
 from mqrl.run.publisher import Draft, Publisher
 from mqrl.run.saver import Saver
@@ -35,6 +36,7 @@ class Tenure:
         self._learning, self._intake, self._lease = learning, learning.intake, lease
         self._intake.lease = lease
         self._config = learning.record.config
+        self._queue_bytes = queue_bytes(learning.objects.store, learning.record)
         self._patience = Patience(learning.patience)
         self._publisher = Publisher(learning.objects, lease, epoch, self._config.publish, self._patience)
         self._saver = Saver(learning.objects, learning.record, learning.bulk, lease, epoch, self._patience)
@@ -149,9 +151,7 @@ class Tenure:
             self._intake.reconcile()
         if saver.busy or self.replaying:
             return
-        crowded = (
-            self._full or self._intake.bytes_read - self._bytes_covered >= learning.record.queue_bytes / 2
-        )
+        crowded = self._full or self._intake.bytes_read - self._bytes_covered >= self._queue_bytes / 2
         at_a_version = learning.progress.updates % self._config.publish.every_updates == 0
         if crowded and self._marks() == self._saved:
             # Nothing is left to save, but only a trim tells the collectors to try again.
@@ -173,7 +173,7 @@ class Tenure:
         if now > self._reported_at + RESTING_REPORT_S:
             self._open_gate()  # again, as a failover may have undone it
         if now > self._revision_due:
-            self._revision_due = now + RESTING_REVISION_S
+            self._revision_due = now + paced(self._learning.objects.store, RESTING_REVISION_S, COMMANDS_S)
             self._saver.look_for_revision()
         self.checkpoint_if_due()
 
@@ -254,7 +254,7 @@ class Tenure:
     def _open_gate(self) -> None:
         record, ledger = self._learning.record, self._intake.ledger
         ledger.unreported.update(name for name, sender in ledger.senders.items() if sender.dropped)
-        self._report(rules(record.config, record.revision, record.queue_bytes))
+        self._report(rules(record.config, record.revision, self._queue_bytes))
 
     def _end_replay(self) -> None:
         self._replay_until = None

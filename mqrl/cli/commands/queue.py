@@ -14,6 +14,7 @@ from mqrl.cli.finding import Found, to_look, to_steer
 from mqrl.cli.receipts import await_receipt, conclude, dropped_text
 from mqrl.cli.terminal import answer, confirm, counted, duration, labelled, number, one_line, size, table
 from mqrl.errors import BadInput
+from mqrl.run.pacing import queue_bytes
 from mqrl.run.record import record_of
 from mqrl.run.reports import audit as checks
 from mqrl.run.reports.queue import describe_entry, find_entry, refusals
@@ -42,7 +43,7 @@ def show(
         "oldest": oldest,
         "age_s": _age_s(found, oldest) if oldest else None,
         "log_bytes": view.tally.get("bytes", 0) - view.tally.get("trimmed", 0) if view else 0,
-        "max_bytes": record_of(found.head).queue_bytes,
+        "max_bytes": queue_bytes(found.objects.store, record_of(found.head)),
         "dead": status["quarantine"]["entries"],
     }
     rows = {

@@ -10,6 +10,7 @@ from mqrl.cli import options as o
 from mqrl.cli.terminal import answer, say
 from mqrl.errors import BadInput
 from mqrl.fleet.place import Place
+from mqrl.run.pacing import paced
 from mqrl.run.record import open_run
 from mqrl.run.scaling.override import REREAD_S, ScaleOrders, configured, give_scale_order, unscalable
 
@@ -51,8 +52,9 @@ def scale(
         ScaleOrders(objects).newest(found) if count is None else give_scale_order(objects, broker, override)
     )
     if count is not None and broker is None:
+        within_s = paced(objects.store, REREAD_S)
         say(
-            f"Noted in the store. If the run is live on a Redis of yours, it follows within {REREAD_S:.0f} s."
+            f"Noted in the store. If the run is live on a Redis of yours, it follows within {within_s:.0f} s."
         )
 
     shown = replace(found, order=order).shown()

@@ -1,11 +1,13 @@
 """A run's status: from Redis while it knows the run, else from the newest checkpoint."""
 
+import functools
 import json
 from typing import Any, Protocol
 
 from mqrl.broker.connection import Broker
 from mqrl.broker.scaling import read_scale
 from mqrl.broker.view import View, look, quarantined
+from mqrl.run.pacing import recently
 from mqrl.run.reports.bottleneck import BUSY_BELOW, diagnose
 from mqrl.run.stored.champions import read_league
 from mqrl.run.stored.checkpoints import newest_state, stored_refusals
@@ -111,7 +113,7 @@ def status_of(
             "waiting": _waiting_side(summary) if running and useful else None,
         },
         "policies": summary.get("policies"),
-        "league": summary.get("league") and read_league(objects, summary["league"]),
+        "league": summary.get("league") and _league(objects, summary["league"], running=running),
         "scale": read_scale(broker) if broker else None,
         "blocked": orders.blocked,
         "workers": workers,
@@ -129,6 +131,11 @@ def _state(summary: dict[str, Any], record: Recorded, view: View | None, paused:
     if view and view.workers:
         return "waiting"  # for a learner
     return "created" if summary["state"] == "created" else "stopped"
+
+
+def _league(objects: RunStore, about: dict[str, Any], *, running: bool) -> dict[str, Any]:
+    read = functools.partial(read_league, objects, about)
+    return recently(objects.store, f"{objects.run}/league", read) if running else read()
 
 
 def _waiting_side(summary: dict[str, Any]) -> str:

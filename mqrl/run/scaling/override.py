@@ -9,6 +9,7 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.scaling import Scale, ScaleOrder, announce_order
 from mqrl.config.settings import Config
 from mqrl.errors import Corrupt, Unavailable
+from mqrl.run.pacing import paced
 from mqrl.store import Missing
 from mqrl.store.layout import RunStore
 
@@ -66,7 +67,7 @@ class ScaleOrders:
 
     def newest(self, scale: Scale, *, ask_store: bool = True) -> ScaleOrder:
         known = [self._newest, scale.order or ScaleOrder()]
-        if ask_store and time.monotonic() >= self._read_at + REREAD_S:
+        if ask_store and time.monotonic() >= self._read_at + paced(self._objects.store, REREAD_S):
             with contextlib.suppress(Unavailable):  # the roles report an outage
                 known.append(stored_order(self._objects))
             self._read_at = time.monotonic()

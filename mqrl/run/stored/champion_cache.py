@@ -6,6 +6,7 @@ import threading
 import time
 
 from mqrl.errors import Corrupt, Unavailable
+from mqrl.run.pacing import AWAITED_S, paced
 from mqrl.run.patience import Patience
 from mqrl.run.stored.champions import champions
 from mqrl.store import Missing
@@ -64,4 +65,5 @@ class ChampionCache:
             with contextlib.suppress(Unavailable):
                 self._look()
         finally:
-            self._due = started + min(max(LOOK_EVERY_S, (time.monotonic() - started) / LOOKING_SHARE), 30)
+            every_s = paced(self._objects.store, LOOK_EVERY_S, AWAITED_S)
+            self._due = started + min(max(every_s, (time.monotonic() - started) / LOOKING_SHARE), 30)
