@@ -39,13 +39,13 @@ def tune(network: ActingNetwork, config: Config, device: torch.device) -> None:
 
 def make_runner(config: Config, device: torch.device, *, custom: bool) -> Runner:
     """`custom` code may do more in Python than launch kernels, and a graph would leave that out."""
-    return Runner(device, None if custom else graphs_for(config, device))
+    graphs = None if custom else graphs_for(config, device)
+    return Runner(device, graphs, cudnn_benchmark=not config.staleness.lockstep)
 
 
 def graphs_for(config: Config, device: torch.device) -> CudaGraphs | None:
     if device.type != "cuda" or not _is_on(config, device):
         return None
-    torch.backends.cudnn.benchmark = not config.staleness.lockstep  # few shapes, so each is worth a search
     return CudaGraphs()
 
 

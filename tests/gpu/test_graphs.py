@@ -1,9 +1,11 @@
 """Steps that are captured and replayed, against the plain path."""
 
 import pytest
+import torch
 
 from mqrl.algos import tuning
 from mqrl.algos.gpu import runner
+from mqrl.algos.team import ALONE
 from mqrl.nets import encoders
 from tests.algos.pipeline import Pipeline, assert_same_tensors
 from tests.gpu.runs import NAMES, make_run, trainer_of
@@ -101,6 +103,22 @@ def test_a_users_code_is_never_captured(monkeypatch, own):
     monkeypatch.setattr("tests.algos.pipeline._ON_POLICY", {})
     assert Pipeline("Features", **own).trainer._runner.graphs is None
     assert Pipeline("Features").trainer._runner.graphs is not None
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+@pytest.mark.parametrize("change", ["join", "adopt"])
+def test_cudnn_searches_for_kernels_only_while_batches_are_padded(pair, monkeypatch, name, change):
+    run, searched = pair(name)[1], []
+    trainer, draw = run.trainer, runner.Runner.tensors
+    monkeypatch.setattr(
+        runner.Runner, "tensors", lambda *a: searched.append(torch.backends.cudnn.benchmark) or draw(*a)
+    )
+    run.train(4)
+    assert set(searched) == {True}
+    searched.clear()
+    trainer.join(ALONE) if change == "join" else trainer.adopt(run.config)
+    run.train(2)
+    assert set(searched) == {False}
 
 
 def test_late_priorities_have_all_arrived_when_an_update_ends():

@@ -5,6 +5,7 @@ arrays, from `draw` or from `at`. Its first run notes those calls. Later runs ma
 same order, and send the answers along with the arrays.
 """
 
+import contextlib
 import itertools
 import logging
 from collections import Counter, deque
@@ -48,8 +49,11 @@ class _Graph:
 
 
 class Runner:
-    def __init__(self, device: torch.device, graphs: CudaGraphs | None = None) -> None:
+    def __init__(
+        self, device: torch.device, graphs: CudaGraphs | None = None, *, cudnn_benchmark: bool = False
+    ) -> None:
         self.device, self.graphs = device, graphs
+        self._cudnn_benchmark = cudnn_benchmark
         self.replays = 0
         self._scripts: dict[Hashable, _Script] = {}
         self._captured: dict[Hashable, _Graph] = {}
@@ -63,13 +67,14 @@ class Runner:
         self, step: Step, arrays: Sources, rng: np.random.Generator, steps: int, variant: Hashable = None
     ) -> Mapping[str, Any]:
         """Steps of one `variant` must take the same branches."""
-        if self.graphs is not None and variant in self._scripts:
-            results = self._run_scripted(step, arrays, rng, steps, variant)
-        else:
-            if self.graphs is not None:
-                self._noting = self._scripts[variant] = _Script()
-            results = step(self.tensors(arrays))
-            self._noting = None
+        with self._searching_for_kernels():
+            if self.graphs is not None and variant in self._scripts:
+                results = self._run_scripted(step, arrays, rng, steps, variant)
+            else:
+                if self.graphs is not None:
+                    self._noting = self._scripts[variant] = _Script()
+                results = step(self.tensors(arrays))
+                self._noting = None
         if self.device.type == "cuda":
             self._keep_pace()
         return results
@@ -98,6 +103,21 @@ class Runner:
         if self._queued:
             self._queued[-1].synchronize()  # a graph that is still running must keep its memory
         self.graphs, self._captured = None, {}
+
+    @contextlib.contextmanager
+    def _searching_for_kernels(self) -> Iterator[None]:
+        """cuDNN searches again for each new shape, so that pays only while graphs keep batches padded.
+
+        The flag is global, and one process may have trainers with graphs and without.
+        """
+        if self.graphs is None or not self._cudnn_benchmark:
+            yield
+            return
+        before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+        try:
+            yield
+        finally:
+            torch.backends.cudnn.benchmark = before
 
     def _run_scripted(
         self, step: Step, arrays: Sources, rng: np.random.Generator, steps: int, variant: Hashable
