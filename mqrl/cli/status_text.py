@@ -41,6 +41,7 @@ def status_rows(found: Found) -> dict[str, object]:
     last = refused["last"] and f"; the last, from {refused['last']['sender']}: {refused['last']['reason']}"
     return {
         "run": f"{status['run']}: {status['state']}, {config['algo']['name']} on {config['env']['target']}",
+        "device": status["device"],
         "version": f"{status['version']}, after {counted(status['updates'], 'update')}",
         "return": f"{number(status['return_mean'])}, of {counted(status['episodes'], 'episode')}",
         "policies": status["policies"] and _policies_text(status["policies"]),

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from mqrl.algos.choose import make_trainer
-from mqrl.algos.gpu.device import explaining_memory
+from mqrl.algos.gpu.device import announce_device, explaining_memory
 from mqrl.broker.connection import Deposed
 from mqrl.roles.cores import usable_cores
 from mqrl.roles.exporter import exporting
@@ -42,6 +42,7 @@ def run(job: Job, make: Callable[[Job], Trains] = alone) -> Outcome:
         torch.set_num_threads(threads(job.record))
         # Built before the lease is taken, so that a standby is ready at once.
         learning = Learning(job.record, job.objects, make(job), job.patience)
+        learning.device = announce_device(job.config.learner.device)
         while True:
             presence.state, presence.lease = "standby", None
             try:

@@ -1,12 +1,11 @@
 """Tries the GPU and builds the trainer for `mqrl check`, in a process that a bad driver may crash."""
 
-import shutil
 from typing import Any
 
 import torch
 
 from mqrl.algos.choose import make_trainer
-from mqrl.algos.gpu.device import choose_device, why_no_gpu
+from mqrl.algos.gpu.device import choose_device, host_has_gpu, why_no_gpu
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 from mqrl.nets.choose import make_network
@@ -42,9 +41,9 @@ def try_gpu(setting: str) -> Finding:
     if setting == "cpu":
         return ok("gpu", "not tried, as learner.device is cpu")
     if device.type == "cpu":
-        if not shutil.which("nvidia-smi"):
+        if not host_has_gpu():
             return ok("gpu", "none, so the learner uses the CPU")
-        return warning("gpu", f"There is an NVIDIA driver, but {why_no_gpu()} to use it.")
+        return warning("gpu", f"There is an NVIDIA driver, but {why_no_gpu()}.")
     try:
         ones = torch.ones(8, 8, device=device)
         (ones @ ones).sum().item()

@@ -54,6 +54,7 @@ class Learning:
         self.bulk = Bulk(record, objects, trainer.replay)
         self.history = History()
         self.told_to_stop = False
+        self.device: str | None = None  # cpu or cuda
 
     @property
     def steps(self) -> int:
@@ -91,6 +92,7 @@ class Learning:
             "state": state,
             "revision": self.record.revision,
             "algo": self.record.config.algo.name,
+            "device": self.device,
             "version": version,
             **self.progress.summary(),
             "reached": self.progress.reached(self.record.config.stop),

@@ -88,6 +88,7 @@ def status_of(
     status = {
         "run": objects.run,
         "state": state_name,
+        "device": summary.get("device"),
         "version": live.version.number if live and live.version else summary["version"],
         **{key: summary[key] for key in ("updates", "episodes", "return_mean")},
         "steps_per_s": round(summary.get("steps_per_s", 0.0), 1) if running else 0.0,
