@@ -47,7 +47,7 @@ x-collector-image: &collector-image
   build: {context: .., dockerfile: deploy/Dockerfile, target: collector, args: {EXTRAS: "${EXTRAS:-}"}}
 
 x-learner-image: &learner-image
-  build: {context: .., dockerfile: deploy/Dockerfile, target: learner, args: {EXTRAS: "${EXTRAS:-}"}}
+  build: {context: .., dockerfile: deploy/Dockerfile, target: learner, args: {EXTRAS: "${EXTRAS:-}", CUDA: "${CUDA:-}"}}
 
 services:
   valkey:
@@ -91,7 +91,7 @@ services:
 
   init:
     <<: [*container, *learner-image]
-    command: [init, run.toml]
+    command: [init, run.toml, --set, learner.device=auto] # compose.gpu.yaml makes it cuda
     environment: *settings
     depends_on:
       bucket: {condition: service_completed_successfully}
@@ -101,6 +101,7 @@ services:
     command: [learner]
     environment: *as-learner
     stop_grace_period: 45s
+    tmpfs: ["/tmp:exec"] # torch.compile loads what it builds there, and Docker's default is noexec
 
   evaluator:
     <<: [*role, *learner-image]

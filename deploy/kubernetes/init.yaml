@@ -13,6 +13,7 @@ spec:
       containers:
         - name: mqrl
           image: mqrl-learner
-          args: [init, run.toml]
+          # With cuda, a learner that cannot use its GPU stops and says why, instead of training on the CPU.
+          args: [init, run.toml, --set, learner.device=cuda]
           resources:
             requests: {cpu: 500m, memory: 1Gi}

@@ -78,7 +78,7 @@ class Compose:
             self._images[service["build"]["target"]] if "build" in service else public_image(service["image"])
         )
         scratch = service.get("tmpfs", []) if service.get("read_only") else ["/tmp"]
-        mounts = {path: self.engine.volume() for path in scratch}
+        mounts = {path.partition(":")[0]: self.engine.volume() for path in scratch}
         for volume in service.get("volumes", []):
             named = volume["type"] == "volume"
             mounts[volume["target"]] = (

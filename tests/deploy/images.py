@@ -73,7 +73,7 @@ def build(target, root, *, borrow_packages=False):
         folder.mkdir(parents=True)
     site = Path(sysconfig.get_path("purelib", "venv", {"base": folders["/app"]}))
     image, arguments = Image({"PATH": f"{sys.base_prefix}/bin:{os.defpath}"}, user="0:0"), {}
-    for verb, rest in _steps(target):
+    for verb, rest in steps(target):
         if verb in ("ENV", "ARG"):
             pairs = (Template(word).substitute(image.env).split("=", 1) for word in shlex.split(rest))
             (image.env if verb == "ENV" else arguments).update(dict(pairs))
@@ -81,6 +81,8 @@ def build(target, root, *, borrow_packages=False):
             *sources, into = rest.split()
             for source in sources:
                 _copy(source, folders[image.folder] / into)
+        elif verb == "RUN" and rest.startswith("apt-get"):
+            continue  # this machine's own system stands in for the image's
         elif verb == "RUN":
             # pip's settings here say where packages come from.
             env = {**os.environ, **arguments, **image.env, "HOME": str(Path.home()), "PYTHONPATH": ""}
@@ -96,15 +98,16 @@ def build(target, root, *, borrow_packages=False):
     return image
 
 
-def _steps(target):
+def steps(target):
+    """Each instruction that makes that image, as its verb and the rest of its line."""
     stages = {}
     for line in (DEPLOY / "Dockerfile").read_text().splitlines():
         verb, _, rest = line.partition(" ")
         if verb == "FROM":
             parent, _, name = rest.split()
-            steps = stages[name] = list(stages.get(parent, []))
+            stage = stages[name] = list(stages.get(parent, []))
         elif verb not in ("", "#"):
-            steps.append((verb, rest))
+            stage.append((verb, rest))
     return stages[target]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -38,9 +39,19 @@ def test_each_published_port_is_on_loopback_and_behind_a_secret_that_was_just_ma
     assert "--keys" in services["gateway"]["command"]
 
 
-def test_the_gpu_file_gives_one_to_the_learner(folder):
-    learner = model(folder, "-f", "compose.yaml", "-f", "compose.gpu.yaml")["services"]["learner"]
-    assert learner["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+def test_the_gpu_file_gives_one_to_the_learner_and_has_the_run_insist_on_it(folder):
+    services = model(folder, "-f", "compose.yaml", "-f", "compose.gpu.yaml")["services"]
+    assert services["learner"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert services["init"]["command"][-2:] == ["--set", "learner.device=cuda"]
+    assert model(folder)["services"]["init"]["command"][-2:] == ["--set", "learner.device=auto"]
+
+
+def test_the_learner_may_run_what_it_compiles_and_its_image_can_be_built_for_cuda_12(folder, tmp_path):
+    copy = Path(shutil.copytree(folder, tmp_path / "deploy"))
+    with (copy / ".env").open("a") as settings:
+        settings.write("CUDA=cu126\n")
+    learner = model(copy, "-f", "compose.yaml", "-f", "compose.gpu.yaml")["services"]["learner"]
+    assert (learner["tmpfs"], learner["build"]["args"]["CUDA"]) == (["/tmp:exec"], "cu126")
 
 
 def test_grafana_is_given_the_dashboard_and_the_address_of_prometheus(folder):

@@ -10,7 +10,7 @@ import yaml
 
 from mqrl.fleet.supervisor import GRACE_S, LEARNER_GRACE_S
 from tests.deploy.compose import Compose, fresh_copy, model
-from tests.deploy.containers import Engine
+from tests.deploy.containers import PATIENCE_S, Engine
 from tests.deploy.kubernetes import ApiServer, Etcd, Node
 from tests.scraping import scrape
 
@@ -97,7 +97,8 @@ def test_each_choice_of_components_is_valid(api, folder, tmp_path, change, roles
     assert {
         item["metadata"]["name"] for item in yaml.safe_load_all(text) if item["kind"] == "Deployment"
     } == set(roles)
-    assert ("nvidia.com/gpu" in text) == gpu
+    assert ("nvidia.com/gpu" in text, "learner.device=cuda" in text) == (gpu, gpu)
+    assert ("learner.device=auto" in text) != gpu
 
 
 def test_another_namespace_moves_everything_and_kedas_address_too(api, folder, tmp_path):
@@ -141,6 +142,12 @@ def cluster(api, folder, images, tmp_path_factory):
         valkey.until(lambda: node.passes(valkey, "readinessProbe"), "readiness")
         node.start("init").ends()
         assert node.templates.keys() == {"valkey", "init", *ROLES}
+        # No pod here gets a GPU, which the learner must not pass over. Then on as kubernetes/no-gpu has it.
+        without_gpu = node.start("learner")
+        assert without_gpu.process.wait(PATIENCE_S) == 2
+        assert "learner.device is cuda, but" in without_gpu.log
+        node.templates["init"]["spec"]["containers"][0]["args"][-1] = "learner.device=auto"
+        node.start("init").ends()
         yield engine, node, {role: node.start(role) for role in ROLES}
 
 
