@@ -93,7 +93,8 @@ def test_each_choice_of_components_is_valid(api, folder, tmp_path, change, roles
     copy = Path(shutil.copytree(folder, tmp_path / "deploy"))
     edit(copy, change)
     text = api.kubectl("kustomize", copy).stdout
-    api.kubectl("apply", "--dry-run=server", "-f", "-", *STRICT, text=text)
+    # A Job cannot be changed, and no controller here removes the one that was applied.
+    api.kubectl("apply", "--dry-run=server", "-f", "-", *STRICT, text=text.replace(": init\n", ": init-2\n"))
     assert {
         item["metadata"]["name"] for item in yaml.safe_load_all(text) if item["kind"] == "Deployment"
     } == set(roles)
