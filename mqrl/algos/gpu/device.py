@@ -16,7 +16,6 @@ from mqrl.errors import BadInput
 log = logging.getLogger(__name__)
 
 _DEVICES = Path("/dev")
-_OLDEST_DRIVERS = {"12": 525, "13": 580}  # by the major version of CUDA
 
 # Only torch's own allocator raises OutOfMemoryError. The driver and the libraries have their own words.
 _FULL = re.compile(r"CUDA (driver )?error: out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC\w*_FAILED")
@@ -56,10 +55,10 @@ def why_no_gpu() -> str:
     if torch.cuda.is_available():
         name = torch.cuda.get_device_name()
         return f"{build} has no kernels for a GPU as old as the {name}. Install a build for CUDA 12"
-    driver = _OLDEST_DRIVERS.get(cuda.partition(".")[0])
+    driver = 525 if cuda.startswith("12.") else 580
     return (
-        f"{build} sees no GPU. Check nvidia-smi for {f'driver {driver} or later' if driver else 'a driver'}, "
-        f"which CUDA {cuda} needs; CUDA_VISIBLE_DEVICES; and in a container, LD_LIBRARY_PATH"
+        f"{build} sees no GPU. Check nvidia-smi (CUDA {cuda} needs driver {driver} or later), "
+        "CUDA_VISIBLE_DEVICES and LD_LIBRARY_PATH"
     )
 
 
