@@ -111,9 +111,7 @@ class S3Store:
                     Delete={"Objects": [{"Key": self._root + key} for key in keys], "Quiet": True},
                 )
             except ClientError as error:
-                if is_outage(error):
-                    raise
-                self._deletes_in_batches = False
+                self._deletes_in_batches = is_outage(error) or is_about_credentials(error)
                 return keys
         if not (left := [error["Key"].removeprefix(self._root) for error in reply.get("Errors", [])]):
             self._granted.add("delete")
