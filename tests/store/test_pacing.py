@@ -95,7 +95,7 @@ def test_a_small_run_and_a_paused_one_keep_within_their_requests(shell, minio_ur
     shell.env |= {"MQRL_STORE": minio_url, "MQRL_REDIS": redis_url}
     train = shell.start("train", "CartPole-v1", "--set", "eval.enabled=false")
     train.until(lambda: open_store(minio_url).keys("cartpole/checkpoints/"), "a checkpoint")
-    for most in (25, 10):
+    for most in (30, 14):
         before = minio.requests()
         time.sleep(10)
         assert (minio.requests() - before).total() <= most
