@@ -4,12 +4,10 @@ import pytest
 
 from mqrl.config.loading import load_config
 from mqrl.envs.batch import InfoTotals
-from mqrl.envs.table import Tables
 from mqrl.envs.zoo import zoo_table
 from mqrl.errors import BadInput
-from mqrl.roles.checks.several_agents import examine_tables
-from mqrl.run.patience import Patience
 from mqrl.wire.tensors import under
+from tests.defaults.loop import probed
 from tests.league.arena import SEPARATE, configure, record_of
 from tests.league.zoo import Cues
 
@@ -122,11 +120,17 @@ def test_a_resume_may_change_how_a_policy_learns_but_not_whom_it_plays():
             load_config(stored.env.target, {f"policies.{key}": value}, stored)
 
 
-@pytest.mark.parametrize("seeds", [True, False])
-def test_check_says_whether_a_seed_repeats_an_episode(seeds):
-    class Dealer(Cues):
-        def reset(self, seed=None, options=None):
-            return super().reset(seed if seeds else None)
+class Dealer(Cues):
+    def __init__(self, seeds):
+        super().__init__(8)
+        self.seeds = seeds
 
-    tables = Tables([zoo_table(Dealer(8), InfoTotals([]), at_once=False)], InfoTotals([]), lambda: None)
-    assert ("will not repeat" in str(examine_tables(tables, Patience()))) != seeds
+    def reset(self, seed=None, options=None):
+        return super().reset(seed if self.seeds else None)
+
+
+@pytest.mark.parametrize("seeds", [True, False])
+def test_check_says_whether_a_seed_repeats_an_episode(seeds, monkeypatch):
+    monkeypatch.setattr("mqrl.roles.probe.THOROUGH", (30, 1000))
+    found = probed("tests.league.test_roster:Dealer", thorough=True, seeds=seeds)["findings"]
+    assert ("will not repeat" in str(found)) != seeds
