@@ -1,6 +1,7 @@
 """The private Redis of a run that was given none. The first to need it starts it; the last stops it."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import logging
@@ -11,17 +12,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from mqrl.config.packages import is_installed
-from mqrl.errors import BadInput, MqrlError
+from mqrl.errors import BadInput, MqrlError, Unavailable
 from mqrl.fleet.embedded_address import (
     ADDRESS,
     FORMAT,
     answers,
+    inode_of,
     is_private,
     read_address,
     running_url,
@@ -41,7 +44,8 @@ class EmbeddedServer:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._hold = hold_server(folder)
+        with self._explaining():
+            self._hold = hold_server(folder)
         self._process: subprocess.Popen[bytes] | None = None
         self._address: dict[str, Any] | None = None  # as last seen, for when the folder is removed
 
@@ -50,13 +54,16 @@ class EmbeddedServer:
         if self._process:
             self._process.poll()  # leaves no zombie
         if self._is_removed():
-            raise MqrlError(f"The run's folder {self.folder} was removed while the run was going on.")
+            raise MqrlError(
+                f"The run's folder {self.folder} was removed or moved while the run was going on."
+            )
         if not (url := running_url(self.folder)):
-            starting = lock(self.folder / STARTING, fcntl.LOCK_EX)
-            try:
-                url = running_url(self.folder) or self._start()
-            finally:
-                os.close(starting)
+            with self._explaining():
+                starting = lock(self.folder / STARTING, fcntl.LOCK_EX)
+                try:
+                    url = running_url(self.folder) or self._start()
+                finally:
+                    os.close(starting)
         self._address = read_address(self.folder) or self._address
         return url
 
@@ -69,7 +76,19 @@ class EmbeddedServer:
             self._process.poll()
 
     def _is_removed(self) -> bool:
-        return os.fstat(self._hold).st_nlink == 0
+        return os.fstat(self._hold).st_nlink == 0 or not os.path.lexists(self.folder / USERS)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            fix = "Free some space on that disk" if full else "Give this user access to it, or use --redis"
+            raise Unavailable(
+                f"Cannot write to {error.filename or self.folder} for the embedded server: "
+                f"{error.strerror}. {fix}."
+            ) from None
 
     def _start(self) -> str:
         if self._address:
@@ -118,8 +137,16 @@ class EmbeddedServer:
         address = {"format": FORMAT, "socket": str(path), "host": socket.gethostname(), "pid": process.pid}
         address["started"] = psutil.Process(process.pid).create_time()
         draft = self.folder / f"{ADDRESS}.new"
-        draft.write_text(json.dumps(address))
-        draft.replace(self.folder / ADDRESS)
+        try:
+            draft.write_text(
+                json.dumps({**address, "folder": str(self.folder), "inode": inode_of(self.folder)})
+            )
+            draft.replace(self.folder / ADDRESS)
+        except OSError:
+            _stop(address)  # nobody could find it, and so nobody would ever stop it
+            process.wait()
+            draft.unlink(missing_ok=True)
+            raise
         deadline = time.monotonic() + START_S
         while process.poll() is None and time.monotonic() < deadline:
             if answers(path):

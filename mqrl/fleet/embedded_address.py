@@ -20,12 +20,21 @@ def running_url(folder: Path) -> str | None:
 
 
 def read_address(folder: Path) -> dict[str, Any] | None:
+    """None also for an address that came with a copy of the folder: that server is the original's."""
     try:
         address = json.loads((folder / ADDRESS).read_text())
         require_format(address["format"], FORMAT, str(folder / ADDRESS))
+        here = address["host"] == socket.gethostname()
+        if here and address["folder"] != str(folder) and address["inode"] != inode_of(folder):
+            return None
         return {key: address[key] for key in ("socket", "host", "pid", "started")}
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def inode_of(folder: Path) -> list[int]:
+    status = folder.stat()
+    return [status.st_dev, status.st_ino]
 
 
 def is_private(home: Path) -> bool:
