@@ -54,6 +54,13 @@ def _require_fit(run: str, source: PolicyEntry, entry: PolicyEntry) -> None:
         {"network": {**e.config.network.model_dump(), "log_std": 0}, "algo": _head(e.config)}
         for e in (source, entry)
     )
+    if _head(source.config)["family"] != _head(entry.config)["family"]:
+        raise BadInput(
+            f"The weights of {run!r} are {source.config.algo.name}'s, and {entry.config.algo.name} has "
+            "another kind of network. Weights carry over among ppo, impala, a3c and your own algorithms, "
+            "between dqn and rainbow, and between ddpg and td3. A run with a replay can learn from another's "
+            "steps instead, with start.archive."
+        )
     settings = [f"{key}: {text}" for key, text in differences(theirs, ours).items()]
     if changed := source.spec.differences(entry.spec) + settings:
         whom = f"the policy {entry.name!r}" if entry.name else "this run"
