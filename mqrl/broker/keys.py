@@ -18,6 +18,8 @@ INBOUND = (
     "slots",
     "collectors",
     "hosts",
+    "home",
+    "members",
 )
 CONTROL = ("state", "version", "cache", "cached", "dead", "drops", "scale")
 

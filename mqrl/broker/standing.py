@@ -19,5 +19,10 @@ def has_finished(broker: Broker, revision: int) -> bool:
     return gate == b"finished" and int(led) >= revision
 
 
+def has_whole_log(broker: Broker) -> bool:
+    """Whether the run began on this Redis, and nothing has been trimmed since."""
+    return bool(broker.command("HEXISTS", broker.keys["state"], "whole_log"))
+
+
 def is_blocked(broker: Broker, host: str) -> bool:
     return bool(broker.command("HEXISTS", broker.keys["state"], f"blocked:{host}"))

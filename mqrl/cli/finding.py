@@ -64,5 +64,8 @@ def to_look(run: str | None, redis: str | None, store: str | None) -> Found:
 def to_steer(run: str | None, redis: str | None, store: str | None) -> Found:
     found = find(Place.of(run, redis, store))
     if found.broker:
+        from mqrl.run.home import require_own_store  # commands that only look start sooner without it
+
         found.broker.check_steering()
+        require_own_store(found.objects, found.broker)
     return found

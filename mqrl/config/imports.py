@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from mqrl.config.sources import pinned_loader
 from mqrl.errors import BadInput, nearest
 
 
@@ -51,7 +52,7 @@ def _import(source: str, folders: Sequence[str]) -> ModuleType:
     sys.path.extend(folder for folder in searched if folder not in sys.path)
     if source.endswith(".py"):
         # Another host keeps its copy elsewhere; the folder that it starts in is the second place to look.
-        return _load_file(_find_file([Path(source), Path.cwd() / Path(source).name]))
+        return _load_file(source, [Path(source), Path.cwd() / Path(source).name])
     if not all(part.isidentifier() for part in source.split(".")):
         raise BadInput(f"{source!r} is neither a module's name nor a .py file.")
     try:
@@ -72,11 +73,15 @@ def _find_file(candidates: Sequence[Path]) -> Path:
     raise BadInput(f"There is no file {candidates[0].name!r}. Looked for {looked}.")
 
 
-def _load_file(file: Path) -> ModuleType:
+def _load_file(source: str, places: Sequence[Path]) -> ModuleType:
+    file = next((place for place in places if place.is_file()), places[0]).resolve()
     # A name of its own, so that a file called `random.py` neither hides nor is hidden by a real module.
     name = f"mqrl_user_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
     if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, file)
+        loader = pinned_loader(source, file, name)
+        spec = importlib.util.spec_from_file_location(
+            name, file if loader else _find_file(places), loader=loader
+        )
         assert spec is not None
         assert spec.loader is not None
         if str(file.parent) not in sys.path:

@@ -1,18 +1,24 @@
 """Builds a config from its layers: defaults, then a preset or the stored config, the file, and `--set`."""
 
+import copy
 import fnmatch
 import functools
 import json
+import os
 from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from mqrl.config.agents import SELF_PLAY_DEFAULTS, PolicySettings, SelfPlaySettings
 from mqrl.config.algorithms import BUILT_IN, AlgoSettings
 from mqrl.config.imports import expand_home, load_object
 from mqrl.config.learning import LearningSettings
-from mqrl.config.parts import NetworkSettings, StopSettings
-from mqrl.config.paths import anchor_paths, note_import_dirs
+from mqrl.config.parts import EnvSettings, NetworkSettings, StopSettings
+from mqrl.config.paths import anchor_paths, importable, imports_anything, note_import_dirs, without_folder
 from mqrl.config.section import Settings
 from mqrl.config.settings import ENCODERS, EXTERNAL, Config
 from mqrl.config.spaces import with_spelt_infinities
@@ -21,6 +27,9 @@ from mqrl.config.validation import validate
 from mqrl.errors import BadInput, nearest
 
 PRESETS = Path(__file__).with_name("presets")
+DEFAULT_ALGORITHM = "ppo"
+
+_SPACES = ("observation", "action")
 
 # The stored weights, or the meaning of the stored data, depend on these.
 FIXED_FOR_A_RUN = (
@@ -40,45 +49,75 @@ LOCAL_TO_A_HOST = (
 )
 
 
+@dataclass(frozen=True)
+class Given:
+    """What a command says about a run's settings."""
+
+    table: Table  # all of it, with absolute paths
+    file: Table | None  # what its config file holds, if it has one
+    typed: Table  # its options and `--set`
+    folders: list[Path]  # in which its files are looked for
+
+
 def load_config(target: str, overrides: Mapping[str, Any], stored: Config | None = None) -> Config:
     """`overrides` has dotted keys. With `stored`, what is not mentioned stays as it was, limits aside."""
-    target = target.strip()
-    file = expand_home(target) if target.lower().endswith(".toml") else None
-    given = merge(read_toml(file) if file else {"env": {"target": target}}, nest(overrides))
-    stored = _declare_spaces(given, stored)
+    kept = {**stored.table(), "stop": {}} if stored else None
+    return build_config(read_given(target, overrides), stored, kept)
+
+
+def read_given(target: str | None, overrides: Mapping[str, Any]) -> Given:
+    """With no `target`, the settings are for a stored run."""
+    target = target and target.strip()
+    path = expand_home(target) if target and target.lower().endswith(".toml") else None
+    file, typed = read_toml(path) if path else None, nest(_plain(overrides))
+    named = {} if target is None else {"env": {"target": target}}
+    given = copy.deepcopy(merge(named if file is None else file, typed))
+    _declare_spaces(given)
     _require_plain_values(given)
-    folders = [*([file.parent.resolve()] if file else []), Path.cwd()]
+    folders = [*([path.parent.resolve()] if path else []), Path.cwd()]
     anchor_paths(given, folders)
-    if given.get("env", {}).get("target", "") == "":
-        if not file:
+    if target is not None and given.get("env", {}).get("target", "") == "":
+        if not path:
             raise BadInput(
                 "TARGET is empty. Give a Gymnasium id, module:factory, file.py:factory or a .toml file."
             )
         # The likely cause is a misspelt or misplaced key, and that deserves its own message.
         validate(Config, merge(given, {"env": {"target": ""}}) | {"algo": AlgoSettings()})
         raise BadInput(
-            f'{file} names no environment. Add a line like target = "CartPole-v1" under [env], '
+            f'{path} names no environment. Add a line like target = "CartPole-v1" under [env], '
             "or env.observation and env.action for an outside simulator."
         )
+    return Given(given, file, typed, folders)
 
-    name = _algorithm_name(given.get("algo", {}).get("name", stored.algo.name if stored else "ppo"))
-    if stored:
-        _refuse_changes(
-            {"algo.name": f"{stored.algo.name!r} -> {name!r}"} if name != stored.algo.name else {}
-        )
-        table = merge({**stored.table(), "stop": {}}, given)
+
+def build_config(given: Given, stored: Config | None = None, kept: Table | None = None) -> Config:
+    """For a stored run, `kept` is the part of its table that holds unless `given` says otherwise."""
+    before = kept["algo"]["name"] if kept else DEFAULT_ALGORITHM
+    name = _algorithm_name(given.table.get("algo", {}).get("name", before))
+    if stored and kept:
+        _refuse_changes({"algo": {"name": stored.algo.name}}, {"algo": {"name": name}})
+        # A space that is given anew, and not in part, replaces the stored one.
+        env = given.table.get("env", {})
+        anew = {key: None for key in _SPACES if isinstance(env.get(key), dict) and "kind" in env[key]}
+        table = merge(merge(kept, {"env": anew}), given.table)
     else:
-        table = merge(_preset(str(given["env"]["target"]), name), given)
+        table = merge(_preset(str(given.table["env"]["target"]), name), given.table)
     table = merge(table, {"algo": {"name": name}})
-    note_import_dirs(table, folders)
+    if not stored or imports_anything(given.table) or "import_dirs" in given.table:
+        note_import_dirs(table, given.folders)
 
     config = _validate(table, name)
     if stored:
-        changed = differences(stored.table(), config.table())
-        _refuse_changes(
-            {k: text for k, text in changed.items() if of_any_policy(k).startswith(FIXED_FOR_A_RUN)}
-        )
+        _refuse_changes(stored.table(), config.table())
     return config
+
+
+def default_table(config: Config) -> Table:
+    """What the defaults and the preset give a run of this environment and algorithm."""
+    table = {**_defaults(Config), "env": _defaults(EnvSettings), "algo": _defaults(type(config.algo))}
+    layers = [table, SELF_PLAY_DEFAULTS if config.selfplay.enabled else {}, config.algo.defaults]
+    layers += [_preset(config.env.target, config.algo.name), {"algo": {"name": DEFAULT_ALGORITHM}}]
+    return functools.reduce(merge, layers)
 
 
 def of_any_policy(key: str) -> str:
@@ -88,7 +127,7 @@ def of_any_policy(key: str) -> str:
 
 def with_local_settings(config: Config, overrides: Mapping[str, Any]) -> Config:
     """One host's collectors may differ from the run in how they work, but not in what they make."""
-    given = nest(overrides)
+    given = nest(_plain(overrides))
     _require_plain_values(given)
     table = merge(config.table(), given)
     local = validate(Config, {**table, "algo": validate(type(config.algo), table["algo"], "algo.")})
@@ -163,16 +202,34 @@ def _checked_policy(config: Config, policy: PolicySettings, prefix: str) -> Poli
     return policy.model_copy(update=changed)
 
 
-def _declare_spaces(given: Table, stored: Config | None) -> Config | None:
-    """Spaces stand in for a target. Returns `stored` without those that are given anew, and not in part."""
+def _defaults(model: type[Settings]) -> Table:
+    optional = {name: field for name, field in model.model_fields.items() if not field.is_required()}
+    values = {name: field.get_default(call_default_factory=True) for name, field in optional.items()}
+    return dict(to_jsonable_python(values))
+
+
+def _declare_spaces(given: Table) -> None:
+    """Spaces stand in for a target."""
     env = given.get("env")
-    for key in ("observation", "action") if isinstance(env, dict) else ():
+    for key in _SPACES if isinstance(env, dict) else ():
         if env and isinstance(env.get(key), dict):
             env[key] = with_spelt_infinities(env[key])
             env.setdefault("target", EXTERNAL)
-            if stored and "kind" in env[key]:
-                stored = stored.model_copy(update={"env": stored.env.model_copy(update={key: None})})
-    return stored
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's and torch's numbers and arrays, tuples and paths, as the values that a TOML file would give."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "dtype") and hasattr(value, "tolist") and not getattr(value, "ndim", 0):
+        item = value.tolist()
+        # By way of its text, so that float32's 0.001 does not become 0.0010000000474974513.
+        return float(str(value)) if isinstance(item, float) and isinstance(value, Real) else item
+    if isinstance(value, list | tuple) or (hasattr(value, "dtype") and hasattr(value, "tolist")):
+        return [_plain(item) for item in value]
+    return value
 
 
 def _with_horizon(value: Any, steps: int | None) -> Any:
@@ -221,7 +278,14 @@ def _require_plain_values(given: Table) -> None:
             raise BadInput(f"{key} is a table of settings. Write {example} = {given[key]!r}.")
 
 
-def _refuse_changes(changes: Mapping[str, str]) -> None:
-    if changes:
-        listed = "".join(f"\n  {key}: {text}" for key, text in changes.items())
+def _refuse_changes(old: Table, new: Table) -> None:
+    """A file or a store may lie in another folder than before, since projects move."""
+    old, new = copy.deepcopy(old), copy.deepcopy(new)
+    for owner, key in (*importable(old), *importable(new)):
+        owner[key] = without_folder(owner[key])
+    if listed := "".join(
+        f"\n  {key}: {text}"
+        for key, text in differences(old, new).items()
+        if of_any_policy(key).startswith(FIXED_FOR_A_RUN) and of_any_policy(key) != "start.store"
+    ):
         raise BadInput(f"These cannot change when a run resumes:{listed}\nUndo them, or pick another --run.")

@@ -3,13 +3,16 @@
 import contextlib
 import logging
 import os
+import socket
 from dataclasses import replace
 
 from mqrl.config.loading import load_config
 from mqrl.errors import BadInput
+from mqrl.fleet.creation_lock import creation_lock
 from mqrl.fleet.place import Place
 from mqrl.fleet.prepare import prepare
 from mqrl.fleet.supervisor import Supervisor
+from mqrl.fleet.task import edited_files
 from mqrl.run.catalog import NoSuchRun, run_names
 from mqrl.run.record import Record, open_run
 from mqrl.run.reports.status import read_status
@@ -27,6 +30,8 @@ def join(
     if default_target and place.run is None:
         place = replace(place, run=_unfinished_run(place) or DEFAULT_RUN)
     objects, record = _await_run(supervisor, place, role, default_target)
+    if default_target and record.host == socket.gethostname() and edited_files(record):
+        record = _with_edits(supervisor, replace(place, run=objects.run), objects)
     if role == "learner" and default_target and default_target == os.environ.get("MQRL_TARGET"):
         _warn_if_ignored(default_target, objects, record)
     if role == "collector" and record.config.offline:
@@ -37,6 +42,15 @@ def join(
             "Its simulator plays through `mqrl gateway`."
         )
     return objects, record
+
+
+def _with_edits(supervisor: Supervisor, place: Place, objects: RunStore) -> Record:
+    """Under honcho no other command records the run, so the first role to start takes in an edit."""
+    with creation_lock(objects, supervisor.pause):
+        record = open_run(place.store, place.run)[1]
+        if edited_files(record) and not is_finished(objects, record):
+            return prepare(place, None, {}, supervisor, lambda: None, training=False)[1]
+    return record
 
 
 def _warn_if_ignored(target: str, objects: RunStore, record: Record) -> None:

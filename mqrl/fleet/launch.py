@@ -1,6 +1,7 @@
 """`train`, `init` and the single roles: the same supervisor, over all roles or over one."""
 
 import contextlib
+import functools
 import logging
 import os
 import time
@@ -17,7 +18,9 @@ from mqrl.config.packages import require_for_role
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput, nearest
 from mqrl.fleet.embedded import EmbeddedServer, refuse_other_hosts
+from mqrl.fleet.held_sources import HeldSources
 from mqrl.fleet.joining import is_finished, join
+from mqrl.fleet.membership import Membership
 from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
 from mqrl.fleet.pool import Pool
 from mqrl.fleet.prepare import prepare
@@ -46,21 +49,38 @@ class Ending:
 
 
 @dataclass(frozen=True)
+class Home:
+    """The Redis that a supervisor has been admitted to."""
+
+    keep_server: Callable[[], str]  # gives its URL, and starts the embedded server if that is not running
+    broker: Broker
+    membership: Membership
+
+
+@dataclass
 class _Session:
     supervisor: Supervisor
     resources: contextlib.ExitStack  # they outlast it: its children need the embedded server to save
     endpoint: "Endpoint | None"
+    _home: Home | None = None
+
+    def home(self, place: Place, objects: RunStore, record: Record, *, learns: bool) -> Home:
+        supervisor = self.supervisor
+        self._home = self._home or enter_home(
+            self.resources, place, objects, record, supervisor.pause, supervisor, learns=learns
+        )
+        return self._home
 
 
-def init(place: Place, target: str, overrides: Mapping[str, Any]) -> tuple[RunStore, Record]:
+def init(place: Place, target: str | None, overrides: Mapping[str, Any]) -> tuple[RunStore, Record]:
     place.store.check()
     with Supervisor() as supervisor:
-        return prepare(place, target, overrides, supervisor, lambda: None)
+        return prepare(place, target, overrides, supervisor, lambda: None, training=False)
 
 
 def train(
     place: Place,
-    target: str,
+    target: str | None,
     overrides: Mapping[str, Any],
     watch: Watcher | None,
     started_at: float,
@@ -74,17 +94,21 @@ def train(
             place.check("learner")
             supervisor.spawn_early("learner")
 
-        objects, record = prepare(place, target, overrides, supervisor, start_importing)
+        # A command that is refused must leave no revision behind, or the live run would restart with it.
+        enter = functools.partial(session.home, place, learns=True)
+        objects, record = prepare(
+            place, target, overrides, supervisor, start_importing, before_revising=enter
+        )
         log.info("%s", describe(objects, record))
         _supervise(session, place, objects, record, None, None, {}, watch)
     record = read_record(objects) or record  # `init` may have given it other limits meanwhile
     status, summary = read_status_and_summary(objects, record, None)
     current = summary["revision"] == record.revision
     reached = None if record.config.stop.target_return is None else bool(current and summary["reached"])
-    if record.config.judged and (mean := judged_mean(objects)) is not None:
+    if record.config.judged and (mean := judged_mean(objects, record.task)) is not None:
         # The last version is scored after the learner has saved.
         goal = record.config.stop.target_return
-        status["best_mean"], reached = mean, None if goal is None else mean >= goal
+        reached = None if goal is None else mean >= goal
     timing = {
         "seconds": time.monotonic() - started_at,
         "train_seconds": summary["train_seconds"] if current else 0.0,
@@ -151,8 +175,28 @@ def _supervised(http: str | None) -> Iterator[_Session]:
         yield _Session(supervisor, resources, endpoint)
 
 
-def keeper_of_redis(
-    resources: contextlib.ExitStack, place: Place, objects: RunStore, supervisor: Supervisor | None = None
+def enter_home(
+    resources: contextlib.ExitStack,
+    place: Place,
+    objects: RunStore,
+    record: Record,
+    pause: Callable[[float], None],
+    supervisor: Supervisor | None = None,
+    *,
+    learns: bool,
+) -> Home:
+    """Raises BadInput if the run is live from another store or, for a learner, on another Redis."""
+    keep_server = _keeper_of_redis(resources, place, objects, supervisor)
+    broker = Broker(keep_server(), objects.run, record.id, LOOK_TIMEOUT_S)
+    resources.callback(broker.close)
+    membership = Membership(objects, broker, learns=learns)
+    resources.callback(membership.leave)
+    membership.enter(pause)
+    return Home(keep_server, broker, membership)
+
+
+def _keeper_of_redis(
+    resources: contextlib.ExitStack, place: Place, objects: RunStore, supervisor: Supervisor | None
 ) -> Callable[[], str]:
     """It gives the URL, and starts the embedded server whenever that is not running."""
     if url := place.redis:
@@ -178,10 +222,8 @@ def _supervise(
     watch: Watcher | None,
 ) -> None:
     supervisor, resources = session.supervisor, session.resources
-    keep_server = keeper_of_redis(resources, place, objects, supervisor)
-    url = keep_server()
-    broker = Broker(url, objects.run, record.id, LOOK_TIMEOUT_S)
-    resources.callback(broker.close)
+    home = session.home(place, objects, record, learns=role in (None, "learner"))
+    url, broker = home.keep_server(), home.broker
 
     def status() -> tuple[Status, dict[str, Any]]:
         return read_status_and_summary(objects, record, broker)
@@ -209,8 +251,22 @@ def _supervise(
     steward = Steward(broker, supervisor.living, follow)
     resources.callback(steward.close)
     supervisor.on_end = steward.ended
-    orders = {"store": place.store.url, "run": objects.run, "redis": url, "overrides": dict(overrides)}
-    supervisor.run(lambda: _counts(role, record.config, pool.count), orders, keep_server)
+    orders: dict[str, Any] = {
+        "store": place.store.url,
+        "run": objects.run,
+        "redis": url,
+        "overrides": dict(overrides),
+    }
+    sources = HeldSources()
+    orders["sources"] = sources.texts
+
+    def each_second() -> None:
+        home.keep_server()
+        home.membership.check()
+        sources.refresh(record.code or ())
+
+    sources.refresh(record.code or ())
+    supervisor.run(lambda: _counts(role, record.config, pool.count), orders, each_second)
     if failure := supervisor.stop_children():
         raise failure
 

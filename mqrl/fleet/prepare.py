@@ -2,83 +2,96 @@
 
 import itertools
 import logging
+import math
 import re
+import secrets
+import socket
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mqrl.config.loading import load_config, of_any_policy
+from mqrl.config.decays import zero_points
+from mqrl.config.loading import of_any_policy
+from mqrl.config.paths import entry_files
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
 from mqrl.errors import BadInput, indented
 from mqrl.fleet.creation_lock import creation_lock
 from mqrl.fleet.place import Place
 from mqrl.fleet.probing import with_environment
+from mqrl.fleet.revising import Revised, revise
 from mqrl.fleet.supervisor import Supervisor
+from mqrl.fleet.task import edited_files, environment_code, imports_code, task_changes, training_code
 from mqrl.roles.cores import usable_cores
+from mqrl.run.catalog import NoSuchRun, find_run
 from mqrl.run.record import Record, read_record, require_same_spaces, write_record
 from mqrl.run.stored.archive import starting_archive
+from mqrl.run.stored.best import retire_best
 from mqrl.run.stored.checkpoints import newest_state
 from mqrl.run.stored.start import starting_weights
 from mqrl.store import Store
 from mqrl.store.layout import Bundle, RunStore
-from mqrl.wire.spaces import EnvSpec
 
 log = logging.getLogger(__name__)
+
+_UNTRAINED: dict[str, Any] = {"state": "created", "revision": 0, "trained_steps": 0}
 
 
 def prepare(
     place: Place,
-    target: str,
+    target: str | None,
     overrides: Mapping[str, Any],
     supervisor: Supervisor,
     on_config: Callable[[], object],
     *,
     unless_recorded: bool = False,
+    training: bool = True,
+    before_revising: Callable[[RunStore, Record], object] = lambda *_: None,
 ) -> tuple[RunStore, Record]:
     """Nothing is written until all is checked. `on_config` is called once the settings prove valid.
 
-    With `unless_recorded`, a record that another command has written is taken as it is.
+    With no `target`, the run must exist. With `unless_recorded`, a record that another command has written is
+    taken as it is. `training` is False for `mqrl init`. `before_revising` may refuse to go on with a run.
     """
-    stored = read_record(RunStore(place.store, place.run)) if place.run else None
-    if stored and unless_recorded:
-        return RunStore(place.store, str(place.run)), stored
-    config = load_config(target, overrides, stored.config if stored else None)
+    if target is None:
+        place = replace(place, run=_run_to_resume(place))
+    existing = RunStore(place.store, place.run) if place.run else None
+    stored = read_record(existing) if existing else None
+    if existing and stored and unless_recorded:
+        return existing, stored
+    if existing and not stored:
+        _refuse_if_trained(existing)
+    state = newest_state(existing) if existing and stored else None
+    summary = state["summary"] if state else _UNTRAINED
+    finished = bool(stored and summary["state"] == "finished" and summary["revision"] >= stored.revision)
+    revised = revise(target, overrides, stored, training=training, finished=finished)
     on_config()
-    config, spec, weights, _ = with_environment(config, stored, supervisor)
-    record = (
-        replace(stored, revision=stored.revision + 1, config=config)
-        if stored
-        else Record.first(config, spec, weights)
-    )
+    # Whoever only changes a setting does not mean to bring in an edit as well.
+    takes_edits = training or target is not None or not overrides
+    record = _with_code(revised, supervisor, training=training, takes_edits=takes_edits)
     record.check_sizes()
-    if config.replay:
+    _check_rates(record.config, summary["trained_steps"])
+    if record.config.replay:
         from mqrl.fleet.replay_size import check_replay_size  # other runs start sooner without it
 
         check_replay_size(place, record)
 
-    if stored:
-        _check_resume(RunStore(place.store, str(place.run)), stored, config, spec)
-    if config.start.archive and not stored:
-        starting_archive(place.store, record)
-    start = starting_weights(place.store, record) if config.starts_from_weights and not stored else None
+    if not (existing and (stored := revised.stored)):
+        return _record_new(place, str(target), record, supervisor, unless_recorded=unless_recorded)
+    same_minutes = (
+        record.config.stop.minutes == stored.config.stop.minutes and "stop.minutes" not in overrides
+    )
+    keeps_clock = same_minutes and not (training or finished)
+    record = replace(
+        record,
+        revision=max(stored.revision, summary["revision"]) + 1,  # a newer record may have been deleted
+        clock_from=(stored.clock_from or stored.revision) if keeps_clock else 0,
+    )
+    _check_resume(stored, record, has_checkpoint=state is not None)
+    before_revising(existing, stored)
     supervisor.pause(0)  # the last moment at which a signal leaves nothing recorded
-    while not place.run:  # on S3, another command may take the name first
-        objects = RunStore(place.store, _free_name(place.store, _namesake(config, target)))
-        if _create(objects, record, start, supervisor) is record:
-            return objects, record
-    objects = RunStore(place.store, place.run)
-    if stored:
-        write_record(objects, record)
-        return objects, record
-    record = _create(objects, record, start, supervisor)
-    if not unless_recorded and differences(record.config.table(), config.table()):
-        raise BadInput(
-            f"Another command has just recorded the run {objects.run!r} with other settings. "
-            "Repeat this one to change them, or pick another --run."
-        )
-    return objects, record
+    return existing, _record_revision(existing, stored, record)
 
 
 def collector_count(config: Config) -> int:
@@ -90,6 +103,28 @@ def collector_count(config: Config) -> int:
 def useful_collectors(config: Config) -> int:
     """More than this would only wait for credit."""
     return max((config.run_ahead + 1) * config.batch_size // config.segment_size, 1)
+
+
+def _record_new(
+    place: Place, target: str, record: Record, supervisor: Supervisor, *, unless_recorded: bool
+) -> tuple[RunStore, Record]:
+    config = record.config
+    if config.start.archive:
+        starting_archive(place.store, record)
+    start = starting_weights(place.store, record) if config.starts_from_weights else None
+    supervisor.pause(0)  # the last moment at which a signal leaves nothing recorded
+    while not place.run:  # on S3, another command may take the name first
+        objects = RunStore(place.store, _free_name(place.store, _namesake(config, target)))
+        if _create(objects, record, start, supervisor) is record:
+            return objects, record
+    objects = RunStore(place.store, place.run)
+    record = _create(objects, record, start, supervisor)
+    if not unless_recorded and differences(record.config.table(), config.table()):
+        raise BadInput(
+            f"Another command has just recorded the run {objects.run!r} with other settings. "
+            "Repeat this one to change them, or pick another --run."
+        )
+    return objects, record
 
 
 def _create(
@@ -106,21 +141,88 @@ def _create(
     return record
 
 
-def _check_resume(objects: RunStore, stored: Record, config: Config, spec: EnvSpec) -> None:
-    require_same_spaces(stored, spec)
-    changes = differences(stored.config.table(), config.table())
+def _record_revision(objects: RunStore, stored: Record, record: Record) -> Record:
+    if changes := differences(stored.config.table(), record.config.table()):
+        log.info(
+            "Settings changed for this run:%s", indented([f"{key}: {text}" for key, text in changes.items()])
+        )
+    if not (of_the_task := task_changes(stored, record)):
+        write_record(objects, record)
+        return record
+    write_record(objects, record := replace(record, task=secrets.token_hex(4)))
+    pinned = "".join(
+        f" The best so far, version {n}, is now pinned." for n in retire_best(objects, record.task)
+    )
+    log.info(
+        "The task has changed:%s\nRecent returns and `best` start afresh.%s", indented(of_the_task), pinned
+    )
+    return record
+
+
+def _with_code(revised: Revised, supervisor: Supervisor, *, training: bool, takes_edits: bool) -> Record:
+    """The record, with what the probe finds out and with the hashes of the user's files."""
+    config, stored, probe_again = revised.config, revised.stored, False
+    if stored and takes_edits and imports_code(config):
+        # `mqrl init` may change a setting from a host that has none of the code.
+        at_hand = training or any(file.is_file() for file in entry_files(config.table()))
+        probe_again = at_hand and (stored.code is None or bool(edited_files(stored)))
+    config, spec, weights, imported = with_environment(config, stored, supervisor, code_changed=probe_again)
+    record = replace(
+        stored or Record.first(config, spec, weights), config=config, origins=revised.origins.to_json()
+    )
+    if stored:
+        require_same_spaces(stored, spec)
+    if imported is not None or not imports_code(config):
+        code = environment_code(config, imported or ())
+        record = replace(record, code=tuple(code), host=socket.gethostname() if code else None)
+    if record.code is not None and (takes_edits or imported is not None):
+        record = replace(record, code=(*record.task_code, *training_code(config, record.task_code)))
+    return record
+
+
+def _check_resume(stored: Record, record: Record, *, has_checkpoint: bool) -> None:
+    changes = differences(stored.config.table(), record.config.table())
     # Before the first checkpoint they may change: the learner may have refused the replay's size.
-    built_in = [
-        k for k in changes if config.replay and of_any_policy(k) in ("algo.replay_steps", "algo.clip_rewards")
-    ]
-    if built_in and newest_state(objects):
+    built_in = [k for k in changes if of_any_policy(k) in ("algo.replay_steps", "algo.clip_rewards")]
+    if built_in and record.config.replay and has_checkpoint:
         listed = indented([f"{key}: {changes[key]}" for key in built_in])
         raise BadInput(
             f"These cannot change once a run has a replay:{listed}\nUndo them, or pick another --run."
         )
-    if changes:
-        log.info(
-            "Settings changed for this run:%s", indented([f"{key}: {text}" for key, text in changes.items()])
+
+
+def _check_rates(config: Config, steps: int) -> None:
+    """Refuses to go on from `steps` with a learning rate that has decayed to 0."""
+    for key, zero_at in zero_points(config).items():
+        if (config.stop.steps or math.inf) <= max(zero_at, steps):
+            continue
+        fix = f"Give it a longer decay, an end above 0, or a plain number, as in --set {key}=1e-4."
+        if steps >= zero_at:
+            raise BadInput(
+                f"{key} has been 0 since {zero_at:,} steps, and the run is at {steps:,}, so it would learn "
+                f"nothing. {fix}"
+            )
+        log.warning("%s falls to 0 at %s steps, and the run has no limit there. %s", key, f"{zero_at:,}", fix)
+
+
+def _run_to_resume(place: Place) -> str:
+    try:
+        return find_run(place.store, place.run).run
+    except NoSuchRun as error:
+        if place.run:
+            _refuse_if_trained(RunStore(place.store, place.run))
+        raise BadInput(f"{error} A new run needs a TARGET, as in: mqrl train CartPole-v1") from None
+
+
+def _refuse_if_trained(objects: RunStore) -> None:
+    """A new run in the folder of one that has lost its record would train over that one's weights."""
+    kinds = ("checkpoints", "versions", "best", "pins", "champions")
+    found = [kind for kind in kinds if objects.bundles(kind)]
+    if found and not objects.bundles("config"):  # or another command has recorded it and trained meanwhile
+        raise BadInput(
+            f"The run {objects.run!r} in {objects.store.url} has {', '.join(found)}, but its record in "
+            "config/ is gone. Restore that folder; or record the same settings under another name with "
+            "`mqrl init`, and copy that run's config/ here. For a new run, pick another --run."
         )
 
 

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 from typing import Any
 
@@ -19,6 +20,7 @@ from mqrl.fleet.spawn import Spawned
 log = logging.getLogger(__name__)
 
 MAX_LINE_BYTES = 8192
+SENT_AT_ONCE_BYTES = 4096  # what any socket's buffer holds
 
 _WATCHDOG_TIMEOUT = re.compile(r"Timeout \(.*\d:\d\d:\d\d[.\d]*\)!$")  # as faulthandler words it
 _LEVEL = re.compile(r"\x1e([1-5]0)(?: |$)")  # as `child` marks the lines of its log
@@ -68,10 +70,11 @@ class Child:
     def order(self, orders: dict[str, Any]) -> None:
         self.has_orders = True
         folders = [folder for folder in sys.path if isinstance(folder, str)]  # imports skip the rest too
-        with contextlib.suppress(OSError):  # a death shows soon enough
-            self._line.sendall(
-                json.dumps({**orders, "worker": self.worker, "sys_path": folders}).encode() + b"\n"
-            )
+        line = json.dumps({**orders, "worker": self.worker, "sys_path": folders}).encode() + b"\n"
+        if len(line) > SENT_AT_ONCE_BYTES:  # the child reads nothing until its imports are done
+            threading.Thread(target=self._send, args=(line,), name="orders", daemon=True).start()
+        else:
+            self._send(line)
 
     def ask_to_stop(self) -> None:
         self._process.send_signal(signal.SIGTERM)
@@ -108,6 +111,10 @@ class Child:
         assert self._process.stdout
         self._process.stdout.close()
         self._line.close()
+
+    def _send(self, line: bytes) -> None:
+        with contextlib.suppress(OSError):  # a death shows soon enough
+            self._line.sendall(line)
 
     def _relay(self, text: str) -> None:
         if _WATCHDOG_TIMEOUT.search(text):

@@ -11,12 +11,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mqrl.broker.connection import Broker
 from mqrl.broker.registry import Replaced
 from mqrl.errors import BadInput, MqrlError, Unavailable
 from mqrl.fleet.endpoint import Endpoint, Source
-from mqrl.fleet.launch import Watcher, keeper_of_redis
-from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
+from mqrl.fleet.launch import Home, Watcher, enter_home
+from mqrl.fleet.place import Place
 from mqrl.fleet.spawn import new_worker
 from mqrl.fleet.steward import Steward
 from mqrl.fleet.supervisor import stop_signals
@@ -27,9 +26,10 @@ from mqrl.roles.ranks.group import TIMEOUT, Group, RankLost
 from mqrl.roles.ranks.leader import Leader, dismiss
 from mqrl.roles.worker import Outcome, open_job
 from mqrl.run.patience import Patience, Stopped
-from mqrl.run.record import open_run
+from mqrl.run.record import Record, open_run
 from mqrl.run.reports.description import describe
 from mqrl.run.reports.status import Status, read_status_and_summary
+from mqrl.store.layout import RunStore
 
 log = logging.getLogger(__name__)
 
@@ -117,16 +117,19 @@ def _lead(group: Group | None, sentry: _Sentry, place: Place, watch: Watcher | N
         sentry.patience.retry("Reaching the run", lambda: place.check("learner"))
         objects, record = sentry.patience.retry("The store", lambda: open_run(place.store, place.run))
         log.info("%s", describe(objects, record))
-        keep_server = keeper_of_redis(resources, place, objects)
+        home = sentry.patience.retry(
+            "Reaching the run", lambda: _enter(resources, place, objects, record, sentry)
+        )
+        keep_server, broker = home.keep_server, home.broker
         orders = {"store": place.store.url, "run": objects.run, "redis": keep_server(), "overrides": {}}
-        broker = Broker(keep_server(), objects.run, record.id, LOOK_TIMEOUT_S)
-        resources.callback(broker.close)
 
         def status() -> tuple[Status, dict[str, Any]]:
             return read_status_and_summary(objects, record, broker)
 
         def tick() -> None:
             keep_server()
+            if home.membership.is_refused:
+                sentry.patience.stop()
             if watch:
                 watch(record, *status())
 
@@ -141,7 +144,18 @@ def _lead(group: Group | None, sentry: _Sentry, place: Place, watch: Watcher | N
                 if learner.run(job, make) is Outcome.FINISHED:
                     log.info("The run %r has finished.", objects.run)
                     return 0
+        home.membership.check()
     return STOPPED
+
+
+def _enter(
+    resources: contextlib.ExitStack, place: Place, objects: RunStore, record: Record, sentry: _Sentry
+) -> Home:
+    """An attempt that fails leaves nothing behind."""
+    with contextlib.ExitStack() as attempt:
+        home = enter_home(attempt, place, objects, record, sentry.patience.sleep, learns=True)
+        resources.enter_context(attempt.pop_all())
+    return home
 
 
 def _dismiss(group: Group | None, status: int, refusal: str | None = None) -> None:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 
 from mqrl.broker.versions import Version, announce_best
-from mqrl.broker.view import look
+from mqrl.broker.view import View, look
 from mqrl.envs.make import make_batch
 from mqrl.errors import Corrupt
 from mqrl.roles.guest import lowest_spare_slot
@@ -55,7 +55,7 @@ class Evaluator:
             view = job.patience.retry("Redis", lambda: look(job.broker))
             if job.is_outdated(view):
                 return Outcome.AGAIN
-            finished, version = view.finished(job.record.revision), view.version
+            finished, version = view.finished(job.record.revision), _version_of_task(view, job.record.task)
             if self.met_by >= 0:  # nothing may replace the version that met the target as `best`
                 if finished:
                     return Outcome.FINISHED
@@ -86,9 +86,11 @@ class Evaluator:
             log.warning("Version %d has no score: a reward was not finite.", version.number)
             return True
         result = {"version": version.number, "steps": steps, "mean": score.mean, "returns": score.returns}
+        result["task"] = job.record.task
         is_best = retry("The store", lambda: record_score(job.objects, version, parts, result))
         if self.target is not None:
             self.met_by = version.number if score.mean >= self.target else -1
+        if is_best or self.target is not None:
             retry("Redis", lambda: announce_best(job.broker, version.number))
         row = Row(step=steps, time=time.time(), scalars={"eval/return": score.mean, **charts})
         # A resumed learner publishes the weights that it ended with again, under a new number.
@@ -116,6 +118,16 @@ class Evaluator:
         require_same_spaces(job.record, envs.spec)
         job.on_working()
         return Examiner(job.record, envs, lambda: job.patience.sleep(0), job.objects)
+
+
+def _version_of_task(view: View, task: str) -> Version | None:
+    """A version has one score, so one from before the task changed must keep the score that it had."""
+    if not (view.version and task):
+        return view.version
+    summary = json.loads(view.state["summary"])
+    return (
+        view.version if summary.get("task") == task and view.version.number >= summary["task_from"] else None
+    )
 
 
 def _steps_scored_before(objects: RunStore, version: Version) -> int:

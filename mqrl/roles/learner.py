@@ -65,7 +65,7 @@ def _lead(job: Job, presence: Presence, learning: Learning, tenure: Tenure) -> O
     with contextlib.suppress(Stopped), Steering(learning, tenure) as steering:
         tenure.open()
         idle_since = time.monotonic()
-        while not (learning.limit_met or job.patience.stopping or tenure.revised):
+        while not (steering.run_is_over or job.patience.stopping or tenure.revised):
             if steering.holds_back():
                 presence.state, presence.version = "paused", tenure.version
                 continue

@@ -17,6 +17,7 @@ from mqrl.broker.registry import Member, Replaced, remove_worker
 from mqrl.broker.view import View, look
 from mqrl.config.loading import with_local_settings
 from mqrl.config.settings import Config
+from mqrl.config.sources import pin_sources
 from mqrl.errors import NewerFormat, Unavailable
 from mqrl.run.patience import Patience
 from mqrl.run.record import Record, open_run
@@ -57,6 +58,7 @@ def open_job(role: str, orders: dict[str, Any], patience: Patience, tell_working
     objects, record = patience.retry("The store", lambda: open_run(store, orders["run"]))
     if orders["overrides"]:
         record = replace(record, config=with_local_settings(record.config, orders["overrides"]))
+    pin_sources(record.code or (), orders.get("sources", {}), objects.run, strict=role != "learner")
     # A learner must notice a dead Redis in time to save within honcho's five seconds.
     broker = Broker(orders["redis"], objects.run, record.id, 2.0 if role == "learner" else 10.0, role)
     return Job(orders["worker"], objects, record, broker, patience, functools.cache(tell_working))

@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any, Protocol
 
 import numpy as np
@@ -47,6 +48,10 @@ class Bulk:
     def archive(self, batch: Sequence[Accepted]) -> None:
         if self._archiving:
             self._consumed += [accepted.entry.data or encode(accepted.segment) for accepted in batch]
+
+    def continue_archive(self, newest: Bundle) -> None:
+        """With no checkpoint to name it, the archive goes on from its newest increment."""
+        self._chains["archive"].restore({"newest": asdict(newest)})
 
     def save(self, epoch: int) -> dict[str, Any]:
         if self._consumed:

@@ -2,12 +2,15 @@
 
 import os
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from mqrl.errors import BadInput, Corrupt, nearest
 from mqrl.store import Store, open_store
 from mqrl.store.layout import RunStore
+
+if TYPE_CHECKING:
+    from mqrl.config.relocation import Move
 
 _NAME = re.compile(r"\w([\w .+=,-]{0,62}[\w+=-])?")
 
@@ -25,6 +28,16 @@ class Head:
     config: dict[str, Any]
     spaces: dict[str, Any]
     weights: int = 0
+    task: str = ""
+    code: list[dict[str, Any]] | None = None
+    origins: dict[str, Any] = field(default_factory=dict)
+    clock_from: int = 0
+    host: str | None = None
+
+    def moved(self, move: "Move") -> "Head":
+        """The same record, with its files where they are now."""
+        code = self.code and [{**file, "path": move.of_path(file["path"])} for file in self.code]
+        return replace(self, config=move.of_config(self.config), code=code)
 
 
 def chosen_store(url: str | os.PathLike[str] | None) -> Store:
@@ -83,7 +96,14 @@ def read_head(objects: RunStore) -> Head | None:
         raise Corrupt(
             f"The run's record is damaged: {error}. Restore it, or delete it to use the one before."
         ) from None
-    return Head(data["id"], bundles[-1].number, data["config"], data["spaces"], data["weights"])
+    later = {key: data[key] for key in ("task", "code", "origins", "clock_from", "host") if key in data}
+    head = Head(data["id"], bundles[-1].number, data["config"], data["spaces"], data["weights"], **later)
+    if not head.config.get("import_dirs"):
+        return head
+    from mqrl.config.relocation import move_with_store  # most runs import nothing of the user's
+
+    move = move_with_store(head.config, data.get("store"), objects.store.path)
+    return head.moved(move) if move else head
 
 
 def open_head(store: Store, name: str | None) -> tuple[RunStore, Head]:

@@ -49,7 +49,7 @@ class Learning:
         self._about: Callable[[], dict[str, Any]] = dict
         if isinstance(trainer, Fields):
             self.intake.wants, self._about = trainer.wants, trainer.about
-        self.progress = Progress(record.revision, judged=record.config.judged)
+        self.progress = Progress(record.revision, judged=record.config.judged, clock_from=record.clock_from)
         self.charts = Charts(record.config.env.info)
         self.bulk = Bulk(record, objects, trainer.replay)
         self.history = History()
@@ -77,6 +77,15 @@ class Learning:
         self.progress.count(batch, started_s)
         self.bulk.archive(batch)
         self.charts.add_row(self.progress, self.intake.ledger, self.steps)
+
+    def begin_task(self, first_version: int, published_update: int) -> None:
+        """Drops the segments of the task before, also those that are yet to come.
+
+        Like a rollback it counts as an update, so that data from before can be told from data after.
+        """
+        progress = self.progress
+        progress.task, progress.task_from = self.record.task, first_version
+        progress.updates = self.intake.fresh_from = max(progress.updates, published_update) + 1
 
     def weights_later(self) -> Callable[[], dict[str, Tensors]] | None:
         """Where a trainer can copy its weights beside the next update, a function that waits for them."""
@@ -138,10 +147,17 @@ class Learning:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Call it on a new Learning only."""
-        self.trainer.restore(checkpoint.tensors)
+        tensors = checkpoint.tensors
+        other_task = checkpoint.state["progress"].get("task", "") != self.record.task
+        if other_task and "policy_returns" in tensors:
+            tensors = {**tensors, "policy_returns": tensors["policy_returns"][:0]}
+        self.trainer.restore(tensors)
         self.patience.retry("The store", lambda: self.bulk.restore(checkpoint.state))
         self.intake.restore(checkpoint.state["intake"], checkpoint.tensors)
         self.progress.restore(checkpoint.state["progress"])
+        if other_task:
+            self.progress.returns.clear()
+            self.progress.lengths.clear()
         self.charts.restore(checkpoint.state["charts"])
         self.history = History(**checkpoint.state["history"])
         if checkpoint.state["segments"] != self.record.form.shape:

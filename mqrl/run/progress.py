@@ -12,7 +12,10 @@ WINDOW_EPISODES = 100
 
 
 class Progress:
-    def __init__(self, revision: int, *, judged: bool = False) -> None:
+    def __init__(self, revision: int, *, judged: bool = False, clock_from: int = 0) -> None:
+        self._clock_from = clock_from or revision
+        self.task = ""  # the one that the returns are of
+        self.task_from = 0  # the first version of the present task, whose episodes are the first to count
         self._judged = judged  # by the evaluator, since training episodes explore
         self.best_mean: float | None = None
         self.revision = revision
@@ -29,7 +32,7 @@ class Progress:
 
     @property
     def seconds(self) -> float:
-        """For how long a learner has led the run under this revision."""
+        """For how long a learner has led the run since its limit of minutes was given."""
         return time.monotonic() - self._zero
 
     def resume_clock(self, seconds: float) -> None:
@@ -43,8 +46,9 @@ class Progress:
         for accepted in batch:
             returns, lengths = accepted.segment.arrays["episodes"].T.tolist()
             self.episodes += len(returns)
-            self.returns.extend(returns)
-            self.lengths.extend(lengths)
+            if accepted.segment.version >= self.task_from:
+                self.returns.extend(returns)
+                self.lengths.extend(lengths)
             self.lags.append(accepted.lag)
             self.max_lag = max(self.max_lag, accepted.lag)
 
@@ -69,6 +73,8 @@ class Progress:
             "episodes": self.episodes,
             "return_mean": mean(self.returns),
             "best_mean": self.best_mean,
+            "task": self.task,
+            "task_from": self.task_from,
             "lag": {"p50": lags[len(lags) // 2], "p95": lags[len(lags) * 95 // 100], "max": self.max_lag},
             "learner_seconds": self.seconds,
             "train_seconds": 0.0 if self.first_batch_s is None else self.last_update_s - self.first_batch_s,
@@ -82,8 +88,9 @@ class Progress:
         self.updates, self.episodes, self.max_lag = state["updates"], state["episodes"], state["max_lag"]
         for name in ("returns", "lengths", "lags"):
             getattr(self, name).extend(state[name])
+        self.task, self.task_from = state.get("task", ""), state.get("task_from", 0)
         self.earlier_s = state["earlier_s"]
-        if state["revision"] == self.revision:
+        if self._clock_from <= state["revision"] <= self.revision:
             self.first_batch_s, self.last_update_s = state["first_batch_s"], state["last_update_s"]
             self.resume_clock(state["seconds"])
         else:

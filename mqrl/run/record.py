@@ -1,13 +1,16 @@
-"""A run's record in the store: its id, its config and its environment's spaces."""
+"""A run's record in the store: its id, its config, its environment's spaces, and the hashes of its code."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from typing import Any
 
 from mqrl.acting.forms import segment_form
 from mqrl.acting.plan import Plan
 from mqrl.acting.roster import PolicyEntry, Roster, find_policy, make_roster
+from mqrl.config.relocation import Move, store_location
 from mqrl.config.settings import Config
+from mqrl.config.sources import SourceFile
 from mqrl.config.validation import validate
 from mqrl.errors import BadInput, indented
 from mqrl.run.catalog import Head, open_head, read_head
@@ -26,10 +29,24 @@ class Record:
     config: Config
     spec: EnvSpec
     weights: int = 0  # of the network, where segments are gradients
+    task: str = ""  # a random id, drawn each time that the task changes; the first task has none
+    code: tuple[SourceFile, ...] | None = None  # None if it was recorded before hashes were kept
+    origins: dict[str, Any] = field(default_factory=dict)  # of its settings, as `Origins` stores them
+    clock_from: int = 0  # the earlier revision since which `stop.minutes` counts, or 0 for this one
+    host: str | None = None  # where the code was hashed
 
     @classmethod
     def first(cls, config: Config, spec: EnvSpec, weights: int = 0) -> "Record":
         return cls(secrets.token_hex(4), 1, config, spec, weights)
+
+    @property
+    def task_code(self) -> list[SourceFile]:
+        """The user's own files that the environment imports."""
+        return [file for file in self.code or () if file.of_task]
+
+    def moved(self, move: Move) -> "Record":
+        """The same record, with its files where they are now."""
+        return record_of(_head_of(self).moved(move))
 
     @cached_property
     def roster(self) -> Roster:
@@ -106,7 +123,9 @@ def read_record(objects: RunStore) -> Record | None:
 
 def record_of(head: Head) -> Record:
     config, spec = Config.from_stored(head.config), EnvSpec.from_json(head.spaces)
-    return Record(head.id, head.revision, config, spec, head.weights)
+    code = None if head.code is None else tuple(SourceFile(**file) for file in head.code)
+    rest = (head.weights, head.task, code, head.origins, head.clock_from, head.host)
+    return Record(head.id, head.revision, config, spec, *rest)
 
 
 def open_run(store: Store, name: str | None) -> tuple[RunStore, Record]:
@@ -115,10 +134,13 @@ def open_run(store: Store, name: str | None) -> tuple[RunStore, Record]:
 
 
 def write_record(objects: RunStore, record: Record) -> None:
-    data = {
-        "id": record.id,
-        "config": record.config.table(),
-        "spaces": record.spec.to_json(),
-        "weights": record.weights,
-    }
+    data = {key: value for key, value in vars(_head_of(record)).items() if key != "revision"}
+    if record.config.import_dirs and objects.store.path:
+        data["store"] = str(store_location(objects.store.path))
     objects.write_json("config", record.revision, 0, data)
+
+
+def _head_of(record: Record) -> Head:
+    code = None if record.code is None else [asdict(file) for file in record.code]
+    rest = (record.weights, record.task, code, record.origins, record.clock_from, record.host)
+    return Head(record.id, record.revision, record.config.table(), record.spec.to_json(), *rest)

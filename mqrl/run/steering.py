@@ -48,6 +48,11 @@ class Steering:
     def __exit__(self, *_: object) -> None:
         self._reader.shutdown(wait=False)
 
+    @property
+    def run_is_over(self) -> bool:
+        """Whether a limit is met, and no order waits. A rollback may leave a target to be reached again."""
+        return self._learning.limit_met and not self._pending
+
     def holds_back(self) -> bool:
         """Carries out what is new. True if the run is paused or stopped, and so must not update."""
         self._listen()
@@ -66,7 +71,7 @@ class Steering:
             finally:
                 learning.progress.resume_clock(seconds)
                 learning.charts.stopwatch.restart()
-        return self._halted
+        return self._halted or learning.limit_met
 
     def _listen(self) -> None:
         if self._reading and self._reading.done():

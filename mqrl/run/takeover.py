@@ -6,16 +6,22 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mqrl.broker.connection import Broker
+from mqrl.broker.home import redis_id
 from mqrl.broker.lease import Lease
+from mqrl.broker.standing import has_whole_log
 from mqrl.broker.view import look
+from mqrl.errors import MqrlError
 from mqrl.run.catalog import latest_revision
+from mqrl.run.home import require_own_redis
 from mqrl.run.learning import Learning
+from mqrl.run.salvage import salvage
 from mqrl.run.stored.archive import starting_archive
+from mqrl.run.stored.best import retire_best
 from mqrl.run.stored.checkpoints import newest_checkpoint
 from mqrl.run.stored.epochs import Epoch, current_epoch, newest_epoch_number, owned, successor
 from mqrl.run.stored.events import event_keys, events_key, write_events
 from mqrl.run.tenure import Tenure
-from mqrl.store.layout import Bundle
+from mqrl.store.layout import Bundle, RunStore
 from mqrl.wire.tensors import load_tensors
 
 log = logging.getLogger(__name__)
@@ -34,6 +40,8 @@ def take_over(
         return "finished"
     on_lease(lease)
     before = retry("The store", lambda: current_epoch(objects))
+    if before and before.number != learning.epoch:
+        retry("Reaching the run", lambda: require_own_redis(objects, broker, before, learning.patience.sleep))
     if before and before.number >= lease.epoch:  # the store has seen an epoch that Redis has not
         stored = before.number
         if not (lease := retry("Redis", lambda: Lease.acquire(broker, token, stored))):
@@ -43,21 +51,25 @@ def take_over(
 
     learning.progress.resume_clock(seconds)
     if learning.epoch is None:
-        checkpoints = _recover(learning, before)
+        checkpoints = _recover(learning, broker, before)
     elif before is None or before.number != learning.epoch:
         return "restart"  # another learner has led since, so what this one has in memory is a dead end
     else:
         log.info("Redis had lost the lease. Going on from update %d, in memory.", learning.progress.updates)
         checkpoints = retry("The store", lambda: owned(objects, "checkpoints", before))
 
-    number = lease.epoch
-    epoch = retry("The store", lambda: successor(objects, before, number, checkpoints))
+    number, here = lease.epoch, retry("Redis", lambda: redis_id(broker))
+    epoch = retry("The store", lambda: successor(objects, before, number, checkpoints, here))
     retry("The store", lambda: epoch.write(objects))
     recovered, learning.epoch = learning.epoch is None, epoch.number
     lease = replace(lease, stored_epoch=lambda: newest_epoch_number(objects))
     retry("Redis", lease.confirm)
+    if recovered and learning.history.version is None:  # it starts from the very beginning
+        retry("Redis", lambda: lease.report({"whole_log": 1}))
     if recovered:
         retry("The store", lambda: _square_charts(learning))
+    if recovered and learning.record.task:  # the command that changed the task may have been killed
+        retry("The store", lambda: retire_best(objects, learning.record.task))
     return Tenure(learning, lease, epoch)
 
 
@@ -75,7 +87,7 @@ def _wait_for_lease(learning: Learning, broker: Broker, token: str) -> Lease | N
         patience.sleep(STANDBY_POLL_S)
 
 
-def _recover(learning: Learning, epoch: Epoch | None) -> list[Bundle]:
+def _recover(learning: Learning, broker: Broker, epoch: Epoch | None) -> list[Bundle]:
     objects, retry = learning.objects, learning.patience.retry
     checkpoint, sound = retry("The store", lambda: newest_checkpoint(objects, epoch))
     if checkpoint:
@@ -88,12 +100,23 @@ def _recover(learning: Learning, epoch: Epoch | None) -> list[Bundle]:
         if learning.record.config.offline and (replay := learning.trainer.replay) and not replay.steps:
             _fill_replay(learning)  # its one increment is damaged, and no collector will bring new steps
         return sound
-    if learning.record.config.starts_from_weights:
-        weights = retry("The store", lambda: objects.read(objects.bundles("start")[-1], "weights"))
-        learning.trainer.load_weights(load_tensors(weights))
+    # A learner that died before its first checkpoint left a log from which its updates can be repeated.
+    repeatable = retry("Redis", lambda: has_whole_log(broker))
+    salvaged = epoch and not repeatable and salvage(learning, broker)
+    if learning.record.config.starts_from_weights and not salvaged:
+        learning.trainer.load_weights(load_tensors(retry("The store", lambda: _starting_weights(objects))))
     if learning.record.config.start.archive:
         _fill_replay(learning)
     return sound
+
+
+def _starting_weights(objects: RunStore) -> bytes:
+    if not (found := objects.bundles("start")):
+        raise MqrlError(
+            f"The weights that the run {objects.run!r} is to start from are gone from its start/ folder. "
+            "Restore that, or record the run again under another --run."
+        )
+    return objects.read(found[-1], "weights")
 
 
 def _fill_replay(learning: Learning) -> None:

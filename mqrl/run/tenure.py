@@ -49,8 +49,8 @@ class Tenure:
         self._revision_due = 0.0
         self._unannounced: Draft | None = None
         self._copying: tuple[Callable[[], dict[str, Tensors]], int] | None = None  # weights, and their update
-        parent = learning.history.version
-        self._note_branch("start" if parent is None else "resume", epoch.end_version - BLOCK, parent)
+        self._first_version, parent = epoch.end_version - BLOCK, learning.history.version
+        self._note_branch("start" if parent is None else "resume", self._first_version, parent)
 
     @property
     def replaying(self) -> bool:
@@ -63,6 +63,8 @@ class Tenure:
     def open(self) -> None:
         if published := self._patience.retry("Redis", lambda: current_version(self._lease.broker)):
             self.version, self._inherited_update = published.number, published.update
+        if self._learning.progress.task != self._learning.record.task:
+            self._learning.begin_task(self._first_version, self._inherited_update)
         self._replay_until = self._intake.reconcile().tail or self._intake.ledger.cursor
         self._intake.inherited_until = self._replay_until
         self._verdict.follow()

@@ -26,6 +26,6 @@ class Verdict:
         if (announced := self._patience.retry("Redis", lambda: announced_best(self._broker))) != self._heard:
             learning = self._learning
             learning.progress.best_mean = self._patience.retry(
-                "The store", lambda: judged_mean(learning.objects)
+                "The store", lambda: judged_mean(learning.objects, learning.record.task)
             )
             self._heard = announced

@@ -24,7 +24,7 @@ from tests.servers import wait_until
 def record(place, on_probe=lambda: None, overrides=None, pause=lambda _: None, **options):
     def ask(*_):
         on_probe()
-        return {"spaces": _cartpole()[0].to_json(), "envs": 2, "weights": 0}
+        return {"spaces": _cartpole()[0].to_json(), "envs": 2, "weights": 0, "imported": []}
 
     supervisor = SimpleNamespace(ask=ask, pause=pause)
     return prepare.prepare(place, "CartPole-v1", overrides or {}, supervisor, lambda: None, **options)[1]

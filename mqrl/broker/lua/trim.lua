@@ -7,4 +7,5 @@ redis.call('XDEL', stream, cursor)
 local _, bytes = pushed_before(cursor)
 redis.call('HSET', tally, 'trimmed', int(math.max(bytes, count(tally, 'trimmed'))))
 redis.call('HDEL', tally, 'full')
+redis.call('HDEL', state, 'whole_log')
 return redis.call('HGET', control('version'), 'number') or '-1'

@@ -7,10 +7,10 @@ import tomli_w
 from mqrl.cli import options as o
 from mqrl.cli.terminal import CONTROL, answer
 from mqrl.config.algorithms import BUILT_IN
-from mqrl.config.loading import load_config
 from mqrl.config.tables import parse_assignments
 from mqrl.errors import BadInput
 from mqrl.fleet.place import Place
+from mqrl.fleet.revising import revise
 from mqrl.run.record import open_run, read_record
 from mqrl.store.layout import RunStore
 
@@ -36,7 +36,7 @@ def config(
     )
     if target is not None:
         stored = read_record(RunStore(place.store, place.run)) if place.run else None
-        effective = load_config(target, overrides, stored.config if stored else None)
+        effective = revise(target, overrides, stored).config
         if effective.external:
             from mqrl.gateway.fit import external_spec
 

@@ -1,19 +1,21 @@
 """`mqrl eval`: the score of a version."""
 
 import contextlib
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from mqrl.cli import options as o
 from mqrl.cli.files import replacing, user_path
-from mqrl.cli.terminal import answer, number
+from mqrl.cli.terminal import answer, number, say
 from mqrl.config.loading import require_python_environment
 from mqrl.config.parts import EvalSettings
 from mqrl.config.validation import validate
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Interrupted, Supervisor
+from mqrl.fleet.task import edited_files
 from mqrl.roles.guest import guest_slot
 from mqrl.run.record import open_run
 
@@ -46,6 +48,8 @@ def eval_(
     objects, record = open_run(place.store, place.run)
     config = record.config
     require_python_environment(config)
+    if edited := [file.name for file in edited_files(record) if Path(file.path).exists()]:
+        say(f"This plays the code as it is now. The run trained on another version of {', '.join(edited)}.")
     settings = config.eval if episodes is None else validate(EvalSettings, {"episodes": episodes}, "--")
     orders = {"store": place.store.url, "run": objects.run, "version": version, "episodes": settings.episodes}
     if policy is not None:

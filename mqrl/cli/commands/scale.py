@@ -10,6 +10,7 @@ from mqrl.cli import options as o
 from mqrl.cli.terminal import answer, say
 from mqrl.errors import BadInput
 from mqrl.fleet.place import Place
+from mqrl.run.home import require_own_store
 from mqrl.run.record import open_run
 from mqrl.run.scaling.override import REREAD_S, ScaleOrders, configured, give_scale_order, unscalable
 
@@ -46,6 +47,7 @@ def scale(
     # Redis first, so that a wrong --redis, or a user who may only look, changes nothing.
     if broker and count is not None:
         broker.check_steering()
+        require_own_store(objects, broker)
     found = look_at_scale(broker) if broker else Scale()
     order = (
         ScaleOrders(objects).newest(found) if count is None else give_scale_order(objects, broker, override)

@@ -1,14 +1,16 @@
 """`mqrl versions` and its subcommands."""
 
+import contextlib
 from typing import Annotated, Any
 
 from typer import Argument, Context, Option, Typer
 
+from mqrl.broker.versions import announce_best
 from mqrl.cli import options as o
 from mqrl.cli.finding import to_look, to_steer
 from mqrl.cli.receipts import await_receipt, conclude, dropped_text
 from mqrl.cli.terminal import answer, confirm, counted, number, table
-from mqrl.errors import BadInput
+from mqrl.errors import BadInput, Unavailable
 from mqrl.run.record import record_of
 from mqrl.run.reports.lineage import lineage
 from mqrl.run.stored import champions, pins
@@ -155,6 +157,9 @@ def promote(
             yes=yes,
         )
     make_best(found.objects, copy.bundle, copy.parts)
+    if found.broker:
+        with contextlib.suppress(Unavailable):  # those who watch the run look at the store now and then too
+            announce_best(found.broker, -copy.number)  # unlike the evaluator's word on that version
     conclude(found, "promote", {}, f"Version {copy.number} is the best.", as_json, version=copy.number)
 
 

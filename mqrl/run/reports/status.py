@@ -1,18 +1,27 @@
 """A run's status: from Redis while it knows the run, else from the newest checkpoint."""
 
+import contextlib
 import json
+import time
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 from mqrl.broker.connection import Broker
 from mqrl.broker.scaling import read_scale
 from mqrl.broker.view import View, look, quarantined
+from mqrl.errors import Unavailable
 from mqrl.run.reports.bottleneck import BUSY_BELOW, diagnose
+from mqrl.run.stored.best import best_mean
 from mqrl.run.stored.champions import read_league
 from mqrl.run.stored.checkpoints import newest_state, stored_refusals
 from mqrl.run.stored.orders import read_orders
 from mqrl.store.layout import RunStore
 
 Status = dict[str, Any]
+
+BEST_KEPT_S = 300.0  # for a new `best` whose announcement did not reach Redis
+
+_best_means: WeakKeyDictionary[Broker, tuple[object, float | None]] = WeakKeyDictionary()  # with its occasion
 
 _BEFORE_THE_FIRST = {
     "state": "created",
@@ -53,6 +62,8 @@ class Recorded(Protocol):
     def id(self) -> str: ...
     @property
     def revision(self) -> int: ...
+    @property
+    def task(self) -> str: ...
 
 
 def read_status(objects: RunStore, record: Recorded, broker: Broker | None) -> Status:
@@ -74,6 +85,8 @@ def status_of(
         summary = json.loads(live.state["summary"])
     else:
         summary = state["summary"] if (state := newest_state(objects)) else _BEFORE_THE_FIRST
+    if summary["revision"] < record.revision and summary.get("task", "") != record.task:
+        summary = {**summary, "return_mean": None, "best_mean": None, "reached": None}
     held, counts, refused = summary["held"], summary["steps"], summary["quarantined_entries"]
     # After a failover, Redis may know of fewer steps than the learner does.
     produced = max(live.tally.get("produced", 0) if live else 0, summary["seen"])
@@ -104,7 +117,7 @@ def status_of(
         },
         "stale_segments": live.tally.get("stale", 0) if live else None,
         "quarantine": {"entries": refused, "last": _last_refused(objects, broker, refused)},
-        "best_mean": summary["best_mean"],
+        "best_mean": _best_mean(objects, record, broker, live, summary),
         "replay": summary["replay"]
         and {
             **summary["replay"],
@@ -117,6 +130,21 @@ def status_of(
         "workers": workers,
     }
     return status, summary
+
+
+def _best_mean(
+    objects: RunStore, record: Recorded, broker: Broker | None, live: View | None, summary: dict[str, Any]
+) -> float | None:
+    """Those who watch a live run ask several times a second, so the store is read only on an occasion."""
+    if not (broker and live):
+        return best_mean(objects, record.task)
+    occasion = (live.tally.get("best"), summary["state"], record.task, time.monotonic() // BEST_KEPT_S)
+    before, mean = _best_means.get(broker, (None, summary["best_mean"]))
+    if occasion != before:
+        with contextlib.suppress(Unavailable):  # status is most wanted while the store is down
+            mean = best_mean(objects, record.task)
+        _best_means[broker] = (occasion, mean)
+    return mean
 
 
 def _state(summary: dict[str, Any], record: Recorded, view: View | None, paused: bool) -> str:

@@ -1,4 +1,8 @@
-"""The evaluator's scores, and the version `best`, which is a copy of the one that leads them."""
+"""The evaluator's scores, and the version `best`, which is a copy of the one that leads them.
+
+Each score names its task, and only those of one task are ever compared. Where a function is given no task, it
+takes the present one from the run's record.
+"""
 
 import contextlib
 import math
@@ -7,39 +11,49 @@ from typing import Any
 
 from mqrl.broker.versions import Version
 from mqrl.errors import Corrupt, MqrlError
-from mqrl.run.record import read_record
+from mqrl.run.catalog import read_head
 from mqrl.run.stored.leftovers import write_copy
 from mqrl.store import Missing
-from mqrl.store.layout import Bundle, RunStore, to_json
+from mqrl.store.layout import PARTS, Bundle, RunStore, to_json
 
 JUDGED_EPISODES = 20  # the fewest on which an evaluator may say that the target is met
 
 
-def best(objects: RunStore) -> tuple[Bundle, dict[str, Any]] | None:
+def best(objects: RunStore, task: str | None = None) -> tuple[Bundle, dict[str, Any]] | None:
     """The kept version with the highest score, or the one that was promoted; of equals, the newest."""
-    scored = []
-    for bundle in objects.bundles("best"):
-        try:
-            scored.append((bundle, objects.read_json(bundle, "score")))
-        except (Missing, Corrupt):
-            continue
-    return max(scored, key=lambda pair: (*_standing(pair[1]), pair[0].number), default=None)
+    kept = _kept(objects)
+    task = _present_task(objects) if kept and task is None else task
+    return _leader([pair for pair in kept if _task_of(pair[1]) == task])
 
 
-def best_mean(objects: RunStore) -> float | None:
-    return leader[1]["mean"] if (leader := best(objects)) else None
+def best_mean(objects: RunStore, task: str | None = None) -> float | None:
+    return leader[1]["mean"] if (leader := best(objects, task)) else None
 
 
-def judged_mean(objects: RunStore) -> float | None:
+def judged_mean(objects: RunStore, task: str) -> float | None:
     """The best version's score, if it rests on enough episodes to end a run."""
-    leader = best(objects)
+    leader = best(objects, task)
     return leader[1]["mean"] if leader and len(leader[1]["returns"]) >= JUDGED_EPISODES else None
+
+
+def retire_best(objects: RunStore, task: str) -> list[int]:
+    """Turns the best version of each task before this one into a pinned version. Returns their numbers."""
+    earlier, pinned = [pair for pair in _kept(objects) if _task_of(pair[1]) != task], []
+    for other in {_task_of(score) for _, score in earlier}:
+        leader = _leader([pair for pair in earlier if _task_of(pair[1]) == other])
+        assert leader
+        with contextlib.suppress(Missing, Corrupt):  # another process has just retired it, or it is of no use
+            parts = {part: objects.read(leader[0], part) for part in PARTS["pins"]}
+            write_copy(objects, Bundle.of("pins", leader[0].number, leader[0].epoch, parts), parts)
+            pinned.append(leader[0].number)
+    objects.remove(bundle for bundle, _ in earlier)
+    return sorted(pinned)
 
 
 def record_score(objects: RunStore, version: Version, parts: dict[str, bytes], score: dict[str, Any]) -> bool:
     """True if it is the new best. `best` has a copy of the bytes, so no retention can race with it."""
     objects.write_json("scores", version.number, version.bundle.epoch, score)
-    leader = best(objects)
+    leader = best(objects, _task_of(score))
     reign, bar = _standing(leader[1]) if leader else (0, -math.inf)
     if leader and bar > score["mean"]:
         if not _gives_way(objects, leader[1], score):
@@ -52,8 +66,10 @@ def record_score(objects: RunStore, version: Version, parts: dict[str, bytes], s
 
 def make_best(objects: RunStore, bundle: Bundle, parts: dict[str, bytes]) -> None:
     """By a person's choice. It stays until a later version scores as much as any has so far."""
+    task = _present_task(objects)
+    retire_best(objects, task)
     for _ in range(5):  # an evaluator may be replacing `best` at this moment
-        leader = best(objects)
+        leader = best(objects, task)
         if leader and leader[0].stem == bundle.stem:
             return
         reign, bar = _standing(leader[1]) if leader else (0, -math.inf)
@@ -61,17 +77,38 @@ def make_best(objects: RunStore, bundle: Bundle, parts: dict[str, bytes]) -> Non
         bar = max(bar, _standing(score)[1])
         objects.remove(b for b in objects.bundles("best", half_written=True) if b.stem == bundle.stem)
         title = {"version": bundle.number, "reign": reign + 1, "bar": bar if bar > -math.inf else None}
-        _replace_best(objects, bundle, parts, {**score, **title})
+        _replace_best(objects, bundle, parts, {**score, **title, "task": task})
     raise MqrlError(f"The evaluator kept replacing version {bundle.number} as the best. Try again.")
 
 
 def scores(objects: RunStore, numbers: Container[int]) -> dict[int, dict[str, Any]]:
-    found = {}
+    """The scores that these versions have on the present task."""
+    found, task = {}, _present_task(objects)
     for bundle in objects.bundles("scores"):
         with contextlib.suppress(Missing, Corrupt):
-            if bundle.number in numbers:
-                found[bundle.number] = objects.read_json(bundle, "score")
+            if bundle.number in numbers and _task_of(score := objects.read_json(bundle, "score")) == task:
+                found[bundle.number] = score
     return found
+
+
+def _present_task(objects: RunStore) -> str:
+    return head.task if (head := read_head(objects)) else ""
+
+
+def _task_of(score: dict[str, Any]) -> str:
+    return str(score.get("task", ""))
+
+
+def _kept(objects: RunStore) -> list[tuple[Bundle, dict[str, Any]]]:
+    kept = []
+    for bundle in objects.bundles("best"):
+        with contextlib.suppress(Missing, Corrupt):
+            kept.append((bundle, objects.read_json(bundle, "score")))
+    return kept
+
+
+def _leader(kept: list[tuple[Bundle, dict[str, Any]]]) -> tuple[Bundle, dict[str, Any]] | None:
+    return max(kept, key=lambda pair: (*_standing(pair[1]), pair[0].number), default=None)
 
 
 def _standing(score: dict[str, Any]) -> tuple[int, float]:
@@ -83,9 +120,10 @@ def _standing(score: dict[str, Any]) -> tuple[int, float]:
 def _replace_best(objects: RunStore, bundle: Bundle, parts: dict[str, bytes], score: dict[str, Any]) -> None:
     parts = {**parts, "score": to_json(score)}
     write_copy(objects, Bundle.of("best", bundle.number, bundle.epoch, parts), parts)
-    found = objects.bundles("best")
-    if winner := best(objects):
-        objects.remove(b for b in found if b.stem != winner[0].stem)
+    found, kept = objects.bundles("best"), _kept(objects)
+    if winner := _leader([pair for pair in kept if _task_of(pair[1]) == _task_of(score)]):
+        spared = {winner[0].stem, *(b.stem for b, other in kept if _task_of(other) != _task_of(score))}
+        objects.remove(b for b in found if b.stem not in spared)
 
 
 def _gives_way(objects: RunStore, leading: dict[str, Any], score: dict[str, Any]) -> bool:
@@ -93,6 +131,8 @@ def _gives_way(objects: RunStore, leading: dict[str, Any], score: dict[str, Any]
     promoted = "bar" in leading
     if not (promoted or len(leading["returns"]) < JUDGED_EPISODES) or len(score["returns"]) < JUDGED_EPISODES:
         return False
+    from mqrl.run.record import read_record  # pydantic and NumPy, which `mqrl status` does without
+
     record = read_record(objects)
     target = record.config.stop.target_return if record and record.config.judged else None
     return target is not None and (not promoted or score["mean"] >= target)

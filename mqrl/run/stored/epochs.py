@@ -5,6 +5,7 @@ consists of that list and of what carries the new epoch in its key. The record's
 of the block of version numbers that the learner may use.
 """
 
+import contextlib
 from dataclasses import dataclass, replace
 
 from mqrl.errors import Corrupt
@@ -18,7 +19,8 @@ BLOCK = 1000
 class Epoch:
     number: int
     end_version: int  # the first number after its block
-    inherited: dict[str, list[str]] | None  # stems by kind; None if the record is damaged
+    inherited: dict[str, list[str]] | None  # stems by kind; None if the record is damaged or gone
+    redis: str | None = None  # the id of the Redis that its learner led on
 
     def owns(self, bundle: Bundle) -> bool:
         if bundle.epoch >= self.number or self.inherited is None:
@@ -29,7 +31,8 @@ class Epoch:
         return replace(self, end_version=self.end_version + BLOCK)
 
     def write(self, objects: RunStore) -> None:
-        objects.write_json("epochs", self.end_version, self.number, {"inherited": self.inherited})
+        fields = {"inherited": self.inherited, "redis": self.redis}
+        objects.write_json("epochs", self.end_version, self.number, fields)
 
 
 def current_epoch(objects: RunStore) -> Epoch | None:
@@ -41,12 +44,15 @@ def current_epoch(objects: RunStore) -> Epoch | None:
         except Corrupt:
             data = {"inherited": None}
         # A deposed learner may have reserved further than the newest one did.
-        return Epoch(records[-1].epoch, max(record.number for record in records), data["inherited"])
-    return None
+        end_version = max(record.number for record in records)
+        return Epoch(records[-1].epoch, end_version, data["inherited"], data.get("redis"))
+    return _inferred_epoch(objects)
 
 
 def newest_epoch_number(objects: RunStore) -> int:
-    return max((record.epoch for record in objects.bundles("epochs")), default=0)
+    if records := objects.bundles("epochs"):
+        return records[-1].epoch
+    return epoch.number if (epoch := _inferred_epoch(objects)) else 0
 
 
 def owned(objects: RunStore, kind: str, epoch: Epoch | None = None) -> list[Bundle]:
@@ -55,11 +61,33 @@ def owned(objects: RunStore, kind: str, epoch: Epoch | None = None) -> list[Bund
     return [bundle for bundle in objects.bundles(kind) if epoch and epoch.owns(bundle)]
 
 
-def successor(objects: RunStore, before: Epoch | None, number: int, checkpoints: list[Bundle]) -> Epoch:
+def successor(
+    objects: RunStore, before: Epoch | None, number: int, checkpoints: list[Bundle], redis: str | None
+) -> Epoch:
     """The epoch after `before`, not yet written. Call it with the lease held.
 
     `checkpoints` end with the one that the learner loaded. Listing them anew could find a late upload.
     """
     versions = owned(objects, "versions", before) if before else []
     inherited = {"checkpoints": [b.stem for b in checkpoints], "versions": [b.stem for b in versions]}
-    return Epoch(number, (before.end_version if before else 0) + BLOCK, inherited)
+    return Epoch(
+        number,
+        (before.end_version if before else 0) + BLOCK,
+        inherited,
+        redis or (before.redis if before else None),
+    )
+
+
+def _inferred_epoch(objects: RunStore) -> Epoch | None:
+    """With no record, everything in the store belongs to the run. None if there is nothing."""
+    present = {key.split("/")[1] for key in objects.store.keys(objects.run)}
+    kinds = present & {"checkpoints", "versions", "best", "pins", "champions", "scores"}
+    if not (found := [bundle for kind in kinds for bundle in objects.bundles(kind, half_written=True)]):
+        return None
+    number = max((bundle.epoch for bundle in found if bundle.kind != "champions"), default=0)
+    highest = max((bundle.number for bundle in found if bundle.kind != "checkpoints"), default=0)
+    if checkpoints := [bundle for bundle in found if bundle.kind == "checkpoints" and bundle.whole]:
+        with contextlib.suppress(Missing, Corrupt):
+            highest = max(highest, objects.read_json(checkpoints[-1], "state")["summary"]["version"])
+    # A block further, since its learner may have published versions that never reached the store.
+    return Epoch(number, (highest // BLOCK + 2) * BLOCK, None)

@@ -1,0 +1,105 @@
+"""Makes a worker import the user's files as the run recorded them, whatever has been edited since.
+
+The record has only hashes. The bytes come from this host's disk, or from the worker's own supervisor, which
+read them from that disk before the edit. No code is ever taken from the store.
+"""
+
+import hashlib
+import importlib.util
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from mqrl.errors import BadInput
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: str
+    module: str | None  # the name that it is imported by, or None if a setting names the file itself
+    sha256: str
+    of_task: bool = True  # False for the file of an algorithm or an encoder
+
+    @property
+    def name(self) -> str:
+        """The end of its path, which is the same wherever the project lies."""
+        depth = (self.module or "").count(".") + 1 + (Path(self.path).name == "__init__.py")
+        return "/".join(Path(self.path).parts[-depth:])
+
+
+def source_hash(data: bytes) -> str:
+    """A checkout with Windows line ends holds the same code."""
+    return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()
+
+
+def read_source(path: str | Path) -> bytes | None:
+    try:
+        return Path(path).read_bytes()
+    except OSError:
+        return None
+
+
+def pin_sources(files: Sequence[SourceFile], held: Mapping[str, str], run: str, *, strict: bool) -> None:
+    """`held` has texts by their hash. If `strict`, an environment's file that cannot be had is refused."""
+    others = [finder for finder in sys.meta_path if not isinstance(finder, _Finder)]
+    sys.meta_path[:] = [_Finder(files, held, run, strict=strict), *others] if files else others
+
+
+def pinned_loader(recorded: str, found: Path, name: str) -> SourceFileLoader | None:
+    """For the file that a setting calls `recorded`, and that this host has at `found`, if anywhere."""
+    for finder in sys.meta_path:
+        if isinstance(finder, _Finder) and (file := finder.by_path.get(recorded)):
+            return finder.loader(file, found, name)
+    return None
+
+
+class _Loader(SourceFileLoader):
+    """It passes over both the file on disk and its cached byte code."""
+
+    def __init__(self, name: str, path: Path, data: bytes) -> None:
+        super().__init__(name, str(path))
+        self._data = data
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self._data, self.path, "exec", dont_inherit=True)
+
+
+class _Finder:
+    def __init__(
+        self, files: Sequence[SourceFile], held: Mapping[str, str], run: str, *, strict: bool
+    ) -> None:
+        files = [file for file in files if file.path.endswith(".py")]
+        self.by_path = {file.path: file for file in files}
+        self._by_module = {file.module or Path(file.path).stem: file for file in files}
+        self._held, self._run, self._strict = held, run, strict
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not (file := self._by_module.get(name)):
+            return None
+        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, specs), None)
+        found = Path(spec.origin) if spec and spec.origin else None
+        if file.module is None and not (found and str(found.resolve()) == file.path):
+            return None  # a library that has the same name as the user's file
+        if not (loader := self.loader(file, found or Path(file.path), name)):
+            return None
+        return importlib.util.spec_from_file_location(name, loader.path, loader=loader)
+
+    def loader(self, file: SourceFile, found: Path, name: str) -> _Loader | None:
+        data = read_source(found)
+        if data is not None and source_hash(data) == file.sha256:
+            return _Loader(name, found, data)
+        if file.sha256 in self._held:
+            return _Loader(name, found, self._held[file.sha256].encode("latin-1"))
+        if data is not None and self._strict and file.of_task:
+            raise BadInput(
+                f"{found} differs from the {file.name} that the run {self._run!r} trains on. Put the run's "
+                "version of that file on this host. Or, to train on the changed code from now on, run "
+                "`mqrl init` with this run's --run and --store where that code is."
+            )
+        return None

@@ -1,0 +1,104 @@
+"""A supervisor's place in its run's home, which it keeps on a thread of its own. See `mqrl.run.home`."""
+
+import contextlib
+import threading
+import time
+
+from mqrl.broker.connection import Broker
+from mqrl.broker.home import Attendance, Ticket, attend, confirm_note, depart
+from mqrl.errors import BadInput, MqrlError
+from mqrl.run import home
+from mqrl.run.patience import Stopped
+from mqrl.run.stored.epochs import current_epoch
+from mqrl.store.layout import RunStore
+
+RETRY_S = 0.25
+READ_ONLY_S = 5.0  # for which a host whose note failed leaves the notes to others
+LEAVING_S = 1.0
+
+
+class Membership:
+    """`learns` is for a supervisor that runs a learner. Only that may bring a run to a Redis."""
+
+    def __init__(self, objects: RunStore, broker: Broker, *, learns: bool) -> None:
+        self._objects, self._broker, self._learns = objects, broker, learns
+        self._name, self._mark = home.member_name(), home.store_mark(objects)
+        self._ticket, self._pace_s = Ticket(), 0.0
+        self._refusal: BadInput | None = None
+        self._leaving = threading.Event()
+        self._writing: threading.Thread | None = None
+        self._read_only_until = 0.0
+        self._alone = False
+        self._thread = threading.Thread(target=self._stay, name="membership", daemon=True)
+
+    def enter(self, pause: home.Pause) -> None:
+        """Raises BadInput if the run is live from another store or, for a learner, on another Redis."""
+        if self._learns:
+            home.require_own_redis(self._objects, self._broker, current_epoch(self._objects), pause)
+        self._attend(pause)
+        self._thread.start()
+        if self._learns:
+            home.forget_other_copies(self._objects, self._broker)
+
+    @property
+    def is_refused(self) -> bool:
+        return self._refusal is not None
+
+    def check(self) -> None:
+        """Raises if the run has since gone live on this Redis from another store."""
+        if self._refusal:
+            raise self._refusal
+
+    def leave(self) -> None:
+        """A Redis or a store that is down holds up the end of the command only briefly."""
+        self._leaving.set()
+        if self._thread.is_alive():
+            self._thread.join(LEAVING_S)
+
+    def _stay(self) -> None:
+        with contextlib.suppress(Stopped):
+            while not self._refusal:
+                self._pause(self._pace_s)
+                try:
+                    self._attend(self._pause)
+                except BadInput as error:
+                    self._refusal = error
+                except MqrlError:  # the children report an outage
+                    self._pace_s = RETRY_S
+        with contextlib.suppress(MqrlError):  # without Redis, it goes by what it last heard
+            self._alone = not depart(self._broker, self._name)
+        if self._alone and self._ticket.redis_id and not self._refusal:
+            if self._writing:
+                self._writing.join()
+            with contextlib.suppress(MqrlError):
+                home.remove_note(self._objects, self._ticket.redis_id)
+
+    def _pause(self, seconds: float) -> None:
+        if self._leaving.wait(seconds):
+            raise Stopped
+
+    def _attend(self, pause: home.Pause) -> None:
+        def ask(proven: Ticket, waited_s: float) -> Attendance:
+            can_write = time.monotonic() >= self._read_only_until
+            role = "learner" if self._learns else "worker" if can_write else "reader"
+            ticket = proven if proven.admission else self._ticket
+            return attend(self._broker, self._name, self._mark, role, ticket, waited_s)
+
+        answer = home.await_admission(self._objects, self._broker, ask, pause)
+        self._pace_s = answer.pace_s
+        if answer.verdict == "in":
+            self._ticket = answer.ticket
+        if answer.members and not (self._writing and self._writing.is_alive()):
+            self._alone = answer.members == [self._name]
+            # Apart, so that a store that hangs does not cost this supervisor its place.
+            self._writing = threading.Thread(target=self._note, args=(answer,), name="note", daemon=True)
+            self._writing.start()
+
+    def _note(self, turn: Attendance) -> None:
+        try:
+            home.write_note(self._objects, self._broker, turn, self._mark)
+        except MqrlError:
+            self._read_only_until = time.monotonic() + READ_ONLY_S
+            return
+        with contextlib.suppress(MqrlError):
+            confirm_note(self._broker, turn.now_ms, home.NOTE_EVERY_S[home.store_kind(self._objects)])
