@@ -60,6 +60,10 @@ def test_the_first_release_has_a_run_of_each_family():
 @each_run
 def test_a_stored_run_shows_the_same_status_versions_config_and_charts(release, run, store):
     facts = recorded(release, run)
+    # The first release left `best_mean` null, unless the evaluator judged a target.
+    (facts["status"]["best_mean"],) = (
+        v["score"] for v in facts["versions"]["versions"] if "best" in v["marks"]
+    )
     for command in ("status", "versions", "config"):
         shown = mqrl(command, "--run", run, "--store", store)
         assert has_all_of(shown, facts[command]), (flatten(shown), flatten(facts[command]))
