@@ -74,15 +74,20 @@ class _Finder:
         files = [file for file in files if file.path.endswith(".py")]
         self.by_path = {file.path: file for file in files}
         self._by_module = {file.module or Path(file.path).stem: file for file in files}
+        held_modules = [file.module.split(".") for file in files if file.module and file.sha256 in held]
+        self._packages = {".".join(parts[:n]) for parts in held_modules for n in range(1, len(parts))}
         self._held, self._run, self._strict = held, run, strict
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not (file := self._by_module.get(name)):
+        file = self._by_module.get(name)
+        if not (file or name in self._packages):
             return None
         specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, specs), None)
+        if not file:  # a folder with no `__init__.py`, which may have been deleted along with its files
+            return spec or ModuleSpec(name, None, is_package=True)
         found = Path(spec.origin) if spec and spec.origin else None
         if file.module is None and not (found and str(found.resolve()) == file.path):
             return None  # a library that has the same name as the user's file

@@ -12,6 +12,7 @@ from mqrl.config.sources import SourceFile, read_source, source_hash
 from mqrl.config.tables import differences
 from mqrl.run.record import Record
 
+_PACKAGE = Path(__file__).parents[1]
 _NOT_THE_USERS = {"site-packages", "dist-packages", "sitecustomize.py", "usercustomize.py"}
 
 
@@ -59,10 +60,10 @@ def task_changes(before: Record, after: Record) -> list[str]:
     old, new = ({(file.name, file.sha256) for file in record.task_code} for record in (before, after))
     edits = {name for name, _ in old - new} & {name for name, _ in new - old}
     changes += [f"{name} was edited" for name in sorted(edits)]
-    # Which files an environment imports can vary with the host or by chance. That alone changes no task.
-    if changes:
-        changes += [f"{name} is new" for name, _ in sorted(new - old) if name not in edits]
-    return changes
+    # Which files an environment imports can vary by chance, so only one that no longer exists is a change.
+    still = {name for name, _ in new}
+    gone = [file.name for file in before.task_code if file.name not in still and not Path(file.path).exists()]
+    return changes + [f"{name} is gone" for name in gone]
 
 
 def _settings(record: Record) -> dict[str, Any]:
@@ -92,6 +93,3 @@ def _module(file: Path, roots: set[Path]) -> str:
         root = file.parent
     *packages, name = file.relative_to(root).parts
     return ".".join(packages if name == "__init__.py" else [*packages, name.partition(".")[0]])
-
-
-_PACKAGE = Path(__file__).parents[1]
