@@ -16,6 +16,7 @@ from benchmarks.chaos_lunar import KILL_EVERY_S, TARGET_RETURN, train_under_fire
 from benchmarks.processes import exit_status
 from tests.chaos.cluster import THROUGH_THE_STORE
 from tests.chaos.faults import LOSS_FAULTS
+from tests.chaos.intruders import INTRUSIONS
 from tests.chaos.rounds import play_round
 from tests.servers import MissingServer, find_server
 
@@ -42,7 +43,7 @@ def long(folder: Path, args: argparse.Namespace) -> Iterator[Row]:
         total += faults.total()
         for problem in played.problems:
             print(f"{name}: {problem}", file=sys.stderr)
-        losses = ", ".join(f"{faults[fault]} {' '.join(fault)}" for fault in LOSS_FAULTS)
+        losses = ", ".join(f"{faults[fault]} {' '.join(fault)}" for fault in (*LOSS_FAULTS, *INTRUSIONS))
         sound = not (verdict.disagreements or verdict.strangers)
         rows = [
             Row("faults", f"{faults.total()}, of them {losses}"),
@@ -58,6 +59,7 @@ def long(folder: Path, args: argparse.Namespace) -> Iterator[Row]:
             ),
             Row("version numbers that fell", str(len(verdict.falls)), "0", not verdict.falls),
             Row("roles that crashed", str(len(played.crashes)), "0", not played.crashes),
+            Row("copies and stray learners not refused", str(len(played.admitted)), "0", not played.admitted),
             Row(
                 "versions during the faults; longest pause",
                 f"{played.versions_in_storm:,}; {played.longest_pause_s:.1f} s",

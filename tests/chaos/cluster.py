@@ -4,8 +4,9 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
+from typing import TypeVar
 from unittest import mock
 
 from mqrl.errors import MqrlError
@@ -17,6 +18,8 @@ from tests.chaos.checker import Evidence
 from tests.chaos.hosts import Host, assignments
 from tests.chaos.witness import Span, Witness, entry_id
 from tests.servers import HOST, Minio, Proxy, RedisServer, wait_until
+
+T = TypeVar("T")
 
 RUN = "chaos"
 ROLES = ("learner", "learner", "collector", "collector", "evaluator")
@@ -45,15 +48,19 @@ class Cluster:
         self.hosts: dict[str, list[Host]] = {role: [] for role in ROLES}
         self.links: dict[Host, dict[str, Proxy]] = {}
         self._store_url = f"s3://{minio.bucket()}/runs"
-        self._direct = self._env(redis.port, minio.port)
+        self.direct = self._env(redis.port, minio.port)
         environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
         resources.enter_context(mock.patch.dict(os.environ, environment | minio.env(), clear=True))
         self.objects = RunStore(open_store(self._store_url), RUN)
 
     def command(self, *arguments: str) -> str:
-        host = Host(arguments[0], arguments, self.folder, self._direct)
+        host = Host(arguments[0], arguments, self.folder, self.direct)
         host.complete()
         return host.output.read_text()
+
+    def own(self, resource: AbstractContextManager[T]) -> T:
+        """Starts a server or a host, which then ends with the cluster."""
+        return self._resources.enter_context(resource)
 
     def add(self, role: str) -> None:
         enter = self._resources.enter_context

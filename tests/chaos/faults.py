@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from tests.chaos.cluster import Cluster
 from tests.chaos.hosts import Host, send
+from tests.chaos.intruders import INTRUSIONS, Intruders
 from tests.servers import Minio, Proxy, RedisServer
 
 T = TypeVar("T")
@@ -39,7 +40,9 @@ class Storm:
     def __init__(self, cluster: Cluster, seed: int, *, losses: bool) -> None:
         self.dealt: Counter[tuple[str, str]] = Counter()
         self._cluster, self._random = cluster, random.Random(seed)
-        self._faults = self._deck([*HOST_FAULTS, *HOST_FAULTS, *SERVER_FAULTS, *(LOSS_FAULTS * losses)])
+        self.intruders = Intruders(cluster)
+        others = [*SERVER_FAULTS, *INTRUSIONS, *(LOSS_FAULTS * losses)]
+        self._faults = self._deck([*HOST_FAULTS, *HOST_FAULTS, *others])
         self._victims = self._deck(VICTIMS)
         self._lasting: dict[object, tuple[float, Undo]] = {}  # by victim: until when, and how it ends
 
@@ -58,6 +61,11 @@ class Storm:
 
     def _deal(self, verb: str, what: str, draw: random.Random) -> bool:
         cluster = self._cluster
+        if (verb, what) in INTRUSIONS:
+            self._end(cluster.minio)
+            cluster.note(f"{verb} {what}")
+            self.intruders.start(verb)
+            return True
         role = next(self._victims) if (verb, what) in HOST_FAULTS else None
         # Else a busy machine would spend the round importing torch. Some blows still fall on a recovery.
         if (role == "leader" or (verb, what) in LOSS_FAULTS) and draw.random() < 0.75:
@@ -119,6 +127,7 @@ class Storm:
             for victim in [v for v, (end, _) in self._lasting.items() if end <= time.monotonic()]:
                 self._end(victim)
             self._cluster.tend()
+            self.intruders.tend()
             if time.monotonic() >= until or unless():
                 return
             time.sleep(0.05)

@@ -19,12 +19,15 @@ class Round:
     evidence: Evidence
     verdict: Verdict
     crashes: list[str]  # logs with a traceback, or in which a supervisor gave up
+    admitted: list[str]  # logs of copies and of stray learners that were not refused
     versions_in_storm: int
     longest_pause_s: float  # between two versions
 
     @property
     def problems(self) -> list[str]:
-        return [*self.verdict.problems, *(f"a role crashed; see {log}" for log in self.crashes)]
+        crashed = [f"a role crashed; see {log}" for log in self.crashes]
+        admitted = [f"an intruder was not refused; see {log}" for log in self.admitted]
+        return [*self.verdict.problems, *crashed, *admitted]
 
 
 def crashes(cluster: Cluster) -> list[str]:
@@ -47,6 +50,7 @@ def play_round(
         storm, began = Storm(cluster, seed, losses=losses), time.time()
         storm.blow(faults, gap_s)
         ended = time.time()
+        admitted = storm.intruders.admitted()
         cluster.wait_for_progress()
         evidence = cluster.finish()
     times = [version.at_s for version in evidence.published]
@@ -55,6 +59,7 @@ def play_round(
         evidence,
         judge(evidence),
         crashes=crashes(cluster),
+        admitted=admitted,
         versions_in_storm=sum(began < at < ended for at in times),
         longest_pause_s=max(after - before for before, after in pairwise(times)),
     )

@@ -7,6 +7,7 @@ from tests.chaos.checker import judge
 from tests.chaos.cluster import THROUGH_THE_STORE, running_cluster
 from tests.chaos.faults import LOSS_FAULTS
 from tests.chaos.hosts import send
+from tests.chaos.intruders import INTRUSIONS
 from tests.chaos.rounds import play_round
 from tests.servers import find_server
 
@@ -20,13 +21,16 @@ FAULTS, GAP_S = 30, 1.1
     [("redis", 1, {}), ("valkey", 2, THROUGH_THE_STORE)],
     ids=["redis", "valkey"],
 )
-def test_kills_freezes_and_cuts_lose_nothing_and_count_nothing_twice(tmp_path, server, seed, settings):
+def test_kills_freezes_cuts_and_intruders_lose_nothing_and_count_nothing_twice(
+    tmp_path, server, seed, settings
+):
     played = play_round(
         tmp_path, seed, FAULTS, GAP_S, losses=False, settings=settings, binary=find_server(server)
     )
 
     assert played.problems == []
     assert played.verdict.missing_steps == played.evidence.ledger["lost"] == 0
+    assert played.faults.keys() >= set(INTRUSIONS)
 
 
 def test_loss_faults_cost_only_what_they_destroyed_and_the_ledger_counts_it(tmp_path):
