@@ -45,8 +45,7 @@ def revise(
         )
     if given.file is not None:
         kept = before.reverted(kept, given.file)
-    names_a_limit = "stop" in given.table
-    if (target is not None or names_a_limit) if training else (finished and names_a_limit):
+    if (training or finished) and (target is not None or "stop" in given.table):
         kept["stop"] = {}
     config, origins = build_config(given, stored.config, kept), before.after(given.file, given.typed)
     if longer := stretched(config, origins):

@@ -133,12 +133,16 @@ def test_new_limits_replace_those_that_a_run_has_finished_under(run):
     run("", {"stop.target_return": 5})
     run.has_trained(100)
     assert run("", {"stop.steps": 500}, training=False).config.stop.target_return is None
+    run.has_trained(500)
+    assert run("", training=False).config.stop.steps is None
 
 
 def test_a_resume_with_no_target_keeps_its_limits_unless_it_names_one(run):
     first = run("stop.steps = 500", {"stop.minutes": 2})
     assert changes(first, run()) == {}
     assert changes(first, run(overrides={"stop.steps": 900})).keys() == {"stop.steps", "stop.minutes"}
+    assert run(overrides={"stop.steps": "none"}).config.stop.steps is None
+    run(overrides={"stop.steps": 900})
     assert run("").config.stop.steps is None
 
 
