@@ -43,14 +43,17 @@ def store_location(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
-def move_with_store(table: Table, recorded_store: str | None, store: Path | None) -> Move | None:
-    """Where the files of a stored config are now, or None if they are best looked for where they were."""
+def move_with_store(
+    table: Table, code: Iterable[str], recorded_store: str | None, store: Path | None
+) -> Move | None:
+    """Where a stored config's files and its `code` are now, or None if they are where they were."""
     files, folders = entry_files(table), [Path(folder) for folder in reversed(table["import_dirs"])]
     if store:
         store = store_location(store)
         # An older record does not name its store, which most likely lay in one of its import folders.
         earlier = [Path(recorded_store)] if recorded_store else [folder / store.name for folder in folders]
-        if store not in earlier and (move := _first_move(files, [(old, store) for old in earlier])):
+        pairs = [(old, store) for old in earlier]
+        if store not in earlier and (move := _first_move([*files, *map(Path, code)], pairs)):
             return move
     if any(map(os.path.exists, files)):
         return None

@@ -99,7 +99,8 @@ class _Finder:
         data = read_source(found)
         if data is not None and source_hash(data) == file.sha256:
             return _Loader(name, found, data)
-        if file.sha256 in self._held:
+        # A file at another path is no edit of this one, but another copy of the project.
+        if file.sha256 in self._held and (data is None or found.resolve() == Path(file.path).resolve()):
             return _Loader(name, found, self._held[file.sha256].encode("latin-1"))
         if data is not None and self._strict and file.of_task:
             raise BadInput(

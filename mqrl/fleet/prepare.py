@@ -22,7 +22,14 @@ from mqrl.fleet.place import Place
 from mqrl.fleet.probing import with_environment
 from mqrl.fleet.revising import Revised, revise
 from mqrl.fleet.supervisor import Supervisor
-from mqrl.fleet.task import edited_files, environment_code, imports_code, task_changes, training_code
+from mqrl.fleet.task import (
+    edited_files,
+    environment_code,
+    imports_another_copy,
+    imports_code,
+    task_changes,
+    training_code,
+)
 from mqrl.roles.cores import usable_cores
 from mqrl.run.catalog import NoSuchRun, find_run
 from mqrl.run.record import Record, read_record, require_same_spaces, write_record
@@ -164,8 +171,11 @@ def _with_code(revised: Revised, supervisor: Supervisor, *, training: bool, take
     config, stored, probe_again = revised.config, revised.stored, False
     if stored and takes_edits and imports_code(config):
         # `mqrl init` may change a setting from a host that has none of the code.
-        at_hand = training or any(file.is_file() for file in entry_files(config.table()))
-        probe_again = at_hand and (stored.code is None or bool(edited_files(stored)))
+        files = [*entry_files(config.table()), *(Path(file.path) for file in stored.task_code)]
+        at_hand = training or any(file.is_file() for file in files)
+        probe_again = at_hand and bool(
+            stored.code is None or edited_files(stored) or imports_another_copy(stored)
+        )
     config, spec, weights, imported = with_environment(config, stored, supervisor, code_changed=probe_again)
     record = replace(
         stored or Record.first(config, spec, weights), config=config, origins=revised.origins.to_json()

@@ -1,5 +1,7 @@
 """A task's identity: the environment's settings, and the user's own files that it imports."""
 
+import contextlib
+import importlib.util
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -50,6 +52,17 @@ def edited_files(record: Record) -> list[SourceFile]:
         for file in record.task_code
         if (data := read_source(file.path)) is None or source_hash(data) != file.sha256
     ]
+
+
+def imports_another_copy(record: Record) -> bool:
+    """Whether Python would now find one of the task's modules elsewhere, as after a change of PYTHONPATH."""
+    for file in record.task_code:
+        with contextlib.suppress(ValueError):  # a module that this process has made by hand
+            spec = importlib.util.find_spec(file.module.partition(".")[0]) if file.module else None
+            places = (spec.submodule_search_locations or [spec.origin or "/"]) if spec else ["/"]
+            if not any(Path(file.path).is_relative_to(Path(place).resolve()) for place in places):
+                return True
+    return False
 
 
 def task_changes(before: Record, after: Record) -> list[str]:

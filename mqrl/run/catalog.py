@@ -102,7 +102,8 @@ def read_head(objects: RunStore) -> Head | None:
         return head
     from mqrl.config.relocation import move_with_store  # most runs import nothing of the user's
 
-    move = move_with_store(head.config, data.get("store"), objects.store.path)
+    code = [file["path"] for file in head.code or ()]
+    move = move_with_store(head.config, code, data.get("store"), objects.store.path)
     return head.moved(move) if move else head
 
 

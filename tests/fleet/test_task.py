@@ -82,7 +82,7 @@ def test_with_other_kwargs_neither_the_target_nor_best_rests_on_the_old_returns(
 
 def test_an_untouched_copy_keeps_its_task_and_a_changed_one_shows_no_old_result(original, copy, shell):
     same = shell.run("init", TARGET, "--run", "r", "--json")
-    assert "changed" not in same.err
+    assert ("task has changed" in same.err, "env.target" in same.err) == (False, False)
     assert (same.json["best_mean"], same.json["return_mean"]) == (1.0, original[1]["return_mean"])
 
     set_goal(copy, 0)
@@ -124,6 +124,15 @@ def test_a_moved_project_resumes_with_its_own_environment_encoder_and_algorithm(
     assert train.json["steps"]["consumed"] >= 256
     assert "task has changed" not in train.err
     assert str(first) not in json.dumps(open_run(open_store(moved / "runs"), "r")[1].config.table())
+
+
+def test_a_copy_that_is_on_pythons_path_counts_with_its_own_code(shell, tmp_path):
+    first = write_project(tmp_path / "first")
+    shell.run("init", "pick:Pick", "--run", "r", PYTHONPATH=str(first))
+    set_goal(second := shutil.copytree(first, tmp_path / "second"), 0)
+
+    assert f"{second}/rules/goal.py differs" in shell.run("collector", PYTHONPATH=str(second), status=2).err
+    assert "rules/goal.py was edited" in shell.run("init", PYTHONPATH=str(second)).err
 
 
 def test_an_edit_during_a_run_reaches_no_restarted_collector_until_it_is_recorded(shell):

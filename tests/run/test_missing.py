@@ -15,7 +15,8 @@ from mqrl.run.stored.events import event_keys
 from mqrl.run.stored.pins import copy_version, pin
 from mqrl.run.stored.versions import load_version
 from mqrl.store.layout import PARTS
-from tests.fleet.commands import balances
+from tests.fleet.commands import CHECKOUT, balances
+from tests.fleet.commands import settings as assignments
 from tests.release import commands
 from tests.release.commands import mqrl_process
 from tests.release.stored_runs import RELEASES, copy_store, recorded
@@ -144,3 +145,12 @@ def test_a_new_run_is_not_recorded_over_one_that_has_lost_its_record(shell, tmp_
         assert "but its record in config/ is gone" in refusal
     shutil.move(saved, store / "on-policy" / "config")
     assert mqrl.load("on-policy", store).version == recorded(RELEASES[0], "on-policy")["status"]["version"]
+
+
+def test_a_run_whose_waiting_policies_are_gone_stops_and_keeps_its_versions(shell):
+    spilling = assignments("policy_map.capacity=1", "policy_map.spill=store", "eval.enabled=false")
+    shell.run("train", CHECKOUT / "examples" / "signals.toml", *spilling, "--run", "r", "--steps", 512)
+    shutil.rmtree(shell.folder / "runs" / "r" / "policies")
+    versions = shell.open()[0].bundles("versions")
+    assert "has no r/policies/" in shell.run("train", "--run", "r", "--steps", 2000, status=1).err
+    assert shell.open()[0].bundles("versions") == versions
