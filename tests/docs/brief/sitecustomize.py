@@ -10,14 +10,14 @@ from importlib.machinery import PathFinder
 STEPS = 2000
 
 
-def briefly(load_config):
-    def load(target, overrides, stored=None):
-        load_config(target, overrides, stored)
-        steps = STEPS + ((stored.stop.steps or 0) if stored else 0)
+def briefly(revise):
+    def revise_briefly(target, overrides, stored, **options):
+        revise(target, overrides, stored, **options)
+        steps = STEPS + ((stored.config.stop.steps or 0) if stored else 0)
         limits = {"stop.steps": steps, "stop.minutes": None, "stop.target_return": None}
-        return load_config(target, {**overrides, **limits}, stored)
+        return revise(target, {**overrides, **limits}, stored, **options)
 
-    return load
+    return revise_briefly
 
 
 class OnImport:
@@ -25,14 +25,14 @@ class OnImport:
 
     @staticmethod
     def find_spec(name, path, target=None):
-        if name != "mqrl.config.loading":
+        if name != "mqrl.fleet.revising":
             return None
         spec = PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module
 
         def exec_module(module):
             execute(module)
-            module.load_config = briefly(module.load_config)
+            module.revise = briefly(module.revise)
 
         spec.loader.exec_module = exec_module
         return spec
