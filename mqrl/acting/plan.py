@@ -47,16 +47,18 @@ class Plan:
     @classmethod
     def of(cls, spec: EnvSpec, settings: NetworkSettings, algo: LearningSettings | None = None) -> "Plan":
         _require_actions_that_fit(spec, algo)
-        leaves = spec.observation.leaves
+        leaves, mlp_only = spec.observation.leaves, isinstance(algo, ArsSettings | MaddpgSettings)
         images = tuple(image for n, leaf in enumerate(leaves) if (image := _as_image(n, leaf, settings)))
+        images = () if mlp_only and settings.encoder == "auto" else images
         if settings.encoder in _MIN_SIDE and not images:
             raise BadInput(
                 f"network.encoder = {settings.encoder!r} needs an image, but the observations are "
                 f"{spec.observation}. Use auto or mlp."
             )
-        if isinstance(algo, ArsSettings | MaddpgSettings) and (images or ":" in settings.encoder):
-            fix = "Set network.encoder=mlp to flatten the image" if images else "Remove network.encoder"
-            raise BadInput(f"{algo.name} trains linear and MLP policies only. {fix}, or use --algo ppo.")
+        if algo and mlp_only and (images or ":" in settings.encoder):
+            raise BadInput(
+                f"{algo.name} trains linear and MLP policies only. Remove network.encoder, or use --algo ppo."
+            )
         if isinstance(algo, AlphaZeroSettings):
             if algo.mirror and (len(leaves[0].shape) != 3 or leaves[0].shape[-1] != spec.logits):
                 raise BadInput("algo.mirror needs a board whose columns are the moves, as in Connect Four.")
@@ -162,8 +164,9 @@ def _as_image(index: int, leaf: Leaf, settings: NetworkSettings) -> Image | None
     side, peak = min(height, width), float(np.abs([leaf.low, leaf.high]).max())
     encoder, bounded = settings.encoder, leaf.bounded.all()
     if encoder not in _MIN_SIDE:
-        # Without bounds, or with two dimensions and few pixels, it is more likely a table of features.
-        if not bounded or side < 3 or (len(leaf.shape) == 2 and side < _MIN_SIDE["nature"]):
+        # A small array is more likely a table of features, if it has two dimensions or no bounds.
+        picture = settings.image_scale == "seen" and len(leaf.shape) == 3 and side >= _MIN_SIDE["nature"]
+        if not (bounded or picture) or side < 3 or (len(leaf.shape) == 2 and side < _MIN_SIDE["nature"]):
             return None
         encoder = "nature" if side >= _MIN_SIDE["nature"] else "board"
     elif side < _MIN_SIDE[encoder]:

@@ -95,18 +95,26 @@ class StalenessSettings(Settings):
 
 
 class QueueSettings(Settings):
-    max_mb: float | None = Field(None, gt=0, le=1e7, description="The budget; auto is 16 batches, or 64.")
+    max_mb: float | None = Field(
+        None, gt=0, le=1e7, description="The budget; auto is 16 batches, or 64; 512 on S3."
+    )
     inline_mb: float = Field(16.0, ge=0, le=256, description="Larger segments travel through the store.")
 
 
 class CheckpointSettings(Settings):
-    every_s: float | None = Field(None, gt=0, description="auto is 2 s, plus 2 s for each MB, up to 60 s.")
+    every_s: float | None = Field(
+        None, gt=0, description="auto is 2 s, plus 2 s for each MB, up to 60 s; 60 s on S3."
+    )
     keep: int = Field(3, ge=2, description="Checkpoints kept in the store.")
 
 
 class EvalSettings(Settings):
     enabled: bool = Field(True, description="Whether `mqrl train` runs an evaluator.")
-    every_s: float = Field(15.0, gt=0, description="The pause between evaluations.")
+    every_s: float = Field(
+        15.0,
+        gt=0,
+        description="The pause between evaluations. [On S3](s3.md#requests), its default is stretched.",
+    )
     episodes: int = Field(10, ge=1, le=100_000, description="Episodes an evaluation, on fixed seeds.")
     max_episode_steps: int = Field(
         30_000, ge=1, description="An episode is cut here, so that evaluations end."

@@ -36,7 +36,7 @@ from mqrl.run.record import Record, read_record, require_same_spaces, write_reco
 from mqrl.run.stored.archive import starting_archive
 from mqrl.run.stored.best import retire_best
 from mqrl.run.stored.checkpoints import newest_state
-from mqrl.run.stored.start import starting_weights
+from mqrl.run.stored.start import starting_weights, with_inherited_scales
 from mqrl.store import Store
 from mqrl.store.layout import Bundle, RunStore
 
@@ -115,6 +115,7 @@ def useful_collectors(config: Config) -> int:
 def _record_new(
     place: Place, target: str, record: Record, supervisor: Supervisor, *, unless_recorded: bool
 ) -> tuple[RunStore, Record]:
+    record = with_inherited_scales(place.store, record) if record.config.starts_from_weights else record
     config = record.config
     if config.start.archive:
         starting_archive(place.store, record)

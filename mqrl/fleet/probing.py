@@ -30,9 +30,16 @@ def with_environment(
         return Probed(config, external_spec(config), 0, None)
     if config.staleness.lockstep and config.collector.count is None:  # all hosts must have the same slots
         config = _with_collector(config, count=max(usable_cores() - 1, 1))
+    if stored and config.collector.vector == stored.config.collector.vector == "process":
+        same_length = config.collector.segment_steps == stored.config.collector.segment_steps
+        config = _with_collector(config, envs=stored.config.collector.envs) if same_length else config
     if stored and not code_changed and _what_is_probed(config) == _what_is_probed(stored.config):
         return Probed(config, stored.spec, stored.weights, None)  # and no copy starts beside a live run's
     found = supervisor.ask("probe", {"config": config.table()})
+    if stored and stored.code is None and not found.get("proven"):
+        found["apart"] = (
+            None  # a run from before the probe goes on as it was, unless that is seen to be wrong
+        )
     config, spec = with_choices(config, found)
     if found["unfit"] and (1 - found["unfit_share"]) ** config.segment_size < 1e-3:
         raise MqrlError(f"The environment's steps cannot be learned from. {found['unfit']}")

@@ -62,6 +62,7 @@ class _Exporter:
             self._stopped.set()
         if self._process:
             self._process.kill()
+            self._process.wait()
 
     def _answer(self) -> None:
         """The request stays until all is stored, so that the next learner takes over from a killed one."""

@@ -87,6 +87,7 @@ def answers(orders: dict[str, Any], patience: Patience) -> Iterator[tuple[Answer
             except Exception as error:
                 verdict = Verdict(f"a second copy in the same process failed ({error!r:.200})")
                 played.append(_sharing(verdict.apart, sure=False))
+        found["proven"] = verdict.proven
         yield answer(verdict.apart, *played), LIMIT_S + 2 * making_s
         if thorough:
             repeats = replayed(make, brief) == alone if verdict.repeats is None else verdict.repeats

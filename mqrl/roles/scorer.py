@@ -43,6 +43,8 @@ def answer(orders: dict[str, Any], patience: Patience) -> dict[str, Any]:
     scorer = Scorer(record, tensors, rival, orders["policy"], orders["slot"], watchdog, patience)
     # First, because it is the likelier to fail.
     video = scorer.film(Path(orders["video"])) if orders["video"] else None
+    if not orders["episodes"]:
+        return {"video": video}
     score, results = scorer.score(orders["episodes"])
     points = [result.points for result in results]
     counts = {name: points.count(value) for name, value in (("wins", 1), ("draws", 0.5), ("losses", 0))}

@@ -13,8 +13,9 @@ from gymnasium.vector import AutoresetMode
 
 from mqrl import BadInput
 from mqrl.acting.graph import open_session
+from mqrl.acting.plan import Plan
 from mqrl.config.loading import load_config
-from mqrl.config.parts import EnvSettings
+from mqrl.config.parts import EnvSettings, NetworkSettings
 from mqrl.envs.batch import Misbehaved
 from mqrl.envs.describe import describe
 from mqrl.envs.python import PythonBatch
@@ -155,6 +156,18 @@ def test_an_ordinary_environment_is_learned_with_no_settings(loop, kind, algo):
     assert run.score() == 10
     env = getattr(faults, kind)()
     assert run.policy().act(env.reset(seed=0)[0])[0] == env.cue or kind == "ClearedReward"
+
+
+@pytest.mark.parametrize("algo", ["ars", "maddpg"])
+def test_an_algorithm_that_has_no_cnn_takes_a_board_as_a_table(loop, algo):
+    run = loop("several:Pair", algo, kind="LooseTable") if algo == "maddpg" else loop("LooseTable", algo)
+    assert run.train(3000).score() == 10
+
+
+def test_a_picture_of_floats_with_no_bounds_gets_a_cnn():
+    spec = describe(spaces.Box(-np.inf, np.inf, (48, 64, 1)), spaces.Discrete(2))
+    assert [image.encoder for image in Plan.of(spec, NetworkSettings()).images] == ["nature"]
+    assert not Plan.of(spec, NetworkSettings(image_scale="declared")).images
 
 
 def test_the_gateway_takes_a_counter_that_is_one_over_only_at_an_episodes_end():

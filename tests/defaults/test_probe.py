@@ -104,6 +104,23 @@ def test_the_command_trains_it_to_the_best_return_says_why_once_and_shows_no_war
     assert "Probed" not in shell.run("init", f"{FAULTS}:{kind}", "--run", "faults").err
 
 
+def test_resuming_from_a_file_that_asks_for_more_copies_keeps_the_probes_choice(shell):
+    (shell.folder / "run.toml").write_text(
+        f'env.target = "{FAULTS}:SharedWorld"\ncollector.envs = 4\nalgo.name = "a3c"'
+    )
+    shell.run("init", "run.toml", "--run", "r")
+    again = shell.run("init", "run.toml", "--run", "r")
+    collector = shell.open()[1].config.collector
+    assert (collector.envs, collector.segment_steps, "Probed" in again.err) == (1, 128, False)
+
+
+@pytest.mark.slow
+def test_a_copy_that_is_filmed_gets_a_process_of_its_own_too(shell):
+    shell.run("train", f"{FAULTS}:NeverAgain", "--steps", 4000)
+    result = shell.run("eval", "--video", "first.gif", "--json").json
+    assert (result["mean"], result["video"]["frames"]) == (10, 10)
+
+
 @pytest.mark.slow
 def test_a_file_that_parses_arguments_as_it_is_imported_and_as_it_is_called_trains(shell):
     shutil.copy(FAULTS, shell.folder)

@@ -6,20 +6,23 @@ import msgpack
 import numpy as np
 import pytest
 
-from mqrl import load
+from mqrl import Policy, load
 from mqrl.algos.choose import make_trainer
+from mqrl.config.loading import load_config
 from mqrl.config.tables import flatten
 from mqrl.gateway.observations import Observations
 from mqrl.gateway.protocol import read_entry, read_request
 from mqrl.roles.actors import make_actor
 from mqrl.run.catalog import Head
-from mqrl.run.record import open_run, record_of
+from mqrl.run.record import Record, open_run, record_of
 from mqrl.run.stored.events import read_events
 from mqrl.run.stored.graphs import read_export
+from mqrl.run.stored.start import starting_weights, with_inherited_scales
 from mqrl.run.stored.versions import load_version
 from mqrl.store import open_store
 from mqrl.wire.segment import decode
 from mqrl.wire.spaces import EnvSpec
+from mqrl.wire.tensors import load_tensors
 from tests.fleet.commands import balances
 from tests.release.commands import mqrl, mqrl_process
 from tests.release.messages import restore_redis
@@ -54,7 +57,18 @@ def has_all_of(now, then):
 
 
 def test_the_first_release_has_a_run_of_each_family():
-    assert {run for release, run in RUNS if release == RELEASES[0]} >= {"on-policy", "replay", "self-play"}
+    families = {
+        "on-policy",
+        "replay",
+        "self-play",
+        "image",
+        "image-replay",
+        "a3c",
+        "ars",
+        "maddpg",
+        "alphazero",
+    }
+    assert {run for release, run in RUNS if release == RELEASES[0]} >= families
 
 
 @each_run
@@ -100,6 +114,33 @@ def test_a_stored_run_is_evaluated_and_resumes_with_nothing_lost(release, run, s
         now = archive_digest(store, run)
         assert now[: len(archived)] == archived
         assert len(now) > len(archived)
+
+
+@pytest.mark.parametrize(("release", "run"), [("0.1.0", run) for run in ("image", "image-replay", "replay")])
+def test_a_resumed_run_and_one_that_starts_from_it_keep_its_fixed_scales(release, run, store):
+    objects, record = open_run(open_store(store), run)
+    then, wanted = load_version(objects, "latest")[1], record.config
+    trainer = make_trainer(wanted, record.spec)
+    trainer.restore(load_tensors(objects.read(objects.bundles("checkpoints")[-1], "tensors")))
+    saved = trainer.save()
+    assert (np.isposinf(saved["returns.peaks"]).all(), saved["normalizer.least"]) == (True, 1e-8)
+    assert all(image.scale for image in record.plan.images)
+
+    given = {
+        "env": wanted.table()["env"],
+        "network.hidden": [8],
+        "algo.name": wanted.algo.name,
+        "start.run": run,
+    }
+    given |= {"algo.atoms": 5} if run == "image-replay" else {}
+    new = with_inherited_scales(
+        objects.store, Record.first(load_config(wanted.env.target, given), record.spec)
+    )
+    trainer = make_trainer(new.config, new.spec)
+    trainer.load_weights(load_tensors(starting_weights(objects.store, new)[1]["weights"]))
+    questions, parts = recorded(release, run)["questions"], trainer.weights()
+    now = answers(Policy(new, 0, parts["acting"] | parts["rest"]), questions)
+    assert now == answers(Policy(record, 0, then), questions)
 
 
 @each_release

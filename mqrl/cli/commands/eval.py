@@ -1,6 +1,7 @@
 """`mqrl eval`: the score of a version."""
 
 import contextlib
+import functools
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -68,7 +69,12 @@ def eval_(
             Supervisor() as supervisor,
         ):
             orders |= {"slot": slot, "video": draft and str(draft)}
-            result = {"run": objects.run, **supervisor.ask("scorer", orders, "The evaluation failed.")}
+            ask = functools.partial(supervisor.ask, "scorer", headline="The evaluation failed.")
+            if draft and config.collector.vector == "process":  # the filmed copy needs a process too
+                filmed = ask(orders | {"episodes": 0})
+                result = {"run": objects.run, **ask(orders | {"video": None}), **filmed}
+            else:
+                result = {"run": objects.run, **ask(orders)}
     except Interrupted:
         raise MqrlError("Stopped before the episodes had ended.") from None
     if video is not None:

@@ -25,6 +25,7 @@ _NO_STATE = ("gymnasium.", "logging")  # spaces and loggers keep caches
 class Verdict(NamedTuple):
     apart: str | None  # why each copy needs a process of its own
     repeats: bool | None = None  # whether the same seed and actions give the same steps, if that is known
+    proven: bool = False  # that they cannot share one, as opposed to its not being seen that they can
 
 
 def try_sharing(make: Make, alone: list[int], *, rewards_vary: bool, deadline: float) -> Verdict:
@@ -39,7 +40,7 @@ def try_sharing(make: Make, alone: list[int], *, rewards_vary: bool, deadline: f
         again = replayed(make, len(alone))
         if _beside_another(make, len(alone)) != again:
             if again == alone:
-                return Verdict("copies disturb each other", True)
+                return Verdict("copies disturb each other", True, proven=True)
             return Verdict(
                 "the same seed gives other steps, so there is no telling whether copies disturb each other",
                 False,

@@ -2,6 +2,8 @@
 
 import functools
 import logging
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from mqrl.acting.roster import PolicyEntry
@@ -13,7 +15,7 @@ from mqrl.league.cast import weights_of
 from mqrl.run.record import Record, open_run
 from mqrl.run.stored.versions import load_version
 from mqrl.store import Store, open_store
-from mqrl.store.layout import Bundle
+from mqrl.store.layout import Bundle, RunStore
 from mqrl.wire.tensors import Tensors, dump_tensors
 
 log = logging.getLogger(__name__)
@@ -21,37 +23,64 @@ log = logging.getLogger(__name__)
 _FAMILIES = {"rainbow": "dqn", "td3": "ddpg"}
 
 
+def with_inherited_scales(store: Store, record: Record) -> Record:
+    """Weights that were trained under fixed scales mean nothing under others, so the new run keeps those."""
+    config = record.config
+    for _, _, theirs, _ in _sources(store, record):
+        network = {"image_scale": "declared"} if any(image.scale for image in theirs.plan.images) else {}
+        fixed = theirs.config.algo.model_dump(include={"reward_scale", "value_range"}, exclude_none=True)
+        algo = {key: value for key, value in fixed.items() if getattr(config.algo, key, 0) is None}
+        own = {
+            "network": config.network.model_copy(update=network),
+            "algo": config.algo.model_copy(update=algo),
+        }
+        config = config.model_copy(update=own)
+    if changes := differences(record.config.table(), config.table()):
+        log.info("Kept for the starting weights:%s", indented(f"{k}: {text}" for k, text in changes.items()))
+    return replace(record, config=config)
+
+
 def starting_weights(store: Store, record: Record) -> tuple[Bundle, dict[str, bytes]]:
     """A copy, so that the new run does not depend on the others' retention."""
-
-    @functools.cache
-    def read(run: str, version: int | str, url: str | None) -> tuple[Record, int, Tensors]:
-        objects, source = open_run(open_store(url) if url else store, run)
-        number, tensors = load_version(objects, version)
-        log.info("Starting from version %d of %r.", number, run)
-        return source, number, tensors
-
-    common, number = record.config.start, 0
+    versions: dict[tuple[str, int | str, str | None], tuple[int, Tensors]] = {}
     taken: Tensors = {}
-    for entry in record.policies.values():
-        start = entry.start or (common.run and PolicyStart(**common.model_dump(exclude={"archive"})))
-        if not start:
-            continue
-        source, number, tensors = read(start.run, start.version, start.store)
-        try:
-            theirs = source.policy(start.policy or (entry.name if len(source.policies) > 1 else None) or None)
-        except BadInput as error:
-            fault = str(error).replace("This run", f"The run {start.run!r}", 1)
-            raise BadInput(f"{fault} Choose with policies.NAME.start.policy.") from None
+    number = 0
+    for entry, start, theirs, objects in _sources(store, record):
+        if (key := (start.run, start.version, start.store)) not in versions:
+            versions[key] = load_version(objects, start.version)
+            log.info("Starting from version %d of %r.", versions[key][0], start.run)
+        number, tensors = versions[key]
         _require_fit(start.run, theirs, entry)
         taken |= {entry.prefix + name: array for name, array in weights_of(tensors, theirs).items()}
     parts = {"weights": dump_tensors(taken)}
     return Bundle.of("start", number, 0, parts), parts
 
 
+def _sources(
+    store: Store, record: Record
+) -> Iterator[tuple[PolicyEntry, PolicyStart, PolicyEntry, RunStore]]:
+    """Each policy that starts from another run, with what it asks for, that run's policy and its objects."""
+    common, opened = (
+        record.config.start,
+        functools.cache(lambda run, url: open_run(open_store(url) if url else store, run)),
+    )
+    for entry in record.policies.values():
+        start = entry.start or (common.run and PolicyStart(**common.model_dump(exclude={"archive"})))
+        if not start:
+            continue
+        objects, source = opened(start.run, start.store)
+        try:
+            theirs = source.policy(start.policy or (entry.name if len(source.policies) > 1 else None) or None)
+        except BadInput as error:
+            fault = str(error).replace("This run", f"The run {start.run!r}", 1)
+            raise BadInput(f"{fault} Choose with policies.NAME.start.policy.") from None
+        yield entry, start, theirs, objects
+
+
 def _require_fit(run: str, source: PolicyEntry, entry: PolicyEntry) -> None:
+    free = {"log_std"} if entry.plan.images else {"log_std", "image_scale"}
     theirs, ours = (
-        {"network": {**e.config.network.model_dump(), "log_std": 0}, "algo": _head(e.config)}
+        {"network": e.config.network.model_dump(exclude=free), "algo": _head(e.config)}
         for e in (source, entry)
     )
     if _head(source.config)["family"] != _head(entry.config)["family"]:
@@ -62,7 +91,8 @@ def _require_fit(run: str, source: PolicyEntry, entry: PolicyEntry) -> None:
             "steps instead, with start.archive."
         )
     settings = [f"{key}: {text}" for key, text in differences(theirs, ours).items()]
-    if changed := source.spec.differences(entry.spec) + settings:
+    masked_alike = replace(source.spec, mask_in=entry.spec.mask_in, mask_name=entry.spec.mask_name)
+    if changed := masked_alike.differences(entry.spec) + settings:  # masks are no part of the weights
         whom = f"the policy {entry.name!r}" if entry.name else "this run"
         raise BadInput(f"The weights of {run!r} do not fit {whom} (there -> here):{indented(changed)}")
 
