@@ -141,7 +141,7 @@ def peaks_of(tables: Sequence[np.ndarray], above: float = 0.0) -> np.ndarray:
 
 def as_checkpointed(arrays: Tensors) -> Tensors:
     """A checkpoint with no peaks cannot tell which rewards have recurred, so its run believes them all."""
-    return {"returns.peaks": np.array(math.inf), **arrays}
+    return {"returns.peaks": np.array(1e38), **arrays}
 
 
 def reward_tables(segments: Sequence[Tensors], limit: float | None) -> tuple[list[np.ndarray], int, int]:

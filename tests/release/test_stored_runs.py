@@ -123,7 +123,7 @@ def test_a_resumed_run_and_one_that_starts_from_it_keep_its_fixed_scales(release
     trainer = make_trainer(wanted, record.spec)
     trainer.restore(load_tensors(objects.read(objects.bundles("checkpoints")[-1], "tensors")))
     saved = trainer.save()
-    assert (np.isposinf(saved["returns.peaks"]).all(), saved["normalizer.least"]) == (True, 1e-8)
+    assert (saved["returns.peaks"].min(), saved["normalizer.least"]) == (1e38, 1e-8)
     assert all(image.scale for image in record.plan.images)
 
     given = {
