@@ -38,7 +38,8 @@ class Dqn(OffPolicyTrainer):
         super().use_scale()
         if (atoms := self.settings.atoms) > 1:
             low, high = self.scale.span(self.settings).tolist()
-            torch.linspace(low, high, atoms, out=self.network.support)
+            for network in (self.network, self.target):
+                torch.linspace(low, high, atoms, out=network.support)
 
     def orders(self) -> dict[str, float]:
         return {"epsilon": 1.0 if self.warming_up else min(self.settings.epsilon.at(self.steps), 1.0)}

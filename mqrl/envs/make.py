@@ -17,7 +17,7 @@ from mqrl.envs import atari
 from mqrl.envs.batch import EnvBatch, InfoTotals
 from mqrl.envs.games import GameTable, is_game, load_game, names_a_game
 from mqrl.envs.ids import look_up, missing_extra, needs_extra
-from mqrl.envs.masks import MaskFinder
+from mqrl.envs.mask_places import MaskFinder
 from mqrl.envs.python import PythonBatch
 from mqrl.envs.table import Tables
 from mqrl.envs.vector import VectorBatch

@@ -10,7 +10,8 @@ import numpy as np
 from mqrl.config.parts import EnvSettings
 from mqrl.envs.batch import InfoTotals, Misbehaved, Step, as_number, last_leaves, leaf_value
 from mqrl.envs.describe import describe
-from mqrl.envs.masks import MaskFinder, called, is_mask_source, read_mask, require_legal_actions
+from mqrl.envs.mask_places import MaskFinder, called, is_mask_source
+from mqrl.envs.masks import read_mask, require_legal_actions
 from mqrl.wire.spaces import EnvSpec
 
 

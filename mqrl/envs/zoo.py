@@ -9,7 +9,8 @@ from gymnasium import spaces
 
 from mqrl.envs.batch import InfoTotals, Misbehaved, as_number, last_leaves, leaf_value
 from mqrl.envs.describe import describe
-from mqrl.envs.masks import MaskFinder, called, is_mask_source, read_mask, require_legal_actions, takes
+from mqrl.envs.mask_places import MaskFinder, called, is_mask_source, takes
+from mqrl.envs.masks import read_mask, require_legal_actions
 from mqrl.envs.table import News, Sight, Table
 from mqrl.errors import BadInput
 from mqrl.wire.spaces import EnvSpec

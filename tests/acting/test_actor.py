@@ -29,7 +29,7 @@ class Fixed:
 
 
 def actor_of(action, out, log_std=()):
-    plan = Plan.of(describe(box(1), action, {}), NetworkSettings())
+    plan = Plan.of(describe(box(1), action), NetworkSettings())
     actor = Actor(plan, Fixed(out), np.random.default_rng(0))
     actor.load({"log_std": np.float32(log_std)})
     return actor
@@ -101,7 +101,7 @@ def test_a_network_that_gives_nan_still_takes_legal_actions():
 )
 def test_floats_are_spread_over_the_bounds_that_there_are(space, expected):
     real = np.float32([[-50], [-1], [0], [1], [50]])
-    (actions,) = to_env(leaf_actions(describe(box(1), space, {})), np.zeros((5, 0), int), real)
+    (actions,) = to_env(leaf_actions(describe(box(1), space)), np.zeros((5, 0), int), real)
     assert actions.ravel().tolist() == expected
     for action in actions:
         require_declared_form(space, action)

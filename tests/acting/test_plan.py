@@ -10,7 +10,7 @@ from tests.known_answers import box
 
 
 def plan(space, **settings):
-    return Plan.of(describe(space, spaces.Discrete(2), {}), NetworkSettings(**settings))
+    return Plan.of(describe(space, spaces.Discrete(2)), NetworkSettings(**settings))
 
 
 def pixels(*shape):

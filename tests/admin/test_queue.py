@@ -77,7 +77,7 @@ def test_a_stopped_runs_queue_and_dead_are_read_from_the_store_alone(new_rig, mq
     assert mqrl("queue", "--json").json["segments"] == 1
     assert mqrl("queue", "peek", "--json").json["arrays"]["reward"]["mean"] == 2
     [note] = mqrl("queue", "dead", "--json").json
-    assert (note["sender"], note["reason"]) == (sender.id, "the observation has a NaN or infinite value")
+    assert (note["sender"], note["reason"]) == (sender.id, "the observation has a NaN or infinite value: nan")
     assert note["reason"] in mqrl("status").out
     assert mqrl("queue", "audit", "--json").json["ok"]
 

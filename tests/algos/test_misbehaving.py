@@ -44,7 +44,8 @@ def test_a_nan_gradient_skips_the_update_and_the_next_one_works(algo):
     before, descend = run.trainer.save(), run.trainer.descend
     run.trainer.descend = lambda loss: descend(loss * np.nan)
     assert run.train(1)["skipped"] == 1
-    assert_same_tensors(run.trainer.save(), {**before, "optimizer.skipped": np.float32(1)})
+    counted = {name: array for name, array in run.trainer.save().items() if name.startswith("returns.")}
+    assert_same_tensors(run.trainer.save(), {**before, **counted, "optimizer.skipped": np.float32(1)})
     del run.trainer.descend
     assert run.train(1)["skipped"] == 1
     assert (run.trainer.save()["policy.weight"] != before["policy.weight"]).any()

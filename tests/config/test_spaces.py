@@ -45,7 +45,7 @@ def load(tmp_path):
 def test_a_written_space_is_described_as_gymnasiums_own_is(load, written, space):
     config = Config.from_stored(load(written, written).table())
     assert config.external
-    assert external_spec(config) == describe(space, space, {})
+    assert external_spec(config) == describe(space, space)
 
 
 @pytest.mark.parametrize(

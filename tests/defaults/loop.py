@@ -1,6 +1,7 @@
 """Any algorithm with its own defaults, in one process: the real player and trainer, without Redis."""
 
 import contextlib
+import functools
 from dataclasses import replace
 from unittest import mock
 
@@ -37,6 +38,11 @@ def probed(target, settings=None, *, thorough=False, **kwargs):
     with mock.patch("mqrl.roles.probe.Watchdog") as watchdog:
         watchdog().watching = contextlib.nullcontext
         return list(probe.answers(orders, Patience()))[-1][0]
+
+
+@functools.cache
+def cartpole_probed():
+    return {**probed("CartPole-v1"), "imported": []}
 
 
 class Loop:

@@ -49,6 +49,12 @@ def test_a_step_is_timed_on_the_clock_and_in_cpu_time_and_a_known_id_is_not_play
     assert probed("CartPole-v1")["steps"] == 0
 
 
+@pytest.mark.parametrize("fault", ["raises", "dies", pytest.param("stalls", marks=pytest.mark.slow)])
+def test_a_simulator_that_fails_in_the_probes_play_is_still_recorded(shell, fault):
+    ended = shell.run("init", f"{FAULTS}:Fragile", *settings(f"env.kwargs.fault={fault}"))
+    assert "a process of its own, as it failed or stalled in the probe's play" in ended.err
+
+
 def test_a_user_who_knows_better_can_keep_copies_together():
     assert probed("tests.defaults.faults:Unseeded", {"collector.vector": "python"})["apart"] is None
 

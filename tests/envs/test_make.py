@@ -103,12 +103,16 @@ def test_a_mistake_in_naming_an_environment_is_refused_with_its_cure(target, set
         started(target, **settings)
 
 
+def test_an_unsupported_part_of_an_action_is_refused_by_name():
+    with refused("The space at action.seen.1 is Sequence"):
+        started(f"{KNOWN}:Strict", env__kwargs={"action": "sequence"})
+
+
 @pytest.mark.parametrize("role", ["observation", "action"])
 @pytest.mark.parametrize(
     ("space", "message"),
     [
         ("text", "The space at {} is Text"),
-        ("sequence", "The space at {}.seen.1 is Sequence"),
         ("graph", "The space at {} is Graph"),
         ("one of", "The space at {} is OneOf"),
         ("empty", "The {} space needs 1 to 500 parts"),

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from mqrl.config.parts import EnvSettings
 from mqrl.envs.batch import Misbehaved, as_numbers, leaf_value
-from mqrl.envs.describe import describe
+from mqrl.envs.describe import IN_INFO, describe
 from mqrl.envs.masks import flat_mask, require_legal_actions
 from mqrl.envs.python import PythonBatch
 from mqrl.errors import BadInput
@@ -22,7 +23,7 @@ def misbehaved(message):
 
 
 def read(space, obs):
-    return leaf_value(describe(space, PARTS, {}).observation.leaves[0], obs)
+    return leaf_value(describe(space, PARTS).observation.leaves[0], obs)
 
 
 @pytest.mark.parametrize(
@@ -75,9 +76,7 @@ def test_a_reward_that_is_no_number_is_shown():
     ],
 )
 def test_a_mask_is_flat_or_nested_as_the_actions_are(mask, expected):
-    np.testing.assert_array_equal(
-        flat_mask(describe(box(1), PARTS, {}), mask), np.bool_(expected), strict=True
-    )
+    np.testing.assert_array_equal(flat_mask(describe(box(1), PARTS), mask), np.bool_(expected), strict=True)
 
 
 @pytest.mark.parametrize(
@@ -91,11 +90,11 @@ def test_a_mask_is_flat_or_nested_as_the_actions_are(mask, expected):
 )
 def test_a_mask_that_is_not_a_flag_for_each_option_is_refused(mask, message):
     with misbehaved(message):
-        flat_mask(describe(box(1), spaces.Discrete(3), {}), mask)
+        flat_mask(describe(box(1), spaces.Discrete(3)), mask)
 
 
 def test_every_choice_of_an_action_needs_a_legal_option():
-    spec = describe(box(1), PARTS, {})
+    spec = describe(box(1), PARTS)
     require_legal_actions(spec, np.bool_([[0, 1, 1, 1, 0]]))
     with misbehaved("action_mask is empty"):
         require_legal_actions(spec, np.bool_([[1, 1, 0, 1, 1]]))
@@ -103,12 +102,12 @@ def test_every_choice_of_an_action_needs_a_legal_option():
 
 def test_a_mask_for_actions_with_no_choices_is_refused():
     with pytest.raises(BadInput, match="have no choices"):
-        describe(box(1), box(1), {"action_mask": [1]})
+        describe(box(1), box(1), IN_INFO)
 
 
 def test_the_order_in_which_keys_are_declared_does_not_matter():
     items = [("b", box(1)), ("a", box(2))]
-    assert describe(spaces.Dict(items), PARTS, {}) == describe(spaces.Dict(items[::-1]), PARTS, {})
+    assert describe(spaces.Dict(items), PARTS) == describe(spaces.Dict(items[::-1]), PARTS)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +125,6 @@ def test_an_environment_that_breaks_the_contract_is_told_what_to_return(method, 
 
     env = Counter()
     setattr(env, method, lambda *args, **kwargs: result)
-    envs = PythonBatch([env], [], lambda: None)
+    envs = PythonBatch([env], EnvSettings(target=""), lambda: None)
     with misbehaved(message):
         try_it()

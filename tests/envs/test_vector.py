@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 
+from mqrl.config.parts import EnvSettings
 from mqrl.envs.vector import VectorBatch
 from tests.known_answers import uneven
 
 
 @pytest.mark.parametrize("mode", ["NEXT_STEP", "SAME_STEP", "DISABLED"])
 def test_info_comes_from_real_steps_and_never_from_resets(mode):
-    envs = VectorBatch(uneven(mode, "info"), ["t"], lambda: None)
+    envs = VectorBatch(uneven(mode, "info"), EnvSettings(target="", info=["t"]), lambda: None)
     _, mask = envs.reset(0)
     counted = np.zeros(3, int)
     for _ in range(12):
@@ -21,6 +22,6 @@ def test_info_comes_from_real_steps_and_never_from_resets(mode):
 
 def test_the_mode_is_the_instances_own_though_another_was_made_later():
     first, _ = uneven("NEXT_STEP"), uneven("SAME_STEP")
-    envs = VectorBatch(first, [], lambda: None)
+    envs = VectorBatch(first, EnvSettings(target=""), lambda: None)
     envs.reset(0)
     assert [envs.step([np.zeros(3, int)]).valid[0] for _ in range(5)] == [True, True, True, False, True]

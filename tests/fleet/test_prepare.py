@@ -15,8 +15,8 @@ from mqrl.run.patience import Patience
 from mqrl.run.record import open_run
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
+from tests.defaults.loop import cartpole_probed
 from tests.league.arena import record_of
-from tests.run.rig import _cartpole
 from tests.selfplay import arena as selfplay
 from tests.servers import wait_until
 
@@ -24,7 +24,7 @@ from tests.servers import wait_until
 def record(place, on_probe=lambda: None, overrides=None, pause=lambda _: None, **options):
     def ask(*_):
         on_probe()
-        return {"spaces": _cartpole()[0].to_json(), "envs": 2, "weights": 0, "imported": []}
+        return {**cartpole_probed(), "envs": 2}
 
     supervisor = SimpleNamespace(ask=ask, pause=pause)
     return prepare.prepare(place, "CartPole-v1", overrides or {}, supervisor, lambda: None, **options)[1]

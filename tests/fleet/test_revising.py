@@ -16,8 +16,8 @@ from mqrl.fleet import prepare
 from mqrl.fleet.place import Place
 from mqrl.run.record import open_run, write_record
 from mqrl.run.stored.versions import load_version
+from tests.defaults.loop import cartpole_probed
 from tests.fleet.commands import NO_EVALUATOR, SMALL, settings
-from tests.run.rig import _cartpole
 
 HEAD = 'env.target = "Plain-v0"\n'
 DECAY = {"kind": "linear", "start": 1e-3}
@@ -35,7 +35,7 @@ class Run:
         """`text` is the config file's; with none, the command has no target."""
         if text is not None:
             self.file.write_text(HEAD + text)
-        found = {"spaces": _cartpole()[0].to_json(), "weights": 0, "imported": []}
+        found = cartpole_probed()
         supervisor = SimpleNamespace(
             ask=lambda _, orders: {**found, "envs": orders["config"]["collector"]["envs"]},
             pause=lambda _: None,

@@ -126,5 +126,6 @@ def test_a_replay_forms_no_return_across_episodes_or_gaps(algo, more):
             assert places_of(sample.next_obs[0][[n]]) == [(tag, t + span)]
         else:
             span = next(k + 1 for k in range(3) if done[tag, t + k]["end"] == "terminated")
-        assert sample.reward[n] == pytest.approx(sum((t + k) / 2**k for k in range(span)))
+        reward = sample.reward[n] * table.trainer.scale.unit
+        assert reward == pytest.approx(sum((t + k) / 2**k for k in range(span)))
     assert spans.count(3) > len(spans) / 3

@@ -77,7 +77,8 @@ def test_a_batch_crosses_as_one_block_with_its_images_as_bytes(on_meta):
     with Crossings() as crossings:
         trainer.update([segment], 0, 0)
     pixels = segment["obs.0"].size + segment["final.0"].size
-    (block,) = crossings.sent
+    ranges, block = crossings.sent
+    assert ranges.nbytes < 1000
     assert pixels < block.nbytes < 1.05 * pixels
 
 

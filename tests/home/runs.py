@@ -12,6 +12,7 @@ import pytest
 from mqrl.cli.app import run as run_cli
 from mqrl.config.loading import load_config
 from mqrl.envs.describe import describe
+from mqrl.envs.mask_places import MaskFinder
 from mqrl.run.record import Record, write_record
 from mqrl.run.stored.epochs import Epoch
 from mqrl.store import open_store
@@ -43,7 +44,8 @@ def command(capture, *words):
 
 
 def record_run(store, name, target, observation, action, settings=None, info=None):
-    record = Record.first(load_config(target, settings or {}), describe(observation, action, info or {}))
+    mask = MaskFinder("auto").find(observation, action, info, lambda name: False)
+    record = Record.first(load_config(target, settings or {}), describe(observation, action, mask))
     objects = RunStore(open_store(store), name)
     write_record(objects, record)
     Epoch(1, 1000, {"checkpoints": [], "versions": []}).write(objects)

@@ -4,6 +4,7 @@ import pytest
 
 from mqrl.config.loading import load_config
 from mqrl.envs.batch import InfoTotals
+from mqrl.envs.mask_places import MaskFinder
 from mqrl.envs.zoo import zoo_table
 from mqrl.errors import BadInput
 from mqrl.wire.tensors import under
@@ -59,7 +60,7 @@ def test_one_agent_may_have_a_mask_and_another_none():
         def info(self, name):
             return {"action_mask": [1, 0]} if name == "p0" else {}
 
-    table = zoo_table(Half(), InfoTotals([]), at_once=False)
+    table = zoo_table(Half(), InfoTotals([]), MaskFinder("auto"), at_once=False)
     sights = table.reset(0).to_move
     assert (sights[0].mask.tolist(), sights[1].mask) == ([True, False], None)
 

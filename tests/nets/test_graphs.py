@@ -42,7 +42,7 @@ class Normalised(torch.nn.Module):
 def plan_of(space, action=MIXED, algo="ppo", **settings):
     network = {"hidden": [8, 5], "memory_size": 6, **settings.pop("network", {})}
     config = load_config("Own-v0", {"algo": {"name": algo, **settings}, "network": network})
-    return Plan.of(describe(SPACES[space], action, {}), config.network, config.algo)
+    return Plan.of(describe(SPACES[space], action), config.network, config.algo)
 
 
 def exported(plan, **options):
@@ -137,7 +137,7 @@ def test_critics_give_torchs_values_for_first_priorities(algo, space, action):
 def test_a_search_gets_torchs_logits_and_value_from_a_tower():
     board, network = spaces.Box(0, 1, (4, 6, 7)), {"encoder": "tower"}
     config = load_config("Own-v0", {"algo": {"name": "alphazero"}, "network": network})
-    plan = Plan.of(describe(board, spaces.Discrete(7), {}), config.network, config.algo)
+    plan = Plan.of(describe(board, spaces.Discrete(7)), config.network, config.algo)
     forward, (net, acting) = exported(plan), version(plan, 1)
     forward.load(acting)
     inputs = [np.random.default_rng(0).random((5, 4, 6, 7), np.float32)], np.zeros((5, 0), np.float32)

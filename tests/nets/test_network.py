@@ -23,7 +23,7 @@ ACTION = spaces.Tuple([spaces.MultiDiscrete([2, 3]), box(2)])
 
 def plan_of(observation, **settings):
     settings = {"hidden": [8, 5], "memory_size": 6, **settings}
-    return Plan.of(describe(observation, ACTION, {}), NetworkSettings(**settings))
+    return Plan.of(describe(observation, ACTION), NetworkSettings(**settings))
 
 
 def scrambled(plan):
@@ -82,7 +82,9 @@ def test_images_are_scaled_and_read_channels_first_and_symbols_become_one_hot():
     plan = plan_of(spaces.Tuple([SPACES["4x48x64x3"], SPACES["multi-discrete with starts"]]))
     pixels = torch.zeros(1, 4, 48, 64, 3, dtype=torch.uint8)
     pixels[0, 2, 10, 20, 1] = 51
-    flat, (image,) = Inputs(plan)([pixels, torch.tensor([[6, -1]])])
+    inputs = Inputs(plan)
+    inputs.range_0[1] = 1 / 255
+    flat, (image,) = inputs([pixels, torch.tensor([[6, -1]])])
     assert flat.tolist() == [[0, 1, 1, 0, 0, 0]]
     assert image.nonzero().tolist() == [[0, 2 * 3 + 1, 10, 20]]
     assert image.max() == pytest.approx(0.2)
@@ -113,7 +115,7 @@ def test_log_probabilities_and_entropy_are_those_of_torchs_distributions():
     out, log_std, real = torch.randn(4, 3, 7, requires_grad=True), torch.randn(2), torch.randn(4, 3, 2)
     choice, mask = torch.randint(2, (4, 3, 2)), torch.ones(4, 3, 5, dtype=torch.bool)
     mask[::2, :, 4] = False
-    logp, entropy = Distribution(describe(box(1), ACTION, {}))(out, log_std, mask, choice, real)
+    logp, entropy = Distribution(describe(box(1), ACTION))(out, log_std, mask, choice, real)
 
     logits = out[..., :5].masked_fill(~mask, -torch.inf)
     first, second = (torch.distributions.Categorical(logits=part) for part in logits.split([2, 3], dim=-1))

@@ -85,6 +85,9 @@ def test_every_stored_file_has_a_documented_name_its_hash_and_a_number():
         if re.fullmatch(r"tensorboard/(learner|evaluator)/events\.out\.tfevents\.\d{10}", key):
             assert b"brain.Event:2" in data[:64]
             continue
+        if key == "graphs/wanted":
+            assert not data
+            continue
         name = BUNDLED.fullmatch(key)
         assert name, key
         kind, part, sha256, suffix = name.groups()

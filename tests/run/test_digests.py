@@ -93,7 +93,7 @@ def test_a_nan_gradient_is_quarantined_before_it_reaches_the_weights(start):
     status = rig.wait_for(updates=1, quarantined=SEGMENT)
     assert status["quarantine"]["last"] == {
         "sender": sender.id,
-        "reason": "the field 'gradient' has a NaN or infinite value",
+        "reason": "the field 'gradient' has a NaN or infinite value: nan",
     }
     assert rig.trainer.batches == [[2]]
 

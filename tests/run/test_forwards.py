@@ -41,7 +41,7 @@ def job_of(tmp_path, redis_url, monkeypatch):
 
     def job_of(space, settings=None):
         config = load_config("Own-v0", settings or {})
-        record = Record.first(config, describe(space, spaces.Discrete(3), {}))
+        record = Record.first(config, describe(space, spaces.Discrete(3)))
         objects = RunStore(open_store(tmp_path), "run")
         return Job("a", objects, record, Broker(redis_url, "run", record.id), Patience(), lambda: None)
 

@@ -92,4 +92,4 @@ def test_differences_between_spaces_are_shown_even_in_bounds_alone():
     assert narrow.differences(narrow) == []
     (line,) = narrow.differences(wide)
     assert re.match(r'actions: .*"high": 1.0} -> .*"high": 2.0}', line)
-    assert narrow.differences(replace(narrow, mask_in=None)) == ["action mask: info -> none"]
+    assert narrow.differences(replace(narrow, mask_in=None)) == ["action mask: info['action_mask'] -> none"]
