@@ -75,7 +75,8 @@ class NumpyForward:
         parts = [obs[n].reshape(count, -1).astype(np.float32, copy=False) for n in self._plan.vectors]
         if parts and self._plan.settings.normalize_obs:
             x = (parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)) - self._mean
-            x *= self._scale
+            with np.errstate(over="ignore"):  # a wild value is cut below
+                x *= self._scale
             parts = [np.minimum(np.maximum(x, -NORMALIZED_LIMIT, out=x), NORMALIZED_LIMIT, out=x)]
         for n in self._plan.symbols:
             values = obs[n].reshape(count, -1)

@@ -64,8 +64,9 @@ class Rollout:
             finals += step.final
             if self._state.size:
                 self._state = self._state * (step.valid & ~(step.terminated | step.truncated))[:, None]
-        arrays["reward"][:steps] = rewards[:steps]
-        episodes = self._tally(rewards[:steps], valid[:steps], terminated[:steps] | truncated[:steps])
+        with np.errstate(over="ignore", invalid="ignore"):  # the learner names a reward that is not finite
+            arrays["reward"][:steps] = rewards[:steps]
+            episodes = self._tally(rewards[:steps], valid[:steps], terminated[:steps] | truncated[:steps])
         return self._finish(arrays, steps, finals, episodes)
 
     def _tally(self, reward: np.ndarray, valid: np.ndarray, done: np.ndarray) -> np.ndarray:

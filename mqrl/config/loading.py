@@ -132,6 +132,8 @@ def with_local_settings(config: Config, overrides: Mapping[str, Any]) -> Config:
     table = merge(config.table(), given)
     local = validate(Config, {**table, "algo": validate(type(config.algo), table["algo"], "algo.")})
     changed = differences(config.table(), local.table())
+    if "collector.vector" in changed and local.collector.vector == "process":
+        raise BadInput("collector.vector=process holds for a whole run. Give it to `mqrl init`.")
     if listed := "".join(f"\n  {key}: {text}" for key, text in changed.items() if key not in LOCAL_TO_A_HOST):
         raise BadInput(
             f"This collector's settings differ from the run's (run -> here):{listed}\n"

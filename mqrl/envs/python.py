@@ -111,7 +111,8 @@ class PythonBatch:
 
     def _keep(self, n: int, obs: Any, info: Any) -> None:
         if type(obs) is np.ndarray and obs.shape == self._plain_shape and obs.dtype.kind == "f":
-            self._obs[0][n] = obs
+            with np.errstate(over="ignore"):  # the learner names what float32 cannot hold
+                self._obs[0][n] = obs
         else:
             for rows, leaf in zip(self._obs, self.spec.observation.leaves, strict=True):
                 rows[n] = leaf_value(leaf, obs)

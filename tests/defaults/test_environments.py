@@ -14,12 +14,13 @@ from gymnasium.vector import AutoresetMode
 from mqrl import BadInput
 from mqrl.acting.graph import open_session
 from mqrl.acting.plan import Plan
-from mqrl.config.loading import load_config
+from mqrl.config.loading import load_config, with_local_settings
 from mqrl.config.parts import EnvSettings, NetworkSettings
 from mqrl.envs.batch import Misbehaved
 from mqrl.envs.describe import describe
 from mqrl.envs.python import PythonBatch
 from mqrl.envs.vector import VectorBatch
+from mqrl.errors import Corrupt
 from mqrl.gateway.observations import Observations
 from mqrl.gateway.refusal import Refusal
 from mqrl.nets.choose import make_network
@@ -226,6 +227,21 @@ def test_a_reward_that_is_no_number_is_refused(reward):
     envs.reset(0)
     with pytest.raises(Misbehaved, match="must be one number"):
         envs.step([np.zeros(2, int)])
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+@pytest.mark.parametrize("field", ["observation", "reward"])
+@pytest.mark.parametrize("size", [1e300, -1e300])
+def test_a_number_that_float32_cannot_hold_costs_its_segment_and_causes_no_warning(loop, algo, field, size):
+    run = loop("OnceWild", algo, field=field, size=size)
+    with pytest.raises(Corrupt, match="NaN or infinite value: -?inf"):
+        run.train(2000)
+    assert run.train(2500).score() == 10
+
+
+def test_one_host_cannot_ask_for_a_process_a_copy():
+    with pytest.raises(BadInput, match="whole run"):
+        with_local_settings(load_config("CartPole-v1", {}), {"collector.vector": "process"})
 
 
 def test_parts_that_no_network_can_take_are_left_out_at_any_depth():

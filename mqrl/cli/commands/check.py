@@ -10,13 +10,13 @@ import typer
 from mqrl.cli import options as o
 from mqrl.cli.service_checks import try_gateway, try_redis, try_store
 from mqrl.cli.terminal import answer
-from mqrl.config.loading import load_config
 from mqrl.config.packages import is_installed
 from mqrl.config.settings import Config
 from mqrl.config.tables import parse_assignments
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.place import Place
 from mqrl.fleet.probing import with_choices
+from mqrl.fleet.revising import revise
 from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.gateway.door import Door
 from mqrl.gateway.fit import external_spec
@@ -100,7 +100,7 @@ class _Report:
 
 
 def _load(target: str, overrides: dict[str, Any], stored: Record | None) -> Config:
-    return load_config(target, overrides, stored.config if stored else None)
+    return revise(target, overrides, stored).config
 
 
 def _try_roles(report: _Report, place: Place, config: Config | None, stored: Record | None) -> None:
