@@ -22,6 +22,7 @@ FENCE = 30.0
 SHIFT_SAMPLES = 64  # fewer might all come from one bad moment
 LEAST_DEVIATION = 1e-12  # smaller ones are the rounding errors of float64
 FIRST_RELEASE = {"normalizer.least": np.array(1e-8)}  # for the weights that were trained under it
+NEAR_RANGES = 4.0  # a frame whose extremes lie within so many ranges of the usual ones is never wild
 OWN_SCALE_BELOW = 1 / 30  # of its channel's range: a cell of a board that varies less is scaled by itself
 
 
@@ -39,16 +40,19 @@ class Normalizer:
         deviation: np.ndarray = np.maximum(np.sqrt(np.maximum(self.variance, 0)), self._floor(self.mean))
         return deviation
 
-    def winsorize(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def winsorize(
+        self, samples: np.ndarray, least: np.ndarray | int = 0
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Cuts [N, size] samples to the fence. Also gives each feature's fence, and its new stray.
 
         A feature with no variance yet is fenced by its median distance from its usual value. One distance
         alone might be wild, so it is only remembered, as a stray, and the fence is 0. A feature that most
-        samples have beyond its fence has shifted, and is fenced by their median.
+        samples have beyond its fence has shifted, and is fenced by their median. `least` is a deviation
+        that the caller knows each feature to deserve.
         """
         centre = self.mean if self.count else np.sort(samples, axis=0)[(len(samples) - 1) // 2]
         floor, distance = self._floor(centre), np.abs(samples - centre)
-        deviation = self.deviation if self.count else floor
+        deviation = np.maximum(self.deviation if self.count else floor, least)
         fence, strays = FENCE * deviation, np.zeros(len(centre))
         if not (beyond := distance > fence).any():
             return samples, fence, strays
@@ -105,11 +109,11 @@ class ImageRange:
             planes = pixels.reshape(len(pixels), channels, -1)
             ends = [planes.min(axis=2), planes.max(axis=2)]
         found = np.concatenate([end.reshape(-1, channels) for end in ends], axis=1, dtype=np.float64)
-        cut, fence, strays = self.extremes.winsorize(found)
+        # Frames often share their extremes, so a few times the channel's range must count as near.
+        low, high = np.median(found, axis=0).reshape(2, -1)
+        width = np.maximum(np.ptp(self.bounds, axis=(0, 2, 3)), high - low)
+        cut, fence, strays = self.extremes.winsorize(found, np.tile(width, 2) * NEAR_RANGES / FENCE)
         sound = cut == found
-        low, high = self.bounds[0].min(axis=(1, 2)), self.bounds[1].max(axis=(1, 2))
-        if self.extremes.count:
-            sound |= np.abs(found - np.tile((low + high) / 2, 2)) <= np.tile(4 * (high - low), 2)
 
         if image.scale_shape == image.shape:
             lows = highs = pixels.reshape(-1, *image.shape)
@@ -121,8 +125,7 @@ class ImageRange:
             extreme(side, extreme.reduce(values if kept.all() else np.where(kept, values, np.nan)), out=side)
         usual = np.median(cut, axis=0).reshape(2, channels, 1, 1) if np.isnan(bounds).any() else 0
         bounds = np.where(np.isnan(bounds), usual, bounds)
-        summary, width = [moments_of(cut), strays, bounds], np.ptp(bounds, axis=(0, 2, 3))
-        wild = _wildest(np.where(sound, cut, found), cut, np.maximum(fence, np.tile(width, 2)))
+        summary, wild = [moments_of(cut), strays, bounds], _wildest(found, cut, fence)
         return np.concatenate([part.ravel() for part in summary]), wild and wild[1]
 
     def merge(self, count: float, summary: np.ndarray) -> None:

@@ -1,6 +1,5 @@
 """Which network fits the spaces. Both the torch and the NumPy forward pass are built from this plan."""
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,13 +25,7 @@ class Image:
     channels_last: bool
     shape: tuple[int, int, int]
     scale: float | None  # brings its declared bounds into [-1, 1]; None if the values that occur decide
-
-    @property
-    def scale_shape(self) -> tuple[int, int, int]:
-        """A small board may be a table, whose cells differ in their units. Elsewhere only channels do."""
-        return (
-            self.shape if self.encoder == "board" and math.prod(self.shape) <= 4096 else (self.shape[0], 1, 1)
-        )
+    scale_shape: tuple[int, int, int]  # of those values' ranges: one for each channel, or for each cell
 
 
 @dataclass(frozen=True)
@@ -177,7 +170,12 @@ def _as_image(index: int, leaf: Leaf, settings: NetworkSettings) -> Image | None
             f"not {height}x{width}. Use board or auto, or set network.channels."
         )
     scale = None if settings.image_scale == "seen" else 1 / peak if bounded and peak else 1.0
-    return Image(index, encoder, last, (leaf.size // (height * width), height, width), scale)
+    shape = (leaf.size // (height * width), height, width)
+    # A small board, or one plane of wide numbers, may be a table, whose cells differ in their units.
+    table = encoder == "board" or (len(leaf.shape) == 2 and leaf.wire_dtype.itemsize > 1)
+    return Image(
+        index, encoder, last, shape, scale, shape if table and leaf.size <= 2**14 else (shape[0], 1, 1)
+    )
 
 
 def _looks_channels_last(shape: tuple[int, ...]) -> bool:

@@ -14,16 +14,19 @@ Gather = Callable[[np.ndarray], np.ndarray]  # from this rank's array to those o
 
 RECURRENCES = 3  # segments in which rewards of a size must have come, for that size to be believed
 WILD_RATIO = 100.0  # a reward is cut to this many times the largest size that is believed
+# A believed size is forgotten after so many steps without it, and so many times its longest gap before.
+QUIET_STEPS, QUIET_GAPS = 20_000, 20
 MAX_HORIZON = 1e3  # steps, for a discount of 1
 
 
 class RewardStatistics:
-    """A reward is wild only until it recurs. From then on it is learned in full, however rare it is."""
+    """A reward is wild only until it recurs. Then it is learned in full, for as long as it keeps coming."""
 
     def __init__(self) -> None:
         self.moments = np.zeros(4)  # batches; then the recent means of reward, its square, and termination
         self.peaks = np.zeros(RECURRENCES)  # the largest sizes, falling
         self.extremes = np.zeros(2)  # the lowest and highest reward that was not wild, and 0
+        self.gaps = np.zeros(2)  # steps since a reward near the largest, and the most that lay between two
         self.latest_square = 0.0  # the mean of the last batch
         self._reported = 0.0
 
@@ -45,7 +48,8 @@ class RewardStatistics:
 
         Returns whether the scale that the statistics gave before this batch meant anything.
         """
-        meant = self.believe(gather(peaks_of(tables, self.peaks[-1])).ravel())
+        found = gather(np.array([steps, *peaks_of(tables)]))
+        meant = self.believe(found[:, 1:].ravel(), int(found[:, 0].sum()))
         totals = gather(np.array([steps, ends, *self.totals(tables)]))
         steps, ends, total, squares = totals[:, :4].sum(axis=0)
         if steps:
@@ -53,12 +57,25 @@ class RewardStatistics:
             self.add_means(np.array([total, squares, ends]) / steps)
         return meant
 
-    def believe(self, peaks: np.ndarray) -> bool:
-        """Takes sizes from `peaks_of`, and returns what `add` does."""
-        largest, limit = self.peaks[0], self.limit
+    def believe(self, peaks: np.ndarray, steps: int) -> bool:
+        """Takes the sizes from `peaks_of` of so many steps, and returns what `add` does."""
+        largest, limit, newest = self.peaks[0], self.limit, peaks.max(initial=0)
+        quiet, longest = self.gaps[0] + steps, self.gaps[1]
+        if newest > WILD_RATIO * largest:
+            self.gaps[:] = 0
+        elif WILD_RATIO * newest >= largest:
+            self.gaps[:] = 0, max(longest, quiet)
+        elif newest and limit >= largest and quiet > max(QUIET_STEPS, QUIET_GAPS * longest):
+            self.peaks[:] = self.gaps[:] = self.moments[:] = self.extremes[:] = 0  # such rewards have ceased
+        else:
+            self.gaps[0] = quiet
         self.peaks[:] = np.sort(np.concatenate([self.peaks, peaks]))[: -RECURRENCES - 1 : -1]
         if limit >= largest > self.limit:  # the very first reward proves to have been wild
             self.moments[:] = self.extremes[:] = 0
+        elif steps and limit < self._reported <= self.limit:
+            log.warning(
+                "Rewards of about ±%g keep coming, so they are now learned from in full.", self.peaks[-1]
+            )
         return self.known
 
     def totals(self, tables: Sequence[np.ndarray]) -> tuple[float, float, float, float]:
@@ -99,11 +116,7 @@ class RewardStatistics:
 
     def arrays(self) -> Tensors:
         """The live arrays, by name."""
-        return {
-            "returns.moments": self.moments,
-            "returns.peaks": self.peaks,
-            "returns.extremes": self.extremes,
-        }
+        return {f"returns.{name}": getattr(self, name) for name in ("moments", "peaks", "extremes", "gaps")}
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
         for name, array in self.arrays().items():
@@ -125,23 +138,22 @@ class RewardStatistics:
             )  # fmt: skip
 
 
-def peaks_of(tables: Sequence[np.ndarray], above: float = 0.0) -> np.ndarray:
+def peaks_of(tables: Sequence[np.ndarray]) -> np.ndarray:
     """The largest sizes that segments vouch for: each for its largest once, and for its median twice.
 
     So a burst of wild rewards in one segment, or one that all agents share, has still come only once.
     """
     peaks = [0.0] * RECURRENCES
     for table in tables:
-        if np.abs(table).max(initial=0) > above:
-            sizes = np.sort(np.abs(table).max(axis=1))
-            sizes = sizes[sizes > 0]
+        sizes = np.sort(np.abs(table).max(axis=1, initial=0))
+        if len(sizes := sizes[sizes > 0]):
             peaks += [sizes[-1], *[sizes[(len(sizes) - 1) // 2]] * (min(len(sizes), RECURRENCES) - 1)]
     return np.sort(np.array(peaks, np.float64))[-RECURRENCES:]
 
 
 def as_checkpointed(arrays: Tensors) -> Tensors:
     """A checkpoint with no peaks cannot tell which rewards have recurred, so its run believes them all."""
-    return {"returns.peaks": np.array(1e38), **arrays}
+    return dict.fromkeys(("returns.peaks", "returns.gaps"), np.array(1e38)) | arrays
 
 
 def reward_tables(segments: Sequence[Tensors], limit: float | None) -> tuple[list[np.ndarray], int, int]:

@@ -51,7 +51,7 @@ class A3c(Trainer):
         tables, steps, ends = reward_tables([rollout], self.settings.clip_rewards)
         rewards, peaks = self._rewards, peaks_of(tables)
         before = {name: array.copy() for name, array in rewards.arrays().items()}
-        known = rewards.believe(peaks)
+        known = rewards.believe(peaks, 0)
         means = np.array([*rewards.totals(tables)[:2], ends]) / steps
         rewards.add_means(means)
         if not known:  # until the learner has a scale, this segment's own stands in
@@ -78,7 +78,7 @@ class A3c(Trainer):
 
         self._optimizer.apply_flat(mean("gradient"), self.settings.lr.at(steps))
         self._scaler.add_summaries(segments)
-        keep = self._rewards.believe(np.concatenate([s.get("peaks", ()) for s in segments]))
+        keep = self._rewards.believe(np.concatenate([s.get("peaks", ()) for s in segments]), int(sizes.sum()))
         self._rewards.add_means(mean("rewards"))
         self._rescale_values(keep)
         self.steps = steps + int(sizes.sum())

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import gymnasium as gym
 from gymnasium import spaces
 
 from mqrl.envs.batch import Misbehaved
@@ -49,7 +50,10 @@ class MaskFinder:
         """For a step of an environment that gave no mask from its reset."""
         for key in self._keys if isinstance(info, Mapping) else ():
             if key in info:
-                raise Misbehaved(f"step() gave info[{key!r}], but reset() did not. Give it from both.")
+                raise Misbehaved(
+                    f"step() gave info[{key!r}], but reset() did not. Give it from both, "
+                    "or set env.mask=none."
+                )
 
 
 def takes(function: Any, *arguments: Any) -> bool:
@@ -63,6 +67,14 @@ def takes(function: Any, *arguments: Any) -> bool:
 def is_mask_source(found: Any) -> bool:
     """Whether an environment's attribute is a mask, or gives one when it is called with nothing."""
     return takes(found) if callable(found) else found is not None
+
+
+def has_mask_method(env: gym.Env, name: str) -> bool:
+    """One under a wrapper that changes the actions is no mask of the actions that mqrl takes."""
+    layer = env
+    while not hasattr(layer, name) and isinstance(layer, gym.Wrapper):
+        layer = layer.env
+    return is_mask_source(getattr(layer, name, None)) and layer.action_space == env.action_space
 
 
 def called(found: Any) -> Any:

@@ -1,5 +1,6 @@
 """Ordinary Gymnasium environments, stepped one after another and reset as soon as they end."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from mqrl.config.parts import EnvSettings
 from mqrl.envs.batch import InfoTotals, Misbehaved, Step, as_number, last_leaves, leaf_value
 from mqrl.envs.describe import describe
-from mqrl.envs.mask_places import MaskFinder, called, is_mask_source
+from mqrl.envs.mask_places import MaskFinder, called, has_mask_method
 from mqrl.envs.masks import read_mask, require_legal_actions
 from mqrl.wire.spaces import EnvSpec
 
@@ -38,7 +39,11 @@ class PythonBatch:
                 raise Misbehaved("reset() must return (observation, info), as Gymnasium's does.")
             if n == 0:
                 both = env.observation_space, env.action_space
-                self._prepare(describe(*both, self._finder.find(*both, result[1], self._has_method)))
+                self._prepare(
+                    describe(
+                        *both, self._finder.find(*both, result[1], functools.partial(has_mask_method, env))
+                    )
+                )
             self._keep(n, *result)
             self._on_progress()
         if self._mask is not None:
@@ -128,10 +133,6 @@ class PythonBatch:
         if self.spec.mask_in == "method":
             info = {self.spec.mask_name: called(self._envs[n].get_wrapper_attr(self.spec.mask_name))}
         return read_mask(self.spec, obs, info)
-
-    def _has_method(self, name: str) -> bool:
-        env = self._envs[0]
-        return env.has_wrapper_attr(name) and is_mask_source(env.get_wrapper_attr(name))
 
 
 def _unwrapped(env: gym.Env) -> tuple[gym.Env, float]:

@@ -10,9 +10,9 @@ from gymnasium.vector import AutoresetMode
 from mqrl.config.parts import EnvSettings
 from mqrl.envs.batch import InfoTotals, Misbehaved, Step, as_numbers, last_leaves, leaf_value
 from mqrl.envs.describe import describe
-from mqrl.envs.mask_places import MaskFinder, called, is_mask_source
+from mqrl.envs.mask_places import METHODS, MaskFinder, called, has_mask_method, is_mask_source
 from mqrl.envs.masks import read_mask, require_legal_actions
-from mqrl.wire.spaces import MASK_KEY, EnvSpec
+from mqrl.wire.spaces import EnvSpec
 
 
 class VectorBatch:
@@ -112,8 +112,10 @@ class VectorBatch:
             layer = layer.env
         if is_mask_source(getattr(layer, name, None)):
             return lambda: called(getattr(layer, name))
-        # A copy's `action_mask` often wants a state, and in another process there is no telling.
-        if isinstance(layer, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv) and name != MASK_KEY:
+        if isinstance(layer, gym.vector.SyncVectorEnv) and has_mask_method(layer.envs[0], name):
+            return lambda: layer.call(name)
+        # In another process, only sb3-contrib's method is known to take nothing, and a wrong call is fatal.
+        if isinstance(layer, gym.vector.AsyncVectorEnv) and name not in METHODS[1:]:
             return (lambda: layer.call(name)) if all(layer.call("has_wrapper_attr", name)) else None
         return None
 

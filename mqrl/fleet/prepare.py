@@ -183,6 +183,7 @@ def _with_code(revised: Revised, supervisor: Supervisor, *, training: bool, take
     )
     if stored:
         require_same_spaces(stored, spec)
+        record = replace(record, spec=replace(stored.spec, probed=spec.probed))
     if imported is not None or not imports_code(config):
         code = environment_code(config, imported or ())
         record = replace(record, code=tuple(code), host=socket.gethostname() if code else None)

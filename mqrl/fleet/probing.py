@@ -14,6 +14,8 @@ from mqrl.wire.spaces import EnvSpec
 
 log = logging.getLogger(__name__)
 
+_CHOSEN = {"vector", "envs", "segment_steps"}
+
 
 class Probed(NamedTuple):
     config: Config
@@ -30,12 +32,15 @@ def with_environment(
         return Probed(config, external_spec(config), 0, None)
     if config.staleness.lockstep and config.collector.count is None:  # all hosts must have the same slots
         config = _with_collector(config, count=max(usable_cores() - 1, 1))
-    if stored and config.collector.vector == stored.config.collector.vector == "process":
-        same_length = config.collector.segment_steps == stored.config.collector.segment_steps
-        config = _with_collector(config, envs=stored.config.collector.envs) if same_length else config
-    if stored and not code_changed and _what_is_probed(config) == _what_is_probed(stored.config):
-        return Probed(config, stored.spec, stored.weights, None)  # and no copy starts beside a live run's
-    found = supervisor.ask("probe", {"config": config.table()})
+    asked = _as_asked(config, stored) if stored else config
+    if (
+        stored
+        and not code_changed
+        and _what_is_probed(asked) == _what_is_probed(_as_asked(stored.config, stored))
+    ):
+        kept = config if asked is config else _kept_apart(asked)
+        return Probed(kept, stored.spec, stored.weights, None)  # and no copy starts beside a live run's
+    found = supervisor.ask("probe", {"config": (config := asked).table()})
     if stored and stored.code is None and not found.get("proven"):
         found["apart"] = (
             None  # a run from before the probe goes on as it was, unless that is seen to be wrong
@@ -52,17 +57,32 @@ def with_environment(
 
 def with_choices(config: Config, found: dict[str, Any]) -> tuple[Config, EnvSpec]:
     """Takes the probe's answer. The spec records what it measured, and why copies are kept apart."""
-    (wall_s, cpu_s), before = found["step_s"], config
-    probed = {"steps": found["steps"], "step_s": wall_s, "step_cpu_s": cpu_s, "apart": found["apart"]}
-    spec = replace(
-        EnvSpec.from_json(found["spaces"]), probed=probed if found["steps"] or found["apart"] else None
-    )
-    if found["vectorized"] or not (found["apart"] or config.collector.vector == "process"):
+    (wall_s, cpu_s), apart = found["step_s"], found["apart"]
+    probed = {"steps": found["steps"], "step_s": wall_s, "step_cpu_s": cpu_s, "apart": apart}
+    probed |= {"instead_of": config.collector.model_dump(include=_CHOSEN)} if apart else {}
+    spec = replace(EnvSpec.from_json(found["spaces"]), probed=probed if found["steps"] or apart else None)
+    if found["vectorized"] or not (apart or config.collector.vector == "process"):
         return _with_collector(config, envs=found["envs"]), spec
-    config = _with_collector(config, vector="process", envs=1)
-    if config.batch_size < before.batch_size and not config.shares:  # where segments make the batch, it stays
-        config = _with_collector(config, segment_steps=min(before.segment_size, 65536))
-    return config, spec
+    return _kept_apart(config), spec
+
+
+def _kept_apart(config: Config) -> Config:
+    """Where segments make the batch, they grow, so that it stays as it was."""
+    apart = _with_collector(config, vector="process", envs=1)
+    if apart.batch_size < config.batch_size and not config.shares:
+        return _with_collector(apart, segment_steps=min(config.segment_size, 65536))
+    return apart
+
+
+def _as_asked(config: Config, stored: Record) -> Config:
+    """Without what an earlier probe chose, since an environment that has been mended may not need it."""
+    before = (stored.spec.probed or {}).get("instead_of")
+    if not before or config.collector.vector not in ("auto", "process"):
+        return config
+    now, chosen = config.collector, stored.config.collector
+    return _with_collector(
+        config, **{key: before[key] for key in _CHOSEN if getattr(now, key) == getattr(chosen, key)}
+    )
 
 
 def _choices(spec: EnvSpec, found: dict[str, Any]) -> str | None:

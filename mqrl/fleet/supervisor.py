@@ -135,9 +135,9 @@ class Supervisor:
             if (within_s := child.news.pop("within_s", None)) is not None:
                 deadline = time.monotonic() + within_s
         self._bury(child)
-        if not child.news.keys() & {"result", "so_far"}:
+        if (result := child.news.get("result", child.news.get("so_far"))) is None:
             raise child.failure(headline)
-        return child.news.get("result", child.news.get("so_far"))
+        return result
 
     def run(
         self,

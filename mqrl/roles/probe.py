@@ -30,8 +30,8 @@ LIMIT_S = 10.0  # for the first play, and again for the sharing trial, beside th
 Answer = dict[str, Any]
 
 
-def answers(orders: dict[str, Any], patience: Patience) -> Iterator[tuple[Answer, float]]:
-    """Each comes with the seconds for which the next is worth waiting. With `thorough`, faults are errors."""
+def answers(orders: dict[str, Any], patience: Patience) -> Iterator[tuple[Answer | None, float]]:
+    """Each comes with the seconds for which the next is worth waiting. None takes the last back."""
     config, thorough = Config.from_stored(orders["config"]), orders.get("thorough", False)
     watchdog = Watchdog(config.collector.step_timeout_s)
 
@@ -61,7 +61,7 @@ def answers(orders: dict[str, Any], patience: Patience) -> Iterator[tuple[Answer
                 yield answer(), LIMIT_S
                 return
             if not thorough:  # collectors bear a simulator that fails now and then, so this must too
-                yield answer("it failed or stalled in the probe's play" if shares else None), LIMIT_S
+                yield answer("it crashed or stalled in the probe's play" if shares else None), LIMIT_S
             brief, (most, seconds) = 1, THOROUGH if thorough else BRIEF
             started = time.monotonic()
             try:
@@ -70,10 +70,19 @@ def answers(orders: dict[str, Any], patience: Patience) -> Iterator[tuple[Answer
                 ):
                     tally.add(next(moments))
                     brief += tally.steps <= BRIEF[0] and time.monotonic() < started + BRIEF[1]
-            except Misbehaved as error:
-                if not thorough:
+            except Exception as error:
+                if thorough and isinstance(error, Misbehaved):
+                    yield answer(None, failed("steps", f"Step {tally.steps + 1}: {error}")), LIMIT_S
+                elif thorough or not tally.steps:  # one that cannot take a single step will never train
+                    yield None, LIMIT_S
                     raise
-                yield answer(None, failed("steps", f"Step {tally.steps + 1}: {error}")), LIMIT_S
+                else:
+                    yield (
+                        answer(
+                            f"step {tally.steps + 1} of the probe failed ({error!r:.200})" if shares else None
+                        ),
+                        LIMIT_S,
+                    )
                 return
 
         played, alone, verdict = tally.findings(), tally.digests[:brief], Verdict(None)

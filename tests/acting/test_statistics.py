@@ -133,3 +133,29 @@ def test_a_rare_reward_is_believed_in_full_once_it_has_come_three_times():
 def test_a_wild_reward_that_was_the_first_of_a_sparse_task_is_forgotten_at_the_first_real_one():
     found = rewards_of([[0], [1e9]], [[0], [0]], [[0], [1]])
     assert (found.limit, found.reward_size()) == (100, pytest.approx(0.5**0.5))
+
+
+def test_large_rewards_that_have_ceased_are_forgotten_but_not_those_that_were_always_rare(caplog):
+    def quiet(steps):
+        return [np.ones((100, 10))] * (steps // 1000)
+
+    glitch = with_reward(-1e9)
+    found = rewards_of(*quiet(1000), glitch, glitch, glitch, *quiet(19_000))
+    assert (found.reward_size() > 1e7, "keep coming" in caplog.text) == (True, True)
+    found = rewards_of(*quiet(1000), glitch, glitch, glitch, *quiet(22_000))
+    assert (found.limit, found.reward_size()) == (100, 1)
+    assert rewards_of(*[glitch, *quiet(50_000)] * 3, *quiet(100_000)).limit > 1e9
+
+
+@pytest.mark.parametrize("frames", [[300, 301], [300, 3000]])
+def test_two_wild_pixels_do_not_spoil_a_picture_whose_extremes_never_vary(frames, caplog):
+    pictures = np.random.default_rng(0).integers(0, 2, (4000, 1, 40, 40)).astype(np.float32)
+    pictures[frames, 0, 5, 5] = 1e6
+    assert counted(np.split(pictures, 16))["range_0"].ravel().tolist() == [0, 1]
+    assert "observation was 1e+06" in caplog.text
+
+
+def test_one_large_cell_does_not_drown_a_large_table():
+    tables = np.random.default_rng(0).integers(0, 2, (100, 40, 40)).astype(np.float32)
+    tables[:, 0, 0] = 3e4
+    assert 1 / counted([tables])["range_0"][1, 0, 0, :2] == pytest.approx([3e4, 1])

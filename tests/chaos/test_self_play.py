@@ -40,6 +40,10 @@ def test_through_a_storm_no_champion_changes_or_vanishes_and_each_segment_counts
     def line():
         return cluster.objects.bundles("champions")
 
+    def newest_played():
+        pool = json.loads(cluster.command("status", "--json"))["league"]["pool"]
+        return max((entry["version"] for entry in pool if entry["learner_score"] is not None), default=-1)
+
     with running_cluster(tmp_path, SETTINGS) as cluster:
         cluster.wait_for(lambda: len(line()) >= 2, "two champions")
         lines, storm = [line()], Storm(cluster, seed=5, losses=False)
@@ -50,6 +54,8 @@ def test_through_a_storm_no_champion_changes_or_vanishes_and_each_segment_counts
         for host in (cluster.learners()[0], *cluster.hosts["evaluator"]):
             send(host.workers().values(), SIGKILL)
         cluster.wait_for(lambda: len(line()) >= len(lines[-1]) + 2, "champions after the storm")
+        # On S3, the learner looks for champions only every few seconds.
+        cluster.wait_for(lambda: newest_played() > lines[-1][-1].number, "a game against one of them")
         cluster.wait_for_progress(updates=5)
         evidence = cluster.finish(lambda objects: [span_of(segment) for segment in segments(objects)])
         last, league = line(), json.loads(cluster.command("status", "--json"))["league"]

@@ -90,6 +90,19 @@ def test_a_mask_is_found_wherever_it_is_kept_and_under_wrappers(where, name, set
     assert len(envs.spec.observation.leaves) == 1
 
 
+def test_each_copy_of_a_vector_environment_is_asked_as_one_alone_would_be():
+    asking = type("Asking", (faults.Cue,), {"get_action_mask": lambda self, state: LEGAL})
+    for make, source in ((masked("method", "action_mask"), "action_mask()"), (asking, "none")):
+        envs = VectorBatch(gym.vector.SyncVectorEnv([make] * 2), EnvSettings(target=""), lambda: None)
+        envs.reset(0)
+        assert envs.spec.mask_source == source
+
+
+def test_a_mask_under_a_wrapper_that_changes_the_actions_is_passed_over():
+    envs = batch_of(lambda: gym.wrappers.TransformAction(faults.MethodMask(), int, spaces.Discrete(2)))
+    assert envs.reset(0)[1] is None
+
+
 def test_masks_can_be_turned_off_and_a_name_that_is_not_there_is_refused():
     envs = batch_of(masked("info", "action_mask"), "none")
     assert envs.reset(0)[1] is None

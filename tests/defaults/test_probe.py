@@ -52,7 +52,26 @@ def test_a_step_is_timed_on_the_clock_and_in_cpu_time_and_a_known_id_is_not_play
 @pytest.mark.parametrize("fault", ["raises", "dies", pytest.param("stalls", marks=pytest.mark.slow)])
 def test_a_simulator_that_fails_in_the_probes_play_is_still_recorded(shell, fault):
     ended = shell.run("init", f"{FAULTS}:Fragile", *settings(f"env.kwargs.fault={fault}"))
-    assert "a process of its own, as it failed or stalled in the probe's play" in ended.err
+    assert (
+        "step 7 of the probe failed (ZeroDivisionError" if fault == "raises" else "crashed or stalled"
+    ) in ended.err
+
+
+def test_a_typo_in_step_shows_its_traceback_and_a_mended_file_gets_its_copies_back(shell):
+    shutil.copy(FAULTS, shell.folder)
+    for body, status, copies in (
+        ("self.typo", 1, None),
+        ("faults.SharedWorld.pay(self, action)", 0, 1),
+        ("1.0 * (action == self.cue)", 0, 16),
+    ):
+        parent = "Cue" if copies == 16 else "SharedWorld"
+        text = f"import faults\nclass Own(faults.{parent}):\n    def pay(self, action): return {body}\n"
+        (shell.folder / "own.py").write_text(text)
+        ended = shell.run("init", "own.py:Own", "--run", "r", "--algo", "a3c", status=status)
+        if status:
+            assert "no attribute 'typo'" in ended.err
+        else:
+            assert (shell.open()[1].config.collector.envs, shell.open()[1].config.batch_size) == (copies, 512)
 
 
 def test_a_user_who_knows_better_can_keep_copies_together():
