@@ -25,8 +25,8 @@ class MaskFinder:
         self._setting = setting = setting.strip()
         self._auto, none = setting.lower() == "auto", setting.lower() == "none"
         self._keys = KEYS if self._auto else () if none or setting.endswith("()") else (setting,)
-        self._methods = METHODS if self._auto else (setting[:-2],) if setting.endswith("()") else ()
         self._named = not (self._auto or none or setting == MASK_KEY)
+        self._methods = METHODS if self._auto else (setting.removesuffix("()"),) if self._named else ()
 
     def find(self, observation: Any, action: Any, info: Any, has: Callable[[str], bool]) -> MaskPlace | None:
         """`info` is that of a reset, and `has` says whether the environment has a method of some name."""

@@ -79,6 +79,7 @@ def masked(where, name):
         ("method", "valid_action_mask", "auto"),
         ("info", "legal", "legal"),
         ("method", "legal", "legal()"),
+        ("method", "legal", "legal"),
     ],
 )
 def test_a_mask_is_found_wherever_it_is_kept_and_under_wrappers(where, name, setting):
