@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from mqrl.config.agents import SELF_PLAY_DEFAULTS, PolicySettings, PolicyStart
+from mqrl.config.agents import SAMPLED_SELF_PLAY_DEFAULTS, SELF_PLAY_DEFAULTS, PolicySettings, PolicyStart
 from mqrl.config.algorithms import BUILT_IN
 from mqrl.config.settings import Config
 from mqrl.config.tables import flatten
@@ -38,7 +38,13 @@ def _rows(section: str, settings: type[BaseModel]) -> list[str]:
 def _other_defaults() -> str:
     tables = {f"`{name}`": settings.defaults for name, settings in BUILT_IN.items() if settings.defaults}
     owners: dict[str, list[str]] = {}
-    for who, table in (tables | {"Self-play, where its algorithm has none": SELF_PLAY_DEFAULTS}).items():
+    for who, table in (
+        tables
+        | {
+            "Self-play, where its algorithm has none": SELF_PLAY_DEFAULTS,
+            "Self-play with `ppo` or `impala`": SAMPLED_SELF_PLAY_DEFAULTS,
+        }
+    ).items():
         values = ", ".join(f"`{key}` {_shown(value)}" for key, value in flatten(table).items())
         owners.setdefault(values, []).append(who)
     lines = [f"- {', '.join(names)}: {values}" for values, names in owners.items()]

@@ -12,6 +12,8 @@ OF_THE_WHOLE_RUN = ("name", "batch_steps", "tolerance_steps", "offline", "ensemb
 OF_THE_JOINT_REPLAY = ("replay_steps", "warmup_steps", "minibatch_size", "samples_per_step")
 
 SELF_PLAY_DEFAULTS = {"eval": {"episodes": 200, "every_s": 2.0}}
+# Of ppo and impala. With less entropy, they learn a few tricks that beat their own pool, and forget the rest.
+SAMPLED_SELF_PLAY_DEFAULTS: dict[str, Any] = {"algo": {"entropy": 0.25}, "selfplay": {"champion_share": 0.2}}
 
 
 class PolicyStart(Settings):

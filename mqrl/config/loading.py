@@ -13,8 +13,13 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from mqrl.config.agents import SELF_PLAY_DEFAULTS, PolicySettings, SelfPlaySettings
-from mqrl.config.algorithms import BUILT_IN, AlgoSettings
+from mqrl.config.agents import (
+    SAMPLED_SELF_PLAY_DEFAULTS,
+    SELF_PLAY_DEFAULTS,
+    PolicySettings,
+    SelfPlaySettings,
+)
+from mqrl.config.algorithms import BUILT_IN, ActorCriticSettings, AlgoSettings
 from mqrl.config.imports import expand_home, load_object
 from mqrl.config.learning import LearningSettings
 from mqrl.config.parts import EnvSettings, NetworkSettings, StopSettings
@@ -115,9 +120,19 @@ def build_config(given: Given, stored: Config | None = None, kept: Table | None 
 def default_table(config: Config) -> Table:
     """What the defaults and the preset give a run of this environment and algorithm."""
     table = {**_defaults(Config), "env": _defaults(EnvSettings), "algo": _defaults(type(config.algo))}
-    layers = [table, SELF_PLAY_DEFAULTS if config.selfplay.enabled else {}, config.algo.defaults]
+    layers = [
+        table,
+        self_play_defaults(type(config.algo)) if config.selfplay.enabled else {},
+        config.algo.defaults,
+    ]
     layers += [_preset(config.env.target, config.algo.name), {"algo": {"name": DEFAULT_ALGORITHM}}]
     return functools.reduce(merge, layers)
+
+
+def self_play_defaults(settings: type[LearningSettings]) -> Table:
+    return SELF_PLAY_DEFAULTS | (
+        SAMPLED_SELF_PLAY_DEFAULTS if issubclass(settings, ActorCriticSettings) else {}
+    )
 
 
 def of_any_policy(key: str) -> str:
@@ -172,10 +187,12 @@ def _validate(table: Table, name: str) -> Config:
     import_dirs = table.get("import_dirs", [])
     settings = algorithm_settings(name, import_dirs)
     stop = validate(StopSettings, table.get("stop", {}), "stop.")
-    algo = {key: _with_horizon(value, stop.steps) for key, value in table["algo"].items()}
-    table = merge(settings.defaults, table)
+    algo, table = table["algo"], merge(settings.defaults, table)
     selfplay = validate(SelfPlaySettings, table.get("selfplay", {}), "selfplay.")
-    table = merge(SELF_PLAY_DEFAULTS, table) if selfplay.enabled else table
+    if selfplay.enabled:
+        table = merge(self_play_defaults(settings), table)
+        algo = {**self_play_defaults(settings).get("algo", {}), **algo}
+    algo = {key: _with_horizon(value, stop.steps) for key, value in algo.items()}
     config = validate(Config, {**table, "algo": validate(settings, algo, "algo.")})
     config = config.model_copy(update={"network": _checked_network(config.network, import_dirs, "")})
     policies = {

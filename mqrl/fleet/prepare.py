@@ -11,8 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mqrl.config.algorithms import ActorCriticSettings
 from mqrl.config.decays import zero_points
 from mqrl.config.loading import of_any_policy
+from mqrl.config.origins import Origins
 from mqrl.config.paths import entry_files
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
@@ -178,6 +180,8 @@ def _with_code(revised: Revised, supervisor: Supervisor, *, training: bool, take
             stored.code is None or edited_files(stored) or imports_another_copy(stored)
         )
     config, spec, weights, imported = with_environment(config, stored, supervisor, code_changed=probe_again)
+    if not stored and config.selfplay.enabled and spec.reals:
+        config = _with_usual_entropy(config, revised.origins)
     record = replace(
         stored or Record.first(config, spec, weights), config=config, origins=revised.origins.to_json()
     )
@@ -190,6 +194,15 @@ def _with_code(revised: Revised, supervisor: Supervisor, *, training: bool, take
     if record.code is not None and (takes_edits or imported is not None):
         record = replace(record, code=(*record.task_code, *training_code(config, record.task_code)))
     return record
+
+
+def _with_usual_entropy(config: Config, origins: Origins) -> Config:
+    """Self-play's large bonus is for choices. It would widen the noise of Box actions without end."""
+    given = any(key[:2] == ("algo", "entropy") for key in origins.from_file | origins.typed)
+    if given or not isinstance(config.algo, ActorCriticSettings):
+        return config
+    usual = type(config.algo).model_fields["entropy"].default
+    return config.model_copy(update={"algo": config.algo.model_copy(update={"entropy": usual})})
 
 
 def _check_resume(stored: Record, record: Record, *, has_checkpoint: bool) -> None:

@@ -168,3 +168,14 @@ def test_cartpole_is_learned_after_one_wild_value_reaches_the_learner(shell, wha
     assert f"{size:g}" in line
     assert Path(shell.folder, "glitched").exists()
     assert shell.run("eval", "--json").json["mean"] > 400
+
+
+@pytest.mark.parametrize(
+    ("continuous", "given", "entropy"),
+    [("false", [], 0.25), ("true", [], 0.005), ("true", ["algo.entropy=0.25"], 0.25)],
+)
+def test_self_play_gets_a_large_entropy_bonus_only_for_choices(shell, continuous, given, entropy):
+    kwargs = ("env.kwargs.kind=Units", f"env.kwargs.continuous={continuous}", "selfplay.enabled=true")
+    shell.run("init", f"{Path(FAULTS).with_name('several.py')}:Pair", *settings(*kwargs, *given))
+    config = shell.open()[1].config
+    assert (config.algo.entropy.at(0), config.selfplay.champion_share) == (entropy, 0.2)
