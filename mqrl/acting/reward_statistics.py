@@ -97,8 +97,12 @@ class RewardStatistics:
         return max(math.sqrt(self.moments[2]), float(np.abs(self.extremes).max()) / 30)
 
     def missing_size(self) -> float:
-        """The size of the rare, large rewards that the last batch lacked; 0 if it was like the others."""
-        return math.sqrt(max(self.moments[2] - 25 * self.latest_square, 0))
+        """The size of the rare, large rewards that the last batch lacked; 0 if it was like the others.
+
+        Before any reward it is infinite. Advantages are then only the critic's noise, and following them
+        would cost a policy the random play that is to find the first one.
+        """
+        return math.sqrt(max(self.moments[2] - 25 * self.latest_square, 0)) if self.known else math.inf
 
     def return_size(self, gamma: float) -> float:
         """It reads rewards alone. A size taken from value targets would feed a critic's errors back to it."""

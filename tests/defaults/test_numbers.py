@@ -115,6 +115,12 @@ def test_an_action_that_pays_more_but_rarely_costs_far_more_is_avoided(loop, alg
         assert np.mean([policy.act(CUES[n % 2], deterministic=False)[0] for n in range(400)]) < 0.08
 
 
+@pytest.mark.parametrize("algo", ON_POLICY[:3])
+def test_play_stays_random_until_the_first_reward(loop, algo):
+    run = loop("Units", algo, reward=0.0).train(20_000)
+    assert float(run.charts["entropy"]) == pytest.approx(np.log(2), abs=1e-3)
+
+
 @pytest.mark.parametrize("algo", [*ON_POLICY, "dqn"])
 def test_a_feature_that_grows_a_thousandfold_is_followed(loop, algo):
     policy = loop("Growing", algo).train(25_000 if algo in ON_POLICY else 5000).policy()
