@@ -74,6 +74,12 @@ def is_finished(objects: RunStore, record: Record) -> bool:
     return bool(read_status(objects, record, None)["state"] == "finished")
 
 
+def _holds_only_others(place: Place) -> bool:
+    """The awaited run may have been recorded since it was looked for."""
+    names = run_names(place.store)
+    return bool(place.run and names) and place.run not in names
+
+
 def _await_run(
     supervisor: Supervisor, place: Place, role: str, default_target: str | None
 ) -> tuple[RunStore, Record]:
@@ -91,7 +97,7 @@ def _await_run(
                     lambda: supervisor.spawn_early(role),
                     unless_recorded=True,
                 )
-            if not default_target and (role == "learner" or run_names(place.store)):
+            if not default_target and (role == "learner" or _holds_only_others(place)):
                 raise  # most likely a misspelt name
             if not told and not default_target:
                 log.info("%s Waiting for it.", error)

@@ -221,7 +221,7 @@ def test_it_finds_the_best_of_box_actions_of_unlike_ranges():
         ({"algo__directions": 0}, "algo.directions = 0"),
         ({"algo__epochs": 2}, "belongs to --algo ppo"),
         ({"algo__deviation": 0}, "algo.deviation"),
-        ({"env__kwargs": {"observation": "48x64x3"}}, "network.encoder=mlp"),
+        ({"env__kwargs": {"observation": "48x64x3"}, "network__encoder": "nature"}, "Remove network.encoder"),
     ],
 )
 def test_settings_that_cannot_work_are_refused_with_the_cause(settings, words):
