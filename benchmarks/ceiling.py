@@ -30,7 +30,7 @@ from mqrl.broker.producer import Credit, Producer
 from mqrl.broker.registry import Member
 from mqrl.broker.versions import Version, cached_part
 from mqrl.broker.view import look
-from mqrl.config.loading import load_config
+from mqrl.run.configure import load_config
 from mqrl.run.record import open_run
 from mqrl.run.reports.status import read_status
 from mqrl.store import open_store

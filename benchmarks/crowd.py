@@ -19,16 +19,16 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.producer import Credit
 from mqrl.broker.registry import Replaced
 from mqrl.errors import Unavailable
-from mqrl.roles.courier import Courier
-from mqrl.roles.worker import Job, Presence
-from mqrl.run.patience import Patience, Stopped
+from mqrl.run.queue_client import QueueClient
 from mqrl.run.record import Record, open_run
+from mqrl.run.retry import Retrier, Stopped
+from mqrl.run.worker import Heartbeat, Job
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from mqrl.wire.tensors import Tensors
 
 
-class _Sleeper(Patience):
+class _Sleeper(Retrier):
     """The real one wakes twenty times a second, which a thousand threads cannot afford."""
 
     def __init__(self) -> None:
@@ -53,47 +53,47 @@ class Simulated(threading.Thread):
     def __init__(self, objects: RunStore, record: Record, url: str, segment_s: float, delay_s: float) -> None:
         super().__init__(daemon=True)
         self.error: Exception | None = None
-        self._broker, self._patience = _MortalBroker(url, objects.run, record.id), _Sleeper()
-        self._job = Job(secrets.token_hex(6), objects, record, self._broker, self._patience, lambda: None)
+        self._broker, self._retrier = _MortalBroker(url, objects.run, record.id), _Sleeper()
+        self._job = Job(secrets.token_hex(6), objects, record, self._broker, self._retrier, lambda: None)
         self._segment_s, self._delay_s = segment_s, delay_s
-        self.presence = Presence(self._job, "collector", lowest_slot=0)
+        self.heartbeat = Heartbeat(self._job, "collector", lowest_slot=0)
         self.start()
 
     def end(self, *, killed: bool) -> None:
         """A killed one leaves its credit and its slot to expire."""
         self._broker.dead = killed
-        self._patience.woken.set()
+        self._retrier.woken.set()
 
     def run(self) -> None:
         try:
             with contextlib.closing(self._broker), contextlib.suppress(Stopped, Replaced):
-                self._patience.sleep(self._delay_s)
-                with self.presence:
+                self._retrier.sleep(self._delay_s)
+                with self.heartbeat:
                     self._collect()
         except Exception as error:
             self.error = error
 
     def _collect(self) -> None:
-        record, presence = self._job.record, self.presence
-        courier, steps = Courier(self._job, presence), record.config.segment_size
+        record, heartbeat = self._job.record, self.heartbeat
+        queue_client, steps = QueueClient(self._job, heartbeat), record.config.segment_size
         held, uses = None, 0
         for arrays in noise(record):
-            credit = courier.claim(steps, 1 + 2 * self._segment_s, held, uses)
+            credit = queue_client.claim(steps, 1 + 2 * self._segment_s, held, uses)
             if not isinstance(credit, Credit):
                 return
             if credit.version != held:
-                if courier.fetch(credit.version) is None:
+                if queue_client.fetch(credit.version) is None:
                     continue
-                held, uses, presence.version = credit.version, 0, credit.version.number
-            presence.state, presence.rate, uses = "collecting", steps / self._segment_s, uses + 1
-            self._patience.sleep(self._segment_s * random.uniform(0.8, 1.2))
-            courier.push(arrays, steps, held, presence.member.slot)
+                held, uses, heartbeat.version = credit.version, 0, credit.version.number
+            heartbeat.state, heartbeat.rate, uses = "collecting", steps / self._segment_s, uses + 1
+            self._retrier.sleep(self._segment_s * random.uniform(0.8, 1.2))
+            queue_client.push(arrays, steps, held, heartbeat.member.slot)
 
 
 def noise(record: Record) -> Iterator[Tensors]:
     """Segments that pass the learner's checks, and that no compression shrinks."""
-    rng, length = np.random.default_rng(), record.form.max_steps
-    arrays = {name: np.zeros(*kind) for name, kind in record.form.layout(length).items()}
+    rng, length = np.random.default_rng(), record.schema.max_steps
+    arrays = {name: np.zeros(*kind) for name, kind in record.schema.layout(length).items()}
     arrays["obs.0"][:-1] = rng.standard_normal(arrays["obs.0"][:-1].shape)
     arrays["obs.0"][-1] = arrays["obs.0"][0]
     arrays["valid"][:], arrays["logp"][:] = True, np.log(0.5)
@@ -107,7 +107,7 @@ def crowd(orders: Connection, store: str, url: str, count: int, segment_s: float
 
     Then replies with the steps that Redis told its collectors it had accepted, and how many it replaced.
     """
-    logging.getLogger("mqrl.run.patience").addFilter(lambda record: "Killed." not in record.getMessage())
+    logging.getLogger("mqrl.run.retry").addFilter(lambda record: "Killed." not in record.getMessage())
     objects, record = open_run(open_store(store), None)
     living = [Simulated(objects, record, url, segment_s, n / count * segment_s) for n in range(count)]
     gone: list[Simulated] = []
@@ -124,4 +124,4 @@ def crowd(orders: Connection, store: str, url: str, count: int, segment_s: float
         collector.join()
         if collector.error:
             raise collector.error
-    orders.send((sum(collector.presence.member.accepted[1] for collector in everyone), len(gone)))
+    orders.send((sum(collector.heartbeat.member.accepted[1] for collector in everyone), len(gone)))

@@ -15,12 +15,12 @@ from benchmarks import learner_segments, machine
 from benchmarks.arguments import add_names, parser_of
 from benchmarks.learner_plain import PlainPpo, PlainSac
 from benchmarks.markdown import grid
-from mqrl.algos.choose import make_trainer
-from mqrl.algos.gpu.device import choose_device, explaining_memory
+from mqrl.algorithms.choose import make_trainer
 from mqrl.config.settings import Config
 from mqrl.errors import MqrlError
-from mqrl.roles.learner import threads
+from mqrl.learner.loop import threads
 from mqrl.run.record import Record
+from mqrl.training.gpu.device import choose_device, explaining_memory
 from mqrl.wire.tensors import Tensors
 
 PLAIN = {"sac": PlainSac, "w4": PlainPpo}

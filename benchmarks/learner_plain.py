@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from torch.distributions import Categorical, Normal
 
-from mqrl.acting.plan import Plan
-from mqrl.algos.replay.ring import Replay
+from mqrl.acting.network_spec import NetworkSpec
 from mqrl.config.settings import Config
+from mqrl.training.replay.buffer import Replay
 from mqrl.wire.spaces import EnvSpec
 from mqrl.wire.tensors import Tensors
 
@@ -59,10 +59,10 @@ class PlainPpo:
 class PlainSac:
     def __init__(self, config: Config, spec: EnvSpec, device: torch.device) -> None:
         s = self.settings = config.replay
-        plan, hidden = Plan.of(spec, config.network, config.algo), config.network.hidden
-        self.device, self.replay, self.rng = device, Replay(plan, s), np.random.default_rng(0)
-        self.actor = _mlp(plan.vector_size, *hidden, 2 * spec.reals).to(device)
-        critics = (_mlp(plan.vector_size + spec.reals, *hidden, 1) for _ in range(s.critics))
+        net_spec, hidden = NetworkSpec.of(spec, config.network, config.algo), config.network.hidden
+        self.device, self.replay, self.rng = device, Replay(net_spec, s), np.random.default_rng(0)
+        self.actor = _mlp(net_spec.vector_size, *hidden, 2 * spec.continuous_size).to(device)
+        critics = (_mlp(net_spec.vector_size + spec.continuous_size, *hidden, 1) for _ in range(s.critics))
         self.critics = nn.ModuleList(critics).to(device)
         self.targets = copy.deepcopy(self.critics)
         self.log_temperature = torch.zeros((), device=device, requires_grad=True)
@@ -76,7 +76,7 @@ class PlainSac:
             self.replay.add(segment)
             for _ in range(int(segment["valid"].sum() * s.samples_per_step // s.minibatch_size)):
                 drawn = self.replay.sample(s.minibatch_size, self.rng, 1.0)
-                arrays = (drawn.obs[0], drawn.real, drawn.reward, drawn.discount, drawn.next_obs[0])
+                arrays = (drawn.obs[0], drawn.continuous, drawn.reward, drawn.discount, drawn.next_obs[0])
                 self.learn(*(torch.as_tensor(array, device=self.device) for array in arrays))
 
     def learn(self, obs, action, reward, discount, next_obs) -> None:

@@ -17,13 +17,13 @@ from benchmarks import machine
 from benchmarks.arguments import parser_of
 from benchmarks.live import MQRL_COMMAND, assignments, environment, train_words
 from benchmarks.processes import exit_status, running
-from mqrl.config.loading import load_config
+from mqrl.api.policy import Policy
 from mqrl.envs.make import make_batch
-from mqrl.league.population import Population
-from mqrl.roles.policy import Policy
-from mqrl.run.patience import Patience
+from mqrl.multiagent.trainer import Population
+from mqrl.run.configure import load_config
 from mqrl.run.record import Record, open_run
-from mqrl.run.stored.shelf import StoreShelf
+from mqrl.run.retry import Retrier
+from mqrl.run.stored.policies import StoredPolicies
 from mqrl.run.stored.versions import load_version
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
@@ -76,11 +76,11 @@ def swap_ms(spill: str, repeats: int = 100) -> list[float]:
     }
     config = load_config(TARGET, SETTINGS | own)
     (envs := make_batch(config, 1)).reset(0)
-    roster, times = Record.first(config, envs.spec).roster, ([], [])  # type: ignore[var-annotated]
+    mapping, times = Record.first(config, envs.spec).mapping, ([], [])  # type: ignore[var-annotated]
     with tempfile.TemporaryDirectory(prefix="mqrl-benchmark-") as store:
-        shelf = StoreShelf(RunStore(open_store(store), "swaps"), Patience())
-        maps = [kind(roster, config, shelf).map for kind in (Population, Rebuilding)]
-        for name in list(roster) * (repeats // 2):
+        policy_store = StoredPolicies(RunStore(open_store(store), "swaps"), Retrier())
+        maps = [kind(mapping, config, policy_store).map for kind in (Population, Rebuilding)]
+        for name in list(mapping) * (repeats // 2):
             for held, taken in zip(maps, times, strict=True):
                 started = time.process_time()
                 held[name]
@@ -100,7 +100,7 @@ def _note_peaks(root: psutil.Process, peaks: dict[str, float]) -> None:
 def _learned(store: Path) -> int:
     objects, record = open_run(open_store(store), None)
     version = load_version(objects, "latest")
-    policies = [Policy(record, *version, name) for name in record.roster]
+    policies = [Policy(record, *version, name) for name in record.mapping]
     cues = np.eye(2, dtype=np.float32)
     return sum(all(p.act(cues[bit])[0] == bit ^ n % 2 for bit in (0, 1)) for n, p in enumerate(policies))
 

@@ -14,13 +14,13 @@ import torch
 from benchmarks import machine
 from benchmarks.arguments import add_names, parser_of
 from mqrl.acting.rollout import Rollout
-from mqrl.algos.choose import make_trainer
-from mqrl.algos.replay.ring import Replay
-from mqrl.algos.transitions import Transitions
-from mqrl.config.loading import load_config
+from mqrl.algorithms.choose import make_trainer
 from mqrl.envs.make import make_batch
-from mqrl.roles.actors import make_actor
+from mqrl.run.actors import make_actor
+from mqrl.run.configure import load_config
 from mqrl.run.record import Record
+from mqrl.training.off_policy import Transitions
+from mqrl.training.replay.buffer import Replay
 
 FULL_STEPS = 1_000_000
 PONG_STEPS = 100_000
@@ -36,7 +36,7 @@ def random_play(target: str, **settings: Any) -> tuple[Record, Any, Iterator[dic
     record, trainer = Record.first(config, envs.spec), make_trainer(config, envs.spec)
     actor = make_actor(record)
     actor.load(trainer.weights()["acting"])
-    rollout = Rollout(envs, actor, record.form, 0)
+    rollout = Rollout(envs, actor, record.schema, 0)
     return record, trainer, iter(lambda: rollout.record(lambda: False), None)
 
 
@@ -71,7 +71,7 @@ def pong() -> bool:
     gc.collect()
     before = psutil.Process().memory_info().rss
     settings = record.config.replay.model_copy(update={"replay_steps": PONG_STEPS})
-    replay = Replay(record.plan, settings)
+    replay = Replay(record.net_spec, settings)
     while replay.steps < PONG_STEPS:
         replay.add(next(segments))
     gc.collect()

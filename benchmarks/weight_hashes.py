@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 
 _LOCKSTEP = ["staleness.lockstep=true", "collector.count=1", "collector.envs=4", "collector.segment_steps=32"]
 _REPLAY = [*_LOCKSTEP, "algo.warmup_steps=256", "algo.samples_per_step=8"]
-_SPREAD = "mpe2.simple_spread_v3:parallel_env"
+_SPREAD = "mpe2.simple_spread_v4:parallel_env"
 RUNS = {
     "ppo": ("CartPole-v1", "ppo", _LOCKSTEP),
     "ppo-gru": ("Pendulum-v1", "ppo", [*_LOCKSTEP, "network.memory=gru"]),

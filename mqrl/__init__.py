@@ -8,13 +8,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mqrl.algos.batch import Batch as Batch
-    from mqrl.algos.returns import gae as gae
-    from mqrl.algos.trainer import Trainer as Trainer
-    from mqrl.cli.api import Result as Result
-    from mqrl.cli.api import serve as serve
-    from mqrl.cli.api import train as train
-    from mqrl.config.algorithms import AlgoSettings as AlgoSettings
+    from mqrl.api.policy import Policy as Policy
+    from mqrl.api.policy import load as load
+    from mqrl.api.training import Result as Result
+    from mqrl.api.training import serve as serve
+    from mqrl.api.training import train as train
+    from mqrl.config.algo import AlgoSettings as AlgoSettings
     from mqrl.config.section import Settings as Settings
     from mqrl.errors import BadInput as BadInput
     from mqrl.errors import MqrlError as MqrlError
@@ -22,21 +21,22 @@ if TYPE_CHECKING:
     from mqrl.gateway.client import Episode as Episode
     from mqrl.gateway.client import Finished as Finished
     from mqrl.gateway.client import GatewayError as GatewayError
-    from mqrl.roles.policy import Policy as Policy
-    from mqrl.roles.policy import load as load
     from mqrl.run.stored.archive import read_archive as read_archive
+    from mqrl.training.batch import Batch as Batch
+    from mqrl.training.on_policy import Trainer as Trainer
+    from mqrl.training.returns import gae as gae
 
 _HOMES = {
-    "train": "cli.api",
-    "serve": "cli.api",
-    "Result": "cli.api",
-    "load": "roles.policy",
+    "train": "api.training",
+    "serve": "api.training",
+    "Result": "api.training",
+    "load": "api.policy",
     "read_archive": "run.stored.archive",
-    "Policy": "roles.policy",
-    "Trainer": "algos.trainer",
-    "Batch": "algos.batch",
-    "gae": "algos.returns",
-    "AlgoSettings": "config.algorithms",
+    "Policy": "api.policy",
+    "Trainer": "training.on_policy",
+    "Batch": "training.batch",
+    "gae": "training.returns",
+    "AlgoSettings": "config.algo",
     "Settings": "config.section",
     "Client": "gateway.client",
     "Episode": "gateway.client",

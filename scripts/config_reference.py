@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from mqrl.config.agents import SAMPLED_SELF_PLAY_DEFAULTS, SELF_PLAY_DEFAULTS, PolicySettings, PolicyStart
-from mqrl.config.algorithms import BUILT_IN
+from mqrl.config.algo import BUILT_IN
+from mqrl.config.sections import SAMPLED_SELF_PLAY_DEFAULTS, SELF_PLAY_DEFAULTS, PolicySettings, PolicyStart
 from mqrl.config.settings import Config
 from mqrl.config.tables import flatten
 

@@ -21,10 +21,10 @@ def leaf_actions(spec: EnvSpec, bounds: tuple[float, float] | None = None) -> li
     """`bounds` stand in for those that the space lacks."""
     actions, used = [], {True: 0, False: 0}
     for leaf in spec.action.leaves:
-        real = leaf.kind == "box"
-        columns = slice(used[real], used[real] + leaf.size)
-        used[real] += leaf.size
-        if not real:
+        continuous = leaf.kind == "box"
+        columns = slice(used[continuous], used[continuous] + leaf.size)
+        used[continuous] += leaf.size
+        if not continuous:
             actions.append(LeafAction(leaf, columns, leaf.low.astype(np.int64), np.ones(leaf.size, np.int64)))
             continue
         if bounds:
@@ -43,29 +43,32 @@ def leaf_actions(spec: EnvSpec, bounds: tuple[float, float] | None = None) -> li
     return actions
 
 
-def to_env(actions: list[LeafAction], choice: np.ndarray, real: np.ndarray) -> list[np.ndarray]:
+def to_env(actions: list[LeafAction], discrete: np.ndarray, continuous: np.ndarray) -> list[np.ndarray]:
     """Fresh arrays [B, ...], one a leaf, in the declared shape, dtype and bounds."""
     arrays = []
     for action in actions:
         leaf = action.leaf
         if leaf.kind == "box":
-            values = action.offset + action.scale * real[:, action.columns]
+            values = action.offset + action.scale * continuous[:, action.columns]
             values = np.minimum(
                 np.maximum(values if leaf.dtype.kind == "f" else np.rint(values), leaf.low), leaf.high
             )
         else:
-            values = choice[:, action.columns] + action.offset
+            values = discrete[:, action.columns] + action.offset
         arrays.append(values.astype(leaf.dtype, copy=False).reshape(-1, *leaf.shape))
     return arrays
 
 
 def from_env(actions: list[LeafAction], values: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The inverse of `to_env`: (choice, real)."""
-    choices, reals = [np.zeros((len(values[0]), 0), np.int64)], [np.zeros((len(values[0]), 0), np.float32)]
+    discrete_sizes, continuous_size = (
+        [np.zeros((len(values[0]), 0), np.int64)],
+        [np.zeros((len(values[0]), 0), np.float32)],
+    )
     for action, value in zip(actions, values, strict=True):
         shifted = value.reshape(len(value), -1) - action.offset
         if action.leaf.kind == "box":
-            reals.append(shifted / np.where(action.scale > 0, action.scale, 1))
+            continuous_size.append(shifted / np.where(action.scale > 0, action.scale, 1))
         else:
-            choices.append(shifted.astype(np.int64))
-    return np.concatenate(choices, axis=1), np.concatenate(reals, axis=1, dtype=np.float32)
+            discrete_sizes.append(shifted.astype(np.int64))
+    return np.concatenate(discrete_sizes, axis=1), np.concatenate(continuous_size, axis=1, dtype=np.float32)

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from mqrl.acting.plan import NORMALIZED_LIMIT, Plan, one_hot_offsets
+from mqrl.acting.network_spec import NORMALIZED_LIMIT, NetworkSpec, one_hot_offsets
 from mqrl.wire.tensors import Tensors
 
 
@@ -23,12 +23,12 @@ class Forward(Protocol):
 class NumpyForward:
     """At these sizes torch spends its time on dispatch, and importing it takes longer than CartPole does."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        leaves = plan.spec.observation.leaves
+    def __init__(self, net_spec: NetworkSpec) -> None:
+        self._net_spec = net_spec
+        leaves = net_spec.env.observation.leaves
         self._one_hot = {
             n: (one_hot_offsets(leaves[n]), int(leaves[n].counts.sum()))
-            for n in plan.symbols
+            for n in net_spec.symbols
             if leaves[n].kind != "multi_binary"
         }
 
@@ -36,7 +36,7 @@ class NumpyForward:
         def linear(weight: str, bias: str) -> tuple[np.ndarray, np.ndarray]:
             return np.ascontiguousarray(acting[weight].T), acting[bias]
 
-        depth = len(self._plan.settings.hidden)
+        depth = len(self._net_spec.settings.hidden)
         self._mean, self._scale = acting["inputs.mean"], acting["inputs.scale"]
         self._layers = [
             linear(f"encoder.mlp.{2 * n}.weight", f"encoder.mlp.{2 * n}.bias") for n in range(depth)
@@ -46,7 +46,7 @@ class NumpyForward:
             self._critics = [
                 (acting[f"critic.weights.{n}"], acting[f"critic.biases.{n}"]) for n in range(depth + 1)
             ]
-        if self._plan.state_size:
+        if self._net_spec.state_size:
             self._core = [linear(f"core.{side}.weight", f"core.{side}.bias") for side in ("input", "hidden")]
 
     def __call__(self, obs: Sequence[np.ndarray], state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -55,7 +55,7 @@ class NumpyForward:
             x = x.dot(weight)
             x += bias
             self._activate(x)
-        if self._plan.state_size:
+        if self._net_spec.state_size:
             x, state = self._remember(x, state)
         return x.dot(self._head[0]) + self._head[1], state
 
@@ -68,17 +68,17 @@ class NumpyForward:
 
     def _activate(self, x: np.ndarray) -> np.ndarray:
         """In place."""
-        np.tanh(x, out=x) if self._plan.settings.activation == "tanh" else np.maximum(x, 0, out=x)
+        np.tanh(x, out=x) if self._net_spec.settings.activation == "tanh" else np.maximum(x, 0, out=x)
         return x
 
     def _features(self, obs: Sequence[np.ndarray], count: int) -> np.ndarray:
-        parts = [obs[n].reshape(count, -1).astype(np.float32, copy=False) for n in self._plan.vectors]
-        if parts and self._plan.settings.normalize_obs:
+        parts = [obs[n].reshape(count, -1).astype(np.float32, copy=False) for n in self._net_spec.vectors]
+        if parts and self._net_spec.settings.normalize_obs:
             x = (parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)) - self._mean
             with np.errstate(over="ignore"):  # a wild value is cut below
                 x *= self._scale
             parts = [np.minimum(np.maximum(x, -NORMALIZED_LIMIT, out=x), NORMALIZED_LIMIT, out=x)]
-        for n in self._plan.symbols:
+        for n in self._net_spec.symbols:
             values = obs[n].reshape(count, -1)
             if n in self._one_hot:
                 offsets, width = self._one_hot[n]
@@ -89,10 +89,10 @@ class NumpyForward:
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def _remember(self, x: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        size = self._plan.settings.memory_size
+        size = self._net_spec.settings.memory_size
         (w_input, b_input), (w_hidden, b_hidden) = self._core
         new, old = x @ w_input + b_input, state[:, :size] @ w_hidden + b_hidden
-        if self._plan.settings.memory == "gru":
+        if self._net_spec.settings.memory == "gru":
             gates = _sigmoid(new[:, : 2 * size] + old[:, : 2 * size])
             candidate = np.tanh(new[:, 2 * size :] + gates[:, :size] * old[:, 2 * size :])
             hidden = candidate + gates[:, size:] * (state - candidate)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from mqrl.acting.plan import Image, Plan
+from mqrl.acting.network_spec import Image, NetworkSpec
 from mqrl.wire.spaces import Leaf
 from mqrl.wire.tensors import Tensors
 
@@ -147,11 +147,11 @@ class ImageRange:
 class InputStatistics:
     """All of a network's: a normaliser for its vectors, and a range for each image."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._leaves = plan.spec.observation.leaves
-        self._vectors = plan.vectors if plan.settings.normalize_obs else ()
-        self._normalizer = Normalizer(plan.vector_size)
-        self._ranges = [ImageRange(image) for image in plan.images if image.scale is None]
+    def __init__(self, net_spec: NetworkSpec) -> None:
+        self._leaves = net_spec.env.observation.leaves
+        self._vectors = net_spec.vectors if net_spec.settings.normalize_obs else ()
+        self._normalizer = Normalizer(net_spec.vector_size)
+        self._ranges = [ImageRange(image) for image in net_spec.images if image.scale is None]
         self._reported: set[str] = set()
 
     @property

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mqrl.config.replay import ReplaySettings
+from mqrl.config.algo import ReplaySettings
 from mqrl.wire.tensors import Tensors
 from mqrl.wire.trajectory import Rows
 

@@ -1,12 +1,37 @@
-"""Plays an actor in a batch of environments, and records segments."""
+"""Plays an actor in a batch of environments, and records segments.
+
+An algorithm's collecting half, as the collector sees it.
+"""
 
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
 from mqrl.acting.actor import Actor
 from mqrl.envs.batch import EnvBatch
-from mqrl.wire.trajectory import TrajectoryFormat
+from mqrl.wire.tensors import Tensors
+from mqrl.wire.trajectory import TrajectorySchema
+
+
+class Sampler(Protocol):
+    @property
+    def episodes(self) -> int:
+        """That have ended so far."""
+
+    @property
+    def failure(self) -> Exception | None:
+        """What an environment raised. The steps before it are still sent."""
+
+    def load(self, acting: Tensors) -> None:
+        """Takes the acting part of a version."""
+
+    def begin(self, rank: int, fleet: int) -> None:
+        """Before each segment. It is number `rank` of `fleet`: of the living collectors, or of the shares."""
+
+    def record(self, should_end: Callable[[], bool]) -> Tensors | None:
+        """A segment, cut short once `should_end`, or None if there is nothing to send."""
+
 
 Arrays = dict[str, np.ndarray]
 
@@ -14,10 +39,10 @@ Arrays = dict[str, np.ndarray]
 class Rollout:
     """Episodes and memory carry over from one segment to the next."""
 
-    def __init__(self, envs: EnvBatch, actor: Actor, form: TrajectoryFormat, seed: int) -> None:
+    def __init__(self, envs: EnvBatch, actor: Actor, schema: TrajectorySchema, seed: int) -> None:
         self.episodes = 0
         self.failure: Exception | None = None
-        self._envs, self._actor, self._form = envs, actor, form
+        self._envs, self._actor, self._schema = envs, actor, schema
         self._obs, self._mask = envs.reset(seed)
         self._state = actor.blank_state(envs.count)
         self._stream = np.array([actor.rng.spawn(1)[0].integers(2**63), 0])
@@ -35,18 +60,18 @@ class Rollout:
         If an environment raises, this sets `failure` and returns the steps before it. They end in no
         flag, so the learner bootstraps from the last observation.
         """
-        layout = self._form.layout(self._form.max_steps)
+        layout = self._schema.layout(self._schema.max_steps)
         arrays = {name: np.empty(shape, dtype) for name, (shape, dtype) in layout.items()}
         obs_rows = [arrays[f"obs.{n}"] for n in range(len(self._obs))]
         if "state" in arrays:
             arrays["state"][:] = self._state
         finals: list[list[np.ndarray]] = []
-        rewards = np.empty((self._form.max_steps, self._envs.count))  # returns are summed in full precision
+        rewards = np.empty((self._schema.max_steps, self._envs.count))  # returns are summed in full precision
         columns = [arrays[name] for name in ("choice", "real", "logp", "terminated", "truncated", "valid")]
-        choice, real, logp, terminated, truncated, valid = columns
+        discrete, continuous, logp, terminated, truncated, valid = columns
         steps = 0
         self._observe(arrays, obs_rows, 0)
-        while steps < self._form.max_steps and not (steps and should_end()):
+        while steps < self._schema.max_steps and not (steps and should_end()):
             if self._mask is not None:
                 arrays["mask"][steps] = self._mask
             decision = self._actor.act(self._obs, self._mask, self._state)
@@ -55,7 +80,11 @@ class Rollout:
             except Exception as error:
                 self.failure = error
                 break
-            choice[steps], real[steps], logp[steps] = decision.choice, decision.real, decision.logp
+            discrete[steps], continuous[steps], logp[steps] = (
+                decision.discrete,
+                decision.continuous,
+                decision.logp,
+            )
             rewards[steps], valid[steps] = step.reward, step.valid
             terminated[steps], truncated[steps] = step.terminated, step.truncated
             self._obs, self._mask, self._state = step.obs, step.mask, decision.state
@@ -96,7 +125,7 @@ class Rollout:
         self._stream[1] += steps
         for n, leaves in enumerate(zip(*finals, strict=True)):
             arrays[f"final.{n}" if n < len(self._obs) else "final_mask"] = np.stack(leaves)
-        layout = self._form.layout(steps, len(finals), len(arrays["episodes"]))
+        layout = self._schema.layout(steps, len(finals), len(arrays["episodes"]))
         arrays = {name: arrays[name][: shape[0]] for name, (shape, _) in layout.items()}
         if not arrays["valid"].any():
             return None

@@ -1,4 +1,10 @@
-"""A connection to one run's keys, from a `redis://`, `rediss://`, `unix://` or `redis+sentinel://` URL."""
+"""A connection to one run's keys, from a `redis://`, `rediss://`, `unix://` or `redis+sentinel://` URL.
+
+Every Redis key of a run. docs/formats.md says what each holds.
+
+A key is `mqrl:{RUN}:AREA:ID:NAME`. The braces are a cluster hash tag. ID is the random id in the run's
+record, so two runs that share a name never meet. Collectors write the area `in` and only read `ctl`.
+"""
 
 import functools
 import hashlib
@@ -13,7 +19,6 @@ from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
 
-from mqrl.broker.keys import PROTOCOL, run_keys
 from mqrl.broker.lines import Lines
 from mqrl.errors import BadInput, MqrlError, NewerFormat, Refused, Unavailable
 
@@ -298,3 +303,28 @@ def _through_sentinel(url: str, options: dict[str, Any]) -> redis.Redis:
     )
     client: redis.Redis = sentinel.master_for(name, **options)
     return client
+
+
+PROTOCOL = 1
+
+INBOUND = (
+    "stream",
+    "tally",
+    "senders",
+    "credits",
+    "expiries",
+    "turns",
+    "workers",
+    "alive",
+    "slots",
+    "collectors",
+    "hosts",
+    "home",
+    "members",
+)
+CONTROL = ("state", "version", "cache", "cached", "dead", "drops", "scale")
+
+
+def run_keys(run: str, run_id: str) -> dict[str, str]:
+    areas = {**dict.fromkeys(INBOUND, "in"), **dict.fromkeys(CONTROL, "ctl")}
+    return {name: f"mqrl:{{{run}}}:{area}:{run_id}:{name}" for name, area in areas.items()}

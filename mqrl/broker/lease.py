@@ -5,9 +5,8 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mqrl.broker.connection import Broker, Deposed, as_dict
+from mqrl.broker.connection import PROTOCOL, Broker, Deposed, as_dict
 from mqrl.broker.entries import Entry, refusal
-from mqrl.broker.keys import PROTOCOL
 from mqrl.broker.versions import Version, checksum
 from mqrl.config.settings import Config
 

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from mqrl.broker.connection import OutOfMemory, as_dict
-from mqrl.broker.keys import PROTOCOL
+from mqrl.broker.connection import PROTOCOL, OutOfMemory, as_dict
 from mqrl.broker.registry import Member, Replaced
 from mqrl.broker.versions import Version
 from mqrl.errors import BadInput, MqrlError

@@ -1,8 +1,19 @@
-"""Redis's copy of the run's orders, by which the scripts hold collectors back."""
+"""Redis's copy of the run's orders, by which the scripts hold collectors back.
 
+The collector count in Redis, and the supervisors that share it.
+
+`ctl:scale` has the autoscaler's `collectors` and `reason`, its lease (`holder`, `until`), and a copy of the
+store's newest `mqrl scale`: its `order` number, and its `override` unless that was auto.
+`in:hosts` maps each supervisor of collectors to `UNTIL:COUNT:WEIGHT:ROOM`.
+"""
+
+import json
+import re
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
-from mqrl.broker.connection import Broker
+from mqrl.broker.connection import Broker, as_dict
 
 
 def copy_orders(broker: Broker, count: int, paused: bool, blocked: Iterable[str]) -> None:
@@ -16,3 +27,116 @@ def copied_orders(broker: Broker) -> int:
 
 def dismiss_roles(broker: Broker, revision: int) -> None:
     broker.script("dismiss", revision)
+
+
+MAX_COLLECTORS = 4096
+TTL_S = 5.0  # of the autoscaler's lease, and of a host's entry
+
+_HOST = re.compile(r"\d+:(\d{1,4}):(\d{1,4}):(\d{1,4})", re.ASCII)
+
+
+@dataclass(frozen=True)
+class ScaleOrder:
+    """One `mqrl scale`. Of two, the one with the higher number counts."""
+
+    number: int = 0
+    override: int | None = None  # None is auto
+
+    @property
+    def reason(self) -> str:
+        return f"`mqrl scale {self.override}` holds until `mqrl scale auto`."
+
+
+@dataclass(frozen=True)
+class Scale:
+    collectors: int | None = None  # the autoscaler's last word
+    reason: str = ""
+    has_autoscaler: bool = False
+    order: ScaleOrder | None = None  # None if Redis has not heard what the store says
+
+    def shown(self) -> dict[str, Any] | None:
+        """As `scale` in the status."""
+        if self.order and self.order.override is not None:
+            count = self.order.override
+            return {"collectors": count, "reason": self.order.reason, "override": count}
+        if self.collectors is None:
+            return None
+        reason = self.reason if self.has_autoscaler else "No autoscaler is running, so the count stays."
+        return {"collectors": self.collectors, "reason": reason, "override": None}
+
+
+@dataclass(frozen=True)
+class Host:
+    """A supervisor of collectors."""
+
+    count: int  # that it keeps going
+    weight: int = 0  # its claim on the fleet's count; 0 if its own count is fixed
+    room: int = 0  # how many its cores and memory would hold
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a host learns by reporting."""
+
+    was_listed: bool
+    hosts: dict[str, Host]
+    learner: tuple[str, int] | None  # its host name and pid
+
+
+def look_at_scale(broker: Broker) -> Scale:
+    now_ms, flat = broker.script("scale", "look")
+    fields = as_dict(flat)
+    override = int(fields["override"]) if fields.get("override") else None
+    return Scale(
+        int(fields["collectors"]) if "collectors" in fields else None,
+        fields.get("reason", ""),
+        int(fields.get("until", 0)) > int(now_ms),
+        ScaleOrder(int(fields["order"]), override) if "order" in fields else None,
+    )
+
+
+def read_scale(broker: Broker) -> dict[str, Any] | None:
+    return look_at_scale(broker).shown()
+
+
+def announce_count(broker: Broker, token: str, count: int, reason: str) -> bool:
+    """Takes or renews the autoscaler's lease. False, with nothing changed, if another holds it."""
+    return bool(broker.script("scale", "count", token, int(TTL_S * 1000), count, reason))
+
+
+def resign(broker: Broker, token: str, *, keep_count: bool = True) -> None:
+    broker.script("scale", "resign", token, int(keep_count))
+
+
+def announce_order(broker: Broker, order: ScaleOrder) -> None:
+    broker.script("scale", "order", order.number, "" if order.override is None else order.override)
+
+
+def report_host(broker: Broker, name: str, host: Host) -> Surroundings:
+    """Only a host that shares the count is told of the others, so a large fixed fleet costs little."""
+    entry = f"{host.count}:{host.weight}:{host.room}"
+    was_listed, hosts, learner = broker.script("hosts", name, entry, int(TTL_S * 1000), int(host.weight > 0))
+    return Surroundings(bool(was_listed), _hosts(hosts), _process(learner))
+
+
+def read_hosts(broker: Broker) -> dict[str, Host]:
+    return _hosts(broker.script("hosts", "", "", 0, 1)[1])
+
+
+def remove_host(broker: Broker, name: str) -> None:
+    broker.command("HDEL", broker.keys["hosts"], name)
+
+
+def _hosts(flat: list[bytes]) -> dict[str, Host]:
+    """Any collector can write these, so only what has the right form is passed on."""
+    found = {name: _HOST.fullmatch(text) for name, text in as_dict(flat).items()}
+    return {name: Host(*map(int, entry.groups())) for name, entry in found.items() if entry}
+
+
+def _process(about: bytes) -> tuple[str, int] | None:
+    try:
+        fields = json.loads(about)
+        host, pid = fields["host"], fields["pid"]
+    except (ValueError, RecursionError, KeyError, TypeError):
+        return None
+    return (host, pid) if isinstance(host, str) and type(pid) is int and 0 < pid < 2**31 else None

@@ -1,8 +1,12 @@
-"""Looking at a run in Redis, without disturbing it."""
+"""Looking at a run in Redis, without disturbing it.
+
+How one supervisor's workers stand in a run, at a cost that does not grow with the fleet.
+"""
 
 import json
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,9 +19,9 @@ BEATS_PER_S = 200  # of a large fleet, all together
 
 _PLACE = re.compile(r"(\d{1,18}):(\d{1,18})")
 
-Roster = tuple[dict[str, dict[str, Any]], dict[str, int]]  # workers, and dropped steps, by id
+PolicyMapping = tuple[dict[str, dict[str, Any]], dict[str, int]]  # workers, and dropped steps, by id
 
-_rosters: WeakKeyDictionary[Broker, tuple[float, Roster]] = WeakKeyDictionary()  # with its expiry
+_rosters: WeakKeyDictionary[Broker, tuple[float, PolicyMapping]] = WeakKeyDictionary()  # with its expiry
 
 
 @dataclass(frozen=True)
@@ -62,24 +66,24 @@ class Books:
 
 def look(broker: Broker) -> View:
     """A large fleet's roster is read no more often than its workers beat, however often this is called."""
-    expiry, roster = _rosters.get(broker, (0.0, ({}, {})))
+    expiry, mapping = _rosters.get(broker, (0.0, ({}, {})))
     reply = broker.script("look", int(time.monotonic() >= expiry))
     now_ms, state, counts, version, listed, read_entries, read_bytes, oldest = reply
     if listed:
-        roster = _roster(*listed)
-        if len(roster[0]) > LARGE_FLEET:
-            _rosters[broker] = (time.monotonic() + len(roster[0]) / BEATS_PER_S, roster)
+        mapping = _mapping(*listed)
+        if len(mapping[0]) > LARGE_FLEET:
+            _rosters[broker] = (time.monotonic() + len(mapping[0]) / BEATS_PER_S, mapping)
     tally = {name: int(value) for name, value in as_dict(counts).items() if value.lstrip("-").isdigit()}
     return View(
         int(now_ms),
         as_dict(state),
         tally,
         Version.from_fields(as_dict(version)) if version else None,
-        roster[0],
+        mapping[0],
         tally.get("entries", 0) - int(read_entries),
         tally.get("bytes", 0) - int(read_bytes),
         oldest.decode() or None,
-        roster[1],
+        mapping[1],
     )
 
 
@@ -101,7 +105,7 @@ def quarantined(broker: Broker, count: int = 100) -> list[dict[str, Any]]:
     return [json.loads(note) for note in broker.command("LRANGE", broker.keys["dead"], 0, count - 1)]
 
 
-def _roster(workers: list[bytes], dead: list[bytes], drops: list[bytes]) -> Roster:
+def _mapping(workers: list[bytes], dead: list[bytes], drops: list[bytes]) -> PolicyMapping:
     gone = {worker.decode(errors="replace") for worker in dead}
     living = {worker: _about(text) for worker, text in as_dict(workers).items() if worker not in gone}
     return living, {worker: int(steps) for worker, steps in as_dict(drops).items()}
@@ -113,3 +117,26 @@ def _about(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError):
         return {}
     return about if isinstance(about, dict) else {}
+
+
+def lease_holder(broker: Broker) -> str | None:
+    holder = broker.command("HGET", broker.keys["state"], "holder")
+    return holder.decode(errors="replace") if holder else None
+
+
+def any_registered(broker: Broker, workers: Sequence[str]) -> bool:
+    return bool(workers) and any(broker.command("HMGET", broker.keys["workers"], *workers))
+
+
+def has_finished(broker: Broker, revision: int) -> bool:
+    gate, led = broker.command("HMGET", broker.keys["state"], "gate", "revision")
+    return gate == b"finished" and int(led) >= revision
+
+
+def has_whole_log(broker: Broker) -> bool:
+    """Whether the run began on this Redis, and nothing has been trimmed since."""
+    return bool(broker.command("HEXISTS", broker.keys["state"], "whole_log"))
+
+
+def is_blocked(broker: Broker, host: str) -> bool:
+    return bool(broker.command("HEXISTS", broker.keys["state"], f"blocked:{host}"))

@@ -8,12 +8,12 @@ import time
 from pathlib import Path
 
 from mqrl.broker.connection import Broker, Denied
+from mqrl.checks.findings import Finding, failed, ok, warning
 from mqrl.cli.terminal import showing_logs
 from mqrl.errors import MqrlError
 from mqrl.fleet.embedded import EmbeddedServer
 from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
 from mqrl.gateway.door import Door
-from mqrl.roles.checks.findings import Finding, failed, ok, warning
 
 
 def try_store(place: Place) -> Finding:

@@ -96,9 +96,9 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str
     ]
 
 
-def confirm(plan: str, *, yes: bool) -> None:
+def confirm(net_spec: str, *, yes: bool) -> None:
     """Says what a command is about to do, and raises unless it may."""
-    say(plan)
+    say(net_spec)
     if yes:
         return
     print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)

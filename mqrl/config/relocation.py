@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from mqrl.config.paths import entry_files, file_of, importable
+from mqrl.config.imports import entry_files, file_of, importable
 from mqrl.config.tables import Table
 
 Pair = tuple[Path, Path]  # a folder as it was recorded, and where that folder may be now

@@ -5,33 +5,38 @@ from typing import Any, Self
 
 from pydantic import Field, SerializeAsAny, ValidationError, model_validator
 
-from mqrl.config.agents import (
+from mqrl.config.algo import (
+    BUILT_IN,
+    OF_TRAJECTORIES,
+    AlphaZeroSettings,
+    ArsSettings,
+    LearningSettings,
+    RateSettings,
+    Sends,
+    UnopenedSettings,
+)
+from mqrl.config.section import Settings
+from mqrl.config.sections import (
     OF_THE_JOINT_REPLAY,
     OF_THE_WHOLE_RUN,
-    PolicyMapSettings,
-    PolicySettings,
-    SelfPlaySettings,
-)
-from mqrl.config.algorithms import BUILT_IN, OF_TRAJECTORIES, ArsSettings, UnopenedSettings
-from mqrl.config.autoscale import AutoscaleSettings
-from mqrl.config.gateway import GatewaySettings
-from mqrl.config.learning import LearningSettings, Sends
-from mqrl.config.parts import (
     ArchiveSettings,
+    AutoscaleSettings,
     CheckpointSettings,
     CollectorSettings,
     EnvSettings,
     EvalSettings,
+    GatewaySettings,
     LearnerSettings,
     NetworkSettings,
+    PolicyMapSettings,
+    PolicySettings,
     PublishSettings,
     QueueSettings,
+    SelfPlaySettings,
     StalenessSettings,
     StartSettings,
     StopSettings,
 )
-from mqrl.config.replay import AlphaZeroSettings, RateSettings
-from mqrl.config.section import Settings
 from mqrl.config.tables import merge
 from mqrl.errors import NewerFormat
 

@@ -7,9 +7,8 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from mqrl.config.agents import PolicySettings
-from mqrl.config.algorithms import BUILT_IN
-from mqrl.config.parts import NetworkSettings
+from mqrl.config.algo import BUILT_IN
+from mqrl.config.sections import NetworkSettings, PolicySettings
 from mqrl.errors import BadInput, nearest
 
 Model = TypeVar("Model", bound=BaseModel)

@@ -11,18 +11,18 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
 from mqrl.config.imports import load_object
-from mqrl.config.loading import require_python_environment
 from mqrl.config.settings import Config
 from mqrl.envs import atari
 from mqrl.envs.batch import EnvBatch, InfoTotals
-from mqrl.envs.games import GameTable, is_game, load_game, names_a_game
 from mqrl.envs.ids import look_up, missing_extra, needs_extra
 from mqrl.envs.mask_places import MaskFinder
+from mqrl.envs.multiagent import MultiAgentBatch
+from mqrl.envs.openspiel import OpenSpielEnv, is_game, load_game, names_a_game
+from mqrl.envs.pettingzoo import is_pettingzoo, pettingzoo_env
 from mqrl.envs.python import PythonBatch
-from mqrl.envs.table import Tables
 from mqrl.envs.vector import VectorBatch
-from mqrl.envs.zoo import is_zoo, zoo_table
 from mqrl.errors import BadInput, nearest
+from mqrl.run.configure import require_python_environment
 
 _WELL_KNOWN = ("gymnasium.envs.", "ale_py.", "minatar.")
 
@@ -38,7 +38,7 @@ def make_batch(
     sample: bool = False,
     first: int = 0,
     on_progress: Callable[[], None] = lambda: None,
-) -> EnvBatch | Tables:
+) -> EnvBatch | MultiAgentBatch:
     """`count` environments, or however many a factory's own vector environment has.
 
     A factory that takes `index` gets `slot * collector.envs + first + n` for copy n. A `sample` is the
@@ -53,7 +53,7 @@ def make_batch(
     try:
         for n in range(1 if sample else count):
             env = _wrapped(make(slot * config.collector.envs + first + n), config)
-            env = GameTable(env) if is_game(env) else env
+            env = OpenSpielEnv(env) if is_game(env) else env
             if envs and _innermost(env) is _innermost(envs[0]):
                 raise BadInput(
                     f"{config.env.target} returned the same environment twice. "
@@ -76,8 +76,8 @@ def make_batch(
         return PythonBatch(envs, config.env, on_progress)
     info, at_once = InfoTotals(config.env.info), config.sends == "joint steps"
     finder = MaskFinder(config.env.mask)
-    return Tables(
-        [zoo_table(env, info, finder, at_once=at_once) if is_zoo(env) else env for env in envs],
+    return MultiAgentBatch(
+        [pettingzoo_env(env, info, finder, at_once=at_once) if is_pettingzoo(env) else env for env in envs],
         info,
         on_progress,
     )
@@ -95,7 +95,7 @@ def is_well_known(config: Config) -> bool:
     return known and not any(":" in wrapper.name for wrapper in config.env.wrappers)
 
 
-def copies_in_a_collector(config: Config, sample: EnvBatch | Tables) -> int:
+def copies_in_a_collector(config: Config, sample: EnvBatch | MultiAgentBatch) -> int:
     """A factory's vector environment has the size that it has, whatever `collector.envs` says."""
     own_size = isinstance(sample, VectorBatch) and _is_factory(config.env.target)
     return sample.count if own_size else config.collector.envs
@@ -182,7 +182,7 @@ def _from_factory(target: str, factory: Any, kwargs: dict[str, Any], offered: di
     if "render_mode" in kwargs and not _accepts(factory, {"render_mode": None}):
         kwargs = {key: value for key, value in kwargs.items() if key != "render_mode"}
     env = factory(**kwargs, **_arguments(target, factory, kwargs, offered))
-    if not (isinstance(env, gym.Env | gym.vector.VectorEnv) or is_zoo(env) or is_game(env)):
+    if not (isinstance(env, gym.Env | gym.vector.VectorEnv) or is_pettingzoo(env) or is_game(env)):
         raise BadInput(
             f"{target} returned {type(env).__name__}, not a gymnasium.Env or VectorEnv, a PettingZoo "
             "environment or an OpenSpiel game."
@@ -194,7 +194,7 @@ def _wrapped(env: Made, config: Config) -> Made:
     module = gym.wrappers.vector if isinstance(env, gym.vector.VectorEnv) else gym.wrappers
     for wrapper in config.env.wrappers:
         name = wrapper.name.removeprefix(f"{module.__name__}.")
-        if ":" not in name and (is_zoo(env) or is_game(env)):
+        if ":" not in name and (is_pettingzoo(env) or is_game(env)):
             raise BadInput(
                 f"{name!r} would be a Gymnasium wrapper, for one agent. Give yours as module:name."
             )

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mqrl.envs.table import Sight
+from mqrl.envs.multiagent import AgentObs
 from mqrl.errors import BadInput
 
 
@@ -34,7 +34,7 @@ class Observer:
         row[: self.tensor.size], row[self.tensor.size :] = self.tensor, player
 
 
-def sight_of(state: Any, observer: Observer | None = None) -> Sight:
+def sight_of(state: Any, observer: Observer | None = None) -> AgentObs:
     """Of the player who is to move."""
     if (player := state.current_player()) < 0:
         raise BadInput("No player is to move in this state.")
@@ -43,4 +43,4 @@ def sight_of(state: Any, observer: Observer | None = None) -> Sight:
     observer.look(state, player)
     observer.write(obs.reshape(-1), player)
     mask[state.legal_actions()] = True
-    return Sight([obs], mask)
+    return AgentObs([obs], mask)

@@ -8,11 +8,19 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from mqrl.config.parts import EnvSettings
-from mqrl.envs.batch import InfoTotals, Misbehaved, Step, as_number, last_leaves, leaf_value
+from mqrl.config.sections import EnvSettings
+from mqrl.envs.batch import (
+    InfoTotals,
+    Misbehaved,
+    Step,
+    as_number,
+    last_leaves,
+    leaf_value,
+    read_mask,
+    require_legal_actions,
+)
 from mqrl.envs.describe import describe
 from mqrl.envs.mask_places import MaskFinder, called, has_mask_method
-from mqrl.envs.masks import read_mask, require_legal_actions
 from mqrl.wire.spaces import EnvSpec
 
 

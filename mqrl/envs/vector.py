@@ -7,11 +7,19 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from mqrl.config.parts import EnvSettings
-from mqrl.envs.batch import InfoTotals, Misbehaved, Step, as_numbers, last_leaves, leaf_value
+from mqrl.config.sections import EnvSettings
+from mqrl.envs.batch import (
+    InfoTotals,
+    Misbehaved,
+    Step,
+    as_numbers,
+    last_leaves,
+    leaf_value,
+    read_mask,
+    require_legal_actions,
+)
 from mqrl.envs.describe import describe
 from mqrl.envs.mask_places import METHODS, MaskFinder, called, has_mask_method, is_mask_source
-from mqrl.envs.masks import read_mask, require_legal_actions
 from mqrl.wire.spaces import EnvSpec
 
 

@@ -22,9 +22,15 @@ from typing import Any, NoReturn
 
 from mqrl.config.packages import as_left_out
 from mqrl.errors import MqrlError
-from mqrl.run.patience import Patience, Stopped
+from mqrl.run.retry import Retrier, Stopped
 
 ORPHAN_GRACE_S = 7.0
+# Children that answer one request and end. Any other is a role, whose loop is `mqrl.ROLE.loop`.
+_TASKS = {
+    "probe": "mqrl.checks.probe",
+    "learner_trial": "mqrl.checks.learner",
+    "scorer": "mqrl.evaluator.on_request",
+}
 
 
 class _WithLevel(logging.Formatter):
@@ -71,7 +77,7 @@ def _run(role: str, line: socket.socket, tell: Callable[..., None]) -> dict[str,
     if role == "evaluator":
         os.nice(5)  # much lower, and a busy machine would hold up the last evaluation
     gc.disable()  # collections during a large import find nothing, and take a fifth of its time
-    module = importlib.import_module(f"mqrl.roles.{role}")
+    module = importlib.import_module(_TASKS.get(role, f"mqrl.{role}.loop"))
     gc.freeze()
     gc.enable()
 
@@ -79,30 +85,30 @@ def _run(role: str, line: socket.socket, tell: Callable[..., None]) -> dict[str,
     if orders is None:
         raise Stopped
     sys.path.extend(folder for folder in orders["sys_path"] if folder not in sys.path)
-    patience = Patience()
+    retrier = Retrier()
     for number in () if role == "probe" else (signal.SIGTERM, signal.SIGINT):  # a probe has nothing to save
-        signal.signal(number, lambda *_: patience.stop())
+        signal.signal(number, lambda *_: retrier.stop())
     # A process that an environment forks should die of SIGTERM as usual.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    threading.Thread(target=_follow_supervisor, args=(line, patience), daemon=True).start()
+    threading.Thread(target=_follow_supervisor, args=(line, retrier), daemon=True).start()
     if hasattr(module, "answers"):  # ever better ones, of which the last that comes in time counts
-        for result, within_s in module.answers(orders, patience):
+        for result, within_s in module.answers(orders, retrier):
             tell(so_far=result, within_s=within_s)
         return {"result": result}
     if hasattr(module, "answer"):  # asked one question, rather than kept going
-        return {"result": module.answer(orders, patience)}
+        return {"result": module.answer(orders, retrier)}
 
-    from mqrl.roles.worker import open_job
+    from mqrl.run.worker import open_job
 
-    return {"outcome": module.run(open_job(role, orders, patience, lambda: tell(working=True))).name}
+    return {"outcome": module.run(open_job(role, orders, retrier, lambda: tell(working=True))).name}
 
 
-def _follow_supervisor(line: socket.socket, patience: Patience) -> None:
+def _follow_supervisor(line: socket.socket, retrier: Retrier) -> None:
     with contextlib.suppress(OSError):
         line.recv(1)
     for descriptor in (1, 2):  # nobody reads these now, and a print must not cost the last segment
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-    patience.stop()
+    retrier.stop()
     time.sleep(ORPHAN_GRACE_S)
     os.killpg(os.getpid(), signal.SIGKILL)
 

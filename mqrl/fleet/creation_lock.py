@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from mqrl.errors import Unavailable
 from mqrl.fleet.embedded_lock import lock
-from mqrl.run.patience import jitter
+from mqrl.run.retry import jitter
 from mqrl.store.layout import RunStore
 
 ABANDONED_AFTER_S = 30.0  # a claim that a rival has watched for this long has lost its owner

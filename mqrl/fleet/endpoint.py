@@ -16,8 +16,8 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any, Protocol, Self
 
 from mqrl.broker.connection import Broker
-from mqrl.broker.scaling import read_scale
-from mqrl.broker.standing import any_registered, lease_holder
+from mqrl.broker.steering import read_scale
+from mqrl.broker.view import any_registered, lease_holder
 from mqrl.errors import BadInput, MqrlError
 from mqrl.run.pacing import paced
 from mqrl.run.reports import metrics

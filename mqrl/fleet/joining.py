@@ -6,7 +6,6 @@ import os
 import socket
 from dataclasses import replace
 
-from mqrl.config.loading import load_config
 from mqrl.errors import BadInput
 from mqrl.fleet.creation_lock import creation_lock
 from mqrl.fleet.place import Place
@@ -14,6 +13,7 @@ from mqrl.fleet.prepare import prepare
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.fleet.task import edited_files
 from mqrl.run.catalog import NoSuchRun, run_names
+from mqrl.run.configure import load_config
 from mqrl.run.record import Record, open_run
 from mqrl.run.reports.status import read_status
 from mqrl.store.layout import RunStore

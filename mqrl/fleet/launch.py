@@ -10,10 +10,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from mqrl.broker.connection import Broker
-from mqrl.broker.scaling import MAX_COLLECTORS
-from mqrl.broker.standing import has_finished
-from mqrl.broker.view import leading_revision
-from mqrl.config.loading import with_local_settings
+from mqrl.broker.steering import MAX_COLLECTORS
+from mqrl.broker.view import has_finished, leading_revision
 from mqrl.config.packages import require_for_role
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput, nearest
@@ -26,6 +24,7 @@ from mqrl.fleet.pool import Pool
 from mqrl.fleet.prepare import prepare
 from mqrl.fleet.steward import Steward
 from mqrl.fleet.supervisor import Supervisor
+from mqrl.run.configure import with_local_settings
 from mqrl.run.record import Record, read_record
 from mqrl.run.reports.description import describe
 from mqrl.run.reports.status import Status, read_status_and_summary

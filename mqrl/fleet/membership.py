@@ -8,7 +8,7 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.home import Attendance, Ticket, attend, confirm_note, depart
 from mqrl.errors import BadInput, MqrlError
 from mqrl.run import home
-from mqrl.run.patience import Stopped
+from mqrl.run.retry import Stopped
 from mqrl.run.stored.epochs import current_epoch
 from mqrl.store.layout import RunStore
 

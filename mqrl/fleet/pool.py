@@ -11,18 +11,18 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from mqrl.autoscaler.loop import TURN_S, Autoscaler
 from mqrl.broker.connection import Broker
-from mqrl.broker.scaling import MAX_COLLECTORS, Host, look_at_scale, remove_host, report_host
-from mqrl.broker.standing import is_blocked
+from mqrl.broker.steering import MAX_COLLECTORS, Host, look_at_scale, remove_host, report_host
+from mqrl.broker.view import is_blocked
 from mqrl.config.settings import Config
 from mqrl.errors import MqrlError
 from mqrl.fleet.prepare import collector_count
 from mqrl.fleet.room import Gauge
-from mqrl.roles.autoscaler import TURN_S, Autoscaler
-from mqrl.roles.cores import usable_cores
 from mqrl.run.record import Record
-from mqrl.run.scaling.override import ScaleOrders, unscalable
+from mqrl.run.scale_orders import ScaleOrders, unscalable
 from mqrl.store.layout import RunStore
+from mqrl.training.host import usable_cores
 
 log = logging.getLogger(__name__)
 

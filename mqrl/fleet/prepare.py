@@ -11,11 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mqrl.config.algorithms import ActorCriticSettings
+from mqrl.config.algo import ActorCriticSettings
 from mqrl.config.decays import zero_points
-from mqrl.config.loading import of_any_policy
+from mqrl.config.imports import entry_files
 from mqrl.config.origins import Origins
-from mqrl.config.paths import entry_files
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
 from mqrl.errors import BadInput, indented
@@ -32,8 +31,8 @@ from mqrl.fleet.task import (
     task_changes,
     training_code,
 )
-from mqrl.roles.cores import usable_cores
 from mqrl.run.catalog import NoSuchRun, find_run
+from mqrl.run.configure import of_any_policy
 from mqrl.run.record import Record, read_record, require_same_spaces, write_record
 from mqrl.run.stored.archive import starting_archive
 from mqrl.run.stored.best import retire_best
@@ -41,6 +40,7 @@ from mqrl.run.stored.checkpoints import newest_state
 from mqrl.run.stored.start import starting_weights, with_inherited_scales
 from mqrl.store import Store
 from mqrl.store.layout import Bundle, RunStore
+from mqrl.training.host import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -180,7 +180,7 @@ def _with_code(revised: Revised, supervisor: Supervisor, *, training: bool, take
             stored.code is None or edited_files(stored) or imports_another_copy(stored)
         )
     config, spec, weights, imported = with_environment(config, stored, supervisor, code_changed=probe_again)
-    if not stored and config.selfplay.enabled and spec.reals:
+    if not stored and config.selfplay.enabled and spec.continuous_size:
         config = _with_usual_entropy(config, revised.origins)
     record = replace(
         stored or Record.first(config, spec, weights), config=config, origins=revised.origins.to_json()

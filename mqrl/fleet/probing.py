@@ -8,8 +8,8 @@ from mqrl.config.settings import Config
 from mqrl.errors import MqrlError
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.gateway.fit import external_spec
-from mqrl.roles.cores import usable_cores
 from mqrl.run.record import Record
+from mqrl.training.host import usable_cores
 from mqrl.wire.spaces import EnvSpec
 
 log = logging.getLogger(__name__)

@@ -20,15 +20,15 @@ from mqrl.fleet.spawn import new_worker
 from mqrl.fleet.steward import Steward
 from mqrl.fleet.supervisor import stop_signals
 from mqrl.fleet.torchrun import Seat, stop_launcher
-from mqrl.roles import learner
-from mqrl.roles.ranks.follower import follow
-from mqrl.roles.ranks.group import TIMEOUT, Group, RankLost
-from mqrl.roles.ranks.leader import Leader, dismiss
-from mqrl.roles.worker import Outcome, open_job
-from mqrl.run.patience import Patience, Stopped
+from mqrl.learner import loop as learner
+from mqrl.learner.ranks.follower import follow
+from mqrl.learner.ranks.group import TIMEOUT, RankLost, TorchGroup
+from mqrl.learner.ranks.leader import Leader, dismiss
 from mqrl.run.record import Record, open_run
 from mqrl.run.reports.description import describe
 from mqrl.run.reports.status import Status, read_status_and_summary
+from mqrl.run.retry import Retrier, Stopped
+from mqrl.run.worker import Outcome, open_job
 from mqrl.store.layout import RunStore
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def serve(seat: Seat, place: Place, watch: Watcher | None, http: str | None) -> 
     group = None
     if seat.size > 1:
         store, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
-        group = Group(store, seat.rank, seat.size, one_host=seat.one_host)
+        group = TorchGroup(store, seat.rank, seat.size, one_host=seat.one_host)
     sentry = _Sentry(group)
     if group and seat.rank:
         status, refusal = follow(group)
@@ -75,8 +75,8 @@ class _Sentry:
     It is also what the HTTP endpoint reads in place of a supervisor.
     """
 
-    def __init__(self, group: Group | None) -> None:
-        self.patience = Patience()
+    def __init__(self, group: TorchGroup | None) -> None:
+        self.retrier = Retrier()
         self.turned_at = time.monotonic()
         self.restarts = {"learner": int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))}
         self.workers: list[str] = []
@@ -86,12 +86,12 @@ class _Sentry:
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         for number in stop_signals():
-            signal.signal(number, lambda *_: self.patience.stop())
+            signal.signal(number, lambda *_: self.retrier.stop())
         threading.Thread(target=self._watch, name="sentry", daemon=True).start()
 
     @property
     def stopping(self) -> bool:
-        return self.patience.stopping
+        return self.retrier.stopping
 
     def living_by_role(self) -> dict[str, list[str]]:
         return {"learner": self.workers}
@@ -105,19 +105,21 @@ class _Sentry:
                     break
             if group and group.rank:
                 group.store.set(_STOP, "")
-        self.patience.stop()
+        self.retrier.stop()
 
 
-def _lead(group: Group | None, sentry: _Sentry, place: Place, watch: Watcher | None, http: str | None) -> int:
+def _lead(
+    group: TorchGroup | None, sentry: _Sentry, place: Place, watch: Watcher | None, http: str | None
+) -> int:
     make = (lambda job: Leader(group, job.record)) if group else learner.alone
     with contextlib.ExitStack() as resources:
         http = http or os.environ.get("MQRL_HTTP")
         endpoint = resources.enter_context(Endpoint(http, sentry)) if http else None
         # To exit would only use up torchrun's restarts, and so end the run in a long outage.
-        sentry.patience.retry("Reaching the run", lambda: place.check("learner"))
-        objects, record = sentry.patience.retry("The store", lambda: open_run(place.store, place.run))
+        sentry.retrier.retry("Reaching the run", lambda: place.check("learner"))
+        objects, record = sentry.retrier.retry("The store", lambda: open_run(place.store, place.run))
         log.info("%s", describe(objects, record))
-        home = sentry.patience.retry(
+        home = sentry.retrier.retry(
             "Reaching the run", lambda: _enter(resources, place, objects, record, sentry)
         )
         keep_server, broker = home.keep_server, home.broker
@@ -129,7 +131,7 @@ def _lead(group: Group | None, sentry: _Sentry, place: Place, watch: Watcher | N
         def tick() -> None:
             keep_server()
             if home.membership.is_refused:
-                sentry.patience.stop()
+                sentry.retrier.stop()
             if watch:
                 watch(record, *status())
 
@@ -138,7 +140,7 @@ def _lead(group: Group | None, sentry: _Sentry, place: Place, watch: Watcher | N
         resources.callback(Steward(broker, list, tick).close)
         while not sentry.stopping:  # new settings need new trainers, but no new processes
             sentry.workers = [new_worker()]
-            job = open_job("learner", {**orders, "worker": sentry.workers[0]}, sentry.patience, lambda: None)
+            job = open_job("learner", {**orders, "worker": sentry.workers[0]}, sentry.retrier, lambda: None)
             record = job.record
             with contextlib.closing(job.broker):
                 if learner.run(job, make) is Outcome.FINISHED:
@@ -153,12 +155,12 @@ def _enter(
 ) -> Home:
     """An attempt that fails leaves nothing behind."""
     with contextlib.ExitStack() as attempt:
-        home = enter_home(attempt, place, objects, record, sentry.patience.sleep, learns=True)
+        home = enter_home(attempt, place, objects, record, sentry.retrier.sleep, learns=True)
         resources.enter_context(attempt.pop_all())
     return home
 
 
-def _dismiss(group: Group | None, status: int, refusal: str | None = None) -> None:
+def _dismiss(group: TorchGroup | None, status: int, refusal: str | None = None) -> None:
     if group:
         with contextlib.suppress(RankLost):
             dismiss(group, status, refusal)

@@ -2,15 +2,14 @@
 
 import logging
 
-from mqrl.algos.allocator import require_room
-from mqrl.algos.replay.ring import estimated_bytes
-from mqrl.config.replay import ReplaySettings
+from mqrl.config.algo import ReplaySettings
 from mqrl.errors import BadInput
 from mqrl.fleet.place import Place
 from mqrl.run.record import Record
-from mqrl.wire.form import size_of
-from mqrl.wire.match import JOINT, MatchFormat
-from mqrl.wire.rows import RowsFormat
+from mqrl.training.host import require_room
+from mqrl.training.replay.buffer import estimated_bytes
+from mqrl.wire.multiagent import JOINT, MultiAgentSchema, TableSchema
+from mqrl.wire.schema import size_of
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +28,11 @@ def check_replay_size(place: Place, record: Record) -> None:
 def replay_bytes(record: Record) -> int:
     """Of all its policies, when full."""
     assert record.config.replay
-    rows = record.form.parts.get(JOINT) if isinstance(record.form, MatchFormat) else record.form
-    if isinstance(rows, RowsFormat):
+    rows = record.schema.parts.get(JOINT) if isinstance(record.schema, MultiAgentSchema) else record.schema
+    if isinstance(rows, TableSchema):
         return size_of(rows.columns) * record.config.replay.replay_steps
     return sum(
-        estimated_bytes(entry.plan, settings)
+        estimated_bytes(entry.net_spec, settings)
         for entry in record.policies.values()
         if isinstance(settings := entry.config.algo, ReplaySettings)
     )

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mqrl.config.decays import chosen_lengths, stretched
-from mqrl.config.loading import Given, build_config, default_table, read_given
 from mqrl.config.origins import Origins
 from mqrl.config.relocation import move_to_command
 from mqrl.config.settings import Config
 from mqrl.config.tables import merge, nest
+from mqrl.run.configure import Given, build_config, default_table, read_given
 from mqrl.run.record import Record
 
 

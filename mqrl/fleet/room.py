@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from mqrl.broker.scaling import MAX_COLLECTORS
+from mqrl.broker.steering import MAX_COLLECTORS
 
 PERIOD_S = 2.0
 SAMPLED = 4  # collectors; the rest are like them

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from mqrl.config.paths import entry_files, file_of, importable, without_folder
+from mqrl.config.imports import entry_files, file_of, importable, without_folder
 from mqrl.config.settings import Config
 from mqrl.config.sources import SourceFile, read_source, source_hash
 from mqrl.config.tables import differences

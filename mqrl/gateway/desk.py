@@ -11,12 +11,12 @@ import msgpack
 
 from mqrl.config.settings import Config
 from mqrl.gateway.actors import Players
-from mqrl.gateway.episodes import Episode, Episodes, unknown_episode
+from mqrl.gateway.episodes import Episodes, OpenEpisode, unknown_episode
 from mqrl.gateway.observations import Observations
 from mqrl.gateway.protocol import PROTOCOL, Open, Request, peek_seq, read_entry, read_request, refused
 from mqrl.gateway.recorder import Draft, Recorder
 from mqrl.gateway.refusal import Refusal, busy
-from mqrl.wire.trajectory import TrajectoryFormat
+from mqrl.wire.trajectory import TrajectorySchema
 
 log = logging.getLogger(__name__)
 
@@ -41,21 +41,21 @@ class Call:
     route: Route | None  # None while the client is not owed a reply
     asked_at: float
     results: list[dict[str, Any]] = field(default_factory=list)
-    acting: list[tuple[Episode, dict[str, Any]]] = field(default_factory=list)  # each with its result
+    acting: list[tuple[OpenEpisode, dict[str, Any]]] = field(default_factory=list)  # each with its result
     training: int = 0  # of those
     reply: bytes | None = None
 
 
 class Desk:
     def __init__(
-        self, config: Config, form: TrajectoryFormat, players: Players, send: Callable[[Any, bytes], None]
+        self, config: Config, schema: TrajectorySchema, players: Players, send: Callable[[Any, bytes], None]
     ) -> None:
         self.draft: Draft | None = None  # of the credit in hand
         self.wanted_since = math.inf  # a credit
         self.finished = False
         self._settings, self._players, self._send = config.gateway, players, send
-        self._observations, actor = Observations(form.spec), players.explorer
-        self.recorder = Recorder(form, self._observations, config.env.info, int(actor.rng.integers(2**63)))
+        self._observations, actor = Observations(schema.spec), players.explorer
+        self.recorder = Recorder(schema, self._observations, config.env.info, int(actor.rng.integers(2**63)))
         self.episodes = Episodes(
             config.gateway, self._observations, self.recorder, actor.blank_state(1).tobytes()
         )
@@ -64,8 +64,8 @@ class Desk:
         self._paid_until: dict[Hashable, float] = {}  # by connection
         self._brisk = 0  # clients, as of the last sweep
         self._pack = msgpack.Packer().pack
-        spaces = {"observation": form.spec.observation.tree, "action": form.spec.action.tree}
-        self._about = {**spaces, "masked": bool(form.spec.mask_in), "limits": config.gateway.model_dump()}
+        spaces = {"observation": schema.spec.observation.tree, "action": schema.spec.action.tree}
+        self._about = {**spaces, "masked": bool(schema.spec.mask_in), "limits": config.gateway.model_dump()}
 
     @property
     def has_waiting(self) -> bool:
@@ -202,7 +202,7 @@ class Desk:
         return bool(unread)
 
     def _act(self, recorded: list[Call], others: list[Call], now: float) -> None:
-        groups: dict[tuple[Draft | None, bool], list[tuple[Episode, dict[str, Any]]]] = {}
+        groups: dict[tuple[Draft | None, bool], list[tuple[OpenEpisode, dict[str, Any]]]] = {}
         for calls, draft in ((recorded, self.draft), (others, None)):
             for call in calls:
                 for episode, result in call.acting:

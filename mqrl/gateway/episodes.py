@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mqrl.acting.actor import Actor
-from mqrl.config.gateway import GatewaySettings
+from mqrl.config.sections import GatewaySettings
 from mqrl.gateway.observations import Observations
 from mqrl.gateway.protocol import Open, Report
 from mqrl.gateway.recorder import Draft, Recorder
@@ -18,7 +18,7 @@ from mqrl.gateway.strips import Step, Strip
 
 
 @dataclass(slots=True, eq=False)
-class Episode:
+class OpenEpisode:
     id: int
     client: str
     connection: Hashable  # that opened it
@@ -40,7 +40,7 @@ class Episodes:
     def __init__(
         self, settings: GatewaySettings, observations: Observations, recorder: Recorder, blank_state: bytes
     ) -> None:
-        self.open: dict[int, Episode] = {}
+        self.open: dict[int, OpenEpisode] = {}
         self.owned = Counter[str]()  # by client
         self._opened = Counter[Hashable]()  # by connection, which may speak under any number of names
         self._settings, self._observations, self._recorder = settings, observations, recorder
@@ -48,7 +48,7 @@ class Episodes:
         # No gateway takes another's id for its own, and a language with only doubles can hold them.
         self._last_id = secrets.randbits(52)
 
-    def begin(self, entry: Open, client: str, connection: Hashable, now: float) -> Episode:
+    def begin(self, entry: Open, client: str, connection: Hashable, now: float) -> OpenEpisode:
         settings = self._settings
         if max(self.owned[client], self._opened[connection]) >= settings.max_client_episodes:
             limit = f"gateway.max_client_episodes = {settings.max_client_episodes}"
@@ -59,13 +59,13 @@ class Episodes:
         self._last_id += 1
         self.owned[client] += 1
         self._opened[connection] += 1
-        episode = Episode(
+        episode = OpenEpisode(
             self._last_id, client, connection, entry.train, entry.partial, entry.obs, self._blank_state, now
         )
         self.open[episode.id] = episode
         return episode
 
-    def report(self, entry: Report, client: str, now: float) -> Episode:
+    def report(self, entry: Report, client: str, now: float) -> OpenEpisode:
         episode = self.open.get(entry.episode)
         if episode is None or episode.client != client:
             raise unknown_episode(entry.episode)
@@ -89,7 +89,7 @@ class Episodes:
         return episode
 
     def act(
-        self, episodes: Sequence[Episode], actor: Actor, draft: Draft | None, now: float, *, greedy: bool
+        self, episodes: Sequence[OpenEpisode], actor: Actor, draft: Draft | None, now: float, *, greedy: bool
     ) -> list[Any]:
         """One pass of the network. Returns each episode's action, as a client gets it."""
         count, size = len(episodes), len(self._blank_state)
@@ -97,14 +97,14 @@ class Episodes:
         memory = np.frombuffer(bytearray().join([episode.state for episode in episodes]), np.float32)
         decision = actor.act(obs, mask, memory.reshape(count, size // 4), deterministic=greedy)
         states = decision.state.astype(np.float32, copy=False).tobytes()
-        chosen = (decision.choice.tolist(), decision.real.tolist(), decision.logp.tolist())
-        for n, (episode, choice, real, logp) in enumerate(zip(episodes, *chosen, strict=True)):
-            episode.action = (episode.state, choice, real, logp)
+        chosen = (decision.discrete.tolist(), decision.continuous.tolist(), decision.logp.tolist())
+        for n, (episode, discrete, continuous, logp) in enumerate(zip(episodes, *chosen, strict=True)):
+            episode.action = (episode.state, discrete, continuous, logp)
             episode.state = states[n * size : (n + 1) * size]
             episode.acted, episode.draft, episode.heard_at = True, draft, now
         if draft:
             draft.unanswered += count
-        space, leaves = actor.plan.spec.action, [leaf.tolist() for leaf in decision.action]
+        space, leaves = actor.net_spec.env.action, [leaf.tolist() for leaf in decision.action]
         return list(map(space.join, zip(*leaves, strict=True))) if "items" in space.tree else leaves[0]
 
     def cut_silent(self, now: float) -> int:
@@ -116,7 +116,7 @@ class Episodes:
             self._remove(episode)
         return len(silent)
 
-    def _remove(self, episode: Episode) -> None:
+    def _remove(self, episode: OpenEpisode) -> None:
         del self.open[episode.id]
         _count_down(self.owned, episode.client)
         _count_down(self._opened, episode.connection)

@@ -10,7 +10,7 @@ ENVELOPE_BYTES = 300  # of a request, and of each array in it
 
 
 def external_spec(config: Config) -> EnvSpec:
-    from mqrl.envs.declared import declared_spec  # Gymnasium is slow to import, and a gateway needs none
+    from mqrl.envs.describe import declared_spec  # Gymnasium is slow to import, and a gateway needs none
 
     spec = declared_spec(config)
     require_fit(config, spec)

@@ -21,7 +21,7 @@ class Observations:
         self._readers = [_Reader(leaf, _name(leaf.path)) for leaf in leaves]
         [mask] = Space(leaf_tree("multi_binary", [spec.logits or 1], bool, 0, 1)).leaves
         self._mask, self._all_legal = _Reader(mask, "mask"), b"\1" * spec.logits if spec.mask_in else b""
-        ends = np.cumsum(spec.choices).tolist()
+        ends = np.cumsum(spec.discrete_sizes).tolist()
         self._choices = list(zip([0, *ends], ends, strict=False))
         fields = [(f"f{n}", leaf.wire_dtype, leaf.shape) for n, leaf in enumerate(leaves)]
         self._dtype = np.dtype([*fields, ("mask", bool, (len(self._all_legal),))])

@@ -10,7 +10,7 @@ from mqrl.envs.batch import InfoTotals
 from mqrl.gateway.observations import Observations
 from mqrl.gateway.strips import Strip, lay_out
 from mqrl.wire.tensors import Tensors
-from mqrl.wire.trajectory import TrajectoryFormat
+from mqrl.wire.trajectory import TrajectorySchema
 
 
 @dataclass(eq=False)
@@ -37,11 +37,11 @@ class Draft:
 
 class Recorder:
     def __init__(
-        self, form: TrajectoryFormat, observations: Observations, info: list[str], stream: int
+        self, schema: TrajectorySchema, observations: Observations, info: list[str], stream: int
     ) -> None:
         self.info = InfoTotals(info)
-        self.totals: deque[tuple[float, int]] = deque(maxlen=form.max_steps * form.envs)  # return, length
-        self._form, self._observations, self._stream = form, observations, stream
+        self.totals: deque[tuple[float, int]] = deque(maxlen=schema.max_steps * schema.envs)  # return, length
+        self._schema, self._observations, self._stream = schema, observations, stream
         self._drafts: list[Draft] = []  # those with strips
 
     @property
@@ -64,7 +64,7 @@ class Recorder:
         segments = [
             (version, arrays)
             for version, strips in by_number.values()
-            for arrays in lay_out(strips, self._form, self._observations)
+            for arrays in lay_out(strips, self._schema, self._observations)
         ]
         for _, strips in by_number.values():
             for strip in strips:

@@ -15,14 +15,14 @@ import numpy as np
 
 from mqrl.gateway.observations import Observations
 from mqrl.wire.tensors import Tensors
-from mqrl.wire.trajectory import TrajectoryFormat
+from mqrl.wire.trajectory import TrajectorySchema
 
 
 class Step(NamedTuple):
     obs: bytes  # a record of `Observations`
     state: bytes  # the memory before the step
-    choice: list[int]
-    real: list[float]
+    discrete: list[int]
+    continuous: list[float]
     logp: float
     reward: float
     end: str | None
@@ -33,13 +33,13 @@ Strip = list[Step]
 Column = list[Strip]
 
 
-def lay_out(strips: list[Strip], form: TrajectoryFormat, observations: Observations) -> Iterator[Tensors]:
+def lay_out(strips: list[Strip], schema: TrajectorySchema, observations: Observations) -> Iterator[Tensors]:
     """As few segments as will do. `episodes`, `info` and `stream` are blank."""
-    length = min(max(*map(len, strips), -(-sum(map(len, strips)) // form.envs)), form.max_steps)
-    columns = _with_memory(strips, length) if form.state_size else _end_to_end(strips, length)
-    columns += [[]] * (-len(columns) % form.envs)
-    for first in range(0, len(columns), form.envs):
-        yield _segment(columns[first : first + form.envs], form, observations)
+    length = min(max(*map(len, strips), -(-sum(map(len, strips)) // schema.envs)), schema.max_steps)
+    columns = _with_memory(strips, length) if schema.state_size else _end_to_end(strips, length)
+    columns += [[]] * (-len(columns) % schema.envs)
+    for first in range(0, len(columns), schema.envs):
+        yield _segment(columns[first : first + schema.envs], schema, observations)
 
 
 def _end_to_end(strips: list[Strip], length: int) -> list[Column]:
@@ -71,7 +71,7 @@ def _with_memory(strips: list[Strip], length: int) -> list[Column]:
     return columns
 
 
-def _segment(columns: list[Column], form: TrajectoryFormat, observations: Observations) -> Tensors:
+def _segment(columns: list[Column], schema: TrajectorySchema, observations: Observations) -> Tensors:
     width, length = len(columns), max(sum(map(len, column)) for column in columns)
     grid = [observations.blank] * ((length + 1) * width)
     cells: list[int] = []  # of each step, in the flattened [T, B]
@@ -91,17 +91,22 @@ def _segment(columns: list[Column], form: TrajectoryFormat, observations: Observ
             elif last.end or not at_the_edge:
                 finals[at - width] = last.next_obs
 
-    layout = replace(form, envs=width).layout(length, len(finals))
+    layout = replace(schema, envs=width).layout(length, len(finals))
     arrays = {name: np.zeros(*layout[name]) for name in layout if not name.startswith(("obs.", "final."))}
     steps = itertools.chain.from_iterable(itertools.chain.from_iterable(columns))
     values = dict(zip(Step._fields, zip(*steps, strict=True), strict=True))
     where = np.divmod(cells, width)
-    for name in ("choice", "real", "logp", "reward"):
+    for name, field in {
+        "choice": "discrete",
+        "real": "continuous",
+        "logp": "logp",
+        "reward": "reward",
+    }.items():
         if arrays[name].size:
-            arrays[name][where] = values[name]
+            arrays[name][where] = values[field]
     arrays["valid"][where] = True
     arrays["terminated"].flat[terminated] = arrays["truncated"].flat[list(finals)] = True
-    if form.state_size:
+    if schema.state_size:
         states = [np.frombuffer(column[0][0].state, np.float32) for column in columns if column]
         arrays["state"][: len(states)] = states
 

@@ -5,24 +5,23 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from mqrl.acting.plan import Plan
-from mqrl.config.algorithms import ArsSettings
-from mqrl.config.replay import AlphaZeroSettings, CriticSettings, DqnSettings, MaddpgSettings
-from mqrl.nets.network import ActingNetwork, Network, as_tensor
-from mqrl.nets.replay import BoundedActor, CriticNetwork, QNetwork
+from mqrl.acting.network_spec import NetworkSpec
+from mqrl.config.algo import AlphaZeroSettings, ArsSettings, CriticSettings, DqnSettings, MaddpgSettings
+from mqrl.nets.critics import BoundedPolicy, CriticNetwork, QNetwork
+from mqrl.nets.network import ActingNetwork, ActorCritic, as_tensor
 from mqrl.wire.tensors import Tensors
 
 
-def make_network(plan: Plan, import_dirs: Sequence[str] = ()) -> ActingNetwork:
-    if isinstance(plan.algo, DqnSettings):
-        return QNetwork(plan, plan.algo, import_dirs)
-    if isinstance(plan.algo, MaddpgSettings):
-        return BoundedActor(plan)
-    if isinstance(plan.algo, CriticSettings):
-        return CriticNetwork(plan, plan.algo, import_dirs)
-    if isinstance(plan.algo, ArsSettings | AlphaZeroSettings):
-        return ActingNetwork(plan, import_dirs)
-    return Network(plan, import_dirs)
+def make_network(net_spec: NetworkSpec, import_dirs: Sequence[str] = ()) -> ActingNetwork:
+    if isinstance(net_spec.algo, DqnSettings):
+        return QNetwork(net_spec, net_spec.algo, import_dirs)
+    if isinstance(net_spec.algo, MaddpgSettings):
+        return BoundedPolicy(net_spec)
+    if isinstance(net_spec.algo, CriticSettings):
+        return CriticNetwork(net_spec, net_spec.algo, import_dirs)
+    if isinstance(net_spec.algo, ArsSettings | AlphaZeroSettings):
+        return ActingNetwork(net_spec, import_dirs)
+    return ActorCritic(net_spec, import_dirs)
 
 
 class TorchForward:

@@ -1,4 +1,7 @@
-"""Encoders: from a network's inputs to one vector of features a sample."""
+"""Encoders: from a network's inputs to one vector of features a sample.
+
+Recurrent cores that can forget in the middle of a sequence, which torch's own cannot.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mqrl.acting.plan import Image, Plan
+from mqrl.acting.network_spec import Image, NetworkSpec
 from mqrl.config.imports import load_object
-from mqrl.config.loading import encoder_settings
-from mqrl.config.parts import NetworkSettings
+from mqrl.config.sections import NetworkSettings
 from mqrl.errors import BadInput
 from mqrl.nets.inputs import join
+from mqrl.run.configure import encoder_settings
 
 _WIDENED = 128
 
@@ -21,15 +24,15 @@ _WIDENED = 128
 class Encoder(nn.Module):
     """A CNN for each image. Unless one image is all there is, an MLP mixes their features with the rest."""
 
-    def __init__(self, plan: Plan, flat_width: int) -> None:
+    def __init__(self, net_spec: NetworkSpec, flat_width: int) -> None:
         super().__init__()
-        cnns = [_CNNS[image.encoder](image, plan.settings) for image in plan.images]
+        cnns = [_CNNS[image.encoder](image, net_spec.settings) for image in net_spec.images]
         self.cnns = nn.ModuleList(cnn for cnn, _ in cnns)
         widens = bool(cnns and flat_width)
         self.width = (_WIDENED if widens else flat_width) + sum(width for _, width in cnns)
         self.mlp = nn.Sequential()
-        for width in plan.settings.hidden if flat_width or len(cnns) > 1 else ():
-            activation = _Tanh() if plan.settings.activation == "tanh" else nn.ReLU()
+        for width in net_spec.settings.hidden if flat_width or len(cnns) > 1 else ():
+            activation = _Tanh() if net_spec.settings.activation == "tanh" else nn.ReLU()
             self.mlp.extend([nn.Linear(self.width, width), activation])
             self.width = width
         for layer in self.modules():
@@ -49,14 +52,16 @@ class Encoder(nn.Module):
 class UserEncoder(nn.Module):
     """Hands a user's module its inputs by name."""
 
-    def __init__(self, plan: Plan, flat_widths: dict[int, int], import_dirs: Sequence[str]) -> None:
+    def __init__(
+        self, net_spec: NetworkSpec, flat_widths: dict[int, int], import_dirs: Sequence[str]
+    ) -> None:
         super().__init__()
-        names = [leaf.name or "obs" for leaf in plan.spec.observation.leaves]
+        names = [leaf.name or "obs" for leaf in net_spec.env.observation.leaves]
         self._flat = {names[n]: width for n, width in flat_widths.items()}
-        self._images = {names[image.index]: image.shape for image in plan.images}
+        self._images = {names[image.index]: image.shape for image in net_spec.images}
         shapes = {**{name: (width,) for name, width in self._flat.items()}, **self._images}
-        path = plan.settings.encoder
-        settings = encoder_settings(path, list(import_dirs)).model_validate(plan.settings.options)
+        path = net_spec.settings.encoder
+        settings = encoder_settings(path, list(import_dirs)).model_validate(net_spec.settings.options)
         self.module = load_object(path, import_dirs)(shapes, settings)
         if not isinstance(self.module, nn.Module):
             raise BadInput(f"The encoder {path} must be a torch.nn.Module.")
@@ -180,3 +185,43 @@ class _Residual(nn.Module):
 
 
 _CNNS = {"nature": _nature, "resnet": _resnet, "board": _board, "tower": _tower}
+
+
+class Core(nn.Module):
+    """A GRU, or an LSTM whose state is its hidden and cell vectors side by side."""
+
+    def __init__(self, kind: str, inputs: int, size: int) -> None:
+        super().__init__()
+        self.kind, self.size = kind, size
+        gates = 3 if kind == "gru" else 4
+        self.input = nn.Linear(inputs, gates * size)
+        self.hidden = nn.Linear(size, gates * size)
+        initialize(self.input, 1.0)
+        initialize(self.hidden, 1.0)
+        nn.init.ones_(self.hidden.bias[size : 2 * size])  # the gate that keeps: start out remembering
+
+    def forward(self, x: Tensor, state: Tensor) -> Tensor:
+        """[N, inputs], [N, H] -> the next state. Its first `size` columns are the output."""
+        return self._advance(self.input(x), state)
+
+    def unroll(self, x: Tensor, state: Tensor, keep: Tensor) -> Tensor:
+        """[T, B, inputs], [B, H], [T, B] -> each step's state [T, B, H]. It is zeroed after one not kept."""
+        states = []
+        for new, kept in zip(self.input(x).unbind(), keep.unsqueeze(-1).float().unbind(), strict=True):
+            states.append(self._advance(new, state))
+            state = states[-1] * kept
+        return torch.stack(states)
+
+    def _advance(self, new: Tensor, state: Tensor) -> Tensor:
+        size = self.size
+        if self.kind == "gru":
+            (new_gates, new), (old_gates, old) = (
+                x.split([2 * size, size], dim=1) for x in (new, self.hidden(state))
+            )
+            reset, keep = (new_gates + old_gates).sigmoid().split([size, size], dim=1)
+            return torch.lerp(torch.addcmul(new, reset, old).tanh(), state, keep)
+        hidden, cell = state.split([size, size], dim=1)
+        gates, candidate = (new + self.hidden(hidden)).split([3 * size, size], dim=1)
+        admit, keep, show = gates.sigmoid().split([size, size, size], dim=1)
+        cell = torch.addcmul(keep * cell, admit, candidate.tanh())
+        return torch.cat([show * cell.tanh(), cell], dim=1)

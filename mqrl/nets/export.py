@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from mqrl.acting.actions import LeafAction, leaf_actions
-from mqrl.acting.graph import open_session
-from mqrl.acting.plan import Plan
+from mqrl.acting.network_spec import NetworkSpec
+from mqrl.acting.onnx_forward import open_session
 from mqrl.errors import BadInput, MqrlError
 from mqrl.nets.network import ActingNetwork
 from mqrl.wire.spaces import MASK_KEY, Leaf
@@ -32,40 +32,40 @@ class Port:
     shape: tuple[int, ...]
 
 
-def ports(plan: Plan) -> tuple[list[Port], list[Port]]:
+def ports(net_spec: NetworkSpec) -> tuple[list[Port], list[Port]]:
     """The inputs and the outputs, in order."""
 
     def of_leaf(prefix: str, leaf: Leaf) -> Port:
         return Port(f"{prefix}.{leaf.name}" if leaf.path else prefix, leaf.dtype.name, leaf.shape)
 
-    inputs = [of_leaf("obs", leaf) for leaf in plan.spec.observation.leaves]
-    outputs = [of_leaf("action", leaf) for leaf in plan.spec.action.leaves]
-    if plan.spec.mask_in:
-        inputs.append(Port(MASK_KEY, "bool", (plan.spec.logits,)))
-    if plan.state_size:
-        inputs.append(Port("state", "float32", (plan.state_size,)))
-        outputs.append(Port("next_state", "float32", (plan.state_size,)))
+    inputs = [of_leaf("obs", leaf) for leaf in net_spec.env.observation.leaves]
+    outputs = [of_leaf("action", leaf) for leaf in net_spec.env.action.leaves]
+    if net_spec.env.mask_in:
+        inputs.append(Port(MASK_KEY, "bool", (net_spec.env.logits,)))
+    if net_spec.state_size:
+        inputs.append(Port("state", "float32", (net_spec.state_size,)))
+        outputs.append(Port("next_state", "float32", (net_spec.state_size,)))
     names = [port.name for port in [*inputs, *outputs]]
     if twice := [name for name in names if names.count(name) > 1]:
         raise BadInput(f"Two parts of a space would both be named {twice[0]!r}. Rename one of their keys.")
     return inputs, outputs
 
 
-def to_onnx(plan: Plan, network: ActingNetwork, about: Mapping[str, str]) -> bytes:
+def to_onnx(net_spec: NetworkSpec, network: ActingNetwork, about: Mapping[str, str]) -> bytes:
     """`about` becomes the model's metadata. The model has been run once it is returned."""
-    inputs, outputs = ports(plan)
+    inputs, outputs = ports(net_spec)
     try:
         with quietly():
-            model = _convert(_Shipped(plan, network).eval(), inputs, outputs)
+            model = _convert(_Shipped(net_spec, network).eval(), inputs, outputs)
             for key, value in {"mqrl.format": str(FORMAT), **about}.items():
                 model.metadata_props.add(key=key, value=value)
             data: bytes = model.SerializeToString()
             _try_out(data, inputs, outputs)
     except Exception as error:
-        if not plan.custom:
+        if not net_spec.custom:
             raise MqrlError(f"torch {torch.__version__} cannot export this network: {gist(error)}") from None
         raise BadInput(
-            f"The encoder {plan.settings.encoder} cannot be exported: {gist(error)}\n"
+            f"The encoder {net_spec.settings.encoder} cannot be exported: {gist(error)}\n"
             "Its forward must use only torch operations that ONNX has, and must not branch on a tensor's "
             "values, convert one to NumPy, or fix the batch size (write x.shape[0], not len(x)). "
             "mqrl.load runs it as it is."
@@ -76,18 +76,18 @@ def to_onnx(plan: Plan, network: ActingNetwork, about: Mapping[str, str]) -> byt
 class _Shipped(nn.Module):
     """What `Policy.act` does deterministically, for a batch."""
 
-    def __init__(self, plan: Plan, network: ActingNetwork) -> None:
+    def __init__(self, net_spec: NetworkSpec, network: ActingNetwork) -> None:
         super().__init__()
         self.network = network
-        self.actions = nn.ModuleList(_ToEnv(action) for action in leaf_actions(plan.spec, plan.bounds))
-        self._leaves = len(plan.spec.observation.leaves)
-        self._masked, self._remembers = bool(plan.spec.mask_in), bool(plan.state_size)
+        self.actions = nn.ModuleList(_ToEnv(action) for action in leaf_actions(net_spec.env, net_spec.bounds))
+        self._leaves = len(net_spec.env.observation.leaves)
+        self._masked, self._remembers = bool(net_spec.env.mask_in), bool(net_spec.state_size)
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         out, state = self.network(inputs[: self._leaves], inputs[-1] if self._remembers else torch.empty(0))
         mask = inputs[self._leaves] if self._masked else None
-        choice, real = self.network.greedy(out, mask)
-        actions = [to_env(choice, real) for to_env in self.actions]
+        discrete, continuous = self.network.greedy(out, mask)
+        actions = [to_env(discrete, continuous) for to_env in self.actions]
         return [*actions, state] if self._remembers else actions
 
 
@@ -112,13 +112,13 @@ class _ToEnv(nn.Module):
         for name, values in (("scale", action.scale), ("low", leaf.low), ("high", leaf.high)):
             self.register_buffer(name, torch.tensor(np.array(values), dtype=working))
 
-    def forward(self, choice: Tensor, real: Tensor) -> Tensor:
+    def forward(self, discrete: Tensor, continuous: Tensor) -> Tensor:
         if self._is_box:
-            values = self.offset + self.scale * real[:, self._columns].to(self.scale.dtype)
+            values = self.offset + self.scale * continuous[:, self._columns].to(self.scale.dtype)
             values = values if self._dtype.is_floating_point else values.round()
             values = values.maximum(self.low).minimum(self.high)
         else:
-            values = choice[:, self._columns] + self.offset
+            values = discrete[:, self._columns] + self.offset
         return values.to(self._dtype).reshape(-1, *self._shape)
 
 

@@ -10,9 +10,9 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from mqrl.acting.graph import WEIGHT, Graph, Graphs, OnnxForward, input_forms
-from mqrl.acting.plan import Plan
-from mqrl.config.replay import CriticSettings
+from mqrl.acting.network_spec import NetworkSpec
+from mqrl.acting.onnx_forward import WEIGHT, Graph, Graphs, OnnxForward, input_forms
+from mqrl.config.algo import CriticSettings
 from mqrl.nets.choose import TorchForward
 from mqrl.nets.export import OPSET, quietly
 from mqrl.nets.network import ActingNetwork
@@ -22,14 +22,14 @@ _IR_VERSION = 10  # the newest that ONNX Runtime 1.20 reads
 _Inputs = dict[str, Tensor]
 
 
-def export_graphs(plan: Plan, network: ActingNetwork) -> Graphs:
+def export_graphs(net_spec: NetworkSpec, network: ActingNetwork) -> Graphs:
     """Spoils the network's weights. The graphs have given torch's results once they are returned."""
     with quietly():
         # Tracing is ten times as fast, but it is deprecated, and blind to a branch on a tensor's values.
-        if not plan.custom:
+        if not net_spec.custom:
             with contextlib.suppress(Exception):
-                return _export(plan, network.eval(), _by_tracing)
-        return _export(plan, network.eval(), _by_capture)
+                return _export(net_spec, network.eval(), _by_tracing)
+        return _export(net_spec, network.eval(), _by_capture)
 
 
 class _Pass(nn.Module):
@@ -48,20 +48,22 @@ class _Pass(nn.Module):
         return (out, state) if "state" in inputs else (out,)
 
 
-def _export(plan: Plan, network: ActingNetwork, convert: Callable[[_Pass, _Inputs], Any]) -> Graphs:
+def _export(
+    net_spec: NetworkSpec, network: ActingNetwork, convert: Callable[[_Pass, _Inputs], Any]
+) -> Graphs:
     rng = np.random.default_rng(0)
     _scramble(network)  # or tracing would take equal tensors, such as fresh biases, for one
-    obs, state, action = _samples(plan, 2, rng)
+    obs, state, action = _samples(net_spec, 2, rng)
 
     def graph(**others: np.ndarray) -> Graph:
         arrays = {**{f"obs.{n}": leaf for n, leaf in enumerate(obs)}, **others}
         inputs = {name: torch.from_numpy(array) for name, array in arrays.items() if array.size}
         return _both_forms(convert(_Pass(network, list(inputs)).eval(), inputs))
 
-    runs_critics = isinstance(plan.algo, CriticSettings) and plan.algo.uses_priorities
+    runs_critics = isinstance(net_spec.algo, CriticSettings) and net_spec.algo.uses_priorities
     graphs = Graphs(graph(state=state), graph(action=action) if runs_critics else None)
     _scramble(network)
-    _compare(plan, network, graphs, rng)
+    _compare(net_spec, network, graphs, rng)
     return graphs
 
 
@@ -137,12 +139,12 @@ def _names_read(graph: Any) -> set[str]:
     return names
 
 
-def _compare(plan: Plan, network: ActingNetwork, graphs: Graphs, rng: np.random.Generator) -> None:
+def _compare(net_spec: NetworkSpec, network: ActingNetwork, graphs: Graphs, rng: np.random.Generator) -> None:
     torch_forward = TorchForward(network)
     for count, fix in ((1, False), (3, False), (5, True)):
-        forward = OnnxForward(plan, graphs, fix=fix)
+        forward = OnnxForward(net_spec, graphs, fix=fix)
         forward.load(network.arrays())
-        obs, state, action = _samples(plan, count, rng)
+        obs, state, action = _samples(net_spec, count, rng)
         pairs = list(zip(forward(obs, state), torch_forward(obs, state), strict=True))
         if graphs.q:
             pairs.append((forward.q(obs, action), torch_forward.q(obs, action)))
@@ -153,17 +155,17 @@ def _compare(plan: Plan, network: ActingNetwork, graphs: Graphs, rng: np.random.
 
 
 def _samples(
-    plan: Plan, count: int, rng: np.random.Generator
+    net_spec: NetworkSpec, count: int, rng: np.random.Generator
 ) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
     """Observations, states and whole actions."""
     obs: list[np.ndarray] = []
-    for leaf, (shape, dtype) in zip(plan.spec.observation.leaves, input_forms(plan), strict=True):
+    for leaf, (shape, dtype) in zip(net_spec.env.observation.leaves, input_forms(net_spec), strict=True):
         low, high = np.where(leaf.bounded, [leaf.low, leaf.high], [[0], [1]])
         values = rng.uniform(low, high, (count, leaf.size))
         obs.append(
             (values if leaf.dtype.kind == "f" else values.round()).astype(dtype).reshape(count, *shape)
         )
-    widths = (plan.state_size, plan.spec.logits + plan.spec.reals)
+    widths = (net_spec.state_size, net_spec.env.logits + net_spec.env.continuous_size)
     state, action = (rng.random((count, width), np.float32) for width in widths)
     return obs, state, action
 

@@ -5,26 +5,28 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from mqrl.acting.plan import NORMALIZED_LIMIT, Image, Plan, one_hot_offsets
+from mqrl.acting.network_spec import NORMALIZED_LIMIT, Image, NetworkSpec, one_hot_offsets
 
 
 class Inputs(nn.Module):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, net_spec: NetworkSpec) -> None:
         super().__init__()
-        self.plan = plan
+        self.net_spec = net_spec
         self.image_dtype = torch.float32
-        self.register_buffer("mean", torch.zeros(plan.vector_size))
-        self.register_buffer("scale", torch.ones(plan.vector_size))
-        for image in plan.images:
+        self.register_buffer("mean", torch.zeros(net_spec.vector_size))
+        self.register_buffer("scale", torch.ones(net_spec.vector_size))
+        for image in net_spec.images:
             if image.scale is None:  # its offset, and its scale
                 blank = torch.stack([torch.zeros(image.scale_shape), torch.ones(image.scale_shape)])
                 self.register_buffer(f"range_{image.index}", blank)
-        leaves = plan.spec.observation.leaves
-        self.widths = {n: leaves[n].size for n in plan.vectors}  # of each leaf in the flat input, in order
-        for n in plan.symbols:
+        leaves = net_spec.env.observation.leaves
+        self.widths = {
+            n: leaves[n].size for n in net_spec.vectors
+        }  # of each leaf in the flat input, in order
+        for n in net_spec.symbols:
             if leaves[n].kind == "multi_binary":
                 self.widths[n] = leaves[n].size
             else:
@@ -35,18 +37,18 @@ class Inputs(nn.Module):
 
     def forward(self, obs: Sequence[Tensor]) -> tuple[Tensor | None, list[Tensor]]:
         """Leaves [N, ...] -> everything but images as one [N, width], and each image as [N, C, H, W]."""
-        plan, leaves = self.plan, self.plan.spec.observation.leaves
-        parts = [obs[n].reshape(-1, leaves[n].size).float() for n in plan.vectors]
-        if parts and plan.settings.normalize_obs:
+        net_spec, leaves = self.net_spec, self.net_spec.env.observation.leaves
+        parts = [obs[n].reshape(-1, leaves[n].size).float() for n in net_spec.vectors]
+        if parts and net_spec.settings.normalize_obs:
             parts = [((join(parts) - self.mean) * self.scale).clamp(-NORMALIZED_LIMIT, NORMALIZED_LIMIT)]
-        for n in plan.symbols:
+        for n in net_spec.symbols:
             values = obs[n].reshape(-1, leaves[n].size)
             if leaves[n].kind != "multi_binary":
                 columns = (values.long() + self.get_buffer(f"offsets_{n}")).clamp(0, self.widths[n] - 1)
                 values = self.mean.new_zeros(values.shape[0], self.widths[n]).scatter(1, columns, 1.0)
             parts.append(values.float())
         return join(parts) if parts else None, [
-            self._scaled(obs[image.index], image) for image in plan.images
+            self._scaled(obs[image.index], image) for image in net_spec.images
         ]
 
     def _scaled(self, pixels: Tensor, image: Image) -> Tensor:

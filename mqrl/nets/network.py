@@ -1,4 +1,7 @@
-"""The network that acts, and the actor-critic that is built on it."""
+"""The network that acts, and the actor-critic that is built on it.
+
+The policy's distribution over actions: independent categorical choices and Gaussian floats.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,28 +9,72 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mqrl.acting.plan import Plan
+from mqrl.acting.actor import HALF_LOG_2PI
+from mqrl.acting.network_spec import NetworkSpec
 from mqrl.errors import BadInput
-from mqrl.nets.cores import Core
-from mqrl.nets.distribution import Distribution
-from mqrl.nets.encoders import Encoder, UserEncoder, initialize
+from mqrl.nets.encoders import Core, Encoder, UserEncoder, initialize
 from mqrl.nets.inputs import Inputs
+from mqrl.wire.spaces import EnvSpec
 from mqrl.wire.tensors import Tensors
+
+# Far enough down for a probability of exactly 0, yet finite, so that 0 * log(0) and its gradient are 0.
+ILLEGAL = -1e30
+
+
+class Distribution(nn.Module):
+    columns: Tensor
+
+    def __init__(self, spec: EnvSpec) -> None:
+        super().__init__()
+        self.logits, self.continuous_size, self.discrete_sizes = (
+            spec.logits,
+            spec.continuous_size,
+            len(spec.discrete_sizes),
+        )
+        self.register_buffer("columns", torch.tensor(spec.discrete_columns), persistent=False)
+
+    def scores(self, out: Tensor, mask: Tensor | None) -> Tensor:
+        """The network's output [..., logits + reals] -> each choice's logits [..., choices, widest]."""
+        logits = out[..., : self.logits] if out.shape[-1] > self.logits else out
+        if mask is not None:
+            logits = logits.masked_fill(~mask, ILLEGAL)
+        if self.discrete_sizes == 1:
+            return logits.unsqueeze(-2)
+        return nn.functional.pad(logits, (0, 1), value=ILLEGAL)[..., self.columns]
+
+    def forward(
+        self, out: Tensor, log_std: Tensor, mask: Tensor | None, discrete: Tensor, continuous: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The log-probability of each action, and the entropy at each step."""
+        terms = []
+        if self.logits:
+            # Options go first: torch's CPU kernels vectorise along the last axis, and this one is short.
+            log_probs = self.scores(out, mask).movedim((-1, -2), (0, 1)).contiguous().log_softmax(0)
+            chosen = log_probs.gather(0, discrete.movedim(-1, 0).unsqueeze(0))
+            terms.append((chosen.sum((0, 1)), -(log_probs.exp() * log_probs).sum((0, 1))))
+        if self.continuous_size:
+            noise = (continuous - out[..., self.logits :]) * (-log_std).exp()
+            log_width = (log_std + HALF_LOG_2PI).sum()
+            logp = -0.5 * noise.square().sum(-1) - log_width
+            terms.append((logp, (log_width + 0.5 * self.continuous_size).expand_as(logp)))
+        if len(terms) == 1:
+            return terms[0]
+        return terms[0][0] + terms[1][0], terms[0][1] + terms[1][1]
 
 
 class ActingNetwork(nn.Module):
     """An encoder, perhaps a memory, and a head: what every algorithm's collectors run."""
 
-    def __init__(self, plan: Plan, import_dirs: Sequence[str] = ()) -> None:
+    def __init__(self, net_spec: NetworkSpec, import_dirs: Sequence[str] = ()) -> None:
         super().__init__()
-        settings = plan.settings
-        self.inputs = Inputs(plan)
-        self.encoder = make_encoder(plan, self.inputs, import_dirs)
+        settings = net_spec.settings
+        self.inputs = Inputs(net_spec)
+        self.encoder = make_encoder(net_spec, self.inputs, import_dirs)
         self.core = (
-            Core(settings.memory, self.encoder.width, settings.memory_size) if plan.state_size else None
+            Core(settings.memory, self.encoder.width, settings.memory_size) if net_spec.state_size else None
         )
-        self.policy = nn.Linear(self.core.size if self.core else self.encoder.width, plan.outputs)
-        self.distribution = Distribution(plan.spec)
+        self.policy = nn.Linear(self.core.size if self.core else self.encoder.width, net_spec.outputs)
+        self.distribution = Distribution(net_spec.env)
         initialize(self.policy, 0.01)
 
     def forward(self, obs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,15 +113,17 @@ class ActingNetwork(nn.Module):
         return state[:, : self.core.size], state
 
 
-class Network(ActingNetwork):
+class ActorCritic(ActingNetwork):
     """The actor-critic of the on-policy algorithms."""
 
     value_scale: Tensor
 
-    def __init__(self, plan: Plan, import_dirs: Sequence[str] = ()) -> None:
-        super().__init__(plan, import_dirs)
-        self.log_std = nn.Parameter(torch.full((plan.spec.reals,), plan.settings.log_std))
-        self.value_encoder = None if plan.shares_trunk else make_encoder(plan, self.inputs, import_dirs)
+    def __init__(self, net_spec: NetworkSpec, import_dirs: Sequence[str] = ()) -> None:
+        super().__init__(net_spec, import_dirs)
+        self.log_std = nn.Parameter(torch.full((net_spec.env.continuous_size,), net_spec.settings.log_std))
+        self.value_encoder = (
+            None if net_spec.shares_trunk else make_encoder(net_spec, self.inputs, import_dirs)
+        )
         self.value = nn.Linear(self.policy.in_features, 1)
         self.register_buffer("value_scale", torch.ones(()))
         initialize(self.value, 0.1)
@@ -90,10 +139,10 @@ class Network(ActingNetwork):
         return value
 
 
-def make_encoder(plan: Plan, inputs: Inputs, import_dirs: Sequence[str]) -> Encoder | UserEncoder:
-    if plan.custom:
-        return UserEncoder(plan, inputs.widths, import_dirs)
-    encoder = Encoder(plan, sum(inputs.widths.values()))
+def make_encoder(net_spec: NetworkSpec, inputs: Inputs, import_dirs: Sequence[str]) -> Encoder | UserEncoder:
+    if net_spec.custom:
+        return UserEncoder(net_spec, inputs.widths, import_dirs)
+    encoder = Encoder(net_spec, sum(inputs.widths.values()))
     return encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 

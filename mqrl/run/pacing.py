@@ -65,8 +65,8 @@ def evaluation_pause_s(store: Store, config: "Config") -> float:
 
 
 def _default_pause_s(config: "Config") -> float:
-    from mqrl.config.algorithms import BUILT_IN
-    from mqrl.config.loading import load_config
+    from mqrl.config.algo import BUILT_IN
+    from mqrl.run.configure import load_config
 
     # No preset is for the user's own files, so stand-ins spare finding and importing them.
     target = "own" if ".py:" in config.env.target else config.env.target

@@ -5,18 +5,18 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from mqrl.acting.forms import segment_form
-from mqrl.acting.plan import Plan
-from mqrl.acting.roster import PolicyEntry, Roster, find_policy, make_roster
+from mqrl.acting.network_spec import NetworkSpec
+from mqrl.algorithms.schemas import segment_schema
 from mqrl.config.relocation import Move, store_location
 from mqrl.config.settings import Config
 from mqrl.config.sources import SourceFile
 from mqrl.config.validation import validate
 from mqrl.errors import BadInput, indented
+from mqrl.multiagent.mapping import PolicyEntry, PolicyMapping, find_policy, map_policies
 from mqrl.run.catalog import Head, open_head, read_head
 from mqrl.store import Store
 from mqrl.store.layout import RunStore
-from mqrl.wire.form import Form
+from mqrl.wire.schema import Schema
 from mqrl.wire.spaces import EnvSpec
 
 MAX_SEGMENT_MB = 1000
@@ -49,44 +49,44 @@ class Record:
         return record_of(_head_of(self).moved(move))
 
     @cached_property
-    def roster(self) -> Roster:
+    def mapping(self) -> PolicyMapping:
         """Its policies by name, or nothing if the environment has one agent."""
-        return make_roster(self.config, self.spec)
+        return map_policies(self.config, self.spec)
 
     def policy(self, name: str | None = None) -> PolicyEntry:
         """The name may be left out where the run has one policy."""
         return find_policy(self.policies, name)
 
     @cached_property
-    def policies(self) -> Roster:
-        return self.roster or {"": PolicyEntry(0, "", (), False, None, self.config, self.spec)}
+    def policies(self) -> PolicyMapping:
+        return self.mapping or {"": PolicyEntry(0, "", (), False, None, self.config, self.spec)}
 
     @property
-    def plan(self) -> Plan:
+    def net_spec(self) -> NetworkSpec:
         """The first policy's."""
-        return next(iter(self.policies.values())).plan
+        return next(iter(self.policies.values())).net_spec
 
     @cached_property
-    def shapes(self) -> dict[str, Plan]:
+    def shapes(self) -> dict[str, NetworkSpec]:
         """The plan of the first policy of each shape."""
-        shapes: dict[str, Plan] = {}
+        shapes: dict[str, NetworkSpec] = {}
         for entry in self.policies.values():
-            shapes.setdefault(entry.shape, entry.plan)
+            shapes.setdefault(entry.shape, entry.net_spec)
         return shapes
 
     @property
-    def plans(self) -> list[Plan]:
+    def net_specs(self) -> list[NetworkSpec]:
         """Every distinct network that acts in this run."""
         return list(self.shapes.values())
 
     @cached_property
-    def form(self) -> Form:
-        return segment_form(self.config, self.spec, self.policies, self.weights)
+    def schema(self) -> Schema:
+        return segment_schema(self.config, self.spec, self.policies, self.weights)
 
     @cached_property
     def batch_bytes(self) -> int:
         """Before compression."""
-        return self.form.nbytes() * -(-self.config.batch_size // self.config.segment_size)
+        return self.schema.nbytes() * -(-self.config.batch_size // self.config.segment_size)
 
     @cached_property
     def queue_bytes(self) -> int:
@@ -97,8 +97,8 @@ class Record:
         # Again, since a factory's vector environment may have changed `collector.envs`.
         validate(Config, {**self.config.table(), "algo": self.config.algo})
         for entry in self.policies.values():
-            _ = entry.plan  # which refuses spaces that do not fit the algorithm
-        if (size_mb := self.form.nbytes() / 1e6) > MAX_SEGMENT_MB:
+            _ = entry.net_spec  # which refuses spaces that do not fit the algorithm
+        if (size_mb := self.schema.nbytes() / 1e6) > MAX_SEGMENT_MB:
             raise BadInput(
                 f"A segment would take {size_mb:,.0f} MB, over the limit of {MAX_SEGMENT_MB:,} MB. "
                 "Lower collector.envs or collector.segment_steps."

@@ -142,26 +142,26 @@ class EnvSpec:
         return f"{self.mask_in}[{self.mask_name!r}]" if self.mask_in else "none"
 
     @cached_property
-    def choices(self) -> np.ndarray:
+    def discrete_sizes(self) -> np.ndarray:
         """The sizes of the categorical choices that make up an action. A MultiBinary bit is one of two."""
         counts = [leaf.counts for leaf in self.action.leaves if leaf.kind != "box"]
         return np.concatenate([np.zeros(0, np.int64), *counts])
 
     @cached_property
     def logits(self) -> int:
-        return int(self.choices.sum())
+        return int(self.discrete_sizes.sum())
 
     @cached_property
-    def reals(self) -> int:
+    def continuous_size(self) -> int:
         """How many continuous numbers an action has."""
         return sum(leaf.size for leaf in self.action.leaves if leaf.kind == "box")
 
     @cached_property
-    def choice_columns(self) -> np.ndarray:
+    def discrete_columns(self) -> np.ndarray:
         """[choices, widest]: each option's column among the logits, or `logits` where there is none."""
-        options = np.arange(self.choices.max(initial=1))
-        starts = np.cumsum(self.choices) - self.choices
-        return np.where(options < self.choices[:, None], starts[:, None] + options, self.logits)
+        options = np.arange(self.discrete_sizes.max(initial=1))
+        starts = np.cumsum(self.discrete_sizes) - self.discrete_sizes
+        return np.where(options < self.discrete_sizes[:, None], starts[:, None] + options, self.logits)
 
     def to_json(self) -> Tree:
         data: Tree = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mqrl.errors import Corrupt
-from mqrl.wire.form import (
+from mqrl.wire.schema import (
     BOOL,
     F32,
     I64,
@@ -21,7 +21,7 @@ from mqrl.wire.spaces import EnvSpec
 
 
 @dataclass(frozen=True)
-class TrajectoryFormat:
+class TrajectorySchema:
     spec: EnvSpec
     max_steps: int
     envs: int
@@ -39,8 +39,11 @@ class TrajectoryFormat:
         for n, leaf in enumerate(spec.observation.leaves):
             arrays[f"obs.{n}"] = ((steps + 1, self.envs, *leaf.shape), leaf.wire_dtype)
             arrays[f"final.{n}"] = ((truncations, *leaf.shape), leaf.wire_dtype)
-        choice = np.dtype(np.uint8 if spec.choices.max(initial=0) <= 256 else np.int32)
-        arrays |= {"choice": ((*grid, len(spec.choices)), choice), "real": ((*grid, spec.reals), F32)}
+        discrete = np.dtype(np.uint8 if spec.discrete_sizes.max(initial=0) <= 256 else np.int32)
+        arrays |= {
+            "choice": ((*grid, len(spec.discrete_sizes)), discrete),
+            "real": ((*grid, spec.continuous_size), F32),
+        }
         arrays |= dict.fromkeys(("logp", "reward"), (grid, F32))
         arrays |= dict.fromkeys(("terminated", "truncated", "valid"), (grid, BOOL))
         arrays |= {**reports(episodes, self.info_fields), "stream": ((2,), I64)}
@@ -73,16 +76,16 @@ class TrajectoryFormat:
         self._check_ranges(arrays)
 
     def _check_ranges(self, arrays: Arrays) -> None:
-        spec, choice = self.spec, arrays["choice"]
+        spec, discrete = self.spec, arrays["choice"]
         if (arrays["terminated"] & arrays["truncated"]).any():
             raise Corrupt("a step is both 'terminated' and 'truncated'")
         check_reports(arrays)
         if not 0 <= arrays["stream"][1] < 2**62:
             raise Corrupt("the field 'stream' has an impossible count of steps")
-        if ((choice < 0) | (choice >= spec.choices)).any():
+        if ((discrete < 0) | (discrete >= spec.discrete_sizes)).any():
             raise Corrupt("the action is outside the action space")
         if spec.mask_in:
-            columns = spec.choice_columns[np.arange(len(spec.choices)), choice]
+            columns = spec.discrete_columns[np.arange(len(spec.discrete_sizes)), discrete]
             if not np.take_along_axis(arrays["mask"], columns, axis=-1).all():
                 raise Corrupt("the action is one that its mask forbids")
         for n, leaf in enumerate(spec.observation.leaves):

@@ -5,11 +5,11 @@ from gymnasium import spaces
 from mqrl.acting.actions import leaf_actions, to_env
 from mqrl.acting.actor import Actor
 from mqrl.acting.evaluation import FIRST_SEED, Score, play
-from mqrl.acting.plan import Plan
-from mqrl.config.loading import load_config
-from mqrl.config.parts import NetworkSettings
+from mqrl.acting.network_spec import NetworkSpec
+from mqrl.config.sections import NetworkSettings
 from mqrl.envs.describe import describe
 from mqrl.envs.make import make_batch
+from mqrl.run.configure import load_config
 from tests.known_answers import box, require_declared_form
 
 DRAWS = 40_000  # a frequency's standard error is then at most 0.0025
@@ -29,8 +29,8 @@ class Fixed:
 
 
 def actor_of(action, out, log_std=()):
-    plan = Plan.of(describe(box(1), action), NetworkSettings())
-    actor = Actor(plan, Fixed(out), np.random.default_rng(0))
+    net_spec = NetworkSpec.of(describe(box(1), action), NetworkSettings())
+    actor = Actor(net_spec, Fixed(out), np.random.default_rng(0))
     actor.load({"log_std": np.float32(log_std)})
     return actor
 
@@ -62,12 +62,12 @@ def test_the_choices_of_one_action_are_independent():
 def test_floats_are_gaussian_and_are_recorded_before_they_are_cut_to_the_bounds():
     mean, std = np.array([0.5, -1]), np.array([0.1, 1])
     decision = draw(actor_of(box(2, low=-1, high=1), mean, np.log(std)))
-    z = (decision.real - mean) / std
+    z = (decision.continuous - mean) / std
     assert z.mean(axis=0) == pytest.approx([0, 0], abs=0.02)
     assert np.cov(z.T) == pytest.approx(np.eye(2), abs=0.03)
     density = np.exp(-(z**2) / 2) / (std * np.sqrt(2 * np.pi))
     np.testing.assert_allclose(decision.logp, np.log(density).sum(axis=1), atol=1e-4)
-    np.testing.assert_allclose(decision.action[0], decision.real.clip(-1, 1))
+    np.testing.assert_allclose(decision.action[0], decision.continuous.clip(-1, 1))
 
 
 def test_deterministic_play_takes_the_best_legal_option_and_the_mean():

@@ -26,8 +26,8 @@ def test_a_fleet_fills_each_rung_of_the_ladder_once(fleet, envs):
 
 def test_each_environment_strays_as_often_as_its_rung_says():
     actor = Pipeline("Counter", "dqn", {"action": "discrete of 300"}, algo__epsilon_ladder=2).actor()
-    best = play(actor, 3, deterministic=True).choice
-    strayed = np.mean([play(actor, 3).choice != best for _ in range(1500)], axis=0)
+    best = play(actor, 3, deterministic=True).discrete
+    strayed = np.mean([play(actor, 3).discrete != best for _ in range(1500)], axis=0)
     assert strayed[:, 0] == pytest.approx([0.4, 0.16, 0.064], abs=0.03)
 
 
@@ -45,7 +45,7 @@ def test_a_flat_ladder_gives_everyone_one_decaying_epsilon():
 def test_warm_up_choices_are_uniform_among_the_legal_ones(algo):
     run = Pipeline("Rota", algo, algo__warmup_steps=1)
     run.trainer.network.policy.bias.data[-1] = 50
-    choice = play(run.actor(), 4000, np.tile([True, False, True], (4000, 1))).choice[:, 0]
+    choice = play(run.actor(), 4000, np.tile([True, False, True], (4000, 1))).discrete[:, 0]
     assert np.bincount(choice) / 4000 == pytest.approx([0.5, 0, 0.5], abs=0.03)
 
 
@@ -64,11 +64,11 @@ def test_each_noise_has_its_deviation_reach_and_memory(kind, deviation, reach, m
     actor = Pipeline(
         "Counter", "ddpg", {"action": "one float"}, algo__noise=kind, algo__noise_scale=0.1
     ).actor()
-    centre, state, noise = play(actor, 1, deterministic=True).real, None, []
+    centre, state, noise = play(actor, 1, deterministic=True).continuous, None, []
     for _ in range(60):
         decision = play(actor, 2000, state=state)
         state = decision.state
-        noise.append((decision.real - centre) / 0.1)
+        noise.append((decision.continuous - centre) / 0.1)
     noise = np.array(noise[25:])
     assert (noise.mean(), noise.std()) == pytest.approx((0, deviation), abs=0.03)
     assert abs(noise).max() == pytest.approx(reach, abs=0.01) if reach else abs(noise).max() > 3

@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from mqrl.acting.plan import Plan
-from mqrl.config.parts import NetworkSettings
+from mqrl.acting.network_spec import NetworkSpec
+from mqrl.config.sections import NetworkSettings
 from mqrl.envs.describe import describe
 from mqrl.errors import BadInput
 from tests.known_answers import box
 
 
-def plan(space, **settings):
-    return Plan.of(describe(space, spaces.Discrete(2)), NetworkSettings(**settings))
+def net_spec(space, **settings):
+    return NetworkSpec.of(describe(space, spaces.Discrete(2)), NetworkSettings(**settings))
 
 
 def pixels(*shape):
@@ -31,7 +31,7 @@ def pixels(*shape):
     ],
 )
 def test_the_channel_axis_is_found_or_given(shape, channels, encoder, read_as):
-    (image,) = plan(pixels(*shape), channels=channels).images
+    (image,) = net_spec(pixels(*shape), channels=channels).images
     assert (image.encoder, image.shape, image.scale) == (encoder, read_as, None)
 
 
@@ -47,25 +47,27 @@ def test_the_channel_axis_is_found_or_given(shape, channels, encoder, read_as):
     ids=str,
 )
 def test_what_is_flat_or_has_no_bounds_is_normalised_as_features(space):
-    assert (plan(space).images, plan(space).vectors) == ((), (0,))
+    assert (net_spec(space).images, net_spec(space).vectors) == ((), (0,))
 
 
 def test_an_unbounded_grid_that_is_forced_through_a_cnn_is_not_scaled_to_nothing():
-    assert plan(box(5, 5, 3, dtype=np.int64), encoder="board", image_scale="declared").images[0].scale == 1
+    assert (
+        net_spec(box(5, 5, 3, dtype=np.int64), encoder="board", image_scale="declared").images[0].scale == 1
+    )
 
 
 def test_an_encoder_that_cannot_fit_is_refused_with_one_that_can():
     with pytest.raises(
         BadInput, match=r"needs an image, but the observations are Box\(4, float32\). Use auto"
     ):
-        plan(box(4), encoder="resnet")
+        net_spec(box(4), encoder="resnet")
     with pytest.raises(BadInput, match="36 pixels a side or more, not 10x10. Use board"):
-        plan(pixels(10, 10, 4), encoder="nature")
+        net_spec(pixels(10, 10, 4), encoder="nature")
 
 
 def test_the_plan_is_printed_in_words():
     assert (
-        str(plan(box(4), hidden=[8, 4], activation="relu", memory="lstm", memory_size=5))
+        str(net_spec(box(4), hidden=[8, 4], activation="relu", memory="lstm", memory_size=5))
         == "MLP 8x4 relu + LSTM 5"
     )
-    assert str(plan(box(4), hidden=[])) == "linear"
+    assert str(net_spec(box(4), hidden=[])) == "linear"

@@ -17,7 +17,7 @@ from mqrl.cli.sketches import curve, sparkline
 from mqrl.cli.terminal import answer
 from mqrl.fleet.place import Place
 from mqrl.run.record import write_record
-from mqrl.run.reports.bottleneck import diagnose
+from mqrl.run.reports.status import diagnose
 from mqrl.store.layout import RunStore
 from tests.run.rig import OFTEN
 from tests.servers import wait_until

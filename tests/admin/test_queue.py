@@ -4,20 +4,19 @@ import numpy as np
 import pytest
 
 from mqrl.acting.rollout import Rollout
-from mqrl.algos.choose import make_trainer
+from mqrl.algorithms.choose import make_trainer
 from mqrl.broker.entries import last_entry
 from mqrl.broker.view import look
+from mqrl.checks.actions import ActionAudit
 from mqrl.cli.commands.queue import findings_of
 from mqrl.cli.finding import to_look
-from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
-from mqrl.roles.actors import make_actor
-from mqrl.roles.checks.actions import ActionAudit
+from mqrl.run.actors import make_actor
+from mqrl.run.configure import load_config
 from mqrl.run.record import Record
 from mqrl.run.reports.audit import Continuity, Finding, sound_segments
 from mqrl.store import open_store
-from mqrl.store.layout import RunStore
-from mqrl.store.references import list_segments, remove_segments
+from mqrl.store.layout import RunStore, list_segments, remove_segments
 from mqrl.wire.segment import Segment, encode
 from mqrl.wire.tensors import dump_tensors
 from tests.run.rig import OFTEN, SEGMENT
@@ -197,7 +196,7 @@ def test_actions_fit_the_version_that_chose_them_and_no_other(tmp_path, target, 
     other = own | {"policy.weight": -own["policy.weight"]}
     actor = make_actor(record, rng)
     actor.load(own)
-    rollout = Rollout(envs, actor, record.form, 0)
+    rollout = Rollout(envs, actor, record.schema, 0)
     arrays = [rollout.record(lambda: False) for _ in range(2)][-1]
     audit = ActionAudit(
         RunStore(open_store(tmp_path), "a"), record, {1: dump_tensors(own), 2: dump_tensors(other)}

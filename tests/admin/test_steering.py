@@ -1,7 +1,7 @@
 import pytest
 
 from mqrl.broker.producer import Credit
-from mqrl.roles.worker import Outcome
+from mqrl.run.worker import Outcome
 from tests.fleet.commands import Shell
 from tests.run.rig import BATCH, SEGMENT
 from tests.servers import wait_until

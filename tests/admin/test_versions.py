@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from mqrl.algos.choose import make_trainer
+from mqrl.algorithms.choose import make_trainer
 from mqrl.broker.versions import Version
 from mqrl.run.stored.best import best, record_score
 from mqrl.run.stored.epochs import owned
-from mqrl.run.stored.leftovers import COPIES
+from mqrl.run.stored.copies import COPIES
 from mqrl.run.stored.versions import load_version
 from mqrl.store.layout import PARTS, Bundle
 from tests.run.rig import DQN, OFTEN, SEGMENT, remembered, up_to

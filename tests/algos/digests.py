@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from mqrl.collector.samplers import make_sampler
 from mqrl.envs.make import make_batch
-from mqrl.roles.players import make_player
-from mqrl.run.patience import Patience
+from mqrl.run.retry import Retrier
 from mqrl.wire.segment import Segment, decode, encode
 from mqrl.wire.tensors import dump_tensors, load_tensors
 from tests.algos.pipeline import Pipeline
@@ -17,7 +17,7 @@ class DigestPipeline(Pipeline):
         super().__init__(*args, **settings)
         weights = sum(tensor.numel() for tensor in self.trainer.network.parameters())
         self._record = replace(self._record, weights=weights)
-        self.form = self._record.form
+        self.schema = self._record.schema
 
     def acting(self):
         return load_tensors(dump_tensors(self.trainer.weights()["acting"]))
@@ -26,7 +26,7 @@ class DigestPipeline(Pipeline):
         if slot not in self.collectors:
             envs = make_batch(self.config, self.config.collector.envs, slot)
             rng = np.random.default_rng(slot)
-            self.collectors[slot] = make_player(self._record, envs, rng, None, Patience())
+            self.collectors[slot] = make_sampler(self._record, envs, rng, None, Retrier())
         return self.collectors[slot]
 
     def record(self, slot=0, steps=None, share=0):
@@ -37,8 +37,8 @@ class DigestPipeline(Pipeline):
         return arrays and encode(Segment(self.updates, share, arrays))
 
     def accept(self, message):
-        arrays = decode(message, self.form.nbytes(worst_case=True)).arrays
-        self.form.check(arrays, int(arrays["steps"]))
+        arrays = decode(message, self.schema.nbytes(worst_case=True)).arrays
+        self.schema.check(arrays, int(arrays["steps"]))
         return arrays
 
     def batch(self):

@@ -5,14 +5,14 @@ import torch
 
 from mqrl.acting.evaluation import play
 from mqrl.acting.rollout import Rollout
-from mqrl.algos.batch import Batch
-from mqrl.algos.choose import make_trainer
-from mqrl.algos.transitions import Transitions
-from mqrl.config.loading import load_config
+from mqrl.algorithms.choose import make_trainer
+from mqrl.api.policy import Policy
 from mqrl.envs.make import make_batch
-from mqrl.roles.actors import make_actor
-from mqrl.roles.policy import Policy
+from mqrl.run.actors import make_actor
+from mqrl.run.configure import load_config
 from mqrl.run.record import Record
+from mqrl.training.batch import Batch
+from mqrl.training.off_policy import Transitions
 from mqrl.wire.segment import Segment, decode, encode
 from mqrl.wire.tensors import dump_tensors, load_tensors
 
@@ -72,7 +72,7 @@ class Pipeline:
         sample.close()
         self.spec = sample.spec
         self._record = Record.first(config, self.spec)
-        self.plan, self.form = self._record.plan, self._record.form
+        self.net_spec, self.schema = self._record.net_spec, self._record.schema
         self.trainer = make_trainer(config, self.spec)
         self.updates = self.steps = 0
         self.collectors, self.increments = {}, []
@@ -84,11 +84,11 @@ class Pipeline:
     def record(self, slot=0, steps=None):
         """The bytes of one segment, cut short after `steps`."""
         if slot not in self.collectors:
-            actor, envs = self.actor(slot), make_batch(self.config, self.form.envs, slot)
-            self.collectors[slot] = actor, Rollout(envs, actor, self.form, 1000 * slot)
+            actor, envs = self.actor(slot), make_batch(self.config, self.schema.envs, slot)
+            self.collectors[slot] = actor, Rollout(envs, actor, self.schema, 1000 * slot)
         actor, self.rollout = self.collectors[slot]
         self._refresh(actor).begin(slot, slot + 1)
-        taken = iter(range(1, self.form.max_steps + 1))
+        taken = iter(range(1, self.schema.max_steps + 1))
         arrays = self.rollout.record(lambda: next(taken) == steps)
         if self.rollout.failure:
             failure, self.rollout.failure, self.last_words = self.rollout.failure, None, arrays
@@ -96,8 +96,8 @@ class Pipeline:
         return encode(Segment(self.updates, slot, arrays))
 
     def accept(self, message):
-        arrays = decode(message, self.form.nbytes(worst_case=True)).arrays
-        self.form.check(arrays, int(arrays["valid"].sum()))
+        arrays = decode(message, self.schema.nbytes(worst_case=True)).arrays
+        self.schema.check(arrays, int(arrays["valid"].sum()))
         return arrays
 
     def collect(self, slot=0, steps=None):

@@ -2,7 +2,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from mqrl.algos.ars import direction_weights
+from mqrl.algorithms.ars.trainer import direction_weights
 from mqrl.errors import BadInput
 from tests.algos.digests import DigestPipeline
 from tests.algos.pipeline import assert_same_tensors

@@ -53,7 +53,7 @@ def test_the_normaliser_counts_each_sample_once_and_everyone_acts_alike(algo):
     run.restart()
     for actor in (late_collector, run.actor()):
         decision = actor.act([obs], None, actor.blank_state(3000), deterministic=True)
-        np.testing.assert_allclose(decision.real, learner, atol=1e-5)
+        np.testing.assert_allclose(decision.continuous, learner, atol=1e-5)
 
 
 def recall(algo, memory):

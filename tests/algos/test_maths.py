@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from mqrl.algos.optimizer import Optimizer
-from mqrl.algos.returns import discounted_sum, gae, project, vtrace
+from mqrl.training.optimizer import Optimizer
+from mqrl.training.returns import discounted_sum, gae, project, vtrace
 
 LENGTHS = [1, 2, 3, 7, 8, 9, 33]
 

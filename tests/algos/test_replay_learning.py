@@ -173,7 +173,7 @@ def test_settings_that_cannot_work_are_refused(algo, settings, complaint):
 
 
 def test_a_replay_too_large_for_memory_is_refused_with_its_size(monkeypatch):
-    monkeypatch.setattr("mqrl.algos.allocator.memory_bytes", lambda: 2e9)
+    monkeypatch.setattr("mqrl.training.host.memory_bytes", lambda: 2e9)
     # 9e8 rows, of 4 bytes each for observation, choice and reward, 8 for a link, 2 of flags and 10 besides.
     with pytest.raises(BadInput, match=r"about 28\.8 GB.* 2\.0 GB.*algo\.replay_steps below 44,444,444"):
         Pipeline("Counter", "dqn", algo__replay_steps=800_000_000)

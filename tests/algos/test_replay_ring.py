@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mqrl.algos.replay.tree import SumTree
+from mqrl.training.replay.buffer import SumTree
 from tests.algos.pipeline import Pipeline, steps_of
 
 

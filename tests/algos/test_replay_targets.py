@@ -168,7 +168,7 @@ def test_sacs_log_density_is_that_of_a_gaussian_through_tanh():
         torch.distributions.Normal(mean, log_std.exp()), torch.distributions.TanhTransform()
     )
     np.testing.assert_allclose(logp, squashed.log_prob(action).sum(1), atol=1e-3)
-    played = run.actor().act([batch.obs[0].numpy()], None, np.zeros((len(mean), 0))).real
+    played = run.actor().act([batch.obs[0].numpy()], None, np.zeros((len(mean), 0))).continuous
     for drawn in (action, torch.from_numpy(played)):
         noise = (drawn.atanh() - mean) / log_std.exp()
         assert (noise.mean(), noise.std()) == pytest.approx((0, 1), abs=0.15)

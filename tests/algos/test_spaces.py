@@ -44,7 +44,7 @@ def test_a_space_works_for_observations_and_actions_in_its_declared_form(algo, s
 )
 def test_an_image_gets_a_fitting_encoder_and_keeps_its_dtype(algo, space, encoder, printed):
     run = Pipeline("Strict", algo, {"observation": space}, network__encoder=encoder, algo__lr=1e-4, **FEW)
-    assert str(run.plan) == printed
+    assert str(run.net_spec) == printed
     segment = assert_it_trains_and_plays(run)
     dtype = SPACES[space].dtype or np.uint8
     assert segment["obs.0"].dtype == run.evaluate(segment)[0].obs[0].numpy().dtype == dtype

@@ -10,8 +10,8 @@ import pytest
 import benchmarks
 import mqrl
 from benchmarks import agents, autoscaling, learning, live, mqrl_runs, transport
-from mqrl.config.loading import load_config
 from mqrl.config.tables import parse_assignments
+from mqrl.run.configure import load_config
 
 MODULES = [module.name for module in pkgutil.iter_modules(benchmarks.__path__)]
 COMMANDS = [

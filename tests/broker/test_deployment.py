@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 import redis
 
+from mqrl.autoscaler.loop import Autoscaler
 from mqrl.broker.connection import Broker, Denied
 from mqrl.broker.lease import Lease
-from mqrl.broker.scaling import ScaleOrder, announce_order
+from mqrl.broker.steering import ScaleOrder, announce_order
 from mqrl.broker.view import look
 from mqrl.cli.commands.queue import findings_of
 from mqrl.cli.commands.runs import runs
@@ -22,13 +23,12 @@ from mqrl.cli.service_checks import try_redis
 from mqrl.errors import Unavailable
 from mqrl.fleet.place import Place
 from mqrl.fleet.pool import Pool
-from mqrl.roles.autoscaler import Autoscaler
-from mqrl.roles.worker import Outcome, Presence, open_job
-from mqrl.run.learning import Learning
-from mqrl.run.patience import Patience
+from mqrl.learner.recovery import take_over
+from mqrl.learner.state import Learning
 from mqrl.run.record import write_record
-from mqrl.run.scaling.override import give_scale_order
-from mqrl.run.takeover import take_over
+from mqrl.run.retry import Retrier
+from mqrl.run.scale_orders import give_scale_order
+from mqrl.run.worker import Heartbeat, Outcome, open_job
 from mqrl.store.layout import RunStore
 from tests.run.rig import DQN, OFTEN, SEGMENT, Recorder, rigs
 from tests.servers import HOST, RedisServer, wait_until
@@ -208,9 +208,9 @@ def test_the_gap_that_xadd_maxlen_leaves_is_counted_as_lost(server, new_rig, sen
 def test_a_role_with_the_wrong_user_stops_with_the_error(server, new_rig, role, user):
     rig = new_rig()
     orders = {"store": rig.objects.store.url, "run": "rig", "redis": server.url_of(user), "overrides": {}}
-    job = open_job(role, {**orders, "worker": "abc"}, Patience(), lambda: None)
-    with pytest.raises(Denied, match="deploy/redis/users.acl"), Presence(job, role):
-        take_over(Learning(job.record, job.objects, Recorder(), job.patience), job.broker, "abc", print)
+    job = open_job(role, {**orders, "worker": "abc"}, Retrier(), lambda: None)
+    with pytest.raises(Denied, match="deploy/redis/users.acl"), Heartbeat(job, role):
+        take_over(Learning(job.record, job.objects, Recorder(), job.retrier), job.broker, "abc", print)
     job.broker.close()
     with pytest.raises(Denied, match="deploy/redis/users.acl"):
         Place.of("rig", server.url_of(user), rig.objects.store.url).check(role)

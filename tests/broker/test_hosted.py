@@ -10,7 +10,7 @@ from mqrl import errors
 from mqrl.broker.connection import Broker, Denied, TooLarge
 from mqrl.broker.entries import START, read_entries
 from mqrl.errors import MqrlError, Unavailable
-from mqrl.run.patience import Patience
+from mqrl.run.retry import Retrier
 from tests.run.rig import Recorder
 from tests.servers import HOST, Proxy, RedisServer, free_port, wait_until
 
@@ -22,7 +22,7 @@ def connect(url, run="run", role="learner"):
 
 
 def retried(action):
-    return Patience().retry("Redis", action)
+    return Retrier().retry("Redis", action)
 
 
 @pytest.fixture

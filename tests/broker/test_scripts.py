@@ -3,9 +3,8 @@ from contextlib import closing
 
 import pytest
 
-from mqrl.broker.connection import Broker, Deposed, OutOfMemory
+from mqrl.broker.connection import PROTOCOL, Broker, Deposed, OutOfMemory
 from mqrl.broker.entries import START, read_entries
-from mqrl.broker.keys import PROTOCOL
 from mqrl.broker.lease import Lease
 from mqrl.broker.producer import Credit, Producer
 from mqrl.broker.registry import Member, Replaced, remove_worker, vouch_for

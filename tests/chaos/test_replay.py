@@ -3,12 +3,12 @@ from signal import SIGKILL
 import numpy as np
 import pytest
 
-from mqrl.algos.replay.ring import Replay
-from mqrl.run.bulk import Bulk
+from mqrl.learner.increments import Bulk
 from mqrl.run.record import read_record
 from mqrl.run.stored.archive import segments
 from mqrl.run.stored.checkpoints import newest_checkpoint
 from mqrl.run.stored.epochs import current_epoch
+from mqrl.training.replay.buffer import Replay
 from mqrl.wire.segment import decode
 from tests.chaos.checker import judge, judge_replay
 from tests.chaos.cluster import running_cluster
@@ -46,7 +46,7 @@ def span_of(segment):
 def survivors(objects):
     """Every step of the last checkpoint's replay, and the segments that it holds."""
     record, (checkpoint, _) = read_record(objects), newest_checkpoint(objects, current_epoch(objects))
-    replay = Replay(record.plan, record.config.replay)
+    replay = Replay(record.net_spec, record.config.replay)
     Bulk(record, objects, replay).restore(checkpoint.state)
     held = [decode(data.tobytes()) for name, data in checkpoint.tensors.items() if name.startswith("held.")]
     return replay.at(replay.step_rows(), np.ones(replay.steps)), [span_of(each.arrays) for each in held]

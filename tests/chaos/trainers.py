@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import mqrl
-from mqrl.algos.ppo import Ppo
-from mqrl.run.intake import Intake
+from mqrl.algorithms.ppo.trainer import PpoTrainer
+from mqrl.learner.intake import Intake
 
 
 class Recorder(mqrl.Trainer):
@@ -65,7 +65,7 @@ class SavesAStaleCursor(Recorder):
         Intake.save = save_the_first_again
 
 
-class DyingPpo(Ppo):
+class DyingPpo(PpoTrainer):
     """Notes each update in the file DIARY, and gets SIGKILL the first time that it makes one of KILL_AT."""
 
     def update(self, segments, updates, *args, **kwargs):

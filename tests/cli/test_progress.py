@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from mqrl.cli import progress
-from mqrl.config.loading import load_config
+from mqrl.run.configure import load_config
 
 LINE = "return 431.2 of 475 | 40,000 steps | 64 dropped | 2,000 steps/s | 0:30 left | lag 1 | version 39"
 

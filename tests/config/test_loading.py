@@ -6,12 +6,12 @@ import sys
 import pytest
 import tomli_w
 
-from mqrl.config import loading
-from mqrl.config.algorithms import BUILT_IN
-from mqrl.config.loading import load_config, with_local_settings
+from mqrl.config.algo import BUILT_IN
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences, flatten, parse_assignments, read_toml
 from mqrl.errors import BadInput
+from mqrl.run import configure as loading
+from mqrl.run.configure import load_config, with_local_settings
 
 FILE = """\
 # Pendulum, for the café's cluster
@@ -106,7 +106,7 @@ def test_a_key_of_another_algorithm_names_its_owner():
             ["1e6", "1_000_000", "1000000", "1000000.0", "1.0E+6", "'1e6'", "01000000"],
         ),
         ("stop.target_return", -200.0, ["-200", "-2e2", "-200.", "\N{MINUS SIGN}200"]),
-        ("algo.name", "impala", ["IMPALA", "Impala", "' impala '"]),
+        ("algo.name", "impala", ["IMPALA", "ImpalaTrainer", "' impala '"]),
         ("network.memory", "none", ["None", "NONE"]),
         ("network.encoder", "resnet", ["ResNet"]),
         ("network.hidden", [100, 32], ["[100,32]", "[1e2, 32,]", "['1e2', '32']"]),

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from mqrl.config.loading import load_config
 from mqrl.fleet.revising import revise
+from mqrl.run.configure import load_config
 from mqrl.run.record import Record, read_record, write_record
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore

@@ -1,8 +1,8 @@
 import pytest
 
-from mqrl.config.loading import load_config
 from mqrl.config.schedule import Schedule
 from mqrl.errors import BadInput
+from mqrl.run.configure import load_config
 
 
 def lr(written, steps=None, stored=None):

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from mqrl.config.loading import load_config
 from mqrl.config.settings import Config
 from mqrl.envs.describe import describe
 from mqrl.envs.make import make_batch
 from mqrl.errors import BadInput
 from mqrl.gateway.fit import external_spec
+from mqrl.run.configure import load_config
 
 BOX, TWO = '{ kind = "box", shape = [4] }', '{ kind = "discrete", n = 2 }'
 

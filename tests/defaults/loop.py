@@ -8,16 +8,16 @@ from unittest import mock
 import numpy as np
 import torch
 
-from mqrl.algos.choose import make_trainer
-from mqrl.config.loading import load_config
+from mqrl.algorithms.choose import make_trainer
+from mqrl.api.policy import Policy
+from mqrl.checks import probe
+from mqrl.collector.samplers import make_sampler
 from mqrl.envs.make import make_batch
-from mqrl.roles import probe
-from mqrl.roles.players import make_player
-from mqrl.roles.policy import Policy
-from mqrl.roles.scoring.examiner import Examiner
-from mqrl.roles.table_trainers import make_table_trainer
-from mqrl.run.patience import Patience
+from mqrl.evaluator.scoring import Scorer
+from mqrl.learner.table_trainers import make_table_trainer
+from mqrl.run.configure import load_config
 from mqrl.run.record import Record
+from mqrl.run.retry import Retrier
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from mqrl.wire.segment import Segment, decode, encode
@@ -35,9 +35,9 @@ def probed(target, settings=None, *, thorough=False, **kwargs):
         "config": load_config(target, {"env.kwargs": kwargs, **(settings or {})}).table(),
         "thorough": thorough,
     }
-    with mock.patch("mqrl.roles.probe.Watchdog") as watchdog:
+    with mock.patch("mqrl.checks.probe.Watchdog") as watchdog:
         watchdog().watching = contextlib.nullcontext
-        return list(probe.answers(orders, Patience()))[-1][0]
+        return list(probe.answers(orders, Retrier()))[-1][0]
 
 
 @functools.cache
@@ -60,13 +60,13 @@ class Loop:
             self.record = replace(
                 self.record, weights=sum(t.numel() for t in self.trainer.network.parameters())
             )
-        self.player = make_player(
-            self.record, envs, np.random.default_rng(config.seed), self.objects, Patience()
+        self.player = make_sampler(
+            self.record, envs, np.random.default_rng(config.seed), self.objects, Retrier()
         )
         self.updates = self.steps = 0
 
     def batch(self):
-        config, form, segments = self.record.config, self.record.form, []
+        config, schema, segments = self.record.config, self.record.schema, []
         self.player.load(load_tensors(dump_tensors(self.trainer.weights()["acting"])))
         while len(segments) < config.shares if config.shares else self._steps(segments) < config.batch_size:
             self.player.begin(len(segments) if config.shares else 0, config.shares or 1)
@@ -74,7 +74,7 @@ class Loop:
             if self.player.failure:
                 raise self.player.failure
             segments.append(decode(encode(Segment(0, 0, arrays))).arrays)
-            form.check(segments[-1], form.steps(arrays))
+            schema.check(segments[-1], schema.steps(arrays))
         return segments
 
     def update(self, segments):
@@ -106,12 +106,12 @@ class Loop:
     def score(self, episodes=10):
         envs = make_batch(self.record.config, min(episodes, self.record.config.collector.envs))
         envs.reset(0)
-        return Examiner(self.record, envs, lambda: None).score(self.version(), episodes).mean
+        return Scorer(self.record, envs, lambda: None).score(self.version(), episodes).mean
 
     def _steps(self, segments):
-        return sum(map(self.record.form.steps, segments))
+        return sum(map(self.record.schema.steps, segments))
 
     def _new_trainer(self):
-        if self.record.roster:
-            return make_table_trainer(self.record, self.objects, Patience())
+        if self.record.mapping:
+            return make_table_trainer(self.record, self.objects, Retrier())
         return make_trainer(self.record.config, self.record.spec)

@@ -13,8 +13,8 @@ import typer
 
 from mqrl.cli.app import make_app
 from mqrl.cli.options import run_overrides
-from mqrl.config.loading import load_config
 from mqrl.config.tables import parse_assignments
+from mqrl.run.configure import load_config
 from scripts.config_reference import PAGE, reference
 from tests.docs.pages import PAGES, ROOT, blocks, commands, prose
 

@@ -3,10 +3,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from mqrl.config.loading import load_config
 from mqrl.envs.make import make_batch
 from mqrl.envs.python import PythonBatch
 from mqrl.envs.vector import VectorBatch
+from mqrl.run.configure import load_config
 from tests.algos.pipeline import Pipeline
 
 pytest.importorskip("ale_py", reason="the atari extra is not installed")

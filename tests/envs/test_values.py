@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from mqrl.config.parts import EnvSettings
-from mqrl.envs.batch import Misbehaved, as_numbers, leaf_value
+from mqrl.config.sections import EnvSettings
+from mqrl.envs.batch import Misbehaved, as_numbers, flat_mask, leaf_value, require_legal_actions
 from mqrl.envs.describe import IN_INFO, describe
-from mqrl.envs.masks import flat_mask, require_legal_actions
 from mqrl.envs.python import PythonBatch
 from mqrl.errors import BadInput
 from tests.known_answers import Counter, box

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mqrl.config.parts import EnvSettings
+from mqrl.config.sections import EnvSettings
 from mqrl.envs.vector import VectorBatch
 from tests.known_answers import uneven
 

@@ -40,7 +40,7 @@ class Simulator(gym.Env):
             for options in ({}, {"start_new_session": True}, {"start_new_session": True, "env": {}}):
                 note("child", child=subprocess.Popen(["/bin/sleep", "300"], **options).pid)
         note("made", index=index)
-        if "mqrl.roles.probe" in sys.modules:  # the faults of its steps are meant for collectors
+        if "mqrl.checks.probe" in sys.modules:  # the faults of its steps are meant for collectors
             self.faults = []
 
     def reset(self, *, seed=None, options=None):

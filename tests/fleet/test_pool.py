@@ -8,16 +8,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mqrl.broker import scaling
+from mqrl.autoscaler import sizing
+from mqrl.autoscaler.loop import Autoscaler, reading
+from mqrl.broker import steering as scaling
 from mqrl.broker.registry import Member
-from mqrl.broker.scaling import Host, announce_count, read_hosts, read_scale
+from mqrl.broker.steering import Host, announce_count, read_hosts, read_scale
 from mqrl.broker.view import look
 from mqrl.fleet import pool, room
 from mqrl.fleet.pool import Pool, shares
 from mqrl.fleet.room import Gauge, free_memory, room_for
-from mqrl.roles.autoscaler import Autoscaler, reading
-from mqrl.run.scaling import override, sizing
-from mqrl.run.scaling.override import give_scale_order
+from mqrl.run import scale_orders as override
+from mqrl.run.scale_orders import give_scale_order
 from mqrl.run.stored.orders import give_order
 from tests.run.rig import BATCH, SEGMENT
 from tests.servers import wait_until

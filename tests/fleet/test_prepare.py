@@ -10,9 +10,9 @@ from mqrl.errors import BadInput
 from mqrl.fleet import launch, prepare
 from mqrl.fleet.place import Place
 from mqrl.fleet.replay_size import replay_bytes
-from mqrl.roles.table_trainers import make_table_trainer
-from mqrl.run.patience import Patience
+from mqrl.learner.table_trainers import make_table_trainer
 from mqrl.run.record import open_run
+from mqrl.run.retry import Retrier
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from tests.defaults.loop import cartpole_probed
@@ -78,7 +78,7 @@ def test_on_s3_commands_that_name_no_run_get_one_each(s3_url, monkeypatch):
 
 
 def test_a_replay_too_large_is_refused_unless_the_learner_may_be_elsewhere(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("mqrl.algos.allocator.memory_bytes", lambda: 2e9)
+    monkeypatch.setattr("mqrl.training.host.memory_bytes", lambda: 2e9)
     huge = {"algo.name": "dqn", "algo.replay_steps": 10**8}
     with pytest.raises(BadInput, match=r"Set algo\.replay_steps below"):
         record(Place.of("run", None, tmp_path), overrides=huge)
@@ -120,9 +120,9 @@ def test_a_target_that_was_asked_for_is_not_ignored_in_silence(
 )
 def test_a_replay_is_sized_as_its_learner_will_size_it(tmp_path, monkeypatch, make):
     run = make()
-    build = functools.partial(make_table_trainer, run, RunStore(open_store(tmp_path), "run"), Patience())
-    monkeypatch.setattr("mqrl.algos.allocator.memory_bytes", lambda: replay_bytes(run))
+    build = functools.partial(make_table_trainer, run, RunStore(open_store(tmp_path), "run"), Retrier())
+    monkeypatch.setattr("mqrl.training.host.memory_bytes", lambda: replay_bytes(run))
     build()
-    monkeypatch.setattr("mqrl.algos.allocator.memory_bytes", lambda: replay_bytes(run) - 1)
+    monkeypatch.setattr("mqrl.training.host.memory_bytes", lambda: replay_bytes(run) - 1)
     with pytest.raises(BadInput, match="would take about"):
         build()

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mqrl.config import loading
-from mqrl.config.loading import load_config
 from mqrl.config.tables import differences
 from mqrl.errors import BadInput
 from mqrl.fleet import prepare
 from mqrl.fleet.place import Place
+from mqrl.run import configure as loading
+from mqrl.run.configure import load_config
 from mqrl.run.record import open_run, write_record
 from mqrl.run.stored.versions import load_version
 from tests.defaults.loop import cartpole_probed

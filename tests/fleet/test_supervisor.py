@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from mqrl.config.loading import load_config
 from mqrl.errors import MqrlError
 from mqrl.fleet.restarts import SHORT_LIFE_S, Restarts, delay_after
 from mqrl.fleet.supervisor import Supervisor
-from mqrl.roles.cores import usable_cores
+from mqrl.run.configure import load_config
+from mqrl.training.host import usable_cores
 from tests.fleet.commands import NO_EVALUATOR, SIMULATOR, SMALL, is_alive, settings
 from tests.servers import HOST, RedisServer
 

@@ -6,14 +6,14 @@ import math
 import msgpack
 import numpy as np
 
-from mqrl.algos.choose import make_trainer
+from mqrl.algorithms.choose import make_trainer
 from mqrl.broker.versions import Version
-from mqrl.config.loading import load_config
 from mqrl.gateway.actors import Players
 from mqrl.gateway.desk import Desk
 from mqrl.gateway.fit import external_spec
 from mqrl.gateway.recorder import Draft
-from mqrl.roles.actors import make_actor
+from mqrl.run.actors import make_actor
+from mqrl.run.configure import load_config
 from mqrl.run.record import Record
 from mqrl.store.layout import Bundle
 from mqrl.wire.segment import Segment, decode, encode
@@ -61,7 +61,7 @@ class Table:
         self.trainer = make_trainer(config, self.record.spec)
         self.players = Players(*(make_actor(self.record, np.random.default_rng(0)) for _ in range(2)))
         self.sent, self.now, self.version = [], 0.0, 0
-        self.desk = Desk(config, self.record.form, self.players, self._note)
+        self.desk = Desk(config, self.record.schema, self.players, self._note)
         self._seqs = itertools.count(1)
 
     def grant(self, size=math.inf, *, newer=True):
@@ -94,11 +94,11 @@ class Table:
 
     def segments(self):
         """(version, arrays), as the learner gets and checks them."""
-        form, taken = self.record.form, []
+        schema, taken = self.record.schema, []
         for version, arrays in self.desk.recorder.take():
             self.players.explorer.annotate(arrays)
-            arrays = decode(encode(Segment(version.number, 0, arrays)), form.nbytes(worst_case=True)).arrays
-            form.check(arrays, arrays["valid"].sum())
+            arrays = decode(encode(Segment(version.number, 0, arrays)), schema.nbytes(worst_case=True)).arrays
+            schema.check(arrays, arrays["valid"].sum())
             taken.append((version.number, arrays))
         return taken
 

@@ -11,19 +11,19 @@ import numpy as np
 import pytest
 import zmq
 
-from mqrl.acting.graph import OnnxForward
+from mqrl.acting.onnx_forward import OnnxForward
 from mqrl.errors import BadInput
 from mqrl.gateway import client as client_module
+from mqrl.gateway import loop as gateway
 from mqrl.gateway.client import Client, Finished, GatewayError
 from mqrl.gateway.door import DEFAULT_ADDRESS, Door
 from mqrl.gateway.keys import make_keys
 from mqrl.nets.choose import make_network
 from mqrl.nets.graphs import export_graphs
-from mqrl.roles import gateway
-from mqrl.roles.worker import Outcome
 from mqrl.run.stored.graphs import write_export
 from mqrl.run.stored.orders import give_order
 from mqrl.run.stored.pins import copy_version, pin
+from mqrl.run.worker import Outcome
 from tests.gateway.simulator import CHECKOUT
 from tests.gateway.table import opening
 from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder
@@ -172,8 +172,8 @@ def test_under_onnx_clients_are_told_to_wait_for_the_export_and_then_act_through
 
         rig.wait(lambda _: "to export the network" in ask()["message"])
         assert ask().items() >= {"seq": 1, "error": "busy"}.items()
-    plan = rig.record.plan
-    graphs = export_graphs(plan, make_network(plan, []))
+    net_spec = rig.record.net_spec
+    graphs = export_graphs(net_spec, make_network(net_spec, []))
     monkeypatch.setattr(OnnxForward, "__call__", lambda *a: rows.append(len(a[2])) or forward(*a))
     write_export(rig.objects, rig.record, 0, graphs)
     rig.learner()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from mqrl.algos.batch import Batch
+from mqrl.training.batch import Batch
 from mqrl.wire.trajectory import Rows
 from tests.gateway.table import Table, closing, opening, stepping
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from mqrl.algos import tuning
+from mqrl.training.gpu import tuning
 from tests.algos.pipeline import Pipeline, assert_same_tensors
 from tests.gpu.runs import make_run, pixels
 
@@ -67,7 +67,7 @@ def test_auto_compiles_on_a_gpu_unless_the_run_must_repeat(device, settings, on)
 def test_a_learner_on_a_cpu_never_imports_the_compiler():
     """That takes as long again as importing torch."""
     script = (
-        "import sys, mqrl.roles.learner\n"
+        "import sys, mqrl.learner.loop\n"
         "from tests.gpu.runs import make_run\n"
         "for name in ('ppo with an lstm', 'rainbow', 'sac'): make_run(name, None).train(2)\n"
         "print([name for name in ('torch._dynamo', 'torch._inductor', 'sympy') if name in sys.modules])"

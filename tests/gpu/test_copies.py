@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from mqrl.algos.gpu.download import Download
-from mqrl.algos.gpu.upload import ALIGNMENT, Joined, Parcel, upload
+from mqrl.training.gpu.transfer import ALIGNMENT, Download, Joined, Parcel, upload
 from tests.algos.pipeline import assert_same_tensors
 from tests.gpu.runs import make_run
 

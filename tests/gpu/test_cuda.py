@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from mqrl.algos import off_policy
-from mqrl.algos.gpu.device import explaining_memory
-from mqrl.algos.gpu.download import Download
-from mqrl.algos.gpu.upload import upload
 from mqrl.errors import BadInput
+from mqrl.training import off_policy
+from mqrl.training.gpu.device import explaining_memory
+from mqrl.training.gpu.transfer import Download, upload
 from tests.algos.pipeline import Pipeline, assert_learner_agrees, assert_same_tensors
 from tests.gpu.runs import NAMES, make_run, pixels, trainer_of
 

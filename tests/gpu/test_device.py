@@ -3,9 +3,9 @@ import logging
 import pytest
 import torch
 
-from mqrl.algos.gpu import device
-from mqrl.algos.gpu.device import announce_device, choose_device, explaining_memory
 from mqrl.errors import BadInput
+from mqrl.training.gpu import device
+from mqrl.training.gpu.device import announce_device, choose_device, explaining_memory
 from tests.algos.pipeline import Pipeline
 
 # In torch's words.

@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from mqrl.algos import tuning
-from mqrl.algos.gpu import runner
-from mqrl.algos.team import ALONE
 from mqrl.nets import encoders
+from mqrl.training.gpu import runner, tuning
+from mqrl.training.process_group import ALONE
 from tests.algos.pipeline import Pipeline, assert_same_tensors
 from tests.gpu.runs import NAMES, make_run, trainer_of
 from tests.gpu.tape import TapeGraphs

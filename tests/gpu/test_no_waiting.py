@@ -5,9 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mqrl.algos import choose
-from mqrl.roles import table_trainers
-from mqrl.run.patience import Patience
+from mqrl.algorithms import choose
+from mqrl.learner import table_trainers
+from mqrl.run.retry import Retrier
 from tests.algos.digests import DigestPipeline
 from tests.algos.pipeline import Pipeline
 from tests.gpu.runs import NAMES, make_run
@@ -53,7 +53,7 @@ def test_an_update_never_waits_for_the_device(name, tmp_path, on_meta):
     if isinstance(run, Pipeline):
         trainer = choose.make_trainer(run.config, run.spec)
     else:
-        trainer = table_trainers.make_table_trainer(run.record, run.objects, Patience())
+        trainer = table_trainers.make_table_trainer(run.record, run.objects, Retrier())
     with Crossings():
         charts = [trainer.update([segment], n, 16 * n) for n, segment in enumerate(segments)]
     assert any(isinstance(value, torch.Tensor) and value.is_meta for value in charts[-1].values())

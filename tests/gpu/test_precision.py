@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mqrl.algos import tuning
+from mqrl.training.gpu import tuning
 from tests.gpu.runs import pixels
 
 

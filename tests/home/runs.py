@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from mqrl.cli.app import run as run_cli
-from mqrl.config.loading import load_config
 from mqrl.envs.describe import describe
 from mqrl.envs.mask_places import MaskFinder
+from mqrl.run.configure import load_config
 from mqrl.run.record import Record, write_record
 from mqrl.run.stored.epochs import Epoch
 from mqrl.store import open_store
@@ -65,7 +65,7 @@ def random_weights(record, seed=0):
     from mqrl.nets.choose import make_network
 
     rng, weights = np.random.default_rng(seed), {}
-    for name, array in make_network(record.plan, record.config.import_dirs).arrays().items():
+    for name, array in make_network(record.net_spec, record.config.import_dirs).arrays().items():
         scale = 2 / np.sqrt(array[0].size) if array.ndim > 1 else 0.1
         noise = scale * rng.standard_normal(array.shape)
         weights[name] = np.asarray(1 + noise if name.endswith("scale") else noise, array.dtype)

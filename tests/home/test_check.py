@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 
+from mqrl.checks.findings import ok
+from mqrl.checks.learner import try_gpu
 from mqrl.cli.service_checks import try_redis, try_store
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Supervisor
-from mqrl.roles.checks.findings import ok
-from mqrl.roles.learner_trial import try_gpu
 from tests.defaults.loop import probed
 from tests.home.runs import ENVS, dice_run
 from tests.servers import free_port
@@ -62,7 +62,7 @@ def test_a_sound_environment_passes_every_check_and_nothing_is_left(cli):
     ],
 )
 def test_each_fault_of_an_environment_is_found_and_no_other(monkeypatch, fault, name, status, text):
-    monkeypatch.setattr("mqrl.roles.probe.THOROUGH", (30, 1000))
+    monkeypatch.setattr("mqrl.checks.probe.THOROUGH", (30, 1000))
     (found,) = [
         f for f in probed(f"{ENVS}:Dice", thorough=True, fault=fault)["findings"] if f["status"] != "ok"
     ]

@@ -12,7 +12,7 @@ import mqrl
 from mqrl.broker.connection import Broker
 from mqrl.broker.registry import Member
 from mqrl.broker.view import look
-from mqrl.roles.scoring.video import Video
+from mqrl.evaluator.video import Video
 from tests.home.runs import dice_run, random_weights, record_run, store_version
 from tests.servers import free_port, wait_until
 

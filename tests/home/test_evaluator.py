@@ -9,12 +9,12 @@ import pytest
 import mqrl
 from mqrl.broker.lease import Lease
 from mqrl.broker.versions import Version
-from mqrl.roles import evaluator
-from mqrl.roles.worker import Outcome, open_job
-from mqrl.run.patience import Patience
+from mqrl.evaluator import loop as evaluator
+from mqrl.run.retry import Retrier
 from mqrl.run.stored.epochs import current_epoch
 from mqrl.run.stored.events import read_events
 from mqrl.run.stored.retention import expired_bundles
+from mqrl.run.worker import Outcome, open_job
 from tests.home.envs import Rewarded
 from tests.home.runs import ENVS, always, record_run, store_version
 from tests.servers import wait_until
@@ -28,7 +28,7 @@ def job(tmp_path, redis_url, monkeypatch):
     harmless = SimpleNamespace(watching=lambda **_: contextlib.nullcontext(), progress=lambda: None)
     monkeypatch.setattr(evaluator, "Watchdog", lambda *_: harmless)
     orders = {"store": str(tmp_path), "run": "run", "redis": redis_url, "overrides": {}, "worker": "judge"}
-    return lambda: open_job("evaluator", orders, Patience(), lambda: None)
+    return lambda: open_job("evaluator", orders, Retrier(), lambda: None)
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_versions_are_scored_on_the_same_seeds_and_the_best_outlives_retention(j
                 wait_until(lambda n=n: len(work.objects.bundles("scores")) == n or ending.done(), 100)
             assert ending.result(100) is Outcome.FINISHED
         finally:
-            work.patience.stop()
+            work.retrier.stop()
     objects = work.objects
     assert [score["returns"] for score in scores(objects)] == [[a + x for x in NOISE] for a in actions]
     assert [(row["step"], row["scalars"]["eval/return"]) for row in read_events(objects, "evaluator")] == [
@@ -106,7 +106,7 @@ def test_the_pause_grows_with_the_evaluators_age_up_to_ten_minutes(job, monkeypa
     monkeypatch.setattr(evaluator, "look", look)
     monkeypatch.setattr(evaluator, "time", SimpleNamespace(monotonic=lambda: now[0], process_time=lambda: 0))
     monkeypatch.setattr(evaluator.Evaluator, "_score", lambda *_: times.append(now[0]) or True)
-    monkeypatch.setattr(Patience, "sleep", lambda *_: None)
+    monkeypatch.setattr(Retrier, "sleep", lambda *_: None)
     assert evaluator.run(job()) is Outcome.FINISHED
     for then, pause_s in zip(times, np.diff(times), strict=False):
         assert pause_s == pytest.approx(min(then / 100, 600), abs=10)

@@ -80,11 +80,11 @@ def test_the_export_acts_as_the_loaded_policy_does(cli, case):
     observation.seed(0)
     rng, spec, seen = np.random.default_rng(0), record.spec, set()
     for count in (1, 7):
-        states, state = [None] * count, np.zeros((count, record.plan.state_size), np.float32)
+        states, state = [None] * count, np.zeros((count, record.net_spec.state_size), np.float32)
         for _ in range(5):
             obs, masks = [observation.sample() for _ in range(count)], rng.random((count, spec.logits)) < 0.5
-            for n, start in enumerate(np.cumsum(spec.choices) - spec.choices):
-                masks[np.arange(count), start + rng.integers(spec.choices[n], size=count)] = True
+            for n, start in enumerate(np.cumsum(spec.discrete_sizes) - spec.discrete_sizes):
+                masks[np.arange(count), start + rng.integers(spec.discrete_sizes[n], size=count)] = True
             feed = {name: np.stack([named("obs", o)[name] for o in obs]) for name in named("obs", obs[0])}
             feed |= ({"action_mask": masks} if masked else {}) | ({"state": state} if state.size else {})
             found = dict(zip([p.name for p in session.get_outputs()], session.run(None, feed), strict=True))

@@ -119,7 +119,7 @@ def replay_policy(store, algo, action, **settings):
     settings = {"algo.name": algo, "algo.reward_scale": 4, "network.hidden": [16], **settings}
     info = {} if isinstance(action, Box) else {"action_mask": []}
     objects, record = record_run(store, "run", "Own-v0", Box(-3, 3, (2,)), action, settings, info)
-    weights, network = random_weights(record), make_network(record.plan).requires_grad_(False)
+    weights, network = random_weights(record), make_network(record.net_spec).requires_grad_(False)
     store_version(objects, 1, weights)
     network.load_arrays(weights)
     return mqrl.load(store=store), network, [torch.tensor([[0.5, -1]])]

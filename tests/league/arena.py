@@ -3,18 +3,18 @@
 import numpy as np
 import torch
 
-from mqrl.algos.batch import Batch
-from mqrl.config.loading import load_config
+from mqrl.api.policy import Policy
+from mqrl.collector.samplers import make_sampler
 from mqrl.envs.make import make_batch
-from mqrl.roles.players import make_player
-from mqrl.roles.policy import Policy
-from mqrl.roles.table_trainers import make_table_trainer
-from mqrl.run.patience import Patience
+from mqrl.learner.table_trainers import make_table_trainer
+from mqrl.run.configure import load_config
 from mqrl.run.record import Record
-from mqrl.run.stored.shelf import redeemed
+from mqrl.run.retry import Retrier
+from mqrl.run.stored.policies import redeemed
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
-from mqrl.wire.match import by_part
+from mqrl.training.batch import Batch
+from mqrl.wire.multiagent import by_part
 from mqrl.wire.segment import Segment, decode, encode
 from mqrl.wire.tensors import dump_tensors, load_tensors
 from tests.algos.pipeline import _ON_POLICY, _SETTINGS, REPLAY_ALGOS
@@ -51,9 +51,12 @@ def first_record(config):
 class Arena:
     def __init__(self, folder, *arguments, **settings):
         self.record, self.objects = record_of(*arguments, **settings), RunStore(open_store(folder), "arena")
-        self.form, envs = self.record.form, make_batch(self.record.config, self.record.config.collector.envs)
-        self.player = make_player(self.record, envs, np.random.default_rng(0), self.objects, Patience())
-        self.coach = make_table_trainer(self.record, self.objects, Patience())
+        self.schema, envs = (
+            self.record.schema,
+            make_batch(self.record.config, self.record.config.collector.envs),
+        )
+        self.player = make_sampler(self.record, envs, np.random.default_rng(0), self.objects, Retrier())
+        self.coach = make_table_trainer(self.record, self.objects, Retrier())
         self.updates = self.steps = 0
         self.increments = []
 
@@ -65,13 +68,13 @@ class Arena:
         arrays = self.player.record(lambda: False)
         if self.player.failure:
             raise self.player.failure
-        arrays = decode(encode(Segment(0, 0, arrays)), self.form.nbytes(worst_case=True)).arrays
-        self.form.check(arrays, self.form.steps(arrays))
+        arrays = decode(encode(Segment(0, 0, arrays)), self.schema.nbytes(worst_case=True)).arrays
+        self.schema.check(arrays, self.schema.steps(arrays))
         return arrays
 
     def update(self, segment):
         charts = self.coach.update([segment], self.updates, self.steps)
-        self.updates, self.steps = self.updates + 1, self.steps + self.form.steps(segment)
+        self.updates, self.steps = self.updates + 1, self.steps + self.schema.steps(segment)
         return {name: float(value) for name, value in charts.items()}
 
     def train(self, updates):
@@ -81,7 +84,7 @@ class Arena:
         if self.coach.replay and (increment := self.coach.replay.take_increment()):
             self.increments.append(dump_tensors(increment))
         saved, self.record = dump_tensors(self.coach.save()), record or self.record
-        self.coach = make_table_trainer(self.record, self.objects, Patience())
+        self.coach = make_table_trainer(self.record, self.objects, Retrier())
         self.coach.restore(load_tensors(saved))
         for increment in self.increments:
             self.coach.replay.apply_increment(load_tensors(increment))

@@ -55,7 +55,7 @@ def test_the_learner_finds_the_log_probabilities_that_collectors_recorded(
     run = arena(env, kwargs=kwargs, policies=policies, network__memory=memory, collector__segment_steps=7)
     run.train(5)
     segments = [run.collect() for _ in range(3)]
-    for name in run.record.roster:
+    for name in run.record.mapping:
         # A move that was open at the last update was made by the weights before it.
         batch, seen = run.evaluate(*segments[1:], policy=name or None)
         assert batch.logp[batch.valid].std() > 1e-3
@@ -170,4 +170,4 @@ def without(segment, name):
 def test_a_corrupt_segment_is_refused_by_name(arena, algo, spoil, complaint):
     run = arena("Cues", algo, policies={"p0": {}, "p1": {"frozen": True}})
     with pytest.raises(Corrupt, match=complaint):
-        run.form.check(spoil(run.collect()), 128)
+        run.schema.check(spoil(run.collect()), 128)

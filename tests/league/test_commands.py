@@ -8,8 +8,8 @@ import onnxruntime
 import pytest
 
 import mqrl
-from mqrl.config.loading import load_config
 from mqrl.errors import BadInput
+from mqrl.run.configure import load_config
 from mqrl.run.record import open_run
 from mqrl.run.stored.start import starting_weights
 from mqrl.run.stored.versions import load_version

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mqrl.errors import BadInput
-from mqrl.wire.match import JOINT, by_part
+from mqrl.wire.multiagent import JOINT, by_part
 from mqrl.wire.tensors import under
 from tests.algos.pipeline import assert_same_tensors
 from tests.league.arena import SEPARATE

@@ -3,9 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mqrl.config.loading import load_config
-from mqrl.league import population
-from mqrl.league.policy_map import PolicyMap
+from mqrl.multiagent import trainer as population
+from mqrl.multiagent.policy_map import PolicyMap
+from mqrl.run.configure import load_config
 from tests.algos.pipeline import assert_same_tensors
 from tests.league.arena import SEPARATE
 

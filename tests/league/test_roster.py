@@ -2,11 +2,11 @@
 
 import pytest
 
-from mqrl.config.loading import load_config
 from mqrl.envs.batch import InfoTotals
 from mqrl.envs.mask_places import MaskFinder
-from mqrl.envs.zoo import zoo_table
+from mqrl.envs.pettingzoo import pettingzoo_env
 from mqrl.errors import BadInput
+from mqrl.run.configure import load_config
 from mqrl.wire.tensors import under
 from tests.defaults.loop import probed
 from tests.league.arena import SEPARATE, configure, record_of
@@ -16,7 +16,7 @@ THREE = {"count": 3}
 
 
 def agents_of(record):
-    return {name: entry.agents for name, entry in record.roster.items()}
+    return {name: entry.agents for name, entry in record.mapping.items()}
 
 
 def test_with_no_map_all_agents_share_a_policy_that_has_no_name():
@@ -51,7 +51,7 @@ def test_an_agents_name_stays_text(arena):
     before = run.state()
     run.restart()
     assert run.state().keys() == before.keys()
-    assert len({len(under(entry.prefix, before)) for entry in run.record.roster.values()}) == 1
+    assert len({len(under(entry.prefix, before)) for entry in run.record.mapping.values()}) == 1
     assert not any(name.endswith("policy.weight") for name in under("replay.", before))
 
 
@@ -60,7 +60,7 @@ def test_one_agent_may_have_a_mask_and_another_none():
         def info(self, name):
             return {"action_mask": [1, 0]} if name == "p0" else {}
 
-    table = zoo_table(Half(), InfoTotals([]), MaskFinder("auto"), at_once=False)
+    table = pettingzoo_env(Half(), InfoTotals([]), MaskFinder("auto"), at_once=False)
     sights = table.reset(0).to_move
     assert (sights[0].mask.tolist(), sights[1].mask) == ([True, False], None)
 
@@ -132,6 +132,6 @@ class Dealer(Cues):
 
 @pytest.mark.parametrize("seeds", [True, False])
 def test_check_says_whether_a_seed_repeats_an_episode(seeds, monkeypatch):
-    monkeypatch.setattr("mqrl.roles.probe.THOROUGH", (30, 1000))
+    monkeypatch.setattr("mqrl.checks.probe.THOROUGH", (30, 1000))
     found = probed("tests.league.test_roster:Dealer", thorough=True, seeds=seeds)["findings"]
     assert ("will not repeat" in str(found)) != seeds

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from mqrl.collector.samplers import make_sampler
 from mqrl.envs.make import make_batch
-from mqrl.roles.players import make_player
-from mqrl.run.patience import Patience
 from mqrl.run.record import write_record
+from mqrl.run.retry import Retrier
 from mqrl.run.stored.checkpoints import newest_checkpoint
 from mqrl.run.stored.epochs import current_epoch, owned
-from mqrl.run.stored.shelf import redeemed
+from mqrl.run.stored.policies import redeemed
 from mqrl.run.stored.versions import load_version
 from mqrl.wire.tensors import dump_tensors, load_tensors
 from tests.admin.conftest import mqrl, new_rig  # noqa: F401
@@ -36,7 +36,7 @@ class Playing(Sender):
     def __init__(self, rig):
         super().__init__(rig, None)
         envs = make_batch(rig.record.config, 2)
-        self.player = make_player(rig.record, envs, np.random.default_rng(0), rig.objects, Patience())
+        self.player = make_sampler(rig.record, envs, np.random.default_rng(0), rig.objects, Retrier())
 
     def send(self, segments=1):
         for _ in range(segments):

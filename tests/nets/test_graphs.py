@@ -3,18 +3,18 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from mqrl.acting import graph
+from mqrl.acting import onnx_forward as graph
 from mqrl.acting.actor import Actor
-from mqrl.acting.graph import OnnxForward
-from mqrl.acting.plan import Plan
-from mqrl.acting.q_actor import QActor
-from mqrl.config.loading import load_config
+from mqrl.acting.network_spec import NetworkSpec
+from mqrl.acting.onnx_forward import OnnxForward
+from mqrl.algorithms.dqn.actor import QActor
 from mqrl.envs.batch import leaf_value
 from mqrl.envs.describe import describe
 from mqrl.nets import graphs as exporter
 from mqrl.nets.choose import TorchForward, make_network
 from mqrl.nets.graphs import export_graphs
 from mqrl.nets.network import as_tensor, is_acting
+from mqrl.run.configure import load_config
 from tests.known_answers import SPACES, box
 
 torch.set_num_threads(1)
@@ -42,27 +42,27 @@ class Normalised(torch.nn.Module):
 def plan_of(space, action=MIXED, algo="ppo", **settings):
     network = {"hidden": [8, 5], "memory_size": 6, **settings.pop("network", {})}
     config = load_config("Own-v0", {"algo": {"name": algo, **settings}, "network": network})
-    return Plan.of(describe(SPACES[space], action), config.network, config.algo)
+    return NetworkSpec.of(describe(SPACES[space], action), config.network, config.algo)
 
 
-def exported(plan, **options):
-    return OnnxForward(plan, export_graphs(plan, make_network(plan)), **options)
+def exported(net_spec, **options):
+    return OnnxForward(net_spec, export_graphs(net_spec, make_network(net_spec)), **options)
 
 
-def version(plan, seed):
+def version(net_spec, seed):
     """A network that the export never saw, and its weights."""
     torch.manual_seed(seed)
-    network = make_network(plan).eval().requires_grad_(False)
+    network = make_network(net_spec).eval().requires_grad_(False)
     for tensor in network.state_dict().values():
         if tensor.is_floating_point() and tensor.numel():
             tensor += torch.randn_like(tensor) / tensor[0].numel() ** 0.5 if tensor.ndim > 1 else 0.2
     return network, {name: array.copy() for name, array in network.arrays().items() if is_acting(name)}
 
 
-def observations(plan, space, count):
+def observations(net_spec, space, count):
     SPACES[space].seed(count)
     samples = [SPACES[space].sample() for _ in range(count)]
-    return [np.stack([leaf_value(leaf, x) for x in samples]) for leaf in plan.spec.observation.leaves]
+    return [np.stack([leaf_value(leaf, x) for x in samples]) for leaf in net_spec.env.observation.leaves]
 
 
 @pytest.mark.parametrize(
@@ -80,21 +80,21 @@ def observations(plan, space, count):
     ids=lambda value: str(value).replace(__file__, ""),
 )
 def test_log_probabilities_are_torchs_for_each_version_mask_and_batch_size(space, network, monkeypatch):
-    plan, rng = plan_of(space, network=network), np.random.default_rng(0)
-    if not plan.custom:
+    net_spec, rng = plan_of(space, network=network), np.random.default_rng(0)
+    if not net_spec.custom:
         monkeypatch.setattr(exporter, "_by_capture", None)  # it would hide a fault of the quick way
-    graphs = export_graphs(plan, make_network(plan))
-    actors = [Actor(plan, OnnxForward(plan, graphs, fix=fix), rng) for fix in (False, True)]
+    graphs = export_graphs(net_spec, make_network(net_spec))
+    actors = [Actor(net_spec, OnnxForward(net_spec, graphs, fix=fix), rng) for fix in (False, True)]
     for count in (1, 7, 2):
-        net, acting = version(plan, count)
-        obs, mask = observations(plan, space, count), np.ones((count, 5), bool)
+        net, acting = version(net_spec, count)
+        obs, mask = observations(net_spec, space, count), np.ones((count, 5), bool)
         mask[::2, 3] = False
-        state = rng.standard_normal((count, plan.state_size), np.float32)
+        state = rng.standard_normal((count, net_spec.state_size), np.float32)
         out, next_state = net([as_tensor(leaf) for leaf in obs], as_tensor(state))
         for actor in actors:
             actor.load(acting)
             decision = actor.act(obs, mask, state)
-            taken = map(as_tensor, (mask, decision.choice, decision.real))
+            taken = map(as_tensor, (mask, decision.discrete, decision.continuous))
             assert decision.logp == pytest.approx(
                 net.distribution(out, net.log_std, *taken)[0].numpy(), abs=1e-4
             )
@@ -105,12 +105,12 @@ def test_log_probabilities_are_torchs_for_each_version_mask_and_batch_size(space
     ("algo", "space"), [("dqn", "nested"), ("rainbow", "nested"), ("rainbow", "10x10x4")]
 )
 def test_q_values_are_torchs_under_each_segments_noise(algo, space):
-    plan = plan_of(space, spaces.Discrete(4), algo)
-    forwards = (exported(plan), TorchForward(make_network(plan)))
-    actors = [QActor(plan, forward, np.random.default_rng(0)) for forward in forwards]
-    obs, seen = observations(plan, space, 3), []
+    net_spec = plan_of(space, spaces.Discrete(4), algo)
+    forwards = (exported(net_spec), TorchForward(make_network(net_spec)))
+    actors = [QActor(net_spec, forward, np.random.default_rng(0)) for forward in forwards]
+    obs, seen = observations(net_spec, space, 3), []
     for actor in actors:
-        actor.load(version(plan, 1)[1])
+        actor.load(version(net_spec, 1)[1])
     for _ in range(2):
         for actor in actors:
             actor.begin(0, 1)
@@ -125,11 +125,13 @@ def test_q_values_are_torchs_under_each_segments_noise(algo, space):
     [("sac", "unbounded", MIXED[1]), ("td3", "camera and joints", MIXED), ("ddpg", "nested", MIXED)],
 )
 def test_critics_give_torchs_values_for_first_priorities(algo, space, action):
-    plan = plan_of(space, action, algo, prioritized=True)
-    forward, (net, acting) = exported(plan), version(plan, 1)
+    net_spec = plan_of(space, action, algo, prioritized=True)
+    forward, (net, acting) = exported(net_spec), version(net_spec, 1)
     forward.load(acting)
-    obs, state = observations(plan, space, 4), np.zeros((4, 0), np.float32)
-    whole = np.random.default_rng(0).random((4, plan.spec.logits + plan.spec.reals), np.float32)
+    obs, state = observations(net_spec, space, 4), np.zeros((4, 0), np.float32)
+    whole = np.random.default_rng(0).random(
+        (4, net_spec.env.logits + net_spec.env.continuous_size), np.float32
+    )
     assert forward.q(obs, whole) == pytest.approx(TorchForward(net).q(obs, whole), abs=1e-4)
     assert forward(obs, state)[0] == pytest.approx(TorchForward(net)(obs, state)[0], abs=1e-4)
 
@@ -137,8 +139,8 @@ def test_critics_give_torchs_values_for_first_priorities(algo, space, action):
 def test_a_search_gets_torchs_logits_and_value_from_a_tower():
     board, network = spaces.Box(0, 1, (4, 6, 7)), {"encoder": "tower"}
     config = load_config("Own-v0", {"algo": {"name": "alphazero"}, "network": network})
-    plan = Plan.of(describe(board, spaces.Discrete(7)), config.network, config.algo)
-    forward, (net, acting) = exported(plan), version(plan, 1)
+    net_spec = NetworkSpec.of(describe(board, spaces.Discrete(7)), config.network, config.algo)
+    forward, (net, acting) = exported(net_spec), version(net_spec, 1)
     forward.load(acting)
     inputs = [np.random.default_rng(0).random((5, 4, 6, 7), np.float32)], np.zeros((5, 0), np.float32)
     out = forward(*inputs)[0]
@@ -147,23 +149,27 @@ def test_a_search_gets_torchs_logits_and_value_from_a_tower():
 
 
 def test_a_critics_graph_needs_only_what_its_collectors_are_sent():
-    plan = plan_of("unbounded", MIXED[1], "sac", prioritized=False)
-    graphs = export_graphs(plan, make_network(plan))
+    net_spec = plan_of("unbounded", MIXED[1], "sac", prioritized=False)
+    graphs = export_graphs(net_spec, make_network(net_spec))
     assert graphs.q is None
     assert not [name for name in graphs.act.weights if name.startswith("critic")]
 
 
 def test_a_graph_holds_no_weights_and_no_path():
-    plan = plan_of("48x64x3")
-    act = export_graphs(plan, make_network(plan)).act
+    net_spec = plan_of("48x64x3")
+    act = export_graphs(net_spec, make_network(net_spec)).act
     assert len(act.fed + act.fixed) < 20_000
     assert b"site-packages" not in act.fed + act.fixed
 
 
 def test_weights_are_fixed_only_once_they_have_lasted(monkeypatch):
-    plan = plan_of("unbounded")
-    forward, acting = exported(plan), version(plan, 1)[1]
-    inputs, sessions, clock = (observations(plan, "unbounded", 2), np.zeros((2, 0))), [], iter(range(10**6))
+    net_spec = plan_of("unbounded")
+    forward, acting = exported(net_spec), version(net_spec, 1)[1]
+    inputs, sessions, clock = (
+        (observations(net_spec, "unbounded", 2), np.zeros((2, 0))),
+        [],
+        iter(range(10**6)),
+    )
     monkeypatch.setattr(graph.time, "thread_time", lambda: next(clock) / 1000)  # 1 ms for each pass
     monkeypatch.setattr(
         graph, "open_session", lambda *a, real=graph.open_session: sessions.append(1) or real(*a)
@@ -181,17 +187,17 @@ def test_weights_are_fixed_only_once_they_have_lasted(monkeypatch):
 
 def test_a_built_in_network_is_exported_by_a_torch_that_no_longer_traces(monkeypatch):
     monkeypatch.setattr(exporter, "_by_tracing", None)
-    plan = plan_of("camera and joints", network={"memory": "lstm"})
-    forward, (net, acting) = exported(plan), version(plan, 1)
+    net_spec = plan_of("camera and joints", network={"memory": "lstm"})
+    forward, (net, acting) = exported(net_spec), version(net_spec, 1)
     forward.load(acting)
-    inputs = observations(plan, "camera and joints", 4), np.ones((4, plan.state_size), np.float32)
+    inputs = observations(net_spec, "camera and joints", 4), np.ones((4, net_spec.state_size), np.float32)
     assert forward(*inputs)[0] == pytest.approx(TorchForward(net)(*inputs)[0], abs=1e-4)
 
 
 def test_a_branch_on_values_is_refused_and_not_frozen_into_the_graph():
-    plan = plan_of("unbounded", network={"encoder": "tests.nets.branching:Branching"})
+    net_spec = plan_of("unbounded", network={"encoder": "tests.nets.branching:Branching"})
     with pytest.raises(Exception, match="data-dependent"):
-        export_graphs(plan, make_network(plan))
+        export_graphs(net_spec, make_network(net_spec))
 
 
 def test_a_graph_that_differs_from_torch_is_refused(monkeypatch):

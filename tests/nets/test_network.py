@@ -4,16 +4,15 @@ import torch
 from gymnasium import spaces
 
 from mqrl.acting.forward import NumpyForward
-from mqrl.acting.plan import Plan
-from mqrl.config.parts import NetworkSettings
+from mqrl.acting.network_spec import NetworkSpec
 from mqrl.config.section import Settings
+from mqrl.config.sections import NetworkSettings
 from mqrl.envs.batch import leaf_value
 from mqrl.envs.describe import describe
 from mqrl.nets.choose import TorchForward
-from mqrl.nets.cores import Core
-from mqrl.nets.distribution import Distribution
+from mqrl.nets.encoders import Core
 from mqrl.nets.inputs import Inputs
-from mqrl.nets.network import Network, as_tensor, is_acting
+from mqrl.nets.network import ActorCritic, Distribution, as_tensor, is_acting
 from tests.known_answers import SPACES, box
 
 torch.set_num_threads(1)
@@ -23,29 +22,29 @@ ACTION = spaces.Tuple([spaces.MultiDiscrete([2, 3]), box(2)])
 
 def plan_of(observation, **settings):
     settings = {"hidden": [8, 5], "memory_size": 6, **settings}
-    return Plan.of(describe(observation, ACTION), NetworkSettings(**settings))
+    return NetworkSpec.of(describe(observation, ACTION), NetworkSettings(**settings))
 
 
-def scrambled(plan):
+def scrambled(net_spec):
     """A network with no zeros or ones in it to hide a mistake."""
     torch.manual_seed(0)
-    network = Network(plan)
+    network = ActorCritic(net_spec)
     for tensor in network.state_dict().values():
         tensor += (0.3 if tensor.numel() < 500 else 0.01) * torch.randn_like(tensor)
     return network
 
 
-def assert_same_steps(forward, network, plan, space):
+def assert_same_steps(forward, network, net_spec, space):
     forward.load({name: array.copy() for name, array in network.arrays().items() if is_acting(name)})
     space.seed(0)
-    state = np.zeros((3, plan.state_size), np.float32)
+    state = np.zeros((3, net_spec.state_size), np.float32)
     their_state = torch.tensor(state)
     for _ in range(4):
         samples = [space.sample() for _ in range(3)]
-        obs = [np.stack([leaf_value(leaf, x) for x in samples]) for leaf in plan.spec.observation.leaves]
+        obs = [np.stack([leaf_value(leaf, x) for x in samples]) for leaf in net_spec.env.observation.leaves]
         for leaf in obs:
             if leaf.dtype.kind == "f":
-                leaf[0] *= 100 if plan.settings.normalize_obs else 1  # beyond the normaliser's limit
+                leaf[0] *= 100 if net_spec.settings.normalize_obs else 1  # beyond the normaliser's limit
         before = [array.copy() for array in (*obs, state)]
         out, new_state = forward(obs, state)
         for array, copy in zip((*obs, state), before, strict=True):
@@ -66,23 +65,23 @@ def assert_same_steps(forward, network, plan, space):
 )
 @pytest.mark.parametrize("space", ["unbounded", "scalar", "multi-discrete 2x2", "nested", "10x10x4"])
 def test_numpy_computes_what_torch_does(space, settings, memory):
-    plan = plan_of(SPACES[space], memory=memory, encoder="mlp", **settings)
-    assert_same_steps(NumpyForward(plan), scrambled(plan), plan, SPACES[space])
+    net_spec = plan_of(SPACES[space], memory=memory, encoder="mlp", **settings)
+    assert_same_steps(NumpyForward(net_spec), scrambled(net_spec), net_spec, SPACES[space])
 
 
 @pytest.mark.parametrize(
     ("space", "encoder"), [("camera and joints", "auto"), ("10x10x4", "resnet"), ("5x5x12", "auto")]
 )
 def test_the_acting_part_is_all_that_a_torch_collector_needs(space, encoder):
-    plan = plan_of(SPACES[space], encoder=encoder, memory="lstm")
-    assert_same_steps(TorchForward(Network(plan)), scrambled(plan), plan, SPACES[space])
+    net_spec = plan_of(SPACES[space], encoder=encoder, memory="lstm")
+    assert_same_steps(TorchForward(ActorCritic(net_spec)), scrambled(net_spec), net_spec, SPACES[space])
 
 
 def test_images_are_scaled_and_read_channels_first_and_symbols_become_one_hot():
-    plan = plan_of(spaces.Tuple([SPACES["4x48x64x3"], SPACES["multi-discrete with starts"]]))
+    net_spec = plan_of(spaces.Tuple([SPACES["4x48x64x3"], SPACES["multi-discrete with starts"]]))
     pixels = torch.zeros(1, 4, 48, 64, 3, dtype=torch.uint8)
     pixels[0, 2, 10, 20, 1] = 51
-    inputs = Inputs(plan)
+    inputs = Inputs(net_spec)
     inputs.range_0[1] = 1 / 255
     flat, (image,) = inputs([pixels, torch.tensor([[6, -1]])])
     assert flat.tolist() == [[0, 1, 1, 0, 0, 0]]
@@ -142,8 +141,8 @@ class OwnEncoder(torch.nn.Module):
 
 
 def test_a_users_encoder_gets_its_settings_and_its_inputs_by_name():
-    plan = plan_of(SPACES["camera and joints"], encoder=f"{__file__}:OwnEncoder", options={"width": 9})
-    network = Network(plan)
+    net_spec = plan_of(SPACES["camera and joints"], encoder=f"{__file__}:OwnEncoder", options={"width": 9})
+    network = ActorCritic(net_spec)
     camera = torch.full((1, 40, 40, 1), 255, dtype=torch.uint8)
     network([camera, torch.tensor([2]), torch.tensor([[1.0, 2, 3]])], torch.zeros(1, 0))
     own = network.encoder.module

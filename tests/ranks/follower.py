@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from mqrl.algos.replay.shard import Shard
-from mqrl.roles.ranks.follower import follow
-from mqrl.roles.ranks.group import Group
+from mqrl.learner.ranks.follower import follow
+from mqrl.learner.ranks.group import TorchGroup
+from mqrl.training.replay.shards import Shard
 
 
 def join(folder, rank, size):
-    return Group(dist.FileStore(str(Path(folder) / "store"), size), rank, size, one_host=True)
+    return TorchGroup(dist.FileStore(str(Path(folder) / "store"), size), rank, size, one_host=True)
 
 
 def main(folder, rank, size):

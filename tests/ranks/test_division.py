@@ -2,12 +2,12 @@ import re
 
 import pytest
 
-from mqrl.algos.replay.ring import estimated_bytes
-from mqrl.config.loading import load_config
 from mqrl.errors import BadInput
 from mqrl.fleet.torchrun import Seat, seat
-from mqrl.roles.ranks.division import make_share, require_divisible
+from mqrl.learner.ranks.follower import make_share, require_divisible
+from mqrl.run.configure import load_config
 from mqrl.run.record import Record
+from mqrl.training.replay.buffer import estimated_bytes
 from tests.algos.pipeline import Pipeline
 from tests.fleet.commands import CHECKOUT
 
@@ -65,8 +65,8 @@ def test_a_command_that_only_inherits_a_ranks_variables_keeps_its_exit_status(sh
 
 def test_the_shards_of_one_host_must_fit_its_memory_together(monkeypatch):
     run = Pipeline("CartPole-v1", "dqn", algo__replay_steps=100_000)
-    record, whole = Record.first(run.config, run.spec), estimated_bytes(run.plan, run.config.replay)
-    monkeypatch.setattr("mqrl.algos.allocator.memory_bytes", lambda: 0.6 * whole)
+    record, whole = Record.first(run.config, run.spec), estimated_bytes(run.net_spec, run.config.replay)
+    monkeypatch.setattr("mqrl.training.host.memory_bytes", lambda: 0.6 * whole)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert make_share(record, 4).replay.rows == run.trainer.replay.rows // 4
     with pytest.raises(BadInput, match="A replay of 100,000 steps"):

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import torch.distributed as dist
 
-from mqrl.algos.replay.ring import Sample
-from mqrl.algos.replay.shard import part_of
 from mqrl.errors import BadInput
-from mqrl.roles.ranks.leader import Leader, dismiss
+from mqrl.learner.ranks.leader import Leader, dismiss
 from mqrl.run.record import Record
+from mqrl.training.replay.buffer import Sample
+from mqrl.training.replay.shards import part_of
 from mqrl.wire.tensors import under
 from tests.algos.pipeline import Pipeline, assert_same_tensors
 from tests.fleet.commands import CHECKOUT

@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from mqrl.algos.choose import make_trainer
-from mqrl.algos.replay.shard import part_of
-from mqrl.algos.team import Team
+from mqrl.algorithms.choose import make_trainer
+from mqrl.training.process_group import ProcessGroup
+from mqrl.training.replay.shards import part_of
 from mqrl.wire.tensors import dump_tensors, load_tensors
 from tests.algos.pipeline import Pipeline
 
 
-class Seat(Team):
+class Seat(ProcessGroup):
     """Dealing needs no word from the other ranks."""
 
     def __init__(self, rank, size):
@@ -51,7 +51,15 @@ class Shards:
             assert len(rows) == shard.steps
             s = shard.at(rows, np.ones(len(rows)))
             masks = [] if s.mask is None else [s.mask, s.next_mask]
-            columns = [*s.obs, *s.next_obs, *masks, s.choice, s.reward, s.discount, shard._tree.leaves[rows]]
+            columns = [
+                *s.obs,
+                *s.next_obs,
+                *masks,
+                s.discrete,
+                s.reward,
+                s.discount,
+                shard._tree.leaves[rows],
+            ]
             found += [b"".join(column[n].tobytes() for column in columns) for n in range(len(rows))]
         return sorted(found)
 

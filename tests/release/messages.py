@@ -9,13 +9,13 @@ import numpy as np
 import zmq
 
 from mqrl import Client
-from mqrl.algos.choose import make_trainer
-from mqrl.config.loading import load_config
+from mqrl.algorithms.choose import make_trainer
+from mqrl.collector.samplers import make_sampler
 from mqrl.envs.make import make_batch
-from mqrl.roles.players import make_player
-from mqrl.roles.table_trainers import make_table_trainer
-from mqrl.run.patience import Patience
+from mqrl.learner.table_trainers import make_table_trainer
+from mqrl.run.configure import load_config
 from mqrl.run.record import Record
+from mqrl.run.retry import Retrier
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from mqrl.wire.segment import Segment, encode
@@ -41,7 +41,7 @@ def store_messages(folder):
         record, arrays = _play(target, {**_TINY, **settings})
         config = {**record.config.table(), "import_dirs": []}
         head = {"config": config, "spaces": record.spec.to_json(), "weights": record.weights}
-        facts[name] = {"digest": digest(arrays), "steps": record.form.steps(arrays), "record": head}
+        facts[name] = {"digest": digest(arrays), "steps": record.schema.steps(arrays), "record": head}
         (folder / f"{name}.msgpack").write_bytes(encode(Segment(7, 1, arrays)))
     facts["packings"] = {"digest": digest(arrays := _images()), "record": None}
     (folder / "packings.msgpack").write_bytes(encode(Segment(7, 1, arrays)))
@@ -76,17 +76,17 @@ def restore_redis(client, dumped):
 
 
 def _play(target, settings):
-    config, patience = load_config(target, settings), Patience()
+    config, retrier = load_config(target, settings), Retrier()
     with tempfile.TemporaryDirectory() as scratch, contextlib.closing(make_batch(config, 2)) as envs:
         envs.reset(0)
         objects, record = RunStore(open_store(scratch), "sample"), Record.first(config, envs.spec)
-        if record.roster:
-            trainer = make_table_trainer(record, objects, patience)
+        if record.mapping:
+            trainer = make_table_trainer(record, objects, retrier)
         else:
             trainer = make_trainer(config, record.spec)
         if config.algo.name == "a3c":
             record = Record.first(config, envs.spec, sum(t.numel() for t in trainer.network.parameters()))
-        player = make_player(record, envs, np.random.default_rng(0), objects, patience)
+        player = make_sampler(record, envs, np.random.default_rng(0), objects, retrier)
         player.load(trainer.weights()["acting"])
         player.begin(0, record.config.shares or 1)
         return record, player.record(lambda: False)

@@ -9,14 +9,14 @@ import typer
 from pydantic import BaseModel
 
 import mqrl
-from mqrl.algos.trainer import Evaluation
 from mqrl.cli import exits
 from mqrl.cli.app import make_app
 from mqrl.config import spaces
-from mqrl.config.algorithms import BUILT_IN
+from mqrl.config.algo import BUILT_IN
 from mqrl.config.schedule import Schedule
 from mqrl.config.settings import ENCODERS, Config
 from mqrl.run.reports import metrics
+from mqrl.training.on_policy import Evaluation
 from tests.fleet.commands import CHECKOUT
 
 # These two have other members, which are the learner's. All of any other class is public.
@@ -131,20 +131,20 @@ def _keys(table):
     """One word for each form that a value may take, so that another form is no break."""
     keys = []
     for name, field in table.model_fields.items():
-        keys += [f"{name}={form}" for form in _forms(field.annotation)]
+        keys += [f"{name}={schema}" for schema in _schemas(field.annotation)]
     return keys
 
 
-def _forms(annotation):
+def _schemas(annotation):
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is typing.Literal:
         return [f'"{choice}"' for choice in arguments]
     if origin in (typing.Union, types.UnionType):
-        return [form for argument in arguments for form in _forms(argument)]
+        return [schema for argument in arguments for schema in _schemas(argument)]
     if origin is typing.Annotated:
-        return _forms(arguments[0])
+        return _schemas(arguments[0])
     if origin in (list, tuple):
-        return [f"[{form}]" for form in _forms(arguments[0])]
+        return [f"[{schema}]" for schema in _schemas(arguments[0])]
     if annotation is Schedule:
         return ["float", "schedule"]
     if origin is dict or _is_table(annotation):

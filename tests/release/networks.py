@@ -7,10 +7,10 @@ import zlib
 
 import numpy as np
 
-from mqrl.algos.choose import make_trainer
-from mqrl.config.loading import load_config
+from mqrl.algorithms.choose import make_trainer
+from mqrl.api.policy import Policy
 from mqrl.gateway.fit import external_spec
-from mqrl.roles.policy import Policy
+from mqrl.run.configure import load_config
 from mqrl.run.record import Record
 
 
@@ -43,20 +43,20 @@ def describe_networks():
         )
         record = Record.first(config, external_spec(config))
         trainer = make_trainer(config, record.spec)
-        version = _forms({n: array for part in trainer.weights().values() for n, array in part.items()})
+        version = _schemas({n: array for part in trainer.weights().values() for n, array in part.items()})
         facts[name] = {
             "record": {"config": config.table(), "spaces": record.spec.to_json()},
             "version": version,
-            "checkpoint": _forms(trainer.save()),
+            "checkpoint": _schemas(trainer.save()),
             "answers": answers_of(record, filled(version)),
         }
     return facts
 
 
-def filled(forms):
+def filled(schemas):
     """Weights at random, small enough to keep actions inside their bounds. What must be positive is 1."""
     arrays = {}
-    for name, (dtype, shape, values) in forms.items():
+    for name, (dtype, shape, values) in schemas.items():
         if name.startswith(("counts.", "normalizer.", "returns.", "optimizer.", "value_scale")):
             values = np.ones(shape)
         elif values is None:
@@ -85,7 +85,7 @@ def answers_of(record, weights):
     return found
 
 
-def _forms(arrays):
+def _schemas(arrays):
     """With the values of the few that cannot be made up."""
     return {
         name: [a.dtype.str, list(a.shape), a.tolist() if name.startswith(("replay.", "orders.")) else None]

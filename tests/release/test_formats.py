@@ -13,16 +13,17 @@ import safetensors.numpy
 import zstandard
 
 from mqrl import load, read_archive
-from mqrl.broker import keys
+from mqrl.broker import connection as keys
 from mqrl.errors import NewerFormat
 from mqrl.fleet import embedded_address
 from mqrl.gateway import client, protocol
+from mqrl.learner.ranks import group
 from mqrl.nets import export
-from mqrl.roles.ranks import group
 from mqrl.run.record import open_run
 from mqrl.run.stored.graphs import read_export
 from mqrl.store import layout, open_store
-from mqrl.wire import packing, segment, tensors
+from mqrl.wire import segment, tensors
+from mqrl.wire import segment as packing
 from tests.docs.pages import prose
 from tests.fleet.commands import CHECKOUT, Shell
 from tests.release.commands import mqrl

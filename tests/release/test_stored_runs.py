@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from mqrl import Policy, load
-from mqrl.algos.choose import make_trainer
-from mqrl.config.loading import load_config
+from mqrl.algorithms.choose import make_trainer
 from mqrl.config.tables import flatten
 from mqrl.gateway.observations import Observations
 from mqrl.gateway.protocol import read_entry, read_request
-from mqrl.roles.actors import make_actor
+from mqrl.run.actors import make_actor
 from mqrl.run.catalog import Head
+from mqrl.run.configure import load_config
 from mqrl.run.record import Record, open_run, record_of
 from mqrl.run.stored.events import read_events
 from mqrl.run.stored.graphs import read_export
@@ -124,7 +124,7 @@ def test_a_resumed_run_and_one_that_starts_from_it_keep_its_fixed_scales(release
     trainer.restore(load_tensors(objects.read(objects.bundles("checkpoints")[-1], "tensors")))
     saved = trainer.save()
     assert (saved["returns.peaks"].min(), saved["normalizer.least"]) == (1e38, 1e-8)
-    assert all(image.scale for image in record.plan.images)
+    assert all(image.scale for image in record.net_spec.images)
 
     given = {
         "env": wanted.table()["env"],
@@ -196,7 +196,7 @@ def test_each_kind_of_sent_segment_reads_the_same_and_is_accepted(release):
         segment = decode((STORED / release / "sent" / f"{name}.msgpack").read_bytes())
         assert (segment.version, segment.slot, digest(segment.arrays)) == (7, 1, facts["digest"]), name
         if facts["record"]:
-            record_of(Head("0", 1, **facts["record"])).form.check(segment.arrays, facts["steps"])
+            record_of(Head("0", 1, **facts["record"])).schema.check(segment.arrays, facts["steps"])
 
 
 @each_release

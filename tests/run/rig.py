@@ -11,24 +11,25 @@ from functools import cache
 
 import numpy as np
 
-from mqrl.algos.choose import make_trainer
+from mqrl.algorithms.choose import make_trainer
 from mqrl.broker.connection import Broker
 from mqrl.broker.producer import Credit, Producer
 from mqrl.broker.registry import Member
 from mqrl.broker.versions import current_version
-from mqrl.config.loading import load_config
+from mqrl.collector import loop as collector
 from mqrl.envs.make import make_batch
 from mqrl.errors import Unavailable
-from mqrl.roles import collector, evaluator, learner
-from mqrl.roles.worker import Job, Presence
-from mqrl.run.patience import Patience, Stopped
+from mqrl.evaluator import loop as evaluator
+from mqrl.learner import loop as learner
+from mqrl.run.configure import load_config
 from mqrl.run.record import Record, write_record
 from mqrl.run.reports.status import read_status
+from mqrl.run.retry import Retrier, Stopped
 from mqrl.run.stored.checkpoints import newest_state
 from mqrl.run.stored.versions import fetch_part
+from mqrl.run.worker import Heartbeat, Job
 from mqrl.store import open_store
-from mqrl.store.layout import RunStore
-from mqrl.store.references import put_segment
+from mqrl.store.layout import RunStore, put_segment
 from mqrl.wire.segment import Segment, encode
 from mqrl.wire.tensors import load_tensors
 from tests.servers import wait_until
@@ -138,13 +139,13 @@ class Worker:
     """A role's loop in a thread."""
 
     def __init__(self, rig, url):
-        self.id, self.patience = secrets.token_hex(6), Patience()
+        self.id, self.retrier = secrets.token_hex(6), Retrier()
         self.outcome = self.error = None
         self.killed, self.awake = False, threading.Event()
         self.on_call = self.after_call = lambda *_: None
         self.awake.set()
         objects = RunStore(Tap(rig.objects.store, self), rig.objects.run)
-        self.job = Job(self.id, objects, rig.record, Tap(rig.connect(url), self), self.patience, lambda: None)
+        self.job = Job(self.id, objects, rig.record, Tap(rig.connect(url), self), self.retrier, lambda: None)
 
     def start(self, loop):
         def main():
@@ -178,13 +179,13 @@ class Worker:
         return self.outcome
 
     def stop(self):
-        self.patience.stop()
+        self.retrier.stop()
         return self.join()
 
     def kill(self):
         """As SIGKILL does: nothing more reaches Redis or the store."""
         self.killed = True
-        self.patience.abandon()
+        self.retrier.abandon()
         self.awake.set()
         self.join()
 
@@ -213,7 +214,7 @@ class Sender:
         return wait_until(granted, what="a credit")
 
     def arrays(self, rows=4):
-        layout = self.rig.record.form.layout(rows)
+        layout = self.rig.record.schema.layout(rows)
         arrays = {name: np.zeros(shape, dtype) for name, (shape, dtype) in layout.items()}
         arrays["valid"][:], arrays["reward"][:] = True, next(self.rig.tags)
         arrays["stream"][:], self.clock = (int(self.id, 16), self.clock), self.clock + rows
@@ -307,12 +308,12 @@ class Rig:
         """The real one, on CartPole."""
 
         def loop(job):
-            with Presence(job, "collector", lowest_slot=0) as presence:
-                envs = make_batch(job.config, job.config.collector.envs, presence.member.slot)
+            with Heartbeat(job, "collector", lowest_slot=0) as heartbeat:
+                envs = make_batch(job.config, job.config.collector.envs, heartbeat.member.slot)
                 step = envs.step
                 envs.step = lambda action: on_step() or step(action)
                 with contextlib.closing(envs):
-                    return collector.Collector(job, presence, envs, _NoWatchdog()).collect()
+                    return collector.Collector(job, heartbeat, envs, _NoWatchdog()).collect()
 
         worker = self._worker(url)
         worker.start(loop)

@@ -6,7 +6,7 @@ import pytest
 
 import mqrl
 from mqrl.errors import BadInput, Corrupt
-from mqrl.roles.worker import Outcome
+from mqrl.run.worker import Outcome
 from mqrl.wire.segment import decode
 from tests.run.rig import BATCH, DQN, OFTEN, SEGMENT, remembered, up_to
 from tests.servers import wait_until

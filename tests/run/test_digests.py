@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mqrl.algos.choose import make_trainer
+from mqrl.algorithms.choose import make_trainer
+from mqrl.autoscaler.loop import reading
+from mqrl.autoscaler.sizing import measure
 from mqrl.broker.producer import Credit
 from mqrl.broker.view import look
-from mqrl.roles.autoscaler import reading
-from mqrl.run.scaling.readings import measure
 from mqrl.wire.segment import Segment, encode
 from tests.algos.pipeline import assert_same_tensors
 from tests.run.rig import SEGMENT
@@ -52,7 +52,7 @@ def start(new_rig):
 def push(sender, update, share=0, **fields):
     """Returns the segment's tag."""
     rig = sender.rig
-    arrays = {name: np.zeros(*kind) for name, kind in rig.record.form.layout(0).items()}
+    arrays = {name: np.zeros(*kind) for name, kind in rig.record.schema.layout(0).items()}
     for name, value in {"steps": SEGMENT, "observations": (tag := next(rig.tags)), **fields}.items():
         arrays[name][...] = value
     assert sender.producer.push(encode(Segment(0, share, arrays)), SEGMENT, update, None, share) == "accepted"

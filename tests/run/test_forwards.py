@@ -12,20 +12,21 @@ import pytest
 from gymnasium import spaces
 
 from mqrl.acting.forward import NumpyForward
-from mqrl.acting.graph import OnnxForward
+from mqrl.acting.onnx_forward import OnnxForward
 from mqrl.broker.connection import Broker
 from mqrl.config import packages
-from mqrl.config.loading import load_config
 from mqrl.envs.describe import describe
 from mqrl.errors import BadInput
+from mqrl.learner import exporter
 from mqrl.nets.choose import TorchForward, make_network
 from mqrl.nets.graphs import export_graphs
-from mqrl.roles import exporter, forwards
-from mqrl.roles.forwards import await_graphs, make_forward
-from mqrl.roles.worker import Job
-from mqrl.run.patience import Patience, Stopped
+from mqrl.run import actors as forwards
+from mqrl.run.actors import await_graphs, make_forward
+from mqrl.run.configure import load_config
 from mqrl.run.record import Record
+from mqrl.run.retry import Retrier, Stopped
 from mqrl.run.stored import graphs
+from mqrl.run.worker import Job
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from tests.servers import wait_until
@@ -43,7 +44,7 @@ def job_of(tmp_path, redis_url, monkeypatch):
         config = load_config("Own-v0", settings or {})
         record = Record.first(config, describe(space, spaces.Discrete(3)))
         objects = RunStore(open_store(tmp_path), "run")
-        return Job("a", objects, record, Broker(redis_url, "run", record.id), Patience(), lambda: None)
+        return Job("a", objects, record, Broker(redis_url, "run", record.id), Retrier(), lambda: None)
 
     return job_of
 
@@ -55,16 +56,16 @@ def no_torch(monkeypatch):
 
 
 def store_export(job, export=None):
-    export = export or export_graphs(job.record.plan, make_network(job.record.plan))
+    export = export or export_graphs(job.record.net_spec, make_network(job.record.net_spec))
     graphs.write_export(job.objects, job.record, 0, export)
     return export
 
 
 def start(job):
     """A worker's forward pass, with weights."""
-    assert await_graphs(job, SimpleNamespace(check=job.patience.stop)) is None  # a wait raises Stopped
-    forward = make_forward(job.record, job.record.plan, job.objects)
-    forward.load(make_network(job.record.plan).arrays())
+    assert await_graphs(job, SimpleNamespace(check=job.retrier.stop)) is None  # a wait raises Stopped
+    forward = make_forward(job.record, job.record.net_spec, job.objects)
+    forward.load(make_network(job.record.net_spec).arrays())
     return forward
 
 
@@ -93,7 +94,7 @@ def test_the_back_end_follows_the_setting_and_the_network(job_of, space, setting
 
 def test_auto_starts_at_once_on_torch_and_changes_over_with_the_same_results(job_of):
     job = job_of(BOARD)
-    forward, acting = start(job), make_network(job.record.plan).arrays()
+    forward, acting = start(job), make_network(job.record.net_spec).arrays()
     inputs = [np.random.default_rng(0).random((3, 5, 5, 2), np.float32)], np.zeros((3, 0), np.float32)
     forward.load(acting)
     before = forward(*inputs)[0]

@@ -16,7 +16,7 @@ SMALL = {**DQN, **OFTEN, "algo.replay_steps": 36}  # 40 rows: four segments with
 
 @pytest.fixture(autouse=True)
 def _sweep_often(monkeypatch):
-    monkeypatch.setattr("mqrl.run.bulk.SWEEP_EVERY", 2)
+    monkeypatch.setattr("mqrl.learner.increments.SWEEP_EVERY", 2)
 
 
 def contents(trainer):
@@ -166,7 +166,7 @@ def test_a_damaged_increment_costs_only_the_steps_up_to_it_and_only_once(new_rig
 
 
 def test_a_chain_too_large_to_hold_in_memory_is_restored_all_the_same(new_rig, monkeypatch):
-    monkeypatch.setattr("mqrl.run.bulk.KEEP_READ_BYTES", 0)
+    monkeypatch.setattr("mqrl.learner.increments.KEEP_READ_BYTES", 0)
     rig = new_rig(DQN | OFTEN)
     old = rig.learner()
     rig.sender().train_and_save(3)

@@ -1,7 +1,7 @@
 import pytest
 
 from mqrl.run.stored.champions import champions, promote
-from mqrl.run.stored.leftovers import find_leftovers, remove_leftovers
+from mqrl.run.stored.copies import find_leftovers, remove_leftovers
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import mqrl
-from mqrl.algos.choose import make_trainer
+from mqrl.algorithms.choose import make_trainer
 from mqrl.errors import Corrupt, MqrlError
-from mqrl.roles.worker import Outcome
 from mqrl.run.stored.archive import segments
 from mqrl.run.stored.events import event_keys
 from mqrl.run.stored.pins import copy_version, pin
 from mqrl.run.stored.versions import load_version
+from mqrl.run.worker import Outcome
 from mqrl.store.layout import PARTS
 from tests.fleet.commands import CHECKOUT, balances
 from tests.fleet.commands import settings as assignments

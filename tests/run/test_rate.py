@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from mqrl.broker.producer import Credit
-from mqrl.roles.worker import Outcome
+from mqrl.run.worker import Outcome
 from tests.run.rig import BATCH, DQN, SEGMENT
 
 
@@ -54,7 +54,7 @@ def test_collectors_lead_by_the_tolerance_and_no_more(new_rig, collectors, toler
 
 
 def test_status_says_which_side_waits(new_rig, monkeypatch):
-    monkeypatch.setattr("mqrl.run.charts.RATE_WINDOW_S", 0.3)
+    monkeypatch.setattr("mqrl.learner.charts.RATE_WINDOW_S", 0.3)
     rig, never = new_rig(DQN), threading.Event()
     learner = rig.learner()
     rig.sender().train(1)

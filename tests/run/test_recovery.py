@@ -6,10 +6,10 @@ import pytest
 
 from mqrl.broker.lease import Lease
 from mqrl.errors import BadInput, Corrupt, MqrlError
-from mqrl.roles.worker import Outcome
 from mqrl.run.reports.status import read_status
 from mqrl.run.stored.epochs import BLOCK, current_epoch, owned
 from mqrl.run.stored.versions import load_version
+from mqrl.run.worker import Outcome
 from mqrl.store.layout import Bundle
 from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder, up_to
 from tests.servers import wait_until
@@ -232,7 +232,7 @@ def test_a_learner_killed_halfway_through_a_checkpoint_loses_nothing(new_rig, ea
     learner = rig.learner()
     sender.train(2)
     frozen = freeze_before(learner, MOMENTS["storing a checkpoint"])
-    learner.patience.stop()
+    learner.retrier.stop()
     assert frozen.wait(60)
     learner = rig.replace(learner)
     sender.train(1)

@@ -115,7 +115,7 @@ def test_a_pause_longer_than_every_time_out_costs_nothing(new_rig, redis_server,
     fleet = rig.learner(), rig.collector(), rig.collector()
     goes_on(rig)
     redis_server.freeze()
-    wait_until(lambda: all(worker.patience.problems for worker in fleet))
+    wait_until(lambda: all(worker.retrier.problems for worker in fleet))
     redis_server.thaw()
     status = goes_on(rig, 20)
     assert status["steps"]["lost"] == status["quarantine"]["entries"] == 0

@@ -10,9 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mqrl.config.autoscale import AutoscaleSettings
-from mqrl.run.scaling.readings import Reading, measure
-from mqrl.run.scaling.sizing import HALTED_S, NO_SHOW_S, Sizer
+from mqrl.autoscaler.sizing import HALTED_S, NO_SHOW_S, Reading, Sizer, measure
+from mqrl.config.sections import AutoscaleSettings
 
 SEGMENT, BATCH = 32, 256
 

@@ -6,12 +6,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from mqrl.algos.choose import make_trainer
+from mqrl.algorithms.choose import make_trainer
 from mqrl.broker.entries import START, read_entries
 from mqrl.broker.producer import Credit
 from mqrl.errors import BadInput
-from mqrl.roles.worker import Outcome
 from mqrl.run.reports.status import read_status
+from mqrl.run.worker import Outcome
 from mqrl.wire.segment import decode
 from tests.run.rig import BATCH, SEGMENT, Recorder
 from tests.servers import wait_until

@@ -8,7 +8,7 @@ import pytest
 from mqrl.errors import Corrupt, MqrlError, Unavailable
 from mqrl.run.stored.versions import load_version
 from mqrl.store import Missing
-from mqrl.store.references import list_segments, put_segment
+from mqrl.store.layout import list_segments, put_segment
 from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder
 from tests.servers import wait_until
 
@@ -54,8 +54,8 @@ def test_a_takeover_waits_for_the_store(new_rig):
 
 
 def test_a_learner_that_cannot_save_at_its_end_says_so_and_leaves_the_log(new_rig, monkeypatch):
-    for module in ("saver", "publisher"):
-        monkeypatch.setattr(f"mqrl.run.{module}.SAVE_GRACE_S", 0.2)
+    for module in ("checkpointer", "publisher"):
+        monkeypatch.setattr(f"mqrl.learner.{module}.SAVE_GRACE_S", 0.2)
     rig = new_rig()
     learner = rig.learner()
     rig.sender().train(1)
@@ -105,7 +105,7 @@ def test_every_fetch_checks_its_hash(new_rig):
 
 
 def test_a_large_version_is_hashed_only_when_it_is_stored_and_is_found_there(new_rig, monkeypatch):
-    monkeypatch.setattr("mqrl.run.publisher.HASHED_AT_ONCE_BYTES", 0)
+    monkeypatch.setattr("mqrl.learner.publisher.HASHED_AT_ONCE_BYTES", 0)
     rig = new_rig()
     learner = rig.learner()
     rig.sender().train(1)
@@ -212,7 +212,7 @@ def test_an_object_that_was_never_pushed_is_deleted_once_it_is_old(new_rig):
 
 
 def test_a_learner_that_cannot_write_to_the_store_gives_way_only_to_a_standby(new_rig, monkeypatch):
-    monkeypatch.setattr("mqrl.roles.worker.GIVE_WAY_S", 0)
+    monkeypatch.setattr("mqrl.run.worker.GIVE_WAY_S", 0)
     rig, back, looks = new_rig(OFTEN), threading.Event(), []
     first, sender = rig.learner(), rig.sender()
     sender.train(1)

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from mqrl.roles.worker import Outcome
 from mqrl.run.stored.best import best
 from mqrl.run.stored.checkpoints import newest_state
+from mqrl.run.worker import Outcome
 from mqrl.wire.segment import Segment, encode
 from tests.run.rig import BATCH, DQN, OFTEN, SEGMENT
 from tests.run.test_verdict import skill  # noqa: F401

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mqrl.roles.worker import Outcome
 from mqrl.run.stored.best import best
 from mqrl.run.stored.versions import load_version
+from mqrl.run.worker import Outcome
 from tests.run.rig import DQN
 
 JUDGED = {**DQN, "eval.every_s": 0.01, "stop.target_return": 100}
@@ -19,7 +19,7 @@ def skill(monkeypatch):
         return SimpleNamespace(mean=skill.level, returns=[skill.level] * episodes)
 
     skill = SimpleNamespace(level=10.0)
-    monkeypatch.setattr("mqrl.roles.scoring.examiner.play", play)
+    monkeypatch.setattr("mqrl.evaluator.scoring.play", play)
     return skill
 
 

@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from mqrl.config.loading import load_config
+from mqrl.collector.samplers import make_sampler
 from mqrl.envs.make import make_batch
-from mqrl.roles.players import make_player
-from mqrl.roles.table_trainers import make_table_trainer
-from mqrl.run.patience import Patience
-from mqrl.run.stored import champion_cache
+from mqrl.learner.table_trainers import make_table_trainer
+from mqrl.run.configure import load_config
+from mqrl.run.retry import Retrier
+from mqrl.run.stored import champions as champion_cache
 from mqrl.run.stored.champions import promote
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
@@ -40,8 +40,8 @@ class Arena:
     def __init__(self, folder, settings, target=TIC_TAC_TOE):
         self.record, self.objects = record_of(target, settings), RunStore(open_store(folder), "arena")
         self.envs = make_batch(self.record.config, self.record.config.collector.envs)
-        self.player = make_player(self.record, self.envs, np.random.default_rng(0), self.objects, Patience())
-        self.coach, self.increments = make_table_trainer(self.record, self.objects, Patience()), []
+        self.player = make_sampler(self.record, self.envs, np.random.default_rng(0), self.objects, Retrier())
+        self.coach, self.increments = make_table_trainer(self.record, self.objects, Retrier()), []
         self.updates = self.steps = 0
         self.coach.weights()
 
@@ -52,22 +52,22 @@ class Arena:
             head = {"policy.weight": 0 * parts["acting"]["policy.weight"], "policy.bias": np.float32(bias)}
             parts = {**parts, "acting": parts["acting"] | head}
         promote(self.objects, number, {part: dump_tensors(own) for part, own in parts.items()})
-        seen = self.coach._hall if hasattr(self.coach, "_hall") else self.coach._pool._hall
+        seen = self.coach._champions if hasattr(self.coach, "_hall") else self.coach._pool._champions
         assert isinstance(seen, champion_cache.ChampionCache)
         wait_until(lambda: seen.champions()[-1:] == [number], what="the learner to see the champion")
 
     def collect(self):
         self.player.load(load_tensors(dump_tensors(self.coach.weights()["acting"])))
         self.player.begin(0, 1)
-        form, arrays = self.record.form, self.player.record(lambda: False)
+        schema, arrays = self.record.schema, self.player.record(lambda: False)
         assert self.player.failure is None
-        arrays = decode(encode(Segment(0, 0, arrays)), form.nbytes(worst_case=True)).arrays
-        form.check(arrays, form.steps(arrays))
+        arrays = decode(encode(Segment(0, 0, arrays)), schema.nbytes(worst_case=True)).arrays
+        schema.check(arrays, schema.steps(arrays))
         return arrays
 
     def update(self, segment):
         charts = self.coach.update([segment], self.updates, self.steps)
-        self.updates, self.steps = self.updates + 1, self.steps + self.record.form.steps(segment)
+        self.updates, self.steps = self.updates + 1, self.steps + self.record.schema.steps(segment)
         return charts
 
     def restart(self):
@@ -75,7 +75,7 @@ class Arena:
             self.increments.append(dump_tensors(increment))
         saved, self.coach = (
             dump_tensors(self.coach.save()),
-            make_table_trainer(self.record, self.objects, Patience()),
+            make_table_trainer(self.record, self.objects, Retrier()),
         )
         self.coach.restore(load_tensors(saved))
         for increment in self.increments:

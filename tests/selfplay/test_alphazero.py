@@ -2,10 +2,10 @@ import numpy as np
 import pyspiel
 import pytest
 
-from mqrl.algos.replay.window import Window
+from mqrl.api.policy import Policy
 from mqrl.errors import BadInput, Corrupt
-from mqrl.roles.policy import Policy
-from mqrl.roles.scoring.examiner import Examiner
+from mqrl.evaluator.scoring import Scorer
+from mqrl.training.replay.window import Window
 from tests.algos.pipeline import assert_same_tensors
 from tests.selfplay.arena import ALPHAZERO, TIC_TAC_TOE, Arena, record_of
 
@@ -136,21 +136,21 @@ def test_a_segment_with_an_impossible_target_is_refused_by_field(tmp_path, name,
     arena = Arena(tmp_path, ALPHAZERO)
     segment = arena.collect()
     with pytest.raises(Corrupt, match=name):
-        arena.record.form.check(segment | {name: np.full_like(segment[name], value)}, len(segment[name]))
+        arena.record.schema.check(segment | {name: np.full_like(segment[name], value)}, len(segment[name]))
 
 
 def test_the_perfect_player_never_loses_varies_its_games_and_beats_an_untrained_search(tmp_path):
     arena = Arena(tmp_path, ALPHAZERO | {"algo.simulations": 25, "collector.envs": 20})
-    examiner = Examiner(arena.record, arena.envs, lambda: None)
-    perfect, games = examiner.yardstick("perfect"), arena.watch_games()
+    scorer = Scorer(arena.record, arena.envs, lambda: None)
+    perfect, games = scorer.yardstick("perfect"), arena.watch_games()
 
     def points(player):
-        return {result.points for own in examiner.rounds(player, perfect, 40) for result in own}
+        return {result.points for own in scorer.rounds(player, perfect, 40) for result in own}
 
     assert points(perfect) == {0.5}
     assert len({tuple(moves) for _, moves in games}) > 30
-    assert points(examiner.version(arena.coach.weights()["acting"])) == {0, 0.5}
-    assert points(examiner.yardstick("rollouts:2000")) == {0.5}
+    assert points(scorer.version(arena.coach.weights()["acting"])) == {0, 0.5}
+    assert points(scorer.yardstick("rollouts:2000")) == {0.5}
 
 
 def tiny_nim():

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from mqrl.errors import Unavailable
-from mqrl.roles.scoring.examiner import Examiner
-from mqrl.roles.scoring.gate import Gate
-from mqrl.run.patience import Patience
+from mqrl.evaluator.gate import Gate
+from mqrl.evaluator.scoring import Scorer
+from mqrl.run.retry import Retrier
 from mqrl.run.stored.champions import champions, promote
 from mqrl.wire.tensors import dump_tensors
 from tests.selfplay.arena import ALPHAZERO, DQN, PPO, Arena
@@ -19,13 +19,13 @@ SCORE, RATING = "league/candidate_score", "league/rating"
 class Judge:
     def __init__(self, folder, settings=PPO):
         self.arena = arena = Arena(folder, settings)
-        self.job = SimpleNamespace(objects=arena.objects, config=arena.record.config, patience=Patience())
+        self.job = SimpleNamespace(objects=arena.objects, config=arena.record.config, retrier=Retrier())
         self.on_step, self.games = lambda: None, arena.watch_games()
-        self.examiner = Examiner(arena.record, arena.envs, lambda: self.on_step())
+        self.scorer = Scorer(arena.record, arena.envs, lambda: self.on_step())
         self.restart()
 
     def restart(self):
-        self.gate = Gate(self.job, self.examiner)
+        self.gate = Gate(self.job, self.scorer)
 
     def parts(self, squares, value=100, **orders):
         parts = self.arena.coach.weights()
@@ -119,5 +119,5 @@ def test_weights_that_lost_get_no_second_chance_under_a_new_number(tmp_path):
 def test_rivals_play_many_different_games(tmp_path, settings):
     judge = Judge(tmp_path, settings)
     weights = judge.arena.coach.weights()["acting"]
-    list(judge.examiner.rounds(*judge.examiner.rivals(weights, weights), 30))
+    list(judge.scorer.rounds(*judge.scorer.rivals(weights, weights), 30))
     assert len({tuple(moves) for _, moves in judge.games}) > 20

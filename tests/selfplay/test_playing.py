@@ -4,9 +4,9 @@ import json
 import pyspiel
 import pytest
 
-from mqrl.acting.seats import Episode
 from mqrl.cli.commands.play import MAX_LINE, _Game, play
-from mqrl.envs.games import GameTable
+from mqrl.envs.openspiel import OpenSpielEnv
+from mqrl.multiagent.episode import MultiAgentEpisode
 from mqrl.run.record import write_record
 from mqrl.run.stored.epochs import Epoch
 from tests.home.runs import store_version
@@ -23,10 +23,10 @@ def type_in(monkeypatch, typed):
     ids=["pawn", "bishop", "either", "long"],
 )
 def test_the_move_that_is_played_is_the_one_that_was_typed(monkeypatch, typed, played):
-    table = GameTable(pyspiel.load_game("chess"))
+    table = OpenSpielEnv(pyspiel.load_game("chess"))
     table.reset()
     table.state = table.game.new_initial_state("4k3/8/8/8/8/2n5/1P1B4/4K3 w - - 0 1")
-    episode = Episode(table, table._next_turn())
+    episode = MultiAgentEpisode(table, table._next_turn())
     (you,) = episode.to_move
     type_in(monkeypatch, typed)
     move = _Game(episode, you, print)._ask(episode.seats[you].sight)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mqrl.league.ratings import rating_gap, verdict
+from mqrl.multiagent.league import rating_gap, verdict
 
 
 def play_gate(rng, odds, games=200, each_round=16):

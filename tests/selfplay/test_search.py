@@ -5,10 +5,10 @@ import numpy as np
 import pyspiel
 import pytest
 
-from mqrl.acting.search import UNTRIED_PENALTY, Search, choose_moves
-from mqrl.config.replay import AlphaZeroSettings
-from mqrl.envs.games import GameTable
+from mqrl.algorithms.alphazero.search import UNTRIED_PENALTY, Search, choose_moves
+from mqrl.config.algo import AlphaZeroSettings
 from mqrl.envs.observer import sight_of
+from mqrl.envs.openspiel import OpenSpielEnv
 
 SETTINGS = AlphaZeroSettings()
 
@@ -29,7 +29,7 @@ class Arbitrary:
 
 
 def searcher(name, scale=0.1, settings=SETTINGS):
-    table = GameTable(pyspiel.load_game(name))
+    table = OpenSpielEnv(pyspiel.load_game(name))
     network = Arbitrary(table, scale)
     search = Search(table, network, settings, np.random.default_rng(0))
     run = functools.partial(search.run, noise=False, on_progress=lambda: None)

@@ -4,11 +4,11 @@ import time
 
 import pytest
 
-from mqrl.config.algorithms import BUILT_IN
-from mqrl.config.loading import load_config
-from mqrl.roles.worker import Outcome
+from mqrl.config.algo import BUILT_IN
 from mqrl.run import pacing
+from mqrl.run.configure import load_config
 from mqrl.run.stored.epochs import Epoch
+from mqrl.run.worker import Outcome
 from mqrl.store import open_store
 from tests.fleet.commands import SIMULATOR
 from tests.run import rig as rigs

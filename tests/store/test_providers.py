@@ -7,7 +7,7 @@ import pytest
 
 from mqrl import errors
 from mqrl.errors import MqrlError, Unavailable
-from mqrl.run.patience import Patience
+from mqrl.run.retry import Retrier
 from mqrl.store import open_store, s3
 from tests.fleet.commands import NO_EVALUATOR, balances, settings
 from tests.store.providers import in_front_of
@@ -23,7 +23,7 @@ def like_google(method, path, _):
 
 
 def retried(action):
-    return Patience().retry("The store", action)
+    return Retrier().retry("The store", action)
 
 
 def test_a_key_that_is_already_gone_counts_as_deleted(s3_url, moto, monkeypatch):

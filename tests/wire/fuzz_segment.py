@@ -15,8 +15,7 @@ import msgpack
 import zstandard
 
 with atheris.instrument_imports(include=["mqrl"]):
-    from mqrl.wire.packing import STACKS
-    from mqrl.wire.segment import Segment, encode
+    from mqrl.wire.segment import STACKS, Segment, encode
     from tests.wire.samples import admit, message, trajectory
 
 DTYPES = ["|b1", "|u1", "<i8", "<f4", "<f8", "|O"]

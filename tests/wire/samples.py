@@ -8,7 +8,7 @@ import numpy as np
 from mqrl.errors import Corrupt
 from mqrl.wire.segment import decode
 from mqrl.wire.spaces import EnvSpec, Space, leaf_tree
-from mqrl.wire.trajectory import TrajectoryFormat
+from mqrl.wire.trajectory import TrajectorySchema
 
 _OBSERVATION = [
     ["camera", leaf_tree("box", (4, 12, 12), "uint8", 0, 255)],
@@ -22,7 +22,7 @@ _ACTION = [
 SPEC = EnvSpec(
     Space({"kind": "dict", "items": _OBSERVATION}), Space({"kind": "tuple", "items": _ACTION}), "info"
 )
-FORM = TrajectoryFormat(SPEC, max_steps=8, envs=2, state_size=3, info_fields=1)
+FORM = TrajectorySchema(SPEC, max_steps=8, envs=2, state_size=3, info_fields=1)
 
 
 def trajectory(steps=8):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hn
 
 from mqrl.errors import Corrupt
-from mqrl.wire.form import all_finite
+from mqrl.wire.schema import all_finite
 from mqrl.wire.tensors import dump_tensors, load_tensors, view_tensors
 
 DTYPES = st.sampled_from(["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8"])

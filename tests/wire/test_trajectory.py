@@ -83,8 +83,8 @@ def test_a_space_description_survives_strict_json():
         "Dict(camera: Box(4x12x12, uint8), gear: Discrete(5, start=1), speed: Box(2, float64))"
     )
     assert spec.observation.leaves[2].low.tolist() == [-np.inf] * 2
-    assert (spec.choices.tolist(), spec.logits, spec.reals) == ([2, 3], 5, 1)
-    assert spec.choice_columns.tolist() == [[0, 1, 5], [2, 3, 4]]
+    assert (spec.discrete_sizes.tolist(), spec.logits, spec.continuous_size) == ([2, 3], 5, 1)
+    assert spec.discrete_columns.tolist() == [[0, 1, 5], [2, 3, 4]]
 
 
 def test_differences_between_spaces_are_shown_even_in_bounds_alone():

@@ -7,6 +7,7 @@ from typing import Any
 
 import typer
 
+from mqrl.checks.findings import Finding, failed, ok, warning
 from mqrl.cli import options as o
 from mqrl.cli.service_checks import try_gateway, try_redis, try_store
 from mqrl.cli.terminal import answer
@@ -20,11 +21,10 @@ from mqrl.fleet.revising import revise
 from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.gateway.door import Door
 from mqrl.gateway.fit import external_spec
-from mqrl.roles.checks.findings import Finding, failed, ok, warning
-from mqrl.roles.guest import guest_slot
 from mqrl.run.catalog import run_names
 from mqrl.run.record import Record, open_run, read_record, require_same_spaces
 from mqrl.run.stored.archive import starting_archive
+from mqrl.run.worker import guest_slot
 from mqrl.store.layout import RunStore
 from mqrl.wire.spaces import EnvSpec
 

@@ -6,7 +6,7 @@ import tomli_w
 
 from mqrl.cli import options as o
 from mqrl.cli.terminal import CONTROL, answer
-from mqrl.config.algorithms import BUILT_IN
+from mqrl.config.algo import BUILT_IN
 from mqrl.config.tables import parse_assignments
 from mqrl.errors import BadInput
 from mqrl.fleet.place import Place

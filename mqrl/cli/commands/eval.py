@@ -10,15 +10,15 @@ from typer import Option
 from mqrl.cli import options as o
 from mqrl.cli.files import replacing, user_path
 from mqrl.cli.terminal import answer, number, say
-from mqrl.config.loading import require_python_environment
-from mqrl.config.parts import EvalSettings
+from mqrl.config.sections import EvalSettings
 from mqrl.config.validation import validate
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.fleet.task import edited_files
-from mqrl.roles.guest import guest_slot
+from mqrl.run.configure import require_python_environment
 from mqrl.run.record import open_run
+from mqrl.run.worker import guest_slot
 
 
 def eval_(
@@ -55,7 +55,7 @@ def eval_(
     orders = {"store": place.store.url, "run": objects.run, "version": version, "episodes": settings.episodes}
     if policy is not None:
         record.policy(policy)
-    if against is not None and not record.roster:
+    if against is not None and not record.mapping:
         raise BadInput(
             f"--against needs an environment with several agents, and {config.env.target} has one."
         )

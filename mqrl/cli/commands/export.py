@@ -38,18 +38,18 @@ def export(
         from mqrl.nets.choose import make_network
         from mqrl.nets.export import ports, to_onnx
 
-        network = make_network(entry.plan, record.config.import_dirs)
+        network = make_network(entry.net_spec, record.config.import_dirs)
         network.load_arrays(under(entry.prefix, tensors))
         about = {"mqrl.run": objects.run, "mqrl.version": str(found)}
-        size = draft.write_bytes(to_onnx(entry.plan, network, about))
-    sides = dict(zip(("inputs", "outputs"), ports(entry.plan), strict=True))
+        size = draft.write_bytes(to_onnx(entry.net_spec, network, about))
+    sides = dict(zip(("inputs", "outputs"), ports(entry.net_spec), strict=True))
     lines = [f"Wrote version {found} of {objects.run!r} to {file} ({size / 1000:,.0f} kB)."]
     width = max(len(port.name) for side in sides.values() for port in side)
     for label, side in sides.items():
         for port in side:
             shape = ", ".join(map(str, ("batch", *port.shape)))
             lines.append(f"  {label[:-1]:<7} {port.name:<{width}}  {port.dtype:<8} [{shape}]")
-    if entry.plan.state_size:
+    if entry.net_spec.state_size:
         lines.append("Start each episode with a state of zeros, and then pass next_state back in.")
     result = {"run": objects.run, "version": found, "file": str(user_path(file)), "bytes": size}
     result |= {label: [asdict(port) for port in side] for label, side in sides.items()}

@@ -8,21 +8,21 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from mqrl.acting.seats import Episode
 from mqrl.cli import options as o
 from mqrl.cli.terminal import answer, number, say
-from mqrl.envs.games import GameTable
 from mqrl.envs.make import make_batch
-from mqrl.envs.table import Sight, Tables
+from mqrl.envs.multiagent import AgentObs, MultiAgentBatch
+from mqrl.envs.openspiel import OpenSpielEnv
 from mqrl.errors import BadInput
+from mqrl.evaluator.on_request import with_simulations
+from mqrl.evaluator.scoring import Scorer
 from mqrl.fleet.place import Place
-from mqrl.league.contest import Contestant, Result
-from mqrl.roles.guest import guest_slot
-from mqrl.roles.scorer import with_simulations
-from mqrl.roles.scoring.examiner import Examiner
+from mqrl.multiagent.contest import Contestant, Result
+from mqrl.multiagent.episode import MultiAgentEpisode
 from mqrl.run.record import Record, open_run, require_same_spaces
 from mqrl.run.stored.champions import champions
 from mqrl.run.stored.versions import load_version
+from mqrl.run.worker import guest_slot
 
 MAX_LINE = 1000
 _PIECES = "xo+*#@%&"
@@ -54,10 +54,10 @@ def play(
         seed = int(np.random.default_rng().integers(2**30))
         envs.reset(seed)
         require_same_spaces(record, envs.spec)
-        assert isinstance(envs, Tables)
+        assert isinstance(envs, MultiAgentBatch)
         show(f"You are {list(record.spec.agents)[yours]}, against version {found} of {objects.run!r}.")
-        game = _Game(Episode(envs.tables[0], envs.tables[0].reset()), yours, show)
-        ended = game.play(Examiner(record, envs, lambda: None).version(tensors))
+        game = _Game(MultiAgentEpisode(envs.tables[0], envs.tables[0].reset()), yours, show)
+        ended = game.play(Scorer(record, envs, lambda: None).version(tensors))
     result = Result(game.episode, (yours,))
     outcome = {1: "win", 0.5: "draw", 0: "loss"}[result.points] if ended else "quit"
     text = {"win": "You win", "draw": "It is a draw", "loss": "You lose", "quit": "You left the game"}[
@@ -82,10 +82,10 @@ def _find_seat(record: Record, seat: str) -> int:
 
 
 class _Game:
-    def __init__(self, episode: Episode, yours: int, show: Any) -> None:
+    def __init__(self, episode: MultiAgentEpisode, yours: int, show: Any) -> None:
         self.episode, self._yours, self._show = episode, yours, show
         self._names, self._specs = zip(*episode.table.spec.agents.items(), strict=True)
-        self._spiel: Any = episode.table if isinstance(episode.table, GameTable) else None
+        self._spiel: Any = episode.table if isinstance(episode.table, OpenSpielEnv) else None
 
     def play(self, opponent: Contestant) -> bool:
         """False if the person left."""
@@ -111,7 +111,7 @@ class _Game:
         kind = self._spiel and self._spiel.game.get_type()
         return bool(kind) and kind.information != kind.Information.PERFECT_INFORMATION
 
-    def _ask(self, sight: Sight) -> int | None:
+    def _ask(self, sight: AgentObs) -> int | None:
         spec = self._specs[self._yours]
         first = int(spec.action.leaves[0].low[0])
         legal = (
@@ -140,7 +140,7 @@ class _Game:
     def _label(self, agent: int, move: Any) -> str:
         return f"{move} ({name})" if (name := self._name(agent, move)) != str(move) else name
 
-    def _picture(self, sight: Sight) -> str:
+    def _picture(self, sight: AgentObs) -> str:
         if self._spiel and not self._hides_moves:
             return str(self._spiel.state).rstrip()
         if self._spiel and self._spiel.game.get_type().provides_observation_string:

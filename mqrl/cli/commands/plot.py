@@ -46,8 +46,8 @@ def _usual_tags(records: list[Record]) -> list[str]:
     """In self-play a return stays near a draw, however much is learned."""
     if all(record.config.selfplay.enabled for record in records):
         return [RATING]
-    if len(records) == 1 and 1 < len(records[0].roster) <= MAX_POLICIES:
-        return [f"policies/{name}/return" for name in records[0].roster]
+    if len(records) == 1 and 1 < len(records[0].mapping) <= MAX_POLICIES:
+        return [f"policies/{name}/return" for name in records[0].mapping]
     return [TRAINING, EVALUATION]
 
 

@@ -122,13 +122,13 @@ def purge(
         text = f"The queue of {found.name!r} is empty.{found.redis_hint}"
         return conclude(found, "purge", {"segments": 0, "steps": 0}, text, as_json)
     amount = f"{counted(segments, 'segment')} of {counted(steps, 'step')}"
-    plan = f"This drops all that is queued for {found.name!r}: at present, {amount}."
+    net_spec = f"This drops all that is queued for {found.name!r}: at present, {amount}."
     if found.out_of_sight:
-        plan = (
+        net_spec = (
             f"This drops only what the last checkpoint of {found.name!r} holds: {amount}. "
             "To drop what waits in a Redis of yours too, name that with --redis."
         )
-    confirm(plan, yes=yes)
+    confirm(net_spec, yes=yes)
     # In this order, since a trim moves entries from the log into a checkpoint.
     last, state = found.broker and last_entry(found.broker), newest_state(found.objects)
     ends = [last.id if last else START, state["intake"]["ledger"]["cursor"] if state else START]
@@ -166,7 +166,7 @@ def audit(
 
 
 def findings_of(found: Found, *, actions: bool) -> dict[str, checks.Finding]:
-    from mqrl.roles.checks.actions import ActionAudit
+    from mqrl.checks.actions import ActionAudit
 
     record = record_of(found.head)
     # A Redis that no learner has used knows nothing of the run, which is no fault.

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from mqrl.broker.scaling import MAX_COLLECTORS, Scale, look_at_scale
+from mqrl.broker.steering import MAX_COLLECTORS, Scale, look_at_scale
 from mqrl.cli import options as o
 from mqrl.cli.terminal import answer, say
 from mqrl.errors import BadInput
@@ -13,7 +13,7 @@ from mqrl.fleet.place import Place
 from mqrl.run.home import require_own_store
 from mqrl.run.pacing import paced
 from mqrl.run.record import open_run
-from mqrl.run.scaling.override import REREAD_S, ScaleOrders, configured, give_scale_order, unscalable
+from mqrl.run.scale_orders import REREAD_S, ScaleOrders, configured, give_scale_order, unscalable
 
 Count = Annotated[
     str | None,

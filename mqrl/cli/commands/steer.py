@@ -11,7 +11,7 @@ from mqrl.cli.finding import Found, to_steer
 from mqrl.cli.receipts import await_learner, await_receipt, conclude, dropped_text, has_a_learner
 from mqrl.cli.terminal import confirm, counted, one_line
 from mqrl.errors import BadInput, nearest
-from mqrl.run.reports.bottleneck import PRODUCERS
+from mqrl.run.reports.status import PRODUCERS
 from mqrl.run.stored.orders import give_order, read_orders
 
 Worker = Annotated[
@@ -89,10 +89,10 @@ def block(
     senders = _collectors_named(found, worker)
     host = f"the host {worker}, with its {counted(len(senders), 'collector')} and any that it starts"
     whom = f"the collector {worker}" if senders == [worker] else host
-    plan = f"This blocks {whom}, and drops its queued segments."
+    net_spec = f"This blocks {whom}, and drops its queued segments."
     if found.head.config["staleness"]["lockstep"]:
-        plan += " In lockstep, the learner then waits until another collector has that slot."
-    confirm(plan, yes=yes)
+        net_spec += " In lockstep, the learner then waits until another collector has that slot."
+    confirm(net_spec, yes=yes)
     receipt = await_receipt(
         found, give_order(found.objects, found.broker, "block", name=worker, senders=senders)
     )

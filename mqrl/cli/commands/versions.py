@@ -15,8 +15,8 @@ from mqrl.run.record import record_of
 from mqrl.run.reports.lineage import lineage
 from mqrl.run.stored import champions, pins
 from mqrl.run.stored.best import best, make_best
-from mqrl.run.stored.garbage import find_garbage
 from mqrl.run.stored.orders import give_order, pending_orders
+from mqrl.run.stored.retention import find_garbage
 from mqrl.run.stored.versions import find_version
 
 MAX_BRANCHES_SHOWN = 10

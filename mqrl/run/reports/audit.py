@@ -115,7 +115,7 @@ def sound_segments(
     for entry in (entry for entry in entries if entry.seq):
         try:
             segment = open_entry(objects, record, entry)
-            record.form.check(segment.arrays, entry.steps)
+            record.schema.check(segment.arrays, entry.steps)
         except Missing:
             if _is_done_with(saved, entry) or _is_done_with(saved := _saved_intake(objects), entry):
                 continue  # so retention has removed it

@@ -1,6 +1,6 @@
 """A run in a few lines, as a command shows it at its start."""
 
-from mqrl.acting.roster import listed
+from mqrl.multiagent.mapping import listed
 from mqrl.run.record import Record
 from mqrl.store.layout import RunStore
 
@@ -16,7 +16,7 @@ def describe(objects: RunStore, record: Record) -> str:
             who = f"the {'frozen ' * entry.frozen}policy {entry.name!r}" if entry.name else "one policy"
             lines.append(f"{who} plays {listed([names[agent] for agent in entry.agents])}")
         lines.append(f"observations {spec.observation!s:.300}, actions {spec.action!s:.300}{masked}")
-        lines.append(f"network {entry.plan}")
+        lines.append(f"network {entry.net_spec}")
     if len(record.policies) > SHOWN_POLICIES:
         lines.append(f"and {len(record.policies) - SHOWN_POLICIES:,} more policies")
     collector = config.collector

@@ -5,10 +5,9 @@ from typing import Any
 
 from mqrl.broker.versions import Version
 from mqrl.errors import Corrupt
-from mqrl.run.history import History
 from mqrl.run.stored.best import best, scores
 from mqrl.run.stored.champions import champions
-from mqrl.run.stored.checkpoints import newest_state
+from mqrl.run.stored.checkpoints import History, newest_state
 from mqrl.run.stored.epochs import owned
 from mqrl.run.stored.versions import kept_versions
 from mqrl.store import Missing

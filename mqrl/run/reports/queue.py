@@ -9,13 +9,12 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.entries import Entry, entries_between, last_entry, position
 from mqrl.broker.view import quarantined
 from mqrl.errors import Corrupt
-from mqrl.run.intake import saved_entries
+from mqrl.learner.intake import saved_entries
 from mqrl.run.record import Record
 from mqrl.run.stored.checkpoints import stored_refusals
 from mqrl.run.stored.epochs import owned
 from mqrl.store import Missing
-from mqrl.store.layout import RunStore
-from mqrl.store.references import get_segment
+from mqrl.store.layout import RunStore, get_segment
 from mqrl.wire.segment import Segment, decode
 from mqrl.wire.tensors import load_tensors
 
@@ -51,7 +50,7 @@ def refusals(objects: RunStore, broker: Broker | None) -> list[dict[str, Any]]:
 def open_entry(objects: RunStore, record: Record, entry: Entry) -> Segment:
     """Raises Missing or Corrupt."""
     payload = get_segment(objects, entry.ref) if entry.ref else entry.data
-    return decode(payload, record.form.nbytes(worst_case=True))
+    return decode(payload, record.schema.nbytes(worst_case=True))
 
 
 def describe_entry(objects: RunStore, record: Record, entry: Entry) -> dict[str, Any]:
@@ -62,7 +61,7 @@ def describe_entry(objects: RunStore, record: Record, entry: Entry) -> dict[str,
         segment = open_entry(objects, record, entry)
         arrays = {name: _describe_array(array) for name, array in segment.arrays.items()}
         about |= {"version": segment.version, "slot": segment.slot, "arrays": arrays}
-        record.form.check(segment.arrays, entry.steps)
+        record.schema.check(segment.arrays, entry.steps)
     except Missing:
         about["problem"] = "the object that it refers to is not in the store"
     except Corrupt as error:

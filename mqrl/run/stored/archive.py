@@ -48,8 +48,10 @@ def starting_archive(store: Store, record: Record) -> Iterator[Tensors]:
         leaf.kind == "box" and not leaf.bounded.all() for leaf in record.spec.action.leaves
     ):
         # Actions are stored relative to their bounds, and an on-policy run's have none.
-        differ = source.plan.bounds != record.plan.bounds
-        changed = [f"algo.action_bounds: {source.plan.bounds} -> {record.plan.bounds}"] if differ else []
+        differ = source.net_spec.bounds != record.net_spec.bounds
+        changed = (
+            [f"algo.action_bounds: {source.net_spec.bounds} -> {record.net_spec.bounds}"] if differ else []
+        )
     if not changed and _holds(source) != _holds(record):
         changed = [f"segments: {_holds(source)} -> {_holds(record)}"]
     rows, room = 3 * source.config.segment_size, getattr(record.config.algo, "replay_steps", 0)
@@ -68,5 +70,5 @@ def _holds(record: Record) -> str:
     if record.config.sends != "trajectories":
         members = getattr(record.config.algo, "ensemble", 1)
         return f"those of {record.config.algo.name}{f', with ensembles of {members}' if members > 1 else ''}"
-    agents = [entry.agents for entry in record.roster.values()]
+    agents = [entry.agents for entry in record.mapping.values()]
     return f"trajectories of the agents {agents}" if agents else "trajectories"

@@ -12,7 +12,7 @@ from typing import Any
 from mqrl.broker.versions import Version
 from mqrl.errors import Corrupt, MqrlError
 from mqrl.run.catalog import read_head
-from mqrl.run.stored.leftovers import write_copy
+from mqrl.run.stored.copies import write_copy
 from mqrl.store import Missing
 from mqrl.store.layout import PARTS, Bundle, RunStore, to_json
 

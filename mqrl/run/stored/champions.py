@@ -1,12 +1,23 @@
-"""The line of champions in the store. Each is a copy of its version, and none is ever changed or removed."""
+"""The line of champions in the store. Each is a copy of its version, and none is ever changed or removed.
+
+The champions, for a learner or a collector.
+"""
 
 import contextlib
+import logging
+import threading
+import time
 from typing import Any
 
-from mqrl.errors import Corrupt
-from mqrl.run.stored.leftovers import write_copy
+from mqrl.errors import Corrupt, Unavailable
+from mqrl.run.pacing import AWAITED_S, paced
+from mqrl.run.retry import Retrier
+from mqrl.run.stored.copies import write_copy
 from mqrl.store import Missing
 from mqrl.store.layout import PARTS, Bundle, RunStore, to_json
+from mqrl.wire.tensors import Tensors, load_tensors
+
+log = logging.getLogger(__name__)
 
 LISTED = 20  # the ratings that a champion's record repeats, so that status needs only the newest
 
@@ -47,3 +58,57 @@ def newest_pool(objects: RunStore, line: list[Bundle]) -> list[dict[str, Any]]:
             pool: list[dict[str, Any]] = objects.read_json(bundle, "record")["pool"]
             return pool
     return []
+
+
+LOOK_EVERY_S = 0.5
+LOOKING_SHARE = 0.02  # of the time, at most, as the line grows long
+
+
+class ChampionCache:
+    def __init__(self, objects: RunStore, retrier: Retrier, parts: tuple[str, ...]) -> None:
+        self._objects, self._retrier, self._parts = objects, retrier, parts
+        self._line: dict[int, Bundle] | None = None
+        self._due = 0.0
+        self._damaged: set[int] = set()
+
+    def champions(self) -> list[int]:
+        """After the first, it looks on a thread of its own, so that an outage does not hold up training."""
+        if self._line is None:
+            self._retrier.retry("The store", self._look)
+        elif time.monotonic() >= self._due:
+            self._due = float("inf")
+            threading.Thread(target=self._try_to_look, name="champions", daemon=True).start()
+        return list(self._line or ())
+
+    def weights(self, number: int) -> Tensors | None:
+        try:
+            return (
+                None
+                if number in self._damaged
+                else self._retrier.retry("The store", lambda: self._read(number))
+            )
+        except (Missing, Corrupt) as error:
+            self._damaged.add(number)
+            log.warning("Champion %d is damaged: %s. The present version stands in for it.", number, error)
+            return None
+
+    def _read(self, number: int) -> Tensors:
+        if number not in (self._line or ()):
+            self._look()
+        if not (bundle := (self._line or {}).get(number)):
+            raise Missing("it is not in the store")
+        return {
+            n: a for part in self._parts for n, a in load_tensors(self._objects.read(bundle, part)).items()
+        }
+
+    def _look(self) -> None:
+        self._line = {bundle.number: bundle for bundle in champions(self._objects)}
+
+    def _try_to_look(self) -> None:
+        started = time.monotonic()
+        try:
+            with contextlib.suppress(Unavailable):
+                self._look()
+        finally:
+            every_s = paced(self._objects.store, LOOK_EVERY_S, AWAITED_S)
+            self._due = started + min(max(every_s, (time.monotonic() - started) / LOOKING_SHARE), 30)

@@ -1,7 +1,10 @@
-"""Reading checkpoints. One is a bundle of `tensors` (the trainer, and held segments) and a JSON `state`."""
+"""Reading checkpoints. One is a bundle of `tensors` (the trainer, and held segments) and a JSON `state`.
+
+What a checkpoint remembers of the way there: the lineage of versions, and the orders carried out.
+"""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from mqrl.errors import Corrupt
@@ -9,10 +12,10 @@ from mqrl.run.stored.epochs import Epoch, owned
 from mqrl.store import Missing
 from mqrl.store.layout import Bundle, RunStore
 
+log = logging.getLogger(__name__)
+
 if TYPE_CHECKING:
     from mqrl.wire.tensors import Tensors
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -81,3 +84,25 @@ def _cost(objects: RunStore, damaged: Bundle, fallback: Checkpoint) -> str:
     updates, steps = gone["updates"] - kept["updates"], gone["steps"]["consumed"] - kept["steps"]["consumed"]
     cost = f"{updates:,} updates and {steps:,} steps"
     return f"{sentence} costs {cost}, which count as lost unless the log still has them."
+
+
+MAX_BRANCHES = 200
+
+
+@dataclass
+class History:
+    """Within a branch, each version comes from the one before."""
+
+    branches: list[dict[str, Any]] = field(default_factory=list)
+    receipts: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the order's id
+    version: int | None = None  # the last one made
+
+    def branch(self, how: str, first: int, epoch: int, parent: int | None, updates: int, steps: int) -> None:
+        """`how` is start, resume or rollback."""
+        where = {"how": how, "first": first, "epoch": epoch, "parent": parent}
+        self.branches = [*self.branches, {**where, "updates": updates, "steps": steps}][-MAX_BRANCHES:]
+
+    def parent(self, number: int, epoch: int) -> int | None:
+        """None for the very first, and for those of a learner that died before its first checkpoint."""
+        firsts = {branch["first"]: branch["parent"] for branch in self.branches if branch["epoch"] == epoch}
+        return firsts.get(number, number - 1) if firsts else None

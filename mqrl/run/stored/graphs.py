@@ -1,6 +1,6 @@
 """A run's graphs in the store, and the request that makes a learner export them.
 
-A bundle's number is its network's place in `Record.plans`, and its epoch is the record's revision.
+A bundle's number is its network's place in `Record.net_specs`, and its epoch is the record's revision.
 """
 
 import contextlib
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import msgpack
 
-from mqrl.acting.graph import Graph, Graphs
+from mqrl.acting.onnx_forward import Graph, Graphs
 from mqrl.errors import Corrupt, require_format
 from mqrl.run.record import Record
 from mqrl.store import Missing
@@ -31,7 +31,7 @@ def read_export(objects: RunStore, record: Record, place: int) -> Export | None:
         with contextlib.suppress(Missing, Corrupt):
             data = msgpack.unpackb(objects.read(bundle, "graphs"))
             require_format(data.get("format"), FORMAT, f"{objects.run}/graphs/{bundle.stem}")
-            if bundle.epoch < record.revision and ("refusal" in data or record.plans[place].custom):
+            if bundle.epoch < record.revision and ("refusal" in data or record.net_specs[place].custom):
                 return None
             if "refusal" in data:
                 return Refusal(data["refusal"])
@@ -56,7 +56,7 @@ def write_export(objects: RunStore, record: Record, place: int, export: Export) 
 
 
 def unexported(objects: RunStore, record: Record) -> list[int]:
-    return [place for place in range(len(record.plans)) if read_export(objects, record, place) is None]
+    return [place for place in range(len(record.net_specs)) if read_export(objects, record, place) is None]
 
 
 def ask_for_export(objects: RunStore) -> None:

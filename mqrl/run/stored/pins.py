@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from mqrl.broker.connection import Broker
 from mqrl.broker.versions import current_version
 from mqrl.errors import BadInput, Corrupt
+from mqrl.run.stored.copies import write_copy
 from mqrl.run.stored.epochs import owned
-from mqrl.run.stored.leftovers import write_copy
-from mqrl.run.stored.shelf import redeemed
+from mqrl.run.stored.policies import redeemed
 from mqrl.run.stored.versions import fetch_whole, read_version
 from mqrl.store import Missing
 from mqrl.store.layout import PARTS, Bundle, RunStore

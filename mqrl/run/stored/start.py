@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from mqrl.acting.roster import PolicyEntry
-from mqrl.config.agents import PolicyStart
+from mqrl.config.sections import PolicyStart
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
 from mqrl.errors import BadInput, indented
-from mqrl.league.cast import weights_of
+from mqrl.multiagent.mapping import PolicyEntry
+from mqrl.multiagent.policy_map import weights_of
 from mqrl.run.record import Record, open_run
 from mqrl.run.stored.versions import load_version
 from mqrl.store import Store, open_store
@@ -27,7 +27,7 @@ def with_inherited_scales(store: Store, record: Record) -> Record:
     """Weights that were trained under fixed scales mean nothing under others, so the new run keeps those."""
     config = record.config
     for _, _, theirs, _ in _sources(store, record):
-        network = {"image_scale": "declared"} if any(image.scale for image in theirs.plan.images) else {}
+        network = {"image_scale": "declared"} if any(image.scale for image in theirs.net_spec.images) else {}
         fixed = theirs.config.algo.model_dump(include={"reward_scale", "value_range"}, exclude_none=True)
         algo = {key: value for key, value in fixed.items() if getattr(config.algo, key, 0) is None}
         own = {
@@ -78,7 +78,7 @@ def _sources(
 
 
 def _require_fit(run: str, source: PolicyEntry, entry: PolicyEntry) -> None:
-    free = {"log_std"} if entry.plan.images else {"log_std", "image_scale"}
+    free = {"log_std"} if entry.net_spec.images else {"log_std", "image_scale"}
     theirs, ours = (
         {"network": e.config.network.model_dump(exclude=free), "algo": _head(e.config)}
         for e in (source, entry)

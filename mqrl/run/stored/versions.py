@@ -6,7 +6,7 @@ from mqrl.errors import BadInput, Corrupt, MqrlError
 from mqrl.run.stored.best import best
 from mqrl.run.stored.champions import champions
 from mqrl.run.stored.epochs import owned
-from mqrl.run.stored.shelf import redeemed
+from mqrl.run.stored.policies import redeemed
 from mqrl.store import Missing
 from mqrl.store.layout import PARTS, Bundle, RunStore
 from mqrl.wire.tensors import Tensors, load_tensors

@@ -1,0 +1,195 @@
+"""Which network fits the spaces. Both the torch and the NumPy forward pass are built from this plan."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mqrl.config.algo import (
+    AlphaZeroSettings,
+    ArsSettings,
+    CriticSettings,
+    DqnSettings,
+    LearningSettings,
+    MaddpgSettings,
+    SacSettings,
+)
+from mqrl.config.sections import NetworkSettings
+from mqrl.errors import BadInput
+from mqrl.wire.spaces import EnvSpec, Leaf
+
+NORMALIZED_LIMIT = 10.0
+
+_MIN_SIDE = {"nature": 36, "resnet": 8, "board": 1, "tower": 1}
+
+
+@dataclass(frozen=True)
+class Image:
+    """A leaf that is read as [channels, height, width]."""
+
+    index: int  # among the observation's leaves
+    encoder: str
+    channels_last: bool
+    shape: tuple[int, int, int]
+    scale: float | None  # brings its declared bounds into [-1, 1]; None if the values that occur decide
+    scale_shape: tuple[int, int, int]  # of those values' ranges: one for each channel, or for each cell
+
+
+@dataclass(frozen=True)
+class NetworkSpec:
+    env: EnvSpec
+    settings: NetworkSettings
+    images: tuple[Image, ...]
+    vectors: tuple[int, ...]  # Box leaves that are flattened and normalised
+    symbols: tuple[int, ...]  # discrete leaves, which become one-hot vectors or stay bits
+    algo: LearningSettings | None = None
+
+    @classmethod
+    def of(
+        cls, spec: EnvSpec, settings: NetworkSettings, algo: LearningSettings | None = None
+    ) -> "NetworkSpec":
+        _require_actions_that_fit(spec, algo)
+        leaves, mlp_only = spec.observation.leaves, isinstance(algo, ArsSettings | MaddpgSettings)
+        images = tuple(image for n, leaf in enumerate(leaves) if (image := _as_image(n, leaf, settings)))
+        images = () if mlp_only and settings.encoder == "auto" else images
+        if settings.encoder in _MIN_SIDE and not images:
+            raise BadInput(
+                f"network.encoder = {settings.encoder!r} needs an image, but the observations are "
+                f"{spec.observation}. Use auto or mlp."
+            )
+        if algo and mlp_only and (images or ":" in settings.encoder):
+            raise BadInput(
+                f"{algo.name} trains linear and MLP policies only. Remove network.encoder, or use --algo ppo."
+            )
+        if isinstance(algo, AlphaZeroSettings):
+            if algo.mirror and (len(leaves[0].shape) != 3 or leaves[0].shape[-1] != spec.logits):
+                raise BadInput("algo.mirror needs a board whose columns are the moves, as in Connect Four.")
+            if settings.encoder == "auto":
+                images = tuple(replace(image, encoder="tower") for image in images)
+        rest = [n for n in range(len(leaves)) if n not in {image.index for image in images}]
+        vectors = tuple(n for n in rest if leaves[n].kind == "box")
+        return cls(spec, settings, images, vectors, tuple(n for n in rest if n not in vectors), algo)
+
+    @property
+    def outputs(self) -> int:
+        """The width of the network's head."""
+        if isinstance(self.algo, DqnSettings):
+            return (self.env.logits + self.algo.dueling) * self.algo.atoms
+        if isinstance(self.algo, AlphaZeroSettings):
+            return self.env.logits + 1  # the value
+        return self.env.logits + self.env.continuous_size * (2 if isinstance(self.algo, SacSettings) else 1)
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        """For actions that have none of their own."""
+        return self.algo.action_bounds if isinstance(self.algo, CriticSettings) else None
+
+    @property
+    def custom(self) -> bool:
+        return ":" in self.settings.encoder
+
+    @property
+    def is_mlp(self) -> bool:
+        return not self.images and not self.custom
+
+    @property
+    def shares_trunk(self) -> bool:
+        """A small network learns better with its own critic; a large or recurrent one cannot afford it."""
+        return not self.is_mlp or self.state_size > 0
+
+    @property
+    def vector_size(self) -> int:
+        return sum(self.env.observation.leaves[n].size for n in self.vectors)
+
+    @property
+    def state_size(self) -> int:
+        return {"none": 0, "gru": 1, "lstm": 2}[self.settings.memory] * self.settings.memory_size
+
+    def __str__(self) -> str:
+        settings, leaves = self.settings, self.env.observation.leaves
+        stages = [
+            f"{image.encoder} CNN on {leaves[image.index].name or 'the image'} "
+            f"({'x'.join(map(str, image.shape))}, from channels {'last' if image.channels_last else 'first'})"
+            for image in self.images
+        ]
+        if self.custom:
+            stages = [settings.encoder]
+        elif settings.hidden and (len(leaves) > len(self.images) or len(self.images) > 1):
+            stages.append(f"MLP {'x'.join(map(str, settings.hidden))} {settings.activation}")
+        if self.state_size:
+            stages.append(f"{settings.memory.upper()} {settings.memory_size}")
+        return " + ".join(stages) or "linear"
+
+
+def one_hot_offsets(leaf: Leaf) -> np.ndarray:
+    """[size]: added to a discrete leaf's values, it gives the columns to set."""
+    return np.cumsum(leaf.counts) - leaf.counts - leaf.low.astype(np.int64)
+
+
+def _require_actions_that_fit(spec: EnvSpec, algo: LearningSettings | None) -> None:
+    if isinstance(algo, DqnSettings) and (spec.continuous_size or len(spec.discrete_sizes) != 1):
+        other = "td3 or ppo" if spec.logits else "sac, td3 or ppo"
+        raise BadInput(
+            f"{algo.name} needs one Discrete action, not {spec.action!s:.300}. Use --algo {other}."
+        )
+    if isinstance(algo, SacSettings) and spec.logits:
+        other = (
+            "dqn, td3 or ppo" if len(spec.discrete_sizes) == 1 and not spec.continuous_size else "td3 or ppo"
+        )
+        raise BadInput(f"sac needs Box actions, not {spec.action!s:.300}. Use --algo {other}.")
+    if isinstance(algo, CriticSettings):
+        for leaf in spec.action.leaves:
+            if leaf.kind == "box" and not leaf.bounded.all():
+                _require_bounds(leaf, algo)
+
+
+def _require_bounds(leaf: Leaf, algo: CriticSettings) -> None:
+    if not algo.action_bounds:
+        raise BadInput(
+            f"{algo.name} needs bounded actions. Give bounds with --set algo.action_bounds=[-1,1], "
+            "or use --algo ppo."
+        )
+    low, high = algo.action_bounds
+    if (outside := ~leaf.bounded & ((high <= leaf.low) | (low >= leaf.high))).any():
+        n = outside.argmax()
+        raise BadInput(
+            f"algo.action_bounds = [{low:g}, {high:g}] leaves no room for an action that lies in "
+            f"[{leaf.low[n]:g}, {leaf.high[n]:g}]. Give bounds that overlap it."
+        )
+
+
+def _as_image(index: int, leaf: Leaf, settings: NetworkSettings) -> Image | None:
+    if leaf.kind not in ("box", "multi_binary") or not 2 <= len(leaf.shape) <= 4 or settings.encoder == "mlp":
+        return None
+    last = len(leaf.shape) > 2 and (
+        _looks_channels_last(leaf.shape) if settings.channels == "auto" else settings.channels == "last"
+    )
+    height, width = leaf.shape[-3:-1] if last else leaf.shape[-2:]
+    side, peak = min(height, width), float(np.abs([leaf.low, leaf.high]).max())
+    encoder, bounded = settings.encoder, leaf.bounded.all()
+    if encoder not in _MIN_SIDE:
+        # A small array is more likely a table of features, if it has two dimensions or no bounds.
+        picture = settings.image_scale == "seen" and len(leaf.shape) == 3 and side >= _MIN_SIDE["nature"]
+        if not (bounded or picture) or side < 3 or (len(leaf.shape) == 2 and side < _MIN_SIDE["nature"]):
+            return None
+        encoder = "nature" if side >= _MIN_SIDE["nature"] else "board"
+    elif side < _MIN_SIDE[encoder]:
+        if len(leaf.shape) == 2:
+            return None
+        raise BadInput(
+            f"network.encoder = {encoder!r} needs images of {_MIN_SIDE[encoder]} pixels a side or more, "
+            f"not {height}x{width}. Use board or auto, or set network.channels."
+        )
+    scale = None if settings.image_scale == "seen" else 1 / peak if bounded and peak else 1.0
+    shape = (leaf.size // (height * width), height, width)
+    # A small board, or one plane of wide numbers, may be a table, whose cells differ in their units.
+    table = encoder == "board" or (len(leaf.shape) == 2 and leaf.wire_dtype.itemsize > 1)
+    return Image(
+        index, encoder, last, shape, scale, shape if table and leaf.size <= 2**14 else (shape[0], 1, 1)
+    )
+
+
+def _looks_channels_last(shape: tuple[int, ...]) -> bool:
+    first, middle, last = shape[-3:]
+    if (first == middle) != (middle == last):
+        return first == middle  # the two equal sides are the picture
+    return last <= first

@@ -1,0 +1,57 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018, "Algorithms and applications")."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from mqrl.acting.actor import HALF_LOG_2PI
+from mqrl.acting.off_policy_actor import LOG_STD_RANGE
+from mqrl.config.algo import SacSettings
+from mqrl.training.critics import CriticTrainer, Seen
+from mqrl.training.off_policy import Numbers, Transitions
+
+
+class SacTrainer(CriticTrainer):
+    settings: SacSettings
+
+    @property
+    def _target_entropy(self) -> float:
+        wanted = self.settings.target_entropy
+        return -self._net_spec.env.continuous_size if wanted is None else wanted
+
+    def keep_values(self, ratio: float, span: np.ndarray) -> None:
+        super().keep_values(ratio, span)
+        self.network.log_temperature.add_(math.log(ratio))  # it is reward for each nat
+
+    @torch.no_grad()
+    def targets(self, batch: Transitions) -> Tensor:
+        seen = self.network.inputs(batch.next_obs)
+        action, logp = self.sample_action(seen)
+        soft_value = self.target_q(seen, action) - self.network.log_temperature.exp() * logp
+        return batch.reward + batch.discount * soft_value
+
+    def learn(self, batch: Transitions) -> Numbers:
+        net = self.network
+        seen = net.inputs(batch.obs)
+        numbers, features = self.fit_critics(batch, seen, self.targets(batch))
+        action, logp = self.sample_action(seen)
+        entropy, temperature = -logp.mean(), net.log_temperature.detach().exp()
+        policy_loss = -net.critic(features, action).amin(0).mean() - temperature * entropy
+        self.fit_actor(policy_loss + net.log_temperature * (entropy.detach() - self._target_entropy))
+        return numbers | {
+            "policy_loss": policy_loss.detach(),
+            "entropy": entropy.detach(),
+            "temperature": temperature,
+        }
+
+    def sample_action(self, seen: Seen) -> tuple[Tensor, Tensor]:
+        """A Gaussian through tanh [N, reals], and its log-density [N]."""
+        mean, log_std = self.network.policy(self.network.encoder(*seen)).chunk(2, dim=1)
+        log_std, noise = log_std.clamp(*LOG_STD_RANGE), self.normal(mean)
+        raw = torch.addcmul(mean, log_std.exp(), noise)
+        # log(1 - tanh(x)^2) = 2 * (log 2 - x - softplus(-2x)), which stays finite far out.
+        constant = -0.5 * noise.square() - (HALF_LOG_2PI + 2 * math.log(2))
+        return raw.tanh(), (constant - log_std + 2 * (raw + softplus(-2 * raw))).sum(1)

@@ -1,0 +1,1 @@
+"""The Python API. The commands are thin layers over it."""

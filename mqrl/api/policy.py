@@ -1,0 +1,155 @@
+"""A trained policy, taken home: `mqrl.load`."""
+
+import os
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mqrl.acting.actions import from_env, leaf_actions
+from mqrl.acting.off_policy_actor import BoundedActor
+from mqrl.algorithms.dqn.actor import QActor
+from mqrl.config.algo import AlphaZeroSettings, ArsSettings, MaddpgSettings, ReplaySettings
+from mqrl.envs.batch import Misbehaved, flat_mask, leaf_value, require_legal_actions
+from mqrl.envs.observer import sight_of
+from mqrl.errors import BadInput
+from mqrl.multiagent.policy_map import weights_of
+from mqrl.run.actors import make_actor
+from mqrl.run.catalog import chosen_run, chosen_store
+from mqrl.run.record import Record, open_run
+from mqrl.run.stored.versions import load_version
+from mqrl.wire.spaces import MASK_KEY
+from mqrl.wire.tensors import Tensors
+
+
+def load(
+    run: str | None = None,
+    store: str | os.PathLike[str] | None = None,
+    version: int | str = "latest",
+    policy: str | None = None,
+) -> "Policy":
+    """Reads a version: a number, "latest", "best" or "champion". It needs no Redis, environment or GPU.
+
+    `run` and `store` default to MQRL_RUN and MQRL_STORE, and then to the only run in `./runs`. `policy` names
+    one of a run that has several.
+    """
+    objects, record = open_run(chosen_store(store), chosen_run(run or None))
+    record.policy(policy)  # a wrong name is refused before any weights are read
+    return Policy(record, *load_version(objects, version), policy)
+
+
+class Policy:
+    """Takes one raw observation at a time, as the environment gives it."""
+
+    def __init__(self, record: Record, version: int, tensors: Tensors, name: str | None = None) -> None:
+        self.version = version
+        self._entry = record.policy(name)
+        self._tensors, self._game = weights_of(tensors, self._entry), record.spec.game
+        self._actor = make_actor(record, entry=self._entry)
+        self._actor.load(self._tensors)
+
+    def act(
+        self, obs: Any, state: np.ndarray | None = None, mask: Any = None, deterministic: bool = True
+    ) -> tuple[Any, np.ndarray | None]:
+        """An action that the environment accepts, and the state to pass next. An episode starts with None.
+
+        `mask` is the environment's, such as `info["action_mask"]` or what `action_masks()` gives. One that is
+        inside a Dict observation is found there. For a game of OpenSpiel's, `obs` may be its state.
+        """
+        spec = self._entry.spec
+        leaves = self._leaves(obs)
+        decision = self._actor.act(
+            leaves, self._masks(obs, mask), self._state(state), deterministic=deterministic
+        )
+        parts = [
+            a[0] if leaf.kind == "discrete" else a[0, ...]
+            for leaf, a in zip(spec.action.leaves, decision.action, strict=True)
+        ]
+        return spec.action.join(parts), decision.state[0] if decision.state.size else None
+
+    def value(self, obs: Any, state: np.ndarray | None = None, mask: Any = None, action: Any = None) -> float:
+        """The expected discounted return, in units of reward. `state` and `mask` are as for `act`.
+
+        An algorithm that learns Q gives that of its own best legal action, or of `action`.
+        """
+        algo = self._entry.config.algo
+        if isinstance(algo, ArsSettings | MaddpgSettings):
+            why = "learns no value" if isinstance(algo, ArsSettings) else "values only all agents together"
+            raise BadInput(f"{algo.name} {why}, so this policy has none to give.")
+        if isinstance(algo, ReplaySettings):
+            assert isinstance(self._actor, QActor | BoundedActor)
+            leaves, chosen = self._leaves(obs), None if action is None else self._action(action)
+            value = float(self._actor.value(leaves, self._masks(obs, mask), chosen)[0])
+            return value * (self._actor.units.unit or 1) / (algo.reward_scale or 1)
+        if action is not None:
+            raise BadInput(f"{algo.name} values observations, not actions. Leave `action` out.")
+        import torch
+
+        from mqrl.nets.network import as_tensor
+
+        with torch.inference_mode():
+            tensors = [as_tensor(leaf) for leaf in self._leaves(obs)]
+            if isinstance(algo, AlphaZeroSettings) and self._game:
+                return float(
+                    self._network(tensors, torch.zeros(1, 0))[0][0, -1].tanh() * self._game["max_return"]
+                )
+            return float(self._network.estimate(tensors, as_tensor(self._state(state))))
+
+    @cached_property
+    def _network(self) -> Any:
+        from mqrl.nets.choose import make_network
+
+        network = make_network(self._entry.net_spec, self._entry.config.import_dirs).eval()
+        network.load_arrays(self._tensors)
+        return network
+
+    def _masks(self, obs: Any, mask: Any) -> np.ndarray | None:
+        spec = self._entry.spec
+        if mask is None and self._game and hasattr(obs, "current_player"):
+            mask = sight_of(obs).mask
+        elif mask is None and spec.mask_in == "observation":
+            mask = obs.get(spec.mask_name)
+        elif mask is None and spec.mask_in and (spec.mask_in, spec.mask_name) != ("info", MASK_KEY):
+            source = f"env.unwrapped.{spec.mask_source}" if spec.mask_in == "method" else spec.mask_source
+            raise BadInput(f"This policy has only ever chosen among legal actions. Pass mask={source}.")
+        try:
+            masks = None if mask is None else flat_mask(spec, mask)[None]
+            if masks is not None:
+                require_legal_actions(spec, masks)
+        except Misbehaved as error:
+            raise BadInput(str(error)) from None
+        return masks
+
+    def _action(self, action: Any) -> tuple[np.ndarray, np.ndarray]:
+        space = self._entry.spec.action
+        try:
+            values = [leaf_value(leaf, action).reshape(1, -1) for leaf in space.leaves]
+        except Misbehaved:
+            values = []
+        fits = [
+            (value >= leaf.low.astype(value.dtype)).all() and (value <= leaf.high.astype(value.dtype)).all()
+            for leaf, value in zip(space.leaves, values, strict=False)
+        ]
+        if not (fits and all(fits)):
+            raise BadInput(f"The action {action!r:.80} is not in {space}.")
+        return from_env(leaf_actions(self._entry.spec, self._entry.net_spec.bounds), values)
+
+    def _leaves(self, obs: Any) -> list[np.ndarray]:
+        if self._game and hasattr(obs, "current_player"):
+            obs = sight_of(obs).obs[0]
+        try:
+            leaves = [leaf_value(leaf, obs)[None] for leaf in self._entry.spec.observation.leaves]
+        except Misbehaved as error:
+            raise BadInput(f"{error} The policy takes one {self._entry.spec.observation}.") from None
+        for leaf, value in zip(self._entry.spec.observation.leaves, leaves, strict=True):
+            if misfit := leaf.misfit(value):
+                raise BadInput(f"The observation is not finite, or out of range: {misfit}.")
+        return leaves
+
+    def _state(self, state: np.ndarray | None) -> np.ndarray:
+        blank = self._actor.blank_state(1)
+        if state is not None and np.size(state) != blank.size:
+            raise BadInput(
+                f"This policy's state has {blank.size} numbers, not {np.size(state)}. Pass what act returned."
+            )
+        return blank if state is None else np.array(state, np.float32).reshape(blank.shape)

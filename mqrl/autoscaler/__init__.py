@@ -1,0 +1,1 @@
+"""The autoscaler: works out how many collectors a run can use."""

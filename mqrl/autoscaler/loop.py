@@ -1,0 +1,145 @@
+"""The autoscaler: read how hungry the learner is, and say how many collectors the run can use."""
+
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from mqrl.autoscaler.sizing import Reading, Sizer
+from mqrl.broker.connection import Broker
+from mqrl.broker.steering import (
+    Host,
+    announce_count,
+    announce_order,
+    look_at_scale,
+    read_hosts,
+    resign,
+)
+from mqrl.broker.view import View, look
+from mqrl.config.settings import Config
+from mqrl.errors import MqrlError
+from mqrl.run.scale_orders import ScaleOrders, configured, unscalable
+from mqrl.run.worker import Heartbeat, Job, Outcome
+from mqrl.store.layout import RunStore
+
+log = logging.getLogger(__name__)
+
+TURN_S = 1.0
+
+
+def run(job: Job) -> Outcome:
+    autoscaler = Autoscaler(job.objects, job.broker, job.worker)
+    told: int | None = -1
+    with Heartbeat(job, "autoscaler") as heartbeat, contextlib.closing(autoscaler):
+        while True:
+            heartbeat.check()
+            view = job.retrier.retry("Redis", lambda: autoscaler.turn(job.config, job.record.revision))
+            if view.finished(job.record.revision):
+                return Outcome.FINISHED
+            if job.is_outdated(view):
+                return Outcome.AGAIN
+            job.on_working()
+            count, reason = autoscaler.word or (None, "")
+            heartbeat.state = "standby" if count is None else "scaling"
+            if count is None and told is not None:
+                log.info("Another autoscaler is at work. Standing by.")
+            elif count != told:
+                log.info("Asking for %d collector%s. %s", count, "" if count == 1 else "s", reason)
+            told = count
+            job.retrier.sleep(TURN_S)
+
+
+class Autoscaler:
+    """Any number may run: the one that holds the lease speaks, and the others wait to take over its count."""
+
+    def __init__(self, objects: RunStore, broker: Broker, token: str) -> None:
+        self.word: tuple[int, str] | None = None  # the count and its reason; None as a standby
+        self._broker, self._token = broker, token
+        self._orders = ScaleOrders(objects)
+        self._sizer: Sizer | None = None
+        self._heard: int | None = None  # the last count in Redis, which may forget it
+        self._finished = False
+
+    def turn(self, config: Config, revision: int) -> View:
+        broker = self._broker
+        scale = look_at_scale(broker)
+        if (order := self._orders.newest(scale)) != scale.order:
+            announce_order(broker, order)
+        view, self._heard = look(broker), self._heard if scale.collectors is None else scale.collectors
+        self._finished = view.finished(revision)
+        if self._finished:
+            return view
+        if order.override is not None and not unscalable(config):
+            # Within the limits, as this is where it goes on from once the count is handed back.
+            self._sizer = Sizer(config.autoscale, order.override)
+            word = self._sizer.count, self._sizer.reason
+        else:
+            word = unscalable(config) or self._size(config, view)
+        self.word = word if announce_count(broker, self._token, *word) else None
+        if self.word is None:
+            self._sizer = None
+        return view
+
+    def close(self) -> None:
+        """A standby takes over at once. A run that is resumed later starts from its hosts' own counts."""
+        with contextlib.suppress(MqrlError):
+            resign(self._broker, self._token, keep_count=not self._finished)
+
+    def _size(self, config: Config, view: View) -> tuple[int, str]:
+        if word := configured(config):
+            self._sizer = None
+            return word
+        hosts = read_hosts(self._broker)
+        now = reading(view, hosts, time.monotonic())
+        if self._sizer is None or self._sizer.limits != config.autoscale:
+            present = max(sum(host.count for host in hosts.values()), now.collectors)
+            self._sizer = Sizer(config.autoscale, self._heard or present)
+        self._sizer.observe(now)
+        return self._sizer.count, self._sizer.reason
+
+
+def reading(view: View, hosts: Mapping[str, Host], at_s: float) -> Reading:
+    collectors = [
+        about
+        for about in view.workers.values()
+        if about.get("role") == "collector" and about.get("state") != "starting"
+    ]
+    if halted := _halted(view):
+        return Reading(at_s, halted, len(collectors))
+    summary = json.loads(view.state["summary"])
+    at_work = [about for about in collectors if about.get("state") != "blocked"]
+    paces = [(rate, _number(c, "waiting", 1.0)) for c in at_work if (rate := _number(c, "rate", 1e12))]
+    total = sum(rate for rate, _ in paces)
+    produced, batch = view.tally.get("produced", 0), int(view.state["batch"])
+    shares, queued = int(view.state["shares"]), produced - int(view.state["settled"])
+    whole_generation = summary["held"]["segments"] + view.unread_entries >= shares
+    shared = any(host.weight for host in hosts.values())
+    return Reading(
+        at_s,
+        collectors=len(collectors),
+        rate=total / len(paces) if paces else 0.0,
+        waiting=sum(rate * waiting for rate, waiting in paces) / total if paces else 0.0,
+        starving=summary["waiting"],
+        fed=whole_generation if shares else queued + int(view.state["surplus"]) >= batch,
+        updates=summary["updates"],
+        segments=view.tally.get("entries", 0),
+        produced=produced,
+        wasted=sum(summary["steps"][fate] for fate in ("dropped", "quarantined", "lost")),
+        credit_steps=(int(view.state["run_ahead"]) + 1) * batch,
+        shares=shares,
+        room=sum(max(host.room, host.count) for host in hosts.values()) if shared else None,
+    )
+
+
+def _halted(view: View) -> str | None:
+    if not (view.has_learner and view.state.get("gate") == "open" and "summary" in view.state):
+        return "No learner leads the run"
+    return "The run is paused" if view.paused else None
+
+
+def _number(about: Mapping[str, Any], field: str, most: float) -> float:
+    """Any collector can write the registry, so what is out of range counts as nothing."""
+    value = about.get(field)
+    return float(value) if isinstance(value, int | float) and 0 <= value <= most else 0.0

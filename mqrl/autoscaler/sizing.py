@@ -1,0 +1,276 @@
+"""What the autoscaler sees of a run each second, and what a stretch of such readings amounts to.
+
+How many collectors a run can use. It only turns readings into a count: no clock, no Redis, no store.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, linear_regression
+
+from mqrl.config.sections import AutoscaleSettings
+
+SETTLE_S = 5.0  # the learner's figure for its own waiting looks back this far
+SHORTEST_S = 6.0
+LONGEST_S = 600.0
+
+
+@dataclass(frozen=True)
+class Reading:
+    at_s: float
+    halted: str | None = None  # why the learner takes no steps at all, as the start of a sentence
+    collectors: int = 0  # that have started; a blocked one too, since it fills a place in the count
+    rate: float = 0.0  # their mean steps a second while they collect
+    waiting: float = 0.0  # the share of that rate which they lose by waiting for credit
+    starving: float = 0.0  # the share of its time that the learner waits for steps
+    fed: bool = False  # a whole batch awaits the learner, or is in its hands
+    updates: int = 0
+    segments: int = 0  # pushed so far
+    produced: int = 0  # their steps
+    wasted: int = 0  # those that were dropped, quarantined or lost
+    credit_steps: int = 0  # how many may be queued or promised at once
+    shares: int = 0  # of a generation of `ars`, which limit that in place of steps
+    room: int | None = None  # the collectors that the hosts would hold; None if they are not known
+
+
+@dataclass(frozen=True)
+class Measure:
+    collectors: float
+    rate: float
+    waiting: float
+    starving: float
+    steps_per_s: float  # that the learner can use
+    credits: int  # the collectors that may be at work at once
+    credits_from: str  # the settings that decide that
+
+    @property
+    def busy(self) -> float:
+        return max(1 - self.starving, 0.01)
+
+    @property
+    def needed(self) -> float:
+        """The collectors that would just keep the learner busy, if none of them had to wait."""
+        return self.collectors * (1 - self.waiting) / self.busy
+
+
+def measure(readings: Sequence[Reading]) -> Measure | None:
+    """None until they span enough segments and updates that it matters little where those fell."""
+    first, last = readings[0], readings[-1]
+    seconds, rated = last.at_s - first.at_s, [reading for reading in readings if reading.rate]
+    if seconds < SHORTEST_S or not rated or not last.segments:
+        return None
+    before = first if last.segments > first.segments and last.produced > first.produced else Reading(0)
+    segment_steps = max((last.produced - before.produced) / (last.segments - before.segments), 1)
+    rate = fmean(reading.rate for reading in rated)
+    # A learner that only waits says enough without an update, which a slow simulator may be hours from.
+    # During an update it reports nothing, so its last figure holds only while it has no batch.
+    only_waits = all(reading.starving > 0.9 and not reading.fed for reading in readings[-3:])
+    enough_updates = last.updates >= first.updates + 2 or only_waits
+    if seconds < LONGEST_S and not (enough_updates and seconds >= 3 * segment_steps / rate):
+        return None
+    settled = [r for r in readings if r.at_s >= first.at_s + SETTLE_S and r.updates >= first.updates + 2]
+    # A fitted line, since collectors that started together push together.
+    slope, _ = linear_regression([r.at_s for r in readings], [r.produced - r.wasted for r in readings])
+    return Measure(
+        collectors=fmean(reading.collectors for reading in readings),
+        rate=rate,
+        waiting=fmean(reading.waiting for reading in rated),
+        starving=fmean([r.starving for r in settled] or [0.0 if last.fed else last.starving]),
+        steps_per_s=max(slope, 0.0),
+        credits=last.shares or max(math.ceil(last.credit_steps / segment_steps - 0.1), 1),
+        credits_from="algo.directions and collector.envs"
+        if last.shares
+        else "staleness.max_lag and algo.batch_steps",
+    )
+
+
+HUNGRY = 0.1  # the share of its time that a learner may starve
+HEADROOM = 1.15
+GROW_ABOVE, SHRINK_BELOW = 1.1, 0.8  # what is wanted, over what there is; in between nothing changes
+SMALLEST_STEP, WARY_STEP, LARGEST_STEP = 1.25, 1.5, 3.0
+STARTED = 0.9  # of the count, so that a straggler holds nothing up
+WORTHWHILE = 0.4  # of the gain that a growth should have brought
+
+HALTED_S = 15.0  # long enough for a learner to restart
+SURPLUS_S, LONGEST_SURPLUS_S = 20.0, 600.0  # how long collectors are left spare before they go
+RETRY_S, LONGEST_RETRY_S = 120.0, 3600.0  # before a growth that failed is tried again
+NO_SHOW_S = 600.0  # a cloud can take minutes over a new machine
+
+
+@dataclass(frozen=True)
+class _Ceiling:
+    count: int
+    until_s: float
+    room: int | None  # when it was met
+    why: str
+
+
+class Sizer:
+    """Give it a reading about once a second, and then take `count` and `reason`."""
+
+    def __init__(self, limits: AutoscaleSettings, count: int) -> None:
+        self.limits = limits
+        self.count = self._bounded(count)
+        self.reason = "The autoscaler is still measuring the run."
+        self._now = Reading(0.0)
+        self._readings: list[Reading] = []
+        self._halted_at: float | None = None
+        self._starting = True  # collectors that were asked for have yet to come
+        self._asked_at: float | None = None
+        self._start_up_s = 0.0
+        self._was_hungry = True  # so a run that starts hungry need not say so twice
+        self._trial: tuple[int, Measure] | None = None  # the count and the measure before a growth
+        self._ceiling: _Ceiling | None = None
+        self._failures = 0  # growths in a row that brought too little
+        self._surplus: tuple[float, int] | None = None  # since when, and the most that was wanted since
+        self._surplus_s = SURPLUS_S
+        self._shrunk_at = -math.inf
+
+    def observe(self, now: Reading) -> None:
+        self._now = now
+        if now.halted:
+            self._stand_still(now.halted)
+            return
+        if self._halted_at is not None:
+            self._halted_at, self.reason = None, "The autoscaler is measuring the run afresh."
+        if self._readings and now.segments < self._readings[-1].segments:  # Redis has lost its data
+            self._readings.clear()
+        if self._starting:
+            self._await_collectors()
+        self._readings.append(now)
+        if measured := measure(self._readings):
+            self._readings = [now]
+            self._decide(measured)
+
+    def _stand_still(self, why: str) -> None:
+        at_s = self._now.at_s
+        self._halted_at = at_s if self._halted_at is None else self._halted_at
+        self._readings, self._trial, self._surplus = [], None, None
+        self._starting, self._asked_at, self._was_hungry = True, None, True
+        if at_s >= self._halted_at + HALTED_S or self.count == self.limits.min:
+            self.count, self.reason = self.limits.min, f"{why}, so the fleet is at autoscale.min."
+        else:
+            self.reason = f"{why}, and the fleet shrinks if that lasts {HALTED_S:.0f} s."
+
+    def _await_collectors(self) -> None:
+        now = self._now
+        self._asked_at = now.at_s if self._asked_at is None else self._asked_at
+        if now.collectors >= STARTED * self.count:
+            self._start_up_s = max(now.at_s - self._asked_at, self._start_up_s / 2)
+            self._starting, self._readings = False, []
+        elif now.at_s >= self._asked_at + NO_SHOW_S and self.count > self._bounded(now.collectors):
+            why = f"only {now.collectors} of {self.count} collectors started in {NO_SHOW_S / 60:.0f} minutes"
+            self._settle_for(now.collectors, why)
+        elif not self._trial or now.at_s >= self._asked_at + 30:
+            self.reason = f"Only {now.collectors} of the {self.count} collectors asked for have started."
+
+    def _decide(self, measured: Measure) -> None:
+        if self._trial and not self._starting and self._growth_failed(*self._trial, measured):
+            return
+        wanted = math.ceil(HEADROOM * measured.needed)
+        hungry = measured.starving > HUNGRY and HEADROOM * measured.needed > GROW_ABOVE * self._fleet(
+            measured
+        )
+        lasting, self._was_hungry = hungry and self._was_hungry, hungry
+        if (enough := self._bounded(min(wanted, measured.credits))) < SHRINK_BELOW * self.count:
+            self._shrink(enough, measured)
+            return
+        self._surplus = None
+        if self._starting:
+            return
+        if lasting:
+            self._grow(wanted, measured)
+        elif hungry:
+            self.reason = f"{_starves(measured)}, which may yet pass."
+        else:
+            self.reason = f"{_no_need(measured)}, so more collectors would only wait."
+
+    def _grow(self, wanted: int, measured: Measure) -> None:
+        fleet, now = self._fleet(measured), self._now
+        limits = [
+            (self.limits.max, f"autoscale.max is {self.limits.max}"),
+            (
+                measured.credits,
+                f"{measured.credits_from} keep only {measured.credits} at work",
+            ),
+        ]
+        if now.room is not None:
+            limits.append((now.room, "the hosts have no cores or memory for another collector"))
+        if ceiling := self._ceiling:
+            if now.at_s < ceiling.until_s and not (now.room and now.room >= 2 * (ceiling.room or now.room)):
+                limits.append((ceiling.count, ceiling.why))
+            else:
+                self._ceiling = None
+        most, why = min(limits, key=lambda limit: limit[0])
+        if most <= fleet:
+            self.reason = f"{_starves(measured)}, but {why}."
+            return
+        step = WARY_STEP if self._failures else LARGEST_STEP
+        if now.at_s < self._shrunk_at + 5 * self._surplus_s:  # that was too soon, so wait longer next time
+            self._surplus_s, self._shrunk_at = min(2 * self._surplus_s, LONGEST_SURPLUS_S), -math.inf
+        self._trial = self._trial or (self.count, measured)
+        self._starting, self._asked_at = True, now.at_s
+        self._change(
+            min(max(wanted, math.ceil(SMALLEST_STEP * fleet)), math.ceil(step * fleet), most),
+            f"{_starves(measured)}, and a collector makes {_rounded(measured.rate)} steps/s.",
+        )
+
+    def _growth_failed(self, count: int, before: Measure, after: Measure) -> bool:
+        """If it did, the fleet goes back to the size that the steps gained were worth."""
+        expected = min(after.collectors / max(before.collectors, 0.1), 1 / before.busy) - 1
+        if expected < 0.15:  # lost in the noise, so it is judged along with the next growth, if that is due
+            self._trial = self._trial if after.starving > HUNGRY else None
+            return False
+        gain = after.steps_per_s / before.steps_per_s - 1 if before.steps_per_s else expected
+        self._trial = None
+        if gain >= WORTHWHILE * expected:
+            self._failures = 0
+            return False
+        noticeable = gain >= max(0.1, expected / 5)
+        worth = round(SMALLEST_STEP * before.collectors * (1 + gain)) if noticeable else count
+        brought = f"only {gain:.0%} more" if gain >= 0.01 else "no more"
+        self._settle_for(worth, f"going from {count} to {self.count} collectors brought {brought} steps")
+        return True
+
+    def _settle_for(self, count: int, why: str) -> None:
+        retry_s = min(RETRY_S * 2 ** min(self._failures, 10), LONGEST_RETRY_S)
+        self._change(min(count, self.count), f"{why[0].upper()}{why[1:]}.")
+        self._ceiling = _Ceiling(self.count, self._now.at_s + retry_s, self._now.room, why)
+        self._failures, self._trial, self._starting = self._failures + 1, None, False
+
+    def _shrink(self, enough: int, measured: Measure) -> None:
+        at_s = self._now.at_s
+        since, most = self._surplus or (at_s, enough)
+        self._surplus = since, (most := max(most, enough))
+        reason = f"{_no_need(measured)}, so {most} would do."
+        # What is slow to get is slow to be given up.
+        if at_s < since + min(max(self._surplus_s, 4 * self._start_up_s), LONGEST_SURPLUS_S):
+            self.reason = reason
+            return
+        self._change(most, reason)
+        self._trial, self._shrunk_at = None, at_s
+
+    def _change(self, count: int, reason: str) -> None:
+        self.count, self.reason = self._bounded(count), reason
+        self._readings, self._surplus = [], None
+
+    def _fleet(self, measured: Measure) -> int:
+        """There can be more than were asked for: some hosts have a fixed count."""
+        return max(self.count, round(measured.collectors))
+
+    def _bounded(self, count: int) -> int:
+        return min(max(count, self.limits.min), self.limits.max)
+
+
+def _starves(measured: Measure) -> str:
+    return f"The learner starves {measured.starving:.0%} of the time"
+
+
+def _no_need(measured: Measure) -> str:
+    if measured.starving <= HUNGRY:
+        return f"The learner is busy {measured.busy:.0%} of the time"
+    return f"The staleness limits keep collectors waiting {measured.waiting:.0%} of the time"
+
+
+def _rounded(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"

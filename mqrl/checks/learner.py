@@ -1,0 +1,54 @@
+"""Tries the GPU and builds the trainer for `mqrl check`, in a process that a bad driver may crash."""
+
+from typing import Any
+
+import torch
+
+from mqrl.algorithms.choose import make_trainer
+from mqrl.checks.findings import Finding, failed, ok, warning
+from mqrl.config.settings import Config
+from mqrl.errors import BadInput
+from mqrl.nets.choose import make_network
+from mqrl.run.record import Record
+from mqrl.run.retry import Retrier
+from mqrl.training.gpu.device import choose_device, host_has_gpu, why_no_gpu
+from mqrl.wire.spaces import EnvSpec
+
+
+def answer(orders: dict[str, Any], retrier: Retrier) -> list[Finding]:
+    found = [try_gpu(orders["device"])]
+    if orders["spaces"]:
+        config, spec = Config.from_stored(orders["config"]), EnvSpec.from_json(orders["spaces"])
+        # On the CPU, so that a fault of the GPU is reported once.
+        on_cpu = config.model_copy(update={"learner": config.learner.model_copy(update={"device": "cpu"})})
+        record = Record.first(on_cpu, spec)
+        for entry in {entry.shape: entry for entry in record.policies.values()}.values():
+            if spec.agents and config.sends in ("joint steps", "games"):
+                network = make_network(entry.net_spec, config.import_dirs)
+            else:
+                network = make_trainer(entry.config, entry.spec).network
+            whose = entry.name and f"{entry.name}: "
+            weights = sum(tensor.numel() for tensor in network.parameters())
+            found.insert(-1, ok("network", f"{whose}{entry.net_spec}, with {weights:,} weights"))
+    return found
+
+
+def try_gpu(setting: str) -> Finding:
+    try:
+        device = choose_device(setting)
+    except BadInput as error:
+        return failed("gpu", str(error))
+    if setting == "cpu":
+        return ok("gpu", "not tried, as learner.device is cpu")
+    if device.type == "cpu":
+        if not host_has_gpu():
+            return ok("gpu", "none, so the learner uses the CPU")
+        return warning("gpu", f"There is an NVIDIA driver, but {why_no_gpu()}.")
+    try:
+        ones = torch.ones(8, 8, device=device)
+        (ones @ ones).sum().item()
+        free, total = torch.cuda.mem_get_info()
+    except RuntimeError as error:
+        fix = "Free its memory, install a torch that is built for it, or set learner.device=cpu."
+        return failed("gpu", f"It cannot compute: {str(error).splitlines()[0].rstrip('.')}. {fix}")
+    return ok("gpu", f"{torch.cuda.get_device_name()}, with {free / 1e9:.1f} of {total / 1e9:.1f} GB free")

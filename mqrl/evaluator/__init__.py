@@ -1,0 +1,1 @@
+"""Scores versions on fixed seeds, for `best`, the self-play gate and `mqrl eval`."""

@@ -1,0 +1,139 @@
+"""The evaluator: now and then, plays the newest version on fixed seeds, keeps the best, and gates."""
+
+import json
+import logging
+import math
+import time
+from contextlib import ExitStack, closing, suppress
+from functools import cached_property
+
+from mqrl.broker.versions import Version, announce_best
+from mqrl.broker.view import View, look
+from mqrl.envs.make import make_batch
+from mqrl.errors import Corrupt
+from mqrl.evaluator.gate import Gate
+from mqrl.evaluator.scoring import Scorer
+from mqrl.run.pacing import evaluation_pause_s
+from mqrl.run.record import require_same_spaces
+from mqrl.run.stored.best import record_score
+from mqrl.run.stored.events import Row, write_events
+from mqrl.run.stored.versions import fetch_whole
+from mqrl.run.watchdog import Watchdog
+from mqrl.run.worker import Heartbeat, Job, Outcome, lowest_spare_slot
+from mqrl.store import Missing
+from mqrl.store.layout import RunStore
+from mqrl.wire.tensors import load_tensors
+
+log = logging.getLogger(__name__)
+
+MAX_CORE_SHARE = 0.1  # so that long episodes do not slow the training beside it
+JUDGE_CORE_SHARE = 0.5  # when the run waits for it to name a champion, or to say that the target is met
+MIN_PAUSE_SHARE, LONG_PAUSE_S = 0.01, 600.0  # of its age, up to this: every score stays in the store
+
+
+def run(job: Job) -> Outcome:
+    # Its slot gives its environments their `index`.
+    with Heartbeat(job, "evaluator", lowest_spare_slot(job.config)) as heartbeat, ExitStack() as resources:
+        return Evaluator(job, heartbeat, resources).watch()
+
+
+class Evaluator:
+    def __init__(self, job: Job, heartbeat: Heartbeat, resources: ExitStack) -> None:
+        self.job, self.heartbeat, self.resources = job, heartbeat, resources
+        self.watchdog = Watchdog(job.config.collector.step_timeout_s)
+        self.target = job.config.stop.target_return if job.config.judged else None
+        self.met_by = -1
+        self.charted_steps: int | None = None
+
+    def watch(self) -> Outcome:
+        job, every_s = self.job, self.job.config.eval.every_s
+        pause_s = evaluation_pause_s(job.objects.store, job.config)
+        gating = job.config.selfplay.enabled  # then collectors are waiting for a first champion
+        started, scored, due = time.monotonic(), None, time.monotonic() + (0 if gating else every_s)
+        while True:
+            self.heartbeat.state = "waiting"
+            self.heartbeat.check()
+            view = job.retrier.retry("Redis", lambda: look(job.broker))
+            if job.is_outdated(view):
+                return Outcome.AGAIN
+            finished, version = view.finished(job.record.revision), _version_of_task(view, job.record.task)
+            if self.met_by >= 0:  # nothing may replace the version that met the target as `best`
+                if finished:
+                    return Outcome.FINISHED
+                job.retrier.retry("Redis", lambda: announce_best(job.broker, self.met_by))
+            elif version and version.update != scored and (finished or time.monotonic() >= due):
+                steps = json.loads(view.state["summary"])["trained_steps"]
+                cpu_s = time.process_time()
+                if self._score(version, steps) or finished:
+                    share = MAX_CORE_SHARE if self.target is None and not gating else JUDGE_CORE_SHARE
+                    rest_s = (time.process_time() - cpu_s) * (1 / share - 1)
+                    aged_s = min(MIN_PAUSE_SHARE * (time.monotonic() - started), LONG_PAUSE_S)
+                    scored, due = version.update, time.monotonic() + max(pause_s, rest_s, aged_s)
+            elif finished:
+                return Outcome.FINISHED
+            job.retrier.sleep(0 if finished else min(0.1, every_s))
+
+    def _score(self, version: Version, steps: int) -> bool:
+        job, retry = self.job, self.job.retrier.retry
+        try:
+            parts = retry("Fetching", lambda: fetch_whole(job.broker, job.objects, version))
+        except (Missing, Corrupt):
+            return False
+        self.heartbeat.state, self.heartbeat.version = "evaluating", version.number
+        with self.watchdog.watching():
+            charts = self.gate.judge(version.number, parts) if job.config.selfplay.enabled else {}
+            score = self.scorer.score(load_tensors(parts["acting"]), job.config.eval.episodes)
+        if not math.isfinite(score.mean):
+            log.warning("Version %d has no score: a reward was not finite.", version.number)
+            return True
+        result = {"version": version.number, "steps": steps, "mean": score.mean, "returns": score.returns}
+        result["task"] = job.record.task
+        is_best = retry("The store", lambda: record_score(job.objects, version, parts, result))
+        if self.target is not None:
+            self.met_by = version.number if score.mean >= self.target else -1
+        if is_best or self.target is not None:
+            retry("Redis", lambda: announce_best(job.broker, version.number))
+        row = Row(step=steps, time=time.time(), scalars={"eval/return": score.mean, **charts})
+        # A resumed learner publishes the weights that it ended with again, under a new number.
+        if self.charted_steps is None:
+            self.charted_steps = retry("The store", lambda: _steps_scored_before(job.objects, version))
+        if steps > self.charted_steps:
+            retry("The store", lambda: write_events(job.objects, "evaluator", version.number, [row]))
+            self.charted_steps = steps
+        log.info(
+            "Version %d scores %.5g%s.", version.number, score.mean, ", the best so far" if is_best else ""
+        )
+        return True
+
+    @cached_property
+    def gate(self) -> Gate:
+        return Gate(self.job, self.scorer)
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        job, config, slot = self.job, self.job.config, self.heartbeat.member.slot
+        most = max(config.eval.episodes, config.selfplay.max_games // 2 if config.selfplay.enabled else 0)
+        envs = make_batch(config, min(most, config.collector.envs), slot, on_progress=self.watchdog.progress)
+        self.resources.enter_context(closing(envs))
+        envs.reset(0)
+        require_same_spaces(job.record, envs.spec)
+        job.on_working()
+        return Scorer(job.record, envs, lambda: job.retrier.sleep(0), job.objects)
+
+
+def _version_of_task(view: View, task: str) -> Version | None:
+    """A version has one score, so one from before the task changed must keep the score that it had."""
+    if not (view.version and task):
+        return view.version
+    summary = json.loads(view.state["summary"])
+    return (
+        view.version if summary.get("task") == task and view.version.number >= summary["task_from"] else None
+    )
+
+
+def _steps_scored_before(objects: RunStore, version: Version) -> int:
+    for bundle in reversed(objects.bundles("scores")):
+        with suppress(Missing, Corrupt):
+            if bundle.number < version.number:
+                return int(objects.read_json(bundle, "score")["steps"])
+    return -1

@@ -1,0 +1,142 @@
+"""The learner's side of the graphs: once a collector asks for them, a process of its own exports them.
+
+The exporters change global state in torch and hold the interpreter for seconds, so a thread would not do.
+"""
+
+import contextlib
+import gc
+import json
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from mqrl.errors import MqrlError, Unavailable
+from mqrl.run.pacing import is_billed, paced
+from mqrl.run.record import open_run
+from mqrl.run.stored import graphs
+from mqrl.run.worker import Job
+from mqrl.store import open_store
+
+log = logging.getLogger(__name__)
+
+ATTEMPTS = 3
+LIMIT_S = 600.0  # for one attempt
+POLL_S = (0.1, 2.0)  # at first, and at most
+
+_STORE_FAILED = 75  # an exit status
+
+
+@contextlib.contextmanager
+def exporting(job: Job) -> Iterator[None]:
+    exporter = _Exporter(job)
+    threading.Thread(target=exporter.serve, name="exporter", daemon=True).start()
+    try:
+        yield
+    finally:
+        exporter.stop()
+
+
+class _Exporter:
+    def __init__(self, job: Job) -> None:
+        self._objects, self._record = job.objects, job.record
+        self._stopped, self._starting = threading.Event(), threading.Lock()
+        self._process: subprocess.Popen[str] | None = None
+        self._failures = 0
+
+    def serve(self) -> None:
+        pause_s, longest_s = POLL_S[0], paced(self._objects.store, POLL_S[1])
+        growth = 2 if is_billed(self._objects.store) else 1.1  # most requests come as the run starts
+        while not self._stopped.wait(pause_s):
+            pause_s = min(growth * pause_s, longest_s)
+            with contextlib.suppress(MqrlError):  # the learner's loop tells of a store that fails
+                if graphs.export_is_wanted(self._objects):
+                    self._answer()
+
+    def stop(self) -> None:
+        with self._starting:
+            self._stopped.set()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+    def _answer(self) -> None:
+        """The request stays until all is stored, so that the next learner takes over from a killed one."""
+        objects, record, started = self._objects, self._record, time.monotonic()
+        places = graphs.unexported(objects, record)
+        if places and (failure := self._export(places)) is not None:
+            self._failures += bool(failure)
+            if self._failures < ATTEMPTS:
+                return
+            for place in graphs.unexported(objects, record):
+                graphs.write_export(objects, record, place, graphs.Refusal(failure))
+        self._failures = 0
+        exports = [graphs.read_export(objects, record, place) for place in places]
+        if refusal := next((export for export in exports if isinstance(export, graphs.Refusal)), None):
+            if record.config.collector.backend != "onnx":  # whose collectors make it an error
+                log.warning("Collectors stay off ONNX Runtime. %s", refusal.reason)
+        elif places:
+            log.info("Exported the network for ONNX Runtime in %.1f s.", time.monotonic() - started)
+        graphs.settle_request(objects)
+
+    def _export(self, places: list[int]) -> str | None:
+        """What went wrong with the process, if anything. That is empty where the export is not to blame."""
+        orders = {"store": self._objects.store.url, "run": self._objects.run, "places": places}
+        path = os.pathsep.join(folder for folder in sys.path if isinstance(folder, str))
+        try:
+            with self._starting:
+                if self._stopped.is_set():
+                    return ""
+                self._process = process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__, json.dumps(orders)],
+                    stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE,
+                    env={**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}, errors="replace",
+                )  # fmt: skip
+            last_words = process.communicate(timeout=LIMIT_S)[1].strip().rpartition("\n")[2]
+        except OSError as error:
+            return f"The export could not be started: {error}."
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.communicate()
+            return f"The export did not end within {LIMIT_S:.0f} s."
+        if self._stopped.is_set() or process.returncode == _STORE_FAILED:
+            return ""
+        return (
+            f"The export ended with status {process.returncode}. {last_words[:400]}"
+            if process.returncode
+            else None
+        )
+
+
+def _main(orders: dict[str, Any]) -> None:
+    objects, record = open_run(open_store(orders["store"]), orders["run"])
+    if record.config.collector.backend != "onnx":  # the run is under way meanwhile
+        os.nice(5)
+
+    from mqrl.nets.choose import make_network
+    from mqrl.nets.export import gist
+
+    for place in orders["places"]:
+        net_spec = record.net_specs[place]
+        export: graphs.Export
+        try:
+            from mqrl.nets.graphs import export_graphs
+
+            export = export_graphs(net_spec, make_network(net_spec, record.config.import_dirs))
+        except Exception as error:
+            what = f"The encoder {net_spec.settings.encoder}" if net_spec.custom else "The network"
+            export = graphs.Refusal(f"{what} cannot be exported: {gist(error)}")
+        graphs.write_export(objects, record, place, export)
+
+
+if __name__ == "__main__":
+    gc.disable()  # collections during a large import find nothing, and take a fifth of its time
+    try:
+        _main(json.loads(sys.argv.pop()))
+    except Unavailable:
+        os._exit(_STORE_FAILED)
+    os._exit(0)  # tearing torch down takes half a second

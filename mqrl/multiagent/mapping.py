@@ -1,0 +1,163 @@
+"""Which policy plays which agents: the config's map, laid over the environment's agents."""
+
+import fnmatch
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from urllib.parse import quote
+
+from mqrl.acting.network_spec import NetworkSpec
+from mqrl.config.algo import A3cSettings, AlphaZeroSettings, ArsSettings, MaddpgSettings, ReplaySettings
+from mqrl.config.sections import PolicySettings, PolicyStart
+from mqrl.config.settings import Config
+from mqrl.errors import BadInput, nearest
+from mqrl.wire.spaces import EnvSpec
+
+# The settings that decide which tensors a trainer has.
+_STRUCTURAL = (
+    "optimizer", "dueling", "noisy", "atoms", "value_range", "critics", "action_bounds", "prioritized",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class PolicyEntry:
+    """One policy, as if it had a run to itself."""
+
+    number: int
+    name: str  # empty if the config has no map
+    agents: tuple[int, ...]
+    frozen: bool
+    start: PolicyStart | None
+    config: Config
+    spec: EnvSpec
+
+    @property
+    def prefix(self) -> str:
+        """Of its tensors, in versions and checkpoints. With no dot, it is never taken for `replay.`."""
+        return self.name and f"{quote(self.name, safe='').replace('.', '%2E')}/"
+
+    @cached_property
+    def net_spec(self) -> NetworkSpec:
+        return NetworkSpec.of(self.spec, self.config.network, self.config.algo)
+
+    @cached_property
+    def shape(self) -> str:
+        """Policies of one shape fit the same modules."""
+        algo = self.config.algo.model_dump(mode="json", include=set(_STRUCTURAL))
+        return json.dumps([self.spec.to_json(), self.config.network.model_dump(mode="json"), algo])
+
+
+PolicyMapping = dict[str, PolicyEntry]
+
+
+def map_policies(config: Config, spec: EnvSpec) -> PolicyMapping:
+    """Empty for an environment with one agent. Refuses a config that does not fit the environment."""
+    _require_fit(config, spec)
+    if not spec.agents:
+        return {}
+    names, specs = list(spec.agents), list(spec.agents.values())
+    mapping: PolicyMapping = {}
+    for name, agents, settings in _groups(config, names):
+        if name in mapping:
+            raise BadInput(f"Two policies would be named {name!r}. Rename [policies.{name}].")
+        for agent in agents:
+            if changed := specs[agents[0]].differences(specs[agent]):
+                fix = "Map them to different policies, as in: --set policies.all.agents='*' "
+                raise BadInput(
+                    f"{names[agents[0]]!r} and {names[agent]!r} cannot share a policy, as their spaces "
+                    f"differ ({changed[0]:.300}). {fix}--set policies.all.separate=true"
+                )
+        own, spaces = config.of_policy(settings, len(mapping)), specs[agents[0]]
+        mapping[name] = PolicyEntry(len(mapping), name, agents, settings.frozen, settings.start, own, spaces)
+        if isinstance(own.algo, MaddpgSettings):
+            matching(own.algo.critic_sees, names, "algo.critic_sees")
+        elif isinstance(own.algo, ReplaySettings) and not config.selfplay.enabled:
+            _require_replay_room(own.algo, 3 * config.segment_size * len(agents), name)
+    if all(entry.frozen for entry in mapping.values()):
+        raise BadInput("Every policy is frozen, so there is nothing to train.")
+    if config.selfplay.enabled and (len(names) != 2 or len(mapping) != 1):
+        raise BadInput(
+            "Self-play needs two agents that share one policy. This run has "
+            f"{len(names)} agents and {len(mapping)} {'policy' if len(mapping) == 1 else 'policies'}."
+        )
+    return mapping
+
+
+def find_policy(mapping: PolicyMapping, name: str | None) -> PolicyEntry:
+    if name is None and len(mapping) == 1:
+        return next(iter(mapping.values()))
+    if name is None:
+        raise BadInput(f"This run has several policies, so name one: {listed(list(mapping))}.")
+    if not any(mapping):
+        raise BadInput(f"This run has one policy, which has no name. Leave {name!r:.80} out.")
+    if (entry := mapping.get(name) or mapping.get(name.strip())) is None:
+        hint = nearest(name, mapping) or f"It has {listed(list(mapping))}."
+        raise BadInput(f"This run has no policy {name!r:.80}. {hint}")
+    return entry
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(f"{name!r:.60}" for name in names[:12]) + (
+        f" and {len(names) - 12:,} more" if len(names) > 12 else ""
+    )
+
+
+def matching(patterns: list[str], names: list[str], key: str) -> tuple[int, ...]:
+    """The numbers of the agents that fit any pattern. `key` is the setting, for a pattern that fits none."""
+    found: set[int] = set()
+    for pattern in patterns:
+        literal = pattern.replace("[", "[[]")  # brackets are common in names
+        if not (fits := {n for n, name in enumerate(names) if fnmatch.fnmatchcase(name, literal)}):
+            hint = nearest(pattern, names) or f"The agents are {listed(names)}."
+            raise BadInput(f"{key} names {pattern!r:.80}, which is no agent of this environment. {hint}")
+        found |= fits
+    return tuple(sorted(found))
+
+
+def _groups(config: Config, names: list[str]) -> list[tuple[str, tuple[int, ...], PolicySettings]]:
+    if not config.policies:
+        return [("", tuple(range(len(names))), PolicySettings())]
+    groups: list[tuple[str, tuple[int, ...], PolicySettings]] = []
+    owners: dict[int, str] = {}
+    for name, settings in config.policies.items():
+        agents = matching(settings.agents or [name], names, f"policies.{name}.agents")
+        for agent in agents:
+            if owners.setdefault(agent, name) != name:
+                raise BadInput(f"The agent {names[agent]!r} is in two policies: {owners[agent]} and {name}.")
+        groups += (
+            [(names[n], (n,), settings) for n in agents] if settings.separate else [(name, agents, settings)]
+        )
+    if left_out := [name for n, name in enumerate(names) if n not in owners]:
+        raise BadInput(f"No policy plays {listed(left_out)}. Add to the `agents` of one of [policies].")
+    # By agent, so that the order of a file's tables does not matter.
+    return sorted(groups, key=lambda group: group[1])
+
+
+def _require_replay_room(algo: ReplaySettings, moves: int, policy: str) -> None:
+    if algo.replay_steps < moves:
+        whose = f"the agents of {policy!r}" if policy else "all agents"
+        raise BadInput(
+            f"algo.replay_steps must hold three segments of the moves of {whose}: {moves:,} or more."
+        )
+
+
+def _require_fit(config: Config, spec: EnvSpec) -> None:
+    algo, target = config.algo, config.env.target
+    if isinstance(algo, AlphaZeroSettings):
+        needs = "alphazero needs one of OpenSpiel's games for two players, with perfect information"
+        if not spec.game:
+            raise BadInput(f"{needs}, such as OpenSpiel/connect_four, and {target} is none. Use --algo ppo.")
+        if fault := spec.game["unsearchable"]:
+            raise BadInput(f"{needs}, and {spec.game['name']} {fault}. Use --algo ppo.")
+    if not spec.agents:
+        wishes = {
+            "maddpg": isinstance(algo, MaddpgSettings),
+            "[policies]": config.policies,
+            "selfplay.enabled": config.selfplay.enabled,
+        }
+        if wish := next((name for name, made in wishes.items() if made), None):
+            raise BadInput(f"{wish} needs an environment with several agents, and {target} has one.")
+    elif isinstance(algo, A3cSettings | ArsSettings):
+        raise BadInput(f"{algo.name} trains one agent, and {target} has several. Use --algo ppo or maddpg.")
+    elif isinstance(algo, MaddpgSettings) and spec.turn_based:
+        raise BadInput(f"maddpg needs agents that move at once, and those of {target} take turns. Use ppo.")

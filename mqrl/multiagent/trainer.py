@@ -1,0 +1,268 @@
+"""The replays of several policies, saved as one chain of increments.
+
+Trains each policy of a run on its own agents' moves, a few at a time, through the policy map.
+
+The learning half of a run with several agents: its trainer, each policy's returns, and the pool.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mqrl.algorithms.choose import make_trainer
+from mqrl.config.algo import ReplaySettings
+from mqrl.config.settings import Config
+from mqrl.multiagent.league import OpponentPool
+from mqrl.multiagent.mapping import PolicyEntry, PolicyMapping
+from mqrl.multiagent.policy_map import TICKET, PolicyMap, PolicyStore
+from mqrl.training.host import require_room
+from mqrl.training.replay.buffer import estimated_bytes
+from mqrl.training.replay.shards import Shard
+from mqrl.wire.multiagent import by_part
+from mqrl.wire.tensors import Tensors, under
+
+
+class Replays:
+    """They stay in the learner's memory, wherever the rest of a policy is."""
+
+    def __init__(self, entries: list[PolicyEntry]) -> None:
+        own = {e.prefix: (e.net_spec, s) for e in entries if isinstance(s := e.config.algo, ReplaySettings)}
+        needed = sum(estimated_bytes(*pair) for pair in own.values())
+        require_room(needed, max(settings.replay_steps for _, settings in own.values()))
+        self.by_prefix = {prefix: Shard(*pair) for prefix, pair in own.items()}
+        self._marks: deque[list[int]] = deque()  # every head, at each increment that is still needed
+        self._tail = 0
+
+    @property
+    def head(self) -> int:
+        return sum(replay.head for replay in self.by_prefix.values())
+
+    @property
+    def steps(self) -> int:
+        return sum(replay.steps for replay in self.by_prefix.values())
+
+    @property
+    def tail(self) -> int:
+        """The head at the last increment of which no replay needs anything."""
+        tails = [replay.tail for replay in self.by_prefix.values()]
+        while self._marks and all(head <= tail for head, tail in zip(self._marks[0], tails, strict=True)):
+            self._tail = sum(self._marks.popleft())
+        return self._tail
+
+    def take_increment(self) -> Tensors | None:
+        taken = {prefix: replay.take_increment() or {} for prefix, replay in self.by_prefix.items()}
+        if not any(taken.values()):
+            return None
+        self._marks.append([replay.head for replay in self.by_prefix.values()])
+        return {prefix + name: array for prefix, own in taken.items() for name, array in own.items()}
+
+    def apply_increment(self, increment: Tensors) -> None:
+        heads = self._marks[-1].copy() if self._marks else [0] * len(self.by_prefix)
+        for n, (prefix, replay) in enumerate(self.by_prefix.items()):
+            if own := under(prefix, increment):
+                replay.apply_increment(own)
+                heads[n] = replay.head
+        self._marks.append(heads)
+
+    def save(self) -> Tensors:
+        saved = {prefix: replay.save() for prefix, replay in self.by_prefix.items()}
+        return {
+            f"replay.{prefix}{name}": array for prefix, own in saved.items() for name, array in own.items()
+        }
+
+    def restore(self, arrays: Tensors) -> None:
+        for prefix, replay in self.by_prefix.items():
+            replay.restore(under(f"replay.{prefix}", arrays))
+
+
+Parts = dict[str, Tensors]
+
+
+class Population:
+    """Each tensor of a version or a checkpoint is under its policy's prefix."""
+
+    def __init__(self, mapping: PolicyMapping, config: Config, policy_store: PolicyStore) -> None:
+        self.map = PolicyMap[str, Any](config.policy_map.capacity, self)
+        self.replay = Replays(list(mapping.values())) if config.replay else None
+        self._mapping, self._config, self._policy_store = mapping, config, policy_store
+        self._away: dict[str, Parts] = {}  # `acting`, `rest` and `trainer`; each may be only a ticket
+        # What paces each replay. It stays here with the replay, where status and a rollback find it.
+        self._counts: dict[str, Tensors] = {}
+
+    def update_parts(self, segments: Sequence[Parts], updates: int, steps: int) -> dict[str, Any]:
+        charts: dict[str, Any] = {}
+        for name, own in self._shares(segments):
+            numbers = self.map[name].update(own, updates, steps)
+            charts |= {f"policies/{name}/{key}" if name else key: value for key, value in numbers.items()}
+        return charts | {"swaps": self.map.swaps}
+
+    def remember_parts(self, segments: Sequence[Parts]) -> None:
+        for name, own in self._shares(segments):
+            if own:
+                self.map[name].remember(own)
+
+    def summary(self) -> dict[str, float]:
+        """Of the replays."""
+        steps, trained, earned = (
+            sum(int(own.get(key, 0)) for own in self._counts.values())
+            for key in ("gradient_steps", "trained", "earned")
+        )
+        return {
+            "replay_steps": self.replay.steps if self.replay else 0,
+            "gradient_steps": steps,
+            "samples_per_step": trained / max(earned, 1),
+        }
+
+    def weights(self) -> Parts:
+        return self._gathered(("acting", "rest"))
+
+    def load_weights(self, arrays: Tensors) -> None:
+        """Of the policies that it has."""
+        for name, entry in self._mapping.items():
+            if own := under(entry.prefix, arrays):
+                self.map[name].load_weights(own)
+
+    def save(self) -> Tensors:
+        arrays = self._gathered(("trainer",))["trainer"]
+        for name, own in self._counts.items():
+            arrays |= {
+                f"counts.{self._mapping[name].prefix}{key}": count.copy() for key, count in own.items()
+            }
+        return arrays | (self.replay.save() if self.replay else {})
+
+    def restore(self, arrays: Tensors) -> None:
+        if self.replay:
+            self.replay.restore(arrays)
+        self.map.resident.clear()
+        for name, entry in self._mapping.items():
+            own = _its_own(under(entry.prefix, arrays))
+            self._counts[name] = {k: a.copy() for k, a in under(f"counts.{entry.prefix}", arrays).items()}
+            self._away[name] = dict.fromkeys(("acting", "rest", "trainer"), own)
+            if TICKET not in own or entry.frozen:  # its version is known only once it has been in a trainer
+                self.map[name]
+
+    def shape(self, key: str) -> Hashable:
+        return self._mapping[key].shape
+
+    def take_in(self, key: str, spare: Any) -> Any:
+        entry, state = self._mapping[key], self._away.get(key, {}).get("trainer")
+        # A policy's first weights come from building it, once.
+        trainer: Any = spare if spare and state else make_trainer(entry.config, entry.spec)
+        if self.replay:
+            trainer.replay = self.replay.by_prefix[entry.prefix]
+            trainer.counts = self._counts.setdefault(key, trainer.counts)
+        if state:
+            state = self._policy_store.get(state[TICKET], "trainer") if TICKET in state else state
+            trainer.adopt(entry.config)
+            trainer.restore(state | {f"counts.{k}": count for k, count in self._counts.get(key, {}).items()})
+        self._away.pop(key, None)
+        return trainer
+
+    def put_away(self, key: str, module: Any) -> None:
+        parts = self._parts(key, module, ("acting", "rest", "trainer"))
+        if self._config.policy_map.spill == "store":
+            ticket = self._policy_store.put(parts)
+            self._away[key] = {part: {TICKET: ticket} for part in parts}
+        else:
+            self._away[key] = {part: {n: a.copy() for n, a in own.items()} for part, own in parts.items()}
+
+    def _shares(self, segments: Sequence[Parts]) -> list[tuple[str, list[Tensors]]]:
+        """Each policy's trajectories. Those in the map come first, or each would leave before its turn."""
+        shares = {
+            name: [parts[str(entry.number)] for parts in segments if str(entry.number) in parts]
+            for name, entry in self._mapping.items()
+            if not entry.frozen
+        }
+        due = [(name, own) for name, own in shares.items() if own or self._config.offline]
+        return sorted(due, key=lambda share: share[0] not in self.map.resident)
+
+    def _gathered(self, wanted: tuple[str, ...]) -> Parts:
+        for name in self._mapping:
+            if name not in self._away and name not in self.map.resident:
+                self.map[name]
+        gathered: Parts = defaultdict(dict)
+        for name, entry in self._mapping.items():
+            parts = self._away.get(name) or self._parts(name, self.map.resident[name], wanted)
+            for part in wanted:
+                gathered[part] |= {entry.prefix + key: array for key, array in parts[part].items()}
+        return dict(gathered)
+
+    def _parts(self, name: str, trainer: Any, wanted: tuple[str, ...]) -> Parts:
+        parts: Parts = trainer.weights() if "acting" in wanted else {}
+        if parts and self._mapping[name].frozen:  # it has nothing to explore for
+            parts["acting"] |= {
+                k: np.zeros_like(a) for k, a in parts["acting"].items() if k.startswith("orders.")
+            }
+        return parts | ({"trainer": _its_own(trainer.save())} if "trainer" in wanted else {})
+
+
+def _its_own(state: Tensors) -> Tensors:
+    """What is swapped: all but the replay and its counts."""
+    return {name: array for name, array in state.items() if not name.startswith(("replay.", "counts."))}
+
+
+WINDOW_EPISODES = 100
+
+
+class MultiAgentTrainer:
+    """`trainer` is given the parts of each segment: a trajectory a policy, or one joint table."""
+
+    def __init__(self, trainer: Any, mapping: PolicyMapping, pool: OpponentPool | None) -> None:
+        self.trainer, self.replay, self._pool = trainer, trainer.replay, pool
+        self.summary = trainer.summary
+        self._names = list(mapping)
+        self._returns = [deque[float](maxlen=WINDOW_EPISODES) for _ in mapping]
+
+    def remember(self, segments: Sequence[Tensors]) -> None:
+        self.trainer.remember_parts([by_part(segment) for segment in segments])
+
+    def wants(self, segment: Tensors) -> bool:
+        return True
+
+    def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> Mapping[str, Any]:
+        for segment in segments:
+            for number, total in segment["returns"].tolist():
+                self._returns[int(number)].append(total)
+            if self._pool:
+                self._pool.count(segment["outcomes"])
+        charts = dict(self.trainer.update_parts([by_part(segment) for segment in segments], updates, steps))
+        charts |= {
+            f"policies/{name}/return": mean for name, mean in self._means().items() if mean is not None
+        }
+        if self._pool and (scores := self._pool.scores()):
+            charts["league/score_against_champion"] = list(scores.values())[-1]
+        return charts
+
+    def about(self) -> dict[str, Any]:
+        """For status."""
+        return {
+            "policies": {name: {"return_mean": mean} for name, mean in self._means().items()} or None,
+            "league": self._pool and {"scores": {str(v): share for v, share in self._pool.scores().items()}},
+        }
+
+    def weights(self) -> dict[str, Tensors]:
+        parts = self.trainer.weights()
+        return {**parts, "acting": parts["acting"] | (self._pool.orders() if self._pool else {})}
+
+    def load_weights(self, arrays: Tensors) -> None:
+        self.trainer.load_weights(arrays)
+
+    def save(self) -> Tensors:
+        returns = [(number, total) for number, own in enumerate(self._returns) for total in own]
+        arrays = {"policy_returns": np.array(returns, np.float64).reshape(-1, 2)}
+        return {**self.trainer.save(), **arrays, **({"league.pool": self._pool.save()} if self._pool else {})}
+
+    def restore(self, arrays: Tensors) -> None:
+        self.trainer.restore(arrays)
+        for number, own in enumerate(self._returns):
+            own.clear()
+            own.extend(arrays["policy_returns"][arrays["policy_returns"][:, 0] == number, 1].tolist())
+        if self._pool:
+            self._pool.restore(arrays["league.pool"])
+
+    def _means(self) -> dict[str, float | None]:
+        """Of the policies that have names."""
+        named = ((name, own) for name, own in zip(self._names, self._returns, strict=True) if name)
+        return {name: sum(own) / len(own) if own else None for name, own in named}

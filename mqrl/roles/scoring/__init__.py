@@ -1,1 +1,0 @@
-"""Playing a version to score it: for the evaluator, the self-play gate and `mqrl eval`."""

@@ -1,0 +1,318 @@
+"""Builds a config from its layers: defaults, then a preset or the stored config, the file, and `--set`."""
+
+import copy
+import fnmatch
+import functools
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from mqrl.config.algo import BUILT_IN, ActorCriticSettings, AlgoSettings, LearningSettings
+from mqrl.config.imports import (
+    anchor_paths,
+    expand_home,
+    importable,
+    imports_anything,
+    load_object,
+    note_import_dirs,
+    without_folder,
+)
+from mqrl.config.section import Settings
+from mqrl.config.sections import (
+    SAMPLED_SELF_PLAY_DEFAULTS,
+    SELF_PLAY_DEFAULTS,
+    EnvSettings,
+    NetworkSettings,
+    PolicySettings,
+    SelfPlaySettings,
+    StopSettings,
+)
+from mqrl.config.settings import ENCODERS, EXTERNAL, Config
+from mqrl.config.spaces import with_spelt_infinities
+from mqrl.config.tables import Table, differences, flatten, merge, nest, read_toml
+from mqrl.config.validation import validate
+from mqrl.errors import BadInput, nearest
+
+PRESETS = Path(__file__).parents[1] / "config" / "presets"
+DEFAULT_ALGORITHM = "ppo"
+
+_SPACES = ("observation", "action")
+
+# The stored weights, or the meaning of the stored data, depend on these.
+FIXED_FOR_A_RUN = (
+    "env.target", "network.", "start.", "staleness.lockstep", "algo.name", "algo.optimizer",
+    "algo.temperature", "algo.priority_exponent",
+    "algo.prioritized", "algo.offline", "algo.dueling", "algo.noisy", "algo.atoms",
+    "algo.value_range", "algo.critics", "algo.action_bounds", "algo.reward_scale",
+    "algo.critic_sees", "algo.ensemble", "selfplay.enabled", "agents", "separate",
+)  # fmt: skip
+
+LOCAL_TO_A_HOST = (
+    "import_dirs",
+    *(
+        f"collector.{key}"
+        for key in ("backend", "vector", "step_timeout_s", "recycle_episodes", "recycle_mb")
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Given:
+    """What a command says about a run's settings."""
+
+    table: Table  # all of it, with absolute paths
+    file: Table | None  # what its config file holds, if it has one
+    typed: Table  # its options and `--set`
+    folders: list[Path]  # in which its files are looked for
+
+
+def load_config(target: str, overrides: Mapping[str, Any], stored: Config | None = None) -> Config:
+    """`overrides` has dotted keys. With `stored`, what is not mentioned stays as it was, limits aside."""
+    kept = {**stored.table(), "stop": {}} if stored else None
+    return build_config(read_given(target, overrides), stored, kept)
+
+
+def read_given(target: str | None, overrides: Mapping[str, Any]) -> Given:
+    """With no `target`, the settings are for a stored run."""
+    target = target and target.strip()
+    path = expand_home(target) if target and target.lower().endswith(".toml") else None
+    file, typed = read_toml(path) if path else None, nest(_plain(overrides))
+    named = {} if target is None else {"env": {"target": target}}
+    given = copy.deepcopy(merge(named if file is None else file, typed))
+    _declare_spaces(given)
+    _require_plain_values(given)
+    folders = [*([path.parent.resolve()] if path else []), Path.cwd()]
+    anchor_paths(given, folders)
+    if target is not None and given.get("env", {}).get("target", "") == "":
+        if not path:
+            raise BadInput(
+                "TARGET is empty. Give a Gymnasium id, module:factory, file.py:factory or a .toml file."
+            )
+        # The likely cause is a misspelt or misplaced key, and that deserves its own message.
+        validate(Config, merge(given, {"env": {"target": ""}}) | {"algo": AlgoSettings()})
+        raise BadInput(
+            f'{path} names no environment. Add a line like target = "CartPole-v1" under [env], '
+            "or env.observation and env.action for an outside simulator."
+        )
+    return Given(given, file, typed, folders)
+
+
+def build_config(given: Given, stored: Config | None = None, kept: Table | None = None) -> Config:
+    """For a stored run, `kept` is the part of its table that holds unless `given` says otherwise."""
+    before = kept["algo"]["name"] if kept else DEFAULT_ALGORITHM
+    name = _algorithm_name(given.table.get("algo", {}).get("name", before))
+    if stored and kept:
+        _refuse_changes({"algo": {"name": stored.algo.name}}, {"algo": {"name": name}})
+        # A space that is given anew, and not in part, replaces the stored one.
+        env = given.table.get("env", {})
+        anew = {key: None for key in _SPACES if isinstance(env.get(key), dict) and "kind" in env[key]}
+        table = merge(merge(kept, {"env": anew}), given.table)
+    else:
+        table = merge(_preset(str(given.table["env"]["target"]), name), given.table)
+    table = merge(table, {"algo": {"name": name}})
+    if not stored or imports_anything(given.table) or "import_dirs" in given.table:
+        note_import_dirs(table, given.folders)
+
+    config = _validate(table, name)
+    if stored:
+        _refuse_changes(stored.table(), config.table())
+    return config
+
+
+def default_table(config: Config) -> Table:
+    """What the defaults and the preset give a run of this environment and algorithm."""
+    table = {**_defaults(Config), "env": _defaults(EnvSettings), "algo": _defaults(type(config.algo))}
+    layers = [
+        table,
+        self_play_defaults(type(config.algo)) if config.selfplay.enabled else {},
+        config.algo.defaults,
+    ]
+    layers += [_preset(config.env.target, config.algo.name), {"algo": {"name": DEFAULT_ALGORITHM}}]
+    return functools.reduce(merge, layers)
+
+
+def self_play_defaults(settings: type[LearningSettings]) -> Table:
+    return SELF_PLAY_DEFAULTS | (
+        SAMPLED_SELF_PLAY_DEFAULTS if issubclass(settings, ActorCriticSettings) else {}
+    )
+
+
+def of_any_policy(key: str) -> str:
+    """`policies.NAME.algo.lr` as `algo.lr`."""
+    return key.split(".", 2)[-1] if key.startswith("policies.") else key
+
+
+def with_local_settings(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """One host's collectors may differ from the run in how they work, but not in what they make."""
+    given = nest(_plain(overrides))
+    _require_plain_values(given)
+    table = merge(config.table(), given)
+    local = validate(Config, {**table, "algo": validate(type(config.algo), table["algo"], "algo.")})
+    changed = differences(config.table(), local.table())
+    if "collector.vector" in changed and local.collector.vector == "process":
+        raise BadInput("collector.vector=process holds for a whole run. Give it to `mqrl init`.")
+    if listed := "".join(f"\n  {key}: {text}" for key, text in changed.items() if key not in LOCAL_TO_A_HOST):
+        raise BadInput(
+            f"This collector's settings differ from the run's (run -> here):{listed}\n"
+            f"Only these may differ: {', '.join(LOCAL_TO_A_HOST)}."
+        )
+    return local
+
+
+def algorithm_settings(name: str, import_dirs: list[str]) -> type[LearningSettings]:
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    settings = getattr(load_object(name, import_dirs), "Settings", None)
+    if not (isinstance(settings, type) and issubclass(settings, AlgoSettings)):
+        raise BadInput(
+            f"{name} is not an algorithm. Subclass mqrl.Trainer, and mqrl.AlgoSettings as Settings."
+        )
+    return settings
+
+
+def encoder_settings(name: str, import_dirs: list[str]) -> type[Settings]:
+    settings = Settings if name in ENCODERS else getattr(load_object(name, import_dirs), "Settings", Settings)
+    if not (isinstance(settings, type) and issubclass(settings, Settings)):
+        raise BadInput(f"{name}.Settings should be a subclass of mqrl.Settings.")
+    return settings
+
+
+def require_python_environment(config: Config) -> None:
+    if config.external:
+        raise BadInput(
+            "This run has no Python environment: its simulator plays through `mqrl gateway`. To score the "
+            "policy, have the simulator open episodes with train = false."
+        )
+
+
+def _validate(table: Table, name: str) -> Config:
+    import_dirs = table.get("import_dirs", [])
+    settings = algorithm_settings(name, import_dirs)
+    stop = validate(StopSettings, table.get("stop", {}), "stop.")
+    algo, table = table["algo"], merge(settings.defaults, table)
+    selfplay = validate(SelfPlaySettings, table.get("selfplay", {}), "selfplay.")
+    if selfplay.enabled:
+        table = merge(self_play_defaults(settings), table)
+        algo = {**self_play_defaults(settings).get("algo", {}), **algo}
+    algo = {key: _with_horizon(value, stop.steps) for key, value in algo.items()}
+    config = validate(Config, {**table, "algo": validate(settings, algo, "algo.")})
+    config = config.model_copy(update={"network": _checked_network(config.network, import_dirs, "")})
+    policies = {
+        name: _checked_policy(config, policy, f"policies.{name}.") for name, policy in config.policies.items()
+    }
+    return config.model_copy(update={"policies": policies})
+
+
+def _checked_network(network: NetworkSettings, import_dirs: list[str], prefix: str) -> NetworkSettings:
+    encoder = network.encoder
+    if ":" not in encoder and (encoder := encoder.strip().lower()) not in ENCODERS:
+        raise BadInput(f"There is no encoder {network.encoder!r}. {nearest(encoder, ENCODERS)}")
+    options = validate(encoder_settings(encoder, import_dirs), network.options, f"{prefix}network.options.")
+    return network.model_copy(update={"encoder": encoder, "options": options.model_dump(mode="json")})
+
+
+def _checked_policy(config: Config, policy: PolicySettings, prefix: str) -> PolicySettings:
+    """With the settings that it changes in their clean form."""
+    given = {"algo": {key: _with_horizon(value, config.stop.steps) for key, value in policy.algo.items()}}
+    table = merge({**config.table(), "policies": {}}, {**given, "network": policy.network})
+    algo = validate(type(config.algo), table["algo"], f"{prefix}algo.")
+    network = validate(NetworkSettings, table["network"], f"{prefix}network.")
+    network = _checked_network(network, config.import_dirs, prefix)
+    own = validate(Config, {**table, "algo": algo, "network": network}).table()
+    changed = {part: {key: own[part][key] for key in getattr(policy, part)} for part in ("algo", "network")}
+    return policy.model_copy(update=changed)
+
+
+def _defaults(model: type[Settings]) -> Table:
+    optional = {name: field for name, field in model.model_fields.items() if not field.is_required()}
+    values = {name: field.get_default(call_default_factory=True) for name, field in optional.items()}
+    return dict(to_jsonable_python(values))
+
+
+def _declare_spaces(given: Table) -> None:
+    """Spaces stand in for a target."""
+    env = given.get("env")
+    for key in _SPACES if isinstance(env, dict) else ():
+        if env and isinstance(env.get(key), dict):
+            env[key] = with_spelt_infinities(env[key])
+            env.setdefault("target", EXTERNAL)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's and torch's numbers and arrays, tuples and paths, as the values that a TOML file would give."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "dtype") and hasattr(value, "tolist") and not getattr(value, "ndim", 0):
+        item = value.tolist()
+        # By way of its text, so that float32's 0.001 does not become 0.0010000000474974513.
+        return float(str(value)) if isinstance(item, float) and isinstance(value, Real) else item
+    if isinstance(value, list | tuple) or (hasattr(value, "dtype") and hasattr(value, "tolist")):
+        return [_plain(item) for item in value]
+    return value
+
+
+def _with_horizon(value: Any, steps: int | None) -> Any:
+    """A decay with no length of its own lasts for `--steps`. The length is stored, so a resume keeps it."""
+    if isinstance(value, dict) and str(value.get("kind")).lower() in ("linear", "cosine"):
+        return {"steps": steps, **value}
+    return value
+
+
+def _algorithm_name(name: Any) -> str:
+    name = str(name).strip()
+    if ":" in name:
+        return name
+    if name.lower() not in BUILT_IN:
+        raise BadInput(f"There is no algorithm {name!r}. {nearest(name, BUILT_IN)}")
+    return name.lower()
+
+
+def _preset(target: str, algorithm: str) -> Table:
+    """A preset file has `match` patterns, an `all` table, and one for each algorithm or group of them."""
+    for file in sorted(PRESETS.glob("*.toml")):
+        preset = read_toml(file)
+        # A pattern for Gymnasium's ids must not catch a factory.
+        patterns = [pattern for pattern in preset["match"] if (":" in pattern) == (":" in target)]
+        if any(fnmatch.fnmatchcase(target.lower(), pattern.lower()) for pattern in patterns):
+            tables = [table for names, table in preset.items() if algorithm in names.split("-")]
+            return functools.reduce(merge, tables, preset.get("all", {}))
+    return {}
+
+
+def _require_plain_values(given: Table) -> None:
+    for key, value in flatten(given).items():
+        try:
+            json.dumps(value, allow_nan=False)
+        except (TypeError, ValueError):
+            raise BadInput(
+                f"{key} = {value!r} cannot be stored. Use finite numbers, strings, lists and tables."
+            ) from None
+    folders = given.get("import_dirs", [])
+    if not (isinstance(folders, list) and all(isinstance(folder, str) for folder in folders)):
+        raise BadInput(f'import_dirs = {folders!r}: should be a list of folders, such as ["src"].')
+    for key, field in Config.model_fields.items():
+        is_table = isinstance(field.annotation, type) and issubclass(field.annotation, Settings)
+        if is_table and not isinstance(given.get(key, {}), dict):
+            example = {"env": "env.target", "algo": "algo.name"}.get(key, f"{key}.NAME")
+            raise BadInput(f"{key} is a table of settings. Write {example} = {given[key]!r}.")
+
+
+def _refuse_changes(old: Table, new: Table) -> None:
+    """A file or a store may lie in another folder than before, since projects move."""
+    old, new = copy.deepcopy(old), copy.deepcopy(new)
+    for owner, key in (*importable(old), *importable(new)):
+        owner[key] = without_folder(owner[key])
+    if listed := "".join(
+        f"\n  {key}: {text}"
+        for key, text in differences(old, new).items()
+        if of_any_policy(key).startswith(FIXED_FOR_A_RUN) and of_any_policy(key) != "start.store"
+    ):
+        raise BadInput(f"These cannot change when a run resumes:{listed}\nUndo them, or pick another --run.")

@@ -1,1 +1,0 @@
-"""How many collectors a run should have: by the learner's hunger, or by an order."""

@@ -1,0 +1,55 @@
+"""Ends a process whose environment has stopped making progress, and cuts a long step short on a stop."""
+
+import faulthandler
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mqrl.run.retry import Retrier, Stopped
+
+LAST_STEP_S = 0.5  # what a step still gets, once the process is stopping
+
+
+class Watchdog:
+    """faulthandler's timer needs no GIL, so it also catches a hang in C, and it prints where the hang is."""
+
+    def __init__(self, timeout_s: float, retrier: Retrier | None = None) -> None:
+        self._timeout_s = timeout_s
+        self._retrier = retrier if threading.current_thread() is threading.main_thread() else None
+        self._watching = False
+        self._progressed = False
+        self._interruptible = False
+        if self._retrier:
+            signal.signal(signal.SIGUSR2, self._interrupt)
+        threading.Thread(target=self._wind, name="watchdog", daemon=True).start()
+
+    def progress(self) -> None:
+        self._progressed = True
+
+    @contextmanager
+    def watching(self, *, interruptible: bool = False) -> Iterator[None]:
+        """If `interruptible`, Stopped is raised from within a step that outlasts the order to stop."""
+        self._progressed = self._watching = True
+        self._interruptible = interruptible
+        try:
+            yield
+        finally:
+            self._watching = self._interruptible = False
+
+    def _wind(self) -> None:
+        period_s = min(self._timeout_s / 4, 0.5)
+        while True:
+            if self._progressed or not self._watching:
+                self._progressed = False
+                faulthandler.dump_traceback_later(self._timeout_s + period_s, exit=True)
+            retrier = self._retrier
+            if retrier and self._interruptible and time.monotonic() > retrier.stopped_at + LAST_STEP_S:
+                self._retrier = None
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+            time.sleep(period_s)
+
+    def _interrupt(self, *_: object) -> None:
+        if self._interruptible:
+            raise Stopped

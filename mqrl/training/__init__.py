@@ -1,0 +1,1 @@
+"""What trainers share. Nothing here knows of Redis or the store."""

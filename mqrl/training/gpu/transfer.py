@@ -1,0 +1,176 @@
+"""Arrays to the device. For a GPU they are laid in one pinned block, which crosses on a stream of its own.
+
+Tensors to the host, on a stream of their own, while the GPU goes on with the next step.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mqrl.nets.network import ActingNetwork, as_tensor, computable
+from mqrl.wire.tensors import Tensors
+
+ALIGNMENT = 256  # bytes; cuBLAS and cuDNN have slower kernels for arrays that start elsewhere
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Arrays end to end, and then zeros. They are joined where they are needed, so images are copied once."""
+
+    pieces: list[np.ndarray]
+    rows: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.rows, *self.pieces[0].shape[1:])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.pieces[0].dtype
+
+    def write(self, out: np.ndarray) -> np.ndarray:
+        used = sum(map(len, self.pieces))
+        np.concatenate(self.pieces, out=out[:used], casting="unsafe")
+        out[used:] = 0
+        return out
+
+
+Source = np.ndarray | Joined
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Where each array lies in a block of bytes. Each keeps its dtype, so images cross as uint8."""
+
+    places: tuple[tuple[int, int, tuple[int, ...], np.dtype], ...]  # start, end, shape, dtype
+    size: int
+
+    @classmethod
+    def of(cls, sources: Sequence[Source]) -> "Parcel":
+        places, start = [], 0
+        for source in sources:
+            dtype = computable(source.dtype)
+            end = start + math.prod(source.shape) * dtype.itemsize
+            places.append((start, end, source.shape, dtype))
+            start = end + -end % ALIGNMENT
+        return cls(tuple(places), max(start, ALIGNMENT))
+
+    def send(self, sources: Sequence[Source], device: torch.device) -> Tensor:
+        """The block, on the device. Later kernels wait for it; the host and earlier kernels do not."""
+        block = torch.empty(self.size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        memory = block.numpy()
+        for source, (start, end, shape, dtype) in zip(sources, self.places, strict=True):
+            out = memory[start:end].view(dtype).reshape(shape)
+            if isinstance(source, Joined):
+                source.write(out)
+            else:
+                out[...] = source
+        if device.type != "cuda":
+            return block.to(device, non_blocking=True)
+        # torch hands neither block out again until the streams that were told of it have passed this point.
+        main, side = torch.cuda.current_stream(device), _stream(torch.cuda.current_device(), "up")
+        with torch.cuda.stream(side):
+            arrived = block.to(device, non_blocking=True)
+        main.wait_stream(side)
+        arrived.record_stream(main)
+        return arrived
+
+    def views(self, block: Tensor) -> list[Tensor]:
+        return [
+            block[start:end].view(_in_torch(dtype)).view(shape) for start, end, shape, dtype in self.places
+        ]
+
+
+def upload(sources: Sequence[Source], device: torch.device) -> list[Tensor]:
+    """On a CPU the tensors share the arrays' memory."""
+    if device.type == "cpu":
+        return [
+            as_tensor(s.write(np.empty(s.shape, s.dtype)) if isinstance(s, Joined) else s) for s in sources
+        ]
+    parcel = Parcel.of(sources)
+    return parcel.views(parcel.send(sources, device))
+
+
+@functools.cache
+def _in_torch(dtype: np.dtype) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+Parts = dict[str, Tensors]
+Arrange = Callable[[Tensors], Parts]  # sorts a network's arrays into parts, without reading them
+
+
+class Download:
+    """A copy of the tensors as they are once the work queued so far is done. Read `arrays` after `wait`."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        # The widest dtypes go first, which keeps every array aligned.
+        named = sorted(tensors.items(), key=lambda item: -item[1].element_size())
+        block = torch.cat([_as_bytes(tensor) for _, tensor in named])
+        self._arrived: torch.cuda.Event | None = None
+        if block.is_cuda:
+            pinned = torch.empty(len(block), dtype=torch.uint8, pin_memory=True)
+            side = _stream(block.device.index, "down")
+            side.wait_stream(torch.cuda.current_stream(block.device))
+            with torch.cuda.stream(side):
+                pinned.copy_(block, non_blocking=True)
+            block.record_stream(side)
+            block, self._arrived = pinned, side.record_event()
+        pieces = block.split([tensor.nbytes for _, tensor in named])
+        self.arrays: Tensors = {
+            name: piece.view(tensor.dtype).view(tensor.shape).numpy()
+            for (name, tensor), piece in zip(named, pieces, strict=True)
+        }
+
+    def wait(self) -> Tensors:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self.arrays
+
+
+class Weights:
+    """A network's weights as the parts of a version."""
+
+    def __init__(self, network: ActingNetwork) -> None:
+        self.overlaps = network.policy.weight.is_cuda  # whether `later` is worth its copy
+        self._network = network
+        self._tensors = network.state_dict()
+        self._views = network.arrays() if network.policy.weight.is_cpu else None
+
+    def now(self, arrange: Arrange) -> Parts:
+        """They may be views: use them before the next update."""
+        if self._views is not None and not self._network.inputs.net_spec.custom:
+            return arrange(self._views)
+        return self.later(arrange)()
+
+    def later(self, arrange: Arrange) -> Callable[[], Parts]:
+        """Starts a copy. The function waits for it, and gives these weights even after more training."""
+        if self._network.inputs.net_spec.custom:  # a user's encoder may replace its buffers
+            self._tensors = self._network.state_dict()
+        copy = Download(self._tensors)
+        parts = {
+            part: {name: array if name in copy.arrays else array.copy() for name, array in arrays.items()}
+            for part, arrays in arrange(copy.arrays).items()
+        }
+
+        def arrived() -> Parts:
+            copy.wait()
+            return parts
+
+        return arrived
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    # A contiguous tensor of one element may have any stride, which `view` would refuse.
+    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+@functools.cache
+def _stream(gpu: int, direction: str) -> torch.cuda.Stream:
+    """Returns a stream for each direction, so that the next batch does not queue behind this update."""
+    return torch.cuda.Stream(gpu)

@@ -1,0 +1,65 @@
+"""The learner's memory: how much there is, and an allocator that suits the same tensors again and again.
+
+How many cores this process may really use.
+"""
+
+import contextlib
+import ctypes
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+from mqrl.errors import BadInput
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and faulting them in again takes a fifth of an update."""
+    with contextlib.suppress(OSError, AttributeError):  # another libc
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+
+def return_large_blocks() -> None:
+    """For a process that runs a network between steps of its environments.
+
+    glibc cannot reuse the holes that torch's aligned blocks leave between small, longer-lived ones, so a
+    Pong collector's heap would grow by megabytes a segment. Blocks of their own leave no holes.
+    """
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+
+
+def memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's memory, or its container's limit."""
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
+            limits.append(int((cgroup / name).read_text()))
+    return min(limits)
+
+
+def require_room(needed: int, steps: int) -> None:
+    if needed > (room := memory_bytes()):
+        raise BadInput(
+            f"A replay of {steps:,} steps would take about {needed / 1e9:,.1f} GB, and this learner may use "
+            f"{room / 1e9:,.1f} GB. "
+            f"Set algo.replay_steps below {int(0.8 * steps * room / needed):,}."
+        )
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """In a container, the CPU quota is often far below the count of cores that show."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((cgroup / name).read_text() for name in files).split())
+        except (OSError, ValueError):  # no such controller, or "max"
+            continue
+        if quota > 0:
+            return min(cores, math.ceil(quota / period))
+    return cores

@@ -1,0 +1,180 @@
+"""What every on-policy algorithm has: a network, its optimiser and statistics, and saving them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mqrl.acting.network_spec import NetworkSpec
+from mqrl.acting.reward_statistics import RewardStatistics, as_checkpointed, reward_tables
+from mqrl.config.algo import AlgoSettings
+from mqrl.config.settings import Config
+from mqrl.nets.network import ActorCritic, is_acting
+from mqrl.training.batch import Arrays, Batch, lay_out
+from mqrl.training.gpu.transfer import Weights
+from mqrl.training.gpu.tuning import make_runner, tune
+from mqrl.training.optimizer import Optimizer
+from mqrl.training.process_group import ALONE, ProcessGroup
+from mqrl.training.scales import InputScaler
+from mqrl.wire.tensors import Tensors
+
+
+class Evaluation(NamedTuple):
+    """What the network makes of a batch. Each is [T, B], and values are in units of reward."""
+
+    logp: Tensor
+    entropy: Tensor
+    value: Tensor
+    next_value: Tensor  # of the observation that the step led to; it carries no gradient
+
+
+class Trainer(ABC):
+    """Subclass it, and write `learn`. All else is saved and restored here, so keep no state of your own."""
+
+    Settings: ClassVar[type[AlgoSettings]] = AlgoSettings
+
+    replay = None  # the learner saves one, where an algorithm has it
+
+    def __init__(self, net_spec: NetworkSpec, config: Config, device: torch.device) -> None:
+        self.settings: Any = self.Settings.model_validate(config.algo.model_dump())
+        self.steps = 0  # consumed before this update; what schedules run on
+        self.rng = np.random.default_rng(config.seed)
+        torch.manual_seed(config.seed)
+        self.network = ActorCritic(net_spec, config.import_dirs).to(device)
+        tune(self.network, config, device)
+        self._net_spec, self._seed = net_spec, config.seed
+        s = self.settings
+        self._optimizer = Optimizer(
+            self.network.named_parameters(), s.max_grad_norm, self._lr_ratio, s.optimizer
+        )
+        self._scaler, self._rewards = InputScaler(self.network.inputs), RewardStatistics()
+        self._ranks = ALONE
+        own = type(self).__module__.startswith("mqrl.")
+        self._runner = make_runner(config, device, custom=net_spec.custom or not own)
+        self._weights = Weights(self.network)
+
+    def adopt(self, config: Config) -> None:
+        """Takes the settings of another policy of the same shape, whose state `restore` then brings."""
+        self.settings, self._seed = self.Settings.model_validate(config.algo.model_dump()), config.seed
+        self._optimizer.configure(self.settings.max_grad_norm, self._lr_ratio)
+        self._runner.stop_capturing()  # a graph holds the settings that it was captured with
+
+    def join(self, ranks: ProcessGroup) -> None:
+        """From now on, `update` is given this rank's part of each batch."""
+        self._ranks = ranks
+        self._optimizer.join(ranks)
+        self._runner.stop_capturing()  # ranks talk during a step
+
+    @abstractmethod
+    def learn(self, batch: Batch) -> Mapping[str, Tensor | float]:
+        """Calls `descend` once or more, and returns the numbers to chart."""
+
+    def evaluate(self, batch: Batch) -> Evaluation:
+        net = self.network
+        inputs = net.inputs(batch.obs)
+        features = net.encoder(*inputs)
+        if net.core is None:
+            values = net.value_of(net.value_encoder(*inputs) if net.value_encoder else features)
+            out, value = _rows(net.policy(features), batch.row), _rows(values, batch.row)
+            next_value = _rows(values.detach(), batch.next_row)
+        else:
+            states = net.core.unroll(_rows(features, batch.row), batch.state, batch.continues)
+            memory = states[..., : net.core.size]
+            out, value = net.policy(memory), net.value_of(memory)
+            with torch.no_grad():
+                after = net.core(features[batch.next_row.flatten()], states.flatten(0, 1))
+                next_value = net.value_of(after[:, : net.core.size]).view_as(value)
+        logp, entropy = net.distribution(out, net.log_std, batch.mask, batch.discrete, batch.continuous)
+        return Evaluation(logp, entropy, value, next_value)
+
+    def value_loss(self, value: Tensor, target: Tensor) -> Tensor:
+        """Half the squared error of each step, in the units in which values are learned."""
+        return 0.5 * ((value - target) / self.network.value_scale).square()
+
+    def descend(self, loss: Tensor) -> None:
+        """One step of the optimiser, clipped. It is skipped and counted if the gradient is not finite."""
+        self._optimizer.step(loss, self._runner.at(self.settings.lr, self.steps))
+
+    def update(self, segments: Sequence[Arrays], updates: int, steps: int) -> dict[str, Tensor | float]:
+        # Randomness follows from the update's number, so a restarted learner repeats it with nothing saved.
+        self.steps, self.rng = steps, np.random.default_rng([self._seed, updates])
+        if self._net_spec.custom:
+            torch.manual_seed(int(self.rng.integers(2**63)))
+        self._scaler.add_segments(segments, self._ranks)
+        self._rescale_values(
+            self._rewards.add(*reward_tables(segments, self.settings.clip_rewards), self._ranks.gather)
+        )
+        return self._after_update(self._learn_from(segments), steps)
+
+    def weights(self) -> dict[str, Tensors]:
+        """A version's two parts. They may be views: use them before the next update."""
+        return self._weights.now(self._arrange)
+
+    def weights_later(self) -> Callable[[], dict[str, Tensors]] | None:
+        """On a GPU, a function that gives the present weights even after further updates."""
+        return self._weights.later(self._arrange) if self._weights.overlaps else None
+
+    def load_weights(self, arrays: Tensors) -> None:
+        """Takes both parts of a version, as one table."""
+        self.network.load_arrays(arrays)
+        self._scaler.load(arrays)
+        self._rewards.load(arrays)
+
+    def save(self) -> Tensors:
+        """Copies of everything that `restore` needs, on the CPU."""
+        arrays = {**self.network.arrays(), **self._statistics(), **self._optimizer.arrays()}
+        return {name: array.copy() for name, array in arrays.items()}
+
+    def restore(self, arrays: Tensors) -> None:
+        self.load_weights(as_checkpointed(arrays))
+        self._optimizer.load(arrays)
+
+    def _lr_ratio(self, name: str) -> float:
+        return 1.0 if is_acting(name) else float(self.settings.value_lr_ratio)
+
+    def _learn_from(self, segments: Sequence[Arrays]) -> Mapping[str, Any]:
+        runner, limit = self._runner, min(self.settings.clip_rewards or 1e38, self._rewards.limit)
+        arrays = lay_out(segments, padded=runner.graphs is not None)
+        arrays["reward"] = np.asarray(arrays["reward"]).clip(-limit, limit)
+        arrays["least_spread"] = np.array(self._rewards.missing_size(), np.float32)
+
+        def step(tensors: dict[str, Tensor]) -> Mapping[str, Tensor | float]:
+            return self.learn(Batch.named(tensors, self._ranks, runner, arrays))
+
+        return runner.run(step, arrays, self.rng, self.steps)
+
+    def _arrange(self, arrays: Tensors) -> dict[str, Tensors]:
+        parts: dict[str, Tensors] = {"acting": {}, "rest": self._statistics()}
+        for name, array in arrays.items():
+            parts["acting" if is_acting(name) else "rest"][name] = array
+        return parts
+
+    def _after_update(self, charts: Mapping[str, Tensor | float], steps: int) -> dict[str, Tensor | float]:
+        if self._net_spec.env.continuous_size:  # the entropy bonus would widen an idle dimension for ever
+            self.network.log_std.data.clamp_(-10, 2)
+        optimizer, lr = self._optimizer, self.settings.lr.at(steps)
+        return {**charts, "lr": lr, "grad_norm": optimizer.grad_norm, "skipped": optimizer.skipped}
+
+    def _statistics(self) -> Tensors:
+        return self._scaler.arrays() | self._rewards.arrays()
+
+    @torch.no_grad()
+    def _rescale_values(self, keep: bool) -> None:
+        """With `keep`, values stay what they were (van Hasselt et al. 2016, "PopArt")."""
+        if self.settings.scale_rewards and self._rewards.known:
+            net, scale = self.network, self._rewards.return_size(self.settings.gamma)
+            for tensor in (net.value.weight, net.value.bias) if keep else ():
+                tensor *= net.value_scale / scale
+            net.value_scale.fill_(scale)
+
+
+def explained_variance(batch: Batch, value: Tensor, target: Tensor) -> Tensor:
+    error, spread = (batch.mean((x - batch.mean(x)).square()) for x in (target - value, target))
+    return 1 - error / spread
+
+
+def _rows(values: Tensor, row: Tensor) -> Tensor:
+    return values.index_select(0, row.flatten()).unflatten(0, row.shape)

@@ -1,0 +1,36 @@
+"""What a trainer must work out together with the other ranks that train the same run."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Gradients = Callable[[Tensor], Sequence[Tensor]]
+
+
+class ProcessGroup:
+    """This one is a learner on its own. Every rank of a larger one must make the same calls in one order."""
+
+    rank = 0
+    size = 1
+
+    def gather(self, array: np.ndarray) -> np.ndarray:
+        """[size, ...]: each rank's array. They have one shape."""
+        return array[None]
+
+    def mean(self, total: Tensor, count: Tensor) -> Tensor:
+        """All ranks' totals over all their counts."""
+        return total / count.clamp(min=1)
+
+    def shares(self, members: np.ndarray, parts: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """Splits the true cells of all ranks' [T, B] at random. Returns this rank's of each part, flat."""
+        cells = np.flatnonzero(members)
+        return np.array_split(cells[rng.permutation(len(cells))], min(parts, len(cells)))
+
+    def gradients(self, parameters: Sequence[Tensor]) -> Gradients:
+        """A function from a loss to its gradient, averaged over the ranks."""
+        return lambda loss: torch.autograd.grad(loss, parameters, materialize_grads=True)
+
+
+ALONE = ProcessGroup()

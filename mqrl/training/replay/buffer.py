@@ -1,0 +1,248 @@
+"""A sum tree that samples and updates a whole minibatch in a few NumPy calls.
+
+The replay itself: a ring of rows, each an observation and, if it is a step, what was done there.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from mqrl.acting.network_spec import NetworkSpec
+from mqrl.acting.priorities import in_units, learned_rewards, n_step_returns
+from mqrl.config.algo import ReplaySettings
+from mqrl.training.replay.frames import ASSUMED_SHRINKAGE, Frames, is_worth_compressing
+from mqrl.wire.schema import Layout
+from mqrl.wire.tensors import Tensors
+from mqrl.wire.trajectory import Rows
+
+WIDTH = 16  # children a node
+MAX_ROOTS = 8192  # up to here, one running sum over a level is quicker than the levels above it
+
+
+class SumTree:
+    """A parent is always summed afresh from its children, so rounding never builds up."""
+
+    def __init__(self, size: int) -> None:
+        self._levels: list[np.ndarray] = []  # [nodes, WIDTH] each, from the leaves up
+        while size > MAX_ROOTS or not self._levels:
+            size = -(-size // WIDTH)
+            self._levels.append(np.zeros((size, WIDTH)))
+        self._roots = np.zeros(size)
+        self._parents = [*(level.reshape(-1) for level in self._levels[1:]), self._roots]
+        self.leaves = self._levels[0].reshape(-1)
+
+    @property
+    def total(self) -> float:
+        return float(self._roots.sum())
+
+    def set(self, index: np.ndarray, values: np.ndarray) -> None:
+        self.leaves[index] = values
+        for children, parents in zip(self._levels, self._parents, strict=True):
+            index = index // WIDTH if len(index) < len(children) else np.arange(len(children))
+            parents[index] = children.take(index, axis=0).sum(axis=1)
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Leaves in proportion to their values, spread evenly over the whole."""
+        running = self._roots.cumsum()
+        shares = (np.arange(count) + rng.random(count)) * (running[-1] / count)
+        node = running.searchsorted(np.minimum(shares, np.nextafter(running[-1], 0)), side="right")
+        # A fresh draw within each node: what is left of the first could round past its last child.
+        for level, draw in zip(
+            reversed(self._levels), rng.random((len(self._levels), count, 1)), strict=True
+        ):
+            running = level.take(node, axis=0).cumsum(axis=1)
+            node = node * WIDTH + (running > draw * running[:, -1:]).argmax(axis=1)
+        return node
+
+
+MAX_STREAMS = 4096
+MIN_ERROR = 1e-3  # so that every step can be sampled again
+
+
+@dataclass(frozen=True)
+class Sample:
+    row: np.ndarray  # [N]
+    obs: list[np.ndarray]
+    mask: np.ndarray | None
+    discrete: np.ndarray
+    continuous: np.ndarray
+    reward: np.ndarray  # [N], discounted over up to n steps
+    discount: np.ndarray  # [N], 0 after a termination
+    next_obs: list[np.ndarray]
+    next_mask: np.ndarray | None
+    weight: np.ndarray  # [N], at most 1
+
+
+class Replay:
+    """A step points at the row of the observation that it led to, which is always a newer row.
+
+    A segment's last steps point at its closing observations, until the same collector's very next segment
+    comes and takes their place. So returns run across segments, and never across one that was dropped.
+    """
+
+    def __init__(self, net_spec: NetworkSpec, settings: ReplaySettings) -> None:
+        self.rows = _rows(settings)
+        self.head = 0  # rows ever written
+        self.steps = 0  # that it holds
+        self.reward_limit, self.reward_unit = math.inf, 1.0  # of samples; the trainer keeps them up to date
+        self._settings, self._leaves = settings, len(net_spec.env.observation.leaves)
+        arrays, self._frames = _layout(net_spec), {}
+        for image in net_spec.images:
+            if is_worth_compressing(image, leaf := net_spec.env.observation.leaves[image.index]):
+                self._frames[f"obs.{image.index}"] = Frames(self.rows, image, leaf)
+        self._columns = {
+            n: np.zeros((self.rows, *s), t) for n, (s, t) in arrays.items() if n not in self._frames
+        }
+        self._tree = SumTree(self.rows)
+        self._top_priority = 1.0
+        self._streams: dict[int, tuple[int, int]] = {}  # id -> its clock, and the first row of its last steps
+        self._saved_head = 0
+        self._changed = np.zeros(self.rows, bool)  # in `next` or priority, since the last increment
+
+    @property
+    def tail(self) -> int:
+        return max(self.head - self.rows, 0)
+
+    def add(self, segment: Tensors) -> None:
+        laid, (length, envs) = Rows.of(segment), segment["valid"].shape
+        at = (self.head + np.arange(len(laid.next))) % self.rows
+        values = {name: laid.padded(segment[name]) for name in ("choice", "terminated", "valid")}
+        values["reward"] = laid.padded(learned_rewards(segment["reward"], self._settings))
+        values |= {"real": laid.padded(segment["real"].clip(-1, 1)), "next": at[laid.next]}
+        values |= {f"obs.{n}": leaf for n, leaf in enumerate(laid.obs)}
+        values |= {} if laid.mask is None else {"mask": laid.mask}
+        self.steps += int(values["valid"].sum()) - int(self._columns["valid"][at].sum())
+        for name, column in self._columns.items():
+            column[at] = values[name]
+        for name, frames in self._frames.items():
+            frames[at] = values[name]
+        priority = np.full(len(at), self._top_priority)
+        if self._settings.uses_priorities and "priority" in segment:
+            priority = self._priority(laid.padded(segment["priority"]))
+        self._tree.set(at, priority * values["valid"])
+
+        stream, clock = segment["stream"].tolist()
+        expected, before = self._streams.pop(stream, (-1, 0))
+        self._streams[stream] = (clock + length, self.head + (length - 1) * envs)
+        self.head += len(at)
+        if clock == expected and before >= self.tail:
+            last = (before + np.arange(envs)) % self.rows
+            open_ended = self._columns["next"][last] == (last + envs) % self.rows
+            self._columns["next"][last[open_ended]] = at[:envs][open_ended]
+            self._changed[last] = True
+        if len(self._streams) > MAX_STREAMS:
+            del self._streams[next(iter(self._streams))]
+
+    def sample(self, count: int, rng: np.random.Generator, importance_exponent: float) -> Sample:
+        row = self._tree.sample(count, rng)
+        priority = self._tree.leaves[row]
+        return self.at(row, ((priority.min() / priority) ** importance_exponent).astype(np.float32))
+
+    def at(self, row: np.ndarray, weight: np.ndarray) -> Sample:
+        c = self._columns
+        reward, discount, last = n_step_returns(
+            row, self._reward_at, c["terminated"], c["valid"], c["next"], self._settings
+        )
+        obs = [self._frames.get(f"obs.{n}") or c[f"obs.{n}"] for n in range(self._leaves)]
+        masks = (c["mask"][row], c["mask"][last]) if "mask" in c else (None, None)
+        now, then = ([leaf[rows] for leaf in obs] for rows in (row, last))
+        return Sample(
+            row, now, masks[0], c["choice"][row], c["real"][row], reward, discount, then, masks[1], weight
+        )
+
+    def step_rows(self) -> np.ndarray:
+        """Oldest first."""
+        rows = np.arange(self.tail, self.head) % self.rows
+        return rows[self._columns["valid"][rows]]
+
+    def reprioritize(self, row: np.ndarray, error: np.ndarray) -> None:
+        self._tree.set(row, self._priority(error))
+        self._changed[row] = True
+
+    def take_increment(self) -> Tensors | None:
+        """What has changed since the last one. Its size follows from that alone, not from the ring's."""
+        new = np.arange(max(self._saved_head, self.tail), self.head) % self.rows
+        self._changed[new] = True
+        if not len(changed := np.flatnonzero(self._changed)):
+            return None
+        self._saved_head, self._changed[changed] = self.head, False
+        tensors = {name: column[new] for name, column in self._columns.items() if name != "next"}
+        for name, frames in self._frames.items():
+            tensors |= {f"{name}.{part}": array for part, array in frames.dump(new).items()}
+        tensors |= {
+            "changed": changed,
+            "next": self._columns["next"][changed],
+            "priority": self._tree.leaves[changed],
+        }
+        return {**tensors, "head": np.array(self.head)}
+
+    def apply_increment(self, increment: Tensors) -> None:
+        """Oldest first. Any number of the oldest may be left out."""
+        c, changed = self._columns, increment["changed"]
+        self.head = self._saved_head = int(increment["head"])
+        new = np.arange(self.head - len(increment["valid"]), self.head) % self.rows
+        self.steps += int(increment["valid"].sum()) - int(c["valid"][new].sum())
+        for name in c.keys() - {"next"}:
+            c[name][new] = increment[name]
+        for name, frames in self._frames.items():
+            frames.load(new, {part: increment[f"{name}.{part}"] for part in ("index", "ends", "data")})
+        c["next"][changed] = increment["next"]
+        self._tree.set(changed, increment["priority"] * c["valid"][changed])
+
+    def save(self) -> Tensors:
+        """The little that is in no increment."""
+        streams = np.array([(stream, *place) for stream, place in self._streams.items()], np.int64)
+        return {
+            "streams": streams.reshape(-1, 3),
+            "top_priority": np.array(self._top_priority),
+            "head": np.array(self.head),
+        }
+
+    def restore(self, saved: Tensors) -> None:
+        self._streams = {stream: (clock, row) for stream, clock, row in saved["streams"].tolist()}
+        self._top_priority = float(saved["top_priority"])
+        self.head = self._saved_head = int(saved["head"])
+
+    def _reward_at(self, row: np.ndarray) -> np.ndarray:
+        return in_units(self._columns["reward"][row], self.reward_limit, self.reward_unit)
+
+    def _priority(self, error: np.ndarray) -> np.ndarray:
+        error = np.clip(np.nan_to_num(error.astype(np.float64)), MIN_ERROR, 1e6)
+        priority: np.ndarray = error**self._settings.priority_exponent
+        self._top_priority = max(self._top_priority, float(priority.max()))
+        return priority
+
+
+def estimated_bytes(net_spec: NetworkSpec, settings: ReplaySettings) -> int:
+    """When full. It is exact but for compressed images."""
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in _layout(net_spec).items()}
+    for image in net_spec.images:
+        if is_worth_compressing(image, net_spec.env.observation.leaves[image.index]):
+            sizes[f"obs.{image.index}"] = (
+                sizes[f"obs.{image.index}"] // ASSUMED_SHRINKAGE + 8 * image.shape[0]
+            )
+    return _rows(settings) * (sum(sizes.values()) + 10)  # with its priority and its flag
+
+
+def _rows(settings: ReplaySettings) -> int:
+    """An eighth is for the observations that close segments and truncated episodes."""
+    return settings.replay_steps + settings.replay_steps // 8
+
+
+def _layout(net_spec: NetworkSpec) -> Layout:
+    spec, f32, flag = net_spec.env, np.dtype(np.float32), np.dtype(bool)
+    arrays: Layout = {
+        f"obs.{n}": (leaf.shape, leaf.wire_dtype) for n, leaf in enumerate(spec.observation.leaves)
+    }
+    arrays |= {
+        "choice": ((len(spec.discrete_sizes),), np.dtype(np.int32)),
+        "real": ((spec.continuous_size,), f32),
+    }
+    arrays |= {
+        "reward": ((), f32),
+        "terminated": ((), flag),
+        "valid": ((), flag),
+        "next": ((), np.dtype(np.int64)),
+    }
+    return arrays | ({"mask": ((spec.logits,), flag)} if spec.mask_in else {})

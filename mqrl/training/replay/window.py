@@ -1,0 +1,67 @@
+"""A replay of the latest rows of a table, sampled uniformly."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from mqrl.wire.schema import Layout
+from mqrl.wire.tensors import Tensors
+
+
+class Window:
+    def __init__(self, columns: Layout, rows: int) -> None:
+        self.head = 0  # rows ever written
+        self._columns = {name: np.zeros((rows, *shape), dtype) for name, (shape, dtype) in columns.items()}
+        self._rows, self._saved_head = rows, 0
+        self._forgotten = 0  # the rows before this position
+        self._held_from = 0  # later, where the oldest increments were damaged
+
+    @property
+    def tail(self) -> int:
+        return max(self.head - self._rows, self._forgotten, self._held_from)
+
+    @property
+    def steps(self) -> int:
+        return self.head - self.tail
+
+    def add(self, rows: Mapping[str, np.ndarray]) -> int:
+        count = len(rows[next(iter(self._columns))])
+        self.head += count
+        self._write(rows, self.head, count)
+        return count
+
+    def sample(self, count: int, rng: np.random.Generator) -> Tensors:
+        return self._at(rng.integers(self.tail, self.head, count))
+
+    def forget(self) -> int:
+        """Everything. Returns how many rows that was."""
+        steps, self._forgotten = self.steps, self.head
+        return steps
+
+    def take_increment(self) -> Tensors | None:
+        new, self._saved_head = np.arange(max(self._saved_head, self.tail), self.head), self.head
+        return {**self._at(new), "head": np.array(self.head)} if len(new) else None
+
+    def apply_increment(self, increment: Tensors) -> None:
+        """Oldest first, after `restore`. Any number of the oldest may be left out."""
+        end, count = int(increment["head"]), len(increment[next(iter(self._columns))])
+        self._write(increment, end, count)
+        self._held_from = min(self._held_from, end - count)
+
+    def save(self) -> Tensors:
+        """The little that is in no increment."""
+        return {"head": np.array(self.head), "forgotten": np.array(self._forgotten)}
+
+    def restore(self, saved: Tensors) -> None:
+        self._forgotten = int(saved["forgotten"])
+        if saved["head"] != self.head:  # the rows are missing until their increments are applied
+            self.head = self._saved_head = self._held_from = int(saved["head"])
+
+    def _write(self, rows: Mapping[str, np.ndarray], end: int, count: int) -> None:
+        kept = min(count, self._rows)
+        for name, column in self._columns.items():
+            column[np.arange(end - kept, end) % self._rows] = rows[name][count - kept :]
+
+    def _at(self, positions: np.ndarray) -> Tensors:
+        rows = positions % self._rows
+        return {name: column[rows] for name, column in self._columns.items()}

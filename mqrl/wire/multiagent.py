@@ -1,0 +1,171 @@
+"""A segment from environments with several agents: a trajectory for each policy that learns.
+
+A step is one of an environment, however many agents move. docs/formats.md says what each array holds.
+
+A segment that is a table, with a row for each step: the moves of finished games, or joint steps.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mqrl.errors import Corrupt
+from mqrl.wire.schema import (
+    BOOL,
+    F32,
+    F64,
+    I64,
+    MAX_TOTAL,
+    Arrays,
+    Layout,
+    Schema,
+    check_layout,
+    check_names,
+    check_reports,
+    check_steps,
+    reports,
+    size_of,
+)
+from mqrl.wire.spaces import EnvSpec
+from mqrl.wire.tensors import Tensors
+
+JOINT = "joint"
+
+
+def by_part(arrays: Arrays) -> dict[str, Tensors]:
+    """`PART/NAME` as {PART: {NAME: ...}}. What has no part is under ""."""
+    parts: dict[str, Tensors] = defaultdict(dict)
+    for key, array in arrays.items():
+        part, _, name = key.partition("/") if key.find("/") > 0 else ("", "", key)
+        parts[part][name] = array
+    return dict(parts)
+
+
+@dataclass(frozen=True)
+class MultiAgentSchema:
+    parts: dict[str, Schema]
+    policies: list[str]  # by number
+    agents: int
+    max_steps: int
+    info_fields: int
+
+    @property
+    def shape(self) -> list[int]:
+        numbers = [int(part) for part in self.parts if part != JOINT]
+        return [self.max_steps, self.info_fields, *next(iter(self.parts.values())).shape, *numbers]
+
+    def layout(self, episodes: int = 0, returns: int = 0, outcomes: int = 0) -> Layout:
+        own = {"steps": ((), I64), "returns": ((returns, 2), F64), "outcomes": ((outcomes, 2), F64)}
+        return {**own, **reports(episodes, self.info_fields)}
+
+    def nbytes(self, *, worst_case: bool = False) -> int:
+        ends = self.max_steps if worst_case else 0
+        parts = sum(part.nbytes(worst_case=worst_case) for part in self.parts.values())
+        return parts + size_of(self.layout(ends, ends * self.agents, ends))
+
+    def steps(self, arrays: Arrays) -> int:
+        return int(arrays["steps"])
+
+    def check(self, arrays: Arrays, steps: int) -> None:
+        parts = by_part(arrays)
+        own = parts.pop("", {})
+        check_names(self.layout(), own)
+        check_layout(self.layout(*(own[name].size // 2 for name in ("episodes", "returns", "outcomes"))), own)
+        check_steps(self.steps(own), steps, self.max_steps)
+        for name, part in parts.items():
+            if name not in self.parts:
+                raise Corrupt(f"it has the part {name[:40]!r}, which is no policy that learns")
+            try:
+                self.parts[name].check(part, self.parts[name].steps(part))
+            except KeyError as error:
+                raise Corrupt(f"the array {name}/{error.args[0]} is missing") from None
+            except Corrupt as error:
+                policy = name != JOINT and self.policies[int(name)]
+                raise Corrupt(f"for the policy {policy!r}, {error}" if policy else str(error)) from None
+        check_reports(own)
+        (policy, total), points = own["returns"].T, own["outcomes"][:, 1]
+        if not np.isin(policy, np.arange(len(self.policies))).all() or (np.abs(total) > MAX_TOTAL).any():
+            raise Corrupt("the field 'returns' names no policy, or has an impossible total")
+        if ((points < 0) | (points > 1)).any():
+            raise Corrupt("the field 'outcomes' has points outside 0 to 1")
+
+
+Bounds = dict[str, tuple[np.ndarray | float, np.ndarray | float]]
+
+
+@dataclass(frozen=True)
+class TableSchema:
+    columns: Layout  # of one row
+    bounds: Bounds  # of a column's values, inclusive
+    full_rows: int
+    max_rows: int
+    info_fields: int = 0
+    header: Layout = field(default_factory=dict)
+
+    @property
+    def shape(self) -> list[int]:
+        return [self.max_rows, self.info_fields]
+
+    def layout(self, rows: int, episodes: int = 0) -> Layout:
+        columns = {name: ((rows, *shape), dtype) for name, (shape, dtype) in self.columns.items()}
+        return {**columns, **self.header, **reports(episodes, self.info_fields)}
+
+    def nbytes(self, *, worst_case: bool = False) -> int:
+        return size_of(
+            self.layout(self.max_rows, self.max_rows) if worst_case else self.layout(self.full_rows)
+        )
+
+    def steps(self, arrays: Arrays) -> int:
+        return next(iter(arrays[next(iter(self.columns))].shape), 0)
+
+    def check(self, arrays: Arrays, steps: int) -> None:
+        check_names(self.layout(0), arrays)
+        check_steps(self.steps(arrays), steps, self.max_rows)
+        check_layout(self.layout(steps, arrays["episodes"].size // 2), arrays)
+        check_reports(arrays)
+        for name, (low, high) in self.bounds.items():
+            values = arrays[name].reshape(steps, -1)
+            if (outside := (values < low) | (values > high)).any():
+                value, *ends = (np.broadcast_to(x, values.shape)[outside][0] for x in (values, low, high))
+                where = "{:g}, outside [{:g}, {:g}]".format(value, *ends)
+                raise Corrupt(f"the field {name!r} has a value that is out of range: {where}")
+
+
+def game_schema(spec: EnvSpec, full_rows: int, games: int) -> TableSchema:
+    """The moves of whole games, for `alphazero`. Values are the mover's, from -1 to 1.
+
+    `visits` are the search's shares, `searched` its value, and `outcome` how the game ended. `champion` is
+    the version that searched, or -1 if that was the segment's own.
+    """
+    assert spec.game
+    leaf = spec.observation.leaves[0]
+    columns = {"obs.0": (leaf.shape, F32), "mask": ((spec.logits,), BOOL), "visits": ((spec.logits,), F32)}
+    columns |= dict.fromkeys(("searched", "outcome"), ((), F32))
+    bounds: Bounds = {"visits": (0, 1), "searched": (-1, 1), "outcome": (-1, 1)}
+    most = full_rows + games * spec.game["max_moves"]
+    return TableSchema(columns, bounds, full_rows, most, header={"champion": ((), I64)})
+
+
+def joint_schema(spec: EnvSpec, rows: int, ensemble: int) -> TableSchema:
+    """Steps of all agents at once, for `maddpg`.
+
+    Agent A has `A.obs.N`, `A.next.N`, `A.choice`, `A.real` and, with masks, `A.mask` and `A.next_mask`.
+    With a column an agent, `acts` says who moved, `goes_on` who has a next observation, and `member` which
+    sub-policy each has in this episode.
+    """
+    each = (len(spec.agents),)
+    columns: Layout = {"reward": (each, F32), "acts": (each, BOOL), "goes_on": (each, BOOL)}
+    columns["member"] = (each, np.dtype(np.uint8))
+    bounds: Bounds = {"member": (0, ensemble - 1)}
+    for agent, own in enumerate(spec.agents.values()):
+        for n, leaf in enumerate(own.observation.leaves):
+            names = (f"{agent}.obs.{n}", f"{agent}.next.{n}")
+            columns |= dict.fromkeys(names, (leaf.shape, leaf.wire_dtype))
+            bounds |= dict.fromkeys(names if leaf.kind != "box" else (), (leaf.low, leaf.high))
+        columns[f"{agent}.choice"] = ((len(own.discrete_sizes),), np.dtype(np.int32))
+        columns[f"{agent}.real"] = ((own.continuous_size,), F32)
+        bounds |= {f"{agent}.choice": (0, own.discrete_sizes - 1), f"{agent}.real": (-1, 1)}
+        if own.mask_in:
+            columns |= dict.fromkeys((f"{agent}.mask", f"{agent}.next_mask"), ((own.logits,), BOOL))
+    return TableSchema(columns, bounds, rows, rows)
