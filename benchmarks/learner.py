@@ -15,10 +15,10 @@ from benchmarks import learner_segments, machine
 from benchmarks.arguments import add_names, parser_of
 from benchmarks.learner_plain import PlainPpo, PlainSac
 from benchmarks.markdown import grid
-from mqrl.algorithms.choose import make_trainer
 from mqrl.config.settings import Config
 from mqrl.errors import MqrlError
 from mqrl.learner.loop import threads
+from mqrl.run.actors import make_trainer
 from mqrl.run.record import Record
 from mqrl.training.gpu.device import choose_device, explaining_memory
 from mqrl.wire.tensors import Tensors
@@ -85,7 +85,10 @@ def measure(name: str, settings: dict[str, Any], seconds: float, rounds: int) ->
     torch.set_num_threads(threads(Record.first(config, spec)))
     rates, shares = {"mqrl": [], "plain": []}, {"mqrl": [], "plain": []}
     with explaining_memory(config):
-        trainers = {"mqrl": make_trainer(config, spec), "plain": PLAIN[name](config, spec, device)}
+        trainers = {
+            "mqrl": make_trainer(Record.first(config, spec)),
+            "plain": PLAIN[name](config, spec, device),
+        }
         feeders = {side: Feeder(trainer, config, segments, device) for side, trainer in trainers.items()}
         for feeder in feeders.values():
             for _ in range(WARM_UP_UPDATES if device.type == "cuda" or config.learner.compile else 1):

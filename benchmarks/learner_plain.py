@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.distributions import Categorical, Normal
 
-from mqrl.acting.network_spec import NetworkSpec
+from mqrl.algorithms import algorithm_of
 from mqrl.config.settings import Config
 from mqrl.training.replay.buffer import Replay
 from mqrl.wire.spaces import EnvSpec
@@ -59,7 +59,7 @@ class PlainPpo:
 class PlainSac:
     def __init__(self, config: Config, spec: EnvSpec, device: torch.device) -> None:
         s = self.settings = config.replay
-        net_spec, hidden = NetworkSpec.of(spec, config.network, config.algo), config.network.hidden
+        net_spec, hidden = algorithm_of(config).network_spec(spec), config.network.hidden
         self.device, self.replay, self.rng = device, Replay(net_spec, s), np.random.default_rng(0)
         self.actor = _mlp(net_spec.vector_size, *hidden, 2 * spec.continuous_size).to(device)
         critics = (_mlp(net_spec.vector_size + spec.continuous_size, *hidden, 1) for _ in range(s.critics))

@@ -8,9 +8,8 @@ import msgpack
 import numpy as np
 
 from mqrl.acting.rollout import Rollout
-from mqrl.algorithms.choose import make_trainer
 from mqrl.config.settings import Config
-from mqrl.run.actors import make_actor
+from mqrl.run.actors import make_actor, make_trainer
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
 from mqrl.wire.segment import Segment, decode, encode
@@ -52,7 +51,7 @@ def record(name: str) -> None:
         envs.reset(0)
         run = Record.first(config, envs.spec)
         actor = make_actor(run, np.random.default_rng(0))
-        actor.load(make_trainer(config, envs.spec).weights()["acting"])
+        actor.load(make_trainer(Record.first(config, envs.spec)).weights()["acting"])
         rollout = Rollout(envs, actor, run.schema, 0)
         rollout.begin(0, 1)
         messages = [encode(Segment(0, 0, rollout.record(lambda: False))) for _ in range(SEGMENTS)]

@@ -14,11 +14,11 @@ import torch
 from benchmarks import machine
 from benchmarks.arguments import add_names, parser_of
 from mqrl.acting.rollout import Rollout
-from mqrl.algorithms.choose import make_trainer
 from mqrl.envs.make import make_batch
-from mqrl.run.actors import make_actor
+from mqrl.run.actors import make_actor, make_trainer
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
+from mqrl.training.gpu.runner import Runner
 from mqrl.training.off_policy import Transitions
 from mqrl.training.replay.buffer import Replay
 
@@ -33,7 +33,7 @@ def random_play(target: str, **settings: Any) -> tuple[Record, Any, Iterator[dic
     config = load_config(target, {"algo.name": "dqn", "algo.replay_steps": FULL_STEPS, **settings})
     envs = make_batch(config, config.collector.envs)
     envs.reset(0)
-    record, trainer = Record.first(config, envs.spec), make_trainer(config, envs.spec)
+    record, trainer = Record.first(config, envs.spec), make_trainer(Record.first(config, envs.spec))
     actor = make_actor(record)
     actor.load(trainer.weights()["acting"])
     rollout = Rollout(envs, actor, record.schema, 0)
@@ -52,7 +52,11 @@ def priorities() -> bool:
         started = time.perf_counter()
         sample = trainer.replay.sample(trainer.settings.minibatch_size, rng, 0.4)
         sampled = time.perf_counter()
-        error = trainer.learn(Transitions.of(sample, torch.device("cpu")))["error"].numpy()
+        error = (
+            trainer.learn(Transitions.named(Runner(torch.device("cpu")).tensors(sample.arrays())))["error"]
+            .abs()
+            .numpy()
+        )
         learned = time.perf_counter()
         trainer.replay.reprioritize(sample.row, error)
         whole_s.append(time.perf_counter() - started)

@@ -8,12 +8,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mqrl.acting.off_policy_actor import OffPolicyActor as OffPolicyActor
+    from mqrl.algorithms.interface import OffPolicyAlgorithm as OffPolicyAlgorithm
     from mqrl.api.policy import Policy as Policy
     from mqrl.api.policy import load as load
     from mqrl.api.training import Result as Result
     from mqrl.api.training import serve as serve
     from mqrl.api.training import train as train
     from mqrl.config.algo import AlgoSettings as AlgoSettings
+    from mqrl.config.algo import ReplaySettings as ReplaySettings
     from mqrl.config.section import Settings as Settings
     from mqrl.errors import BadInput as BadInput
     from mqrl.errors import MqrlError as MqrlError
@@ -21,8 +24,11 @@ if TYPE_CHECKING:
     from mqrl.gateway.client import Episode as Episode
     from mqrl.gateway.client import Finished as Finished
     from mqrl.gateway.client import GatewayError as GatewayError
+    from mqrl.nets.critics import BoundedPolicy as BoundedPolicy
     from mqrl.run.stored.archive import read_archive as read_archive
     from mqrl.training.batch import Batch as Batch
+    from mqrl.training.off_policy import OffPolicyTrainer as OffPolicyTrainer
+    from mqrl.training.off_policy import Transitions as Transitions
     from mqrl.training.on_policy import Trainer as Trainer
     from mqrl.training.returns import gae as gae
 
@@ -34,6 +40,12 @@ _HOMES = {
     "read_archive": "run.stored.archive",
     "Policy": "api.policy",
     "Trainer": "training.on_policy",
+    "OffPolicyTrainer": "training.off_policy",
+    "Transitions": "training.off_policy",
+    "OffPolicyAlgorithm": "algorithms.interface",
+    "OffPolicyActor": "acting.off_policy_actor",
+    "BoundedPolicy": "nets.critics",
+    "ReplaySettings": "config.algo",
     "Batch": "training.batch",
     "gae": "training.returns",
     "AlgoSettings": "config.algo",

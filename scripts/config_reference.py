@@ -5,12 +5,13 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from mqrl.config.algo import BUILT_IN
+from mqrl import algorithms
 from mqrl.config.sections import SAMPLED_SELF_PLAY_DEFAULTS, SELF_PLAY_DEFAULTS, PolicySettings, PolicyStart
 from mqrl.config.settings import Config
 from mqrl.config.tables import flatten
 
 PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
+BUILT_IN = {name: algorithms.built_in(name).Settings for name in algorithms.BUILT_IN}
 HEADING = "## Every setting\n"
 
 
@@ -23,7 +24,7 @@ def reference() -> str:
             rows += _rows(section, field.annotation)
         elif section == "policies":
             rows += _rows("policies.NAME", PolicySettings) + _rows("policies.NAME.start", PolicyStart)
-        else:
+        elif section != "plugin":  # which mqrl works out itself
             rows.append(f"| `{section}` | {_shown(field.default)} | {field.description} |")
     return f"{HEADING}\n{_other_defaults()}\n\n" + "\n".join(rows) + "\n"
 

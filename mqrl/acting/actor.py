@@ -1,7 +1,4 @@
-"""The actor of the on-policy algorithms: categorical choices and Gaussian floats.
-
-An actor with no network, which picks any legal action.
-"""
+"""Actors, which turn a network's output into actions. This one samples, as on-policy algorithms do."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +9,7 @@ import numpy as np
 from mqrl.acting.actions import leaf_actions, to_env
 from mqrl.acting.forward import Forward, NumpyForward
 from mqrl.acting.network_spec import NetworkSpec
+from mqrl.config.algo import LearningSettings
 from mqrl.config.sections import NetworkSettings
 from mqrl.wire.schema import all_finite
 from mqrl.wire.spaces import EnvSpec
@@ -22,28 +20,38 @@ HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 class Decision(NamedTuple):
     action: list[np.ndarray]  # for the environments
-    discrete: np.ndarray  # [B, choices]
-    continuous: np.ndarray  # [B, reals]
+    discrete: np.ndarray  # [B, discrete parts of the action]
+    continuous: np.ndarray  # [B, floats of the action]
     logp: np.ndarray  # [B]
     state: np.ndarray  # [B, H]
 
 
+class Misfits(NamedTuple):
+    """The steps of a segment whose actions its version would hardly have taken."""
+
+    steps: np.ndarray  # [T, B]
+    allowed: float  # so many may come about by chance
+    what: str  # completes "N actions ..."
+
+
 class Actor:
+    """Draws each discrete part of an action from a softmax, and each float from a Gaussian."""
+
+    TOLERANCE = 2e-3  # of an audit, since a collector's forward pass may round otherwise
+
     def __init__(self, net_spec: NetworkSpec, forward: Forward, rng: np.random.Generator) -> None:
         self.net_spec = net_spec
         self.rng = rng
         self.settings: Any = net_spec.algo
-        self._forward = forward
+        self.forward = forward
         self._spec = net_spec.env
         self._actions = leaf_actions(net_spec.env, net_spec.bounds)
         self._logit_columns = slice(net_spec.env.logits)
         self._real_columns = slice(net_spec.env.logits, net_spec.env.logits + net_spec.env.continuous_size)
 
     def load(self, acting: Tensors) -> None:
-        self._forward.load(acting)
-        log_std = acting.get(
-            "log_std", np.zeros(self._spec.continuous_size, np.float32)
-        )  # ars and alphazero have none
+        self.forward.load(acting)
+        self._log_std = log_std = acting.get("log_std", np.zeros(self._spec.continuous_size, np.float32))
         self._std, self._log_peak = np.exp(log_std), -float((log_std + HALF_LOG_2PI).sum())
 
     def begin(self, rank: int, fleet: int) -> None:
@@ -63,25 +71,55 @@ class Actor:
         *,
         deterministic: bool = False,
     ) -> Decision:
-        out, state = self._forward(obs, state)
+        out, state = self.forward(obs, state)
         if not all_finite(out):
             # The learner refuses the NaN observation behind this. It must not spread to what follows.
             out, state = (np.nan_to_num(x, posinf=0, neginf=0) for x in (out, state))
-        logits, continuous = out[:, self._logit_columns], out[:, self._real_columns]
-        if self._spec.logits:
-            discrete, logp = self._choose(logits, mask, deterministic)
-        else:
-            discrete, logp = np.zeros((len(out), 0), np.int64), np.zeros(len(out), np.float32)
+        continuous = out[:, self._real_columns]
+        discrete, logp = self._sample(out[:, self._logit_columns], mask, deterministic)
         if self._spec.continuous_size and not deterministic:
             noise = self.rng.standard_normal(continuous.shape, np.float32)
             continuous = continuous + self._std * noise
             logp += self._log_peak - 0.5 * (noise * noise).sum(axis=1)
         return Decision(to_env(self._actions, discrete, continuous), discrete, continuous, logp, state)
 
-    def _choose(
+    def misfits(self, arrays: Tensors, out: np.ndarray, deviations: float) -> Misfits | str:
+        """Audits a segment, given the head's output [T, B, outputs] for it. A text says why it cannot."""
+        spec, log_std = self._spec, self._log_std
+        logits, mean = np.split(out.astype(np.float64), [spec.logits], axis=-1)
+        logits = np.where(arrays.get("mask", True), logits, -np.inf)
+        logp = (-0.5 * ((arrays["real"] - mean) / self._std) ** 2 - log_std - HALF_LOG_2PI).sum(axis=-1)
+        for n, options in enumerate(np.split(logits, np.cumsum(spec.discrete_sizes), axis=-1)[:-1]):
+            chosen = np.take_along_axis(options, arrays["choice"][..., n, None].astype(np.int64), axis=-1)
+            logp += chosen[..., 0] - np.logaddexp.reduce(options, axis=-1)
+        same = np.isclose(logp, arrays["logp"], self.TOLERANCE, self.TOLERANCE)
+        return Misfits(~same, 0, "have another probability under it")
+
+    def _any_legal(self, count: int, mask: np.ndarray | None) -> np.ndarray:
+        return self._sample(np.zeros((count, self._spec.logits), np.float32), mask, False)[0]
+
+    def _decision(
+        self, discrete: np.ndarray | None, continuous: np.ndarray | None, state: np.ndarray
+    ) -> Decision:
+        """Returns a decision with no probability. A part of the action that the space lacks may be None."""
+        count = len(state)
+        discrete = np.asarray(() if discrete is None else discrete, np.int64).reshape(
+            count, len(self._spec.discrete_sizes)
+        )
+        floats = np.asarray(() if continuous is None else continuous, np.float32).reshape(
+            count, self._spec.continuous_size
+        )
+        return Decision(
+            to_env(self._actions, discrete, floats), discrete, floats, np.zeros(count, np.float32), state
+        )
+
+    def _sample(
         self, logits: np.ndarray, mask: np.ndarray | None, deterministic: bool
     ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns an option [B, parts] for each discrete part, and their joint log-probability [B]."""
         count = len(logits)
+        if not self._spec.logits:
+            return np.zeros((count, 0), np.int64), np.zeros(count, np.float32)
         if mask is not None:
             logits = np.where(mask, logits, -np.inf)
         if len(self._spec.discrete_sizes) > 1:
@@ -104,8 +142,10 @@ class Actor:
 
 
 class RandomActor(Actor):
+    """Has no network, and picks any legal action."""
+
     def __init__(self, spec: EnvSpec, rng: np.random.Generator) -> None:
-        net_spec = NetworkSpec.of(spec, NetworkSettings(encoder="mlp"))
+        net_spec = NetworkSpec(spec, NetworkSettings(), LearningSettings())
         super().__init__(net_spec, NumpyForward(net_spec), rng)
 
     def load(self, acting: Tensors) -> None:
@@ -119,14 +159,7 @@ class RandomActor(Actor):
         *,
         deterministic: bool = False,
     ) -> Decision:
-        count, spec = len(state), self._spec
-        logits = np.zeros((count, spec.logits), np.float32)
-        discrete = self._choose(logits, mask, False)[0] if spec.logits else np.zeros((count, 0), np.int64)
-        continuous = self.rng.uniform(-1, 1, (count, spec.continuous_size)).astype(np.float32)
-        return Decision(
-            to_env(self._actions, discrete, continuous),
-            discrete,
-            continuous,
-            np.zeros(count, np.float32),
-            state,
+        discrete = self._any_legal(len(state), mask)
+        return self._decision(
+            discrete, self.rng.uniform(-1, 1, (len(state), self._spec.continuous_size)), state
         )

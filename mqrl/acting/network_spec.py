@@ -1,19 +1,13 @@
-"""Which network fits the spaces. Both the torch and the NumPy forward pass are built from this plan."""
+"""Which network fits the spaces. Both the torch and the NumPy forward pass are built from this."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from mqrl.config.algo import (
-    AlphaZeroSettings,
-    ArsSettings,
-    CriticSettings,
-    DqnSettings,
-    LearningSettings,
-    MaddpgSettings,
-    SacSettings,
-)
+from mqrl.config.algo import CriticSettings
 from mqrl.config.sections import NetworkSettings
+from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 from mqrl.wire.spaces import EnvSpec, Leaf
 
@@ -38,17 +32,19 @@ class Image:
 class NetworkSpec:
     env: EnvSpec
     settings: NetworkSettings
-    images: tuple[Image, ...]
-    vectors: tuple[int, ...]  # Box leaves that are flattened and normalised
-    symbols: tuple[int, ...]  # discrete leaves, which become one-hot vectors or stay bits
-    algo: LearningSettings | None = None
+    algo: Any  # the algorithm's settings
+    outputs: int = 0  # the width of the head that acts
+    images: tuple[Image, ...] = ()
+    vectors: tuple[int, ...] = ()  # Box leaves that are flattened and normalised
+    symbols: tuple[int, ...] = ()  # discrete leaves, which become one-hot vectors or stay bits
+    import_dirs: tuple[str, ...] = ()  # where a user's encoder is looked for
+    variant: str = ""  # the algorithm's settings that decide which tensors its trainer has
 
     @classmethod
     def of(
-        cls, spec: EnvSpec, settings: NetworkSettings, algo: LearningSettings | None = None
+        cls, spec: EnvSpec, config: Config, outputs: int, variant: str, *, mlp_only: bool
     ) -> "NetworkSpec":
-        _require_actions_that_fit(spec, algo)
-        leaves, mlp_only = spec.observation.leaves, isinstance(algo, ArsSettings | MaddpgSettings)
+        leaves, settings = spec.observation.leaves, config.network
         images = tuple(image for n, leaf in enumerate(leaves) if (image := _as_image(n, leaf, settings)))
         images = () if mlp_only and settings.encoder == "auto" else images
         if settings.encoder in _MIN_SIDE and not images:
@@ -56,27 +52,20 @@ class NetworkSpec:
                 f"network.encoder = {settings.encoder!r} needs an image, but the observations are "
                 f"{spec.observation}. Use auto or mlp."
             )
-        if algo and mlp_only and (images or ":" in settings.encoder):
+        if mlp_only and (images or ":" in settings.encoder):
             raise BadInput(
-                f"{algo.name} trains linear and MLP policies only. Remove network.encoder, or use --algo ppo."
+                f"{config.algo.name} trains linear and MLP policies only. "
+                "Remove network.encoder, or use --algo ppo."
             )
-        if isinstance(algo, AlphaZeroSettings):
-            if algo.mirror and (len(leaves[0].shape) != 3 or leaves[0].shape[-1] != spec.logits):
-                raise BadInput("algo.mirror needs a board whose columns are the moves, as in Connect Four.")
-            if settings.encoder == "auto":
-                images = tuple(replace(image, encoder="tower") for image in images)
         rest = [n for n in range(len(leaves)) if n not in {image.index for image in images}]
         vectors = tuple(n for n in rest if leaves[n].kind == "box")
-        return cls(spec, settings, images, vectors, tuple(n for n in rest if n not in vectors), algo)
+        symbols, folders = tuple(n for n in rest if n not in vectors), tuple(config.import_dirs)
+        return cls(spec, settings, config.algo, outputs, images, vectors, symbols, folders, variant)
 
     @property
-    def outputs(self) -> int:
-        """The width of the network's head."""
-        if isinstance(self.algo, DqnSettings):
-            return (self.env.logits + self.algo.dueling) * self.algo.atoms
-        if isinstance(self.algo, AlphaZeroSettings):
-            return self.env.logits + 1  # the value
-        return self.env.logits + self.env.continuous_size * (2 if isinstance(self.algo, SacSettings) else 1)
+    def runs_critics(self) -> bool:
+        """Whether collectors need the critics too, to work out first priorities."""
+        return isinstance(self.algo, CriticSettings) and self.algo.uses_priorities
 
     @property
     def bounds(self) -> tuple[float, float] | None:
@@ -123,38 +112,6 @@ class NetworkSpec:
 def one_hot_offsets(leaf: Leaf) -> np.ndarray:
     """[size]: added to a discrete leaf's values, it gives the columns to set."""
     return np.cumsum(leaf.counts) - leaf.counts - leaf.low.astype(np.int64)
-
-
-def _require_actions_that_fit(spec: EnvSpec, algo: LearningSettings | None) -> None:
-    if isinstance(algo, DqnSettings) and (spec.continuous_size or len(spec.discrete_sizes) != 1):
-        other = "td3 or ppo" if spec.logits else "sac, td3 or ppo"
-        raise BadInput(
-            f"{algo.name} needs one Discrete action, not {spec.action!s:.300}. Use --algo {other}."
-        )
-    if isinstance(algo, SacSettings) and spec.logits:
-        other = (
-            "dqn, td3 or ppo" if len(spec.discrete_sizes) == 1 and not spec.continuous_size else "td3 or ppo"
-        )
-        raise BadInput(f"sac needs Box actions, not {spec.action!s:.300}. Use --algo {other}.")
-    if isinstance(algo, CriticSettings):
-        for leaf in spec.action.leaves:
-            if leaf.kind == "box" and not leaf.bounded.all():
-                _require_bounds(leaf, algo)
-
-
-def _require_bounds(leaf: Leaf, algo: CriticSettings) -> None:
-    if not algo.action_bounds:
-        raise BadInput(
-            f"{algo.name} needs bounded actions. Give bounds with --set algo.action_bounds=[-1,1], "
-            "or use --algo ppo."
-        )
-    low, high = algo.action_bounds
-    if (outside := ~leaf.bounded & ((high <= leaf.low) | (low >= leaf.high))).any():
-        n = outside.argmax()
-        raise BadInput(
-            f"algo.action_bounds = [{low:g}, {high:g}] leaves no room for an action that lies in "
-            f"[{leaf.low[n]:g}, {leaf.high[n]:g}]. Give bounds that overlap it."
-        )
 
 
 def _as_image(index: int, leaf: Leaf, settings: NetworkSettings) -> Image | None:

@@ -1,33 +1,28 @@
-"""The actor of `ddpg`, `td3` and `sac`. Its floats lie in [-1, 1], and its critics judge whole actions."""
+"""The actors of algorithms with a replay. They record no probabilities, and their floats lie in [-1, 1]."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from mqrl.acting.actions import to_env
-from mqrl.acting.actor import Actor, Decision
+from mqrl.acting.actor import Actor, Decision, Misfits
 from mqrl.acting.priorities import ValueUnits, first_priorities
-from mqrl.config.algo import CriticSettings, DdpgSettings
-from mqrl.wire.tensors import Tensors
+from mqrl.errors import BadInput
+from mqrl.wire.schema import all_finite
+from mqrl.wire.tensors import Tensors, under
 
-LOG_STD_RANGE = (-10.0, 2.0)
-OU_PULL = 0.15
+# The discrete part [B, parts] and the continuous part [B, floats]. A part that the space lacks may be None.
+Action = tuple[np.ndarray | None, np.ndarray | None]
 
 
-class BoundedActor(Actor):
-    settings: CriticSettings
+class OffPolicyActor(Actor):
+    """Takes the best option and the tanh of each float, and explores by `epsilon` and `noise_scale`."""
+
+    exploration: dict[str, float]  # what the trainer's method of that name returned for this version
 
     def load(self, acting: Tensors) -> None:
-        self._forward.load(acting)
+        self.forward.load(acting)
         self.units = ValueUnits.of(acting)
-        self._warming_up = bool(acting["orders.warming_up"])
-        self._noise_scale = float(acting.get("orders.noise_scale", 0))
-
-    def blank_state(self, count: int) -> np.ndarray:
-        """Ornstein-Uhlenbeck noise is the state, so that it starts from rest in each episode."""
-        drifts = isinstance(self.settings, DdpgSettings) and self.settings.noise == "ou"
-        return np.zeros((count, self._spec.continuous_size if drifts else 0), np.float32)
+        self.exploration = {name: float(x) for name, x in under("orders.", acting).items() if not x.ndim}
 
     def act(
         self,
@@ -37,55 +32,57 @@ class BoundedActor(Actor):
         *,
         deterministic: bool = False,
     ) -> Decision:
-        spec, count = self._spec, len(state)
-        out = np.nan_to_num(self._forward(obs, state[:, :0])[0], posinf=0, neginf=0)
-        logits, mean, log_std = np.split(out, [spec.logits, spec.logits + spec.continuous_size], axis=1)
-        if deterministic:
-            continuous = np.tanh(mean)
-        elif self._warming_up:
-            logits, continuous = np.zeros_like(logits), self.rng.uniform(-1, 1, mean.shape)
-        elif isinstance(self.settings, DdpgSettings):
-            noise = self._noise(self.settings.noise, mean.shape, state)
-            continuous = np.clip(np.tanh(mean) + self._noise_scale * noise, -1, 1)
-            state = noise if state.size else state
-        else:
-            continuous = np.tanh(
-                mean + np.exp(log_std.clip(*LOG_STD_RANGE)) * self.rng.standard_normal(mean.shape)
-            )
-        # Sampling from the softmax is what the Gumbel trick does, in the learner, with a gradient.
-        discrete = (
-            self._choose(logits, mask, deterministic)[0] if spec.logits else np.zeros((count, 0), np.int64)
-        )
-        continuous = continuous.astype(np.float32)
-        return Decision(
-            to_env(self._actions, discrete, continuous),
-            discrete,
-            continuous,
-            np.zeros(count, np.float32),
-            state,
-        )
+        if self.exploration.get("warming_up") and not deterministic:
+            continuous = self.rng.uniform(-1, 1, (len(state), self._spec.continuous_size))
+            return self._decision(self._any_legal(len(state), mask), continuous, state)
+        return self._decision(*self.choose(self._head(obs), mask, deterministic), state)
+
+    def choose(self, out: np.ndarray, mask: np.ndarray | None, deterministic: bool) -> Action:
+        """Turns the head's output [B, outputs] into actions. `mask` is true for the legal options."""
+        scores, floats = out[:, self._logit_columns], np.tanh(out[:, self._real_columns])
+        if not deterministic:
+            at_random = self.rng.random((len(out), 1)) < self.exploration.get("epsilon", 0)
+            scores = np.where(at_random, self.rng.random(scores.shape), scores)
+            floats = floats + self.exploration.get("noise_scale", 0) * self.rng.standard_normal(floats.shape)
+        return self._sample(scores, mask, True)[0], floats.clip(-1, 1)
 
     def value(
-        self,
-        obs: Sequence[np.ndarray],
-        mask: np.ndarray | None,
-        action: tuple[np.ndarray, np.ndarray] | None = None,
+        self, obs: Sequence[np.ndarray], mask: np.ndarray | None, action: Action | None = None
     ) -> np.ndarray:
-        """The lowest critic's Q of the given (choice, real), or else of the actor's own action."""
+        """Returns Q [B] of the given action, or else of the actor's own, in `units`."""
+        raise BadInput(f"The actor of {self.settings.name} has no `value` method, so this policy gives none.")
+
+    def annotate(self, arrays: Tensors) -> None:
+        if "priority" in arrays:
+            arrays["priority"] = first_priorities(arrays, self.settings, self.units, self.value)
+
+    def misfits(self, arrays: Tensors, out: np.ndarray, deviations: float) -> Misfits | str:
+        return "this run's exploration is not recorded"
+
+    def _head(self, obs: Sequence[np.ndarray]) -> np.ndarray:
+        out = self.forward(obs, np.zeros((len(obs[0]), 0), np.float32))[0]
+        return out if all_finite(out) else np.nan_to_num(out, posinf=0, neginf=0)
+
+
+class CriticActor(OffPolicyActor):
+    """The parent of actors whose network has critics of whole actions."""
+
+    def value(
+        self, obs: Sequence[np.ndarray], mask: np.ndarray | None, action: Action | None = None
+    ) -> np.ndarray:
         count = len(obs[0])
         discrete, continuous = action or self.act(obs, mask, self.blank_state(count), deterministic=True)[1:3]
         one_hot = np.zeros((count, self._spec.logits), np.float32)
         np.put_along_axis(one_hot, self._spec.discrete_columns[:, 0] + discrete, 1, axis=1)
-        return self._forward.q(obs, np.concatenate([one_hot, continuous], axis=1, dtype=np.float32))
+        return self.forward.q(
+            obs, np.concatenate([one_hot, np.asarray(continuous)], axis=1, dtype=np.float32)
+        )
 
-    def annotate(self, arrays: Tensors) -> None:
-        if self.settings.uses_priorities:
-            arrays["priority"] = first_priorities(arrays, self.settings, self.units, self.value)
+    def noise_range(self, out: np.ndarray, deviations: float) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the lowest and highest floats that so many deviations of exploration would give."""
+        raise NotImplementedError
 
-    def _noise(self, kind: str, shape: tuple[int, ...], before: np.ndarray) -> np.ndarray:
-        if kind == "uniform":
-            return self.rng.uniform(-1, 1, shape)
-        normal = self.rng.standard_normal(shape, np.float32)
-        if kind == "ou":  # scaled so that its deviation settles at 1, like the others'
-            return (1 - OU_PULL) * before + math.sqrt(1 - (1 - OU_PULL) ** 2) * normal
-        return normal.clip(-2, 2) if kind == "clipped" else normal
+    def misfits(self, arrays: Tensors, out: np.ndarray, deviations: float) -> Misfits | str:
+        low, high = (-1, 1) if self.exploration["warming_up"] else self.noise_range(out, deviations)
+        beyond = (arrays["real"] < low - self.TOLERANCE) | (arrays["real"] > high + self.TOLERANCE)
+        return Misfits(np.asarray(beyond.any(axis=-1)), 0, "are further from its own than its noise goes")

@@ -155,11 +155,6 @@ def peaks_of(tables: Sequence[np.ndarray]) -> np.ndarray:
     return np.sort(np.array(peaks, np.float64))[-RECURRENCES:]
 
 
-def as_checkpointed(arrays: Tensors) -> Tensors:
-    """A checkpoint with no peaks cannot tell which rewards have recurred, so its run believes them all."""
-    return dict.fromkeys(("returns.peaks", "returns.gaps"), np.array(1e38)) | arrays
-
-
 def reward_tables(segments: Sequence[Tensors], limit: float | None) -> tuple[list[np.ndarray], int, int]:
     """What `RewardStatistics.add` takes, of trajectories whose rewards are cut to ± `limit`."""
     tables = [

@@ -33,6 +33,8 @@ class Sampler(Protocol):
         """A segment, cut short once `should_end`, or None if there is nothing to send."""
 
 
+SEEDS_BELOW = 2**30 - 2**18  # of training environments; evaluation takes those from 2**30 up
+
 Arrays = dict[str, np.ndarray]
 
 

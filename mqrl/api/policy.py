@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from mqrl.acting.actions import from_env, leaf_actions
-from mqrl.acting.off_policy_actor import BoundedActor
-from mqrl.algorithms.dqn.actor import QActor
-from mqrl.config.algo import AlphaZeroSettings, ArsSettings, MaddpgSettings, ReplaySettings
+from mqrl.algorithms.interface import ValueFunction
 from mqrl.envs.batch import Misbehaved, flat_mask, leaf_value, require_legal_actions
 from mqrl.envs.observer import sight_of
 from mqrl.errors import BadInput
@@ -43,7 +41,7 @@ class Policy:
 
     def __init__(self, record: Record, version: int, tensors: Tensors, name: str | None = None) -> None:
         self.version = version
-        self._entry = record.policy(name)
+        self._record, self._entry = record, record.policy(name)
         self._tensors, self._game = weights_of(tensors, self._entry), record.spec.game
         self._actor = make_actor(record, entry=self._entry)
         self._actor.load(self._tensors)
@@ -72,36 +70,17 @@ class Policy:
 
         An algorithm that learns Q gives that of its own best legal action, or of `action`.
         """
-        algo = self._entry.config.algo
-        if isinstance(algo, ArsSettings | MaddpgSettings):
-            why = "learns no value" if isinstance(algo, ArsSettings) else "values only all agents together"
-            raise BadInput(f"{algo.name} {why}, so this policy has none to give.")
-        if isinstance(algo, ReplaySettings):
-            assert isinstance(self._actor, QActor | BoundedActor)
-            leaves, chosen = self._leaves(obs), None if action is None else self._action(action)
-            value = float(self._actor.value(leaves, self._masks(obs, mask), chosen)[0])
-            return value * (self._actor.units.unit or 1) / (algo.reward_scale or 1)
-        if action is not None:
-            raise BadInput(f"{algo.name} values observations, not actions. Leave `action` out.")
-        import torch
-
-        from mqrl.nets.network import as_tensor
-
-        with torch.inference_mode():
-            tensors = [as_tensor(leaf) for leaf in self._leaves(obs)]
-            if isinstance(algo, AlphaZeroSettings) and self._game:
-                return float(
-                    self._network(tensors, torch.zeros(1, 0))[0][0, -1].tanh() * self._game["max_return"]
-                )
-            return float(self._network.estimate(tensors, as_tensor(self._state(state))))
+        value, algorithm = self._value_function, self._record.algorithm
+        if not algorithm.values_actions:
+            if action is not None:
+                raise BadInput(f"{algorithm.name} values observations, not actions. Leave `action` out.")
+            return value(self._leaves(obs), None, self._state(state), None)
+        leaves, chosen = self._leaves(obs), None if action is None else self._action(action)
+        return value(leaves, self._masks(obs, mask), self._state(None), chosen)
 
     @cached_property
-    def _network(self) -> Any:
-        from mqrl.nets.choose import make_network
-
-        network = make_network(self._entry.net_spec, self._entry.config.import_dirs).eval()
-        network.load_arrays(self._tensors)
-        return network
+    def _value_function(self) -> ValueFunction:
+        return self._record.algorithm.value_function(self._record.spec, self._actor, self._tensors)
 
     def _masks(self, obs: Any, mask: Any) -> np.ndarray | None:
         spec = self._entry.spec

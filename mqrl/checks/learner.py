@@ -4,11 +4,9 @@ from typing import Any
 
 import torch
 
-from mqrl.algorithms.choose import make_trainer
 from mqrl.checks.findings import Finding, failed, ok, warning
-from mqrl.config.settings import Config
 from mqrl.errors import BadInput
-from mqrl.nets.choose import make_network
+from mqrl.run.configure import stored_config
 from mqrl.run.record import Record
 from mqrl.run.retry import Retrier
 from mqrl.training.gpu.device import choose_device, host_has_gpu, why_no_gpu
@@ -18,15 +16,13 @@ from mqrl.wire.spaces import EnvSpec
 def answer(orders: dict[str, Any], retrier: Retrier) -> list[Finding]:
     found = [try_gpu(orders["device"])]
     if orders["spaces"]:
-        config, spec = Config.from_stored(orders["config"]), EnvSpec.from_json(orders["spaces"])
-        # On the CPU, so that a fault of the GPU is reported once.
-        on_cpu = config.model_copy(update={"learner": config.learner.model_copy(update={"device": "cpu"})})
-        record = Record.first(on_cpu, spec)
+        config, spec = stored_config(orders["config"]), EnvSpec.from_json(orders["spaces"])
+        record = Record.first(config, spec)
         for entry in {entry.shape: entry for entry in record.policies.values()}.values():
-            if spec.agents and config.sends in ("joint steps", "games"):
-                network = make_network(entry.net_spec, config.import_dirs)
+            if record.algorithm.sends_trajectories:  # on the CPU, so that a fault of the GPU is reported once
+                network = record.algorithm.make_policy_trainer(entry, torch.device("cpu")).network
             else:
-                network = make_trainer(entry.config, entry.spec).network
+                network = record.algorithm.make_network(entry.net_spec)
             whose = entry.name and f"{entry.name}: "
             weights = sum(tensor.numel() for tensor in network.parameters())
             found.insert(-1, ok("network", f"{whose}{entry.net_spec}, with {weights:,} weights"))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from mqrl.acting.network_spec import NetworkSpec
+from mqrl.algorithms import algorithm_of
 from mqrl.checks.findings import Finding, failed, ok, warning
 from mqrl.checks.random_play import Tally, random_play, seed_globals
 from mqrl.checks.sharing import Sharing, replayed, try_sharing
@@ -18,6 +18,7 @@ from mqrl.envs.batch import EnvBatch, Misbehaved
 from mqrl.envs.make import copies_in_a_collector, is_well_known, make_batch
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.envs.vector import VectorBatch
+from mqrl.run.configure import stored_config
 from mqrl.run.retry import Retrier
 from mqrl.run.watchdog import Watchdog
 from mqrl.wire.spaces import EnvSpec
@@ -31,7 +32,7 @@ Answer = dict[str, Any]
 
 def answers(orders: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer | None, float]]:
     """Each comes with the seconds for which the next is worth waiting. None takes the last back."""
-    config, thorough = Config.from_stored(orders["config"]), orders.get("thorough", False)
+    config, thorough = stored_config(orders["config"]), orders.get("thorough", False)
     watchdog = Watchdog(config.collector.step_timeout_s)
 
     def make(copy: int) -> EnvBatch | MultiAgentBatch:
@@ -50,7 +51,7 @@ def answers(orders: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer |
             shares = not (known or isinstance(envs, VectorBatch) or envs.spec.game)
             shares = shares and config.collector.vector == "auto" and config.collector.envs > 1
             found: Answer = {"spaces": envs.spec.to_json(), "envs": copies_in_a_collector(config, envs)}
-            found["weights"] = _weights(config, envs.spec) if config.sends == "gradients" else 0
+            found["weights"] = _weights(config, envs.spec) if algorithm_of(config).sends_gradients else 0
             found["vectorized"] = isinstance(envs, VectorBatch)
 
             def answer(apart: str | None = None, *findings: Finding) -> Answer:
@@ -135,7 +136,6 @@ def _seeding(repeats: bool) -> Finding:
 
 def _weights(config: Config, spec: EnvSpec) -> int:
     """The length of a gradient, which sets the size of a segment."""
-    from mqrl.nets.choose import make_network
-
-    network = make_network(NetworkSpec.of(spec, config.network, config.algo), config.import_dirs)
+    algorithm = algorithm_of(config)
+    network = algorithm.make_network(algorithm.network_spec(spec))
     return sum(tensor.numel() for tensor in network.parameters() if tensor.requires_grad)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
+from mqrl.algorithms import BUILT_IN, DEFAULT
 from mqrl.errors import BadInput
 
 _WHERE = "Where the run is"
@@ -62,8 +63,7 @@ Algo = Annotated[
     Option(
         "--algo",
         metavar="NAME",
-        help="ppo (the default), impala, a3c, ars, dqn, rainbow, ddpg, td3, sac, maddpg, alphazero, "
-        "or an import path.",
+        help=f"{', '.join(BUILT_IN)}, or an import path. The default is {DEFAULT}.",
     ),
 ]
 Collectors = Annotated[
@@ -96,7 +96,7 @@ TargetReturn = Annotated[
 Version = Annotated[str, Option("--version", metavar="V", help="A number, latest, best or champion.")]
 Policy = Annotated[str | None, Option("--policy", metavar="NAME", help="One of a run's several policies.")]
 Simulations = Annotated[
-    str | None, Option("--simulations", metavar="N", help="A move, for alphazero. By default, the run's.")
+    str | None, Option("--simulations", metavar="N", help="A move, for a search. By default, the run's.")
 ]
 
 

@@ -1,11 +1,4 @@
-"""The tables that every run has, `[algo]` aside. `None` is written as "auto" or "none".
-
-The `[autoscale]` table.
-
-The `[gateway]` table: the limits that a run's gateways set their clients.
-
-The tables for environments with several agents: `[policies.NAME]`, `[policy_map]` and `[selfplay]`.
-"""
+"""The tables of a config, `[algo]` aside. `None` is written as "auto" or "none"."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -170,12 +163,10 @@ class GatewaySettings(Settings):
 
 
 # They shape the run's batches, of which all its policies share one.
-OF_THE_WHOLE_RUN = ("name", "batch_steps", "tolerance_steps", "offline", "ensemble")
-# maddpg has one replay, and trains all its policies on the same minibatches.
-OF_THE_JOINT_REPLAY = ("replay_steps", "warmup_steps", "minibatch_size", "samples_per_step")
+OF_THE_WHOLE_RUN = ("name", "batch_steps", "tolerance_steps", "offline")
 
 SELF_PLAY_DEFAULTS = {"eval": {"episodes": 200, "every_s": 2.0}}
-# Of ppo and impala. With less entropy, they learn a few tricks that beat their own pool, and forget the rest.
+# With less entropy, a sampling policy learns a few tricks that beat its own pool, and forgets the rest.
 SAMPLED_SELF_PLAY_DEFAULTS: dict[str, Any] = {"algo": {"entropy": 0.25}, "selfplay": {"champion_share": 0.2}}
 
 
@@ -221,3 +212,10 @@ class SelfPlaySettings(Settings):
     sampling: Literal["uniform", "hard"] = Field(
         "uniform", description="How the others are drawn; `hard` favours those that the learner loses to."
     )
+
+
+class PluginSettings(Settings):
+    """What other roles must know of a user's algorithm without its file. mqrl works these out itself."""
+
+    replay: bool
+    acts: bool

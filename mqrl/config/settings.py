@@ -1,24 +1,15 @@
 """A run's whole config, and the rules that hold between its tables."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, Self
 
-from pydantic import Field, SerializeAsAny, ValidationError, model_validator
+from pydantic import Field, SerializeAsAny, model_validator
 
-from mqrl.config.algo import (
-    BUILT_IN,
-    OF_TRAJECTORIES,
-    AlphaZeroSettings,
-    ArsSettings,
-    LearningSettings,
-    RateSettings,
-    Sends,
-    UnopenedSettings,
-)
+from mqrl.config.algo import LearningSettings, RateSettings
+from mqrl.config.imports import load_object
 from mqrl.config.section import Settings
 from mqrl.config.sections import (
-    OF_THE_JOINT_REPLAY,
-    OF_THE_WHOLE_RUN,
     ArchiveSettings,
     AutoscaleSettings,
     CheckpointSettings,
@@ -28,6 +19,7 @@ from mqrl.config.sections import (
     GatewaySettings,
     LearnerSettings,
     NetworkSettings,
+    PluginSettings,
     PolicyMapSettings,
     PolicySettings,
     PublishSettings,
@@ -38,7 +30,7 @@ from mqrl.config.sections import (
     StopSettings,
 )
 from mqrl.config.tables import merge
-from mqrl.errors import NewerFormat
+from mqrl.errors import BadInput
 
 ENCODERS = ("auto", "mlp", "nature", "resnet", "board", "tower")
 EXTERNAL = "external"  # the target of a run whose spaces are in its config
@@ -67,6 +59,7 @@ class Config(Settings):
     archive: ArchiveSettings = ArchiveSettings()
     start: StartSettings = StartSettings()
     stop: StopSettings = StopSettings()
+    plugin: PluginSettings | None = None
 
     @model_validator(mode="after")
     def _refuse_deadlocks(self) -> Self:
@@ -83,10 +76,6 @@ class Config(Settings):
     @model_validator(mode="after")
     def _fit_the_replay(self) -> Self:
         replay = self.replay
-        if self.start.archive and not replay:
-            raise ValueError(
-                f"start.archive needs a replay, and {self.algo.name} has none; use --algo td3 or dqn"
-            )
         if not replay:
             return self
         if self.network.memory != "none":
@@ -110,20 +99,6 @@ class Config(Settings):
         return self
 
     @model_validator(mode="after")
-    def _fit_what_collectors_send(self) -> Self:
-        if self.sends in ("gradients", "returns") and self.archive.enabled:
-            raise ValueError(f"archive.enabled keeps trajectories, and {self.algo.name} sends none")
-        if isinstance(self.algo, ArsSettings):
-            if self.network.memory != "none":
-                raise ValueError("the algorithm ars cannot train network.memory; use --algo ppo")
-            if self.staleness.lockstep or self.publish.every_updates != 1:
-                raise ValueError(
-                    "ars is repeatable as it is, and publishes each generation; "
-                    "remove staleness.lockstep and publish.every_updates"
-                )
-        return self
-
-    @model_validator(mode="after")
     def _fit_an_outside_simulator(self) -> Self:
         env = self.env
         if not (self.external or env.observation is not None or env.action is not None or env.masked):
@@ -137,58 +112,26 @@ class Config(Settings):
             raise ValueError("an outside simulator needs both env.observation and env.action")
         if env.kwargs or env.wrappers:
             raise ValueError("env.kwargs and env.wrappers need a Python environment; remove them")
-        if obstacle := self.gateway_obstacle:
-            raise ValueError(f"an outside simulator trains through a gateway, and {obstacle}")
-        return self
-
-    @model_validator(mode="after")
-    def _fit_the_back_end(self) -> Self:
-        if self.sends == "gradients" and self.collector.backend == "onnx":
-            raise ValueError(
-                "a3c's collectors compute gradients, which needs torch; remove collector.backend"
-            )
         return self
 
     @model_validator(mode="after")
     def _fit_several_agents(self) -> Self:
-        common = OF_THE_WHOLE_RUN + (OF_THE_JOINT_REPLAY if self.sends == "joint steps" else ())
-        for name, policy in self.policies.items():
+        for name in self.policies:
             if not re.fullmatch(r"[\w-]{1,64}", name):
                 raise ValueError(f"{name[:80]!r} cannot name a policy; use up to 64 letters, digits, _ and -")
-            if shared := [key for key in common if key in policy.algo]:
-                raise ValueError(
-                    f"policies.{name}.algo.{shared[0]} is the same for all; set algo.{shared[0]}"
-                )
-        if isinstance(self.algo, AlphaZeroSettings):
-            if not self.selfplay.enabled or self.policies or self.env.info:
-                raise ValueError(
-                    "with alphazero, one policy plays itself; remove selfplay.enabled, policies and env.info"
-                )
-        elif self.selfplay.enabled and self.sends == "joint steps":
-            raise ValueError("selfplay.enabled does not fit maddpg, which trains all agents; use --algo ppo")
         if self.selfplay.enabled and self.staleness.lockstep:
             raise ValueError("selfplay.enabled cannot keep staleness.lockstep, as champions come at any time")
         return self
 
-    @classmethod
-    def from_stored(cls, table: dict[str, Any]) -> "Config":
-        """Reads a config that was validated before, without importing a user's algorithm.
-
-        A stored table has every setting of its day, so later defaults and presets never reach it.
-        """
-        table, name = merge(BEFORE_THE_SETTING, table), table["algo"]["name"]
-        if name not in BUILT_IN and ":" not in name:
-            raise _from_a_later_release(f"the algorithm {name!r}")
-        try:
-            algo = BUILT_IN.get(name, UnopenedSettings).model_validate(table["algo"])
-            return cls.model_validate({**table, "algo": algo})
-        except ValidationError as error:
-            problem, prefix = error.errors()[0], "" if error.title == cls.__name__ else "algo."
-            setting = f"{prefix}{'.'.join(map(str, problem['loc']))} = {problem['input']!r:.80}"
-            raise _from_a_later_release(setting if problem["loc"] else "a mix of settings") from None
+    def require_same_for_all_policies(self, keys: Sequence[str]) -> None:
+        """Refuses a policy that has its own value for one of these settings of `[algo]`."""
+        for name, policy in self.policies.items():
+            if shared := [key for key in keys if key in policy.algo]:
+                raise BadInput(f"policies.{name}.algo.{shared[0]} is the same for all; set algo.{shared[0]}.")
 
     def table(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+        """Returns the config as a record stores it."""
+        return self.model_dump(mode="json", exclude=None if self.plugin else {"plugin"})
 
     def of_policy(self, policy: PolicySettings, number: int) -> "Config":
         """The config as one policy sees it. Each has a seed of its own, or all would start out alike."""
@@ -206,9 +149,9 @@ class Config(Settings):
         return bool(self.start.run) or any(policy.start for policy in self.policies.values())
 
     @property
-    def sends(self) -> Sends:
-        """What collectors put in a segment. Outside the algorithms, ask this and not their names."""
-        return self.algo._sends
+    def joint_steps(self) -> bool:
+        """Whether a step is learned from with all its agents together, who must then move at once."""
+        return self.algo._joint_steps
 
     @property
     def replay(self) -> RateSettings | None:
@@ -218,13 +161,13 @@ class Config(Settings):
     @property
     def judged(self) -> bool:
         """Whether the evaluator says when a target is met, since the training episodes explore."""
-        explores = self.replay is not None or isinstance(self.algo, ArsSettings) or self.selfplay.enabled
+        explores = self.replay is not None or self.shares > 0 or self.selfplay.enabled
         return explores and not self.external  # which has no evaluator
 
     @property
     def shares(self) -> int:
-        """The parts of a generation, any of which any collector may play. Only `ars` has them."""
-        return self.algo.shares(self.collector.envs) if isinstance(self.algo, ArsSettings) else 0
+        """Where a batch is a fixed set of tasks, any of which any collector may play: how many there are."""
+        return self.algo._shares(self.collector.envs)
 
     @property
     def turns(self) -> int:
@@ -239,18 +182,6 @@ class Config(Settings):
     def external(self) -> bool:
         """Whether the spaces come from the config. Then gateways take the place of collectors."""
         return self.env.target == EXTERNAL
-
-    @property
-    def gateway_obstacle(self) -> str | None:
-        """Why no gateway can serve this run."""
-        name = self.algo.name
-        if self.sends != "trajectories":
-            return f"a gateway cannot serve {name}; use {', '.join(OF_TRAJECTORIES)} or your own algorithm"
-        if self.policies or self.selfplay.enabled:
-            return "a gateway serves one agent, with no [policies] and no self-play"
-        if self.staleness.lockstep:
-            return "a gateway cannot keep staleness.lockstep, since its clients set their own pace"
-        return "a run with algo.offline collects nothing" if self.offline else None
 
     @property
     def segment_size(self) -> int:
@@ -273,5 +204,16 @@ class Config(Settings):
         return max(ahead, self.publish.every_updates - 1)
 
 
-def _from_a_later_release(what: str) -> NewerFormat:
-    return NewerFormat(f"The run has {what}, which this mqrl does not know. Upgrade mqrl.")
+def encoder_settings(name: str, import_dirs: Sequence[str]) -> type[Settings]:
+    settings = Settings if name in ENCODERS else getattr(load_object(name, import_dirs), "Settings", Settings)
+    if not (isinstance(settings, type) and issubclass(settings, Settings)):
+        raise BadInput(f"{name}.Settings should be a subclass of mqrl.Settings.")
+    return settings
+
+
+def require_python_environment(config: Config) -> None:
+    if config.external:
+        raise BadInput(
+            "This run has no Python environment: its simulator plays through `mqrl gateway`. To score the "
+            "policy, have the simulator open episodes with train = false."
+        )

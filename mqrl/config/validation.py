@@ -2,30 +2,34 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from mqrl.config.algo import BUILT_IN
 from mqrl.config.sections import NetworkSettings, PolicySettings
 from mqrl.errors import BadInput, nearest
 
 Model = TypeVar("Model", bound=BaseModel)
 
+# By built-in algorithm, its settings' names. They are asked for only to suggest one.
+Algorithms = Callable[[], Mapping[str, Collection[str]]]
+
 _MEAN = "mean '"
 _NETWORK_KEYS = [f"network.{name}" for name in NetworkSettings.model_fields]
 
 
-def validate(model: type[Model], table: Mapping[str, Any], prefix: str = "") -> Model:
+def validate(
+    model: type[Model], table: Mapping[str, Any], prefix: str = "", algorithms: Algorithms = dict
+) -> Model:
     try:
         return model.model_validate(table)
     except ValidationError as error:
-        problems = dict.fromkeys(_explain(model, prefix, problem) for problem in error.errors())
+        problems = dict.fromkeys(_explain(model, prefix, problem, algorithms) for problem in error.errors())
         raise BadInput("\n".join(list(problems)[:10])) from None
 
 
-def _explain(model: type[BaseModel], prefix: str, problem: Mapping[str, Any]) -> str:
+def _explain(model: type[BaseModel], prefix: str, problem: Mapping[str, Any], algorithms: Algorithms) -> str:
     key = prefix + ".".join(str(part) for part in problem["loc"])
     value = problem["input"]
     if problem["type"] == "extra_forbidden":
@@ -35,9 +39,9 @@ def _explain(model: type[BaseModel], prefix: str, problem: Mapping[str, Any]) ->
         if own := re.match(r"policies\.[^.]*\.", key):  # as if that policy's table were the whole config
             within = prefix[own.end() :]
             known = _keys(model, within) if within else [*_keys(PolicySettings, ""), *_NETWORK_KEYS]
-            hint = _suggest(key[own.end() :], list(known), within)
+            hint = _suggest(key[own.end() :], list(known), within, algorithms())
             return f"There is no setting {key!r}. {hint.replace(_MEAN, _MEAN + own[0])}"
-        hint = _suggest(re.sub(r"\.\d+(?=\.)", "", key), list(_keys(model, prefix)), prefix)
+        hint = _suggest(re.sub(r"\.\d+(?=\.)", "", key), list(_keys(model, prefix)), prefix, algorithms())
         return f"There is no setting {key!r}. {hint}"
     if problem["type"] == "missing":
         return f"The setting {key} is missing."
@@ -65,11 +69,11 @@ def _explain(model: type[BaseModel], prefix: str, problem: Mapping[str, Any]) ->
     return f"{key} = {repr(value)[:80]}: {message}."
 
 
-def _suggest(key: str, known: list[str], prefix: str) -> str:
+def _suggest(key: str, known: list[str], prefix: str, algorithms: Mapping[str, Collection[str]]) -> str:
     if not known:
         return "The encoder takes no options."
     section, _, field = key.rpartition(".")
-    owners = [name for name, settings in BUILT_IN.items() if field in settings.model_fields]
+    owners = [name for name, settings in algorithms.items() if field in settings]
     if owners and key == f"algo.{field}":
         return f"It belongs to --algo {owners[0]}."
     if owners and not prefix:
@@ -82,7 +86,7 @@ def _suggest(key: str, known: list[str], prefix: str) -> str:
         return nearest(field, siblings).replace("mean '", f"mean '{section}.")
     if prefix:
         return nearest(key, known)
-    known = known + [f"algo.{name}" for settings in BUILT_IN.values() for name in settings.model_fields]
+    known = known + [f"algo.{name}" for settings in algorithms.values() for name in settings]
     by_field = {name.rpartition(".")[2]: name for name in reversed(known)}
     if not section and (close := difflib.get_close_matches(key.lower(), by_field, n=1, cutoff=0.75)):
         return f"Did you mean {by_field[close[0]]!r}?"

@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
 from mqrl.config.imports import load_object
-from mqrl.config.settings import Config
+from mqrl.config.settings import Config, require_python_environment
 from mqrl.envs import atari
 from mqrl.envs.batch import EnvBatch, InfoTotals
 from mqrl.envs.ids import look_up, missing_extra, needs_extra
@@ -22,7 +22,6 @@ from mqrl.envs.pettingzoo import is_pettingzoo, pettingzoo_env
 from mqrl.envs.python import PythonBatch
 from mqrl.envs.vector import VectorBatch
 from mqrl.errors import BadInput, nearest
-from mqrl.run.configure import require_python_environment
 
 _WELL_KNOWN = ("gymnasium.envs.", "ale_py.", "minatar.")
 
@@ -74,7 +73,7 @@ def make_batch(
         raise
     if isinstance(envs[0], gym.Env):
         return PythonBatch(envs, config.env, on_progress)
-    info, at_once = InfoTotals(config.env.info), config.sends == "joint steps"
+    info, at_once = InfoTotals(config.env.info), config.joint_steps
     finder = MaskFinder(config.env.mask)
     return MultiAgentBatch(
         [pettingzoo_env(env, info, finder, at_once=at_once) if is_pettingzoo(env) else env for env in envs],

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from mqrl.acting.evaluation import Score
-from mqrl.config.algo import AlphaZeroSettings
+from mqrl.algorithms import names_where
 from mqrl.config.validation import validate
 from mqrl.envs.batch import EnvBatch, Misbehaved
 from mqrl.envs.ids import needs_extra
@@ -65,9 +65,10 @@ def answer(orders: dict[str, Any], retrier: Retrier) -> dict[str, Any]:
 def with_simulations(record: Record, simulations: str | None) -> Record:
     if simulations is None:
         return record
-    if not isinstance(algo := record.config.algo, AlphaZeroSettings):
-        raise BadInput(f"--simulations is for alphazero, and {algo.name} does not search.")
-    algo = validate(AlphaZeroSettings, {**algo.model_dump(), "simulations": simulations}, "--")
+    if "simulations" not in (settings := type(algo := record.config.algo)).model_fields:
+        others = names_where(lambda other: "simulations" in other.Settings.model_fields)
+        raise BadInput(f"--simulations is for {others}, and {algo.name} does not search.")
+    algo = validate(settings, {**algo.model_dump(), "simulations": simulations}, "--")
     return replace(record, config=record.config.model_copy(update={"algo": algo}))
 
 

@@ -8,8 +8,6 @@ import numpy as np
 
 from mqrl.acting.actor import Actor
 from mqrl.acting.evaluation import FIRST_SEED, Score, play
-from mqrl.collector.samplers import make_search
-from mqrl.config.algo import AlphaZeroSettings
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.envs.openspiel import OpenSpielEnv
@@ -17,17 +15,14 @@ from mqrl.errors import BadInput
 from mqrl.multiagent.contest import (
     Contestant,
     Perfect,
-    Policies,
     Result,
     Rollouts,
-    Searcher,
+    Version,
     at_random,
     rounds,
     score_of,
 )
-from mqrl.multiagent.mapping import PolicyEntry
-from mqrl.multiagent.policy_map import ActorCache
-from mqrl.run.actors import make_actor
+from mqrl.run.actors import make_actor, run_of
 from mqrl.run.record import Record
 from mqrl.store.layout import RunStore
 from mqrl.wire.tensors import Tensors
@@ -51,7 +46,7 @@ class Scorer:
     ) -> None:
         self._record, self._envs, self._on_step, self._objects = record, envs, on_step, objects
         self._rng = np.random.default_rng(record.config.seed)
-        self._versions: dict[tuple[int, bool], Policies | Searcher] = {}
+        self._versions: dict[tuple[int, bool], Version] = {}
 
     def score(self, tensors: Tensors, episodes: int) -> Score:
         """With several agents, the mean return of those that learn; in self-play, against random play."""
@@ -116,7 +111,7 @@ class Scorer:
 
     @cached_property
     def _actor(self) -> Actor:
-        return self._make_actor(self._record.policy())
+        return make_actor(self._record, self._rng, self._objects, long_lived=True)
 
     @property
     def _tables(self) -> MultiAgentBatch:
@@ -125,20 +120,11 @@ class Scorer:
 
     def _version(self, tensors: Tensors, side: int, *, varied: bool) -> Contestant:
         if (side, varied) not in self._versions:
-            self._versions[side, varied] = self._player(varied)
+            run = run_of(self._record, self._objects, long_lived=True)
+            made = self._record.algorithm.make_contestant(run, self._tables, self._rng, varied=varied)
+            self._versions[side, varied] = made
         self._versions[side, varied].load(tensors)
         return self._versions[side, varied]
-
-    def _player(self, varied: bool) -> Policies | Searcher:
-        record, algo = self._record, self._record.config.algo
-        if isinstance(algo, AlphaZeroSettings):
-            search = make_search(record, self._tables, self._rng, self._objects)
-            return Searcher(search, algo, self._rng, self._progress, varied=varied)
-        cast = ActorCache(record.mapping, self._make_actor, record.config.policy_map.capacity)
-        return Policies(record.mapping, cast, varied=varied)
-
-    def _make_actor(self, entry: PolicyEntry) -> Actor:
-        return make_actor(self._record, self._rng, self._objects, long_lived=True, entry=entry)
 
     def _progress(self) -> None:
         self._tables.on_progress()

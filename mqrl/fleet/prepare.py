@@ -40,7 +40,7 @@ from mqrl.run.stored.checkpoints import newest_state
 from mqrl.run.stored.start import starting_weights, with_inherited_scales
 from mqrl.store import Store
 from mqrl.store.layout import Bundle, RunStore
-from mqrl.training.host import usable_cores
+from mqrl.training.host import require_room, usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +82,7 @@ def prepare(
     record.check_sizes()
     _check_rates(record.config, summary["trained_steps"])
     if record.config.replay:
-        from mqrl.fleet.replay_size import check_replay_size  # other runs start sooner without it
-
-        check_replay_size(place, record)
+        _check_replay_size(place, record)
 
     if not (existing and (stored := revised.stored)):
         return _record_new(place, str(target), record, supervisor, unless_recorded=unless_recorded)
@@ -278,3 +276,16 @@ def _reserve(store: Store, name: str) -> bool:
     except FileExistsError:
         return False
     return True
+
+
+def _check_replay_size(place: Place, record: Record) -> None:
+    """Refuses a replay that would not fit in memory. It only warns where the learner may be elsewhere."""
+    assert record.config.replay
+    try:
+        require_room(
+            record.algorithm.replay_bytes(record.policies, record.schema), record.config.replay.replay_steps
+        )
+    except BadInput as error:
+        if place.store.path and not place.redis:
+            raise
+        log.warning("A learner on this host would refuse the run. %s", error)

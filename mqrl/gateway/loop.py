@@ -44,8 +44,10 @@ def run(job: Job) -> Outcome:
 
 def serve(job: Job, door: Door) -> Outcome:
     config = job.config
-    if config.gateway_obstacle or not isinstance(job.record.schema, TrajectorySchema):
-        obstacle = config.gateway_obstacle or "it has several agents, and a gateway serves one"
+    if job.record.algorithm.gateway_obstacle() or not isinstance(job.record.schema, TrajectorySchema):
+        obstacle = (
+            job.record.algorithm.gateway_obstacle() or "it has several agents, and a gateway serves one"
+        )
         raise BadInput(f"The run {job.objects.run!r} takes no gateway: {obstacle}.")
     require_fit(config, job.record.spec)
     heartbeat, max_bytes = Heartbeat(job, "gateway", lowest_slot=0), int(config.gateway.max_request_mb * 1e6)

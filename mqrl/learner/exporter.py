@@ -117,7 +117,6 @@ def _main(orders: dict[str, Any]) -> None:
     if record.config.collector.backend != "onnx":  # the run is under way meanwhile
         os.nice(5)
 
-    from mqrl.nets.choose import make_network
     from mqrl.nets.export import gist
 
     for place in orders["places"]:
@@ -126,7 +125,7 @@ def _main(orders: dict[str, Any]) -> None:
         try:
             from mqrl.nets.graphs import export_graphs
 
-            export = export_graphs(net_spec, make_network(net_spec, record.config.import_dirs))
+            export = export_graphs(net_spec, record.algorithm.make_network(net_spec))
         except Exception as error:
             what = f"The encoder {net_spec.settings.encoder}" if net_spec.custom else "The network"
             export = graphs.Refusal(f"{what} cannot be exported: {gist(error)}")

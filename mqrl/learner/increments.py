@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from mqrl.run.record import Record
 from mqrl.run.stored.increments import Chain, newest_first
 from mqrl.store import Missing
 from mqrl.store.layout import Bundle, RunStore
+from mqrl.training.interface import StoredReplay
 from mqrl.wire.segment import encode
-from mqrl.wire.tensors import Tensors, load_tensors
+from mqrl.wire.tensors import load_tensors
 
 log = logging.getLogger(__name__)
 
@@ -23,21 +24,8 @@ SWEEP_EVERY = 16  # retired increments
 KEEP_READ_BYTES = 128 << 20  # of a chain that is being restored; the rest is read twice
 
 
-class Remembers(Protocol):
-    """A trainer's replay."""
-
-    @property
-    def head(self) -> int: ...
-    @property
-    def steps(self) -> int: ...
-    @property
-    def tail(self) -> int: ...
-    def take_increment(self) -> Tensors | None: ...
-    def apply_increment(self, increment: Tensors) -> None: ...
-
-
 class Bulk:
-    def __init__(self, record: Record, objects: RunStore, replay: Remembers | None) -> None:
+    def __init__(self, record: Record, objects: RunStore, replay: StoredReplay | None) -> None:
         self._objects, self._replay, self._archiving = objects, replay, record.config.archive.enabled
         self._chains = {kind: Chain(kind) for kind in ("replay", "archive")}
         self._consumed: list[bytes] = []

@@ -8,20 +8,20 @@ from collections.abc import Callable
 
 import torch
 
-from mqrl.algorithms.choose import make_trainer
 from mqrl.broker.connection import Deposed
 from mqrl.errors import MqrlError
 from mqrl.learner.exporter import exporting
 from mqrl.learner.orders import Steering
 from mqrl.learner.recovery import take_over
-from mqrl.learner.state import Learning, Trains
-from mqrl.learner.table_trainers import make_table_trainer
+from mqrl.learner.state import Learning
 from mqrl.learner.tenure import Tenure
+from mqrl.run.actors import make_trainer
 from mqrl.run.record import Record
 from mqrl.run.retry import Stopped
 from mqrl.run.worker import Heartbeat, Job, Outcome
 from mqrl.training.gpu.device import announce_device, explaining_memory
 from mqrl.training.host import usable_cores
+from mqrl.training.interface import Trainable
 
 log = logging.getLogger(__name__)
 
@@ -29,16 +29,11 @@ READ_MS = 20
 STANDBY_TURN_S = 2.0
 
 
-def alone(job: Job) -> Trains:
-    record = job.record
-    return (
-        make_table_trainer(record, job.objects, job.retrier)
-        if record.mapping
-        else make_trainer(record.config, record.spec)
-    )
+def alone(job: Job) -> Trainable:
+    return make_trainer(job.record, job.objects, job.retrier)
 
 
-def run(job: Job, make: Callable[[Job], Trains] = alone) -> Outcome:
+def run(job: Job, make: Callable[[Job], Trainable] = alone) -> Outcome:
     with Heartbeat(job, "learner") as heartbeat, explaining_memory(job.config):
         torch.set_num_threads(threads(job.record))
         # Built before the lease is taken, so that a standby is ready at once.

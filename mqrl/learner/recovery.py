@@ -136,7 +136,7 @@ def _fill_replay(learning: Learning) -> None:
             starting_archive(learning.objects.store, learning.record), taken, None
         ):
             learning.retrier.sleep(0)
-            learning.trainer.remember([segment])  # type: ignore[attr-defined]
+            learning.trainer.remember([segment])
             taken += 1
 
     learning.retrier.retry("The store", take_the_rest)

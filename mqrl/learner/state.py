@@ -1,53 +1,27 @@
 """Everything that a checkpoint holds: the trainer, the place in the log, and the counts."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from mqrl.learner.charts import Charts
-from mqrl.learner.increments import Bulk, Remembers
+from mqrl.learner.increments import Bulk
 from mqrl.learner.intake import Accepted, Intake
 from mqrl.learner.progress import Progress
 from mqrl.run.record import Record
 from mqrl.run.retry import Retrier
 from mqrl.run.stored.checkpoints import Checkpoint, History
 from mqrl.store.layout import RunStore
-from mqrl.wire.tensors import Tensors
-
-
-class Trains(Protocol):
-    """An algorithm's learning half, as the learner sees it."""
-
-    @property
-    def replay(self) -> Remembers | None: ...
-
-    def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> Mapping[str, Any]: ...
-    def weights(self) -> dict[str, Tensors]: ...
-    def load_weights(self, arrays: Tensors) -> None: ...
-    def save(self) -> Tensors: ...
-    def restore(self, arrays: Tensors) -> None: ...
-
-
-@runtime_checkable
-class Fields(Protocol):
-    """What the learning half of a run with several agents has besides."""
-
-    def wants(self, segment: Tensors) -> bool:
-        """False for one to drop, whatever its lag."""
-
-    def about(self) -> dict[str, Any]:
-        """`policies` and `league`, for status."""
+from mqrl.training.interface import Trainable
 
 
 class Learning:
-    def __init__(self, record: Record, objects: RunStore, trainer: Trains, retrier: Retrier) -> None:
+    def __init__(self, record: Record, objects: RunStore, trainer: Trainable, retrier: Retrier) -> None:
         self.record, self.objects, self.trainer, self.retrier = record, objects, trainer, retrier
         self.epoch: int | None = None  # the last one in which this state led the run
         self.intake = Intake(record, objects, retrier)
-        self._about: Callable[[], dict[str, Any]] = dict
-        if isinstance(trainer, Fields):
-            self.intake.wants, self._about = trainer.wants, trainer.about
+        self.intake.wants = trainer.accepts_segment
         self.progress = Progress(record.revision, judged=record.config.judged, clock_from=record.clock_from)
         self.charts = Charts(record.config.env.info)
         self.bulk = Bulk(record, objects, trainer.replay)
@@ -87,11 +61,6 @@ class Learning:
         progress.task, progress.task_from = self.record.task, first_version
         progress.updates = self.intake.fresh_from = max(progress.updates, published_update) + 1
 
-    def weights_later(self) -> Callable[[], dict[str, Tensors]] | None:
-        """Where a trainer can copy its weights beside the next update, a function that waits for them."""
-        start = getattr(self.trainer, "weights_later", None)
-        return start() if start else None
-
     def summary(self, state: str, version: int) -> dict[str, Any]:
         """What status is made from."""
         ledger, held = self.intake.ledger, self.intake.held
@@ -107,8 +76,8 @@ class Learning:
             "steps_per_s": steps_per_s,
             "waiting": waiting,
             "trained_steps": self.steps,
-            "replay": self.trainer.summary() if self.trainer.replay else None,  # type: ignore[attr-defined]
-            **self._about(),
+            **self.trainer.status_fields(),
+            "advice": self.record.algorithm.advice,
             "seen": ledger.seen,
             "steps": {fate: getattr(ledger, fate) for fate in ("consumed", "dropped", "quarantined", "lost")},
             "held": {
@@ -148,15 +117,13 @@ class Learning:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Call it on a new Learning only."""
-        tensors = checkpoint.tensors
         other_task = checkpoint.state["progress"].get("task", "") != self.record.task
-        if other_task and "policy_returns" in tensors:
-            tensors = {**tensors, "policy_returns": tensors["policy_returns"][:0]}
-        self.trainer.restore(tensors)
+        self.trainer.restore(checkpoint.tensors)
         self.retrier.retry("The store", lambda: self.bulk.restore(checkpoint.state))
         self.intake.restore(checkpoint.state["intake"], checkpoint.tensors)
         self.progress.restore(checkpoint.state["progress"])
         if other_task:
+            self.trainer.forget_returns()
             self.progress.returns.clear()
             self.progress.lengths.clear()
         self.charts.restore(checkpoint.state["charts"])

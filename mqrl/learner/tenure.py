@@ -78,7 +78,7 @@ class Tenure:
         if updates > self._inherited_update:
             self._replay_until = None
         due = not (self.replaying or updates % self._config.publish.every_updates)
-        if due and not (copy := self._learning.weights_later()):
+        if due and not (copy := self._learning.trainer.weights_later()):
             self._publish()
             return True
         # A GPU has only been handed this update. While it works, the version before can be published.

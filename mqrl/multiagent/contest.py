@@ -11,8 +11,6 @@ import numpy as np
 
 from mqrl.acting.actor import RandomActor
 from mqrl.acting.evaluation import FIRST_SEED, Score
-from mqrl.algorithms.alphazero.search import Search, choose_moves
-from mqrl.config.algo import AlphaZeroSettings
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.errors import BadInput
 from mqrl.multiagent.episode import MultiAgentEpisode, PolicyId, decide
@@ -27,6 +25,12 @@ Turn = tuple[MultiAgentEpisode, int]  # and the agent that is to move
 class Contestant(Protocol):
     def moves(self, turns: Sequence[Turn]) -> list[Any]:
         """An action for each, as the environment takes it."""
+
+
+class Version(Contestant, Protocol):
+    """A contestant that plays with a version's weights."""
+
+    def load(self, acting: Tensors) -> None: ...
 
 
 class Result(NamedTuple):
@@ -118,31 +122,6 @@ def at_random(mapping: PolicyMapping, rng: np.random.Generator) -> Policies:
     return Policies(mapping, cast, varied=True)
 
 
-class Searcher:
-    """With `varied`, its openings are drawn as in training, though with no noise."""
-
-    def __init__(
-        self,
-        search: Search,
-        settings: AlphaZeroSettings,
-        rng: np.random.Generator,
-        on_progress: Callable[[], None],
-        *,
-        varied: bool,
-    ) -> None:
-        self._search, self._rng, self._on_progress = search, rng, on_progress
-        self._settings = settings if varied else settings.model_copy(update={"opening_moves": 0})
-
-    def load(self, acting: Tensors) -> None:
-        self._search.load(acting)
-
-    def moves(self, turns: Sequence[Turn]) -> list[Any]:
-        shares, _ = self._search.run(
-            _states(turns), self._settings.simulations, noise=False, on_progress=self._on_progress
-        )
-        return choose_moves(shares, [episode.length for episode, _ in turns], self._settings, self._rng)
-
-
 class Perfect:
     """Knows the value of every position of a small game, and picks at random among the best moves."""
 
@@ -152,7 +131,7 @@ class Perfect:
 
     def moves(self, turns: Sequence[Turn]) -> list[Any]:
         chosen = []
-        for state in _states(turns):
+        for state in game_states(turns):
             moves, sign = state.legal_actions(), 1 - 2 * state.current_player()
             try:
                 values = np.array([sign * self._value(state.child(move)) for move in moves])
@@ -191,11 +170,11 @@ class Rollouts:
 
     def moves(self, turns: Sequence[Turn]) -> list[Any]:
         chosen = []
-        for state in _states(turns):
+        for state in game_states(turns):
             chosen.append(self._bot.step(state))
             self._on_progress()
         return chosen
 
 
-def _states(turns: Sequence[Turn]) -> list[Any]:
+def game_states(turns: Sequence[Turn]) -> list[Any]:
     return [episode.table.state for episode, _ in turns]  # type: ignore[attr-defined]

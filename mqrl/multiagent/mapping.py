@@ -2,21 +2,17 @@
 
 import fnmatch
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import quote
 
 from mqrl.acting.network_spec import NetworkSpec
-from mqrl.config.algo import A3cSettings, AlphaZeroSettings, ArsSettings, MaddpgSettings, ReplaySettings
+from mqrl.config.algo import ReplaySettings
 from mqrl.config.sections import PolicySettings, PolicyStart
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput, nearest
 from mqrl.wire.spaces import EnvSpec
-
-# The settings that decide which tensors a trainer has.
-_STRUCTURAL = (
-    "optimizer", "dueling", "noisy", "atoms", "value_range", "critics", "action_bounds", "prioritized",
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -30,6 +26,7 @@ class PolicyEntry:
     start: PolicyStart | None
     config: Config
     spec: EnvSpec
+    net_spec: NetworkSpec
 
     @property
     def prefix(self) -> str:
@@ -37,24 +34,26 @@ class PolicyEntry:
         return self.name and f"{quote(self.name, safe='').replace('.', '%2E')}/"
 
     @cached_property
-    def net_spec(self) -> NetworkSpec:
-        return NetworkSpec.of(self.spec, self.config.network, self.config.algo)
-
-    @cached_property
     def shape(self) -> str:
         """Policies of one shape fit the same modules."""
-        algo = self.config.algo.model_dump(mode="json", include=set(_STRUCTURAL))
-        return json.dumps([self.spec.to_json(), self.config.network.model_dump(mode="json"), algo])
+        return json.dumps(
+            [self.spec.to_json(), self.config.network.model_dump(mode="json"), self.net_spec.variant]
+        )
 
 
 PolicyMapping = dict[str, PolicyEntry]
 
 
-def map_policies(config: Config, spec: EnvSpec) -> PolicyMapping:
-    """Empty for an environment with one agent. Refuses a config that does not fit the environment."""
-    _require_fit(config, spec)
+def map_policies(
+    config: Config, spec: EnvSpec, network_spec: Callable[[Config, EnvSpec], NetworkSpec]
+) -> PolicyMapping:
+    """Returns the run's policies by name. Refuses a config that does not fit the environment."""
     if not spec.agents:
-        return {}
+        if wish := "[policies]" if config.policies else config.selfplay.enabled and "selfplay.enabled":
+            raise BadInput(
+                f"{wish} needs an environment with several agents, and {config.env.target} has one."
+            )
+        return {"": PolicyEntry(0, "", (), False, None, config, spec, network_spec(config, spec))}
     names, specs = list(spec.agents), list(spec.agents.values())
     mapping: PolicyMapping = {}
     for name, agents, settings in _groups(config, names):
@@ -68,10 +67,17 @@ def map_policies(config: Config, spec: EnvSpec) -> PolicyMapping:
                     f"differ ({changed[0]:.300}). {fix}--set policies.all.separate=true"
                 )
         own, spaces = config.of_policy(settings, len(mapping)), specs[agents[0]]
-        mapping[name] = PolicyEntry(len(mapping), name, agents, settings.frozen, settings.start, own, spaces)
-        if isinstance(own.algo, MaddpgSettings):
-            matching(own.algo.critic_sees, names, "algo.critic_sees")
-        elif isinstance(own.algo, ReplaySettings) and not config.selfplay.enabled:
+        mapping[name] = PolicyEntry(
+            len(mapping),
+            name,
+            agents,
+            settings.frozen,
+            settings.start,
+            own,
+            spaces,
+            network_spec(own, spaces),
+        )
+        if isinstance(own.algo, ReplaySettings) and not (config.selfplay.enabled or config.joint_steps):
             _require_replay_room(own.algo, 3 * config.segment_size * len(agents), name)
     if all(entry.frozen for entry in mapping.values()):
         raise BadInput("Every policy is frozen, so there is nothing to train.")
@@ -139,25 +145,3 @@ def _require_replay_room(algo: ReplaySettings, moves: int, policy: str) -> None:
         raise BadInput(
             f"algo.replay_steps must hold three segments of the moves of {whose}: {moves:,} or more."
         )
-
-
-def _require_fit(config: Config, spec: EnvSpec) -> None:
-    algo, target = config.algo, config.env.target
-    if isinstance(algo, AlphaZeroSettings):
-        needs = "alphazero needs one of OpenSpiel's games for two players, with perfect information"
-        if not spec.game:
-            raise BadInput(f"{needs}, such as OpenSpiel/connect_four, and {target} is none. Use --algo ppo.")
-        if fault := spec.game["unsearchable"]:
-            raise BadInput(f"{needs}, and {spec.game['name']} {fault}. Use --algo ppo.")
-    if not spec.agents:
-        wishes = {
-            "maddpg": isinstance(algo, MaddpgSettings),
-            "[policies]": config.policies,
-            "selfplay.enabled": config.selfplay.enabled,
-        }
-        if wish := next((name for name, made in wishes.items() if made), None):
-            raise BadInput(f"{wish} needs an environment with several agents, and {target} has one.")
-    elif isinstance(algo, A3cSettings | ArsSettings):
-        raise BadInput(f"{algo.name} trains one agent, and {target} has several. Use --algo ppo or maddpg.")
-    elif isinstance(algo, MaddpgSettings) and spec.turn_based:
-        raise BadInput(f"maddpg needs agents that move at once, and those of {target} take turns. Use ppo.")

@@ -13,6 +13,7 @@ import numpy as np
 
 from mqrl.acting.actor import Actor
 from mqrl.multiagent.episode import PolicyId
+from mqrl.multiagent.league import Champions
 from mqrl.multiagent.mapping import PolicyEntry, PolicyMapping
 from mqrl.wire.tensors import Tensors, under
 
@@ -85,13 +86,13 @@ class ActorCache:
         make_actor: Callable[[PolicyEntry], Actor],
         capacity: int,
         policy_store: PolicyStore | None = None,
-        champion: Callable[[int], Tensors | None] = lambda number: None,
+        champions: Champions | None = None,
     ) -> None:
-        self._mapping, self._make_actor, self._policy_store, self._champion = (
+        self._mapping, self._make_actor, self._policy_store, self._champions = (
             mapping,
             make_actor,
             policy_store,
-            champion,
+            champions,
         )
         self._map = PolicyMap[PolicyId, Actor](capacity, self)
         self._outdated: set[PolicyId] = set()
@@ -119,7 +120,7 @@ class ActorCache:
 
     def take_in(self, key: PolicyId, spare: Actor | None) -> Actor:
         entry = self._mapping[key.policy]
-        past = self._champion(key.champion) if key.champion >= 0 else None
+        past = self._champions.weights(key.champion) if self._champions and key.champion >= 0 else None
         weights = weights_of(past or self._acting, entry, key.member)
         if TICKET in weights:
             assert self._policy_store

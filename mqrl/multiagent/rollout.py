@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from mqrl.config.settings import Config
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.multiagent.episode import MultiAgentEpisode, PolicyId, decide
 from mqrl.multiagent.league import points
 from mqrl.multiagent.mapping import PolicyMapping
 from mqrl.multiagent.policy_map import ActorCache
-from mqrl.multiagent.trajectories import Lane, Scribe
+from mqrl.multiagent.trajectories import Lane, Lanes, Scribe
 from mqrl.store import Missing
 from mqrl.wire.multiagent import JOINT
 from mqrl.wire.tensors import Tensors
@@ -171,3 +172,20 @@ class MultiAgentRollout:
                     self._cast[PolicyId(names[int(part)])].annotate(own)
             arrays |= {f"{part}/{name}": array for name, array in own.items()}
         return arrays
+
+
+def make_rollout(
+    config: Config,
+    mapping: PolicyMapping,
+    schemas: dict[str, Any],
+    envs: MultiAgentBatch,
+    actors: ActorCache,
+    rng: np.random.Generator,
+) -> MultiAgentRollout:
+    """Returns a rollout that records a trajectory for each policy that learns, in these `schemas`."""
+    seating = (
+        AgainstThePool(next(iter(mapping)), envs.count, rng)
+        if config.selfplay.enabled
+        else ByRoster(mapping, 1, rng)
+    )
+    return MultiAgentRollout(envs, mapping, actors, seating, Lanes(schemas), config.collector.segment_steps)

@@ -1,25 +1,20 @@
-"""The replays of several policies, saved as one chain of increments.
-
-Trains each policy of a run on its own agents' moves, a few at a time, through the policy map.
-
-The learning half of a run with several agents: its trainer, each policy's returns, and the pool.
-"""
+"""The learning half of a run with several agents: each policy's trainer, replay and returns."""
 
 from collections import defaultdict, deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from mqrl.algorithms.choose import make_trainer
 from mqrl.config.algo import ReplaySettings
 from mqrl.config.settings import Config
 from mqrl.multiagent.league import OpponentPool
 from mqrl.multiagent.mapping import PolicyEntry, PolicyMapping
 from mqrl.multiagent.policy_map import TICKET, PolicyMap, PolicyStore
-from mqrl.training.host import require_room
-from mqrl.training.replay.buffer import estimated_bytes
+from mqrl.training.gpu.transfer import Parts
+from mqrl.training.interface import Trainable
 from mqrl.training.replay.shards import Shard
+from mqrl.training.replay_trainer import replay_status
 from mqrl.wire.multiagent import by_part
 from mqrl.wire.tensors import Tensors, under
 
@@ -29,8 +24,6 @@ class Replays:
 
     def __init__(self, entries: list[PolicyEntry]) -> None:
         own = {e.prefix: (e.net_spec, s) for e in entries if isinstance(s := e.config.algo, ReplaySettings)}
-        needed = sum(estimated_bytes(*pair) for pair in own.values())
-        require_room(needed, max(settings.replay_steps for _, settings in own.values()))
         self.by_prefix = {prefix: Shard(*pair) for prefix, pair in own.items()}
         self._marks: deque[list[int]] = deque()  # every head, at each increment that is still needed
         self._tail = 0
@@ -77,13 +70,22 @@ class Replays:
             replay.restore(under(f"replay.{prefix}", arrays))
 
 
-Parts = dict[str, Tensors]
+class Population(Trainable):
+    """Trains each policy on its own agents' steps, a few at a time, through the policy map.
 
+    Each tensor of a version or a checkpoint is under its policy's prefix.
+    """
 
-class Population:
-    """Each tensor of a version or a checkpoint is under its policy's prefix."""
+    replay: Replays | None
 
-    def __init__(self, mapping: PolicyMapping, config: Config, policy_store: PolicyStore) -> None:
+    def __init__(
+        self,
+        mapping: PolicyMapping,
+        config: Config,
+        policy_store: PolicyStore,
+        make: Callable[[PolicyEntry], Any],
+    ) -> None:
+        self._make_trainer = make
         self.map = PolicyMap[str, Any](config.policy_map.capacity, self)
         self.replay = Replays(list(mapping.values())) if config.replay else None
         self._mapping, self._config, self._policy_store = mapping, config, policy_store
@@ -91,29 +93,23 @@ class Population:
         # What paces each replay. It stays here with the replay, where status and a rollback find it.
         self._counts: dict[str, Tensors] = {}
 
-    def update_parts(self, segments: Sequence[Parts], updates: int, steps: int) -> dict[str, Any]:
+    def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> dict[str, Any]:
         charts: dict[str, Any] = {}
         for name, own in self._shares(segments):
             numbers = self.map[name].update(own, updates, steps)
             charts |= {f"policies/{name}/{key}" if name else key: value for key, value in numbers.items()}
         return charts | {"swaps": self.map.swaps}
 
-    def remember_parts(self, segments: Sequence[Parts]) -> None:
+    def remember(self, segments: Sequence[Tensors]) -> None:
         for name, own in self._shares(segments):
             if own:
                 self.map[name].remember(own)
 
-    def summary(self) -> dict[str, float]:
-        """Of the replays."""
-        steps, trained, earned = (
-            sum(int(own.get(key, 0)) for own in self._counts.values())
-            for key in ("gradient_steps", "trained", "earned")
-        )
-        return {
-            "replay_steps": self.replay.steps if self.replay else 0,
-            "gradient_steps": steps,
-            "samples_per_step": trained / max(earned, 1),
-        }
+    def status_fields(self) -> dict[str, Any]:
+        return {"replay": self.replay and replay_status(self.replay.steps, list(self._counts.values()))}
+
+    def weights_later(self) -> None:
+        return None
 
     def weights(self) -> Parts:
         return self._gathered(("acting", "rest"))
@@ -149,7 +145,7 @@ class Population:
     def take_in(self, key: str, spare: Any) -> Any:
         entry, state = self._mapping[key], self._away.get(key, {}).get("trainer")
         # A policy's first weights come from building it, once.
-        trainer: Any = spare if spare and state else make_trainer(entry.config, entry.spec)
+        trainer: Any = spare if spare and state else self._make_trainer(entry)
         if self.replay:
             trainer.replay = self.replay.by_prefix[entry.prefix]
             trainer.counts = self._counts.setdefault(key, trainer.counts)
@@ -168,10 +164,11 @@ class Population:
         else:
             self._away[key] = {part: {n: a.copy() for n, a in own.items()} for part, own in parts.items()}
 
-    def _shares(self, segments: Sequence[Parts]) -> list[tuple[str, list[Tensors]]]:
+    def _shares(self, segments: Sequence[Tensors]) -> list[tuple[str, list[Tensors]]]:
         """Each policy's trajectories. Those in the map come first, or each would leave before its turn."""
+        split = [by_part(segment) for segment in segments]
         shares = {
-            name: [parts[str(entry.number)] for parts in segments if str(entry.number) in parts]
+            name: [parts[str(entry.number)] for parts in split if str(entry.number) in parts]
             for name, entry in self._mapping.items()
             if not entry.frozen
         }
@@ -206,20 +203,20 @@ def _its_own(state: Tensors) -> Tensors:
 WINDOW_EPISODES = 100
 
 
-class MultiAgentTrainer:
-    """`trainer` is given the parts of each segment: a trajectory a policy, or one joint table."""
+class MultiAgentTrainer(Trainable):
+    """Wraps the trainer of all the policies, and keeps each one's recent returns and the opponent pool."""
 
-    def __init__(self, trainer: Any, mapping: PolicyMapping, pool: OpponentPool | None) -> None:
+    def __init__(self, trainer: Trainable, mapping: PolicyMapping, pool: OpponentPool | None) -> None:
         self.trainer, self.replay, self._pool = trainer, trainer.replay, pool
-        self.summary = trainer.summary
         self._names = list(mapping)
         self._returns = [deque[float](maxlen=WINDOW_EPISODES) for _ in mapping]
 
     def remember(self, segments: Sequence[Tensors]) -> None:
-        self.trainer.remember_parts([by_part(segment) for segment in segments])
+        self.trainer.remember(segments)
 
-    def wants(self, segment: Tensors) -> bool:
-        return True
+    def forget_returns(self) -> None:
+        for own in self._returns:
+            own.clear()
 
     def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> Mapping[str, Any]:
         for segment in segments:
@@ -227,7 +224,7 @@ class MultiAgentTrainer:
                 self._returns[int(number)].append(total)
             if self._pool:
                 self._pool.count(segment["outcomes"])
-        charts = dict(self.trainer.update_parts([by_part(segment) for segment in segments], updates, steps))
+        charts = dict(self.trainer.update(segments, updates, steps))
         charts |= {
             f"policies/{name}/return": mean for name, mean in self._means().items() if mean is not None
         }
@@ -235,9 +232,8 @@ class MultiAgentTrainer:
             charts["league/score_against_champion"] = list(scores.values())[-1]
         return charts
 
-    def about(self) -> dict[str, Any]:
-        """For status."""
-        return {
+    def status_fields(self) -> dict[str, Any]:
+        return self.trainer.status_fields() | {
             "policies": {name: {"return_mean": mean} for name, mean in self._means().items()} or None,
             "league": self._pool and {"scores": {str(v): share for v, share in self._pool.scores().items()}},
         }
@@ -245,6 +241,9 @@ class MultiAgentTrainer:
     def weights(self) -> dict[str, Tensors]:
         parts = self.trainer.weights()
         return {**parts, "acting": parts["acting"] | (self._pool.orders() if self._pool else {})}
+
+    def weights_later(self) -> None:
+        return None
 
     def load_weights(self, arrays: Tensors) -> None:
         self.trainer.load_weights(arrays)

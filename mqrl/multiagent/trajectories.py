@@ -7,7 +7,6 @@ from typing import Protocol
 import numpy as np
 
 from mqrl.multiagent.episode import AgentStep, MultiAgentEpisode, PolicyId
-from mqrl.wire.multiagent import JOINT, TableSchema
 from mqrl.wire.spaces import EnvSpec
 from mqrl.wire.tensors import Tensors
 from mqrl.wire.trajectory import TrajectorySchema
@@ -56,49 +55,7 @@ class Lanes:
         return parts
 
 
-class JointRows:
-    """A row for each step of a table, with all its agents side by side."""
-
-    def __init__(self, schema: TableSchema, spec: EnvSpec) -> None:
-        self._schema, self._specs = schema, list(spec.agents.values())
-        self._begin()
-
-    def note(
-        self,
-        episode: MultiAgentEpisode,
-        closed: dict[int, AgentStep],
-        sides: Sequence[PolicyId],
-        lanes: Sequence[Lane | None],
-    ) -> None:
-        arrays, row = self._arrays, self._rows
-        self._rows += 1
-        arrays["member"][row] = [side.member for side in sides]
-        for agent, seat in enumerate(episode.seats):
-            if move := closed.get(agent):
-                arrays["acts"][row, agent], arrays["reward"][row, agent] = True, move.reward
-                arrays[f"{agent}.choice"][row], arrays[f"{agent}.real"][row] = move.discrete, move.continuous
-            after = move.after if move else seat.sight  # one who has just joined has not moved yet
-            arrays["goes_on"][row, agent] = after is not None
-            for when, mask, sight in (("obs", "mask", move and move.sight), ("next", "next_mask", after)):
-                for n, leaf in enumerate(sight.obs if sight else ()):
-                    arrays[f"{agent}.{when}.{n}"][row] = leaf
-                if sight and sight.mask is not None and sight.mask.any():
-                    arrays[f"{agent}.{mask}"][row] = sight.mask
-
-    def take(self) -> dict[str, Tensors]:
-        arrays = {name: array[: self._rows] for name, array in self._arrays.items()}
-        self._begin()
-        return {JOINT: arrays}
-
-    def _begin(self) -> None:
-        layout = self._schema.layout(self._schema.max_rows)
-        self._rows, self._arrays = 0, {name: np.zeros(*kind) for name, kind in layout.items()}
-        for agent, spec in enumerate(self._specs):
-            for when, mask in (("obs", "mask"), ("next", "next_mask")):
-                _pad(self._arrays, spec, f"{agent}.{when}", f"{agent}.{mask}")
-
-
-def _pad(arrays: Tensors, spec: EnvSpec, obs: str, *masks: str) -> None:
+def pad_observations(arrays: Tensors, spec: EnvSpec, obs: str, *masks: str) -> None:
     """Where nobody moved, observations and masks must still be possible ones."""
     for n, leaf in enumerate(spec.observation.leaves):
         if leaf.kind != "box":
@@ -117,7 +74,7 @@ def _trajectory(schema: TrajectorySchema, columns: dict[int, list[AgentStep]]) -
     )
     arrays = {name: np.zeros(*kind) for name, kind in schema.layout(length, len(finals)).items()}
     masks = arrays["mask"] = np.ones((length + 1, schema.envs, spec.logits), bool)
-    _pad(arrays, spec, "obs")
+    pad_observations(arrays, spec, "obs")
     for column, moves in columns.items():
         count, closing = len(moves), None if moves[-1].last else moves[-1].after
         sights = [move.sight for move in moves] + ([closing] if closing else [])

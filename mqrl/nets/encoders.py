@@ -1,10 +1,6 @@
-"""Encoders: from a network's inputs to one vector of features a sample.
-
-Recurrent cores that can forget in the middle of a sequence, which torch's own cannot.
-"""
+"""Encoders, which turn a network's inputs into one vector of features, and the recurrent core after them."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +10,9 @@ from torch import Tensor, nn
 from mqrl.acting.network_spec import Image, NetworkSpec
 from mqrl.config.imports import load_object
 from mqrl.config.sections import NetworkSettings
+from mqrl.config.settings import encoder_settings
 from mqrl.errors import BadInput
 from mqrl.nets.inputs import join
-from mqrl.run.configure import encoder_settings
 
 _WIDENED = 128
 
@@ -52,16 +48,14 @@ class Encoder(nn.Module):
 class UserEncoder(nn.Module):
     """Hands a user's module its inputs by name."""
 
-    def __init__(
-        self, net_spec: NetworkSpec, flat_widths: dict[int, int], import_dirs: Sequence[str]
-    ) -> None:
+    def __init__(self, net_spec: NetworkSpec, flat_widths: dict[int, int]) -> None:
         super().__init__()
         names = [leaf.name or "obs" for leaf in net_spec.env.observation.leaves]
         self._flat = {names[n]: width for n, width in flat_widths.items()}
         self._images = {names[image.index]: image.shape for image in net_spec.images}
         shapes = {**{name: (width,) for name, width in self._flat.items()}, **self._images}
-        path = net_spec.settings.encoder
-        settings = encoder_settings(path, list(import_dirs)).model_validate(net_spec.settings.options)
+        path, import_dirs = net_spec.settings.encoder, net_spec.import_dirs
+        settings = encoder_settings(path, import_dirs).model_validate(net_spec.settings.options)
         self.module = load_object(path, import_dirs)(shapes, settings)
         if not isinstance(self.module, nn.Module):
             raise BadInput(f"The encoder {path} must be a torch.nn.Module.")

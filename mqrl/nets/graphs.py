@@ -12,10 +12,8 @@ from torch import Tensor, nn
 
 from mqrl.acting.network_spec import NetworkSpec
 from mqrl.acting.onnx_forward import WEIGHT, Graph, Graphs, OnnxForward, input_forms
-from mqrl.config.algo import CriticSettings
-from mqrl.nets.choose import TorchForward
 from mqrl.nets.export import OPSET, quietly
-from mqrl.nets.network import ActingNetwork
+from mqrl.nets.network import ActingNetwork, TorchForward
 
 _IR_VERSION = 10  # the newest that ONNX Runtime 1.20 reads
 
@@ -60,8 +58,7 @@ def _export(
         inputs = {name: torch.from_numpy(array) for name, array in arrays.items() if array.size}
         return _both_forms(convert(_Pass(network, list(inputs)).eval(), inputs))
 
-    runs_critics = isinstance(net_spec.algo, CriticSettings) and net_spec.algo.uses_priorities
-    graphs = Graphs(graph(state=state), graph(action=action) if runs_critics else None)
+    graphs = Graphs(graph(state=state), graph(action=action) if net_spec.runs_critics else None)
     _scramble(network)
     _compare(net_spec, network, graphs, rng)
     return graphs

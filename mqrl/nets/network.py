@@ -1,9 +1,7 @@
-"""The network that acts, and the actor-critic that is built on it.
-
-The policy's distribution over actions: independent categorical choices and Gaussian floats.
-"""
+"""The network that acts, the actor-critic that is built on it, and its distribution over actions."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -65,11 +63,11 @@ class Distribution(nn.Module):
 class ActingNetwork(nn.Module):
     """An encoder, perhaps a memory, and a head: what every algorithm's collectors run."""
 
-    def __init__(self, net_spec: NetworkSpec, import_dirs: Sequence[str] = ()) -> None:
+    def __init__(self, net_spec: NetworkSpec) -> None:
         super().__init__()
         settings = net_spec.settings
         self.inputs = Inputs(net_spec)
-        self.encoder = make_encoder(net_spec, self.inputs, import_dirs)
+        self.encoder = make_encoder(net_spec, self.inputs)
         self.core = (
             Core(settings.memory, self.encoder.width, settings.memory_size) if net_spec.state_size else None
         )
@@ -79,8 +77,13 @@ class ActingNetwork(nn.Module):
 
     def forward(self, obs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
         """One step: the head's output [B, outputs], and the next state [B, H]."""
-        features, state = self._remember(self.encoder(*self.inputs(obs)), state)
+        features, state = self._remember(self.features(obs), state)
         return self.policy(features), state
+
+    def features(self, obs: Sequence[Tensor]) -> Tensor:
+        """Returns what the encoder makes of raw observations [N, width], which is what the heads take."""
+        features: Tensor = self.encoder(*self.inputs(obs))
+        return features
 
     def greedy(self, out: Tensor, mask: Tensor | None) -> tuple[Tensor | None, Tensor]:
         """The deterministic action, as choices and floats."""
@@ -92,19 +95,10 @@ class ActingNetwork(nn.Module):
         return {name: tensor.cpu().numpy() for name, tensor in self.state_dict().items()}
 
     def load_arrays(self, arrays: Mapping[str, np.ndarray], *, acting_only: bool = False) -> None:
-        with torch.no_grad():
-            for name, tensor in self.state_dict().items():
-                if acting_only and name not in arrays and name.startswith(("value", "critic.")):
-                    continue
-                if name not in arrays or arrays[name].shape != tensor.shape:
-                    found = list(arrays[name].shape) if name in arrays else "absent"
-                    raise BadInput(
-                        f"The weights fit another network: {name} is {found}, not {list(tensor.shape)}."
-                    )
-                if tensor.is_cpu:  # a version is read in place, and torch warns of a read-only array
-                    tensor.numpy()[...] = arrays[name]
-                else:
-                    tensor.copy_(as_tensor(arrays[name]))
+        """With `acting_only`, the value's and the critics' tensors may be absent."""
+        for name, tensor in self.state_dict().items():
+            if not (acting_only and name not in arrays and name.startswith(("value", "critic."))):
+                load_tensor(tensor, name, arrays)
 
     def _remember(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         if self.core is None:
@@ -118,20 +112,19 @@ class ActorCritic(ActingNetwork):
 
     value_scale: Tensor
 
-    def __init__(self, net_spec: NetworkSpec, import_dirs: Sequence[str] = ()) -> None:
-        super().__init__(net_spec, import_dirs)
+    def __init__(self, net_spec: NetworkSpec) -> None:
+        super().__init__(net_spec)
         self.log_std = nn.Parameter(torch.full((net_spec.env.continuous_size,), net_spec.settings.log_std))
-        self.value_encoder = (
-            None if net_spec.shares_trunk else make_encoder(net_spec, self.inputs, import_dirs)
-        )
+        self.value_encoder = None if net_spec.shares_trunk else make_encoder(net_spec, self.inputs)
         self.value = nn.Linear(self.policy.in_features, 1)
         self.register_buffer("value_scale", torch.ones(()))
         initialize(self.value, 0.1)
 
-    def estimate(self, obs: Sequence[Tensor], state: Tensor) -> Tensor:
-        """One step's values [B]."""
-        encoder = self.value_encoder or self.encoder
-        return self.value_of(self._remember(encoder(*self.inputs(obs)), state)[0])
+    @torch.inference_mode()
+    def estimate(self, obs: Sequence[np.ndarray], state: np.ndarray) -> float:
+        """Returns the value of one observation [1, ...]."""
+        features = (self.value_encoder or self.encoder)(*self.inputs([as_tensor(leaf) for leaf in obs]))
+        return float(self.value_of(self._remember(features, as_tensor(state))[0]))
 
     def value_of(self, features: Tensor) -> Tensor:
         """In units of reward."""
@@ -139,9 +132,40 @@ class ActorCritic(ActingNetwork):
         return value
 
 
-def make_encoder(net_spec: NetworkSpec, inputs: Inputs, import_dirs: Sequence[str]) -> Encoder | UserEncoder:
+class TorchForward:
+    """A network's forward pass as an actor calls it, on NumPy's arrays."""
+
+    def __init__(self, network: Any) -> None:
+        self._network = network.eval()
+
+    def load(self, acting: Tensors) -> None:
+        self._network.load_arrays(acting, acting_only=True)
+
+    @torch.inference_mode()
+    def __call__(self, obs: Sequence[np.ndarray], state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        out, new_state = self._network([as_tensor(leaf) for leaf in obs], as_tensor(state))
+        return out.numpy(), new_state.numpy()
+
+    @torch.inference_mode()
+    def q(self, obs: Sequence[np.ndarray], action: np.ndarray) -> np.ndarray:
+        values: np.ndarray = self._network.q([as_tensor(leaf) for leaf in obs], as_tensor(action)).numpy()
+        return values
+
+
+def load_tensor(tensor: Tensor, name: str, arrays: Mapping[str, np.ndarray]) -> None:
+    """Copies the array of that name into a tensor that takes no gradient, such as one of a `state_dict`."""
+    if name not in arrays or arrays[name].shape != tensor.shape:
+        found = list(arrays[name].shape) if name in arrays else "absent"
+        raise BadInput(f"The weights fit another network: {name} is {found}, not {list(tensor.shape)}.")
+    if tensor.is_cpu:  # a version is read in place, and torch warns of a read-only array
+        tensor.numpy()[...] = arrays[name]
+    else:
+        tensor.copy_(as_tensor(arrays[name]))
+
+
+def make_encoder(net_spec: NetworkSpec, inputs: Inputs) -> Encoder | UserEncoder:
     if net_spec.custom:
-        return UserEncoder(net_spec, inputs.widths, import_dirs)
+        return UserEncoder(net_spec, inputs.widths)
     encoder = Encoder(net_spec, sum(inputs.widths.values()))
     return encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

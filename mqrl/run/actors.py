@@ -1,7 +1,4 @@
-"""Chooses what runs a network's forward pass.
-
-The actor of a role that plays. `mqrl.load` uses it too, so it imports no environment.
-"""
+"""Builds a run's actors, samplers and trainer, and chooses what runs each network's forward pass."""
 
 import contextlib
 import importlib
@@ -10,28 +7,35 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mqrl.acting.actor import Actor
 from mqrl.acting.forward import Forward, NumpyForward
 from mqrl.acting.network_spec import NetworkSpec
-from mqrl.acting.off_policy_actor import BoundedActor
 from mqrl.acting.onnx_forward import Graphs, OnnxForward
-from mqrl.algorithms.ars.rollout import GreedyActor
-from mqrl.algorithms.dqn.actor import QActor
+from mqrl.acting.rollout import SEEDS_BELOW, Sampler
+from mqrl.algorithms.interface import Run
 from mqrl.broker.view import look
-from mqrl.config.algo import ArsSettings, CriticSettings, DqnSettings
 from mqrl.config.packages import is_installed, require
+from mqrl.envs.batch import EnvBatch
+from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.errors import BadInput, MqrlError
 from mqrl.multiagent.mapping import PolicyEntry
 from mqrl.run.pacing import AWAITED_S, paced
-from mqrl.run.record import Record
+from mqrl.run.record import Record, require_same_spaces
+from mqrl.run.retry import Retrier
+from mqrl.run.stored.champions import ChampionCache
 from mqrl.run.stored.graphs import Export, Refusal, ask_for_export, read_export
+from mqrl.run.stored.policies import StoredPolicies
 from mqrl.run.worker import Heartbeat, Job, Outcome
-from mqrl.store.layout import RunStore
-from mqrl.training.host import keep_freed_memory, return_large_blocks
+from mqrl.store.layout import PARTS, RunStore
+from mqrl.training.host import keep_freed_memory, require_room, return_large_blocks
 from mqrl.wire.tensors import Tensors
+
+if TYPE_CHECKING:
+    from mqrl.training.interface import Trainable
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +59,9 @@ def make_forward(
         if long_lived and not net_spec.is_mlp:
             return_large_blocks()
 
-        from mqrl.nets.choose import TorchForward, make_network
+        from mqrl.nets.network import TorchForward
 
-        return TorchForward(make_network(net_spec, record.config.import_dirs))
+        return TorchForward(record.algorithm.make_network(net_spec))
 
     def with_graphs(graphs: Graphs) -> Forward:
         try:
@@ -72,7 +76,7 @@ def make_forward(
             keep_freed_memory()
         return forward
 
-    if objects is None or not _wants_graphs(record, net_spec):
+    if objects is None or record.algorithm.runs_own_network or not _wants_graphs(record, net_spec):
         return without_graphs()
     return _Switching(
         _Lookout.of(objects, record, record.net_specs.index(net_spec)), with_graphs, without_graphs
@@ -85,11 +89,9 @@ def await_graphs(job: Job, heartbeat: Heartbeat) -> Outcome | None:
     An outcome means that the run has ended or changed meanwhile.
     """
     record = job.record
-    if job.config.sends == "gradients":
-        if job.config.collector.backend == "onnx":
-            raise BadInput("Collectors of a3c compute gradients, in torch. Set collector.backend=auto.")
-        require("torch", "A collector of a3c")
-    if job.config.sends in ("gradients", "returns"):  # they run their networks themselves
+    if record.algorithm.sends_gradients:
+        require("torch", f"A collector of {job.config.algo.name}")
+    if record.algorithm.runs_own_network:
         return None
     if job.config.collector.backend == "torch":
         require("torch", "collector.backend = torch")
@@ -118,7 +120,7 @@ def await_graphs(job: Job, heartbeat: Heartbeat) -> Outcome | None:
         if isinstance(export, Refusal):  # a later one is told by the learner
             log.warning("Staying off ONNX Runtime. %s", export.reason)
         if not isinstance(export, Graphs) and not net_spec.is_mlp:
-            importlib.import_module("mqrl.nets.choose")  # while the learner starts, not after
+            importlib.import_module("mqrl.nets.network")  # while the learner starts, not after
     return None
 
 
@@ -204,7 +206,24 @@ class _Switching:
         return self._forward.q(obs, action)
 
 
-_ACTORS = {DqnSettings: QActor, CriticSettings: BoundedActor, ArsSettings: GreedyActor, object: Actor}
+def run_of(
+    record: Record,
+    objects: RunStore | None = None,
+    retrier: Retrier | None = None,
+    *,
+    long_lived: bool = False,
+    champion_parts: tuple[str, ...] = ("acting",),
+) -> Run:
+    """Returns the run as its algorithm sees it. Champions and stored policies need a `retrier`."""
+
+    def forward(entry: PolicyEntry) -> Forward:
+        return make_forward(record, record.shapes[entry.shape], objects, long_lived=long_lived)
+
+    stored = (objects, retrier) if objects and retrier else None
+    champions = stored and ChampionCache(*stored, champion_parts)
+    return Run(
+        record.spec, record.policies, record.schema, forward, champions, stored and StoredPolicies(*stored)
+    )
 
 
 def make_actor(
@@ -215,7 +234,38 @@ def make_actor(
     long_lived: bool = False,
     entry: PolicyEntry | None = None,
 ) -> Actor:
-    entry = entry or record.policy()
-    forward = make_forward(record, record.shapes[entry.shape], objects, long_lived=long_lived)
-    kind = next(kind for settings, kind in _ACTORS.items() if isinstance(record.config.algo, settings))
-    return kind(entry.net_spec, forward, rng or np.random.default_rng())
+    run = run_of(record, objects, long_lived=long_lived)
+    return record.algorithm.make_actor(run, entry or record.policy(), rng or np.random.default_rng())
+
+
+def make_sampler(
+    record: Record,
+    envs: EnvBatch | MultiAgentBatch,
+    rng: np.random.Generator,
+    objects: RunStore,
+    retrier: Retrier,
+) -> Sampler:
+    """Returns what plays a collector's environments. It refuses any that are not the run's."""
+    run, seed = run_of(record, objects, retrier, long_lived=True), int(rng.integers(SEEDS_BELOW))
+    if isinstance(envs, MultiAgentBatch) or record.spec.agents:  # the spaces are known only after a reset
+        envs.reset(seed)
+        require_same_spaces(record, envs.spec)
+    sampler = record.algorithm.make_sampler(run, envs, rng, seed)
+    require_same_spaces(record, envs.spec)
+    return sampler
+
+
+def make_trainer(
+    record: Record, objects: RunStore | None = None, retrier: Retrier | None = None
+) -> "Trainable":
+    """Returns the trainer of the whole run, on the learner's device."""
+    from mqrl.training.gpu.device import choose_device
+
+    config, device = record.config, choose_device(record.config.learner.device)
+    keep_freed_memory()
+    if config.replay:
+        require_room(
+            record.algorithm.replay_bytes(record.policies, record.schema), config.replay.replay_steps
+        )
+    run = run_of(record, objects, retrier, champion_parts=tuple(PARTS["versions"]))
+    return record.algorithm.make_trainer(run, device)

@@ -11,21 +11,22 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
-from mqrl.config.algo import BUILT_IN, ActorCriticSettings, AlgoSettings, LearningSettings
+from mqrl.algorithms import BUILT_IN, DEFAULT, algorithm_of, built_in
+from mqrl.config import validation
+from mqrl.config.algo import AlgoSettings
 from mqrl.config.imports import (
     anchor_paths,
     expand_home,
     importable,
     imports_anything,
-    load_object,
     note_import_dirs,
     without_folder,
 )
 from mqrl.config.section import Settings
 from mqrl.config.sections import (
-    SAMPLED_SELF_PLAY_DEFAULTS,
     SELF_PLAY_DEFAULTS,
     EnvSettings,
     NetworkSettings,
@@ -33,24 +34,19 @@ from mqrl.config.sections import (
     SelfPlaySettings,
     StopSettings,
 )
-from mqrl.config.settings import ENCODERS, EXTERNAL, Config
+from mqrl.config.settings import BEFORE_THE_SETTING, ENCODERS, EXTERNAL, Config, encoder_settings
 from mqrl.config.spaces import with_spelt_infinities
 from mqrl.config.tables import Table, differences, flatten, merge, nest, read_toml
-from mqrl.config.validation import validate
-from mqrl.errors import BadInput, nearest
+from mqrl.errors import BadInput, NewerFormat, nearest
 
 PRESETS = Path(__file__).parents[1] / "config" / "presets"
-DEFAULT_ALGORITHM = "ppo"
 
 _SPACES = ("observation", "action")
 
 # The stored weights, or the meaning of the stored data, depend on these.
 FIXED_FOR_A_RUN = (
-    "env.target", "network.", "start.", "staleness.lockstep", "algo.name", "algo.optimizer",
-    "algo.temperature", "algo.priority_exponent",
-    "algo.prioritized", "algo.offline", "algo.dueling", "algo.noisy", "algo.atoms",
-    "algo.value_range", "algo.critics", "algo.action_bounds", "algo.reward_scale",
-    "algo.critic_sees", "algo.ensemble", "selfplay.enabled", "agents", "separate",
+    "env.target", "network.", "start.", "staleness.lockstep", "algo.name", "plugin", "selfplay.enabled",
+    "agents", "separate",
 )  # fmt: skip
 
 LOCAL_TO_A_HOST = (
@@ -105,7 +101,7 @@ def read_given(target: str | None, overrides: Mapping[str, Any]) -> Given:
 
 def build_config(given: Given, stored: Config | None = None, kept: Table | None = None) -> Config:
     """For a stored run, `kept` is the part of its table that holds unless `given` says otherwise."""
-    before = kept["algo"]["name"] if kept else DEFAULT_ALGORITHM
+    before = kept["algo"]["name"] if kept else DEFAULT
     name = _algorithm_name(given.table.get("algo", {}).get("name", before))
     if stored and kept:
         _refuse_changes({"algo": {"name": stored.algo.name}}, {"algo": {"name": name}})
@@ -121,7 +117,9 @@ def build_config(given: Given, stored: Config | None = None, kept: Table | None 
 
     config = _validate(table, name)
     if stored:
-        _refuse_changes(stored.table(), config.table())
+        algorithm = algorithm_of(config)
+        fixed = [f"algo.{key}" for key in (*algorithm.network_settings, *algorithm.fixed_settings)]
+        _refuse_changes(stored.table(), config.table(), *fixed)
     return config
 
 
@@ -130,16 +128,49 @@ def default_table(config: Config) -> Table:
     table = {**_defaults(Config), "env": _defaults(EnvSettings), "algo": _defaults(type(config.algo))}
     layers = [
         table,
-        self_play_defaults(type(config.algo)) if config.selfplay.enabled else {},
+        self_play_defaults(config.algo.name) if config.selfplay.enabled else {},
         config.algo.defaults,
     ]
-    layers += [_preset(config.env.target, config.algo.name), {"algo": {"name": DEFAULT_ALGORITHM}}]
+    layers += [_preset(config.env.target, config.algo.name), {"algo": {"name": DEFAULT}}]
     return functools.reduce(merge, layers)
 
 
-def self_play_defaults(settings: type[LearningSettings]) -> Table:
-    return SELF_PLAY_DEFAULTS | (
-        SAMPLED_SELF_PLAY_DEFAULTS if issubclass(settings, ActorCriticSettings) else {}
+def self_play_defaults(algorithm: str) -> Table:
+    return SELF_PLAY_DEFAULTS | (built_in(algorithm).self_play_defaults if algorithm in BUILT_IN else {})
+
+
+def stored_config(table: Table) -> Config:
+    """Reads a config that was validated before, without importing a user's algorithm.
+
+    A stored table has every setting of its day, so later defaults and presets never reach it.
+    """
+    table, name = merge(BEFORE_THE_SETTING, table), table["algo"]["name"]
+    if name in BUILT_IN:
+        settings, before = built_in(name).Settings, built_in(name).before_the_setting
+    elif ":" in name:
+        from mqrl.algorithms.plugins import unopened_settings
+
+        settings, before = unopened_settings(table.get("plugin")), {}
+    else:
+        raise _from_a_later_release(f"the algorithm {name!r}")
+    try:
+        return Config.model_validate({**table, "algo": settings.model_validate(before | table["algo"])})
+    except ValidationError as error:
+        problem, prefix = error.errors()[0], "" if error.title == Config.__name__ else "algo."
+        setting = f"{prefix}{'.'.join(map(str, problem['loc']))} = {problem['input']!r:.80}"
+        raise _from_a_later_release(setting if problem["loc"] else "a mix of settings") from None
+
+
+def checked_config(table: Table) -> Config:
+    """Applies the rules between a config's tables, the algorithm's own too. `algo` is validated already."""
+    config = validate(Config, table)
+    algorithm_of(config).check_config()
+    return config
+
+
+def validate(model: type[validation.Model], table: Table, prefix: str = "") -> validation.Model:
+    return validation.validate(
+        model, table, prefix, lambda: {name: built_in(name).Settings.model_fields for name in BUILT_IN}
     )
 
 
@@ -153,7 +184,7 @@ def with_local_settings(config: Config, overrides: Mapping[str, Any]) -> Config:
     given = nest(_plain(overrides))
     _require_plain_values(given)
     table = merge(config.table(), given)
-    local = validate(Config, {**table, "algo": validate(type(config.algo), table["algo"], "algo.")})
+    local = checked_config({**table, "algo": validate(type(config.algo), table["algo"], "algo.")})
     changed = differences(config.table(), local.table())
     if "collector.vector" in changed and local.collector.vector == "process":
         raise BadInput("collector.vector=process holds for a whole run. Give it to `mqrl init`.")
@@ -165,43 +196,26 @@ def with_local_settings(config: Config, overrides: Mapping[str, Any]) -> Config:
     return local
 
 
-def algorithm_settings(name: str, import_dirs: list[str]) -> type[LearningSettings]:
-    if name in BUILT_IN:
-        return BUILT_IN[name]
-    settings = getattr(load_object(name, import_dirs), "Settings", None)
-    if not (isinstance(settings, type) and issubclass(settings, AlgoSettings)):
-        raise BadInput(
-            f"{name} is not an algorithm. Subclass mqrl.Trainer, and mqrl.AlgoSettings as Settings."
-        )
-    return settings
-
-
-def encoder_settings(name: str, import_dirs: list[str]) -> type[Settings]:
-    settings = Settings if name in ENCODERS else getattr(load_object(name, import_dirs), "Settings", Settings)
-    if not (isinstance(settings, type) and issubclass(settings, Settings)):
-        raise BadInput(f"{name}.Settings should be a subclass of mqrl.Settings.")
-    return settings
-
-
-def require_python_environment(config: Config) -> None:
-    if config.external:
-        raise BadInput(
-            "This run has no Python environment: its simulator plays through `mqrl gateway`. To score the "
-            "policy, have the simulator open episodes with train = false."
-        )
+def _from_a_later_release(what: str) -> NewerFormat:
+    return NewerFormat(f"The run has {what}, which this mqrl does not know. Upgrade mqrl.")
 
 
 def _validate(table: Table, name: str) -> Config:
     import_dirs = table.get("import_dirs", [])
-    settings = algorithm_settings(name, import_dirs)
+    if name in BUILT_IN:
+        settings, plugin = built_in(name).Settings, None
+    else:
+        from mqrl.algorithms.plugins import open_plugin
+
+        settings, plugin = open_plugin(name, import_dirs)
     stop = validate(StopSettings, table.get("stop", {}), "stop.")
     algo, table = table["algo"], merge(settings.defaults, table)
     selfplay = validate(SelfPlaySettings, table.get("selfplay", {}), "selfplay.")
     if selfplay.enabled:
-        table = merge(self_play_defaults(settings), table)
-        algo = {**self_play_defaults(settings).get("algo", {}), **algo}
+        table = merge(self_play_defaults(name), table)
+        algo = {**self_play_defaults(name).get("algo", {}), **algo}
     algo = {key: _with_horizon(value, stop.steps) for key, value in algo.items()}
-    config = validate(Config, {**table, "algo": validate(settings, algo, "algo.")})
+    config = checked_config({**table, "algo": validate(settings, algo, "algo."), "plugin": plugin})
     config = config.model_copy(update={"network": _checked_network(config.network, import_dirs, "")})
     policies = {
         name: _checked_policy(config, policy, f"policies.{name}.") for name, policy in config.policies.items()
@@ -224,7 +238,7 @@ def _checked_policy(config: Config, policy: PolicySettings, prefix: str) -> Poli
     algo = validate(type(config.algo), table["algo"], f"{prefix}algo.")
     network = validate(NetworkSettings, table["network"], f"{prefix}network.")
     network = _checked_network(network, config.import_dirs, prefix)
-    own = validate(Config, {**table, "algo": algo, "network": network}).table()
+    own = checked_config({**table, "algo": algo, "network": network}).table()
     changed = {part: {key: own[part][key] for key in getattr(policy, part)} for part in ("algo", "network")}
     return policy.model_copy(update=changed)
 
@@ -305,7 +319,7 @@ def _require_plain_values(given: Table) -> None:
             raise BadInput(f"{key} is a table of settings. Write {example} = {given[key]!r}.")
 
 
-def _refuse_changes(old: Table, new: Table) -> None:
+def _refuse_changes(old: Table, new: Table, *fixed: str) -> None:
     """A file or a store may lie in another folder than before, since projects move."""
     old, new = copy.deepcopy(old), copy.deepcopy(new)
     for owner, key in (*importable(old), *importable(new)):
@@ -313,6 +327,7 @@ def _refuse_changes(old: Table, new: Table) -> None:
     if listed := "".join(
         f"\n  {key}: {text}"
         for key, text in differences(old, new).items()
-        if of_any_policy(key).startswith(FIXED_FOR_A_RUN) and of_any_policy(key) != "start.store"
+        if (plain := of_any_policy(key)) in fixed
+        or (plain.startswith(FIXED_FOR_A_RUN) and plain != "start.store")
     ):
         raise BadInput(f"These cannot change when a run resumes:{listed}\nUndo them, or pick another --run.")

@@ -65,10 +65,10 @@ def evaluation_pause_s(store: Store, config: "Config") -> float:
 
 
 def _default_pause_s(config: "Config") -> float:
-    from mqrl.config.algo import BUILT_IN
+    from mqrl.algorithms import BUILT_IN, DEFAULT
     from mqrl.run.configure import load_config
 
     # No preset is for the user's own files, so stand-ins spare finding and importing them.
     target = "own" if ".py:" in config.env.target else config.env.target
-    name = config.algo.name if config.algo.name in BUILT_IN else "ppo"
+    name = config.algo.name if config.algo.name in BUILT_IN else DEFAULT
     return load_config(target, {"algo.name": name}).eval.every_s

@@ -6,14 +6,15 @@ from functools import cached_property
 from typing import Any
 
 from mqrl.acting.network_spec import NetworkSpec
-from mqrl.algorithms.schemas import segment_schema
+from mqrl.algorithms import algorithm_of
+from mqrl.algorithms.interface import Algorithm
 from mqrl.config.relocation import Move, store_location
 from mqrl.config.settings import Config
 from mqrl.config.sources import SourceFile
-from mqrl.config.validation import validate
 from mqrl.errors import BadInput, indented
 from mqrl.multiagent.mapping import PolicyEntry, PolicyMapping, find_policy, map_policies
 from mqrl.run.catalog import Head, open_head, read_head
+from mqrl.run.configure import checked_config, stored_config
 from mqrl.store import Store
 from mqrl.store.layout import RunStore
 from mqrl.wire.schema import Schema
@@ -49,9 +50,13 @@ class Record:
         return record_of(_head_of(self).moved(move))
 
     @cached_property
+    def algorithm(self) -> Algorithm:
+        return algorithm_of(self.config)
+
+    @property
     def mapping(self) -> PolicyMapping:
         """Its policies by name, or nothing if the environment has one agent."""
-        return map_policies(self.config, self.spec)
+        return self.policies if self.spec.agents else {}
 
     def policy(self, name: str | None = None) -> PolicyEntry:
         """The name may be left out where the run has one policy."""
@@ -59,7 +64,11 @@ class Record:
 
     @cached_property
     def policies(self) -> PolicyMapping:
-        return self.mapping or {"": PolicyEntry(0, "", (), False, None, self.config, self.spec)}
+        self.algorithm.check_environment(self.spec)
+        own = type(self.algorithm)
+        return map_policies(
+            self.algorithm.config, self.spec, lambda config, spec: own(config).network_spec(spec)
+        )
 
     @property
     def net_spec(self) -> NetworkSpec:
@@ -81,7 +90,7 @@ class Record:
 
     @cached_property
     def schema(self) -> Schema:
-        return segment_schema(self.config, self.spec, self.policies, self.weights)
+        return self.algorithm.schema(self.spec, self.policies, self.weights)
 
     @cached_property
     def batch_bytes(self) -> int:
@@ -95,9 +104,7 @@ class Record:
 
     def check_sizes(self) -> None:
         # Again, since a factory's vector environment may have changed `collector.envs`.
-        validate(Config, {**self.config.table(), "algo": self.config.algo})
-        for entry in self.policies.values():
-            _ = entry.net_spec  # which refuses spaces that do not fit the algorithm
+        checked_config({**self.config.table(), "algo": self.config.algo})
         if (size_mb := self.schema.nbytes() / 1e6) > MAX_SEGMENT_MB:
             raise BadInput(
                 f"A segment would take {size_mb:,.0f} MB, over the limit of {MAX_SEGMENT_MB:,} MB. "
@@ -122,7 +129,7 @@ def read_record(objects: RunStore) -> Record | None:
 
 
 def record_of(head: Head) -> Record:
-    config, spec = Config.from_stored(head.config), EnvSpec.from_json(head.spaces)
+    config, spec = stored_config(head.config), EnvSpec.from_json(head.spaces)
     code = None if head.code is None else tuple(SourceFile(**file) for file in head.code)
     rest = (head.weights, head.task, code, head.origins, head.clock_from, head.host)
     return Record(head.id, head.revision, config, spec, *rest)

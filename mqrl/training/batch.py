@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mqrl.training.gpu.runner import Runner, Sources
 from mqrl.training.gpu.transfer import Joined, Source
-from mqrl.training.process_group import ALONE, ProcessGroup
+from mqrl.training.process_group import ProcessGroup
 from mqrl.wire.trajectory import Rows
 
 Arrays = dict[str, np.ndarray]
@@ -45,11 +45,6 @@ class Batch:
     ranks: ProcessGroup  # whose other ranks hold the rest of the batch
     _runner: Runner
     _on_host: Sources | None  # what it was made of, so that `split` need not ask the device
-
-    @classmethod
-    def of(cls, segments: Sequence[Arrays], device: torch.device, ranks: ProcessGroup = ALONE) -> "Batch":
-        runner, arrays = Runner(device), lay_out(segments)
-        return cls.named(runner.tensors(arrays), ranks, runner, arrays)
 
     @classmethod
     def named(

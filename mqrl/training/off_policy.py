@@ -1,55 +1,53 @@
-"""A sample from the replay, as tensors.
-
-What every replay algorithm has: the replay, its rate, target networks, and saving all of it.
-"""
+"""The trainer of one policy from a replay of single steps, with a target network and a unit for values."""
 
 import copy
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mqrl.acting.network_spec import NetworkSpec
-from mqrl.acting.reward_statistics import as_checkpointed, reward_tables
+from mqrl.acting.reward_statistics import reward_tables
 from mqrl.config.algo import ReplaySettings
-from mqrl.config.schedule import Schedule
 from mqrl.config.settings import Config
-from mqrl.nets.choose import make_network
-from mqrl.training.gpu.runner import Runner
-from mqrl.training.gpu.transfer import Download, Weights
-from mqrl.training.gpu.tuning import make_runner, tune
-from mqrl.training.optimizer import Optimizer, Rate
-from mqrl.training.process_group import ALONE, ProcessGroup
-from mqrl.training.replay.buffer import Sample
+from mqrl.errors import BadInput
+from mqrl.nets.critics import BoundedPolicy
+from mqrl.nets.network import ActingNetwork
+from mqrl.training.gpu.transfer import Download, Parts, Weights
+from mqrl.training.gpu.tuning import tune
+from mqrl.training.interface import prefixed
+from mqrl.training.optimizer import Optimizer
+from mqrl.training.process_group import ProcessGroup
 from mqrl.training.replay.shards import Shard
+from mqrl.training.replay_trainer import Numbers, ReplayTrainer
 from mqrl.training.scales import InputScaler, ValueScale, huber
-from mqrl.wire.tensors import Tensors, under
+from mqrl.wire.tensors import Tensors
+
+PRIORITY_DELAY = 2  # gradient steps that a GPU is given before the errors of an earlier one are asked for
 
 
 @dataclass(frozen=True)
 class Transitions:
-    obs: list[Tensor]
-    mask: Tensor | None
-    discrete: Tensor
-    continuous: Tensor
-    reward: Tensor
-    discount: Tensor
+    """A minibatch of N steps from the replay, each with the rewards of up to `algo.n_steps` steps."""
+
+    obs: list[Tensor]  # [N, ...] for each array of the observation
+    mask: Tensor | None  # [N, options]
+    discrete: Tensor  # [N, discrete parts of the action]
+    continuous: Tensor  # [N, floats of the action], in [-1, 1]
+    reward: Tensor  # [N], discounted, and in the unit of values
+    discount: Tensor  # [N], of the value of `next_obs`; 0 after a termination
     next_obs: list[Tensor]
     next_mask: Tensor | None
-    weight: Tensor
-
-    @classmethod
-    def of(cls, sample: Sample, device: torch.device) -> "Transitions":
-        return cls.named(Runner(device).tensors(arrays_of(sample)))
+    weight: Tensor  # [N], which undoes the priorities
 
     @classmethod
     def named(cls, tensors: dict[str, Tensor]) -> "Transitions":
-        """From what `arrays_of` made, once it is on the device."""
+        """Takes the arrays of a `Sample`, once they are on the device."""
         return cls(
             obs=[tensor for name, tensor in tensors.items() if name.startswith("obs.")],
             next_obs=[tensor for name, tensor in tensors.items() if name.startswith("next_obs.")],
@@ -60,171 +58,71 @@ class Transitions:
         )
 
 
-def arrays_of(sample: Sample) -> dict[str, np.ndarray]:
-    arrays: dict[str, np.ndarray] = {}
-    for name, value in vars(sample).items():
-        if isinstance(value, list):
-            arrays |= {f"{name}.{n}": leaf for n, leaf in enumerate(value)}
-        elif value is not None and name != "row":
-            arrays[name] = value
-    return arrays
+class OffPolicyTrainer(ReplayTrainer):
+    """Subclass it, and write `learn`. All else is saved and restored here, so keep no state of your own."""
 
+    Settings: ClassVar[type[ReplaySettings]] = ReplaySettings
+    Network: ClassVar[type[ActingNetwork]] = BoundedPolicy
+    _policy_optimizer: ClassVar[str] = "actor"  # its name in checkpoints
 
-Numbers = dict[str, Tensor]
+    replay: Shard
 
-PRIORITY_DELAY = 2  # gradient steps that a GPU is given before the errors of an earlier one are asked for
-
-
-class OffPolicyTrainer(ABC):
     def __init__(self, net_spec: NetworkSpec, config: Config, device: torch.device) -> None:
-        assert isinstance(config.replay, ReplaySettings)
-        self.settings: Any = config.replay
-        self.rng = np.random.default_rng(config.seed)
-        torch.manual_seed(config.seed)
-        self.network: Any = make_network(net_spec, config.import_dirs).to(device)
+        users = not type(self).__module__.startswith("mqrl.")
+        super().__init__(config, device, custom=net_spec.custom or users)
+        s = self.settings = self._typed_settings(config)
+        self.network: Any = self.Network(replace(net_spec, algo=s)).to(device)
         self.target: Any = copy.deepcopy(self.network).requires_grad_(False)
         self.target.inputs = self.network.inputs
         for network in (self.network, self.target):
             tune(network, config, device)
-        self.ranks = ALONE
-        self.replay = Shard(net_spec, self.settings)
-        self.optimizers: dict[str, Optimizer] = {}
-        self.charts: Numbers = {}
-        self._net_spec, self._seed = net_spec, config.seed
-        self._offline_batch = config.batch_size
+        self.replay = Shard(net_spec, s)
+        groups: dict[str, list[tuple[str, Tensor]]] = {}
+        for name, tensor in self.network.named_parameters():
+            group = "critic" if name.startswith("critic.") else self._policy_optimizer
+            groups.setdefault(group, []).append((name, tensor))
+        self.optimizers = {
+            name: Optimizer(own, s.max_grad_norm, kind=s.optimizer) for name, own in groups.items()
+        }
+        self._net_spec = net_spec
         self._scaler, self.scale = InputScaler(self.network.inputs), ValueScale()
         self._huber_threshold = torch.ones((), device=device)
-        self.counts = {
-            name: np.zeros(())
-            for name in ("steps", "remembered", "earned", "owed", "trained", "gradient_steps")
-        }
         self._pairs: Any = list(self.target.parameters()), list(self.network.parameters())
-        self._runner = make_runner(config, device, custom=net_spec.custom)
-        self._weights = Weights(self.network)
+        self._weights = Weights(self.network.state_dict, self._version, changing=self._custom)
         self._errors: deque[tuple[np.ndarray, Download]] = deque()  # of rows that await their priorities
         self._priority_delay = PRIORITY_DELAY if device.type == "cuda" else 0
-
-    def adopt(self, config: Config) -> None:
-        """Takes the settings of another policy of the same shape, whose state `restore` then brings."""
-        self.settings, self._seed, self.charts = config.replay, config.seed, {}
-        for optimizer in self.optimizers.values():
-            optimizer.configure(self.settings.max_grad_norm)
-        self._runner.stop_capturing()  # a graph holds the settings that it was captured with
-
-    def join(self, ranks: ProcessGroup) -> None:
-        """From now on, the replay is one shard of several, and gives its share of each minibatch."""
-        self.ranks = ranks
-        self.replay.join(ranks)
-        for optimizer in self.optimizers.values():
-            optimizer.join(ranks)
-        self._runner.stop_capturing()  # ranks talk during a step
+        self.use_scale()
 
     @abstractmethod
     def learn(self, batch: Transitions) -> Numbers:
-        """One gradient step. Returns the size of each sample's `error`, and the numbers to chart."""
+        """Makes one gradient step. Returns the numbers to chart, and each sample's `error` for priorities."""
 
-    @abstractmethod
-    def orders(self) -> dict[str, float]:
-        """How collectors are to explore with the present weights."""
+    def exploration(self) -> dict[str, float]:
+        """Returns the numbers that go to the actor with each version, and say how it is to explore."""
+        return {"warming_up": float(self.warming_up), "epsilon": 0.1, "noise_scale": 0.1}
 
-    @abstractmethod
-    def keep_values(self, ratio: float, span: np.ndarray) -> None:
-        """The unit of values has just become `ratio` times smaller, and the atoms spanned `span` in the old.
+    def keep_values(self, ratio: float) -> None:
+        """Called when values in the old unit must be multiplied by `ratio` to be in the new one.
 
-        It changes the heads, so that values stay what they were (van Hasselt et al. 2016, "PopArt").
+        Scaling the value heads here spares learning that again (van Hasselt et al. 2016, "PopArt").
         """
 
-    @property
-    def variant(self) -> Hashable:
-        """Whatever decides which branches the next `learn` takes."""
-        return None
-
-    @property
-    def steps(self) -> int:
-        """What schedules run on."""
-        return int(self.counts["steps"])
-
-    @property
-    def gradient_steps(self) -> int:
-        return int(self.counts["gradient_steps"])
-
-    @property
-    def warming_up(self) -> bool:
-        return bool(self.counts["remembered"] < self.settings.warmup_steps)
-
-    def remember(self, segments: Sequence[Tensors]) -> int:
-        """Adds to the replay without training. Returns how many of the steps came after the warm-up."""
-        before = max(float(self.counts["remembered"]), self.settings.warmup_steps)
-        self._scaler.add_segments(segments, self.ranks)
-        s, span = self.settings, self.scale.span(self.settings)
-        ratio = self.scale.add(*reward_tables(segments, s.clip_rewards), s, self.ranks)
-        if ratio and self.gradient_steps:
-            with torch.no_grad():
-                self.keep_values(ratio, span)
-        self.use_scale()
-        self.counts["remembered"] += self.replay.extend(segments)
-        return max(int(self.counts["remembered"] - before), 0)
-
-    def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> dict[str, Tensor | float]:
-        """Each new step earns `samples_per_step` samples. So the log sets the ratio, not the speeds."""
-        s, counts = self.settings, self.counts
-        self.rng = np.random.default_rng([self._seed, updates])
-        if self._net_spec.custom:
-            torch.manual_seed(int(self.rng.integers(2**63)))
-        before = int(counts["remembered"])
-        new = self._offline_batch if s.offline else self.remember(segments)
-        counts["steps"][...] = steps + (new if s.offline else counts["remembered"] - before)
-        counts["earned"] += new
-        counts["owed"] += new * s.samples_per_step
-        share = s.minibatch_size // self.ranks.size
-        own_rng = self.rng.spawn(self.ranks.size)[self.ranks.rank] if self.ranks.size > 1 else self.rng
-        while counts["owed"] >= s.minibatch_size and self.replay.ready:
-            sample = self.replay.sample(share, own_rng, s.importance_exponent.at(self.steps))
-            self.charts |= self._runner.run(self._step, arrays_of(sample), self.rng, self.steps, self.variant)
-            error = self.charts.pop("error")
-            if s.uses_priorities:
-                self._errors.append((sample.row, Download({"error": error})))
-                self._reprioritize(leave=self._priority_delay)
-            counts["owed"] -= s.minibatch_size
-            counts["trained"] += s.minibatch_size
-            counts["gradient_steps"] += 1
-            if self.gradient_steps % s.target_every_minibatches == 0:
-                self._move_target()
-        self._reprioritize(leave=0)
-        skipped = sum(optimizer.skipped for optimizer in self.optimizers.values())
-        return {
-            **self.charts,
-            **self.orders(),
-            **self.summary(),
-            **({"q": self.charts["q"] * self.scale.unit} if self.charts else {}),
-            "lr": s.lr.at(self.steps),
-            "skipped": skipped,
-        }
-
-    def summary(self) -> dict[str, float]:
-        trained, earned = float(self.counts["trained"]), float(self.counts["earned"])
-        ratio = trained / earned if earned else 0.0
-        return {
-            "replay_steps": int(self.replay.places[:, 1].sum()),
-            "gradient_steps": self.gradient_steps,
-            "samples_per_step": ratio,
-        }
-
     def value_loss(self, error: Tensor, weight: Tensor) -> Tensor:
+        """Returns the weighted mean of half the squared errors, or their Huber loss, by `algo.loss`."""
         if self.settings.loss == "mse":
             return 0.5 * (weight * error.square()).mean()
         return (weight * huber(error, self._huber_threshold)).mean()
 
-    def use_scale(self) -> None:
-        """Tells all that depends on `scale` of its present state."""
-        self.replay.reward_limit, self.replay.reward_unit = self.scale.rewards.limit, self.scale.unit
-        self._huber_threshold.fill_(self.scale.huber_threshold(self.settings))
-
-    def at(self, schedule: Schedule) -> Rate:
-        return self._runner.at(schedule, self.steps)
+    def descend(self, loss: Tensor, *, critic: bool = False, lr: Any = None) -> None:
+        """Makes one clipped step: on the network's `critic` module, or else on all the rest of it."""
+        if critic and "critic" not in self.optimizers:
+            raise BadInput(f"The network of {self.settings.name} has no module named `critic` to train.")
+        self.optimizers["critic" if critic else self._policy_optimizer].step(
+            loss, self.at(lr or self.settings.lr)
+        )
 
     def normal(self, like: Tensor) -> Tensor:
-        """This rank's part of a draw for the whole minibatch."""
+        """Returns standard normal noise: this rank's part of a draw for the whole minibatch."""
         size, rank = (self.ranks.size, *like.shape), self.ranks.rank
         return self._runner.noise(lambda rng: rng.standard_normal(size, np.float32)[rank], self.rng)
 
@@ -232,11 +130,61 @@ class OffPolicyTrainer(ABC):
         size, rank = (self.ranks.size, *like.shape), self.ranks.rank
         return self._runner.noise(lambda rng: rng.gumbel(size=size)[rank], self.rng)
 
-    def weights(self) -> dict[str, Tensors]:
-        return self._weights.now(self._arrange)
+    def add_to_replay(self, segments: Sequence[Tensors]) -> int:
+        self._scaler.add_segments(segments, self.ranks)
+        ratio = self.scale.add(
+            *reward_tables(segments, self.settings.clip_rewards), self.settings, self.ranks
+        )
+        if ratio and self.gradient_steps:
+            with torch.no_grad():
+                self.keep_values(ratio)
+        self.use_scale()
+        return self.replay.extend(segments)
 
-    def weights_later(self) -> Callable[[], dict[str, Tensors]] | None:
-        return self._weights.later(self._arrange) if self._weights.overlaps else None
+    def gradient_step(self, rng: np.random.Generator) -> Mapping[str, Tensor]:
+        s = self.settings
+        sample = self.replay.sample(
+            s.minibatch_size // self.ranks.size, rng, s.importance_exponent.at(self.steps)
+        )
+        numbers = dict(self._runner.run(self._learn, sample.arrays(), self.rng, self.steps, self.variant))
+        error = numbers.pop("error", None)
+        if s.uses_priorities:
+            if error is None or error.shape != sample.row.shape:
+                raise BadInput(
+                    "`learn` must return an `error` for each sample, or set algo.prioritized=false."
+                )
+            self._errors.append((sample.row, Download({"error": error.detach().abs()})))
+            self._reprioritize(leave=self._priority_delay)
+        if (self.gradient_steps + 1) % s.target_every_minibatches == 0:
+            self._move_target()
+        return numbers
+
+    def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> Mapping[str, Any]:
+        charts = {**super().update(segments, updates, steps), **self.exploration()}
+        self._reprioritize(leave=0)
+        if "q" in charts:
+            charts["q"] = charts["q"] * self.scale.unit
+        return charts | {"skipped": sum(optimizer.skipped for optimizer in self.optimizers.values())}
+
+    def use_scale(self) -> None:
+        """Tells all that depends on `scale` of its present state."""
+        self.replay.reward_limit, self.replay.reward_unit = self.scale.rewards.limit, self.scale.unit
+        self._huber_threshold.fill_(self.scale.huber_threshold(self.settings))
+
+    def adopt(self, config: Config) -> None:
+        """Takes the settings of another policy of the same shape, whose state `restore` then brings."""
+        self.settings, self._seed, self.charts = self._typed_settings(config), config.seed, {}
+        for optimizer in self.optimizers.values():
+            optimizer.configure(self.settings.max_grad_norm)
+        self._runner.stop_capturing()  # a graph holds the settings that it was captured with
+
+    def join(self, ranks: ProcessGroup) -> None:
+        """Makes the replay one shard of several, which gives its share of each minibatch."""
+        self.ranks = ranks
+        self.replay.join(ranks)
+        for optimizer in self.optimizers.values():
+            optimizer.join(ranks)
+        self._runner.stop_capturing()  # ranks talk during a step
 
     def load_weights(self, arrays: Tensors) -> None:
         self.network.load_arrays(arrays)
@@ -245,25 +193,22 @@ class OffPolicyTrainer(ABC):
         self.scale.load(arrays)
         self.use_scale()
 
-    def save(self) -> Tensors:
-        """Without the replay's contents, which go into increments."""
-        arrays = {**self.network.arrays(), **self._scaler.arrays(), **self.scale.arrays()}
-        arrays |= {name: tensor.detach().cpu().numpy() for name, tensor in self._live_tensors().items()}
-        arrays |= {f"counts.{name}": count for name, count in self.counts.items()}
-        arrays |= {f"replay.{name}": array for name, array in self.replay.save().items()}
-        return {name: array.copy() for name, array in arrays.items()}
+    def saved_state(self) -> dict[str, Any]:
+        state = self.network.state_dict() | prefixed("target.", self.target.state_dict())
+        for name, optimizer in self.optimizers.items():
+            state |= optimizer.state(f"optimizer.{name}.")
+        return {**state, **self._scaler.arrays(), **self.scale.arrays(), **super().saved_state()}
 
     def restore(self, arrays: Tensors) -> None:
-        self.load_weights(as_checkpointed(arrays))
-        with torch.no_grad():
-            for name, tensor in self._live_tensors().items():
-                tensor.copy_(torch.from_numpy(arrays[name]))
-        for name, count in self.counts.items():
-            count[...] = arrays[f"counts.{name}"]
-        if replay := under("replay.", arrays):  # among several policies, the replays are saved apart
-            self.replay.restore(replay)
+        super().restore(arrays)
+        self.use_scale()
 
-    def _step(self, tensors: Numbers) -> Numbers:
+    def _typed_settings(self, config: Config) -> Any:
+        """The record of a user's trainer is read without its file, and so without its settings' types."""
+        alone = config.plugin and not config.plugin.acts
+        return self.Settings.model_validate(config.algo.model_dump()) if alone else config.algo
+
+    def _learn(self, tensors: Numbers) -> Numbers:
         return self.learn(Transitions.named(tensors))
 
     def _reprioritize(self, leave: int) -> None:
@@ -271,25 +216,19 @@ class OffPolicyTrainer(ABC):
             rows, copy = self._errors.popleft()
             self.replay.reprioritize(rows, copy.wait()["error"])
 
-    def _arrange(self, arrays: Tensors) -> dict[str, Tensors]:
-        """Collectors get the critics only to work out first priorities."""
-        orders = {f"orders.{name}": np.array(value, np.float32) for name, value in self.orders().items()}
+    def _version(self, arrays: Tensors) -> Parts:
+        """Collectors get the critics only where they work out first priorities with them."""
+        exploration = {f"orders.{name}": np.array(x, np.float32) for name, x in self.exploration().items()}
         statistics = self._scaler.arrays() | self.scale.rewards.arrays()
-        parts = {"acting": orders | self.scale.for_actors(), "rest": statistics}
+        parts = {"acting": exploration | self.scale.for_actors(), "rest": statistics}
         for name, array in arrays.items():
-            acts = self.settings.uses_priorities or not name.startswith("critic.")
+            acts = self._net_spec.runs_critics or not name.startswith("critic.")
             parts["acting" if acts else "rest"][name] = array
         return parts
 
     @torch.no_grad()
     def _move_target(self) -> None:
         torch._foreach_lerp_(self._pairs[0], self._pairs[1], self.settings.target_tau)
-        if self._net_spec.custom:  # a user's encoder may keep running statistics
+        if self._custom:  # a user's module may keep running statistics
             for behind, ahead in zip(self.target.buffers(), self.network.buffers(), strict=True):
                 behind.copy_(ahead)
-
-    def _live_tensors(self) -> dict[str, Tensor]:
-        tensors = {f"target.{name}": tensor for name, tensor in self.target.state_dict().items()}
-        for role, optimizer in self.optimizers.items():
-            tensors |= {f"optimizer.{role}.{name}": tensor for name, tensor in optimizer.state().items()}
-        return tensors

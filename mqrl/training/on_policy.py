@@ -1,7 +1,7 @@
 """What every on-policy algorithm has: a network, its optimiser and statistics, and saving them."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from mqrl.acting.network_spec import NetworkSpec
-from mqrl.acting.reward_statistics import RewardStatistics, as_checkpointed, reward_tables
+from mqrl.acting.reward_statistics import RewardStatistics, reward_tables
 from mqrl.config.algo import AlgoSettings
 from mqrl.config.settings import Config
 from mqrl.nets.network import ActorCritic, is_acting
 from mqrl.training.batch import Arrays, Batch, lay_out
 from mqrl.training.gpu.transfer import Weights
 from mqrl.training.gpu.tuning import make_runner, tune
+from mqrl.training.interface import State, Trainable
 from mqrl.training.optimizer import Optimizer
 from mqrl.training.process_group import ALONE, ProcessGroup
 from mqrl.training.scales import InputScaler
@@ -31,19 +32,17 @@ class Evaluation(NamedTuple):
     next_value: Tensor  # of the observation that the step led to; it carries no gradient
 
 
-class Trainer(ABC):
+class Trainer(Trainable):
     """Subclass it, and write `learn`. All else is saved and restored here, so keep no state of your own."""
 
     Settings: ClassVar[type[AlgoSettings]] = AlgoSettings
-
-    replay = None  # the learner saves one, where an algorithm has it
 
     def __init__(self, net_spec: NetworkSpec, config: Config, device: torch.device) -> None:
         self.settings: Any = self.Settings.model_validate(config.algo.model_dump())
         self.steps = 0  # consumed before this update; what schedules run on
         self.rng = np.random.default_rng(config.seed)
         torch.manual_seed(config.seed)
-        self.network = ActorCritic(net_spec, config.import_dirs).to(device)
+        self.network = ActorCritic(net_spec).to(device)
         tune(self.network, config, device)
         self._net_spec, self._seed = net_spec, config.seed
         s = self.settings
@@ -54,7 +53,7 @@ class Trainer(ABC):
         self._ranks = ALONE
         own = type(self).__module__.startswith("mqrl.")
         self._runner = make_runner(config, device, custom=net_spec.custom or not own)
-        self._weights = Weights(self.network)
+        self._weights = Weights(self.network.state_dict, self._version, changing=net_spec.custom)
 
     def adopt(self, config: Config) -> None:
         """Takes the settings of another policy of the same shape, whose state `restore` then brings."""
@@ -109,28 +108,13 @@ class Trainer(ABC):
         )
         return self._after_update(self._learn_from(segments), steps)
 
-    def weights(self) -> dict[str, Tensors]:
-        """A version's two parts. They may be views: use them before the next update."""
-        return self._weights.now(self._arrange)
-
-    def weights_later(self) -> Callable[[], dict[str, Tensors]] | None:
-        """On a GPU, a function that gives the present weights even after further updates."""
-        return self._weights.later(self._arrange) if self._weights.overlaps else None
-
     def load_weights(self, arrays: Tensors) -> None:
-        """Takes both parts of a version, as one table."""
         self.network.load_arrays(arrays)
         self._scaler.load(arrays)
         self._rewards.load(arrays)
 
-    def save(self) -> Tensors:
-        """Copies of everything that `restore` needs, on the CPU."""
-        arrays = {**self.network.arrays(), **self._statistics(), **self._optimizer.arrays()}
-        return {name: array.copy() for name, array in arrays.items()}
-
-    def restore(self, arrays: Tensors) -> None:
-        self.load_weights(as_checkpointed(arrays))
-        self._optimizer.load(arrays)
+    def saved_state(self) -> State:
+        return {**self.network.state_dict(), **self._statistics(), **self._optimizer.state()}
 
     def _lr_ratio(self, name: str) -> float:
         return 1.0 if is_acting(name) else float(self.settings.value_lr_ratio)
@@ -146,7 +130,7 @@ class Trainer(ABC):
 
         return runner.run(step, arrays, self.rng, self.steps)
 
-    def _arrange(self, arrays: Tensors) -> dict[str, Tensors]:
+    def _version(self, arrays: Tensors) -> dict[str, Tensors]:
         parts: dict[str, Tensors] = {"acting": {}, "rest": self._statistics()}
         for name, array in arrays.items():
             parts["acting" if is_acting(name) else "rest"][name] = array

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from mqrl.training.gpu.transfer import upload
 from mqrl.training.process_group import ALONE, ProcessGroup
-from mqrl.wire.tensors import Tensors
 
 Rate = float | Tensor  # a tensor where a CUDA graph must follow a schedule
 
@@ -95,20 +94,12 @@ class Optimizer:
                     square.lerp_(clipped.square(), 0.01 * sound)
                     tensor.sub_(rate * clipped / (square.sqrt() + 1e-5))
 
-    def arrays(self) -> Tensors:
-        """Views, on a CPU."""
-        return {f"optimizer.{name}": tensor.cpu().numpy() for name, tensor in self.state().items()}
-
-    def load(self, arrays: Tensors) -> None:
-        for name, tensor in self.state().items():
-            tensor.copy_(torch.from_numpy(arrays[f"optimizer.{name}"]))
-
-    def state(self) -> dict[str, Tensor]:
-        """The live tensors, by name."""
+    def state(self, prefix: str = "optimizer.") -> dict[str, Tensor]:
+        """Returns the live tensors, by their names in a checkpoint."""
         groups = {"first": self._first, "second": self._second, "steps": self._steps}
         tensors = {
-            f"{kind}.{name}": t
+            f"{prefix}{kind}.{name}": t
             for kind, group in groups.items()
             for name, t in zip(self._names, group, strict=True)
         }
-        return {**tensors, "skipped": self.skipped}
+        return {**tensors, f"{prefix}skipped": self.skipped}

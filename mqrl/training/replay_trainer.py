@@ -1,123 +1,135 @@
-"""What `maddpg` and `alphazero` share: a replay of rows, trained on at a set rate, and saving it all."""
+"""The loop of every algorithm with a replay: each new step earns samples, and those are then trained on."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from abc import abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mqrl.config.schedule import Schedule
 from mqrl.config.settings import Config
 from mqrl.training.gpu.tuning import make_runner
-from mqrl.training.host import require_room
+from mqrl.training.interface import Trainable, prefixed
+from mqrl.training.optimizer import Rate
+from mqrl.training.process_group import ALONE
+from mqrl.training.replay.shards import Shard
 from mqrl.training.replay.window import Window
-from mqrl.wire.schema import Layout, size_of
 from mqrl.wire.tensors import Tensors, under
 
-Rows = dict[str, Tensor]
+Numbers = dict[str, Tensor]
 
 
-class WindowTrainer(ABC):
-    def __init__(self, columns: Layout, config: Config, device: torch.device, *, custom: bool) -> None:
-        assert config.replay
-        self.settings: Any = config.replay
-        rows = config.replay.replay_steps
-        require_room(size_of(columns) * rows, rows)
-        self.replay = Window(columns, rows)
-        self.waiting = False  # then samples are earned, and trained on later
-        self.charts: dict[str, Tensor | float] = {}
+class ReplayTrainer(Trainable):
+    """The ratio of training to collecting follows from the segments alone, and not from anybody's speed."""
+
+    replay: Shard | Window
+
+    def __init__(self, config: Config, device: torch.device, *, custom: bool) -> None:
+        """`custom` says that some of the code is the user's, which may do anything within a step."""
+        self.settings: Any = config.algo
         self.rng = np.random.default_rng(config.seed)
-        self._seed, self._offline_batch = config.seed, config.batch_size
+        self.ranks = ALONE
+        self.charts: Numbers = {}
+        # `remembered` counts all steps, `earned` those after the warm-up; `owed` and `trained` are samples.
+        names = ("steps", "remembered", "earned", "owed", "trained", "gradient_steps")
+        self.counts = {name: np.zeros(()) for name in names}
+        self._seed, self._custom, self._offline_batch = config.seed, custom, config.batch_size
         self._runner = make_runner(config, device, custom=custom)
-        self._counts = {name: np.zeros(()) for name in ("steps", "earned", "owed", "gradient_steps")}
         torch.manual_seed(config.seed)
 
     @abstractmethod
-    def learn(self, rows: Rows) -> dict[str, Tensor]:
-        """One gradient step. Returns the numbers to chart."""
+    def add_to_replay(self, segments: Sequence[Tensors]) -> int:
+        """Also counts the segments into the statistics. Returns the number of their steps."""
 
     @abstractmethod
-    def observe(self, segments: Sequence[Tensors]) -> None:
-        """Counts new rows into the normalisers."""
-
-    @abstractmethod
-    def live(self) -> dict[str, Tensor]:
-        """Every tensor that a checkpoint holds, itself and not a copy."""
-
-    @abstractmethod
-    def statistics(self) -> Tensors:
-        """The arrays that a checkpoint holds beside those."""
-
-    @abstractmethod
-    def restore_statistics(self, arrays: Tensors) -> None: ...
-
-    def prepared(self, sample: Tensors) -> Tensors:
-        """What `learn` gets of a sample. It is worked out on the host, where no CUDA graph fixes it."""
-        return sample
+    def gradient_step(self, rng: np.random.Generator) -> Mapping[str, Tensor]:
+        """Trains on one minibatch, sampled with `rng`. Returns the numbers to chart."""
 
     @property
     def variant(self) -> Hashable:
-        """Whatever decides which branches the next `learn` takes."""
+        """Whatever decides which branches the next gradient step takes, since a CUDA graph fixes them."""
         return None
 
     @property
     def steps(self) -> int:
-        """What schedules run on."""
-        return int(self._counts["steps"])
+        """The env steps consumed so far, which schedules run on."""
+        return int(self.counts["steps"])
 
     @property
     def gradient_steps(self) -> int:
-        return int(self._counts["gradient_steps"])
+        return int(self.counts["gradient_steps"])
 
     @property
     def warming_up(self) -> bool:
-        return bool(self.replay.head < self.settings.warmup_steps)
+        return bool(self.counts["remembered"] < self.settings.warmup_steps)
 
-    def remember(self, segments: Sequence[Tensors]) -> int:
-        """Adds to the replay without training, and returns the number of rows."""
-        self.observe(segments)
-        return sum(map(self.replay.add, segments))
+    @property
+    def may_train(self) -> bool:
+        """While this is false, samples are still earned, and are trained on later."""
+        return self.replay.ready
 
-    def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> dict[str, Tensor | float]:
-        """Each step after the warm-up earns `samples_per_step` samples."""
-        s, counts = self.settings, self._counts
+    def remember(self, segments: Sequence[Tensors]) -> None:
+        self.counts["remembered"] += self.add_to_replay(segments)
+
+    def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> Mapping[str, Any]:
+        s, counts, ranks = self.settings, self.counts, self.ranks
+        # Randomness follows from the update's number, so a restarted learner repeats it with nothing saved.
         self.rng = np.random.default_rng([self._seed, updates])
-        torch.manual_seed(int(self.rng.integers(2**63)))
-        new = self._offline_batch if s.offline else self.remember(segments)
-        earned = new if s.offline else min(max(self.replay.head - s.warmup_steps, 0), new)
+        self._seed_torch()
+        if s.offline:
+            new = earned = self._offline_batch
+        else:
+            before = int(counts["remembered"])
+            self.remember(segments)
+            new = int(counts["remembered"]) - before
+            earned = min(max(before + new - s.warmup_steps, 0), new)
         counts["steps"][...] = steps + new
         counts["earned"] += earned
         counts["owed"] += earned * s.samples_per_step
-        while counts["owed"] >= s.minibatch_size and self.replay.steps and not self.waiting:
-            sample = self.prepared(self.replay.sample(s.minibatch_size, self.rng))
-            self.charts |= self._runner.run(self.learn, sample, self.rng, self.steps, self.variant)
+        own_rng = self.rng.spawn(ranks.size)[ranks.rank] if ranks.size > 1 else self.rng
+        while counts["owed"] >= s.minibatch_size and self.may_train:
+            self.charts |= self.gradient_step(own_rng)
             counts["owed"] -= s.minibatch_size
+            counts["trained"] += s.minibatch_size
             counts["gradient_steps"] += 1
-        return {**self.charts, **self.summary(), "lr": s.lr.at(self.steps)}
+        return {**self.charts, **replay_status(self.replay.total_steps, [counts]), "lr": s.lr.at(self.steps)}
 
-    def summary(self) -> dict[str, float]:
-        trained = self.gradient_steps * self.settings.minibatch_size
-        return {
-            "replay_steps": self.replay.steps,
-            "gradient_steps": self.gradient_steps,
-            "samples_per_step": trained / max(int(self._counts["earned"]), 1),
-        }
+    def at(self, schedule: Schedule) -> Rate:
+        """Returns a schedule's present value, in a form that a CUDA graph can follow."""
+        return self._runner.at(schedule, self.steps)
+
+    def status_fields(self) -> dict[str, Any]:
+        return {"replay": replay_status(self.replay.total_steps, [self.counts])}
+
+    def saved_state(self) -> dict[str, Any]:
+        return prefixed("counts.", self.counts)
 
     def save(self) -> Tensors:
-        """Without the replay's contents, which go into increments."""
-        arrays = {
-            name: tensor.detach().cpu().numpy() for name, tensor in self.live().items()
-        } | self.statistics()
-        arrays |= {f"counts.{name}": count for name, count in self._counts.items()}
-        arrays |= {f"replay.{name}": array for name, array in self.replay.save().items()}
-        return {name: array.copy() for name, array in arrays.items()}
+        return super().save() | prefixed("replay.", self.replay.save())
 
-    @torch.no_grad()
     def restore(self, arrays: Tensors) -> None:
-        for name, tensor in self.live().items():
-            tensor.copy_(torch.from_numpy(arrays[name]))
-        self.restore_statistics(arrays)
-        for name, count in self._counts.items():
-            count[...] = arrays[f"counts.{name}"]
-        self.replay.restore(under("replay.", arrays))
+        if "counts.trained" not in arrays:  # the first release kept neither count beside a `Window`
+            trained = arrays["counts.gradient_steps"] * self.settings.minibatch_size
+            arrays = {**arrays, "counts.trained": trained, "counts.remembered": arrays["replay.head"]}
+        super().restore(arrays)
+        if replay := under("replay.", arrays):  # among several policies, the replays are saved apart
+            self.replay.restore(replay)
+
+    def _seed_torch(self) -> None:
+        """Only the user's code draws from torch's generator."""
+        if self._custom or isinstance(self.replay, Window):
+            torch.manual_seed(int(self.rng.integers(2**63)))
+
+
+def replay_status(steps: int, counts: Sequence[Tensors]) -> dict[str, float]:
+    """Sums up one or more trainers' `counts`, for status and for charts."""
+    gradient_steps, trained, earned = (
+        sum(int(own.get(key, 0)) for own in counts) for key in ("gradient_steps", "trained", "earned")
+    )
+    return {
+        "replay_steps": steps,
+        "gradient_steps": gradient_steps,
+        "samples_per_step": trained / max(earned, 1),
+    }

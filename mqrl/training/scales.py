@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mqrl.acting.input_statistics import InputStatistics
 from mqrl.acting.reward_statistics import RewardStatistics
-from mqrl.config.algo import DqnSettings, ReplaySettings
+from mqrl.config.algo import ReplaySettings
 from mqrl.nets.inputs import Inputs
 from mqrl.training.gpu.transfer import upload
 from mqrl.training.process_group import ALONE, ProcessGroup
@@ -76,9 +76,8 @@ class ValueScale:
             1.0 if settings.reward_scale else max(float(np.abs(self.rewards.extremes).max()) / self.unit, 1.0)
         )
 
-    def span(self, settings: ReplaySettings) -> np.ndarray:
-        """The lowest and highest atom, in the unit."""
-        fixed = settings.value_range if isinstance(settings, DqnSettings) else None
+    def span(self, fixed: tuple[float, float] | None) -> np.ndarray:
+        """Returns the lowest and highest atom, in the unit. A setting may have `fixed` them."""
         span: np.ndarray = np.array(fixed or (self._span if self._span.any() else (-1.0, 1.0))) / self.unit
         return span
 

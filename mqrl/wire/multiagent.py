@@ -12,8 +12,6 @@ import numpy as np
 
 from mqrl.errors import Corrupt
 from mqrl.wire.schema import (
-    BOOL,
-    F32,
     F64,
     I64,
     MAX_TOTAL,
@@ -27,7 +25,6 @@ from mqrl.wire.schema import (
     reports,
     size_of,
 )
-from mqrl.wire.spaces import EnvSpec
 from mqrl.wire.tensors import Tensors
 
 JOINT = "joint"
@@ -130,42 +127,3 @@ class TableSchema:
                 value, *ends = (np.broadcast_to(x, values.shape)[outside][0] for x in (values, low, high))
                 where = "{:g}, outside [{:g}, {:g}]".format(value, *ends)
                 raise Corrupt(f"the field {name!r} has a value that is out of range: {where}")
-
-
-def game_schema(spec: EnvSpec, full_rows: int, games: int) -> TableSchema:
-    """The moves of whole games, for `alphazero`. Values are the mover's, from -1 to 1.
-
-    `visits` are the search's shares, `searched` its value, and `outcome` how the game ended. `champion` is
-    the version that searched, or -1 if that was the segment's own.
-    """
-    assert spec.game
-    leaf = spec.observation.leaves[0]
-    columns = {"obs.0": (leaf.shape, F32), "mask": ((spec.logits,), BOOL), "visits": ((spec.logits,), F32)}
-    columns |= dict.fromkeys(("searched", "outcome"), ((), F32))
-    bounds: Bounds = {"visits": (0, 1), "searched": (-1, 1), "outcome": (-1, 1)}
-    most = full_rows + games * spec.game["max_moves"]
-    return TableSchema(columns, bounds, full_rows, most, header={"champion": ((), I64)})
-
-
-def joint_schema(spec: EnvSpec, rows: int, ensemble: int) -> TableSchema:
-    """Steps of all agents at once, for `maddpg`.
-
-    Agent A has `A.obs.N`, `A.next.N`, `A.choice`, `A.real` and, with masks, `A.mask` and `A.next_mask`.
-    With a column an agent, `acts` says who moved, `goes_on` who has a next observation, and `member` which
-    sub-policy each has in this episode.
-    """
-    each = (len(spec.agents),)
-    columns: Layout = {"reward": (each, F32), "acts": (each, BOOL), "goes_on": (each, BOOL)}
-    columns["member"] = (each, np.dtype(np.uint8))
-    bounds: Bounds = {"member": (0, ensemble - 1)}
-    for agent, own in enumerate(spec.agents.values()):
-        for n, leaf in enumerate(own.observation.leaves):
-            names = (f"{agent}.obs.{n}", f"{agent}.next.{n}")
-            columns |= dict.fromkeys(names, (leaf.shape, leaf.wire_dtype))
-            bounds |= dict.fromkeys(names if leaf.kind != "box" else (), (leaf.low, leaf.high))
-        columns[f"{agent}.choice"] = ((len(own.discrete_sizes),), np.dtype(np.int32))
-        columns[f"{agent}.real"] = ((own.continuous_size,), F32)
-        bounds |= {f"{agent}.choice": (0, own.discrete_sizes - 1), f"{agent}.real": (-1, 1)}
-        if own.mask_in:
-            columns |= dict.fromkeys((f"{agent}.mask", f"{agent}.next_mask"), ((own.logits,), BOOL))
-    return TableSchema(columns, bounds, rows, rows)

@@ -5,12 +5,11 @@ from gymnasium import spaces
 from mqrl.acting.actions import leaf_actions, to_env
 from mqrl.acting.actor import Actor
 from mqrl.acting.evaluation import FIRST_SEED, Score, play
-from mqrl.acting.network_spec import NetworkSpec
-from mqrl.config.sections import NetworkSettings
 from mqrl.envs.describe import describe
 from mqrl.envs.make import make_batch
 from mqrl.run.configure import load_config
 from tests.known_answers import box, require_declared_form
+from tests.parts import net_spec_for
 
 DRAWS = 40_000  # a frequency's standard error is then at most 0.0025
 
@@ -29,7 +28,7 @@ class Fixed:
 
 
 def actor_of(action, out, log_std=()):
-    net_spec = NetworkSpec.of(describe(box(1), action), NetworkSettings())
+    net_spec = net_spec_for(describe(box(1), action))
     actor = Actor(net_spec, Fixed(out), np.random.default_rng(0))
     actor.load({"log_std": np.float32(log_std)})
     return actor

@@ -2,15 +2,14 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from mqrl.acting.network_spec import NetworkSpec
-from mqrl.config.sections import NetworkSettings
 from mqrl.envs.describe import describe
 from mqrl.errors import BadInput
 from tests.known_answers import box
+from tests.parts import net_spec_for
 
 
 def net_spec(space, **settings):
-    return NetworkSpec.of(describe(space, spaces.Discrete(2)), NetworkSettings(**settings))
+    return net_spec_for(describe(space, spaces.Discrete(2)), **settings)
 
 
 def pixels(*shape):

@@ -7,17 +7,14 @@ import pytest
 from gymnasium import spaces
 
 from mqrl.acting.input_statistics import InputStatistics
-from mqrl.acting.network_spec import NetworkSpec
 from mqrl.acting.reward_statistics import RewardStatistics, reward_tables
-from mqrl.config.sections import NetworkSettings
 from mqrl.envs.describe import describe
+from tests.parts import net_spec_for
 
 
 def counted(batches, dtype=np.float32, **settings):
     space = spaces.Box(0, 255, batches[0].shape[1:], dtype)
-    statistics = InputStatistics(
-        NetworkSpec.of(describe(space, spaces.Discrete(2)), NetworkSettings(**settings))
-    )
+    statistics = InputStatistics(net_spec_for(describe(space, spaces.Discrete(2)), **settings))
     for batch in batches:
         before = batch.copy()
         statistics.merge(len(batch), statistics.summarize({0: batch}))

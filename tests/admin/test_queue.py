@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from mqrl.acting.rollout import Rollout
-from mqrl.algorithms.choose import make_trainer
 from mqrl.broker.entries import last_entry
 from mqrl.broker.view import look
 from mqrl.checks.actions import ActionAudit
@@ -19,6 +18,7 @@ from mqrl.store import open_store
 from mqrl.store.layout import RunStore, list_segments, remove_segments
 from mqrl.wire.segment import Segment, encode
 from mqrl.wire.tensors import dump_tensors
+from tests.parts import trainer_for
 from tests.run.rig import OFTEN, SEGMENT
 from tests.servers import wait_until
 
@@ -152,7 +152,7 @@ def test_audit_names_each_kind_of_fault_and_only_that(held_up, mqrl, fault, chec
 
 def test_audits_pass_while_a_real_collector_runs_and_the_log_is_trimmed(new_rig):
     rig = new_rig(OFTEN)
-    rig.learner(make_trainer(rig.record.config, rig.record.spec))
+    rig.learner(trainer_for(rig.record.config, rig.record.spec))
     rig.collector()
     rig.collector()
     checked = dict.fromkeys(("episodes", "actions"), 0)
@@ -187,7 +187,7 @@ def test_actions_fit_the_version_that_chose_them_and_no_other(tmp_path, target, 
     envs = make_batch(config, 4)
     envs.reset(0)
     record, rng = Record.first(config, envs.spec), np.random.default_rng(0)
-    own = make_trainer(config, envs.spec).weights()["acting"]
+    own = trainer_for(config, envs.spec).weights()["acting"]
     orders = {"orders.epsilon": 0.02, "orders.warming_up": 0, "orders.noise_scale": 0.05}
     own |= {name: np.array(value, own[name].dtype) for name, value in orders.items() if name in own}
     own["policy.weight"] = rng.normal(0, 0.1, own["policy.weight"].shape).astype(np.float32)

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from mqrl.algorithms.choose import make_trainer
 from mqrl.broker.versions import Version
 from mqrl.run.stored.best import best, record_score
-from mqrl.run.stored.epochs import owned
 from mqrl.run.stored.copies import COPIES
+from mqrl.run.stored.epochs import owned
 from mqrl.run.stored.versions import load_version
 from mqrl.store.layout import PARTS, Bundle
+from tests.parts import trainer_for
 from tests.run.rig import DQN, OFTEN, SEGMENT, remembered, up_to
 
 FEW = {**OFTEN, "publish.keep": 2, "checkpoint.keep": 2}
@@ -66,7 +66,7 @@ def test_a_rollback_restores_the_trainer_under_a_new_number_and_drops_older_data
 
 def test_a_version_whose_checkpoint_is_gone_gives_its_weights(new_rig, mqrl):
     rig = new_rig({**OFTEN, "checkpoint.keep": 2})
-    rig.learner(make_trainer(rig.record.config, rig.record.spec))
+    rig.learner(trainer_for(rig.record.config, rig.record.spec))
     sender = rig.sender()
     sender.train_and_save(5)
     assert "its weights alone" in mqrl("versions", "rollback", 1, "--yes").err

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from mqrl.collector.samplers import make_sampler
 from mqrl.envs.make import make_batch
+from mqrl.run.actors import make_sampler
 from mqrl.run.retry import Retrier
 from mqrl.wire.segment import Segment, decode, encode
 from mqrl.wire.tensors import dump_tensors, load_tensors

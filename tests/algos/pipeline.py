@@ -5,16 +5,14 @@ import torch
 
 from mqrl.acting.evaluation import play
 from mqrl.acting.rollout import Rollout
-from mqrl.algorithms.choose import make_trainer
 from mqrl.api.policy import Policy
 from mqrl.envs.make import make_batch
 from mqrl.run.actors import make_actor
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
-from mqrl.training.batch import Batch
-from mqrl.training.off_policy import Transitions
 from mqrl.wire.segment import Segment, decode, encode
 from mqrl.wire.tensors import dump_tensors, load_tensors
+from tests.parts import batch_of, trainer_for, transitions_of
 
 torch.set_num_threads(1)
 
@@ -73,7 +71,7 @@ class Pipeline:
         self.spec = sample.spec
         self._record = Record.first(config, self.spec)
         self.net_spec, self.schema = self._record.net_spec, self._record.schema
-        self.trainer = make_trainer(config, self.spec)
+        self.trainer = trainer_for(config, self.spec)
         self.updates = self.steps = 0
         self.collectors, self.increments = {}, []
 
@@ -121,7 +119,7 @@ class Pipeline:
 
     def restart(self, checkpoint=None):
         saved = dump_tensors(checkpoint or self.checkpoint())
-        self.trainer = make_trainer(self.config, self.spec)
+        self.trainer = trainer_for(self.config, self.spec)
         self.trainer.restore(load_tensors(saved))
         for increment in self.increments:
             self.trainer.replay.apply_increment(load_tensors(increment))
@@ -129,13 +127,11 @@ class Pipeline:
     def remembered(self):
         """Every step in the replay, oldest first."""
         rows = self.trainer.replay.step_rows()
-        return Transitions.of(
-            self.trainer.replay.at(rows, np.ones(len(rows), np.float32)), torch.device("cpu")
-        )
+        return transitions_of(self.trainer.replay.at(rows, np.ones(len(rows), np.float32)))
 
     def evaluate(self, *segments):
         """The batch, and what the learner makes of it."""
-        batch = Batch.of(segments, torch.device("cpu"))
+        batch = batch_of(segments)
         with torch.no_grad():
             return batch, self.trainer.evaluate(batch)
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from benchmarks import learner, learner_segments
-from mqrl.algorithms.choose import make_trainer
 from mqrl.run.record import Record
+from tests.parts import trainer_for
 
 CPU = torch.device("cpu")
 
@@ -15,7 +15,7 @@ def test_both_sides_take_as_many_steps_on_as_many_weights(name, gradient_steps):
     config = learner_segments.configure(name, {"learner.device": "cpu"})
     spec, segments = learner_segments.load(name)
     Record.first(config, spec).schema.check(segments[0], int(segments[0]["valid"].sum()))
-    ours, plain = make_trainer(config, spec), learner.PLAIN[name](config, spec, CPU)
+    ours, plain = trainer_for(config, spec), learner.PLAIN[name](config, spec, CPU)
     for trainer in (ours, plain):
         learner.Feeder(trainer, config, segments, CPU).update()
 

@@ -6,12 +6,11 @@ import sys
 import pytest
 import tomli_w
 
-from mqrl.config.algo import BUILT_IN
-from mqrl.config.settings import Config
 from mqrl.config.tables import differences, flatten, parse_assignments, read_toml
 from mqrl.errors import BadInput
 from mqrl.run import configure as loading
-from mqrl.run.configure import load_config, with_local_settings
+from mqrl.run.configure import load_config, stored_config, with_local_settings
+from tests.parts import SETTINGS as BUILT_IN
 
 FILE = """\
 # Pendulum, for the café's cluster
@@ -257,7 +256,7 @@ def test_collectors_may_run_far_enough_ahead_to_reach_the_next_version(lag):
 def test_a_config_survives_the_store_and_a_toml_file(file, algo):
     undiscounted = ["algo.gamma=1"] if algo == "alphazero" else []
     config = load(f"algo.name={algo}", "env.wrappers=['ClipAction']", *undiscounted, target=file)
-    assert Config.from_stored(json.loads(json.dumps(config.table()))) == config
+    assert stored_config(json.loads(json.dumps(config.table()))) == config
     file.write_text(tomli_w.dumps(config.model_dump(mode="json", exclude_none=True)))
     assert load(target=file) == config
 
@@ -314,7 +313,7 @@ def test_a_users_algorithm_has_typed_settings_of_its_own(tmp_path):
     name = f"algo.name={tmp_path}/mine.py:Mine"
     config = load(name, "algo.optimiser=Adam", "algo.norm=l2", "algo.warm_up=1e3")
     assert (config.algo.optimiser, config.algo.norm, config.algo.warm_up) == ("Adam", "L2", 1000)
-    stored = Config.from_stored(config.table())
+    stored = stored_config(config.table())
     assert stored.table() == config.table()
     assert load(stored=stored) == config
     with refused("Did you mean 'algo.warm_up'?"):

@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from mqrl.config.settings import Config
 from mqrl.envs.describe import describe
 from mqrl.envs.make import make_batch
 from mqrl.errors import BadInput
 from mqrl.gateway.fit import external_spec
-from mqrl.run.configure import load_config
+from mqrl.run.configure import load_config, stored_config
 
 BOX, TWO = '{ kind = "box", shape = [4] }', '{ kind = "discrete", n = 2 }'
 
@@ -43,7 +42,7 @@ def load(tmp_path):
     ],
 )
 def test_a_written_space_is_described_as_gymnasiums_own_is(load, written, space):
-    config = Config.from_stored(load(written, written).table())
+    config = stored_config(load(written, written).table())
     assert config.external
     assert external_spec(config) == describe(space, space)
 

@@ -8,13 +8,11 @@ from unittest import mock
 import numpy as np
 import torch
 
-from mqrl.algorithms.choose import make_trainer
 from mqrl.api.policy import Policy
 from mqrl.checks import probe
-from mqrl.collector.samplers import make_sampler
 from mqrl.envs.make import make_batch
 from mqrl.evaluator.scoring import Scorer
-from mqrl.learner.table_trainers import make_table_trainer
+from mqrl.run.actors import make_sampler, make_trainer
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
 from mqrl.run.retry import Retrier
@@ -22,6 +20,7 @@ from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from mqrl.wire.segment import Segment, decode, encode
 from mqrl.wire.tensors import dump_tensors, load_tensors
+from tests.parts import trainer_for
 
 torch.set_num_threads(1)
 
@@ -56,7 +55,7 @@ class Loop:
         envs.reset(0)
         self.record = Record.first(config, envs.spec)
         self.trainer, self.increments = self._new_trainer(), []
-        if config.sends == "gradients":
+        if self.record.algorithm.sends_gradients:
             self.record = replace(
                 self.record, weights=sum(t.numel() for t in self.trainer.network.parameters())
             )
@@ -113,5 +112,5 @@ class Loop:
 
     def _new_trainer(self):
         if self.record.mapping:
-            return make_table_trainer(self.record, self.objects, Retrier())
-        return make_trainer(self.record.config, self.record.spec)
+            return make_trainer(self.record, self.objects, Retrier())
+        return trainer_for(self.record.config, self.record.spec)

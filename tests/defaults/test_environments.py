@@ -12,9 +12,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from mqrl import BadInput
-from mqrl.acting.network_spec import NetworkSpec
 from mqrl.acting.onnx_forward import open_session
-from mqrl.config.sections import EnvSettings, NetworkSettings
+from mqrl.config.sections import EnvSettings
 from mqrl.envs.batch import Misbehaved
 from mqrl.envs.describe import describe
 from mqrl.envs.python import PythonBatch
@@ -22,10 +21,10 @@ from mqrl.envs.vector import VectorBatch
 from mqrl.errors import Corrupt
 from mqrl.gateway.observations import Observations
 from mqrl.gateway.refusal import Refusal
-from mqrl.nets.choose import make_network
 from mqrl.nets.export import to_onnx
 from mqrl.run.configure import load_config, with_local_settings
 from tests.defaults import faults
+from tests.parts import net_spec_for, network_for
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -131,7 +130,7 @@ def test_no_illegal_action_is_taken_in_training_evaluation_or_by_a_loaded_policy
 
 def test_an_export_takes_the_mask_of_a_method(loop):
     run = loop("MaskedPair").train(2000)
-    network = make_network(run.record.net_spec)
+    network = network_for(run.record.net_spec)
     network.load_arrays(run.version())
     inputs = {
         "obs": np.float32([[1, 0]] * 2),
@@ -181,8 +180,8 @@ def test_an_algorithm_that_has_no_cnn_takes_a_board_as_a_table(loop, algo):
 
 def test_a_picture_of_floats_with_no_bounds_gets_a_cnn():
     spec = describe(spaces.Box(-np.inf, np.inf, (48, 64, 1)), spaces.Discrete(2))
-    assert [image.encoder for image in NetworkSpec.of(spec, NetworkSettings()).images] == ["nature"]
-    assert not NetworkSpec.of(spec, NetworkSettings(image_scale="declared")).images
+    assert [image.encoder for image in net_spec_for(spec).images] == ["nature"]
+    assert not net_spec_for(spec, image_scale="declared").images
 
 
 def test_the_gateway_takes_a_counter_that_is_one_over_only_at_an_episodes_end():

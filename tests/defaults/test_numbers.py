@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from mqrl.acting.onnx_forward import open_session
-from mqrl.nets.choose import make_network
 from mqrl.nets.export import to_onnx
 from tests.algos.pipeline import assert_same_tensors
 from tests.defaults.loop import CONTINUOUS, DISCRETE
+from tests.parts import network_for
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -61,7 +61,7 @@ def test_a_board_in_any_units_is_learned_and_exported_alike(loop, algo):
     run = loop("Units", algo, shape=[4, 5, 2], **own).train(2000 if algo == "dqn" else 4000)
     assert run.record.net_spec.images
     assert answers(run, **own) == [0, 1]
-    network = make_network(run.record.net_spec)
+    network = network_for(run.record.net_spec)
     network.load_arrays(run.version())
     boards = np.float32([np.resize(own["shift"] + own["spread"] * cue, (4, 5, 2)) for cue in CUES])
     assert open_session(to_onnx(run.record.net_spec, network, {})).run(None, {"obs": boards})[0].tolist() == [

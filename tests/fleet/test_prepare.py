@@ -9,8 +9,7 @@ import pytest
 from mqrl.errors import BadInput
 from mqrl.fleet import launch, prepare
 from mqrl.fleet.place import Place
-from mqrl.fleet.replay_size import replay_bytes
-from mqrl.learner.table_trainers import make_table_trainer
+from mqrl.run.actors import make_trainer
 from mqrl.run.record import open_run
 from mqrl.run.retry import Retrier
 from mqrl.store import open_store
@@ -120,9 +119,10 @@ def test_a_target_that_was_asked_for_is_not_ignored_in_silence(
 )
 def test_a_replay_is_sized_as_its_learner_will_size_it(tmp_path, monkeypatch, make):
     run = make()
-    build = functools.partial(make_table_trainer, run, RunStore(open_store(tmp_path), "run"), Retrier())
-    monkeypatch.setattr("mqrl.training.host.memory_bytes", lambda: replay_bytes(run))
+    needed = run.algorithm.replay_bytes(run.policies, run.schema)
+    build = functools.partial(make_trainer, run, RunStore(open_store(tmp_path), "run"), Retrier())
+    monkeypatch.setattr("mqrl.training.host.memory_bytes", lambda: needed)
     build()
-    monkeypatch.setattr("mqrl.training.host.memory_bytes", lambda: replay_bytes(run) - 1)
+    monkeypatch.setattr("mqrl.training.host.memory_bytes", lambda: needed - 1)
     with pytest.raises(BadInput, match="would take about"):
         build()

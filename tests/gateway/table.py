@@ -6,7 +6,6 @@ import math
 import msgpack
 import numpy as np
 
-from mqrl.algorithms.choose import make_trainer
 from mqrl.broker.versions import Version
 from mqrl.gateway.actors import Players
 from mqrl.gateway.desk import Desk
@@ -17,6 +16,7 @@ from mqrl.run.configure import load_config
 from mqrl.run.record import Record
 from mqrl.store.layout import Bundle
 from mqrl.wire.segment import Segment, decode, encode
+from tests.parts import trainer_for
 
 SETTINGS = {
     "collector.envs": 4,
@@ -58,7 +58,7 @@ class Table:
         spaces = {"env.observation": observation, "env.action": action or {"kind": "discrete", "n": 3}}
         config = load_config("external", SETTINGS | spaces | (settings or {}))
         self.record = Record.first(config, external_spec(config))
-        self.trainer = make_trainer(config, self.record.spec)
+        self.trainer = trainer_for(config, self.record.spec)
         self.players = Players(*(make_actor(self.record, np.random.default_rng(0)) for _ in range(2)))
         self.sent, self.now, self.version = [], 0.0, 0
         self.desk = Desk(config, self.record.schema, self.players, self._note)

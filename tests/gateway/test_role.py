@@ -18,7 +18,6 @@ from mqrl.gateway import loop as gateway
 from mqrl.gateway.client import Client, Finished, GatewayError
 from mqrl.gateway.door import DEFAULT_ADDRESS, Door
 from mqrl.gateway.keys import make_keys
-from mqrl.nets.choose import make_network
 from mqrl.nets.graphs import export_graphs
 from mqrl.run.stored.graphs import write_export
 from mqrl.run.stored.orders import give_order
@@ -26,6 +25,7 @@ from mqrl.run.stored.pins import copy_version, pin
 from mqrl.run.worker import Outcome
 from tests.gateway.simulator import CHECKOUT
 from tests.gateway.table import opening
+from tests.parts import network_for
 from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder
 from tests.servers import free_port
 
@@ -173,7 +173,7 @@ def test_under_onnx_clients_are_told_to_wait_for_the_export_and_then_act_through
         rig.wait(lambda _: "to export the network" in ask()["message"])
         assert ask().items() >= {"seq": 1, "error": "busy"}.items()
     net_spec = rig.record.net_spec
-    graphs = export_graphs(net_spec, make_network(net_spec, []))
+    graphs = export_graphs(net_spec, network_for(net_spec))
     monkeypatch.setattr(OnnxForward, "__call__", lambda *a: rows.append(len(a[2])) or forward(*a))
     write_export(rig.objects, rig.record, 0, graphs)
     rig.learner()

@@ -5,11 +5,10 @@ import random
 
 import numpy as np
 import pytest
-import torch
 
-from mqrl.training.batch import Batch
 from mqrl.wire.trajectory import Rows
 from tests.gateway.table import Table, closing, opening, stepping
+from tests.parts import batch_of
 
 REPLAY = {"algo.replay_steps": 10_000, "algo.warmup_steps": 32, "algo.minibatch_size": 8}
 FLOATS = {"kind": "box", "shape": [2], "low": [10, -0.01], "high": [12, 0.03]}
@@ -54,7 +53,7 @@ def test_each_step_arrives_once_with_its_version_its_sequel_and_its_ending(speed
     segments, done, totals = play(Table({"network.memory": memory, "env.masked": True}), speeds)
     for version, arrays in segments:
         rows, cells = Rows.of(arrays), np.flatnonzero(arrays["valid"])
-        continues = Batch.of([arrays], torch.device("cpu")).continues.flatten()
+        continues = batch_of([arrays]).continues.flatten()
         for cell, (tag, t) in zip(cells, places_of(rows.obs[0][cells]), strict=True):
             step = done.pop((tag, t))
             assert (version, arrays["choice"].flat[cell]) == (step["version"], step["action"])
@@ -75,7 +74,7 @@ def test_the_learner_gives_each_action_the_probability_that_it_was_drawn_with(me
     table = Table({"network.memory": memory, "env.masked": True}, action=action)
     table.trainer.network.policy.weight.data *= 300  # so that a wrong memory would show
     segments, done, _ = play(table, [30, 10, 10, 3, 1, 1])
-    batch = Batch.of([arrays for _, arrays in segments], torch.device("cpu"))
+    batch = batch_of([arrays for _, arrays in segments])
     logp = table.trainer.evaluate(batch).logp.detach()
     assert logp[batch.valid].numpy() == pytest.approx(batch.logp[batch.valid].numpy(), abs=1e-3)
     assert all(10 <= step["action"][1][0] <= 12 for step in done.values())

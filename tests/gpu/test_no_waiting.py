@@ -5,12 +5,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mqrl.algorithms import choose
-from mqrl.learner import table_trainers
+from mqrl.run.actors import make_trainer
 from mqrl.run.retry import Retrier
 from tests.algos.digests import DigestPipeline
 from tests.algos.pipeline import Pipeline
 from tests.gpu.runs import NAMES, make_run
+from tests.parts import trainer_for
 
 META = torch.device("meta")
 
@@ -38,8 +38,7 @@ class Crossings(TorchDispatchMode):
 @pytest.fixture
 def on_meta(monkeypatch):
     def switch():
-        for module in (choose, table_trainers):
-            monkeypatch.setattr(module, "choose_device", lambda _: META)
+        monkeypatch.setattr("mqrl.training.gpu.device.choose_device", lambda _: META)
 
     return switch
 
@@ -51,9 +50,9 @@ def test_an_update_never_waits_for_the_device(name, tmp_path, on_meta):
     segments = [run.collect() for _ in range(4)]
     on_meta()
     if isinstance(run, Pipeline):
-        trainer = choose.make_trainer(run.config, run.spec)
+        trainer = trainer_for(run.config, run.spec)
     else:
-        trainer = table_trainers.make_table_trainer(run.record, run.objects, Retrier())
+        trainer = make_trainer(run.record, run.objects, Retrier())
     with Crossings():
         charts = [trainer.update([segment], n, 16 * n) for n, segment in enumerate(segments)]
     assert any(isinstance(value, torch.Tensor) and value.is_meta for value in charts[-1].values())
@@ -64,7 +63,7 @@ def test_applying_what_collectors_worked_out_never_waits_either(algo, on_meta):
     run = DigestPipeline("Features", algo)
     segments = run.batch()
     on_meta()
-    trainer = choose.make_trainer(run.config, run.spec)
+    trainer = trainer_for(run.config, run.spec)
     with Crossings():
         assert trainer.update(segments, 0, 0)["grad_norm"].is_meta
 
@@ -73,7 +72,7 @@ def test_a_batch_crosses_as_one_block_with_its_images_as_bytes(on_meta):
     run = Pipeline("Strict", "ppo", {"observation": "3x48x64", "action": "two"}, collector__envs=2)
     segment = run.collect()
     on_meta()
-    trainer = choose.make_trainer(run.config, run.spec)
+    trainer = trainer_for(run.config, run.spec)
     with Crossings() as crossings:
         trainer.update([segment], 0, 0)
     pixels = segment["obs.0"].size + segment["final.0"].size

@@ -62,10 +62,10 @@ def dice_run(store, settings=None, **kwargs):
 
 def random_weights(record, seed=0):
     """A new network's actions hardly depend on its input. These do."""
-    from mqrl.nets.choose import make_network
+    from tests.parts import network_for
 
     rng, weights = np.random.default_rng(seed), {}
-    for name, array in make_network(record.net_spec, record.config.import_dirs).arrays().items():
+    for name, array in network_for(record.net_spec).arrays().items():
         scale = 2 / np.sqrt(array[0].size) if array.ndim > 1 else 0.1
         noise = scale * rng.standard_normal(array.shape)
         weights[name] = np.asarray(1 + noise if name.endswith("scale") else noise, array.dtype)

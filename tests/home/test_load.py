@@ -11,10 +11,10 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 import mqrl
 from mqrl.broker.versions import Version
-from mqrl.nets.choose import make_network
 from mqrl.run.stored.best import record_score
 from tests.home.envs import Rewarded
 from tests.home.runs import ENVS, EXAMPLES, always, dice_run, random_weights, record_run, store_version
+from tests.parts import network_for
 
 OBS = {"velocity": [0, 0], "position": [0.8, -0.8]}
 
@@ -119,7 +119,7 @@ def replay_policy(store, algo, action, **settings):
     settings = {"algo.name": algo, "algo.reward_scale": 4, "network.hidden": [16], **settings}
     info = {} if isinstance(action, Box) else {"action_mask": []}
     objects, record = record_run(store, "run", "Own-v0", Box(-3, 3, (2,)), action, settings, info)
-    weights, network = random_weights(record), make_network(record.net_spec).requires_grad_(False)
+    weights, network = random_weights(record), network_for(record.net_spec).requires_grad_(False)
     store_version(objects, 1, weights)
     network.load_arrays(weights)
     return mqrl.load(store=store), network, [torch.tensor([[0.5, -1]])]

@@ -4,20 +4,19 @@ import numpy as np
 import torch
 
 from mqrl.api.policy import Policy
-from mqrl.collector.samplers import make_sampler
 from mqrl.envs.make import make_batch
-from mqrl.learner.table_trainers import make_table_trainer
+from mqrl.run.actors import make_sampler, make_trainer
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
 from mqrl.run.retry import Retrier
 from mqrl.run.stored.policies import redeemed
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
-from mqrl.training.batch import Batch
 from mqrl.wire.multiagent import by_part
 from mqrl.wire.segment import Segment, decode, encode
 from mqrl.wire.tensors import dump_tensors, load_tensors
 from tests.algos.pipeline import _ON_POLICY, _SETTINGS, REPLAY_ALGOS
+from tests.parts import batch_of
 
 SEPARATE = {"all": {"agents": "*", "separate": True}}
 
@@ -56,7 +55,7 @@ class Arena:
             make_batch(self.record.config, self.record.config.collector.envs),
         )
         self.player = make_sampler(self.record, envs, np.random.default_rng(0), self.objects, Retrier())
-        self.coach = make_table_trainer(self.record, self.objects, Retrier())
+        self.coach = make_trainer(self.record, self.objects, Retrier())
         self.updates = self.steps = 0
         self.increments = []
 
@@ -84,7 +83,7 @@ class Arena:
         if self.coach.replay and (increment := self.coach.replay.take_increment()):
             self.increments.append(dump_tensors(increment))
         saved, self.record = dump_tensors(self.coach.save()), record or self.record
-        self.coach = make_table_trainer(self.record, self.objects, Retrier())
+        self.coach = make_trainer(self.record, self.objects, Retrier())
         self.coach.restore(load_tensors(saved))
         for increment in self.increments:
             self.coach.replay.apply_increment(load_tensors(increment))
@@ -104,7 +103,7 @@ class Arena:
     def evaluate(self, *segments, policy=None):
         """A policy's batch, and what the learner makes of it."""
         entry = self.record.policy(policy)
-        batch = Batch.of([by_part(s)[str(entry.number)] for s in segments], torch.device("cpu"))
+        batch = batch_of([by_part(s)[str(entry.number)] for s in segments])
         with torch.no_grad():
             return batch, self.coach.trainer.map[entry.name].evaluate(batch)
 

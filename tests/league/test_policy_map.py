@@ -3,7 +3,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mqrl.multiagent import trainer as population
 from mqrl.multiagent.policy_map import PolicyMap
 from mqrl.run.configure import load_config
 from tests.algos.pipeline import assert_same_tensors
@@ -46,7 +45,7 @@ def test_a_swap_builds_nothing(arena, monkeypatch, spill):
     run = arena("Cues", kwargs={"count": 5}, policies=SEPARATE, policy_map={"capacity": 2, "spill": spill})
     first, held = run.train(1)["swaps"], run.coach.trainer.map.resident
     modules = set(held.values())
-    monkeypatch.setattr(population, "make_trainer", None)
+    monkeypatch.setattr(run.coach.trainer, "_make_trainer", None)
     assert run.train(4)["swaps"] == first + 4 * 3  # the two that are there go first
     assert set(held.values()) == modules
     assert len(held) == 2
@@ -79,7 +78,7 @@ def test_swapped_policies_are_exactly_what_they_would_have_been(arena, algo, own
         swaps = plain.update(segment)["swaps"], swapped.update(segment)["swaps"]
         if update == 3:
             swapped.restart()
-        assert swapped.coach.summary() == plain.coach.summary()
+        assert swapped.coach.status_fields()["replay"] == plain.coach.status_fields()["replay"]
     assert swaps[0] == 0 < swaps[1]
     assert any(".optimizer." in name or "/optimizer." in name for name in plain.state())
     assert_same_tensors(swapped.state(), plain.state())

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mqrl.collector.samplers import make_sampler
 from mqrl.envs.make import make_batch
+from mqrl.run.actors import make_sampler
 from mqrl.run.record import write_record
 from mqrl.run.retry import Retrier
 from mqrl.run.stored.checkpoints import newest_checkpoint

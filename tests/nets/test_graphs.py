@@ -5,17 +5,17 @@ from gymnasium import spaces
 
 from mqrl.acting import onnx_forward as graph
 from mqrl.acting.actor import Actor
-from mqrl.acting.network_spec import NetworkSpec
 from mqrl.acting.onnx_forward import OnnxForward
+from mqrl.algorithms import algorithm_of
 from mqrl.algorithms.dqn.actor import QActor
 from mqrl.envs.batch import leaf_value
 from mqrl.envs.describe import describe
 from mqrl.nets import graphs as exporter
-from mqrl.nets.choose import TorchForward, make_network
 from mqrl.nets.graphs import export_graphs
-from mqrl.nets.network import as_tensor, is_acting
+from mqrl.nets.network import TorchForward, as_tensor, is_acting
 from mqrl.run.configure import load_config
 from tests.known_answers import SPACES, box
+from tests.parts import network_for
 
 torch.set_num_threads(1)
 
@@ -42,17 +42,17 @@ class Normalised(torch.nn.Module):
 def plan_of(space, action=MIXED, algo="ppo", **settings):
     network = {"hidden": [8, 5], "memory_size": 6, **settings.pop("network", {})}
     config = load_config("Own-v0", {"algo": {"name": algo, **settings}, "network": network})
-    return NetworkSpec.of(describe(SPACES[space], action), config.network, config.algo)
+    return algorithm_of(config).network_spec(describe(SPACES[space], action))
 
 
 def exported(net_spec, **options):
-    return OnnxForward(net_spec, export_graphs(net_spec, make_network(net_spec)), **options)
+    return OnnxForward(net_spec, export_graphs(net_spec, network_for(net_spec)), **options)
 
 
 def version(net_spec, seed):
     """A network that the export never saw, and its weights."""
     torch.manual_seed(seed)
-    network = make_network(net_spec).eval().requires_grad_(False)
+    network = network_for(net_spec).eval().requires_grad_(False)
     for tensor in network.state_dict().values():
         if tensor.is_floating_point() and tensor.numel():
             tensor += torch.randn_like(tensor) / tensor[0].numel() ** 0.5 if tensor.ndim > 1 else 0.2
@@ -83,7 +83,7 @@ def test_log_probabilities_are_torchs_for_each_version_mask_and_batch_size(space
     net_spec, rng = plan_of(space, network=network), np.random.default_rng(0)
     if not net_spec.custom:
         monkeypatch.setattr(exporter, "_by_capture", None)  # it would hide a fault of the quick way
-    graphs = export_graphs(net_spec, make_network(net_spec))
+    graphs = export_graphs(net_spec, network_for(net_spec))
     actors = [Actor(net_spec, OnnxForward(net_spec, graphs, fix=fix), rng) for fix in (False, True)]
     for count in (1, 7, 2):
         net, acting = version(net_spec, count)
@@ -106,7 +106,7 @@ def test_log_probabilities_are_torchs_for_each_version_mask_and_batch_size(space
 )
 def test_q_values_are_torchs_under_each_segments_noise(algo, space):
     net_spec = plan_of(space, spaces.Discrete(4), algo)
-    forwards = (exported(net_spec), TorchForward(make_network(net_spec)))
+    forwards = (exported(net_spec), TorchForward(network_for(net_spec)))
     actors = [QActor(net_spec, forward, np.random.default_rng(0)) for forward in forwards]
     obs, seen = observations(net_spec, space, 3), []
     for actor in actors:
@@ -139,7 +139,7 @@ def test_critics_give_torchs_values_for_first_priorities(algo, space, action):
 def test_a_search_gets_torchs_logits_and_value_from_a_tower():
     board, network = spaces.Box(0, 1, (4, 6, 7)), {"encoder": "tower"}
     config = load_config("Own-v0", {"algo": {"name": "alphazero"}, "network": network})
-    net_spec = NetworkSpec.of(describe(board, spaces.Discrete(7)), config.network, config.algo)
+    net_spec = algorithm_of(config).network_spec(describe(board, spaces.Discrete(7)))
     forward, (net, acting) = exported(net_spec), version(net_spec, 1)
     forward.load(acting)
     inputs = [np.random.default_rng(0).random((5, 4, 6, 7), np.float32)], np.zeros((5, 0), np.float32)
@@ -150,14 +150,14 @@ def test_a_search_gets_torchs_logits_and_value_from_a_tower():
 
 def test_a_critics_graph_needs_only_what_its_collectors_are_sent():
     net_spec = plan_of("unbounded", MIXED[1], "sac", prioritized=False)
-    graphs = export_graphs(net_spec, make_network(net_spec))
+    graphs = export_graphs(net_spec, network_for(net_spec))
     assert graphs.q is None
     assert not [name for name in graphs.act.weights if name.startswith("critic")]
 
 
 def test_a_graph_holds_no_weights_and_no_path():
     net_spec = plan_of("48x64x3")
-    act = export_graphs(net_spec, make_network(net_spec)).act
+    act = export_graphs(net_spec, network_for(net_spec)).act
     assert len(act.fed + act.fixed) < 20_000
     assert b"site-packages" not in act.fed + act.fixed
 
@@ -197,7 +197,7 @@ def test_a_built_in_network_is_exported_by_a_torch_that_no_longer_traces(monkeyp
 def test_a_branch_on_values_is_refused_and_not_frozen_into_the_graph():
     net_spec = plan_of("unbounded", network={"encoder": "tests.nets.branching:Branching"})
     with pytest.raises(Exception, match="data-dependent"):
-        export_graphs(net_spec, make_network(net_spec))
+        export_graphs(net_spec, network_for(net_spec))
 
 
 def test_a_graph_that_differs_from_torch_is_refused(monkeypatch):

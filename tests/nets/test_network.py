@@ -4,16 +4,14 @@ import torch
 from gymnasium import spaces
 
 from mqrl.acting.forward import NumpyForward
-from mqrl.acting.network_spec import NetworkSpec
 from mqrl.config.section import Settings
-from mqrl.config.sections import NetworkSettings
 from mqrl.envs.batch import leaf_value
 from mqrl.envs.describe import describe
-from mqrl.nets.choose import TorchForward
 from mqrl.nets.encoders import Core
 from mqrl.nets.inputs import Inputs
-from mqrl.nets.network import ActorCritic, Distribution, as_tensor, is_acting
+from mqrl.nets.network import ActorCritic, Distribution, TorchForward, as_tensor, is_acting
 from tests.known_answers import SPACES, box
+from tests.parts import net_spec_for
 
 torch.set_num_threads(1)
 
@@ -22,7 +20,7 @@ ACTION = spaces.Tuple([spaces.MultiDiscrete([2, 3]), box(2)])
 
 def plan_of(observation, **settings):
     settings = {"hidden": [8, 5], "memory_size": 6, **settings}
-    return NetworkSpec.of(describe(observation, ACTION), NetworkSettings(**settings))
+    return net_spec_for(describe(observation, ACTION), **settings)
 
 
 def scrambled(net_spec):

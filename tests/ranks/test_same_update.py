@@ -136,7 +136,7 @@ def test_ranks_make_the_same_updates_as_one_learner_on_the_joined_samples(group,
     for batch in batches:
         run.update(*batch)
     assert not minibatches
-    assert leader.summary() == run.trainer.summary()
+    assert leader.status_fields()["replay"] == run.trainer.status_fields()["replay"]
     assert_same_learning(leader, others, run, start)
 
 

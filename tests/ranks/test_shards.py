@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from mqrl.algorithms.choose import make_trainer
 from mqrl.training.process_group import ProcessGroup
-from mqrl.training.replay.shards import part_of
+from mqrl.training.replay.shards import Shard, part_of
 from mqrl.wire.tensors import dump_tensors, load_tensors
 from tests.algos.pipeline import Pipeline
 
@@ -24,7 +23,8 @@ class Shards:
     """With their stored increments, each beside the position that retires it."""
 
     def __init__(self, run, size, stored=None):
-        self.all = [make_trainer(run.config, run.spec, size).replay for _ in range(size)]
+        shard = run.config.algo.model_copy(update={"replay_steps": run.config.algo.replay_steps // size})
+        self.all = [Shard(run.net_spec, shard) for _ in range(size)]
         self.chain = list(stored.chain) if stored else []
         for rank, shard in enumerate(self.all):
             shard.join(Seat(rank, size))

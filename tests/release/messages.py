@@ -9,16 +9,15 @@ import numpy as np
 import zmq
 
 from mqrl import Client
-from mqrl.algorithms.choose import make_trainer
-from mqrl.collector.samplers import make_sampler
 from mqrl.envs.make import make_batch
-from mqrl.learner.table_trainers import make_table_trainer
+from mqrl.run.actors import make_sampler, make_trainer
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
 from mqrl.run.retry import Retrier
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from mqrl.wire.segment import Segment, encode
+from tests.parts import trainer_for
 from tests.release.stored_runs import digest
 
 _TINY = {"network.hidden": [4], "collector.envs": 2, "collector.segment_steps": 8, "learner.device": "cpu"}
@@ -81,9 +80,9 @@ def _play(target, settings):
         envs.reset(0)
         objects, record = RunStore(open_store(scratch), "sample"), Record.first(config, envs.spec)
         if record.mapping:
-            trainer = make_table_trainer(record, objects, retrier)
+            trainer = make_trainer(record, objects, retrier)
         else:
-            trainer = make_trainer(config, record.spec)
+            trainer = trainer_for(config, record.spec)
         if config.algo.name == "a3c":
             record = Record.first(config, envs.spec, sum(t.numel() for t in trainer.network.parameters()))
         player = make_sampler(record, envs, np.random.default_rng(0), objects, retrier)

@@ -12,12 +12,12 @@ import mqrl
 from mqrl.cli import exits
 from mqrl.cli.app import make_app
 from mqrl.config import spaces
-from mqrl.config.algo import BUILT_IN
 from mqrl.config.schedule import Schedule
 from mqrl.config.settings import ENCODERS, Config
 from mqrl.run.reports import metrics
 from mqrl.training.on_policy import Evaluation
 from tests.fleet.commands import CHECKOUT
+from tests.parts import SETTINGS as BUILT_IN
 
 # These two have other members, which are the learner's. All of any other class is public.
 FOR_EXTENSIONS = {

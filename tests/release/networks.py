@@ -7,11 +7,11 @@ import zlib
 
 import numpy as np
 
-from mqrl.algorithms.choose import make_trainer
 from mqrl.api.policy import Policy
 from mqrl.gateway.fit import external_spec
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
+from tests.parts import trainer_for
 
 
 def _image(*shape):
@@ -42,7 +42,7 @@ def describe_networks():
             "external", {**spaces, "network.hidden": [4], "learner.device": "cpu", **settings}
         )
         record = Record.first(config, external_spec(config))
-        trainer = make_trainer(config, record.spec)
+        trainer = trainer_for(config, record.spec)
         version = _schemas({n: array for part in trainer.weights().values() for n, array in part.items()})
         facts[name] = {
             "record": {"config": config.table(), "spaces": record.spec.to_json()},

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from mqrl import Policy, load
-from mqrl.algorithms.choose import make_trainer
 from mqrl.config.tables import flatten
 from mqrl.gateway.observations import Observations
 from mqrl.gateway.protocol import read_entry, read_request
@@ -24,6 +23,7 @@ from mqrl.wire.segment import decode
 from mqrl.wire.spaces import EnvSpec
 from mqrl.wire.tensors import load_tensors
 from tests.fleet.commands import balances
+from tests.parts import trainer_for
 from tests.release.commands import mqrl, mqrl_process
 from tests.release.messages import restore_redis
 from tests.release.networks import answers_of, filled
@@ -120,7 +120,7 @@ def test_a_stored_run_is_evaluated_and_resumes_with_nothing_lost(release, run, s
 def test_a_resumed_run_and_one_that_starts_from_it_keep_its_fixed_scales(release, run, store):
     objects, record = open_run(open_store(store), run)
     then, wanted = load_version(objects, "latest")[1], record.config
-    trainer = make_trainer(wanted, record.spec)
+    trainer = trainer_for(wanted, record.spec)
     trainer.restore(load_tensors(objects.read(objects.bundles("checkpoints")[-1], "tensors")))
     saved = trainer.save()
     assert (saved["returns.peaks"].min(), saved["normalizer.least"]) == (1e38, 1e-8)
@@ -136,7 +136,7 @@ def test_a_resumed_run_and_one_that_starts_from_it_keep_its_fixed_scales(release
     new = with_inherited_scales(
         objects.store, Record.first(load_config(wanted.env.target, given), record.spec)
     )
-    trainer = make_trainer(new.config, new.spec)
+    trainer = trainer_for(new.config, new.spec)
     trainer.load_weights(load_tensors(starting_weights(objects.store, new)[1]["weights"]))
     questions, parts = recorded(release, run)["questions"], trainer.weights()
     now = answers(Policy(new, 0, parts["acting"] | parts["rest"]), questions)
@@ -185,7 +185,7 @@ def test_the_weights_of_every_other_network_act_alike_and_its_checkpoint_restore
         record = record_of(Head("0", 1, **facts["record"]))
         now = answers_of(record, filled(facts["version"]))
         np.testing.assert_allclose(now, facts["answers"], rtol=1e-3, atol=1e-4, err_msg=name)
-        trainer, saved = make_trainer(record.config, record.spec), filled(facts["checkpoint"])
+        trainer, saved = trainer_for(record.config, record.spec), filled(facts["checkpoint"])
         trainer.restore(saved)
         np.testing.assert_array_equal(trainer.weights()["acting"]["policy.bias"], saved["policy.bias"])
 

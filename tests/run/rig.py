@@ -11,7 +11,6 @@ from functools import cache
 
 import numpy as np
 
-from mqrl.algorithms.choose import make_trainer
 from mqrl.broker.connection import Broker
 from mqrl.broker.producer import Credit, Producer
 from mqrl.broker.registry import Member
@@ -30,8 +29,10 @@ from mqrl.run.stored.versions import fetch_part
 from mqrl.run.worker import Heartbeat, Job
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore, put_segment
+from mqrl.training.interface import Trainable
 from mqrl.wire.segment import Segment, encode
 from mqrl.wire.tensors import load_tensors
+from tests.parts import trainer_for
 from tests.servers import wait_until
 
 SEGMENT = 8  # steps
@@ -62,13 +63,11 @@ def _cartpole():
     config = load_config("CartPole-v1", _SETTINGS)
     with contextlib.closing(make_batch(config, 2)) as envs:
         envs.reset(0)
-        return envs.spec, make_trainer(config, envs.spec).weights()["acting"]
+        return envs.spec, trainer_for(config, envs.spec).weights()["acting"]
 
 
-class Recorder:
+class Recorder(Trainable):
     """A trainer whose whole state is the tags that it was given. After update N its policy picks N % 2."""
-
-    replay = None
 
     def __init__(self):
         self.tags, self.updates = [], 0
@@ -87,6 +86,12 @@ class Recorder:
             "acting": {**_cartpole()[1], "policy.bias": bias},
             "rest": {"updates": np.array([self.updates])},
         }
+
+    def weights_later(self):
+        return None
+
+    def load_weights(self, arrays):
+        self.updates = int(arrays["updates"][0])
 
     def save(self):
         return {"tags": np.array(self.tags, np.int64), "updates": np.array([self.updates])}
@@ -289,7 +294,7 @@ class Rig:
     def learner(self, trainer=None, url=None, on_call=None):
         worker = self._worker(url)
         config = self.record.config
-        worker.trainer = trainer or (make_trainer(config, self.record.spec) if config.replay else Recorder())
+        worker.trainer = trainer or (trainer_for(config, self.record.spec) if config.replay else Recorder())
         worker.on_call = on_call or worker.on_call
 
         def note_version(*call):

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mqrl.algorithms.choose import make_trainer
 from mqrl.autoscaler.loop import reading
 from mqrl.autoscaler.sizing import measure
 from mqrl.broker.producer import Credit
 from mqrl.broker.view import look
 from mqrl.wire.segment import Segment, encode
 from tests.algos.pipeline import assert_same_tensors
+from tests.parts import trainer_for
 from tests.run.rig import SEGMENT
 from tests.servers import wait_until
 
@@ -24,7 +24,7 @@ class Tally:
     """The real trainer, and the tags of the segments of each update."""
 
     def __init__(self, rig):
-        self._trainer, self.batches = make_trainer(rig.record.config, rig.record.spec), []
+        self._trainer, self.batches = trainer_for(rig.record.config, rig.record.spec), []
 
     def __getattr__(self, name):
         return getattr(self._trainer, name)

@@ -18,8 +18,8 @@ from mqrl.config import packages
 from mqrl.envs.describe import describe
 from mqrl.errors import BadInput
 from mqrl.learner import exporter
-from mqrl.nets.choose import TorchForward, make_network
 from mqrl.nets.graphs import export_graphs
+from mqrl.nets.network import TorchForward
 from mqrl.run import actors as forwards
 from mqrl.run.actors import await_graphs, make_forward
 from mqrl.run.configure import load_config
@@ -29,6 +29,7 @@ from mqrl.run.stored import graphs
 from mqrl.run.worker import Job
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
+from tests.parts import network_for
 from tests.servers import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -56,7 +57,7 @@ def no_torch(monkeypatch):
 
 
 def store_export(job, export=None):
-    export = export or export_graphs(job.record.net_spec, make_network(job.record.net_spec))
+    export = export or export_graphs(job.record.net_spec, network_for(job.record.net_spec))
     graphs.write_export(job.objects, job.record, 0, export)
     return export
 
@@ -65,7 +66,7 @@ def start(job):
     """A worker's forward pass, with weights."""
     assert await_graphs(job, SimpleNamespace(check=job.retrier.stop)) is None  # a wait raises Stopped
     forward = make_forward(job.record, job.record.net_spec, job.objects)
-    forward.load(make_network(job.record.net_spec).arrays())
+    forward.load(network_for(job.record.net_spec).arrays())
     return forward
 
 
@@ -94,7 +95,7 @@ def test_the_back_end_follows_the_setting_and_the_network(job_of, space, setting
 
 def test_auto_starts_at_once_on_torch_and_changes_over_with_the_same_results(job_of):
     job = job_of(BOARD)
-    forward, acting = start(job), make_network(job.record.net_spec).arrays()
+    forward, acting = start(job), network_for(job.record.net_spec).arrays()
     inputs = [np.random.default_rng(0).random((3, 5, 5, 2), np.float32)], np.zeros((3, 0), np.float32)
     forward.load(acting)
     before = forward(*inputs)[0]

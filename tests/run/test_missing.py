@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import mqrl
-from mqrl.algorithms.choose import make_trainer
 from mqrl.errors import Corrupt, MqrlError
 from mqrl.run.stored.archive import segments
 from mqrl.run.stored.events import event_keys
@@ -17,6 +16,7 @@ from mqrl.run.worker import Outcome
 from mqrl.store.layout import PARTS
 from tests.fleet.commands import CHECKOUT, balances
 from tests.fleet.commands import settings as assignments
+from tests.parts import trainer_for
 from tests.release import commands
 from tests.release.commands import mqrl_process
 from tests.release.stored_runs import RELEASES, copy_store, recorded
@@ -27,12 +27,12 @@ KINDS = [kind for kind in PARTS if kind != "config"] + ["tensorboard"]
 
 
 def real_learner(rig):
-    return rig.learner(make_trainer(rig.record.config, rig.record.spec))
+    return rig.learner(trainer_for(rig.record.config, rig.record.spec))
 
 
 def leading(rig):
     """A learner that has recovered, and has found nothing to read."""
-    starved, trainer = threading.Event(), make_trainer(rig.record.config, rig.record.spec)
+    starved, trainer = threading.Event(), trainer_for(rig.record.config, rig.record.spec)
     learner = rig.learner(trainer, on_call=lambda *call: call[:2] == ("script", "starve") and starved.set())
     wait_until(lambda: rig.raise_errors() or starved.is_set(), what="a learner that leads")
     return learner
@@ -63,7 +63,7 @@ def resumed(rig):
 @pytest.mark.parametrize("settings", [{}, DQN], ids=["ppo", "dqn"])
 def test_without_any_one_kind_of_object_a_run_goes_on_from_its_trained_weights(new_rig, settings, same_redis):
     rig, (number, weights) = trained(new_rig, settings)
-    untrained = make_trainer(rig.record.config, rig.record.spec).weights()["acting"]
+    untrained = trainer_for(rig.record.config, rig.record.spec).weights()["acting"]
     assert not np.array_equal(weights["policy.bias"], untrained["policy.bias"])
     present = [(kind,) for kind in KINDS if (rig.objects.store.path / "rig" / kind).exists()]
     assert {("epochs",), ("versions",), ("checkpoints",), ("archive",), ("pins",)} <= set(present)

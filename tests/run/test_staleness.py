@@ -6,13 +6,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from mqrl.algorithms.choose import make_trainer
 from mqrl.broker.entries import START, read_entries
 from mqrl.broker.producer import Credit
 from mqrl.errors import BadInput
 from mqrl.run.reports.status import read_status
 from mqrl.run.worker import Outcome
 from mqrl.wire.segment import decode
+from tests.parts import trainer_for
 from tests.run.rig import BATCH, SEGMENT, Recorder
 from tests.servers import wait_until
 
@@ -194,7 +194,7 @@ def test_lockstep_repeats_bit_for_bit_even_if_the_learner_is_killed(new_rig):
         gate = threading.Semaphore(0)
 
         def trainer():
-            real = make_trainer(rig.record.config, rig.record.spec)
+            real = trainer_for(rig.record.config, rig.record.spec)
             update = real.update
             real.update = lambda *args: (args[1] in kills[:1] and gate.acquire(timeout=60), update(*args))[1]
             return real

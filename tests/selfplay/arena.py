@@ -3,9 +3,8 @@
 import numpy as np
 import torch
 
-from mqrl.collector.samplers import make_sampler
 from mqrl.envs.make import make_batch
-from mqrl.learner.table_trainers import make_table_trainer
+from mqrl.run.actors import make_sampler, make_trainer
 from mqrl.run.configure import load_config
 from mqrl.run.retry import Retrier
 from mqrl.run.stored import champions as champion_cache
@@ -41,7 +40,7 @@ class Arena:
         self.record, self.objects = record_of(target, settings), RunStore(open_store(folder), "arena")
         self.envs = make_batch(self.record.config, self.record.config.collector.envs)
         self.player = make_sampler(self.record, self.envs, np.random.default_rng(0), self.objects, Retrier())
-        self.coach, self.increments = make_table_trainer(self.record, self.objects, Retrier()), []
+        self.coach, self.increments = make_trainer(self.record, self.objects, Retrier()), []
         self.updates = self.steps = 0
         self.coach.weights()
 
@@ -75,7 +74,7 @@ class Arena:
             self.increments.append(dump_tensors(increment))
         saved, self.coach = (
             dump_tensors(self.coach.save()),
-            make_table_trainer(self.record, self.objects, Retrier()),
+            make_trainer(self.record, self.objects, Retrier()),
         )
         self.coach.restore(load_tensors(saved))
         for increment in self.increments:

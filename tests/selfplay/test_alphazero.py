@@ -45,16 +45,16 @@ def test_the_learner_waits_for_enough_games_of_a_new_champion_and_then_makes_up_
     arena = Arena(tmp_path, ALPHAZERO | {"algo.min_games": 12})
     early = arena.collect()
     while not arena.update(arena.collect())["gradient_steps"]:
-        assert arena.coach.about()["league"]["champion_games"] < 12
+        assert arena.coach.status_fields()["league"]["champion_games"] < 12
     arena.crown(3)
     trained, games = arena.update(arena.collect())["gradient_steps"], 0
 
-    assert arena.coach.wants(early)
+    assert arena.coach.accepts_segment(early)
     assert arena.update(early)["gradient_steps"] == trained
     while games < 12:
         games += len((segment := arena.collect())["episodes"])
         assert (arena.update(segment)["gradient_steps"] > trained) == (games >= 12)
-    assert arena.coach.summary()["gradient_steps"] == 2 * arena.steps // 16
+    assert arena.coach.status_fields()["replay"]["gradient_steps"] == 2 * arena.steps // 16
     assert arena.coach.replay.steps == arena.steps
 
 
@@ -69,8 +69,8 @@ def test_told_to_drop_earlier_games_it_wants_none_and_counts_those_it_had_also_a
     arena.update(late)
     arena.restart()
 
-    assert [arena.coach.wants(segment) for segment in (early, late)] == [False, True]
-    assert arena.coach.about()["league"]["forgotten_steps"] == forgotten
+    assert [arena.coach.accepts_segment(segment) for segment in (early, late)] == [False, True]
+    assert arena.coach.status_fields()["league"]["forgotten_steps"] == forgotten
     assert arena.coach.replay.steps == len(late["outcome"])
 
 

@@ -81,7 +81,7 @@ def test_the_champion_has_its_share_and_the_rest_of_the_pool_is_drawn_as_set(tmp
     orders = arena.coach.weights()["acting"]
     assert orders["orders.opponents"].tolist() == [2, 3, 4]
     np.testing.assert_allclose(orders["orders.odds"], odds, atol=1e-3)
-    assert arena.coach.about()["league"]["scores"] == pytest.approx({"2": 1, "3": 0}, abs=1e-3)
+    assert arena.coach.status_fields()["league"]["scores"] == pytest.approx({"2": 1, "3": 0}, abs=1e-3)
 
 
 def test_ratings_add_up_along_the_line_and_an_old_champion_can_return(tmp_path):
@@ -149,6 +149,6 @@ def test_a_memory_or_a_replay_algorithm_trains_against_a_champion_also_after_a_r
     for _ in range(3):
         arena.update(arena.collect())
         arena.restart()
-    assert set(arena.coach.about()["league"]["scores"]) == {"1"}
+    assert set(arena.coach.status_fields()["league"]["scores"]) == {"1"}
     assert np.isfinite(bias := arena.coach.weights()["acting"]["policy.bias"]).all()
     assert not np.array_equal(bias, first)

@@ -5,8 +5,8 @@ import numpy as np
 import pyspiel
 import pytest
 
+from mqrl.algorithms.alphazero import AlphaZeroSettings
 from mqrl.algorithms.alphazero.search import UNTRIED_PENALTY, Search, choose_moves
-from mqrl.config.algo import AlphaZeroSettings
 from mqrl.envs.observer import sight_of
 from mqrl.envs.openspiel import OpenSpielEnv
 

@@ -4,13 +4,13 @@ import time
 
 import pytest
 
-from mqrl.config.algo import BUILT_IN
 from mqrl.run import pacing
 from mqrl.run.configure import load_config
 from mqrl.run.stored.epochs import Epoch
 from mqrl.run.worker import Outcome
 from mqrl.store import open_store
 from tests.fleet.commands import SIMULATOR
+from tests.parts import SETTINGS as BUILT_IN
 from tests.run import rig as rigs
 from tests.run.rig import BATCH, up_to
 from tests.servers import wait_until

@@ -1,0 +1,108 @@
+"""`a3c`: collectors compute gradients, and the learner applies them. Both halves are in `trainer`."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from mqrl.acting.actor import Actor as Actor
+from mqrl.acting.input_statistics import InputStatistics
+from mqrl.acting.network_spec import NetworkSpec as NetworkSpec
+from mqrl.acting.rollout import Rollout as Rollout
+from mqrl.acting.rollout import Sampler
+from mqrl.algorithms.interface import Algorithm, Run
+from mqrl.algorithms.interface import OffPolicyAlgorithm as OffPolicyAlgorithm
+from mqrl.algorithms.interface import ValueFunction as ValueFunction
+from mqrl.config.algo import (
+    ActorCriticSettings,
+    AlgoSettings,
+    redefault,
+)
+from mqrl.config.algo import CriticSettings as CriticSettings
+from mqrl.config.algo import LearningSettings as LearningSettings
+from mqrl.config.algo import RateSettings as RateSettings
+from mqrl.config.algo import ReplaySettings as ReplaySettings
+from mqrl.config.packages import require
+from mqrl.config.schedule import Schedule
+from mqrl.envs.batch import EnvBatch
+from mqrl.envs.multiagent import MultiAgentBatch
+from mqrl.errors import BadInput
+from mqrl.multiagent.mapping import PolicyMapping
+from mqrl.multiagent.mapping import matching as matching
+from mqrl.wire.multiagent import JOINT as JOINT
+from mqrl.wire.multiagent import Bounds as Bounds
+from mqrl.wire.multiagent import MultiAgentSchema as MultiAgentSchema
+from mqrl.wire.multiagent import TableSchema as TableSchema
+from mqrl.wire.schema import BOOL as BOOL
+from mqrl.wire.schema import F32, F64, Layout, Schema, SummarySchema
+from mqrl.wire.schema import I64 as I64
+from mqrl.wire.schema import size_of as size_of
+from mqrl.wire.spaces import EnvSpec
+from mqrl.wire.tensors import Tensors as Tensors
+
+if TYPE_CHECKING:
+    from mqrl.multiagent.contest import Version as Version
+    from mqrl.nets.network import ActingNetwork as ActingNetwork
+    from mqrl.training.interface import Trainable as Trainable
+    from mqrl.training.off_policy import OffPolicyTrainer as OffPolicyTrainer
+    from mqrl.training.on_policy import Trainer
+
+
+class A3cSettings(AlgoSettings):
+    defaults: ClassVar[dict[str, Any]] = {"staleness": {"max_lag": 8}}
+
+    name: str = redefault(AlgoSettings, "name", "a3c")
+    batch_steps: int = redefault(AlgoSettings, "batch_steps", 1)
+    gradients: int = Field(1, ge=1, le=4096, description="Full segments whose gradients an update averages.")
+    gae_lambda: float = redefault(ActorCriticSettings, "gae_lambda", 0.95)
+    entropy: Schedule = redefault(ActorCriticSettings, "entropy", Schedule(start=0.005))
+    value_weight: float = redefault(ActorCriticSettings, "value_weight", 0.5)
+
+    def least_batch(self, segment_size: int) -> int:
+        return max(self.batch_steps, self.gradients * segment_size)
+
+
+class A3c(Algorithm):
+    Settings = A3cSettings
+    advice: ClassVar[dict[str, str]] = {
+        "learner": "a higher algo.gradients",
+        "credits": "staleness.max_lag or algo.gradients",
+    }
+    sends_trajectories = False
+    sends_gradients = runs_own_network = True
+
+    def check_config(self) -> None:
+        super().check_config()
+        if self.config.collector.backend == "onnx":
+            raise BadInput("a3c's collectors compute gradients, which needs torch; remove collector.backend.")
+
+    def check_environment(self, spec: EnvSpec) -> None:
+        self.require_one_agent(spec)
+
+    def schema(self, spec: EnvSpec, policies: PolicyMapping, weights: int) -> Schema:
+        """A segment has a `gradient`, some `charts`, and what the learner's statistics need of its steps.
+
+        Those are the mean and variance of its `observations`, the means of its `rewards`, of their squares
+        and of its terminations, and its `peaks`, `strays` and `pictures`.
+        """
+        # In this order, so that a fault is named at its source, and not in the gradient that it spoilt.
+        summary = InputStatistics(policies[""].net_spec).blank_summary()
+        fields: Layout = {name: (array.shape, F64) for name, array in summary.items()}
+        fields |= {"rewards": ((3,), F64), "peaks": ((3,), F64)}
+        fields |= {"gradient": ((weights,), F32), "charts": ((3,), F32)}
+        optional = {"strays", "peaks"} | (set() if summary["pictures"].size else {"pictures"})
+        steps, info = self.config.segment_size, len(self.config.env.info)
+        return SummarySchema(fields, steps, steps, info, frozenset(optional))
+
+    def make_sampler(
+        self, run: Run, envs: EnvBatch | MultiAgentBatch, rng: np.random.Generator, seed: int
+    ) -> Sampler:
+        require("torch", "A collector of a3c")
+        from mqrl.algorithms.a3c.trainer import GradientSampler
+
+        return GradientSampler(super().make_sampler(run, envs, rng, seed), run.policy.net_spec, self.config)
+
+    def trainer_class(self) -> "type[Trainer]":
+        from mqrl.algorithms.a3c.trainer import A3cTrainer
+
+        return A3cTrainer

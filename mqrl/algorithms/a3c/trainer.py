@@ -1,9 +1,4 @@
-"""A3C (Mnih et al. 2016): collectors work out gradients, and the learner is their parameter server.
-
-A segment has the `gradient` [weights], the mean and variance of its `observations` [2, features], the means
-of its `rewards`, their squares and its terminations [3], and some `charts`. `peaks`, `strays` and
-`pictures` are the rest of what the learner's statistics need.
-"""
+"""A3C (Mnih et al. 2016): collectors work out gradients, and the learner is their parameter server."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,8 +8,8 @@ from torch import Tensor
 
 from mqrl.acting.network_spec import NetworkSpec
 from mqrl.acting.reward_statistics import peaks_of, reward_tables
-from mqrl.acting.rollout import Rollout
-from mqrl.config.algo import A3cSettings
+from mqrl.acting.rollout import Sampler
+from mqrl.algorithms.a3c import A3cSettings
 from mqrl.config.settings import Config
 from mqrl.training.batch import Batch
 from mqrl.training.on_policy import Trainer
@@ -91,7 +86,7 @@ class A3cTrainer(Trainer):
         super().restore(arrays)
         self.steps = int(arrays["clock"])
 
-    def _arrange(self, arrays: Tensors) -> dict[str, Tensors]:
+    def _version(self, arrays: Tensors) -> dict[str, Tensors]:
         """Collectors need the critic too, the statistics, and the clock of the entropy's schedule."""
         return {"acting": {**arrays, **self._statistics(), "orders.steps": np.array(self.steps)}, "rest": {}}
 
@@ -99,7 +94,7 @@ class A3cTrainer(Trainer):
 class GradientSampler:
     """Plays a rollout, and sends its gradient in its place."""
 
-    def __init__(self, rollout: Rollout, net_spec: NetworkSpec, config: Config) -> None:
+    def __init__(self, rollout: Sampler, net_spec: NetworkSpec, config: Config) -> None:
         torch.set_num_threads(1)
         self._rollout, self._trainer = rollout, A3cTrainer(net_spec, config, torch.device("cpu"))
         self._blank = self._trainer.save()  # the first release's versions have no statistics in this part

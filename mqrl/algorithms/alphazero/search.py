@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mqrl.acting.forward import Forward
-from mqrl.config.algo import AlphaZeroSettings
+from mqrl.algorithms.alphazero import AlphaZeroSettings
 from mqrl.envs.openspiel import OpenSpielEnv
 from mqrl.wire.tensors import Tensors
 

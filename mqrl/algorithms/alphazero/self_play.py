@@ -1,14 +1,15 @@
 """The collecting half of `alphazero`: plays games by search, and sends those that have ended."""
 
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
+from mqrl.algorithms.alphazero import AlphaZeroSettings
 from mqrl.algorithms.alphazero.search import Search, choose_moves
-from mqrl.config.algo import AlphaZeroSettings
 from mqrl.envs.multiagent import AgentObs, MultiAgentBatch
 from mqrl.envs.openspiel import OpenSpielEnv
+from mqrl.multiagent.contest import Turn, game_states
 from mqrl.wire.multiagent import TableSchema
 from mqrl.wire.tensors import Tensors
 
@@ -91,3 +92,28 @@ class SelfPlay:
     def _start_afresh(self) -> None:
         self._news = [table.reset() for table in self._tables]
         self._games: list[list[_Position]] = [[] for _ in self._tables]
+
+
+class Searcher:
+    """Plays a version by search, to score it. With `varied`, its openings are drawn as in training."""
+
+    def __init__(
+        self,
+        search: Search,
+        settings: AlphaZeroSettings,
+        rng: np.random.Generator,
+        on_progress: Callable[[], None],
+        *,
+        varied: bool,
+    ) -> None:
+        self._search, self._rng, self._on_progress = search, rng, on_progress
+        self._settings = settings if varied else settings.model_copy(update={"opening_moves": 0})
+
+    def load(self, acting: Tensors) -> None:
+        self._search.load(acting)
+
+    def moves(self, turns: Sequence[Turn]) -> list[Any]:
+        shares, _ = self._search.run(
+            game_states(turns), self._settings.simulations, noise=False, on_progress=self._on_progress
+        )
+        return choose_moves(shares, [episode.length for episode, _ in turns], self._settings, self._rng)

@@ -1,7 +1,4 @@
-"""AlphaZero (Silver et al. 2018): the network learns what its own search made of each position.
-
-The learning half of `alphazero`: its trainer, and what a change of champion means for it.
-"""
+"""AlphaZero (Silver et al. 2018): the network learns what its own search made of each position."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,32 +8,46 @@ import torch
 from torch import Tensor
 
 from mqrl.acting.network_spec import NetworkSpec
-from mqrl.config.algo import AlphaZeroSettings
+from mqrl.algorithms.alphazero import AlphaZeroSettings
 from mqrl.config.settings import Config
 from mqrl.multiagent.league import Champions
 from mqrl.nets.network import ILLEGAL, ActingNetwork
+from mqrl.training.gpu.transfer import Parts, Weights
 from mqrl.training.gpu.tuning import tune
 from mqrl.training.optimizer import Optimizer
-from mqrl.training.replay_trainer import Rows, WindowTrainer
+from mqrl.training.replay.window import Window
+from mqrl.training.replay_trainer import Numbers, ReplayTrainer
 from mqrl.training.scales import InputScaler
 from mqrl.wire.schema import Layout
 from mqrl.wire.tensors import Tensors
 
 
-class AlphaZeroTrainer(WindowTrainer):
-    """The network's head gives a logit for each move, and then the mover's value before its tanh."""
-
+class AlphaZeroTrainer(ReplayTrainer):
     settings: AlphaZeroSettings
+    replay: Window
 
-    def __init__(self, net_spec: NetworkSpec, columns: Layout, config: Config, device: torch.device) -> None:
-        super().__init__(columns, config, device, custom=net_spec.custom)
+    def __init__(
+        self,
+        net_spec: NetworkSpec,
+        columns: Layout,
+        config: Config,
+        device: torch.device,
+        champions: Champions,
+    ) -> None:
+        super().__init__(config, device, custom=net_spec.custom)
         s = self.settings
-        self.network = ActingNetwork(net_spec, config.import_dirs).to(device)
+        self.replay = Window(columns, s.replay_steps)
+        self.network = ActingNetwork(net_spec).to(device)
         tune(self.network, config, device)
         self._optimizer = Optimizer(self.network.named_parameters(), s.max_grad_norm, kind=s.optimizer)
         self._scaler = InputScaler(self.network.inputs)
+        self._weights = Weights(self.network.state_dict, self._version, changing=net_spec.custom)
+        self._champions = champions
+        self._champion = -1  # until there is one, each version plays for itself
+        self._games = 0  # that the champion has played
+        self._forgotten = 0  # steps of earlier champions that were taken out of the replay
 
-    def learn(self, rows: Rows) -> dict[str, Tensor]:
+    def learn(self, rows: Numbers) -> dict[str, Tensor]:
         s = self.settings
         obs, mask, visits = (rows[name] for name in ("obs.0", "mask", "visits"))
         if s.mirror:
@@ -48,7 +59,7 @@ class AlphaZeroTrainer(WindowTrainer):
         # An outcome is the truth, but a noisy one, and shared by all the positions of its game.
         target = torch.lerp(rows["outcome"], rows["searched"], s.searched_share)
         value_loss = (out[:, -1].tanh() - target).square().mean()
-        lr = self._runner.at(s.lr, self.steps)
+        lr = self.at(s.lr)
         self._optimizer.step(policy_loss + s.value_weight * value_loss, lr)
         with torch.no_grad():
             kept: Any = 1 - lr * s.weight_decay
@@ -60,74 +71,70 @@ class AlphaZeroTrainer(WindowTrainer):
             "skipped": self._optimizer.skipped,
         }
 
-    def observe(self, segments: Sequence[Tensors]) -> None:
+    @property
+    def may_train(self) -> bool:
+        """It waits for a new champion's first games, unless it is offline."""
+        return self.replay.ready and (self.settings.offline or self._games >= self.settings.min_games)
+
+    def gradient_step(self, rng: np.random.Generator) -> Mapping[str, Tensor]:
+        sample = self.replay.sample(self.settings.minibatch_size, rng)
+        return self._runner.run(self.learn, sample, self.rng, self.steps)
+
+    def add_to_replay(self, segments: Sequence[Tensors]) -> int:
         self._scaler.add({0: np.concatenate([s["obs.0"] for s in segments])})
+        return sum(map(self.replay.add, segments))
 
-    def weights(self) -> dict[str, Tensors]:
-        return {"acting": self.network.arrays(), "rest": self._scaler.arrays()}
-
-    def load_weights(self, arrays: Tensors) -> None:
-        self.network.load_arrays(arrays)
-        self._scaler.load(arrays)
-
-    def live(self) -> dict[str, Tensor]:
-        optimizer = {f"optimizer.{name}": tensor for name, tensor in self._optimizer.state().items()}
-        return {**self.network.state_dict(), **optimizer}
-
-    def statistics(self) -> Tensors:
-        return self._scaler.arrays()
-
-    def restore_statistics(self, arrays: Tensors) -> None:
-        self._scaler.load(arrays)
-
-
-class SearchTrainer:
-    def __init__(self, trainer: AlphaZeroTrainer, champions: Champions) -> None:
-        self.trainer, self.replay, self._champions = trainer, trainer.replay, champions
-        self.remember, self.summary, self._settings = trainer.remember, trainer.summary, trainer.settings
-        self._champion = -1  # until there is one, each version plays for itself
-        self._games = 0  # that it has played
-        self._forgotten = 0  # steps of earlier champions that were taken out of the replay
-
-    def wants(self, segment: Tensors) -> bool:
-        return self._settings.earlier_games == "keep" or int(segment["champion"]) == self._playing
+    def accepts_segment(self, segment: Tensors) -> bool:
+        return self.settings.earlier_games == "keep" or int(segment["champion"]) == self._playing
 
     def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> Mapping[str, Any]:
         self._games += sum(len(s["episodes"]) for s in segments if int(s["champion"]) == self._playing)
-        self.trainer.waiting = bool(segments) and self._games < self._settings.min_games
-        charts = self.trainer.update(segments, updates, steps)
+        charts = super().update(segments, updates, steps)
         # Only here, so that the next version tells the collectors.
         if (champions := self._champions.champions()) and champions[-1] != self._champion:
             self._crown(champions[-1])
         return charts
 
-    def about(self) -> dict[str, Any]:
-        return {"league": {"scores": {}, "champion_games": self._games, "forgotten_steps": self._forgotten}}
-
-    def weights(self) -> dict[str, Tensors]:
-        parts = self.trainer.weights()
-        return {**parts, "acting": parts["acting"] | {"orders.champion": np.array(self._playing, np.int64)}}
+    def status_fields(self) -> dict[str, Any]:
+        league = {"scores": {}, "champion_games": self._games, "forgotten_steps": self._forgotten}
+        return super().status_fields() | {"league": league}
 
     def load_weights(self, arrays: Tensors) -> None:
-        self.trainer.load_weights(arrays)
+        self.network.load_arrays(arrays)
+        self._scaler.load(arrays)
+
+    def saved_state(self) -> dict[str, Any]:
+        return (
+            self.network.state_dict()
+            | self._optimizer.state()
+            | self._scaler.arrays()
+            | super().saved_state()
+        )
 
     def save(self) -> Tensors:
-        reign = np.array([self._champion, self._games, self._forgotten], np.int64)
-        return {**self.trainer.save(), "league.reign": reign}
+        return super().save() | {
+            "league.reign": np.array([self._champion, self._games, self._forgotten], np.int64)
+        }
 
     def restore(self, arrays: Tensors) -> None:
-        self.trainer.restore(arrays)
+        super().restore(arrays)
         self._champion, self._games, self._forgotten = arrays["league.reign"].tolist()
+
+    def _version(self, arrays: Tensors) -> Parts:
+        return {
+            "acting": arrays | {"orders.champion": np.array(self._playing, np.int64)},
+            "rest": self._scaler.arrays(),
+        }
 
     @property
     def _playing(self) -> int:
-        return self._champion if self._settings.played_by == "champion" else -1
+        return self._champion if self.settings.played_by == "champion" else -1
 
     def _crown(self, champion: int) -> None:
-        s, before, self._champion = self._settings, self._playing, champion
+        s, before, self._champion = self.settings, self._playing, champion
         if self._playing != before and not s.offline:
             self._games = 0
             if s.earlier_games == "drop":
                 self._forgotten += self.replay.forget()
         if s.restart_from_champion and (weights := self._champions.weights(champion)):
-            self.trainer.load_weights(weights)
+            self.load_weights(weights)

@@ -2,13 +2,11 @@
 
 A version has `orders.seed`, and direction n of its generation has that seed plus n. So a version still fits
 when a resume changes the number of directions.
-
-A segment has `scores` [directions, 2], the returns along and against each direction, and `observations`
-[2, features], the mean and variance of what was seen. Neither grows with the network.
 """
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,22 +14,14 @@ from mqrl.acting.actor import Actor, Decision
 from mqrl.acting.forward import NumpyForward
 from mqrl.acting.input_statistics import InputStatistics, Normalizer
 from mqrl.acting.network_spec import NetworkSpec
-from mqrl.config.algo import ArsSettings
+from mqrl.acting.rollout import SEEDS_BELOW
 from mqrl.envs.batch import EnvBatch
-from mqrl.wire.schema import F64, Layout, SummarySchema
 from mqrl.wire.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
-SEEDS_BELOW = 2**30 - 2**18  # they seed environments too, and evaluation takes those from 2**30 up
 SUMMARY_ROWS = 4096
 LARGEST = 1e38  # of a feature or reward. Totals of larger ones would be refused, whoever played the share.
-
-
-def trial_schema(net_spec: NetworkSpec, settings: ArsSettings, envs: int, info_fields: int) -> SummarySchema:
-    trials = 2 * settings.at_once(envs)
-    fields: Layout = {"observations": ((2, net_spec.vector_size), F64), "scores": ((trials // 2, 2), F64)}
-    return SummarySchema(fields, trials * settings.max_episode_steps, trials, info_fields)
 
 
 def searched(names: Iterable[str]) -> list[str]:
@@ -60,7 +50,7 @@ class GreedyActor(Actor):
 
 class PerturbationRollout:
     def __init__(
-        self, envs: EnvBatch, net_spec: NetworkSpec, settings: ArsSettings, rng: np.random.Generator
+        self, envs: EnvBatch, net_spec: NetworkSpec, settings: Any, rng: np.random.Generator
     ) -> None:
         self.episodes = 0
         self.failure: Exception | None = None

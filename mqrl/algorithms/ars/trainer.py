@@ -12,10 +12,13 @@ from torch import Tensor
 
 from mqrl.acting.network_spec import NetworkSpec
 from mqrl.acting.reward_statistics import RewardStatistics
-from mqrl.algorithms.ars.rollout import SEEDS_BELOW, direction, searched
-from mqrl.config.algo import ArsSettings
+from mqrl.acting.rollout import SEEDS_BELOW
+from mqrl.algorithms.ars import ArsSettings
+from mqrl.algorithms.ars.rollout import direction, searched
 from mqrl.config.settings import Config
 from mqrl.nets.network import ActingNetwork
+from mqrl.training.gpu.transfer import Parts, Weights
+from mqrl.training.interface import State, Trainable
 from mqrl.training.optimizer import Optimizer
 from mqrl.training.scales import InputScaler
 from mqrl.wire.tensors import Tensors
@@ -36,9 +39,7 @@ def direction_weights(scores: np.ndarray, top: int, least_deviation: float = 0.0
     return weights
 
 
-class ArsTrainer:
-    replay = None
-
+class ArsTrainer(Trainable):
     def __init__(self, net_spec: NetworkSpec, config: Config, device: torch.device) -> None:
         assert isinstance(config.algo, ArsSettings)
         s = self.settings = config.algo
@@ -50,7 +51,10 @@ class ArsTrainer:
         self._scaler = InputScaler(self.network.inputs)
         self._scores = RewardStatistics()  # of each generation's scores, around their median
         self._run_seed = config.seed
+        # Its seed, and the steps before it. The seed is saved, as a resume may change the run's meanwhile.
+        self._generation = np.zeros(2, np.int64)
         self._begin_generation(0, 0)
+        self._weights = Weights(self.network.state_dict, self._version, changing=False)
 
     def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> dict[str, Tensor | float]:
         """The segments are the generation's shares, in order."""
@@ -62,7 +66,7 @@ class ArsTrainer:
         # A generation that met no rare disaster must not take a longer step than one that did.
         weights = direction_weights(tamed, math.ceil(s.top_share * len(scores)), self._scores.missing_size())
         ascent = np.zeros(sum(sizes), np.float32)
-        for seed, weight in enumerate(weights.tolist(), self._seed):
+        for seed, weight in enumerate(weights.tolist(), int(self._generation[0])):
             if weight:
                 ascent += weight * direction(seed, len(ascent))
         self._optimizer.apply_flat(-ascent, s.lr.at(steps))
@@ -77,29 +81,25 @@ class ArsTrainer:
             "skipped": self._optimizer.skipped,
         }
 
-    def weights(self) -> dict[str, Tensors]:
-        deviation = np.array(self.settings.deviation.at(self._steps), np.float32)
-        orders = {"orders.seed": np.array(self._seed), "orders.deviation": deviation}
-        # Collectors summarise their own observations, for which they need the statistics.
-        return {"acting": self.network.arrays() | self._scaler.arrays() | orders, "rest": {}}
-
     def load_weights(self, arrays: Tensors) -> None:
         self.network.load_arrays(arrays)
         self._scaler.load(arrays)
 
-    def save(self) -> Tensors:
-        arrays = {**self.network.arrays(), **self._scaler.arrays(), **self._optimizer.arrays()}
-        arrays |= self._scores.arrays()
-        arrays["generation"] = np.array([self._seed, self._steps])
-        return {name: array.copy() for name, array in arrays.items()}
+    def saved_state(self) -> State:
+        statistics = self._scaler.arrays() | self._scores.arrays()
+        return {
+            **self.network.state_dict(),
+            **statistics,
+            **self._optimizer.state(),
+            "generation": self._generation,
+        }
 
-    def restore(self, arrays: Tensors) -> None:
-        self.load_weights(arrays)
-        self._optimizer.load(arrays)
-        self._scores.load(arrays)
-        self._seed, self._steps = arrays["generation"].tolist()
+    def _version(self, arrays: Tensors) -> Parts:
+        """Collectors summarise their own observations, for which they need the statistics."""
+        seed, steps = self._generation.tolist()
+        deviation = np.array(self.settings.deviation.at(steps), np.float32)
+        generation = {"orders.seed": np.array(seed), "orders.deviation": deviation}
+        return {"acting": arrays | self._scaler.arrays() | generation, "rest": {}}
 
     def _begin_generation(self, number: int, steps: int) -> None:
-        """Its seed is saved, as collectors may be playing it while a resume changes the run's."""
-        self._seed = int(np.random.default_rng([self._run_seed, number]).integers(SEEDS_BELOW))
-        self._steps = steps
+        self._generation[:] = np.random.default_rng([self._run_seed, number]).integers(SEEDS_BELOW), steps

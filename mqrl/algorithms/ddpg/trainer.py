@@ -7,9 +7,10 @@ With twin critics, noise on the target's action and a slower actor, it is TD3 (F
 import torch
 from torch import Tensor
 
-from mqrl.config.algo import DdpgSettings
+from mqrl.algorithms.ddpg import DdpgSettings
 from mqrl.training.critics import CriticTrainer
-from mqrl.training.off_policy import Numbers, Transitions
+from mqrl.training.off_policy import Transitions
+from mqrl.training.replay_trainer import Numbers
 
 # Far out, tanh and softmax have no gradient, and an actor that strays there never comes back.
 SATURATION_PENALTY = 1e-3
@@ -22,8 +23,8 @@ class DdpgTrainer(CriticTrainer):
     def variant(self) -> str:
         return "critics" if self.gradient_steps % self.settings.actor_every_minibatches else "actor too"
 
-    def orders(self) -> dict[str, float]:
-        return {**super().orders(), "noise_scale": self.settings.noise_scale.at(self.steps)}
+    def exploration(self) -> dict[str, float]:
+        return {**super().exploration(), "noise_scale": self.settings.noise_scale.at(self.steps)}
 
     @torch.no_grad()
     def targets(self, batch: Transitions) -> Tensor:
@@ -47,6 +48,6 @@ class DdpgTrainer(CriticTrainer):
                 size = self.ranks.mean(q.detach().abs().sum(), q.new_full((), len(q)))
                 loss = s.bc_alpha * loss / size.clamp(min=1e-6) + imitation
             loss = loss + SATURATION_PENALTY * out.square().mean()
-            self.fit_actor(loss)
+            self.descend(loss)
             numbers["policy_loss"] = loss.detach()
         return numbers

@@ -1,89 +1,67 @@
 """The actor of `dqn` and `rainbow`: greedy on Q, with an epsilon ladder or noisy weights."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from mqrl.acting.actions import to_env
-from mqrl.acting.actor import Actor, Decision
-from mqrl.acting.priorities import ValueUnits, first_priorities
-from mqrl.config.algo import DqnSettings
+from mqrl.acting.actor import Misfits
+from mqrl.acting.off_policy_actor import Action, OffPolicyActor
 from mqrl.wire.tensors import Tensors
 
 NOISE = "_noise"  # `X_noise` is the scale of the noise on the tensor X
 
 
-class QActor(Actor):
-    settings: DqnSettings
-
+class QActor(OffPolicyActor):
     def load(self, acting: Tensors) -> None:
-        self._acting = acting
-        self._forward.load(acting)
-        self.units = ValueUnits.of(acting)
+        super().load(acting)
         low, high = np.divide(self.settings.value_range or self.units.span, self.units.unit or 1)
         self._support = np.linspace(low, high, self.settings.atoms, dtype=np.float32)
-        self._place = (0, 1)
+        self._acting, self._place = acting, (0, 1)
 
     def begin(self, rank: int, fleet: int) -> None:
         self._place = (rank, fleet)
         if self.settings.noisy:
-            self._forward.load(self._with_noise())
+            self.forward.load(self._with_noise())
 
     def epsilons(self, count: int) -> np.ndarray:
-        """Horgan et al. 2018, "Ape-X". Rungs are dealt out in turn, so each collector spans the ladder."""
+        """Returns each environment's chance of a random action (Horgan et al. 2018, "Ape-X").
+
+        The ladder's rungs are dealt out to the collectors in turn, so that each spans the whole of it.
+        """
         rank, fleet = self._place
         rungs = (np.arange(count) * fleet + rank) / max(count * fleet - 1, 1)
-        powers: np.ndarray = float(self._acting["orders.epsilon"]) ** (
-            1 + self.settings.epsilon_ladder * rungs
-        )
+        powers: np.ndarray = self.exploration["epsilon"] ** (1 + self.settings.epsilon_ladder * rungs)
         return powers
 
-    def act(
-        self,
-        obs: Sequence[np.ndarray],
-        mask: np.ndarray | None,
-        state: np.ndarray,
-        *,
-        deterministic: bool = False,
-    ) -> Decision:
-        count, scores = len(state), np.nan_to_num(self._q(obs))
+    def choose(self, out: np.ndarray, mask: np.ndarray | None, deterministic: bool) -> Action:
+        scores = self._q(out)
         if not deterministic:
-            at_random = self.rng.random(count) < self.epsilons(count)
+            at_random = self.rng.random(len(out)) < self.epsilons(len(out))
             scores = np.where(at_random[:, None], self.rng.random(scores.shape), scores)
-        discrete = _legal(scores, mask).argmax(axis=1)[:, None]
-        continuous = np.zeros((count, 0), np.float32)
-        return Decision(
-            to_env(self._actions, discrete, continuous),
-            discrete,
-            continuous,
-            np.zeros(count, np.float32),
-            state,
-        )
+        return _legal(scores, mask).argmax(axis=1), None
 
     def value(
-        self,
-        obs: Sequence[np.ndarray],
-        mask: np.ndarray | None,
-        action: tuple[np.ndarray, np.ndarray] | None = None,
+        self, obs: Sequence[np.ndarray], mask: np.ndarray | None, action: Action | None = None
     ) -> np.ndarray:
-        """Q of the given (choice, real), or else of the best legal action."""
-        q = self._q(obs)
-        values: np.ndarray = (
-            _legal(q, mask).max(axis=1) if action is None else q[np.arange(len(q)), action[0][:, 0]]
-        )
-        return values
+        return _of_action(self._q(self._head(obs)), mask, action and action[0])
 
-    def annotate(self, arrays: Tensors) -> None:
-        if self.settings.uses_priorities:
-            arrays["priority"] = first_priorities(arrays, self.settings, self.units, self.value)
-
-    def _q(self, obs: Sequence[np.ndarray]) -> np.ndarray:
-        s, count = self.settings, len(obs[0])
-        out = self._forward(obs, self.blank_state(count))[0].reshape(
-            count, self._spec.logits + s.dueling, s.atoms
+    def misfits(self, arrays: Tensors, out: np.ndarray, deviations: float) -> Misfits | str:
+        if self.settings.noisy:
+            return "the noise on this run's weights is not recorded"
+        q, mask = self._q(out), arrays.get("mask")
+        greedy = np.isclose(_of_action(q, mask, arrays["choice"]), _of_action(q, mask, None), 1e-4, 1e-4)
+        expected = int(arrays["valid"].sum()) * self.exploration["epsilon"]  # at the top of the ladder
+        return Misfits(
+            ~greedy, expected + deviations * math.sqrt(expected) + 3 * (expected > 0), "are not greedy"
         )
+
+    def _q(self, out: np.ndarray) -> np.ndarray:
+        """Turns the head's output [..., outputs] into Q [..., actions]."""
+        s = self.settings
+        out = out.reshape(*out.shape[:-1], self._spec.logits + s.dueling, s.atoms)
         if s.dueling:
-            out = out[:, :1] + out[:, 1:] - out[:, 1:].mean(axis=1, keepdims=True)
+            out = out[..., :1, :] + out[..., 1:, :] - out[..., 1:, :].mean(axis=-2, keepdims=True)
         if s.atoms == 1:
             return out[..., 0]
         odds = np.exp(out - out.max(axis=-1, keepdims=True))
@@ -102,10 +80,17 @@ class QActor(Actor):
 
 
 def factor_noise(rng: np.random.Generator, size: int) -> np.ndarray:
-    """One side of the factorised noise of Fortunato et al. 2018, "Noisy networks for exploration"."""
+    """Draws one side of the factorised noise of Fortunato et al. 2018, "Noisy networks for exploration"."""
     normal = rng.standard_normal(size, np.float32)
     noise: np.ndarray = np.sign(normal) * np.sqrt(np.abs(normal))
     return noise
+
+
+def _of_action(q: np.ndarray, mask: np.ndarray | None, action: np.ndarray | None) -> np.ndarray:
+    """Returns Q of each action [..., 1], or with none given, of the best legal one."""
+    if action is None:
+        return np.asarray(_legal(q, mask).max(axis=-1))
+    return np.take_along_axis(q, action.astype(np.int64), axis=-1)[..., 0]
 
 
 def _legal(scores: np.ndarray, mask: np.ndarray | None) -> np.ndarray:

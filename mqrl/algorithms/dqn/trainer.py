@@ -4,28 +4,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mqrl.acting.network_spec import NetworkSpec
-from mqrl.config.algo import DqnSettings
-from mqrl.config.settings import Config
-from mqrl.nets.critics import QNetwork
-from mqrl.training.off_policy import Numbers, OffPolicyTrainer, Transitions
-from mqrl.training.optimizer import Optimizer
+from mqrl.algorithms.dqn import DqnSettings
+from mqrl.algorithms.dqn.network import QNetwork
+from mqrl.training.off_policy import OffPolicyTrainer, Transitions
+from mqrl.training.replay_trainer import Numbers
 from mqrl.training.returns import project
 
 
 class DqnTrainer(OffPolicyTrainer):
+    Network = QNetwork
+    _policy_optimizer = "q"
+
     settings: DqnSettings
     network: QNetwork
     target: QNetwork
 
-    def __init__(self, net_spec: NetworkSpec, config: Config, device: torch.device) -> None:
-        super().__init__(net_spec, config, device)
-        s = self.settings
-        self.optimizers["q"] = Optimizer(self.network.named_parameters(), s.max_grad_norm, kind=s.optimizer)
-        self.use_scale()
-
-    def keep_values(self, ratio: float, span: np.ndarray) -> None:
-        atoms, wider = self.settings.atoms, self.scale.span(self.settings) / ratio
+    def keep_values(self, ratio: float) -> None:
+        atoms, span, wider = (
+            self.settings.atoms,
+            self._span,
+            self.scale.span(self.settings.value_range) / ratio,
+        )
         for network in (self.network, self.target):
             if atoms == 1:
                 torch._foreach_mul_(list(network.policy.parameters()), ratio)
@@ -35,12 +34,13 @@ class DqnTrainer(OffPolicyTrainer):
 
     def use_scale(self) -> None:
         super().use_scale()
+        self._span = self.scale.span(self.settings.value_range)
         if (atoms := self.settings.atoms) > 1:
-            low, high = self.scale.span(self.settings).tolist()
+            low, high = self._span.tolist()
             for network in (self.network, self.target):
                 torch.linspace(low, high, atoms, out=network.support)
 
-    def orders(self) -> dict[str, float]:
+    def exploration(self) -> dict[str, float]:
         return {"epsilon": 1.0 if self.warming_up else min(self.settings.epsilon.at(self.steps), 1.0)}
 
     @torch.no_grad()
@@ -69,9 +69,9 @@ class DqnTrainer(OffPolicyTrainer):
             # The priority is the error of the mean, which is what a collector can work out too.
             error = q - target @ net.support
             loss = -(batch.weight * (target * taken.log_softmax(-1)).sum(-1)).mean()
-        self.optimizers["q"].step(loss, self.at(s.lr))
+        self.descend(loss)
         return {
-            "error": error.detach().abs(),
+            "error": error.detach(),
             "value_loss": loss.detach(),
             "q": q.mean(),
             "grad_norm": self.optimizers["q"].grad_norm,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mqrl.config.algo import ImpalaSettings
+from mqrl.algorithms.impala import ImpalaSettings
 from mqrl.training.batch import Batch
 from mqrl.training.on_policy import Trainer, explained_variance
 from mqrl.training.returns import vtrace

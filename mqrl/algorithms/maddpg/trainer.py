@@ -4,7 +4,7 @@ Agents that share a policy share its critic, which is shown the agent that it ju
 """
 
 import copy
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,17 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from mqrl.acting.priorities import in_units, learned_rewards
-from mqrl.acting.reward_statistics import as_checkpointed
 from mqrl.algorithms.ddpg.trainer import SATURATION_PENALTY
-from mqrl.config.algo import MaddpgSettings
+from mqrl.algorithms.maddpg import MaddpgSettings
 from mqrl.config.settings import Config
 from mqrl.multiagent.mapping import PolicyEntry, PolicyMapping, matching
 from mqrl.nets.critics import BoundedPolicy, Critics
 from mqrl.training.gpu.runner import Runner
+from mqrl.training.gpu.transfer import Parts, Weights
+from mqrl.training.interface import prefixed
 from mqrl.training.optimizer import Optimizer
-from mqrl.training.replay_trainer import Rows, WindowTrainer
+from mqrl.training.replay.window import Window
+from mqrl.training.replay_trainer import Numbers, ReplayTrainer
 from mqrl.training.scales import InputScaler, ValueScale, huber
-from mqrl.wire.multiagent import JOINT
+from mqrl.wire.multiagent import JOINT, by_part
 from mqrl.wire.schema import Layout
 from mqrl.wire.tensors import Tensors, under
 
@@ -37,23 +39,25 @@ class View(NamedTuple):
     member: Tensor
 
 
-class MaddpgTrainer(WindowTrainer):
+class MaddpgTrainer(ReplayTrainer):
+    replay: Window
+
     def __init__(
         self, mapping: PolicyMapping, agents: list[str], columns: Layout, config: Config, device: torch.device
     ) -> None:
-        super().__init__(
-            columns, config, device, custom=any(entry.net_spec.custom for entry in mapping.values())
-        )
+        super().__init__(config, device, custom=False)
+        self.replay = Window(columns, self.settings.replay_steps)
         self.policies = [_Policy(entry, self._runner) for entry in mapping.values()]
         widths = {agent: policy.width for policy in self.policies for agent in policy.entry.agents}
         for policy in self.policies:
             policy.add_critics(agents, widths)
+        self._weights = Weights(self._actors_state, self._version, changing=False)
 
     @property
     def variant(self) -> Hashable:
         return tuple(policy.due(self.gradient_steps) for policy in self.policies)
 
-    def learn(self, rows: Rows) -> dict[str, Tensor]:
+    def learn(self, rows: Numbers) -> dict[str, Tensor]:
         numbers: dict[str, Tensor] = {}
         now = [policy.now(rows) for policy in self.policies]
         then = [policy.then(rows, self.rng) for policy in self.policies]
@@ -75,38 +79,20 @@ class MaddpgTrainer(WindowTrainer):
             numbers |= {named + name: value for name, value in charts.items()}
         return numbers
 
-    def prepared(self, sample: Tensors) -> Tensors:
-        for policy in self.policies:
+    def gradient_step(self, rng: np.random.Generator) -> Mapping[str, Tensor]:
+        sample = self.replay.sample(self.settings.minibatch_size, rng)
+        for policy in self.policies:  # on the host, where no CUDA graph fixes the unit
             agents, scale = list(policy.entry.agents), policy.scale
             reward = learned_rewards(sample["reward"][:, agents], policy.settings)
             sample["reward"][:, agents] = in_units(reward, scale.rewards.limit, scale.unit)
-        return sample
+        return self._runner.run(self.learn, sample, self.rng, self.steps, self.variant)
 
-    def remember_parts(self, segments: Sequence[dict[str, Tensors]]) -> None:
-        self.remember([parts[JOINT] for parts in segments if JOINT in parts])
-
-    def update_parts(
-        self, segments: Sequence[dict[str, Tensors]], updates: int, steps: int
-    ) -> dict[str, Any]:
-        return self.update([parts[JOINT] for parts in segments if JOINT in parts], updates, steps)
-
-    def observe(self, segments: Sequence[Tensors]) -> None:
+    def add_to_replay(self, segments: Sequence[Tensors]) -> int:
+        tables = [parts[JOINT] for parts in map(by_part, segments) if JOINT in parts]
         for policy in self.policies:
-            if segments and not policy.entry.frozen:
-                policy.observe(segments, trained=self.gradient_steps > 0)
-
-    def weights(self) -> dict[str, Tensors]:
-        """An ensemble's first member has the names of a plain policy, and member K has `member.K.` more."""
-        parts: dict[str, Tensors] = {"acting": {}, "rest": {}}
-        for policy in self.policies:
-            scale, exploring = policy.settings.noise_scale.at(self.steps), not policy.entry.frozen
-            orders = {"warming_up": self.warming_up and exploring, "noise_scale": scale * exploring}
-            acting = {f"orders.{name}": np.array(value, np.float32) for name, value in orders.items()}
-            for member, actor in enumerate(policy.actors):
-                acting |= {_of_member(member) + name: array for name, array in actor.arrays().items()}
-            for part, arrays in (("acting", acting), ("rest", policy.scaler.arrays())):
-                parts[part] |= {policy.entry.prefix + name: array for name, array in arrays.items()}
-        return parts
+            if tables and not policy.entry.frozen:
+                policy.observe(tables, trained=self.gradient_steps > 0)
+        return sum(map(self.replay.add, tables))
 
     def load_weights(self, arrays: Tensors) -> None:
         """The actors of the policies that it has. A critic is in no version, as it fits only its own run."""
@@ -117,19 +103,38 @@ class MaddpgTrainer(WindowTrainer):
                     for actor in pair:
                         actor.load_arrays(own | under(_of_member(member), own))
 
-    def live(self) -> dict[str, Tensor]:
-        return {p.entry.prefix + name: tensor for p in self.policies for name, tensor in p.live().items()}
-
-    def statistics(self) -> Tensors:
-        own = [(p.entry.prefix, p.scaler.arrays() | p.scale.arrays()) for p in self.policies]
-        return {prefix + name: array for prefix, arrays in own for name, array in arrays.items()}
-
-    def restore_statistics(self, arrays: Tensors) -> None:
+    def saved_state(self) -> dict[str, Any]:
+        state = super().saved_state()
         for policy in self.policies:
-            own = as_checkpointed(under(policy.entry.prefix, arrays))
-            policy.scaler.load(own)
-            policy.scale.load(own)
+            state |= prefixed(policy.entry.prefix, policy.saved_state())
+        return state
+
+    def restore(self, arrays: Tensors) -> None:
+        super().restore(arrays)
+        for policy in self.policies:
             policy.use_scale()
+
+    def _actors_state(self) -> Numbers:
+        """An ensemble's first member has the names of a plain policy, and member K has `member.K.` more."""
+        state: Numbers = {}
+        for policy in self.policies:
+            for member, actor in enumerate(policy.actors):
+                state |= prefixed(policy.entry.prefix + _of_member(member), actor.state_dict())
+        return state
+
+    def _version(self, arrays: Tensors) -> Parts:
+        parts: Parts = {"acting": dict(arrays), "rest": {}}
+        for policy in self.policies:
+            prefix, explores = policy.entry.prefix, not policy.entry.frozen
+            exploration = {
+                "warming_up": self.warming_up,
+                "noise_scale": policy.settings.noise_scale.at(self.steps),
+            }
+            parts["acting"] |= {
+                f"{prefix}orders.{n}": np.array(x * explores, np.float32) for n, x in exploration.items()
+            }
+            parts["rest"] |= prefixed(prefix, policy.scaler.arrays())
+        return parts
 
     def _by_agent(self, views: list[View]) -> dict[int, Tensor]:
         """What a critic is shown of each agent. Of one who is not in the episode, that is zeros."""
@@ -177,12 +182,12 @@ class _Policy:
             gradient_steps + 1
         ) % s.target_every_minibatches
 
-    def now(self, rows: Rows) -> View:
+    def now(self, rows: Numbers) -> View:
         action = self.actors[0].action_vector(self._stack(rows, "choice").long(), self._stack(rows, "real"))
         return self._view(rows, "obs", "mask", "acts")._replace(action=action)
 
     @torch.no_grad()
-    def then(self, rows: Rows, rng: np.random.Generator) -> View:
+    def then(self, rows: Numbers, rng: np.random.Generator) -> View:
         """With the actions that the target actors would take."""
         view = self._view(rows, "next", "next_mask", "goes_on")
         discrete, continuous = self.actors[0].greedy(_outputs(self.target["actors"], view), view.mask)
@@ -249,12 +254,13 @@ class _Policy:
         """[N, all agents] -> [agents x N]"""
         return torch.cat([table[:, agent] for agent in self.entry.agents])
 
-    def live(self) -> dict[str, Tensor]:
-        groups = {"": self.online.state_dict(), "target.": self.target.state_dict()}
-        groups |= {f"optimizer.{role}.": optimizer.state() for role, optimizer in self._optimizers.items()}
-        return {group + name: t for group, own in groups.items() for name, t in own.items()}
+    def saved_state(self) -> dict[str, Any]:
+        state = self.online.state_dict() | prefixed("target.", self.target.state_dict())
+        for role, optimizer in self._optimizers.items():
+            state |= optimizer.state(f"optimizer.{role}.")
+        return state | self.scaler.arrays() | self.scale.arrays()
 
-    def _view(self, rows: Rows, obs: str, mask: str, present: str) -> View:
+    def _view(self, rows: Numbers, obs: str, mask: str, present: str) -> View:
         spec = self.entry.spec
         features, _ = self.inputs(
             [self._stack(rows, f"{obs}.{n}") for n in range(len(spec.observation.leaves))]
@@ -263,7 +269,7 @@ class _Policy:
         flags, member = self.of_agents(rows[present]).float(), self.of_agents(rows["member"]).long()
         return View(features, features[:, :0], flags, masks, member)
 
-    def _stack(self, rows: Rows, name: str) -> Tensor:
+    def _stack(self, rows: Numbers, name: str) -> Tensor:
         return torch.cat([rows[f"{agent}.{name}"] for agent in self.entry.agents])
 
 

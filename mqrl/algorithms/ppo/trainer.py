@@ -9,7 +9,7 @@ observation normaliser moves before each update.
 import torch
 from torch import Tensor
 
-from mqrl.config.algo import PpoSettings
+from mqrl.algorithms.ppo import PpoSettings
 from mqrl.training.batch import Batch
 from mqrl.training.on_policy import Trainer, explained_variance
 from mqrl.training.returns import gae

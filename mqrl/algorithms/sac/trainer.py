@@ -2,28 +2,37 @@
 
 import math
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from mqrl.acting.actor import HALF_LOG_2PI
-from mqrl.acting.off_policy_actor import LOG_STD_RANGE
-from mqrl.config.algo import SacSettings
+from mqrl.algorithms.sac import LOG_STD_RANGE, SacSettings
+from mqrl.nets.critics import CriticNetwork
 from mqrl.training.critics import CriticTrainer, Seen
-from mqrl.training.off_policy import Numbers, Transitions
+from mqrl.training.off_policy import Transitions
+from mqrl.training.replay_trainer import Numbers
+
+
+class SacNetwork(CriticNetwork):
+    def add_heads(self, settings: SacSettings) -> None:
+        super().add_heads(settings)
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature)))
 
 
 class SacTrainer(CriticTrainer):
+    Network = SacNetwork
+
     settings: SacSettings
+    network: SacNetwork
 
     @property
     def _target_entropy(self) -> float:
         wanted = self.settings.target_entropy
         return -self._net_spec.env.continuous_size if wanted is None else wanted
 
-    def keep_values(self, ratio: float, span: np.ndarray) -> None:
-        super().keep_values(ratio, span)
+    def keep_values(self, ratio: float) -> None:
+        super().keep_values(ratio)
         self.network.log_temperature.add_(math.log(ratio))  # it is reward for each nat
 
     @torch.no_grad()
@@ -40,7 +49,7 @@ class SacTrainer(CriticTrainer):
         action, logp = self.sample_action(seen)
         entropy, temperature = -logp.mean(), net.log_temperature.detach().exp()
         policy_loss = -net.critic(features, action).amin(0).mean() - temperature * entropy
-        self.fit_actor(policy_loss + net.log_temperature * (entropy.detach() - self._target_entropy))
+        self.descend(policy_loss + net.log_temperature * (entropy.detach() - self._target_entropy))
         return numbers | {
             "policy_loss": policy_loss.detach(),
             "entropy": entropy.detach(),

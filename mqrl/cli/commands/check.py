@@ -59,7 +59,7 @@ def check(
     elif place.run and target is not None:
         config = _load(target, overrides, stored)
     elif overrides and target is None and not report.status:
-        raise BadInput("Settings need a TARGET to apply to, as in: mqrl check CartPole-v1 --algo impala")
+        raise BadInput("Settings need a TARGET to apply to, as in: mqrl check CartPole-v1 --set algo.lr=1e-3")
     with report.trying("redis"):
         report.add(try_redis(place))
     try:

@@ -4,9 +4,9 @@ from typing import Any
 
 import tomli_w
 
+from mqrl.algorithms import BUILT_IN
 from mqrl.cli import options as o
 from mqrl.cli.terminal import CONTROL, answer
-from mqrl.config.algo import BUILT_IN
 from mqrl.config.tables import parse_assignments
 from mqrl.errors import BadInput
 from mqrl.fleet.place import Place

@@ -11,12 +11,12 @@ from mqrl.cli import options as o
 from mqrl.cli.files import replacing, user_path
 from mqrl.cli.terminal import answer, number, say
 from mqrl.config.sections import EvalSettings
+from mqrl.config.settings import require_python_environment
 from mqrl.config.validation import validate
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.fleet.task import edited_files
-from mqrl.run.configure import require_python_environment
 from mqrl.run.record import open_run
 from mqrl.run.worker import guest_slot
 

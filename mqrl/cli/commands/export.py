@@ -35,11 +35,15 @@ def export(
         require(package, "mqrl export")
     # A user's encoder may print.
     with replacing(file, (".onnx",)) as draft, contextlib.redirect_stdout(sys.stderr):
-        from mqrl.nets.choose import make_network
+        from mqrl.algorithms.plugins import check_greedy
         from mqrl.nets.export import ports, to_onnx
+        from mqrl.run.actors import make_actor
 
-        network = make_network(entry.net_spec, record.config.import_dirs)
+        network = record.algorithm.make_network(entry.net_spec)
         network.load_arrays(under(entry.prefix, tensors))
+        if record.config.plugin and record.config.plugin.acts:
+            (actor := make_actor(record, entry=entry)).load(under(entry.prefix, tensors))
+            check_greedy(actor, network)
         about = {"mqrl.run": objects.run, "mqrl.version": str(found)}
         size = draft.write_bytes(to_onnx(entry.net_spec, network, about))
     sides = dict(zip(("inputs", "outputs"), ports(entry.net_spec), strict=True))

@@ -5,12 +5,12 @@ A rank other than 0. It does what the leader says, and needs neither Redis nor t
 
 import json
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from mqrl.algorithms.choose import make_trainer
-from mqrl.config.algo import OF_TRAJECTORIES, ReplaySettings
+from mqrl.algorithms import BUILT_IN, names_where
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 from mqrl.learner.loop import threads
@@ -18,19 +18,19 @@ from mqrl.learner.ranks.group import PROTOCOL, TorchGroup
 from mqrl.run.catalog import Head
 from mqrl.run.record import Record, record_of
 from mqrl.training.gpu.device import choose_device, explaining_memory
-from mqrl.training.host import require_room
+from mqrl.training.host import keep_freed_memory, require_room
 from mqrl.training.off_policy import OffPolicyTrainer
 from mqrl.training.on_policy import Trainer
-from mqrl.training.replay.buffer import estimated_bytes
 
 SEGMENTS_A_SHARD = 3
 
 
 def require_divisible(record: Record, ranks: int) -> None:
     config = record.config
-    if config.algo.name not in OF_TRAJECTORIES:
+    if not (config.algo.name in BUILT_IN and record.algorithm.sends_trajectories):
+        others = names_where(lambda algorithm: algorithm.sends_trajectories)
         raise BadInput(
-            f"{config.algo.name} cannot be trained by several ranks; {', '.join(OF_TRAJECTORIES)} can. "
+            f"{config.algo.name} cannot be trained by several ranks; {others} can. "
             "Start this run's learner with `mqrl learner`."
         )
     if record.mapping:
@@ -52,12 +52,15 @@ def make_share(record: Record, ranks: int) -> Trainer | OffPolicyTrainer:
                 "Lower --nproc-per-node, or set learner.device=cpu."
             )
         torch.cuda.set_device(local)
-    if isinstance(replay := config.replay, ReplaySettings):  # a host's ranks share its memory
+    if replay := config.replay:  # a host's ranks share its memory
         here = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-        require_room(estimated_bytes(record.net_spec, replay) * here // ranks, replay.replay_steps)
-    trainer = make_trainer(config, record.spec, shards=ranks)
-    assert isinstance(trainer, Trainer | OffPolicyTrainer)
-    return trainer
+        require_room(
+            record.algorithm.replay_bytes(record.policies, record.schema) * here // ranks, replay.replay_steps
+        )
+        shard = replay.model_copy(update={"replay_steps": replay.replay_steps // ranks})
+        record = replace(record, config=config.model_copy(update={"algo": shard}))
+    keep_freed_memory()
+    return record.algorithm.make_policy_trainer(record.policy(), choose_device(config.learner.device))
 
 
 def backend(config: Config) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,23 @@ from mqrl.errors import BadInput
 from mqrl.learner.ranks.follower import backend, make_share, require_divisible
 from mqrl.learner.ranks.group import PROTOCOL, TorchGroup
 from mqrl.run.record import Record
+from mqrl.training.gpu.transfer import Parts
+from mqrl.training.interface import Trainable
 from mqrl.training.replay.shards import Shard
 from mqrl.wire.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
 
-class Leader:
+class Leader(Trainable):
+    """Ranks agree on all but their shards, so rank 0's own trainer answers whatever only reads."""
+
+    replay: "_Shards | None"
+
     def __init__(self, group: TorchGroup, record: Record) -> None:
         require_divisible(record, group.size)
         self._group, self._offline = group, record.config.offline
-        self._own: Any = make_share(record, group.size)
+        self._own = make_share(record, group.size)
         chosen = backend(record.config)
         stored = [record.id, record.revision, record.config.table(), record.spec.to_json()]
         _tell(group, "prepare", PROTOCOL, json.dumps(stored))
@@ -37,20 +43,22 @@ class Leader:
         self._own.join(group)
         # One seed need not give the same weights on another kind of processor.
         self.load_weights({name: a for part in self._own.weights().values() for name, a in part.items()})
-        self.replay = _Shards(group, self._own.replay) if self._own.replay else None
+        self.replay = _Shards(group, own) if isinstance(own := self._own.replay, Shard) else None
         log.info("Training with %d ranks on %s.", group.size, chosen)
 
-    def __getattr__(self, name: str) -> Any:
-        """Ranks agree on all but their shards, so rank 0 answers what only reads: `weights`, `summary`."""
-        return getattr(self._own, name)
+    def weights(self) -> Parts:
+        return self._own.weights()
+
+    def weights_later(self) -> Callable[[], Parts] | None:
+        return self._own.weights_later()
+
+    def status_fields(self) -> dict[str, Any]:
+        return self._own.status_fields()
 
     def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> Mapping[str, Any]:
-        if self._offline and not self._own.replay.ready:
+        if self._offline and self.replay and not self.replay.ready:
             raise BadInput(f"The archive has too few segments for {self._group.size} ranks. Start fewer.")
-        charts: Mapping[str, Any] = self._own.update(
-            self._deal("update", segments, updates, steps), updates, steps
-        )
-        return charts
+        return self._own.update(self._deal("update", segments, updates, steps), updates, steps)
 
     def remember(self, segments: Sequence[Tensors]) -> None:
         self._own.remember(self._deal("remember", segments))
@@ -95,7 +103,11 @@ class _Shards:
 
     @property
     def steps(self) -> int:
-        return int(self._own.places[:, 1].sum())
+        return self._own.total_steps
+
+    @property
+    def ready(self) -> bool:
+        return self._own.ready
 
     def hands(self, segments: Sequence[Tensors]) -> list[list[Tensors]]:
         """Each goes to the shard that has been given least, so the rings turn together."""

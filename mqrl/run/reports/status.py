@@ -208,17 +208,14 @@ _HOLDS = {
     "lower collector.envs.",
     "waiting for its turn": "In lockstep all wait for the slowest. Turn staleness.lockstep off.",
 }
-# Where the usual settings are lacking: what eases the learner, and what keeps more collectors busy.
-_LIGHTER = {"a3c": "a higher algo.gradients", "ars": "a lower algo.top_share"}
-_ROOMIER = {"a3c": "staleness.max_lag or algo.gradients", "ars": "algo.directions"}
 
 
 def diagnose(summary: dict[str, Any], workers: list[dict[str, Any]], useful: int) -> tuple[str, str]:
     """`useful` is the most collectors that the staleness settings keep busy; offline, none."""
     producers = [w for w in workers if w["role"] in PRODUCERS and w["state"] != "blocked"]
-    algo = summary.get("algo", "")
+    own = summary.get("advice", {})  # of an algorithm that lacks the usual settings
     if summary["waiting"] < BUSY_BELOW or not useful:
-        work = _LIGHTER.get(algo, "a smaller network or fewer epochs")
+        work = own.get("learner", "a smaller network or fewer epochs")
         work = "a lower algo.samples_per_step" if summary["replay"] else work
         return "learner", f"More collectors would not help. A faster learner would, or {work}."
     if not producers:
@@ -227,7 +224,7 @@ def diagnose(summary: dict[str, Any], workers: list[dict[str, Any]], useful: int
     if sum(worker["waiting"] for worker in producers) > HELD_ABOVE * len(producers):
         waits = Counter(w["state"] for w in producers if w["state"] in (*_HOLDS, "waiting for credit"))
         limit = "algo.tolerance_steps" if summary["replay"] else "staleness.max_lag or algo.batch_steps"
-        limit = _ROOMIER.get(algo, limit)
+        limit = own.get("credits", limit)
         credit = f"These settings keep about {useful:,} collectors busy. Raise {limit}."
         return "staleness", _HOLDS.get(max(waits, key=waits.__getitem__, default=""), credit)
     idle = f"The learner waits {summary['waiting']:.0%} of the time."
@@ -235,6 +232,6 @@ def diagnose(summary: dict[str, Any], workers: list[dict[str, Any]], useful: int
         return "collectors", f"{idle} Connect more simulators."
     enough = min(math.ceil(len(producers) / max(1 - summary["waiting"], 0.01)), useful)
     if enough <= len(producers):
-        limit = _ROOMIER.get(algo, "staleness.max_lag")
+        limit = own.get("credits", "staleness.max_lag")
         return "collectors", f"{idle} More would only wait for credit: raise {limit} first."
     return "collectors", f"{idle} Add collectors: it could use about {enough:,}, on cores of their own."

@@ -52,8 +52,9 @@ def starting_archive(store: Store, record: Record) -> Iterator[Tensors]:
         changed = (
             [f"algo.action_bounds: {source.net_spec.bounds} -> {record.net_spec.bounds}"] if differ else []
         )
-    if not changed and _holds(source) != _holds(record):
-        changed = [f"segments: {_holds(source)} -> {_holds(record)}"]
+    theirs, ours = (own.algorithm.describe_segments(own.policies) for own in (source, record))
+    if not changed and theirs != ours:
+        changed = [f"segments: {theirs} -> {ours}"]
     rows, room = 3 * source.config.segment_size, getattr(record.config.algo, "replay_steps", 0)
     if changed:
         raise BadInput(
@@ -64,11 +65,3 @@ def starting_archive(store: Store, record: Record) -> Iterator[Tensors]:
             f"algo.replay_steps must be {rows:,} or more, to hold three of the archive's segments."
         )
     return segments(objects)
-
-
-def _holds(record: Record) -> str:
-    if record.config.sends != "trajectories":
-        members = getattr(record.config.algo, "ensemble", 1)
-        return f"those of {record.config.algo.name}{f', with ensembles of {members}' if members > 1 else ''}"
-    agents = [entry.agents for entry in record.mapping.values()]
-    return f"trajectories of the agents {agents}" if agents else "trajectories"

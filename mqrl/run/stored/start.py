@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from mqrl.algorithms import algorithm_of, names_where
 from mqrl.config.sections import PolicyStart
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
@@ -19,8 +20,6 @@ from mqrl.store.layout import Bundle, RunStore
 from mqrl.wire.tensors import Tensors, dump_tensors
 
 log = logging.getLogger(__name__)
-
-_FAMILIES = {"rainbow": "dqn", "td3": "ddpg"}
 
 
 def with_inherited_scales(store: Store, record: Record) -> Record:
@@ -83,12 +82,12 @@ def _require_fit(run: str, source: PolicyEntry, entry: PolicyEntry) -> None:
         {"network": e.config.network.model_dump(exclude=free), "algo": _head(e.config)}
         for e in (source, entry)
     )
-    if _head(source.config)["family"] != _head(entry.config)["family"]:
+    if (family := algorithm_of(entry.config).family) != algorithm_of(source.config).family:
+        kin = names_where(lambda other: other.family == family)
         raise BadInput(
             f"The weights of {run!r} are {source.config.algo.name}'s, and {entry.config.algo.name} has "
-            "another kind of network. Weights carry over among ppo, impala, a3c and your own algorithms, "
-            "between dqn and rainbow, and between ddpg and td3. A run with a replay can learn from another's "
-            "steps instead, with start.archive."
+            f"another kind of network. It can start from those of {kin or 'its own kind'}. "
+            "A run with a replay can learn from another's steps instead, with start.archive."
         )
     settings = [f"{key}: {text}" for key, text in differences(theirs, ours).items()]
     masked_alike = replace(source.spec, mask_in=entry.spec.mask_in, mask_name=entry.spec.mask_name)
@@ -99,7 +98,6 @@ def _require_fit(run: str, source: PolicyEntry, entry: PolicyEntry) -> None:
 
 def _head(config: Config) -> dict[str, Any]:
     """What an algorithm's settings say about the shape and meaning of its weights."""
-    name, table = config.algo.name, config.algo.model_dump(mode="json")
-    family = _FAMILIES.get(name, name) if config.replay or config.sends == "returns" else "on-policy"
-    keys = ("dueling", "noisy", "atoms", "value_range", "critics", "action_bounds", "reward_scale")
-    return {"family": family, **{key: table.get(key) for key in keys if config.replay}}
+    return config.algo.model_dump(
+        mode="json", include={"reward_scale", *algorithm_of(config).network_settings}
+    )

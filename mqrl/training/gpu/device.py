@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from mqrl.config.algo import ActorCriticSettings
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 
@@ -93,7 +94,7 @@ def explaining_memory(config: Config) -> Iterator[None]:
 def _smaller_step(config: Config) -> str:
     if config.replay:
         return f"Lower algo.minibatch_size from {config.replay.minibatch_size:,}"
-    if config.algo.name in ("a3c", "ars"):
+    if not isinstance(config.algo, ActorCriticSettings) and ":" not in config.algo.name:
         return "Set learner.device=cpu"
     fix = f"Lower algo.batch_steps from {config.batch_size:,}"
     return f"{fix}, raise algo.minibatches" if hasattr(config.algo, "minibatches") else fix

@@ -1,7 +1,4 @@
-"""Arrays to the device. For a GPU they are laid in one pinned block, which crosses on a stream of its own.
-
-Tensors to the host, on a stream of their own, while the GPU goes on with the next step.
-"""
+"""Copies between the host and a GPU. Each goes in one pinned block, on a stream beside the training."""
 
 import functools
 import math
@@ -12,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mqrl.nets.network import ActingNetwork, as_tensor, computable
+from mqrl.nets.network import as_tensor, computable
 from mqrl.wire.tensors import Tensors
 
 ALIGNMENT = 256  # bytes; cuBLAS and cuDNN have slower kernels for arrays that start elsewhere
@@ -134,28 +131,28 @@ class Download:
 
 
 class Weights:
-    """A network's weights as the parts of a version."""
+    """A trainer's weights as the parts of a version."""
 
-    def __init__(self, network: ActingNetwork) -> None:
-        self.overlaps = network.policy.weight.is_cuda  # whether `later` is worth its copy
-        self._network = network
-        self._tensors = network.state_dict()
-        self._views = network.arrays() if network.policy.weight.is_cpu else None
+    def __init__(
+        self, tensors: Callable[[], Mapping[str, Tensor]], arrange: Arrange, *, changing: bool
+    ) -> None:
+        """`changing` says that `tensors` may give other ones each time, as a user's module can."""
+        self._find, self._arrange, self._changing = tensors, arrange, changing
+        self._tensors = tensors()
+        self.overlaps = any(t.is_cuda for t in self._tensors.values())  # whether `later` is worth its copy
+        viewable = not changing and all(tensor.is_cpu for tensor in self._tensors.values())
+        self._views = {name: tensor.numpy() for name, tensor in self._tensors.items()} if viewable else None
 
-    def now(self, arrange: Arrange) -> Parts:
+    def now(self) -> Parts:
         """They may be views: use them before the next update."""
-        if self._views is not None and not self._network.inputs.net_spec.custom:
-            return arrange(self._views)
-        return self.later(arrange)()
+        return self.later()() if self._views is None else self._arrange(self._views)
 
-    def later(self, arrange: Arrange) -> Callable[[], Parts]:
+    def later(self) -> Callable[[], Parts]:
         """Starts a copy. The function waits for it, and gives these weights even after more training."""
-        if self._network.inputs.net_spec.custom:  # a user's encoder may replace its buffers
-            self._tensors = self._network.state_dict()
-        copy = Download(self._tensors)
+        copy = Download(self._find() if self._changing else self._tensors)
         parts = {
             part: {name: array if name in copy.arrays else array.copy() for name, array in arrays.items()}
-            for part, arrays in arrange(copy.arrays).items()
+            for part, arrays in self._arrange(copy.arrays).items()
         }
 
         def arrived() -> Parts:

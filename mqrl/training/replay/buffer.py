@@ -1,7 +1,4 @@
-"""A sum tree that samples and updates a whole minibatch in a few NumPy calls.
-
-The replay itself: a ring of rows, each an observation and, if it is a step, what was done there.
-"""
+"""The replay buffer: a ring of steps, and the sum tree that samples them by priority."""
 
 import math
 from dataclasses import dataclass
@@ -72,6 +69,16 @@ class Sample:
     next_obs: list[np.ndarray]
     next_mask: np.ndarray | None
     weight: np.ndarray  # [N], at most 1
+
+    def arrays(self) -> Tensors:
+        """Returns all but `row` by name, as they go to the device."""
+        arrays: Tensors = {}
+        for name, value in vars(self).items():
+            if isinstance(value, list):
+                arrays |= {f"{name}.{n}": leaf for n, leaf in enumerate(value)}
+            elif value is not None and name != "row":
+                arrays[name] = value
+        return arrays
 
 
 class Replay:

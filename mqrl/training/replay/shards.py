@@ -105,6 +105,11 @@ class Shard(Replay):
         return self._places
 
     @property
+    def total_steps(self) -> int:
+        """The steps that all the shards hold."""
+        return int(self.places[:, 1].sum())
+
+    @property
     def ready(self) -> bool:
         """Whether every shard has steps to sample."""
         return bool(self.places[:, 1].all())

@@ -24,6 +24,12 @@ class Window:
     def steps(self) -> int:
         return self.head - self.tail
 
+    total_steps = steps  # it has no shards
+
+    @property
+    def ready(self) -> bool:
+        return self.steps > 0
+
     def add(self, rows: Mapping[str, np.ndarray]) -> int:
         count = len(rows[next(iter(self._columns))])
         self.head += count

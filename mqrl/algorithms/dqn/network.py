@@ -1,0 +1,94 @@
+"""The Q-network, with its dueling head, its distribution over returns and its noisy layers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mqrl.acting.network_spec import NetworkSpec
+from mqrl.algorithms.dqn.actor import factor_noise
+from mqrl.nets.encoders import Encoder
+from mqrl.nets.network import ILLEGAL, ActingNetwork
+
+
+class QNetwork(ActingNetwork):
+    """Its head gives `atoms` numbers for the state, if dueling, and then for each action."""
+
+    support: Tensor
+
+    def __init__(self, net_spec: NetworkSpec) -> None:
+        super().__init__(net_spec)
+        settings = self._settings = net_spec.algo
+        # Its trainer sets it. Any rising, even one has the same best action, which is all that others ask.
+        self.register_buffer("support", torch.linspace(-1, 1, settings.atoms), persistent=False)
+        if settings.noisy:
+            self.policy = NoisyLinear(self.policy)
+            if isinstance(self.encoder, Encoder):
+                layers: Any = self.encoder.mlp or next(iter(self.encoder.cnns), None)
+                if layers:  # each ends in a dense layer and its activation
+                    layers[-2] = NoisyLinear(layers[-2])
+        self._noisy = [layer for layer in self.modules() if isinstance(layer, NoisyLinear)]
+
+    def atoms(self, obs: Sequence[Tensor]) -> Tensor:
+        """[N, actions, atoms]: with one atom Q itself, and otherwise the logits of its distribution."""
+        return self._by_action(self.policy(self.features(obs)))
+
+    def expected(self, atoms: Tensor) -> Tensor:
+        return atoms[..., 0] if self._settings.atoms == 1 else atoms.softmax(-1) @ self.support
+
+    def best(self, atoms: Tensor, mask: Tensor | None) -> Tensor:
+        q = self.expected(atoms)
+        return (q if mask is None else q.masked_fill(~mask, ILLEGAL)).argmax(-1)
+
+    def greedy(self, out: Tensor, mask: Tensor | None) -> tuple[Tensor | None, Tensor]:
+        return self.best(self._by_action(out), mask).unsqueeze(-1), out[:, :0]
+
+    @torch.no_grad()
+    def move_atoms(self, places: np.ndarray) -> None:
+        """Keeps each distribution about as it is, on a wider support whose atoms lie at the old `places`."""
+        atoms = self._settings.atoms
+        inside = places.clip(0, atoms - 1)
+        blend = self.support.new_tensor((1 - np.abs(inside[:, None] - np.arange(atoms))).clip(0))
+        for tensor in self.policy.parameters():
+            rows = tensor.view(len(tensor) // atoms, atoms, -1)
+            rows.copy_(blend @ rows)
+        outside = np.rint(np.abs(places - inside) / (places[1] - places[0]))
+        logits = self.policy.bias.view(-1, atoms)[: 1 if self._settings.dueling else None]
+        logits -= self.support.new_tensor(np.minimum(4 * outside, 12))  # unlikely, but still within reach
+
+    def draw_noise(self, rng: np.random.Generator) -> list[np.ndarray]:
+        return [factor_noise(rng, size) for layer in self._noisy for size in layer.weight.shape]
+
+    def set_noise(self, noise: Sequence[Tensor]) -> None:
+        """What `draw_noise` gave, on the device."""
+        for n, layer in enumerate(self._noisy):
+            layer.noise = noise[2 * n : 2 * n + 2]
+
+    def _by_action(self, out: Tensor) -> Tensor:
+        out = out.unflatten(-1, (-1, self._settings.atoms))
+        if not self._settings.dueling:
+            return out
+        state, advantage = out.split([1, out.shape[1] - 1], dim=1)
+        return advantage + (state - advantage.mean(1, keepdim=True))
+
+
+class NoisyLinear(nn.Linear):
+    """Fortunato et al. 2018. It is a plain layer until it is given noise."""
+
+    def __init__(self, plain: nn.Linear) -> None:
+        super().__init__(plain.in_features, plain.out_features)
+        self.load_state_dict(plain.state_dict())
+        scale = 0.5 / math.sqrt(self.in_features)
+        self.weight_noise = nn.Parameter(torch.full_like(self.weight, scale))
+        self.bias_noise = nn.Parameter(torch.full_like(self.bias, scale))
+        self.noise: Sequence[Tensor] = ()  # for its outputs, and for its inputs
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.noise:
+            return super().forward(input)
+        outer, inner = self.noise
+        weight = torch.addcmul(self.weight, self.weight_noise, torch.outer(outer, inner))
+        return nn.functional.linear(input, weight, torch.addcmul(self.bias, self.bias_noise, outer))
