@@ -105,7 +105,7 @@ def test_a_key_of_another_algorithm_names_its_owner():
             ["1e6", "1_000_000", "1000000", "1000000.0", "1.0E+6", "'1e6'", "01000000"],
         ),
         ("stop.target_return", -200.0, ["-200", "-2e2", "-200.", "\N{MINUS SIGN}200"]),
-        ("algo.name", "impala", ["IMPALA", "ImpalaTrainer", "' impala '"]),
+        ("algo.name", "impala", ["IMPALA", "Impala", "' impala '"]),
         ("network.memory", "none", ["None", "NONE"]),
         ("network.encoder", "resnet", ["ResNet"]),
         ("network.hidden", [100, 32], ["[100,32]", "[1e2, 32,]", "['1e2', '32']"]),
