@@ -36,7 +36,7 @@ from mqrl.run.reports.status import read_status
 from mqrl.store import open_store
 from mqrl.store.layout import Bundle
 from tests.chaos.hosts import Host, assignments, send
-from tests.servers import MissingServer, RedisServer, wait_until
+from tests.support.servers import MissingServer, RedisServer, wait_until
 
 RUN = "ceiling"
 CHURN = 0.1

@@ -18,7 +18,7 @@ from tests.chaos.cluster import THROUGH_THE_STORE
 from tests.chaos.faults import LOSS_FAULTS
 from tests.chaos.intruders import INTRUSIONS
 from tests.chaos.rounds import play_round
-from tests.servers import MissingServer, find_server
+from tests.support.servers import MissingServer, find_server
 
 MIN_FAULTS = 200
 GAP_S = 1.7

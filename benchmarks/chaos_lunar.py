@@ -13,7 +13,7 @@ from benchmarks.processes import BenchmarkError
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from tests.chaos.hosts import Host, send
-from tests.servers import wait_until
+from tests.support.servers import wait_until
 
 TARGET_RETURN = 200
 KILL_EVERY_S = (15, 4)  # at the first pace, a quick run ends after one or two kills

@@ -35,7 +35,7 @@ from mqrl.run.reports.status import read_status
 from mqrl.store import open_store
 from tests.chaos.hosts import Host
 from tests.gateway.simulator import CONFIG, build
-from tests.servers import MissingServer, RedisServer, free_port, wait_until
+from tests.support.servers import MissingServer, RedisServer, free_port, wait_until
 
 RUN = "gateway"
 CROWD = 64

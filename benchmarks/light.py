@@ -21,7 +21,7 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.view import look
 from mqrl.run.record import open_run
 from mqrl.store import open_store
-from tests.servers import MissingServer, RedisServer
+from tests.support.servers import MissingServer, RedisServer
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 MAX_START_S = 1.0

@@ -13,7 +13,7 @@ from mqrl.broker.view import look
 from mqrl.run.record import open_run
 from mqrl.store import open_store
 from tests.chaos.hosts import Host, send
-from tests.servers import RedisServer, wait_until
+from tests.support.servers import RedisServer, wait_until
 
 RUN = "recovery"
 LEAD_S = (2.0, 4.0)  # how long a learner leads first: the kill falls anywhere between two checkpoints

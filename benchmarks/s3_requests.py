@@ -15,8 +15,8 @@ from pathlib import Path
 from benchmarks.arguments import add_names, parser_of
 from benchmarks.machine import hardware
 from benchmarks.markdown import grid
-from tests.fleet.commands import Shell
-from tests.servers import Minio, RedisServer
+from tests.support.servers import Minio, RedisServer
+from tests.support.shell import Shell
 
 BUDGET = 2000  # requests an hour
 KINDS = {"PutObject": "PUT", "ListObjectsV2": "LIST", "GetObject": "GET"}

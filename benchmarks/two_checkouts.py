@@ -32,7 +32,7 @@ FIGURES = {
     "w2": ("s", "mqrl_runs.w2(seed).seconds"),
     "w4": ("steps/s", "mqrl_runs.w4(seed).steps_per_s"),
     "start": ("s", "mqrl_runs.first_update(seed).seconds"),
-    "init": ("s", f"init_s({str(HERE / 'tests/defaults/faults.py:Cue')!r})"),
+    "init": ("s", f"init_s({str(HERE / 'tests/support/awkward_envs.py:Cue')!r})"),
     "recovery": ("s", "recovery_s(seed)"),
 }
 

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from tests.servers import Minio, RedisServer
+from tests.support.servers import Minio, RedisServer
 
 ROOT = Path(__file__).resolve().parents[1]
 

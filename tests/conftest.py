@@ -1,3 +1,4 @@
+import functools
 import os
 import sys
 from pathlib import Path
@@ -5,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.servers import Minio, MissingServer, Moto, RedisServer
+from tests.support.servers import Minio, MissingServer, Moto, RedisServer
 
 # Done at import, so that no test or child process can reach the developer's own runs or cloud account.
 for name in [name for name in os.environ if name.startswith(("MQRL_", "AWS_"))]:
@@ -58,7 +59,7 @@ def redis_url(redis_server):
 
 @pytest.fixture
 def new_rig(redis_url, tmp_path_factory, monkeypatch):
-    from tests.run.rig import rigs  # after the environment is cleaned, and only for tests that need it
+    from tests.support.rig import rigs  # after the environment is cleaned, and only for tests that need it
 
     with rigs(tmp_path_factory, monkeypatch) as make:
         yield lambda settings=None, url=redis_url: make(url, settings)
@@ -66,7 +67,7 @@ def new_rig(redis_url, tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def shell(tmp_path):
-    from tests.fleet.commands import Shell
+    from tests.support.shell import Shell
 
     with Shell(tmp_path) as shell:
         yield shell
@@ -101,3 +102,56 @@ def _fresh_store_url(server, monkeypatch):
     for name, value in server.env().items():
         monkeypatch.setenv(name, value)
     return f"s3://{server.bucket()}/runs"
+
+
+@pytest.fixture(params=["ppo", "impala"])
+def algo(request):
+    return request.param
+
+
+@pytest.fixture(params=["dqn", "rainbow", "ddpg", "td3", "sac"])
+def replay_algo(request):
+    return request.param
+
+
+@pytest.fixture
+def loop(tmp_path, monkeypatch):
+    from tests.support.loop import Loop
+
+    monkeypatch.chdir(tmp_path)  # where a glitch leaves its file
+    return functools.partial(Loop, tmp_path / "runs")
+
+
+@pytest.fixture
+def arena(tmp_path_factory):
+    from tests.support.league_arena import Arena
+
+    return lambda *arguments, **settings: Arena(tmp_path_factory.mktemp("arena"), *arguments, **settings)
+
+
+@pytest.fixture
+def champions_seen_at_once(monkeypatch):
+    monkeypatch.setattr("mqrl.run.stored.champions.LOOK_EVERY_S", 0.0)
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    from tests.support.runs import command
+
+    monkeypatch.chdir(tmp_path)
+    return functools.partial(command, capfd)
+
+
+@pytest.fixture(scope="session")
+def docking(tmp_path_factory):
+    """A store with the docking example, trained and then resumed. Tests only read it."""
+    import mqrl
+    from tests.support.runs import EXAMPLES
+
+    store = tmp_path_factory.mktemp("docking")
+    # The evaluator yields the CPU to everything else, so on a loaded machine it would only be waited for.
+    settings = {"eval.enabled": False, "staleness.lockstep": True, "collector.envs": 32}
+    for steps in (20_000, 50_000):
+        options = {"steps": steps, "collectors": 1, "settings": settings, "quiet": True}
+        mqrl.train(EXAMPLES / "docking.toml", run="docking", store=store, **options)
+    return store

@@ -8,8 +8,8 @@ from mqrl.acting.evaluation import FIRST_SEED, Score, play
 from mqrl.envs.describe import describe
 from mqrl.envs.make import make_batch
 from mqrl.run.configure import load_config
-from tests.known_answers import box, require_declared_form
-from tests.parts import net_spec_for
+from tests.support.known_answers import box, require_declared_form
+from tests.support.parts import net_spec_for
 
 DRAWS = 40_000  # a frequency's standard error is then at most 0.0025
 
@@ -113,16 +113,18 @@ def played(target, kwargs, episodes, max_steps=100):
 
 @pytest.mark.parametrize("mode", ["NEXT_STEP", "SAME_STEP", "DISABLED"])
 def test_evaluation_does_not_favour_short_episodes(mode):
-    score = played("tests.known_answers:uneven", {"mode": mode}, 5)
+    score = played("tests.support.known_answers:uneven", {"mode": mode}, 5)
     assert score == Score([3, 5, 7, 3, 5], [3, 5, 7, 3, 5], 0)
 
 
 def test_evaluation_cuts_long_episodes_and_counts_them():
-    assert played("tests.known_answers:uneven_copy", {}, 3, max_steps=5) == Score([3, 5, 5], [3, 5, 5], 1)
+    assert played("tests.support.known_answers:uneven_copy", {}, 3, max_steps=5) == Score(
+        [3, 5, 5], [3, 5, 5], 1
+    )
 
 
 def test_each_episode_of_an_evaluation_has_a_fixed_seed_of_its_own():
-    score = played("tests.known_answers:Strict", {"length": 1, "action": "two"}, 5)
+    score = played("tests.support.known_answers:Strict", {"length": 1, "action": "two"}, 5)
     generators = [np.random.default_rng(FIRST_SEED + n) for n in range(5)]
     assert score.returns == [(rng.integers(2**31), rng.random())[1] for rng in generators]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.algos.pipeline import Pipeline
+from tests.support.pipeline import Pipeline
 
 
 def play(actor, count, mask=None, state=None, **options):

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from mqrl.acting.input_statistics import InputStatistics
 from mqrl.acting.reward_statistics import RewardStatistics, reward_tables
 from mqrl.envs.describe import describe
-from tests.parts import net_spec_for
+from tests.support.parts import net_spec_for
 
 
 def counted(batches, dtype=np.float32, **settings):

@@ -5,7 +5,7 @@ import torch
 
 from benchmarks import learner, learner_segments
 from mqrl.run.record import Record
-from tests.parts import trainer_for
+from tests.support.parts import trainer_for
 
 CPU = torch.device("cpu")
 

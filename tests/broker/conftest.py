@@ -1,6 +1,6 @@
 import pytest
 
-from tests.servers import MissingServer, find_server
+from tests.support.servers import MissingServer, find_server
 
 
 @pytest.fixture(scope="session", params=["redis", "valkey"])

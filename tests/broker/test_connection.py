@@ -7,7 +7,7 @@ import pytest
 
 from mqrl.broker.connection import Broker, Denied, without_secrets
 from mqrl.errors import BadInput, MqrlError, Unavailable
-from tests.servers import HOST, RedisServer, free_port
+from tests.support.servers import HOST, RedisServer, free_port
 
 # Each has the marks 7391 and kqz, to look for in messages.
 ODD_PASSWORDS = [

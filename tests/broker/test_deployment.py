@@ -30,8 +30,8 @@ from mqrl.run.retry import Retrier
 from mqrl.run.scale_orders import give_scale_order
 from mqrl.run.worker import Heartbeat, Outcome, open_job
 from mqrl.store.layout import RunStore
-from tests.run.rig import DQN, OFTEN, SEGMENT, Recorder, rigs
-from tests.servers import HOST, RedisServer, wait_until
+from tests.support.rig import DQN, OFTEN, SEGMENT, Recorder, rigs
+from tests.support.servers import HOST, RedisServer, wait_until
 
 SHIPPED = Path(__file__).parents[2] / "deploy" / "redis"
 USERS = ("learner", "collector", "viewer")

@@ -11,8 +11,8 @@ from mqrl.broker.connection import Broker, Denied, TooLarge
 from mqrl.broker.entries import START, read_entries
 from mqrl.errors import MqrlError, Unavailable
 from mqrl.run.retry import Retrier
-from tests.run.rig import Recorder
-from tests.servers import HOST, Proxy, RedisServer, free_port, wait_until
+from tests.support.rig import Recorder
+from tests.support.servers import HOST, Proxy, RedisServer, free_port, wait_until
 
 LIMITS = ["--proto-max-bulk-len", "--client-query-buffer-limit"]
 

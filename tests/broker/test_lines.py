@@ -6,7 +6,7 @@ import pytest
 from mqrl.broker import lines
 from mqrl.broker.connection import Broker
 from mqrl.errors import Unavailable
-from tests.servers import RedisServer
+from tests.support.servers import RedisServer
 
 
 @pytest.fixture

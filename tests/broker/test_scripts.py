@@ -12,7 +12,7 @@ from mqrl.broker.versions import Version, cached_part, current_version
 from mqrl.broker.view import look, quarantined
 from mqrl.errors import BadInput, MqrlError
 from mqrl.store.layout import Bundle
-from tests.servers import RedisServer, wait_until
+from tests.support.servers import RedisServer, wait_until
 
 PARTS = {"acting": b"acting", "rest": b"rest"}
 LIMITS = {

@@ -17,7 +17,7 @@ from mqrl.wire.tensors import load_tensors
 from tests.chaos.checker import Evidence
 from tests.chaos.hosts import Host, assignments
 from tests.chaos.witness import Span, Witness, entry_id
-from tests.servers import HOST, Minio, Proxy, RedisServer, wait_until
+from tests.support.servers import HOST, Minio, Proxy, RedisServer, wait_until
 
 T = TypeVar("T")
 

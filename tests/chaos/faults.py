@@ -12,7 +12,7 @@ from typing import TypeVar
 from tests.chaos.cluster import Cluster
 from tests.chaos.hosts import Host, send
 from tests.chaos.intruders import INTRUSIONS, Intruders
-from tests.servers import Minio, Proxy, RedisServer
+from tests.support.servers import Minio, Proxy, RedisServer
 
 T = TypeVar("T")
 Undo = Callable[[], object]

@@ -12,7 +12,7 @@ from typing import Self
 import psutil
 
 from mqrl.fleet.spawn import MARK
-from tests.servers import wait_until
+from tests.support.servers import wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mqrl.store import Missing, open_store
 from tests.chaos.cluster import RUN, Cluster
 from tests.chaos.hosts import Host
-from tests.servers import RedisServer
+from tests.support.servers import RedisServer
 
 INTRUSIONS = [("copy", "store"), ("stray", "learner")]
 BAD_INPUT, SERVICE_DOWN = 2, 1

@@ -4,7 +4,7 @@ import pytest
 
 from tests.chaos.checker import Evidence, judge, judge_replay
 from tests.chaos.witness import Publication, Span, Witness
-from tests.servers import RedisServer, find_server
+from tests.support.servers import RedisServer, find_server
 
 A1, A2, A3, B1, B2 = Span(1, 0, 8), Span(1, 8, 16), Span(1, 16, 20), Span(2, 0, 8), Span(2, 8, 11)
 

@@ -9,7 +9,7 @@ from tests.chaos.faults import LOSS_FAULTS
 from tests.chaos.hosts import send
 from tests.chaos.intruders import INTRUSIONS
 from tests.chaos.rounds import play_round
-from tests.servers import find_server
+from tests.support.servers import find_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 

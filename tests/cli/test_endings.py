@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import mqrl
-from tests.fleet.commands import NO_EVALUATOR, SIMULATOR, SMALL, settings
+from tests.support.shell import NO_EVALUATOR, SIMULATOR, SMALL, settings
 
 
 def test_a_learner_that_is_killed_as_it_stops_is_no_success(shell):

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from mqrl.cli import main
-from tests.fleet.commands import MQRL, SIMULATOR, settings
-from tests.home import runs
-from tests.servers import HOST, RedisServer, free_port
+from tests.support import runs
+from tests.support.servers import HOST, RedisServer, free_port
+from tests.support.shell import MQRL, SIMULATOR, settings
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from datetime import UTC, datetime, timedelta
 import psutil
 import pytest
 
-from tests.fleet.commands import NO_EVALUATOR, SMALL
-from tests.scraping import get, scrape
+from tests.support.scraping import get, scrape
+from tests.support.shell import NO_EVALUATOR, SMALL
 
 NOISY = """
 import sys

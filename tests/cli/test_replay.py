@@ -2,7 +2,7 @@ import pytest
 
 import mqrl
 from mqrl.run.configure import load_config
-from tests.fleet.commands import NO_EVALUATOR, SMALL, balances, settings
+from tests.support.shell import NO_EVALUATOR, SMALL, balances, settings
 
 DQN = ["--algo", "dqn", *SMALL, *settings("algo.warmup_steps=64", "algo.samples_per_step=2")]
 

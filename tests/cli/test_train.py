@@ -7,7 +7,7 @@ import pytest
 import mqrl
 from mqrl.fleet.embedded import ADDRESS
 from mqrl.run.reports.status import read_status_and_summary
-from tests.fleet.commands import (
+from tests.support.shell import (
     MQRL,
     NO_EVALUATOR,
     SIMULATOR,

@@ -10,7 +10,7 @@ from mqrl.config.tables import differences, flatten, parse_assignments, read_tom
 from mqrl.errors import BadInput
 from mqrl.run import configure as loading
 from mqrl.run.configure import load_config, stored_config, with_local_settings
-from tests.parts import SETTINGS as BUILT_IN
+from tests.support.parts import SETTINGS as BUILT_IN
 
 FILE = """\
 # Pendulum, for the café's cluster

@@ -7,7 +7,7 @@ from mqrl.run.configure import load_config
 from mqrl.run.record import Record, read_record, write_record
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
-from tests.run.rig import _cartpole
+from tests.support.rig import _cartpole
 
 
 @pytest.fixture

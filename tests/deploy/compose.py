@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 from tests.deploy.images import DEPLOY, public_image
-from tests.servers import find_program
+from tests.support.servers import find_program
 
 RUN = "cartpole"
 

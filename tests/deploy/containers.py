@@ -10,8 +10,8 @@ import psutil
 
 from tests.deploy.images import sandbox
 from tests.deploy.network import SWITCH, Network
-from tests.scraping import get
-from tests.servers import wait_until
+from tests.support.scraping import get
+from tests.support.servers import wait_until
 
 PATIENCE_S = 170
 

@@ -13,7 +13,7 @@ from string import Template
 
 import pytest
 
-from tests.servers import find_program
+from tests.support.servers import find_program
 
 ROOT = Path(__file__).resolve().parents[2]
 DEPLOY = ROOT / "deploy"

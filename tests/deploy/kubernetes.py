@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 from tests.deploy.images import public_image
-from tests.servers import HOST, _Server, find_program, free_port
+from tests.support.servers import HOST, _Server, find_program, free_port
 
 
 class Etcd(_Server):

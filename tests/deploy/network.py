@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.servers import find_program
+from tests.support.servers import find_program
 
 SUBNET = "10.77.0"
 SWITCH = f"{SUBNET}.1"

@@ -10,8 +10,8 @@ import yaml
 
 from mqrl.run.reports import metrics
 from tests.deploy.monitoring import ALERTS, MONITORING, QUERIES, Prometheus
-from tests.scraping import get
-from tests.servers import HOST, _Server, find_program, wait_until
+from tests.support.scraping import get
+from tests.support.servers import HOST, _Server, find_program, wait_until
 
 pytestmark = pytest.mark.slow
 

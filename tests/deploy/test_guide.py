@@ -13,8 +13,8 @@ from tests.deploy.compose import fresh_copy
 from tests.deploy.images import ROOT
 from tests.deploy.monitoring import ALERTS
 from tests.deploy.network import Network
-from tests.fleet.commands import Shell
-from tests.servers import find_program, wait_until
+from tests.support.servers import find_program, wait_until
+from tests.support.shell import Shell
 
 
 def test_the_manual_lists_every_metric_and_alert():

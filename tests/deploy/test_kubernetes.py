@@ -12,7 +12,7 @@ from mqrl.fleet.supervisor import GRACE_S, LEARNER_GRACE_S
 from tests.deploy.compose import Compose, fresh_copy, model
 from tests.deploy.containers import PATIENCE_S, Engine
 from tests.deploy.kubernetes import ApiServer, Etcd, Node
-from tests.scraping import scrape
+from tests.support.scraping import scrape
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

@@ -14,7 +14,7 @@ from mqrl.run.reports.status import read_status
 from mqrl.store import open_store
 from tests.deploy.compose import RUN, Compose, passwords
 from tests.deploy.containers import Engine
-from tests.fleet.commands import balances, has_learned_cartpole
+from tests.support.shell import balances, has_learned_cartpole
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

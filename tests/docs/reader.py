@@ -9,10 +9,10 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from tests.docs.pages import ROOT, Block, blocks
-from tests.fleet.commands import Shell
 from tests.gateway.simulator import libzmq
-from tests.ranks.isolated import isolated
-from tests.servers import HOST, Minio, RedisServer, free_port
+from tests.learner.ranks.isolated import isolated
+from tests.support.servers import HOST, Minio, RedisServer, free_port
+from tests.support.shell import Shell
 
 PATIENCE_S = 300
 OF_THE_CHECKOUT = (

@@ -7,7 +7,7 @@ from mqrl.envs.make import make_batch
 from mqrl.envs.python import PythonBatch
 from mqrl.envs.vector import VectorBatch
 from mqrl.run.configure import load_config
-from tests.algos.pipeline import Pipeline
+from tests.support.pipeline import Pipeline
 
 pytest.importorskip("ale_py", reason="the atari extra is not installed")
 

@@ -11,7 +11,7 @@ from mqrl.envs.vector import VectorBatch
 from mqrl.errors import BadInput
 from mqrl.run.configure import load_config
 
-KNOWN = "tests.known_answers"
+KNOWN = "tests.support.known_answers"
 
 
 def started(target, count=2, seed=0, **settings):

@@ -11,7 +11,7 @@ from mqrl.envs.batch import Misbehaved, as_numbers, flat_mask, leaf_value, requi
 from mqrl.envs.describe import IN_INFO, describe
 from mqrl.envs.python import PythonBatch
 from mqrl.errors import BadInput
-from tests.known_answers import Counter, box
+from tests.support.known_answers import Counter, box
 
 BYTES = box(2, low=0, high=255, dtype=np.uint8)
 PARTS = spaces.Dict(arm=spaces.Discrete(2), push=box(1), wheels=spaces.MultiDiscrete([1, 2]))

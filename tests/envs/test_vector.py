@@ -3,7 +3,7 @@ import pytest
 
 from mqrl.config.sections import EnvSettings
 from mqrl.envs.vector import VectorBatch
-from tests.known_answers import uneven
+from tests.support.known_answers import uneven
 
 
 @pytest.mark.parametrize("mode", ["NEXT_STEP", "SAME_STEP", "DISABLED"])

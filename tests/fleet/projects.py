@@ -1,6 +1,6 @@
 """A user's project of two files, whose task can be turned round by editing one line."""
 
-from tests.fleet.commands import settings
+from tests.support.shell import settings
 
 ENVIRONMENT = """
 import gymnasium as gym

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import mqrl
-from tests.fleet.commands import CHECKOUT, balances, has_learned_cartpole, settings
+from tests.support.shell import CHECKOUT, balances, has_learned_cartpole, settings
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 

@@ -8,8 +8,8 @@ from collections import Counter
 import psutil
 import pytest
 
-from tests.fleet.commands import NO_EVALUATOR, SIMULATOR, balances, settings
-from tests.scraping import get
+from tests.support.scraping import get
+from tests.support.shell import NO_EVALUATOR, SIMULATOR, balances, settings
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 

@@ -12,8 +12,8 @@ import redis
 from mqrl.errors import BadInput, MqrlError, Unavailable
 from mqrl.fleet import embedded
 from mqrl.fleet.embedded import EmbeddedServer
-from tests.fleet.commands import NO_EVALUATOR, SIMULATOR, SMALL, balances, is_alive
-from tests.servers import wait_until
+from tests.support.servers import wait_until
+from tests.support.shell import NO_EVALUATOR, SIMULATOR, SMALL, balances, is_alive
 
 
 def address(folder):

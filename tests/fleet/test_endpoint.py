@@ -14,9 +14,9 @@ from mqrl.fleet import endpoint
 from mqrl.fleet.endpoint import Endpoint, Source, parse_address
 from mqrl.run.reports import metrics
 from mqrl.run.reports.status import read_status_and_summary
-from tests.run.rig import BATCH, rigs
-from tests.scraping import get, scrape
-from tests.servers import wait_until
+from tests.support.rig import BATCH, rigs
+from tests.support.scraping import get, scrape
+from tests.support.servers import wait_until
 
 
 @dataclass

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 import mqrl
-from tests.fleet.commands import balances, has_learned_cartpole, mean_cartpole_return
+from tests.support.shell import balances, has_learned_cartpole, mean_cartpole_return
 
 
 @pytest.mark.slow

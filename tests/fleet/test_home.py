@@ -18,8 +18,8 @@ from mqrl.run import home
 from mqrl.run.stored.epochs import Epoch
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
-from tests.fleet.commands import NO_EVALUATOR, SIMULATOR, SMALL, balances, is_alive
-from tests.servers import RedisServer, wait_until
+from tests.support.servers import RedisServer, wait_until
+from tests.support.shell import NO_EVALUATOR, SIMULATOR, SMALL, balances, is_alive
 
 TRAIN = ("train", SIMULATOR, *SMALL, *NO_EVALUATOR, "--run", "r")
 

@@ -5,8 +5,8 @@ import tomllib
 import psutil
 import pytest
 
-from tests.fleet.commands import CHECKOUT, NO_EVALUATOR, balances, settings
 from tests.install.environments import environment
+from tests.support.shell import CHECKOUT, NO_EVALUATOR, balances, settings
 
 pytestmark = pytest.mark.slow
 

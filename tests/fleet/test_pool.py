@@ -20,8 +20,8 @@ from mqrl.fleet.room import Gauge, free_memory, room_for
 from mqrl.run import scale_orders as override
 from mqrl.run.scale_orders import give_scale_order
 from mqrl.run.stored.orders import give_order
-from tests.run.rig import BATCH, SEGMENT
-from tests.servers import wait_until
+from tests.support.rig import BATCH, SEGMENT
+from tests.support.servers import wait_until
 
 
 @pytest.fixture

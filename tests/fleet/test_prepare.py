@@ -14,10 +14,10 @@ from mqrl.run.record import open_run
 from mqrl.run.retry import Retrier
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
-from tests.defaults.loop import cartpole_probed
-from tests.league.arena import record_of
-from tests.selfplay import arena as selfplay
-from tests.servers import wait_until
+from tests.support import selfplay_arena as selfplay
+from tests.support.league_arena import record_of
+from tests.support.loop import cartpole_probed
+from tests.support.servers import wait_until
 
 
 def record(place, on_probe=lambda: None, overrides=None, pause=lambda _: None, **options):

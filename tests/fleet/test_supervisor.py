@@ -12,8 +12,8 @@ from mqrl.fleet.restarts import SHORT_LIFE_S, Restarts, delay_after
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.run.configure import load_config
 from mqrl.training.host import usable_cores
-from tests.fleet.commands import NO_EVALUATOR, SIMULATOR, SMALL, is_alive, settings
-from tests.servers import HOST, RedisServer
+from tests.support.servers import HOST, RedisServer
+from tests.support.shell import NO_EVALUATOR, SIMULATOR, SMALL, is_alive, settings
 
 
 def test_nothing_is_left_ten_seconds_after_the_supervisor_is_killed(shell):

@@ -12,9 +12,9 @@ import mqrl
 from mqrl.run.record import open_run
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
-from tests.fleet.commands import CHECKOUT, NO_EVALUATOR, Shell, balances, settings
 from tests.fleet.projects import QUICK, TARGET, set_goal, write_project
 from tests.release import commands
+from tests.support.shell import CHECKOUT, NO_EVALUATOR, Shell, balances, settings
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.servers import MissingServer
+from tests.support.servers import MissingServer
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 SOURCE = CHECKOUT / "examples" / "cartpole_sim.c"

@@ -16,7 +16,7 @@ from mqrl.run.configure import load_config
 from mqrl.run.record import Record
 from mqrl.store.layout import Bundle
 from mqrl.wire.segment import Segment, decode, encode
-from tests.parts import trainer_for
+from tests.support.parts import trainer_for
 
 SETTINGS = {
     "collector.envs": 4,

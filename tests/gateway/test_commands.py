@@ -11,10 +11,10 @@ import pytest
 
 import mqrl
 from mqrl.gateway.client import Client, Finished
-from tests.fleet.commands import CHECKOUT, PATIENCE_S, Shell, balances, has_learned_cartpole
 from tests.gateway.simulator import CONFIG, SOURCE, build
 from tests.gateway.table import closing, opening
-from tests.servers import free_port
+from tests.support.servers import free_port
+from tests.support.shell import CHECKOUT, PATIENCE_S, Shell, balances, has_learned_cartpole
 
 # The example's own physics, from a given state under given actions.
 PHYSICS = f"""

@@ -25,9 +25,9 @@ from mqrl.run.stored.pins import copy_version, pin
 from mqrl.run.worker import Outcome
 from tests.gateway.simulator import CHECKOUT
 from tests.gateway.table import opening
-from tests.parts import network_for
-from tests.run.rig import BATCH, OFTEN, SEGMENT, Recorder
-from tests.servers import free_port
+from tests.support.parts import network_for
+from tests.support.rig import BATCH, OFTEN, SEGMENT, Recorder
+from tests.support.servers import free_port
 
 OBS = np.zeros(4, np.float32)
 

@@ -8,7 +8,7 @@ import pytest
 
 from mqrl.wire.trajectory import Rows
 from tests.gateway.table import Table, closing, opening, stepping
-from tests.parts import batch_of
+from tests.support.parts import batch_of
 
 REPLAY = {"algo.replay_steps": 10_000, "algo.warmup_steps": 32, "algo.minibatch_size": 8}
 FLOATS = {"kind": "box", "shape": [2], "low": [10, -0.01], "high": [12, 0.03]}

@@ -9,8 +9,8 @@ from importlib import metadata
 
 import pytest
 
-from tests.fleet.commands import CHECKOUT, Shell
 from tests.install.environments import environment
+from tests.support.shell import CHECKOUT, Shell
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 

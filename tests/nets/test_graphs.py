@@ -14,8 +14,8 @@ from mqrl.nets import graphs as exporter
 from mqrl.nets.graphs import export_graphs
 from mqrl.nets.network import TorchForward, as_tensor, is_acting
 from mqrl.run.configure import load_config
-from tests.known_answers import SPACES, box
-from tests.parts import network_for
+from tests.support.known_answers import SPACES, box
+from tests.support.parts import network_for
 
 torch.set_num_threads(1)
 

@@ -10,8 +10,8 @@ from mqrl.envs.describe import describe
 from mqrl.nets.encoders import Core
 from mqrl.nets.inputs import Inputs
 from mqrl.nets.network import ActorCritic, Distribution, TorchForward, as_tensor, is_acting
-from tests.known_answers import SPACES, box
-from tests.parts import net_spec_for
+from tests.support.known_answers import SPACES, box
+from tests.support.parts import net_spec_for
 
 torch.set_num_threads(1)
 

@@ -8,7 +8,7 @@ import sys
 from unittest import mock
 
 from mqrl.cli import app
-from tests.fleet.commands import MQRL
+from tests.support.shell import MQRL
 
 
 def mqrl(*words, status=0, typed=""):

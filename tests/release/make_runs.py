@@ -20,12 +20,12 @@ import numpy as np
 from mqrl import load
 from mqrl.run.record import open_run
 from mqrl.store import open_store
-from tests.fleet.commands import CHECKOUT, settings
 from tests.release.commands import mqrl, mqrl_process
 from tests.release.messages import dump_redis, store_messages
 from tests.release.networks import describe_networks
 from tests.release.stored_runs import STORED, answers, archive_digest
-from tests.servers import RedisServer
+from tests.support.servers import RedisServer
+from tests.support.shell import CHECKOUT, settings
 
 TINY = settings(
     "network.hidden=[8]", "learner.device=cpu", "collector.count=1", "collector.envs=4",

@@ -17,8 +17,8 @@ from mqrl.run.retry import Retrier
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from mqrl.wire.segment import Segment, encode
-from tests.parts import trainer_for
 from tests.release.stored_runs import digest
+from tests.support.parts import trainer_for
 
 _TINY = {"network.hidden": [4], "collector.envs": 2, "collector.segment_steps": 8, "learner.device": "cpu"}
 _PLAYED = {

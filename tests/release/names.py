@@ -16,8 +16,8 @@ from mqrl.config.schedule import Schedule
 from mqrl.config.settings import ENCODERS, Config
 from mqrl.run.reports import metrics
 from mqrl.training.on_policy import Evaluation
-from tests.fleet.commands import CHECKOUT
-from tests.parts import SETTINGS as BUILT_IN
+from tests.support.parts import SETTINGS as BUILT_IN
+from tests.support.shell import CHECKOUT
 
 # These two have other members, which are the learner's. All of any other class is public.
 FOR_EXTENSIONS = {

@@ -11,7 +11,7 @@ from mqrl.api.policy import Policy
 from mqrl.gateway.fit import external_spec
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
-from tests.parts import trainer_for
+from tests.support.parts import trainer_for
 
 
 def _image(*shape):

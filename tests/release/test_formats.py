@@ -25,10 +25,10 @@ from mqrl.store import layout, open_store
 from mqrl.wire import segment, tensors
 from mqrl.wire import segment as packing
 from tests.docs.pages import prose
-from tests.fleet.commands import CHECKOUT, Shell
 from tests.release.commands import mqrl
 from tests.release.messages import restore_redis
 from tests.release.stored_runs import RELEASES, STORED, copy_store, digest, recorded
+from tests.support.shell import CHECKOUT, Shell
 
 PAGE = prose(CHECKOUT / "docs" / "formats.md")
 NEWEST = STORED / RELEASES[-1]

@@ -22,8 +22,6 @@ from mqrl.store import open_store
 from mqrl.wire.segment import decode
 from mqrl.wire.spaces import EnvSpec
 from mqrl.wire.tensors import load_tensors
-from tests.fleet.commands import balances
-from tests.parts import trainer_for
 from tests.release.commands import mqrl, mqrl_process
 from tests.release.messages import restore_redis
 from tests.release.networks import answers_of, filled
@@ -37,6 +35,8 @@ from tests.release.stored_runs import (
     digest,
     recorded,
 )
+from tests.support.parts import trainer_for
+from tests.support.shell import balances
 
 each_run = pytest.mark.parametrize(("release", "run"), RUNS)
 each_release = pytest.mark.parametrize("release", RELEASES)

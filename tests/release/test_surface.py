@@ -10,14 +10,14 @@ import pytest
 from mqrl.cli import logs
 from mqrl.fleet.endpoint import Endpoint, Source
 from mqrl.nets import export
-from tests.fleet.commands import CHECKOUT
 from tests.release import names
 from tests.release.commands import mqrl, mqrl_process
 from tests.release.lists import FOLDER, read, require_listed
 from tests.release.outputs import Outputs, fields
 from tests.release.stored_runs import RELEASES, copy_store
-from tests.run.rig import DQN, OFTEN, SEGMENT, rigs
-from tests.servers import free_port
+from tests.support.rig import DQN, OFTEN, SEGMENT, rigs
+from tests.support.servers import free_port
+from tests.support.shell import CHECKOUT
 
 ROLES = ("learner", "collector", "evaluator", "gateway", "autoscaler")
 

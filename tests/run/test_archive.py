@@ -8,8 +8,8 @@ import mqrl
 from mqrl.errors import BadInput, Corrupt
 from mqrl.run.worker import Outcome
 from mqrl.wire.segment import decode
-from tests.run.rig import BATCH, DQN, OFTEN, SEGMENT, remembered, up_to
-from tests.servers import wait_until
+from tests.support.rig import BATCH, DQN, OFTEN, SEGMENT, remembered, up_to
+from tests.support.servers import wait_until
 
 KEPT = {**OFTEN, "archive.enabled": True}
 

@@ -29,8 +29,8 @@ from mqrl.run.stored import graphs
 from mqrl.run.worker import Job
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
-from tests.parts import network_for
-from tests.servers import wait_until
+from tests.support.parts import network_for
+from tests.support.servers import wait_until
 
 ROOT = Path(__file__).parents[2]
 VECTOR, BOARD = spaces.Box(-1, 1, (4,)), spaces.Box(0, 1, (5, 5, 2))

@@ -14,14 +14,14 @@ from mqrl.run.stored.pins import copy_version, pin
 from mqrl.run.stored.versions import load_version
 from mqrl.run.worker import Outcome
 from mqrl.store.layout import PARTS
-from tests.fleet.commands import CHECKOUT, balances
-from tests.fleet.commands import settings as assignments
-from tests.parts import trainer_for
 from tests.release import commands
 from tests.release.commands import mqrl_process
 from tests.release.stored_runs import RELEASES, copy_store, recorded
-from tests.run.rig import BATCH, DQN, OFTEN
-from tests.servers import wait_until
+from tests.support.parts import trainer_for
+from tests.support.rig import BATCH, DQN, OFTEN
+from tests.support.servers import wait_until
+from tests.support.shell import CHECKOUT, balances
+from tests.support.shell import settings as assignments
 
 KINDS = [kind for kind in PARTS if kind != "config"] + ["tensorboard"]
 

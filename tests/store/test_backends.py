@@ -16,7 +16,7 @@ import pytest
 from mqrl.errors import BadInput, Unavailable
 from mqrl.store import Missing, open_store
 from mqrl.store.directory import ABANDONED_AFTER_S
-from tests.servers import HOST, Proxy, free_port
+from tests.support.servers import HOST, Proxy, free_port
 
 MINIO = pytest.param("minio_url", marks=pytest.mark.slow)
 OPERATIONS = {

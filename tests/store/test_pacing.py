@@ -9,11 +9,11 @@ from mqrl.run.configure import load_config
 from mqrl.run.stored.epochs import Epoch
 from mqrl.run.worker import Outcome
 from mqrl.store import open_store
-from tests.fleet.commands import SIMULATOR
-from tests.parts import SETTINGS as BUILT_IN
-from tests.run import rig as rigs
-from tests.run.rig import BATCH, up_to
-from tests.servers import wait_until
+from tests.support import rig as rigs
+from tests.support.parts import SETTINGS as BUILT_IN
+from tests.support.rig import BATCH, up_to
+from tests.support.servers import wait_until
+from tests.support.shell import SIMULATOR
 
 S3, DIRECTORY = open_store("s3://bucket"), open_store("runs")
 

@@ -9,8 +9,8 @@ from mqrl import errors
 from mqrl.errors import MqrlError, Unavailable
 from mqrl.run.retry import Retrier
 from mqrl.store import open_store, s3
-from tests.fleet.commands import NO_EVALUATOR, balances, settings
 from tests.store.providers import in_front_of
+from tests.support.shell import NO_EVALUATOR, balances, settings
 
 KEYS = ["run/a", "run/b", "run/c"]
 

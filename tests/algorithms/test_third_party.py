@@ -1,0 +1,37 @@
+"""Other people's environments, which no default was chosen for, with no settings."""
+
+import pytest
+
+from mqrl import load
+from tests.support.shell import balances, settings
+
+pytestmark = pytest.mark.slow
+
+FACTORIES = """
+import gymnasium as gym
+
+def door_key():
+    from minigrid.wrappers import ImgObsWrapper
+    return ImgObsWrapper(gym.make("MiniGrid-DoorKey-5x5-v0"))
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "steps", "least"),
+    [
+        ("mine.py:door_key", 62_000, 0.8),
+        ("minigrid:MiniGrid-Empty-5x5-v0", 20_000, 0.9),  # with its mission, which is text
+        ("popgym:popgym-RepeatFirstEasy-v0", 4000, None),
+        ("popgym:popgym-HigherLowerEasy-v0", 30_000, 0.4),  # chance is 0
+        ("highway_env:highway-fast-v0", 600, None),
+        ("gymnasium_robotics:PointMaze_UMaze-v3", 5000, None),
+    ],
+)
+def test_it_trains_with_nothing_refused_and_no_warning_of_ours(shell, target, steps, least):
+    (shell.folder / "mine.py").write_text(FACTORIES)
+    ended = shell.run("train", target, "--steps", steps, "--json", *settings("eval.enabled=false"))
+    assert (ended.json["steps"]["quarantined"], balances(ended.json)) == (0, True)
+    assert "/mqrl/" not in "".join(line for line in ended.err.splitlines() if "Warning" in line)
+    assert load(store=shell.folder / "runs").version > 0
+    if least is not None:
+        assert ended.json["return_mean"] > least

@@ -1,0 +1,43 @@
+import io
+import json
+
+import pyspiel
+import pytest
+
+from mqrl.cli.commands.play import MAX_LINE, _Game, play
+from mqrl.envs.openspiel import OpenSpielEnv
+from mqrl.multiagent.episode import MultiAgentEpisode
+from mqrl.run.record import write_record
+from mqrl.run.stored.epochs import Epoch
+from tests.support.runs import store_version
+from tests.support.selfplay_arena import PPO, Arena
+
+
+def type_in(monkeypatch, typed):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
+
+
+@pytest.mark.parametrize(
+    ("typed", "played"),
+    [("bxc3", "bxc3"), ("Bxc3", "Bxc3"), ("BXC3\nKF1", "Kf1"), ("z" * MAX_LINE + "Kf1\nbxc3", "bxc3")],
+    ids=["pawn", "bishop", "either", "long"],
+)
+def test_the_move_that_is_played_is_the_one_that_was_typed(monkeypatch, typed, played):
+    table = OpenSpielEnv(pyspiel.load_game("chess"))
+    table.reset()
+    table.state = table.game.new_initial_state("4k3/8/8/8/8/2n5/1P1B4/4K3 w - - 0 1")
+    episode = MultiAgentEpisode(table, table._next_turn())
+    (you,) = episode.to_move
+    type_in(monkeypatch, typed)
+    move = _Game(episode, you, print)._ask(episode.seats[you].sight)
+    assert table.state.action_to_string(you, move) == played
+
+
+def test_with_no_champion_a_person_plays_the_latest_version(tmp_path, monkeypatch, capsys):
+    arena = Arena(tmp_path, PPO)
+    write_record(arena.objects, arena.record)
+    Epoch(1, 1000, {"checkpoints": [], "versions": []}).write(arena.objects)
+    store_version(arena.objects, 5, arena.coach.weights()["acting"])
+    type_in(monkeypatch, "quit\n")
+    play(run="arena", store=str(tmp_path), as_json=True)
+    assert json.loads(capsys.readouterr().out)["version"] == 5
