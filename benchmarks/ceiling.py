@@ -24,12 +24,11 @@ from benchmarks.crowd import crowd
 from benchmarks.live import MQRL_COMMAND
 from benchmarks.processes import exit_status
 from mqrl.broker.connection import Broker
-from mqrl.broker.entries import START, read_entries
 from mqrl.broker.lease import Lease, rules
-from mqrl.broker.producer import Credit, Producer
+from mqrl.broker.queue import START, Credit, Producer, read_entries
 from mqrl.broker.registry import Member
 from mqrl.broker.versions import Version, cached_part
-from mqrl.broker.view import look
+from mqrl.broker.view import read_view
 from mqrl.run.configure import load_config
 from mqrl.run.record import open_run
 from mqrl.run.reports.status import read_status
@@ -99,7 +98,7 @@ def measure(fleet: Fleet, seconds: float, *, freeze: bool = False) -> Result:
         objects, record = open_run(open_store(store), RUN)
         broker, client = enter(closing(Broker(server.url, RUN, record.id))), enter(server.client())
         learner = enter(Host("learner", ["learner"], folder, env))
-        wait_until(lambda: look(broker).version or not learner.alive, 120, "the first version")
+        wait_until(lambda: read_view(broker).version or not learner.alive, 120, "the first version")
         if not learner.alive:
             raise RuntimeError(f"The learner failed:\n{learner.log.read_text()[-3000:]}")
 
@@ -117,7 +116,7 @@ def measure(fleet: Fleet, seconds: float, *, freeze: bool = False) -> Result:
             status_s, alive = map(statistics.median, zip(*(_time_status(env) for _ in range(5)), strict=True))
             send(frozen, signal.SIGCONT)
 
-        wait_until(lambda: not look(broker).unread_entries, 60, "the learner to read the rest")
+        wait_until(lambda: not read_view(broker).unread_entries, 60, "the learner to read the rest")
         steps = read_status(objects, record, broker)["steps"]
         accepted, replaced = map(sum, zip(*reports, strict=True))
         return Result(

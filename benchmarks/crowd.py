@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from mqrl.broker.connection import Broker
-from mqrl.broker.producer import Credit
+from mqrl.broker.queue import Credit
 from mqrl.broker.registry import Replaced
 from mqrl.errors import Unavailable
 from mqrl.run.queue_client import QueueClient

@@ -18,7 +18,7 @@ from benchmarks.live import MQRL_COMMAND, environment
 from benchmarks.markdown import spread
 from benchmarks.processes import Tree, exit_status, running, summed_pss_mb
 from mqrl.broker.connection import Broker
-from mqrl.broker.view import look
+from mqrl.broker.view import read_view
 from mqrl.run.record import open_run
 from mqrl.store import open_store
 from tests.support.servers import MissingServer, RedisServer
@@ -54,9 +54,11 @@ def start(*command: str | Path) -> AbstractContextManager[Tree]:
 
 
 def start_collector(broker: Broker, command: list[str | Path]) -> Start:
-    before = look(broker).tally.get("produced", 0)
+    before = read_view(broker).tally.get("produced", 0)
     with start(*command) as tree:
-        tree.wait_for(lambda: look(broker).tally.get("produced", 0) > before, "a segment", PATIENCE_S, 0.01)
+        tree.wait_for(
+            lambda: read_view(broker).tally.get("produced", 0) > before, "a segment", PATIENCE_S, 0.01
+        )
         first_segment_s = tree.seconds
         tree.let_run(WEIGH_AFTER_S)
         rss_mb = max(child.memory_info().rss for child in tree.process.children()) / 1e6

@@ -9,7 +9,7 @@ from pathlib import Path
 from signal import SIGKILL, SIGSTOP, Signals
 
 from mqrl.broker.connection import Broker
-from mqrl.broker.view import look
+from mqrl.broker.view import read_view
 from mqrl.run.record import open_run
 from mqrl.store import open_store
 from tests.chaos.hosts import Host, send
@@ -54,20 +54,20 @@ def measure(folder: Path, kills: int, seed: int) -> Iterator[tuple[Case, list[fl
 
 def _recover(case: Case, broker: Broker, learners: list[Host], lead_s: float) -> float:
     def is_settled() -> bool:
-        view, workers = look(broker), [worker for host in learners for worker in host.start().workers()]
+        view, workers = read_view(broker), [worker for host in learners for worker in host.start().workers()]
         states = [view.workers.get(worker, {}).get("state") for worker in workers]
         return "learning" in states and states.count("standby") == len(learners) - 1
 
     wait_until(is_settled, 120, "a learner to lead, and any other to stand by")
     time.sleep(lead_s)
-    before = look(broker)
+    before = read_view(broker)
     [host] = [host for host in learners if before.state["holder"] in host.workers()]
     victims = host.processes() if case.whole_host else list(host.workers().values())
     started = time.monotonic()
     send(victims, case.signal)
 
     def successor_has_published() -> bool:
-        version = look(broker).version
+        version = read_view(broker).version
         return version is not None and version.bundle.epoch > int(before.state["epoch"])
 
     wait_until(successor_has_published, 120, "a version from the next learner")

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from mqrl.gateway.client import Finished as Finished
     from mqrl.gateway.client import GatewayError as GatewayError
     from mqrl.nets.critics import BoundedPolicy as BoundedPolicy
-    from mqrl.run.stored.archive import read_archive as read_archive
+    from mqrl.run.stored.increments import read_archive as read_archive
     from mqrl.training.batch import Batch as Batch
     from mqrl.training.off_policy import OffPolicyTrainer as OffPolicyTrainer
     from mqrl.training.off_policy import Transitions as Transitions
@@ -37,7 +37,7 @@ _HOMES = {
     "serve": "api.training",
     "Result": "api.training",
     "load": "api.policy",
-    "read_archive": "run.stored.archive",
+    "read_archive": "run.stored.increments",
     "Policy": "api.policy",
     "Trainer": "training.on_policy",
     "OffPolicyTrainer": "training.off_policy",

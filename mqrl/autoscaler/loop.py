@@ -17,10 +17,10 @@ from mqrl.broker.steering import (
     read_hosts,
     resign,
 )
-from mqrl.broker.view import View, look
+from mqrl.broker.view import View, read_view
 from mqrl.config.settings import Config
 from mqrl.errors import MqrlError
-from mqrl.run.scale_orders import ScaleOrders, configured, unscalable
+from mqrl.run.stored.orders import ScaleOrders, configured, unscalable
 from mqrl.run.worker import Heartbeat, Job, Outcome
 from mqrl.store.layout import RunStore
 
@@ -67,7 +67,7 @@ class Autoscaler:
         scale = look_at_scale(broker)
         if (order := self._orders.newest(scale)) != scale.order:
             announce_order(broker, order)
-        view, self._heard = look(broker), self._heard if scale.collectors is None else scale.collectors
+        view, self._heard = read_view(broker), self._heard if scale.collectors is None else scale.collectors
         self._finished = view.finished(revision)
         if self._finished:
             return view

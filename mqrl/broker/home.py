@@ -6,48 +6,48 @@ from dataclasses import dataclass
 from mqrl.broker.connection import Broker
 
 MEMBER_TTL_S = 5.0
-LISTED_MEMBERS = 16  # the most that `attend.lua` replies with
+LISTED_MEMBERS = 16  # the most that `check_in.lua` replies with
 
 
 @dataclass(frozen=True)
-class Ticket:
+class Admission:
     """What a supervisor shows to be admitted again, even to a Redis that has lost its data."""
 
     redis_id: str = ""  # by which the store knows this Redis, whatever URL each host has for it
-    admission: str = ""  # drawn anew whenever another store is admitted
+    token: str = ""  # drawn anew whenever another store is admitted
 
 
 @dataclass(frozen=True)
-class Attendance:
-    """`attend.lua` explains the verdicts."""
+class CheckIn:
+    """`check_in.lua` explains the verdicts."""
 
     verdict: str
     now_ms: int
-    ticket: Ticket
+    admission: Admission
     noted_ms: int  # when the last note that reached the store was asked for
     pace_s: float
     members: list[str]  # the living ones, if the caller is to write a note
 
 
-def attend(
-    broker: Broker, member: str, store: str, role: str, ticket: Ticket, waited_s: float = 0.0
-) -> Attendance:
+def check_in(
+    broker: Broker, member: str, store: str, role: str, ticket: Admission, waited_s: float = 0.0
+) -> CheckIn:
     """`role` is learner, worker, reader (it cannot write to the store) or visitor (it does not stay)."""
     timing = (int(MEMBER_TTL_S * 1000), int(waited_s * 1000))
     verdict, now_ms, redis_id, admission, noted_ms, pace_ms, members = broker.script(
-        "attend", member, store, role, ticket.redis_id, ticket.admission, secrets.token_hex(4), *timing
+        "check_in", member, store, role, ticket.redis_id, ticket.token, secrets.token_hex(4), *timing
     )
-    ticket, names = Ticket(redis_id.decode(), admission.decode()), [name.decode() for name in members]
-    return Attendance(verdict.decode(), int(now_ms), ticket, int(noted_ms), pace_ms / 1000, names)
+    ticket, names = Admission(redis_id.decode(), admission.decode()), [name.decode() for name in members]
+    return CheckIn(verdict.decode(), int(now_ms), ticket, int(noted_ms), pace_ms / 1000, names)
 
 
 def confirm_note(broker: Broker, stamp_ms: int, every_s: float) -> None:
     broker.script("noted", stamp_ms, int(every_s * 1000))
 
 
-def depart(broker: Broker, member: str) -> int:
+def check_out(broker: Broker, member: str) -> int:
     """Returns the number of members that remain."""
-    return int(broker.script("depart", member))
+    return int(broker.script("check_out", member))
 
 
 def redis_id(broker: Broker) -> str | None:

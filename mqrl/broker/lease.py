@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mqrl.broker.connection import PROTOCOL, Broker, Deposed, as_dict
-from mqrl.broker.entries import Entry, refusal
+from mqrl.broker.queue import Entry, refusal
 from mqrl.broker.versions import Version, checksum
 from mqrl.config.settings import Config
 
@@ -16,7 +16,7 @@ Senders = dict[str, tuple[int, int]]  # collector id -> its last sequence number
 
 
 @dataclass(frozen=True)
-class Hunger:
+class IdleState:
     """Why a learner that has read the whole log gets no more."""
 
     produced: int
@@ -79,12 +79,12 @@ class Lease:
                 args += [memoryview(data), checksum(data)]
         return int(self._guarded("report", *args))
 
-    def hunger(self, cursor: str, missing_slots: Iterable[int] = ()) -> Hunger | None:
+    def idle_state(self, cursor: str, missing_slots: Iterable[int] = ()) -> IdleState | None:
         reply = self._guarded("starve", cursor, *missing_slots)
         if not reply:
             return None
         produced, promised, full, stuck, is_open, update, revision = map(int, reply)
-        return Hunger(produced, promised, bool(full), bool(stuck), bool(is_open), update, revision)
+        return IdleState(produced, promised, bool(full), bool(stuck), bool(is_open), update, revision)
 
     def reconcile(
         self, cursor: str, senders: Senders, long_gone: Container[str], forgotten_steps: int

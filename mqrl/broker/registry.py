@@ -39,7 +39,7 @@ class Member:
         self.slot, self.heard_ms, self.pace_s = slot, int(now_ms), pace_ms / 1000
 
 
-def vouch_for(broker: Broker, workers: Iterable[str]) -> float:
+def keep_alive(broker: Broker, workers: Iterable[str]) -> float:
     """Returns the seconds between a collector's heartbeats, which grow with the fleet."""
     return int(broker.script("vouch", int(WORKER_TTL_S * 1000), *workers)) / 1000
 

@@ -25,7 +25,7 @@ def copied_orders(broker: Broker) -> int:
     return int(broker.command("HGET", broker.keys["state"], "orders") or -1)
 
 
-def dismiss_roles(broker: Broker, revision: int) -> None:
+def mark_finished(broker: Broker, revision: int) -> None:
     broker.script("dismiss", revision)
 
 
@@ -75,7 +75,7 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class HostReply:
     """What a host learns by reporting."""
 
     was_listed: bool
@@ -112,11 +112,11 @@ def announce_order(broker: Broker, order: ScaleOrder) -> None:
     broker.script("scale", "order", order.number, "" if order.override is None else order.override)
 
 
-def report_host(broker: Broker, name: str, host: Host) -> Surroundings:
+def report_host(broker: Broker, name: str, host: Host) -> HostReply:
     """Only a host that shares the count is told of the others, so a large fixed fleet costs little."""
     entry = f"{host.count}:{host.weight}:{host.room}"
     was_listed, hosts, learner = broker.script("hosts", name, entry, int(TTL_S * 1000), int(host.weight > 0))
-    return Surroundings(bool(was_listed), _hosts(hosts), _process(learner))
+    return HostReply(bool(was_listed), _hosts(hosts), _process(learner))
 
 
 def read_hosts(broker: Broker) -> dict[str, Host]:

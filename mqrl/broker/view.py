@@ -56,7 +56,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Books:
+class Totals:
     """What Redis had accepted at one instant."""
 
     produced: int
@@ -64,7 +64,7 @@ class Books:
     last_id: str
 
 
-def look(broker: Broker) -> View:
+def read_view(broker: Broker) -> View:
     """A large fleet's roster is read no more often than its workers beat, however often this is called."""
     expiry, mapping = _rosters.get(broker, (0.0, ({}, {})))
     reply = broker.script("look", int(time.monotonic() >= expiry))
@@ -87,10 +87,10 @@ def look(broker: Broker) -> View:
     )
 
 
-def read_books(broker: Broker) -> Books:
+def read_totals(broker: Broker) -> Totals:
     produced, senders, last_id = broker.script("books")
     places = {name: _PLACE.fullmatch(text) for name, text in as_dict(senders).items()}
-    return Books(
+    return Totals(
         int(produced), {name: (int(at[1]), int(at[2])) for name, at in places.items() if at}, last_id.decode()
     )
 

@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 
-from mqrl.broker.entries import Entry
+from mqrl.broker.queue import Entry
 from mqrl.errors import Corrupt
 from mqrl.run.actors import make_actor
 from mqrl.run.record import Record

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from mqrl.broker.connection import Broker
-from mqrl.broker.view import View, look
+from mqrl.broker.view import View, read_view
 from mqrl.cli.terminal import say
 from mqrl.errors import Unavailable
 from mqrl.fleet.place import Place
-from mqrl.run.catalog import Head, open_head
+from mqrl.run.catalog import RawRecord, open_raw_run
 from mqrl.run.reports.status import Status, status_of
 from mqrl.store.layout import RunStore
 
@@ -18,7 +18,7 @@ class Found:
     """A run as it was when the command began."""
 
     objects: RunStore
-    head: Head
+    head: RawRecord
     broker: Broker | None
     view: View | None
     status: Status
@@ -41,10 +41,10 @@ class Found:
 
 def find(place: Place) -> Found:
     """A finished run needs no Redis, so one that is gone is no failure."""
-    objects, head = open_head(place.store, place.run)
+    objects, head = open_raw_run(place.store, place.run)
     broker = place.live_broker(objects, head)
     try:
-        view = look(broker) if broker else None
+        view = read_view(broker) if broker else None
     except Unavailable as error:
         status, summary = status_of(objects, head, None, None)
         if status["state"] != "finished":

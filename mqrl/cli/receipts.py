@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from mqrl.broker.view import View, look
+from mqrl.broker.view import View, read_view
 from mqrl.cli.finding import Found
 from mqrl.cli.terminal import answer, counted
 from mqrl.errors import MqrlError, Unavailable
@@ -59,7 +59,7 @@ def await_learner(found: Found, is_done: Callable[[Status, dict[str, Any]], bool
     deadline, broker = time.monotonic() + ANSWER_S, found.broker
     while broker and time.monotonic() < deadline:
         try:
-            view = look(broker)
+            view = read_view(broker)
         except Unavailable:  # an embedded server ends with its run
             return is_done(*status_of(found.objects, found.head, None, None))
         if is_done(*status_of(found.objects, found.head, broker, view)):

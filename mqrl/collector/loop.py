@@ -8,13 +8,14 @@ import numpy as np
 import psutil
 
 from mqrl.acting.rollout import Sampler
-from mqrl.broker.producer import Credit
+from mqrl.broker.queue import Credit
 from mqrl.broker.versions import Version
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.make import make_batch
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.errors import BadInput
-from mqrl.run.actors import await_graphs, make_sampler
+from mqrl.run.actors import make_sampler
+from mqrl.run.forward import await_graphs
 from mqrl.run.queue_client import QueueClient
 from mqrl.run.watchdog import Watchdog
 from mqrl.run.worker import Heartbeat, Job, Outcome

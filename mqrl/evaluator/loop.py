@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 
 from mqrl.broker.versions import Version, announce_best
-from mqrl.broker.view import View, look
+from mqrl.broker.view import View, read_view
 from mqrl.envs.make import make_batch
 from mqrl.errors import Corrupt
 from mqrl.evaluator.gate import Gate
@@ -53,7 +53,7 @@ class Evaluator:
         while True:
             self.heartbeat.state = "waiting"
             self.heartbeat.check()
-            view = job.retrier.retry("Redis", lambda: look(job.broker))
+            view = job.retrier.retry("Redis", lambda: read_view(job.broker))
             if job.is_outdated(view):
                 return Outcome.AGAIN
             finished, version = view.finished(job.record.revision), _version_of_task(view, job.record.task)

@@ -25,8 +25,7 @@ from mqrl.fleet.prepare import prepare
 from mqrl.fleet.steward import Steward
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.run.configure import with_local_settings
-from mqrl.run.record import Record, read_record
-from mqrl.run.reports.description import describe
+from mqrl.run.record import Record, describe, read_record
 from mqrl.run.reports.status import Status, read_status_and_summary
 from mqrl.run.stored.best import judged_mean
 from mqrl.store.layout import RunStore

@@ -5,7 +5,7 @@ import threading
 import time
 
 from mqrl.broker.connection import Broker
-from mqrl.broker.home import Attendance, Ticket, attend, confirm_note, depart
+from mqrl.broker.home import Admission, CheckIn, check_in, check_out, confirm_note
 from mqrl.errors import BadInput, MqrlError
 from mqrl.run import home
 from mqrl.run.retry import Stopped
@@ -23,7 +23,7 @@ class Membership:
     def __init__(self, objects: RunStore, broker: Broker, *, learns: bool) -> None:
         self._objects, self._broker, self._learns = objects, broker, learns
         self._name, self._mark = home.member_name(), home.store_mark(objects)
-        self._ticket, self._pace_s = Ticket(), 0.0
+        self._ticket, self._pace_s = Admission(), 0.0
         self._refusal: BadInput | None = None
         self._leaving = threading.Event()
         self._writing: threading.Thread | None = None
@@ -66,7 +66,7 @@ class Membership:
                 except MqrlError:  # the children report an outage
                     self._pace_s = RETRY_S
         with contextlib.suppress(MqrlError):  # without Redis, it goes by what it last heard
-            self._alone = not depart(self._broker, self._name)
+            self._alone = not check_out(self._broker, self._name)
         if self._alone and self._ticket.redis_id and not self._refusal:
             if self._writing:
                 self._writing.join()
@@ -78,23 +78,23 @@ class Membership:
             raise Stopped
 
     def _attend(self, pause: home.Pause) -> None:
-        def ask(proven: Ticket, waited_s: float) -> Attendance:
+        def ask(proven: Admission, waited_s: float) -> CheckIn:
             can_write = time.monotonic() >= self._read_only_until
             role = "learner" if self._learns else "worker" if can_write else "reader"
-            ticket = proven if proven.admission else self._ticket
-            return attend(self._broker, self._name, self._mark, role, ticket, waited_s)
+            ticket = proven if proven.token else self._ticket
+            return check_in(self._broker, self._name, self._mark, role, ticket, waited_s)
 
         answer = home.await_admission(self._objects, self._broker, ask, pause)
         self._pace_s = answer.pace_s
         if answer.verdict == "in":
-            self._ticket = answer.ticket
+            self._ticket = answer.admission
         if answer.members and not (self._writing and self._writing.is_alive()):
             self._alone = answer.members == [self._name]
             # Apart, so that a store that hangs does not cost this supervisor its place.
             self._writing = threading.Thread(target=self._note, args=(answer,), name="note", daemon=True)
             self._writing.start()
 
-    def _note(self, turn: Attendance) -> None:
+    def _note(self, turn: CheckIn) -> None:
         try:
             home.write_note(self._objects, self._broker, turn, self._mark)
         except MqrlError:

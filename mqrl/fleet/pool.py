@@ -20,7 +20,7 @@ from mqrl.errors import MqrlError
 from mqrl.fleet.prepare import collector_count
 from mqrl.fleet.room import Gauge
 from mqrl.run.record import Record
-from mqrl.run.scale_orders import ScaleOrders, unscalable
+from mqrl.run.stored.orders import ScaleOrders, unscalable
 from mqrl.store.layout import RunStore
 from mqrl.training.host import usable_cores
 

@@ -34,9 +34,9 @@ from mqrl.fleet.task import (
 from mqrl.run.catalog import NoSuchRun, find_run
 from mqrl.run.configure import of_any_policy
 from mqrl.run.record import Record, read_record, require_same_spaces, write_record
-from mqrl.run.stored.archive import starting_archive
 from mqrl.run.stored.best import retire_best
 from mqrl.run.stored.checkpoints import newest_state
+from mqrl.run.stored.increments import starting_archive
 from mqrl.run.stored.start import starting_weights, with_inherited_scales
 from mqrl.store import Store
 from mqrl.store.layout import Bundle, RunStore

@@ -24,8 +24,7 @@ from mqrl.learner import loop as learner
 from mqrl.learner.ranks.follower import follow
 from mqrl.learner.ranks.group import TIMEOUT, RankLost, TorchGroup
 from mqrl.learner.ranks.leader import Leader, dismiss
-from mqrl.run.record import Record, open_run
-from mqrl.run.reports.description import describe
+from mqrl.run.record import Record, describe, open_run
 from mqrl.run.reports.status import Status, read_status_and_summary
 from mqrl.run.retry import Retrier, Stopped
 from mqrl.run.worker import Outcome, open_job

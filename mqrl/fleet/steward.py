@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from mqrl.broker.connection import Broker
-from mqrl.broker.registry import remove_worker, vouch_for
+from mqrl.broker.registry import keep_alive, remove_worker
 from mqrl.errors import MqrlError
 
 TICK_S = 0.25
@@ -39,5 +39,5 @@ class Steward:
                 except queue.Empty:
                     if time.monotonic() > vouched_at + 1:
                         vouched_at = time.monotonic()
-                        vouch_for(self._broker, self._living())
+                        keep_alive(self._broker, self._living())
                     self._on_tick()

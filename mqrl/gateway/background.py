@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mqrl.broker.producer import Credit
+from mqrl.broker.queue import Credit
 from mqrl.broker.versions import Version
-from mqrl.broker.view import look
+from mqrl.broker.view import read_view
 from mqrl.errors import MqrlError
 from mqrl.run.queue_client import PARTING_S, QueueClient
 from mqrl.run.retry import Retrier, Stopped
@@ -126,7 +126,7 @@ class Errands:
         """Without a client that trains, no credit brings word of the run."""
         job = self._job
         self._heartbeat.check()
-        view = job.retrier.retry("Redis", lambda: look(job.broker))
+        view = job.retrier.retry("Redis", lambda: read_view(job.broker))
         if job.is_outdated(view):
             self._tell(Outcome.AGAIN)
         elif view.finished(job.record.revision):

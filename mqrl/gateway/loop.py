@@ -8,9 +8,9 @@ import time
 import numpy as np
 import zmq
 
-from mqrl.broker.producer import Credit
+from mqrl.broker.queue import Credit
 from mqrl.broker.versions import Version
-from mqrl.broker.view import look
+from mqrl.broker.view import read_view
 from mqrl.errors import BadInput, Unavailable
 from mqrl.gateway.actors import Players
 from mqrl.gateway.background import Done, Errand, Errands, Newer
@@ -20,7 +20,8 @@ from mqrl.gateway.fit import require_fit
 from mqrl.gateway.lobby import putting_off
 from mqrl.gateway.recorder import Draft
 from mqrl.gateway.sockets import Router, listening
-from mqrl.run.actors import await_graphs, make_actor
+from mqrl.run.actors import make_actor
+from mqrl.run.forward import await_graphs
 from mqrl.run.retry import Stopped
 from mqrl.run.worker import Heartbeat, Job, Outcome
 from mqrl.wire.tensors import Tensors
@@ -207,7 +208,9 @@ class Gateway:
     def _has_finished(self) -> bool:
         """A supervisor that has seen the learner finish stops the gateway before that can see it."""
         with contextlib.suppress(Unavailable):
-            return not self.job.retrier.problems and look(self.job.broker).finished(self.job.record.revision)
+            return not self.job.retrier.problems and read_view(self.job.broker).finished(
+                self.job.record.revision
+            )
         return False
 
     def _say_farewell(self) -> None:

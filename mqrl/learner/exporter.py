@@ -81,7 +81,7 @@ class _Exporter:
                 log.warning("Collectors stay off ONNX Runtime. %s", refusal.reason)
         elif places:
             log.info("Exported the network for ONNX Runtime in %.1f s.", time.monotonic() - started)
-        graphs.settle_request(objects)
+        graphs.clear_export_request(objects)
 
     def _export(self, places: list[int]) -> str | None:
         """What went wrong with the process, if anything. That is empty where the export is not to blame."""

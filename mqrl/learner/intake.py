@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mqrl.broker.entries import START, Entry, position, read_entries, refusal
 from mqrl.broker.lease import Accounts, Lease
-from mqrl.broker.view import look
+from mqrl.broker.queue import START, Entry, position, read_entries, refusal
+from mqrl.broker.view import read_view
 from mqrl.errors import Corrupt
 from mqrl.run.ledger import Ledger, Sender
 from mqrl.run.record import Record
 from mqrl.run.retry import Retrier
+from mqrl.run.stored.checkpoints import saved_entries
 from mqrl.store.backend import Missing
 from mqrl.store.layout import RunStore, get_segment
 from mqrl.wire.segment import Segment, decode
@@ -44,11 +45,6 @@ class _Drought:
 
     since: float = field(default_factory=time.monotonic)
     senders: Counter[str] = field(default_factory=Counter)
-
-
-def saved_entries(state: dict[str, Any], tensors: Tensors) -> list[Entry]:
-    """Those that a checkpoint holds."""
-    return [Entry(**{**e, "data": tensors[f"held.{n}"].tobytes()}) for n, e in enumerate(state["held"])]
 
 
 class Intake:
@@ -221,7 +217,7 @@ class Intake:
         drought.senders[sender] += 1
         count, enough = drought.senders.total(), HOPELESS_SEGMENTS * (1 + 3 * self._unfit / max(self._fit, 1))
         if count >= enough and time.monotonic() >= drought.since + HOPELESS_S:
-            workers = self._retrier.retry("Redis", lambda: look(self.lease.broker)).workers
+            workers = self._retrier.retry("Redis", lambda: read_view(self.lease.broker)).workers
             sources = {
                 name for name, about in workers.items() if about.get("role") in ("collector", "gateway")
             }

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from mqrl.broker.entries import Entry, last_entry, position
+from mqrl.broker.queue import Entry, last_entry, position
 from mqrl.broker.steering import copied_orders
 from mqrl.errors import BadInput, Corrupt, Unavailable
 from mqrl.learner.state import Learning
 from mqrl.learner.tenure import Tenure
 from mqrl.run.pacing import COMMANDS_S, paced
 from mqrl.run.stored.orders import Order, Orders, read_orders
-from mqrl.run.stored.pins import read_pinned
+from mqrl.run.stored.versions import read_pinned
 from mqrl.store import Missing
 
 log = logging.getLogger(__name__)

@@ -13,20 +13,19 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.home import redis_id
 from mqrl.broker.lease import Lease
 from mqrl.broker.versions import current_version
-from mqrl.broker.view import has_whole_log, look, read_books
+from mqrl.broker.view import has_whole_log, read_totals, read_view
 from mqrl.errors import Corrupt, MqrlError
 from mqrl.learner.state import Learning
 from mqrl.learner.tenure import Tenure
 from mqrl.run.catalog import latest_revision
 from mqrl.run.home import require_own_redis
 from mqrl.run.ledger import Ledger, Sender
-from mqrl.run.stored.archive import starting_archive
 from mqrl.run.stored.best import retire_best
 from mqrl.run.stored.checkpoints import newest_checkpoint
 from mqrl.run.stored.epochs import Epoch, current_epoch, newest_epoch_number, owned, successor
 from mqrl.run.stored.events import event_keys, events_key, read_events, write_events
-from mqrl.run.stored.pins import Copy, pin
-from mqrl.run.stored.versions import kept_versions, read_whole
+from mqrl.run.stored.increments import starting_archive
+from mqrl.run.stored.versions import VersionCopy, kept_versions, pin, read_whole
 from mqrl.store import Missing
 from mqrl.store.layout import PARTS, Bundle, RunStore
 from mqrl.wire.tensors import load_tensors
@@ -85,7 +84,7 @@ def _wait_for_lease(learning: Learning, broker: Broker, token: str) -> Lease | N
     retrier, told = learning.retrier, False
     retrier.retry("Redis", broker.check)
     while True:
-        if told and retrier.retry("Redis", lambda: look(broker)).finished(learning.record.revision):
+        if told and retrier.retry("Redis", lambda: read_view(broker)).finished(learning.record.revision):
             return None
         if lease := retrier.retry("Redis", lambda: Lease.acquire(broker, token)):
             return lease
@@ -167,7 +166,7 @@ def salvage(learning: Learning, broker: Broker) -> bool:
     learning.history.version = copy.number
 
     steps, learning.charts.files = retry("The store", lambda: _charted(objects))
-    books, published = retry("Redis", lambda: (read_books(broker), current_version(broker)))
+    books, published = retry("Redis", lambda: (read_totals(broker), current_version(broker)))
     # Which of the log's entries are in these weights cannot be told, and none may count twice.
     senders, seen = (
         {name: Sender(*place) for name, place in books.senders.items()},
@@ -189,13 +188,13 @@ def salvage(learning: Learning, broker: Broker) -> bool:
     return True
 
 
-def _newest_trained(objects: RunStore) -> Copy | None:
+def _newest_trained(objects: RunStore) -> VersionCopy | None:
     """Version 0 is published before the first update."""
     kept = [bundle for number, bundle in sorted(kept_versions(objects).items(), reverse=True) if number]
     for bundle in kept:
         with contextlib.suppress(Missing, Corrupt):
             parts = {part: read_whole(objects, bundle, part) for part in PARTS["versions"]}
-            return Copy(Bundle.of("versions", bundle.number, bundle.epoch, parts), parts, None)
+            return VersionCopy(Bundle.of("versions", bundle.number, bundle.epoch, parts), parts, None)
     if kept:
         raise Corrupt(
             f"The run {objects.run!r} has no checkpoint, and each of its versions is damaged or lacks its "

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from mqrl.broker.connection import Deposed
-from mqrl.broker.entries import position
 from mqrl.broker.lease import Lease, rules
+from mqrl.broker.queue import position
 from mqrl.broker.versions import current_version
 from mqrl.errors import MqrlError
 from mqrl.learner.checkpointer import Saver
@@ -114,7 +114,7 @@ class Tenure:
         """When nothing came. Lifts any wait that could last for ever, and says what it waits for."""
         intake, learning, announcing = self._intake, self._learning, self._publisher.announcing
         hunger = self._retrier.retry(
-            "Redis", lambda: self._lease.hunger(intake.ledger.cursor, intake.missing_slots)
+            "Redis", lambda: self._lease.idle_state(intake.ledger.cursor, intake.missing_slots)
         )
         if hunger is None:
             return "learning"
@@ -239,7 +239,7 @@ class Tenure:
         # Collectors that are stopping too are sending what they have.
         while self._retrier.stopping and time.monotonic() < deadline:
             if not intake.read(5):
-                hunger = self._retrier.retry("Redis", lambda: self._lease.hunger(intake.ledger.cursor))
+                hunger = self._retrier.retry("Redis", lambda: self._lease.idle_state(intake.ledger.cursor))
                 if hunger and not hunger.promised:
                     break
         self._report({"gate": "closed"})

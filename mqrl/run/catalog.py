@@ -20,7 +20,7 @@ class NoSuchRun(BadInput):
 
 
 @dataclass(frozen=True)
-class Head:
+class RawRecord:
     """A run's record as it is stored, before its tables are turned into settings and spaces."""
 
     id: str
@@ -34,7 +34,7 @@ class Head:
     clock_from: int = 0
     host: str | None = None
 
-    def moved(self, move: "Move") -> "Head":
+    def moved(self, move: "Move") -> "RawRecord":
         """The same record, with its files where they are now."""
         code = self.code and [{**file, "path": move.of_path(file["path"])} for file in self.code]
         return replace(self, config=move.of_config(self.config), code=code)
@@ -87,7 +87,7 @@ def latest_revision(objects: RunStore) -> int:
     return max((bundle.number for bundle in objects.bundles("config")), default=0)
 
 
-def read_head(objects: RunStore) -> Head | None:
+def read_raw_record(objects: RunStore) -> RawRecord | None:
     if not (bundles := objects.bundles("config")):
         return None
     try:
@@ -97,7 +97,7 @@ def read_head(objects: RunStore) -> Head | None:
             f"The run's record is damaged: {error}. Restore it, or delete it to use the one before."
         ) from None
     later = {key: data[key] for key in ("task", "code", "origins", "clock_from", "host") if key in data}
-    head = Head(data["id"], bundles[-1].number, data["config"], data["spaces"], data["weights"], **later)
+    head = RawRecord(data["id"], bundles[-1].number, data["config"], data["spaces"], data["weights"], **later)
     if not head.config.get("import_dirs"):
         return head
     from mqrl.config.relocation import move_with_store  # most runs import nothing of the user's
@@ -107,8 +107,8 @@ def read_head(objects: RunStore) -> Head | None:
     return head.moved(move) if move else head
 
 
-def open_head(store: Store, name: str | None) -> tuple[RunStore, Head]:
+def open_raw_run(store: Store, name: str | None) -> tuple[RunStore, RawRecord]:
     objects = find_run(store, name)
-    if not (head := read_head(objects)):
+    if not (head := read_raw_record(objects)):
         raise NoSuchRun(f"The run {objects.run!r} has just been removed from {store.url}.")
     return objects, head

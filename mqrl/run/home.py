@@ -21,7 +21,7 @@ from typing import Any
 import psutil
 
 from mqrl.broker.connection import Broker
-from mqrl.broker.home import LISTED_MEMBERS, Attendance, Ticket, attend, forget_orders, forget_run, redis_id
+from mqrl.broker.home import LISTED_MEMBERS, Admission, CheckIn, check_in, forget_orders, forget_run, redis_id
 from mqrl.broker.steering import copied_orders
 from mqrl.broker.versions import current_version
 from mqrl.errors import BadInput, Unavailable, require_format
@@ -62,7 +62,7 @@ def member_name() -> str:
     return f"{_process_table()}:{os.getpid()}:{psutil.Process().create_time():.0f}:{os.urandom(4).hex()}"
 
 
-def write_note(objects: RunStore, broker: Broker, turn: Attendance, mark: str) -> None:
+def write_note(objects: RunStore, broker: Broker, turn: CheckIn, mark: str) -> None:
     note = {
         "stamp": turn.now_ms,
         "written_s": time.time(),
@@ -72,7 +72,7 @@ def write_note(objects: RunStore, broker: Broker, turn: Attendance, mark: str) -
         "store": mark,
         "members": turn.members,
     }
-    objects.store.put(_key(objects, turn.ticket.redis_id), to_json(note))
+    objects.store.put(_key(objects, turn.admission.redis_id), to_json(note))
 
 
 def remove_note(objects: RunStore, of_redis: str) -> None:
@@ -80,10 +80,10 @@ def remove_note(objects: RunStore, of_redis: str) -> None:
 
 
 def await_admission(
-    objects: RunStore, broker: Broker, ask: Callable[[Ticket, float], Attendance], pause: Pause
-) -> Attendance:
+    objects: RunStore, broker: Broker, ask: Callable[[Admission, float], CheckIn], pause: Pause
+) -> CheckIn:
     """Raises BadInput if the run is live on this Redis from another store. `ask` makes one call to Redis."""
-    started, ticket, told = time.monotonic(), Ticket(), False
+    started, ticket, told = time.monotonic(), Admission(), False
     asked_ms, missed = None, 0
     while (answer := ask(ticket, time.monotonic() - started)).verdict not in ("in", "free"):
         if answer.verdict == "wait":
@@ -94,8 +94,8 @@ def await_admission(
         elif asked_ms is None:
             asked_ms = answer.now_ms
         elif answer.noted_ms > asked_ms:
-            if (note := _read_note(objects, answer.ticket.redis_id)) and note["stamp"] > asked_ms:
-                ticket = answer.ticket
+            if (note := _read_note(objects, answer.admission.redis_id)) and note["stamp"] > asked_ms:
+                ticket = answer.admission
                 continue
             if (missed := missed + 1) == MISSED_NOTES:
                 raise BadInput(
@@ -117,7 +117,7 @@ def require_own_store(objects: RunStore, broker: Broker) -> None:
     """For a command that steers, whose orders would otherwise reach the original of a copied store."""
     mark = store_mark(objects)
     await_admission(
-        objects, broker, lambda ticket, _: attend(broker, "", mark, "visitor", ticket), time.sleep
+        objects, broker, lambda ticket, _: check_in(broker, "", mark, "visitor", ticket), time.sleep
     )
 
 

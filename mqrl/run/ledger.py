@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mqrl.broker.entries import START, Entry
 from mqrl.broker.lease import Accounts
+from mqrl.broker.queue import START, Entry
 
 FORGET_AFTER_MS = 3_600_000
 

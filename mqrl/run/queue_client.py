@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from mqrl.broker.connection import TooLarge
-from mqrl.broker.producer import Credit, Producer
+from mqrl.broker.queue import Credit, Producer
 from mqrl.broker.versions import Version
 from mqrl.errors import Corrupt
 from mqrl.run.stored.versions import fetch_part

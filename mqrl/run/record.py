@@ -1,4 +1,7 @@
-"""A run's record in the store: its id, its config, its environment's spaces, and the hashes of its code."""
+"""A run's record in the store: its id, its config, its environment's spaces, and the hashes of its code.
+
+A run in a few lines, as a command shows it at its start.
+"""
 
 import secrets
 from dataclasses import asdict, dataclass, field
@@ -12,8 +15,8 @@ from mqrl.config.relocation import Move, store_location
 from mqrl.config.settings import Config
 from mqrl.config.sources import SourceFile
 from mqrl.errors import BadInput, indented
-from mqrl.multiagent.mapping import PolicyEntry, PolicyMapping, find_policy, map_policies
-from mqrl.run.catalog import Head, open_head, read_head
+from mqrl.multiagent.mapping import PolicyEntry, PolicyMapping, find_policy, listed, map_policies
+from mqrl.run.catalog import RawRecord, open_raw_run, read_raw_record
 from mqrl.run.configure import checked_config, stored_config
 from mqrl.store import Store
 from mqrl.store.layout import RunStore
@@ -125,10 +128,10 @@ def require_same_spaces(record: Record, found: EnvSpec) -> None:
 
 
 def read_record(objects: RunStore) -> Record | None:
-    return record_of(head) if (head := read_head(objects)) else None
+    return record_of(head) if (head := read_raw_record(objects)) else None
 
 
-def record_of(head: Head) -> Record:
+def record_of(head: RawRecord) -> Record:
     config, spec = stored_config(head.config), EnvSpec.from_json(head.spaces)
     code = None if head.code is None else tuple(SourceFile(**file) for file in head.code)
     rest = (head.weights, head.task, code, head.origins, head.clock_from, head.host)
@@ -136,7 +139,7 @@ def record_of(head: Head) -> Record:
 
 
 def open_run(store: Store, name: str | None) -> tuple[RunStore, Record]:
-    objects, head = open_head(store, name)
+    objects, head = open_raw_run(store, name)
     return objects, record_of(head)
 
 
@@ -147,7 +150,31 @@ def write_record(objects: RunStore, record: Record) -> None:
     objects.write_json("config", record.revision, 0, data)
 
 
-def _head_of(record: Record) -> Head:
+def _head_of(record: Record) -> RawRecord:
     code = None if record.code is None else [asdict(file) for file in record.code]
     rest = (record.weights, record.task, code, record.origins, record.clock_from, record.host)
-    return Head(record.id, record.revision, record.config.table(), record.spec.to_json(), *rest)
+    return RawRecord(record.id, record.revision, record.config.table(), record.spec.to_json(), *rest)
+
+
+SHOWN_POLICIES = 4
+
+
+def describe(objects: RunStore, record: Record) -> str:
+    config, names = record.config, list(record.spec.agents)
+    lines = [f"Run {objects.run!r} in {objects.store.url}: {config.algo.name} on {config.env.target}"]
+    for entry in list(record.policies.values())[:SHOWN_POLICIES]:
+        spec, masked = entry.spec, ", masked" if entry.spec.mask_in else ""
+        if entry.agents:
+            who = f"the {'frozen ' * entry.frozen}policy {entry.name!r}" if entry.name else "one policy"
+            lines.append(f"{who} plays {listed([names[agent] for agent in entry.agents])}")
+        lines.append(f"observations {spec.observation!s:.300}, actions {spec.action!s:.300}{masked}")
+        lines.append(f"network {entry.net_spec}")
+    if len(record.policies) > SHOWN_POLICIES:
+        lines.append(f"and {len(record.policies) - SHOWN_POLICIES:,} more policies")
+    collector = config.collector
+    if config.shares:
+        lines.append(f"generations of {config.shares} shares, each played in {collector.envs} environments")
+    else:
+        size = f"{collector.segment_steps} steps x {collector.envs} environments"
+        lines.append(f"segments of {size}, batches of {config.batch_size:,} steps")
+    return "\n  ".join(lines)

@@ -19,7 +19,7 @@ from typing import Any
 from mqrl.broker.connection import Broker, Denied, Deposed
 from mqrl.broker.lease import LEASE_S, Lease
 from mqrl.broker.registry import WORKER_TTL_S, Member, Replaced, remove_worker
-from mqrl.broker.view import View, look
+from mqrl.broker.view import View, read_view
 from mqrl.config.settings import Config
 from mqrl.config.sources import pin_sources
 from mqrl.errors import NewerFormat, Unavailable
@@ -133,7 +133,7 @@ class Heartbeat:
             self._store_failed_at = now
         elif now > self._store_failed_at + GIVE_WAY_S and any(
             worker != job.worker and about.get("role") == "learner" and not about.get("problem")
-            for worker, about in look(job.broker).workers.items()
+            for worker, about in read_view(job.broker).workers.items()
         ):
             self.gave_way = True
             remove_worker(job.broker, job.worker)
@@ -157,7 +157,7 @@ def lowest_spare_slot(config: Config) -> int:
 
 
 @contextlib.contextmanager
-def guest_slot(broker: Broker | None, config: Config, role: str) -> Iterator[int]:
+def temporary_slot(broker: Broker | None, config: Config, role: str) -> Iterator[int]:
     """Keeps a factory's `index` unique. Unlike a role, a guest never waits for Redis: it does without."""
     about = {"role": role, "host": socket.gethostname(), "pid": os.getpid(), "state": "playing"}
     member = _join(broker, config, about) if broker else None
@@ -185,7 +185,7 @@ def guest_slot(broker: Broker | None, config: Config, role: str) -> Iterator[int
 
 def _join(broker: Broker, config: Config, about: dict[str, object]) -> Member | None:
     try:
-        if not look(broker).workers:
+        if not read_view(broker).workers:
             return None
         member = Member(broker, secrets.token_hex(4), lowest_spare_slot(config))
         member.beat(about)

@@ -13,7 +13,7 @@ from mqrl.autoscaler.loop import Autoscaler
 from mqrl.broker.connection import Broker, Denied
 from mqrl.broker.lease import Lease
 from mqrl.broker.steering import ScaleOrder, announce_order
-from mqrl.broker.view import look
+from mqrl.broker.view import read_view
 from mqrl.cli.commands.queue import findings_of
 from mqrl.cli.commands.runs import runs
 from mqrl.cli.commands.scale import scale
@@ -27,7 +27,7 @@ from mqrl.learner.recovery import take_over
 from mqrl.learner.state import Learning
 from mqrl.run.record import write_record
 from mqrl.run.retry import Retrier
-from mqrl.run.scale_orders import give_scale_order
+from mqrl.run.stored.orders import give_scale_order
 from mqrl.run.worker import Heartbeat, Outcome, open_job
 from mqrl.store.layout import RunStore
 from tests.support.rig import DQN, OFTEN, SEGMENT, Recorder, rigs
@@ -91,7 +91,7 @@ def test_a_run_trains_to_its_end_under_the_shipped_users(server, new_rig, settin
     assert status["quarantine"]["entries"] == 1
     assert not rig.log()
     assert "Retrying" not in caplog.text
-    assert look(rig.connect(server.url_of("collector"))).finished(1)
+    assert read_view(rig.connect(server.url_of("collector"))).finished(1)
 
 
 @pytest.mark.parametrize("user", ["collector", "learner"])  # `mqrl train` runs every role as the learner
@@ -179,7 +179,7 @@ def test_only_the_learner_can_publish_trim_or_delete(server, new_rig, user):
 def test_no_user_reaches_another_run(server, user):
     broker = Broker(server.url_of(user), "other", "id")
     with pytest.raises(Unavailable, match="deploy/redis/users.acl"):
-        look(broker)
+        read_view(broker)
     broker.close()
 
 

@@ -8,7 +8,7 @@ import redis
 
 from mqrl import errors
 from mqrl.broker.connection import Broker, Denied, TooLarge
-from mqrl.broker.entries import START, read_entries
+from mqrl.broker.queue import START, read_entries
 from mqrl.errors import MqrlError, Unavailable
 from mqrl.run.retry import Retrier
 from tests.support.rig import Recorder

@@ -4,12 +4,11 @@ from contextlib import closing
 import pytest
 
 from mqrl.broker.connection import PROTOCOL, Broker, Deposed, OutOfMemory
-from mqrl.broker.entries import START, read_entries
 from mqrl.broker.lease import Lease
-from mqrl.broker.producer import Credit, Producer
-from mqrl.broker.registry import Member, Replaced, remove_worker, vouch_for
+from mqrl.broker.queue import START, Credit, Producer, read_entries
+from mqrl.broker.registry import Member, Replaced, keep_alive, remove_worker
 from mqrl.broker.versions import Version, cached_part, current_version
-from mqrl.broker.view import look, quarantined
+from mqrl.broker.view import quarantined, read_view
 from mqrl.errors import BadInput, MqrlError
 from mqrl.store.layout import Bundle
 from tests.support.servers import RedisServer, wait_until
@@ -89,7 +88,7 @@ def test_a_retried_push_writes_one_entry(broker, lease):
         ("a", 1, 10, 10, b"one"),
         ("a", 2, 7, 17, b"two"),
     ]
-    assert look(broker).tally == {"produced": 17, "entries": 2, "bytes": 6}
+    assert read_view(broker).tally == {"produced": 17, "entries": 2, "bytes": 6}
 
 
 def test_a_push_is_told_the_lag_that_it_will_have_when_consumed(broker, lease):
@@ -126,7 +125,7 @@ def test_a_collector_holds_one_credit_however_often_it_asks(broker, lease):
     _, producer = join(broker, "a")
     for _ in range(5):
         producer.claim(10, 600)
-    assert look(broker).tally["promised"] == 10
+    assert read_view(broker).tally["promised"] == 10
 
 
 @pytest.mark.parametrize("fate", ["is slow", "dies", "leaves"])
@@ -140,7 +139,7 @@ def test_a_credit_comes_back_when_its_holder(broker, lease, fate):
         (fall_silent if fate == "dies" else remove_worker)(broker, "a")
     wait_until(lambda: isinstance(other.claim(10, 600), Credit))
     assert holder.push(b"late", 40, 0) == "accepted"
-    assert look(broker).tally["promised"] == 10
+    assert read_view(broker).tally["promised"] == 10
 
 
 def test_slots_are_the_lowest_free_and_come_back_from_the_dead(broker):
@@ -164,8 +163,8 @@ def test_a_worker_that_was_taken_for_dead_keeps_its_slot_if_it_is_still_free(bro
 def test_a_supervisor_keeps_a_silent_worker_alive_but_revives_none(broker):
     join(broker, "a")
     fall_silent(broker, "a")
-    vouch_for(broker, ["a", "never-seen"])
-    assert list(look(broker).workers) == ["a"]
+    keep_alive(broker, ["a", "never-seen"])
+    assert list(read_view(broker).workers) == ["a"]
 
 
 def test_a_collector_with_another_protocol_is_refused(broker, lease):
@@ -199,7 +198,7 @@ def test_a_deposed_learner_can_change_nothing(broker, lease):
         lambda: lease.trim(entry.id),
         lambda: lease.quarantine(entry, "why"),
         lambda: lease.reconcile(entry.id, {"a": (5, 50)}, (), 0),
-        lambda: lease.hunger(entry.id),
+        lambda: lease.idle_state(entry.id),
         lease.renew,
     ):
         with pytest.raises(Deposed):
@@ -211,9 +210,9 @@ def test_a_lease_that_ran_out_is_revived_unless_the_store_knows_of_a_successor(b
     expire(lease)
     with pytest.raises(Deposed):
         Lease(broker, lease.token, lease.epoch, lambda: lease.epoch + 1).report({}, version(1))
-    assert not look(broker).has_learner
+    assert not read_view(broker).has_learner
     Lease(broker, lease.token, lease.epoch, lambda: lease.epoch).report({}, version(2))
-    assert look(broker).has_learner
+    assert read_view(broker).has_learner
     assert current_version(broker).number == 2
 
 
@@ -236,7 +235,7 @@ def test_the_queue_is_bounded_in_bytes_and_a_trim_frees_exactly_what_it_covers(b
     assert [producer.push(bytes(size), 1, 0) for size in (300, 300, 400, 1)] == ["accepted"] * 3 + ["full"]
     assert producer.claim(1, 600) == "full"
     entries = log(broker)
-    assert lease.hunger(entries[-1].id).full
+    assert lease.idle_state(entries[-1].id).full
     lease.trim(entries[1].id)
     assert log(broker) == entries[2:]
     assert isinstance(producer.claim(1, 600), Credit)
@@ -254,8 +253,8 @@ def test_a_full_redis_refuses_pushes_whole_and_lets_the_learner_make_room(broker
         with pytest.raises(OutOfMemory, match="Raise its maxmemory"):
             producer.push(b"y", 10, 0)
         member.beat({})
-        assert (log(broker), look(broker).tally["produced"]) == ([entry], 10)
-        assert lease.hunger(entry.id).full
+        assert (log(broker), read_view(broker).tally["produced"]) == ([entry], 10)
+        assert lease.idle_state(entry.id).full
         lease = Lease.acquire(broker, lease.token)
         lease.reconcile(entry.id, {}, (), 0)
         lease.report({"updates": 1}, version(1), PARTS, 2)
@@ -272,11 +271,11 @@ def test_a_heartbeat_tells_an_emptied_redis_what_it_had_accepted(broker, lease):
     producer.push(b"x", 10, 0)
     broker.command("DEL", *broker.keys.values())
     member.beat({}), member.beat({})
-    assert look(broker).tally["produced"] == 10
+    assert read_view(broker).tally["produced"] == 10
 
 
 def test_entries_follow_the_cursor_on_a_server_whose_clock_is_behind(broker, lease):
-    cursor = f"{look(broker).now_ms + 10**9}-5"
+    cursor = f"{read_view(broker).now_ms + 10**9}-5"
     lease.reconcile(cursor, {}, (), 0)
     join(broker, "a")[1].push(b"x", 10, 0)
     assert [entry.data for entry in read_entries(broker, cursor, 10)] == [b"x"]
@@ -289,7 +288,7 @@ def test_redis_forgets_only_senders_that_have_not_come_back(broker, lease):
     fall_silent(broker, "gone"), fall_silent(broker, "pushed")
     for _ in range(2):  # the first reply is lost
         accounts = lease.reconcile(START, dict.fromkeys(fleet, (1, 10)), set(fleet), 0)
-        assert (accounts.forgotten, look(broker).tally["produced"]) == ({"gone"}, 40)
+        assert (accounts.forgotten, read_view(broker).tally["produced"]) == ({"gone"}, 40)
     member, producer = fleet["gone"]
     member.heard_ms -= 3_600_000
     for attempt in (lambda: member.beat({}), lambda: producer.push(b"x", 10, 0)):

@@ -5,9 +5,9 @@ import pytest
 
 from mqrl.learner.increments import Bulk
 from mqrl.run.record import read_record
-from mqrl.run.stored.archive import segments
 from mqrl.run.stored.checkpoints import newest_checkpoint
 from mqrl.run.stored.epochs import current_epoch
+from mqrl.run.stored.increments import segments
 from mqrl.training.replay.buffer import Replay
 from mqrl.wire.segment import decode
 from tests.chaos.checker import judge, judge_replay

@@ -4,9 +4,9 @@ from signal import SIGKILL
 import numpy as np
 import pytest
 
-from mqrl.run.stored.archive import segments
 from mqrl.run.stored.champions import champions
 from mqrl.run.stored.epochs import owned
+from mqrl.run.stored.increments import segments
 from mqrl.run.stored.versions import load_version
 from tests.chaos.checker import judge
 from tests.chaos.cluster import running_cluster

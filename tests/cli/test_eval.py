@@ -11,7 +11,7 @@ from PIL import Image
 import mqrl
 from mqrl.broker.connection import Broker
 from mqrl.broker.registry import Member
-from mqrl.broker.view import look
+from mqrl.broker.view import read_view
 from mqrl.evaluator.video import Video
 from tests.support.runs import dice_run, random_weights, record_run, store_version
 from tests.support.servers import free_port, wait_until
@@ -58,7 +58,7 @@ def test_beside_a_live_run_eval_holds_a_slot_of_its_own(cli, redis_url, tmp_path
         assert cli("eval", "--episodes", "2", "--redis", redis_url).status == 0
     assert sorted(file.name for file in tmp_path.glob("index-*")) == ["index-4", "index-5"]
     assert late_slot.result() == 2
-    assert look(broker).workers.keys() == {"collector", "late"}
+    assert read_view(broker).workers.keys() == {"collector", "late"}
 
 
 def test_the_video_shows_the_first_episode(cli, docking):

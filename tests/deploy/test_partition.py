@@ -8,7 +8,7 @@ import pytest
 import mqrl
 from mqrl.broker.connection import Broker
 from mqrl.broker.versions import current_version
-from mqrl.broker.view import look
+from mqrl.broker.view import read_view
 from mqrl.run.record import open_run
 from mqrl.run.reports.status import read_status
 from mqrl.store import open_store
@@ -50,9 +50,9 @@ def test_cartpole_is_solved_after_a_partition_that_starts_at_the_first_version(s
         learner.until(lambda: (now := current_version(broker)) and now.number >= 1, "the first version")
         with stack.engine.network.partition():
             time.sleep(1)  # for what was already on its way
-            early = look(broker)
+            early = read_view(broker)
             time.sleep(PARTITION_S - 1)
-            late = look(broker)
+            late = read_view(broker)
         assert (early.tally, early.version) == (late.tally, late.version), "something crossed the partition"
         assert (late.workers, late.has_learner) == ({}, False)
         for role in (learner, *collectors):

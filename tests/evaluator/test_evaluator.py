@@ -103,7 +103,7 @@ def test_the_pause_grows_with_the_evaluators_age_up_to_ten_minutes(job, monkeypa
         state = {"summary": json.dumps({"trained_steps": 0})}
         return SimpleNamespace(state=state, version=version, finished=lambda _: version is None)
 
-    monkeypatch.setattr(evaluator, "look", look)
+    monkeypatch.setattr(evaluator, "read_view", look)
     monkeypatch.setattr(evaluator, "time", SimpleNamespace(monotonic=lambda: now[0], process_time=lambda: 0))
     monkeypatch.setattr(evaluator.Evaluator, "_score", lambda *_: times.append(now[0]) or True)
     monkeypatch.setattr(Retrier, "sleep", lambda *_: None)

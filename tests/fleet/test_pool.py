@@ -13,13 +13,12 @@ from mqrl.autoscaler.loop import Autoscaler, reading
 from mqrl.broker import steering as scaling
 from mqrl.broker.registry import Member
 from mqrl.broker.steering import Host, announce_count, read_hosts, read_scale
-from mqrl.broker.view import look
+from mqrl.broker.view import read_view
 from mqrl.fleet import pool, room
 from mqrl.fleet.pool import Pool, shares
 from mqrl.fleet.room import Gauge, free_memory, room_for
-from mqrl.run import scale_orders as override
-from mqrl.run.scale_orders import give_scale_order
-from mqrl.run.stored.orders import give_order
+from mqrl.run.stored import orders as override
+from mqrl.run.stored.orders import give_order, give_scale_order
 from tests.support.rig import BATCH, SEGMENT
 from tests.support.servers import wait_until
 
@@ -200,11 +199,11 @@ def test_a_reading_weighs_waiting_by_rate_and_passes_over_nonsense(rig):
     ]
     for number, about in enumerate(fleet):
         Member(rig.broker, f"w{number}").beat({"role": "collector", **about})
-    seen = reading(look(rig.broker), {}, 0)
+    seen = reading(read_view(rig.broker), {}, 0)
     assert (seen.collectors, seen.rate, seen.waiting, seen.fed) == (8, 200, 0.2, False)
     learner.kill()  # its lease holds, so it looks as it would in a long update
     sender.send(BATCH // SEGMENT)
-    assert reading(look(rig.broker), {}, 0).fed
+    assert reading(read_view(rig.broker), {}, 0).fed
 
 
 @pytest.mark.parametrize(

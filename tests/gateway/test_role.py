@@ -21,7 +21,7 @@ from mqrl.gateway.keys import make_keys
 from mqrl.nets.graphs import export_graphs
 from mqrl.run.stored.graphs import write_export
 from mqrl.run.stored.orders import give_order
-from mqrl.run.stored.pins import copy_version, pin
+from mqrl.run.stored.versions import copy_version, pin
 from mqrl.run.worker import Outcome
 from tests.gateway.simulator import CHECKOUT
 from tests.gateway.table import opening

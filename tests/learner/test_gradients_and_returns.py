@@ -8,8 +8,8 @@ import pytest
 
 from mqrl.autoscaler.loop import reading
 from mqrl.autoscaler.sizing import measure
-from mqrl.broker.producer import Credit
-from mqrl.broker.view import look
+from mqrl.broker.queue import Credit
+from mqrl.broker.view import read_view
 from mqrl.wire.segment import Segment, encode
 from tests.support.parts import trainer_for
 from tests.support.pipeline import assert_same_tensors
@@ -114,7 +114,7 @@ def test_the_autoscaler_allows_a_collector_for_each_share_however_long_its_episo
     rig = start(ARS)
     push(rig.sender(), 0)
     rig.wait_for(queued=SEGMENT)
-    first = replace(reading(look(rig.broker), {}, 0), rate=1e6, starving=1.0)
+    first = replace(reading(read_view(rig.broker), {}, 0), rate=1e6, starving=1.0)
     assert not first.fed
     later = [replace(first, at_s=10 * n, segments=n, produced=10_000 * n) for n in (2, 3)]
     assert measure([first, *later]).credits == 3

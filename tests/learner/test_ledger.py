@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mqrl.broker.entries import Entry
 from mqrl.broker.lease import Accounts
+from mqrl.broker.queue import Entry
 from mqrl.broker.registry import remove_worker
 from mqrl.run.ledger import FORGET_AFTER_MS, Ledger
 from mqrl.run.stored.checkpoints import newest_state

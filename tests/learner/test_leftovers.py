@@ -1,9 +1,8 @@
 import pytest
 
 from mqrl.run.stored.champions import champions, promote
-from mqrl.run.stored.copies import find_leftovers, remove_leftovers
 from mqrl.store import open_store
-from mqrl.store.layout import RunStore
+from mqrl.store.layout import RunStore, find_leftovers, remove_leftovers
 
 PARTS = {"acting": b"acting", "rest": b"rest"}
 

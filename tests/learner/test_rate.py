@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from mqrl.broker.producer import Credit
+from mqrl.broker.queue import Credit
 from mqrl.run.worker import Outcome
 from tests.support.rig import BATCH, DQN, SEGMENT
 

@@ -6,8 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from mqrl.broker.entries import START, read_entries
-from mqrl.broker.producer import Credit
+from mqrl.broker.queue import START, Credit, read_entries
 from mqrl.errors import BadInput
 from mqrl.run.reports.status import read_status
 from mqrl.run.worker import Outcome

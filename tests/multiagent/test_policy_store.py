@@ -11,7 +11,7 @@ from mqrl.run.record import write_record
 from mqrl.run.retry import Retrier
 from mqrl.run.stored.checkpoints import newest_checkpoint
 from mqrl.run.stored.epochs import current_epoch, owned
-from mqrl.run.stored.policies import redeemed
+from mqrl.run.stored.policies import with_stored_policies
 from mqrl.run.stored.versions import load_version
 from mqrl.wire.tensors import dump_tensors, load_tensors
 from tests.cli.admin.conftest import mqrl, new_rig  # noqa: F401
@@ -59,14 +59,14 @@ def shelved(new_rig):  # noqa: F811
 
 def saved(rig):
     checkpoint, _ = newest_checkpoint(rig.objects, current_epoch(rig.objects))
-    tensors = load_tensors(redeemed(rig.objects, dump_tensors(checkpoint.tensors), "trainer"))
+    tensors = load_tensors(with_stored_policies(rig.objects, dump_tensors(checkpoint.tensors), "trainer"))
     return {name: array for name, array in tensors.items() if not name.startswith("held.")}
 
 
 def assert_all_that_is_kept_can_be_read(rig):
     for kind, stored, part in (("versions", "acting", "acting"), ("checkpoints", "tensors", "trainer")):
         for bundle in owned(rig.objects, kind):
-            tensors = load_tensors(redeemed(rig.objects, rig.objects.read(bundle, stored), part))
+            tensors = load_tensors(with_stored_policies(rig.objects, rig.objects.read(bundle, stored), part))
             assert all(f"p{n}/policy.weight" in tensors for n in range(4))
 
 

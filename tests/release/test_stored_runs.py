@@ -11,7 +11,7 @@ from mqrl.config.tables import flatten
 from mqrl.gateway.observations import Observations
 from mqrl.gateway.protocol import read_entry, read_request
 from mqrl.run.actors import make_actor
-from mqrl.run.catalog import Head
+from mqrl.run.catalog import RawRecord
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record, open_run, record_of
 from mqrl.run.stored.events import read_events
@@ -182,7 +182,7 @@ def test_a_stored_graph_acts_as_the_weights_do(release, store):
 @each_release
 def test_the_weights_of_every_other_network_act_alike_and_its_checkpoint_restores(release):
     for name, facts in recorded(release, "networks").items():
-        record = record_of(Head("0", 1, **facts["record"]))
+        record = record_of(RawRecord("0", 1, **facts["record"]))
         now = answers_of(record, filled(facts["version"]))
         np.testing.assert_allclose(now, facts["answers"], rtol=1e-3, atol=1e-4, err_msg=name)
         trainer, saved = trainer_for(record.config, record.spec), filled(facts["checkpoint"])
@@ -196,7 +196,7 @@ def test_each_kind_of_sent_segment_reads_the_same_and_is_accepted(release):
         segment = decode((STORED / release / "sent" / f"{name}.msgpack").read_bytes())
         assert (segment.version, segment.slot, digest(segment.arrays)) == (7, 1, facts["digest"]), name
         if facts["record"]:
-            record_of(Head("0", 1, **facts["record"])).schema.check(segment.arrays, facts["steps"])
+            record_of(RawRecord("0", 1, **facts["record"])).schema.check(segment.arrays, facts["steps"])
 
 
 @each_release

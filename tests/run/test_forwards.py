@@ -20,9 +20,9 @@ from mqrl.errors import BadInput
 from mqrl.learner import exporter
 from mqrl.nets.graphs import export_graphs
 from mqrl.nets.network import TorchForward
-from mqrl.run import actors as forwards
-from mqrl.run.actors import await_graphs, make_forward
+from mqrl.run import forward as forwards
 from mqrl.run.configure import load_config
+from mqrl.run.forward import await_graphs, make_forward
 from mqrl.run.record import Record
 from mqrl.run.retry import Retrier, Stopped
 from mqrl.run.stored import graphs

@@ -8,10 +8,9 @@ import pytest
 
 import mqrl
 from mqrl.errors import Corrupt, MqrlError
-from mqrl.run.stored.archive import segments
 from mqrl.run.stored.events import event_keys
-from mqrl.run.stored.pins import copy_version, pin
-from mqrl.run.stored.versions import load_version
+from mqrl.run.stored.increments import segments
+from mqrl.run.stored.versions import copy_version, load_version, pin
 from mqrl.run.worker import Outcome
 from mqrl.store.layout import PARTS
 from tests.release import commands

@@ -9,7 +9,7 @@ from mqrl.run.actors import make_sampler, make_trainer
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
 from mqrl.run.retry import Retrier
-from mqrl.run.stored.policies import redeemed
+from mqrl.run.stored.policies import with_stored_policies
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from mqrl.wire.multiagent import by_part
@@ -109,7 +109,7 @@ class Arena:
             return batch, self.coach.trainer.map[entry.name].evaluate(batch)
 
     def _whole(self, tensors, part):
-        return load_tensors(redeemed(self.objects, dump_tensors(tensors), part))
+        return load_tensors(with_stored_policies(self.objects, dump_tensors(tensors), part))
 
 
 def moves_of(segments, part="0", column=0, leaf=0):

@@ -12,7 +12,7 @@ from functools import cache
 import numpy as np
 
 from mqrl.broker.connection import Broker
-from mqrl.broker.producer import Credit, Producer
+from mqrl.broker.queue import Credit, Producer
 from mqrl.broker.registry import Member
 from mqrl.broker.versions import current_version
 from mqrl.collector import loop as collector

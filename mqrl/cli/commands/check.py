@@ -23,8 +23,8 @@ from mqrl.gateway.door import Door
 from mqrl.gateway.fit import external_spec
 from mqrl.run.catalog import run_names
 from mqrl.run.record import Record, open_run, read_record, require_same_spaces
-from mqrl.run.stored.archive import starting_archive
-from mqrl.run.worker import guest_slot
+from mqrl.run.stored.increments import starting_archive
+from mqrl.run.worker import temporary_slot
 from mqrl.store.layout import RunStore
 from mqrl.wire.spaces import EnvSpec
 
@@ -118,7 +118,7 @@ def _try_roles(report: _Report, place: Place, config: Config | None, stored: Rec
         elif config:
             with report.trying("environment"):
                 broker = place.live_broker(RunStore(place.store, str(place.run)), stored) if stored else None
-                with guest_slot(broker, config, "check") as slot:
+                with temporary_slot(broker, config, "check") as slot:
                     found = supervisor.ask("probe", {**orders, "slot": slot, "thorough": True}, "")
                 report.add(*found["findings"])
                 spaces = found["spaces"]

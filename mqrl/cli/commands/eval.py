@@ -18,7 +18,7 @@ from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.fleet.task import edited_files
 from mqrl.run.record import open_run
-from mqrl.run.worker import guest_slot
+from mqrl.run.worker import temporary_slot
 
 
 def eval_(
@@ -65,7 +65,7 @@ def eval_(
     try:
         with (
             contextlib.nullcontext() if video is None else replacing(video, (".mp4", ".gif")) as draft,
-            guest_slot(place.live_broker(objects, record), config, "eval") as slot,
+            temporary_slot(place.live_broker(objects, record), config, "eval") as slot,
             Supervisor() as supervisor,
         ):
             orders |= {"slot": slot, "video": draft and str(draft)}

@@ -22,7 +22,7 @@ from mqrl.multiagent.episode import MultiAgentEpisode
 from mqrl.run.record import Record, open_run, require_same_spaces
 from mqrl.run.stored.champions import champions
 from mqrl.run.stored.versions import load_version
-from mqrl.run.worker import guest_slot
+from mqrl.run.worker import temporary_slot
 
 MAX_LINE = 1000
 _PIECES = "xo+*#@%&"
@@ -48,7 +48,7 @@ def play(
     found, tensors = load_version(objects, version or ("champion" if champions(objects) else "latest"))
     show = say if as_json else answer
     with (
-        guest_slot(place.live_broker(objects, record), record.config, "play") as slot,
+        temporary_slot(place.live_broker(objects, record), record.config, "play") as slot,
         contextlib.closing(make_batch(record.config, 1, slot)) as envs,
     ):
         seed = int(np.random.default_rng().integers(2**30))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Exit, Option, Typer
 
-from mqrl.broker.entries import START, last_entry, position
+from mqrl.broker.queue import START, last_entry, position
 from mqrl.broker.versions import cached_acting
 from mqrl.cli import options as o
 from mqrl.cli.finding import Found, to_look, to_steer
@@ -17,7 +17,7 @@ from mqrl.errors import BadInput
 from mqrl.run.pacing import queue_bytes
 from mqrl.run.record import record_of
 from mqrl.run.reports import audit as checks
-from mqrl.run.reports.queue import describe_entry, find_entry, refusals
+from mqrl.run.reports.audit import describe_entry, find_entry, refusals
 from mqrl.run.stored.checkpoints import newest_state
 from mqrl.run.stored.orders import give_order
 
@@ -176,7 +176,7 @@ def findings_of(found: Found, *, actions: bool) -> dict[str, checks.Finding]:
     readers: dict[str, checks.Continuity | ActionAudit] = {"episodes": checks.Continuity(record)}
     if actions:
         readers["actions"] = ActionAudit(found.objects, record, cached)
-    for entry, segment in checks.sound_segments(found.objects, record, evidence.entries, segments):
+    for entry, segment in checks.valid_segments(found.objects, record, evidence.entries, segments):
         for reader in readers.values():
             reader.add(entry, segment)
     return {

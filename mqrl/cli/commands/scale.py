@@ -13,7 +13,7 @@ from mqrl.fleet.place import Place
 from mqrl.run.home import require_own_store
 from mqrl.run.pacing import paced
 from mqrl.run.record import open_run
-from mqrl.run.scale_orders import REREAD_S, ScaleOrders, configured, give_scale_order, unscalable
+from mqrl.run.stored.orders import REREAD_S, ScaleOrders, configured, give_scale_order, unscalable
 
 Count = Annotated[
     str | None,

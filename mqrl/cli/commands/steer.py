@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Argument
 
-from mqrl.broker.steering import dismiss_roles
-from mqrl.broker.view import look
+from mqrl.broker.steering import mark_finished
+from mqrl.broker.view import read_view
 from mqrl.cli import options as o
 from mqrl.cli.finding import Found, to_steer
 from mqrl.cli.receipts import await_learner, await_receipt, conclude, dropped_text, has_a_learner
@@ -69,8 +69,8 @@ def stop(
         text = f"The run {found.name!r} has saved and finished."
     else:
         text = f"The run {found.name!r} is told to stop."
-        if found.broker and not has_a_learner(look(found.broker)):
-            dismiss_roles(found.broker, found.head.revision)
+        if found.broker and not has_a_learner(read_view(found.broker)):
+            mark_finished(found.broker, found.head.revision)
     return conclude(found, "stop", {} if finished else None, text, as_json)
 
 

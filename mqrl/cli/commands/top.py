@@ -18,7 +18,7 @@ from rich.live import Live
 from rich.text import Text
 from typer import Option
 
-from mqrl.broker.view import look
+from mqrl.broker.view import read_view
 from mqrl.cli import options as o
 from mqrl.cli.finding import Found, find
 from mqrl.cli.sketches import curve, sparkline
@@ -92,7 +92,7 @@ class Watch:
         found = self.found
         try:
             if found.broker and found.status["state"] == "running" and not self.trouble:
-                view = look(found.broker)
+                view = read_view(found.broker)
                 news = status_of(found.objects, found.head, found.broker, view)
                 self.found = Found(found.objects, found.head, found.broker, view, *news)
             else:

@@ -15,7 +15,7 @@ from mqrl.fleet import launch, torchrun
 from mqrl.fleet.place import Place
 from mqrl.fleet.supervisor import Interrupted
 from mqrl.run.catalog import chosen_run
-from mqrl.run.reports.description import describe
+from mqrl.run.record import describe
 from mqrl.run.reports.status import read_status
 
 

@@ -13,7 +13,8 @@ from mqrl.cli.terminal import answer, confirm, counted, number, table
 from mqrl.errors import BadInput, Unavailable
 from mqrl.run.record import record_of
 from mqrl.run.reports.lineage import lineage
-from mqrl.run.stored import champions, pins
+from mqrl.run.stored import champions
+from mqrl.run.stored import versions as stored
 from mqrl.run.stored.best import best, make_best
 from mqrl.run.stored.orders import give_order, pending_orders
 from mqrl.run.stored.retention import find_garbage
@@ -76,8 +77,8 @@ def pin(
 ) -> None:
     """Keep a version until it is unpinned, with its optimiser's state if a checkpoint still has that."""
     found = to_steer(run, redis, store)
-    copy = pins.copy_version(found.objects, found.broker, version)
-    pins.pin(found.objects, copy)
+    copy = stored.copy_version(found.objects, found.broker, version)
+    stored.pin(found.objects, copy)
     text = f"Version {copy.number} is pinned{', with its checkpoint' if copy.trainer else ''}."
     conclude(found, "pin", {}, text, as_json, version=copy.number)
 
@@ -99,9 +100,9 @@ def unpin(
         raise BadInput(f"Version {wanted} is not pinned. {others}")
     if any(order.details.get("version") == wanted for order in pending_orders(found.objects)):
         raise BadInput(f"A rollback to version {wanted} waits for a learner, and needs the pin until then.")
-    if not pins.outlives_its_pin(found.objects, wanted):
+    if not stored.outlives_its_pin(found.objects, wanted):
         confirm(f"Only its pin keeps version {wanted}, so this deletes it.", yes=yes)
-    pins.unpin(found.objects, wanted)
+    stored.unpin(found.objects, wanted)
     conclude(found, "unpin", {}, f"Version {wanted} is no longer pinned.", as_json, version=wanted)
 
 
@@ -116,7 +117,7 @@ def rollback(
 ) -> None:
     """Go on learning from an earlier version, which is published under a new number."""
     found = to_steer(run, redis, store)
-    copy = pins.copy_version(found.objects, found.broker, version)
+    copy = stored.copy_version(found.objects, found.broker, version)
     what = "its checkpoint" if copy.trainer else "its weights alone, since no checkpoint of it is kept"
     data = "The replay stays" if record_of(found.head).config.replay else "Queued segments are dropped"
     confirm(
@@ -124,7 +125,7 @@ def rollback(
         f"{copy.number}: to {what}. {data}, and counts of steps go on.",
         yes=yes,
     )
-    pins.pin(found.objects, copy)
+    stored.pin(found.objects, copy)
     receipt = await_receipt(found, give_order(found.objects, found.broker, "rollback", version=copy.number))
     text = f"Version {copy.number} is pinned, and "
     text += "the rollback is ordered." if receipt is None else f"goes on as version {receipt['published']}."
@@ -142,7 +143,7 @@ def promote(
 ) -> None:
     """Make a version `best`, until a later one scores as much as any has so far. In self-play, champion."""
     found = to_steer(run, redis, store)
-    copy, leader = pins.copy_version(found.objects, found.broker, version), best(found.objects)
+    copy, leader = stored.copy_version(found.objects, found.broker, version), best(found.objects)
     if found.head.config["selfplay"]["enabled"]:
         confirm(f"This makes version {copy.number} the champion, without playing the gate.", yes=yes)
         champions.promote(found.objects, copy.number, copy.parts)

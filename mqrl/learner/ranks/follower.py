@@ -15,7 +15,7 @@ from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 from mqrl.learner.loop import threads
 from mqrl.learner.ranks.group import PROTOCOL, TorchGroup
-from mqrl.run.catalog import Head
+from mqrl.run.catalog import RawRecord
 from mqrl.run.record import Record, record_of
 from mqrl.training.gpu.device import choose_device, explaining_memory
 from mqrl.training.host import keep_freed_memory, require_room
@@ -116,7 +116,7 @@ def follow(group: TorchGroup) -> tuple[int, str | None]:
         match group.receive(0):
             case ["prepare", protocol, stored] if protocol == PROTOCOL:
                 trainer = None  # two replays need not fit at once
-                record = record_of(Head(*json.loads(stored)))
+                record = record_of(RawRecord(*json.loads(stored)))
                 trainer = _prepare(group, record)
             case ["join", chosen]:
                 group.reduce_on(chosen)

@@ -2,8 +2,11 @@
 
 The learner may trim at any moment, but only what a stored checkpoint covers. So a checkpoint that is read
 before Redis is never ahead of it, and one that is read after the log covers all that the log lacked.
+
+Reading the queue from outside. It lies in two places: Redis's log, and the newest checkpoint.
 """
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,17 +14,87 @@ from typing import Any
 import numpy as np
 
 from mqrl.broker.connection import Broker
-from mqrl.broker.entries import START, Entry, entries_between, position
-from mqrl.broker.view import Books, read_books
+from mqrl.broker.queue import START, Entry, entries_between, last_entry, position
+from mqrl.broker.view import Totals, quarantined, read_totals
 from mqrl.errors import Corrupt
 from mqrl.run.ledger import Ledger
 from mqrl.run.record import Record
-from mqrl.run.reports.queue import held_entries, open_entry
-from mqrl.run.stored.checkpoints import newest_state
+from mqrl.run.stored.checkpoints import newest_state, saved_entries, stored_refusals
+from mqrl.run.stored.epochs import owned
 from mqrl.store import Missing
-from mqrl.store.layout import RunStore
-from mqrl.wire.segment import Segment
-from mqrl.wire.tensors import Tensors
+from mqrl.store.layout import RunStore, get_segment
+from mqrl.wire.segment import Segment, decode
+from mqrl.wire.tensors import Tensors, load_tensors
+
+FIRST_VALUES = 6
+
+
+def held_entries(objects: RunStore) -> list[Entry]:
+    """Those that the learner had read and not yet consumed at its last checkpoint."""
+    for bundle in reversed(owned(objects, "checkpoints")):
+        with contextlib.suppress(Missing, Corrupt):
+            intake = objects.read_json(bundle, "state")["intake"]
+            return intake["held"] and saved_entries(intake, load_tensors(objects.read(bundle, "tensors")))
+    return []
+
+
+def find_entry(objects: RunStore, broker: Broker | None, wanted: str | None) -> Entry | None:
+    """By its id, or else the newest."""
+    if broker:
+        found = next(entries_between(broker, wanted, wanted), None) if wanted else last_entry(broker)
+        if found:
+            return found
+    return next((entry for entry in reversed(held_entries(objects)) if wanted in (None, entry.id)), None)
+
+
+def refusals(objects: RunStore, broker: Broker | None) -> list[dict[str, Any]]:
+    """Newest first. Redis has the latest, and the store those from before it lost its data."""
+    notes = {
+        note["id"]: note for note in (*stored_refusals(objects), *(quarantined(broker) if broker else ()))
+    }
+    return sorted(notes.values(), key=lambda note: position(note["id"]), reverse=True)
+
+
+def open_entry(objects: RunStore, record: Record, entry: Entry) -> Segment:
+    """Raises Missing or Corrupt."""
+    payload = get_segment(objects, entry.ref) if entry.ref else entry.data
+    return decode(payload, record.schema.nbytes(worst_case=True))
+
+
+def describe_entry(objects: RunStore, record: Record, entry: Entry) -> dict[str, Any]:
+    """Whatever its arrays stand for. `problem` is why the learner would refuse it."""
+    about = {key: getattr(entry, key) for key in ("id", "sender", "seq", "steps", "update", "ref")}
+    about |= {"bytes": entry.size, "version": None, "slot": None, "arrays": {}, "problem": None}
+    try:
+        segment = open_entry(objects, record, entry)
+        arrays = {name: _describe_array(array) for name, array in segment.arrays.items()}
+        about |= {"version": segment.version, "slot": segment.slot, "arrays": arrays}
+        record.schema.check(segment.arrays, entry.steps)
+    except Missing:
+        about["problem"] = "the object that it refers to is not in the store"
+    except Corrupt as error:
+        about["problem"] = str(error)
+    return about if entry.seq else about | {"problem": "it did not come through the push script"}
+
+
+def _describe_array(array: np.ndarray) -> dict[str, Any]:
+    finite = array[np.isfinite(array)] if array.dtype.kind == "f" else array
+    with np.errstate(all="ignore"):
+        ranges = [finite.min(), finite.mean(dtype=np.float64), finite.max()] if finite.size else [None] * 3
+    return {
+        "dtype": array.dtype.name,
+        "shape": list(array.shape),
+        **dict(zip(("min", "mean", "max"), map(_plain, ranges), strict=True)),
+        "not_finite": array.size - finite.size,
+        "first": [_plain(value) for value in array.flat[:FIRST_VALUES]],
+    }
+
+
+def _plain(value: Any) -> float | None:
+    """JSON has no NaN."""
+    if value is None or not np.isfinite(value):
+        return None
+    return float(value) if value.dtype.kind == "f" else int(value)
 
 
 @dataclass
@@ -42,14 +115,14 @@ class Evidence:
     """`before` and `after` are the `intake` of checkpoints. Without Redis there are no `books`."""
 
     before: dict[str, Any]
-    books: Books | None
+    books: Totals | None
     entries: list[Entry]  # oldest first
     after: dict[str, Any]
 
 
 def gather(objects: RunStore, broker: Broker | None) -> Evidence:
     held, before = held_entries(objects), _saved_intake(objects)
-    books = read_books(broker) if broker else None
+    books = read_totals(broker) if broker else None
     logged = list(entries_between(broker, last=books.last_id)) if broker and books else []
     entries = sorted({entry.id: entry for entry in (*held, *logged)}.values(), key=lambda e: position(e.id))
     return Evidence(before, books, entries, _saved_intake(objects))
@@ -107,7 +180,7 @@ def check_sequences(evidence: Evidence) -> Finding:
     return finding
 
 
-def sound_segments(
+def valid_segments(
     objects: RunStore, record: Record, entries: Iterable[Entry], finding: Finding
 ) -> Iterator[tuple[Entry, Segment]]:
     """One at a time, since they are many times larger unpacked. The others are noted in `finding`."""

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 from mqrl.broker.connection import Broker
 from mqrl.broker.steering import read_scale
-from mqrl.broker.view import View, look, quarantined
+from mqrl.broker.view import View, quarantined, read_view
 from mqrl.errors import Unavailable
 from mqrl.run.pacing import recently
 from mqrl.run.stored.best import best_mean
@@ -80,7 +80,7 @@ def read_status_and_summary(
     objects: RunStore, record: Recorded, broker: Broker | None
 ) -> tuple[Status, dict[str, Any]]:
     """The summary is the learner's own last word, which the status is made from."""
-    return status_of(objects, record, broker, look(broker) if broker else None)
+    return status_of(objects, record, broker, read_view(broker) if broker else None)
 
 
 def status_of(

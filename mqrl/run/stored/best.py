@@ -11,10 +11,9 @@ from typing import Any
 
 from mqrl.broker.versions import Version
 from mqrl.errors import Corrupt, MqrlError
-from mqrl.run.catalog import read_head
-from mqrl.run.stored.copies import write_copy
+from mqrl.run.catalog import read_raw_record
 from mqrl.store import Missing
-from mqrl.store.layout import PARTS, Bundle, RunStore, to_json
+from mqrl.store.layout import PARTS, Bundle, RunStore, to_json, write_copy
 
 JUDGED_EPISODES = 20  # the fewest on which an evaluator may say that the target is met
 
@@ -92,7 +91,7 @@ def scores(objects: RunStore, numbers: Container[int]) -> dict[int, dict[str, An
 
 
 def _present_task(objects: RunStore) -> str:
-    return head.task if (head := read_head(objects)) else ""
+    return head.task if (head := read_raw_record(objects)) else ""
 
 
 def _task_of(score: dict[str, Any]) -> str:

@@ -12,9 +12,8 @@ from typing import Any
 from mqrl.errors import Corrupt, Unavailable
 from mqrl.run.pacing import AWAITED_S, paced
 from mqrl.run.retry import Retrier
-from mqrl.run.stored.copies import write_copy
 from mqrl.store import Missing
-from mqrl.store.layout import PARTS, Bundle, RunStore, to_json
+from mqrl.store.layout import PARTS, Bundle, RunStore, to_json, write_copy
 from mqrl.wire.tensors import Tensors, load_tensors
 
 log = logging.getLogger(__name__)

@@ -7,6 +7,7 @@ import logging
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from mqrl.broker.queue import Entry
 from mqrl.errors import Corrupt
 from mqrl.run.stored.epochs import Epoch, owned
 from mqrl.store import Missing
@@ -60,6 +61,11 @@ def newest_state(objects: RunStore) -> dict[str, Any] | None:
         except (Corrupt, Missing):
             continue
     return None
+
+
+def saved_entries(state: dict[str, Any], tensors: "Tensors") -> list[Entry]:
+    """Those that a checkpoint holds."""
+    return [Entry(**{**e, "data": tensors[f"held.{n}"].tobytes()}) for n, e in enumerate(state["held"])]
 
 
 def stored_refusals(objects: RunStore) -> list[dict[str, Any]]:

@@ -72,7 +72,7 @@ def export_is_wanted(objects: RunStore) -> bool:
     return True
 
 
-def settle_request(objects: RunStore) -> None:
+def clear_export_request(objects: RunStore) -> None:
     objects.store.delete([_request(objects)])
 
 

@@ -44,7 +44,7 @@ class StoredPolicies:
             return self._retrier.retry("The store", lambda: _read(self._objects, ticket, part), GRACE_S)
 
 
-def redeemed(objects: RunStore, data: bytes, part: str) -> bytes:
+def with_stored_policies(objects: RunStore, data: bytes, part: str) -> bytes:
     """A part of a version or a checkpoint, with the policies themselves in place of their tickets.
 
     `part` is acting, rest or trainer. Whatever outlasts retention, such as `best`, is copied this way.

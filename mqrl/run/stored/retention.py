@@ -13,12 +13,19 @@ from mqrl.broker.connection import Deposed
 from mqrl.config.settings import Config
 from mqrl.errors import Corrupt, MqrlError
 from mqrl.run.stored.checkpoints import newest_checkpoint
-from mqrl.run.stored.copies import find_leftovers, remove_leftovers
 from mqrl.run.stored.epochs import Epoch, current_epoch, newest_epoch_number
 from mqrl.run.stored.increments import newest_first
 from mqrl.run.stored.policies import expired_policies
 from mqrl.store import Missing
-from mqrl.store.layout import Bundle, Reference, RunStore, list_segments, remove_segments
+from mqrl.store.layout import (
+    Bundle,
+    Reference,
+    RunStore,
+    find_leftovers,
+    list_segments,
+    remove_leftovers,
+    remove_segments,
+)
 
 ORPHAN_AFTER_S = 3600
 

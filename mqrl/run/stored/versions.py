@@ -1,15 +1,21 @@
-"""Finding and fetching versions: by the version key, by number and by name."""
+"""Finding and fetching versions: by the version key, by number and by name.
+
+Pinned versions. A pin is a copy, so no retention can race with it.
+"""
+
+import contextlib
+from dataclasses import dataclass, replace
 
 from mqrl.broker.connection import Broker
-from mqrl.broker.versions import Version, cached_part
+from mqrl.broker.versions import Version, cached_part, current_version
 from mqrl.errors import BadInput, Corrupt, MqrlError
 from mqrl.run.stored.best import best
 from mqrl.run.stored.champions import champions
 from mqrl.run.stored.epochs import owned
-from mqrl.run.stored.policies import redeemed
+from mqrl.run.stored.policies import with_stored_policies
 from mqrl.store import Missing
-from mqrl.store.layout import PARTS, Bundle, RunStore
-from mqrl.wire.tensors import Tensors, load_tensors
+from mqrl.store.layout import PARTS, Bundle, RunStore, write_copy
+from mqrl.wire.tensors import Tensors, dump_tensors, load_tensors
 
 READ_ATTEMPTS = 5  # a live run's retention may remove a version between the listing and the read
 
@@ -21,12 +27,15 @@ def fetch_part(broker: Broker, objects: RunStore, version: Version, part: str) -
 
 def fetch_whole(broker: Broker, objects: RunStore, version: Version) -> dict[str, bytes]:
     """Both parts, with any policies that wait in the store."""
-    return {p: redeemed(objects, fetch_part(broker, objects, version, p), p) for p in PARTS["versions"]}
+    return {
+        p: with_stored_policies(objects, fetch_part(broker, objects, version, p), p)
+        for p in PARTS["versions"]
+    }
 
 
 def read_whole(objects: RunStore, bundle: Bundle, part: str) -> bytes:
     """A stored version's part, with any policies that wait in the store."""
-    return redeemed(objects, objects.read(bundle, part), part)
+    return with_stored_policies(objects, objects.read(bundle, part), part)
 
 
 def read_version(objects: RunStore, wanted: int | str) -> tuple[Bundle, dict[str, bytes]]:
@@ -96,3 +105,75 @@ def _stored(objects: RunStore, version: Version) -> Bundle:
         if bundle.stem == version.bundle.stem:
             return bundle
     raise Missing(f"Version {version.number} is neither in the cache nor in the store.")
+
+
+@dataclass(frozen=True)
+class VersionCopy:
+    """A version in memory, where it lasts while a person is asked about it."""
+
+    bundle: Bundle
+    parts: dict[str, bytes]
+    trainer: bytes | None  # all that its checkpoint has of the trainer, if one is kept
+
+    @property
+    def number(self) -> int:
+        return self.bundle.number
+
+
+def copy_version(objects: RunStore, broker: Broker | None, wanted: str) -> VersionCopy:
+    """From the store, or from Redis's cache if it is too new for that."""
+    if broker and (newest := current_version(broker)) and wanted.strip() == str(newest.number):
+        with contextlib.suppress(Missing, Corrupt):
+            return _copy(objects, newest.bundle, fetch_whole(broker, objects, newest))
+    return _copy(objects, *read_version(objects, wanted))
+
+
+def pin(objects: RunStore, copy: VersionCopy) -> None:
+    if copy.trainer and not _numbered(objects, "trainers", copy.number):
+        parts = {"tensors": copy.trainer}
+        objects.write(Bundle.of("trainers", copy.number, copy.bundle.epoch, parts), parts)
+    write_copy(objects, replace(copy.bundle, kind="pins"), copy.parts)
+
+
+def unpin(objects: RunStore, number: int) -> None:
+    for kind in ("pins", "trainers"):
+        objects.remove(b for b in objects.bundles(kind, half_written=True) if b.number == number)
+
+
+def outlives_its_pin(objects: RunStore, number: int) -> bool:
+    others = (*owned(objects, "versions"), *objects.bundles("best"), *objects.bundles("champions"))
+    return any(bundle.number == number for bundle in others)
+
+
+def read_pinned(objects: RunStore, number: int) -> tuple[Tensors, Tensors | None]:
+    """Its weights, and its trainer if that was kept too."""
+    if not (pinned := _numbered(objects, "pins", number)):
+        raise BadInput(f"Version {number} is no longer pinned.")
+    parts = [load_tensors(objects.read(pinned, part)) for part in PARTS["pins"]]
+    trainer = _numbered(objects, "trainers", number)
+    weights = {name: array for part in parts for name, array in part.items()}
+    return weights, load_tensors(objects.read(trainer, "tensors")) if trainer else None
+
+
+def _copy(objects: RunStore, bundle: Bundle, parts: dict[str, bytes]) -> VersionCopy:
+    """Its hashes are those of the parts in hand, which differ where tickets were redeemed."""
+    whole = Bundle.of("versions", bundle.number, bundle.epoch, parts)
+    return VersionCopy(whole, parts, _trainer(objects, bundle.number))
+
+
+def _numbered(objects: RunStore, kind: str, number: int) -> Bundle | None:
+    return next((bundle for bundle in objects.bundles(kind) if bundle.number == number), None)
+
+
+def _trainer(objects: RunStore, number: int) -> bytes | None:
+    with contextlib.suppress(Missing, Corrupt):
+        if kept := _numbered(objects, "trainers", number):
+            return objects.read(kept, "tensors")
+    for checkpoint in reversed(owned(objects, "checkpoints")):
+        with contextlib.suppress(Missing, Corrupt):
+            if objects.read_json(checkpoint, "state")["summary"]["version"] == number:
+                tensors = load_tensors(
+                    with_stored_policies(objects, objects.read(checkpoint, "tensors"), "trainer")
+                )
+                return dump_tensors({k: array for k, array in tensors.items() if not k.startswith("held.")})
+    return None

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from mqrl.acting.rollout import Rollout
-from mqrl.broker.entries import last_entry
-from mqrl.broker.view import look
+from mqrl.broker.queue import last_entry
+from mqrl.broker.view import read_view
 from mqrl.checks.actions import ActionAudit
 from mqrl.cli.commands.queue import findings_of
 from mqrl.cli.finding import to_look
@@ -13,7 +13,7 @@ from mqrl.envs.make import make_batch
 from mqrl.run.actors import make_actor
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
-from mqrl.run.reports.audit import Continuity, Finding, sound_segments
+from mqrl.run.reports.audit import Continuity, Finding, valid_segments
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore, list_segments, remove_segments
 from mqrl.wire.segment import Segment, encode
@@ -224,7 +224,7 @@ def test_the_audit_misses_the_object_of_a_queued_segment_and_not_of_a_consumed_o
     remove_segments(rig.objects, list_segments(rig.objects))
     assert "its object is not in the store" in mqrl("queue", "audit", status=1).out
     consumed = replace(last_entry(rig.broker), id="1-0")
-    assert not list(sound_segments(rig.objects, rig.record, [consumed], finding := Finding()))
+    assert not list(valid_segments(rig.objects, rig.record, [consumed], finding := Finding()))
     assert finding.problems == []
 
 
@@ -232,7 +232,7 @@ def test_a_purge_without_the_runs_redis_promises_only_the_checkpoints_segments(n
     rig = new_rig()
     rig.learner()
     rig.sender().send()
-    wait_until(lambda: not look(rig.broker).unread_entries)
+    wait_until(lambda: not read_view(rig.broker).unread_entries)
     mqrl("pause")
     monkeypatch.delenv("MQRL_REDIS")
     result = mqrl("queue", "purge", typed="n\n", status=1)

@@ -1,6 +1,6 @@
 import pytest
 
-from mqrl.broker.producer import Credit
+from mqrl.broker.queue import Credit
 from mqrl.run.worker import Outcome
 from tests.support.rig import BATCH, SEGMENT
 from tests.support.servers import wait_until

@@ -3,10 +3,9 @@ import pytest
 
 from mqrl.broker.versions import Version
 from mqrl.run.stored.best import best, record_score
-from mqrl.run.stored.copies import COPIES
 from mqrl.run.stored.epochs import owned
 from mqrl.run.stored.versions import load_version
-from mqrl.store.layout import PARTS, Bundle
+from mqrl.store.layout import COPIES, PARTS, Bundle
 from tests.support.parts import trainer_for
 from tests.support.rig import DQN, OFTEN, SEGMENT, remembered, up_to
 
