@@ -21,9 +21,8 @@ from mqrl.fleet.steward import Steward
 from mqrl.fleet.supervisor import stop_signals
 from mqrl.fleet.torchrun import Seat, stop_launcher
 from mqrl.learner import loop as learner
-from mqrl.learner.ranks.follower import follow
+from mqrl.learner.ranks.calls import Leader, dismiss, follow
 from mqrl.learner.ranks.group import TIMEOUT, RankLost, TorchGroup
-from mqrl.learner.ranks.leader import Leader, dismiss
 from mqrl.run.record import Record, describe, open_run
 from mqrl.run.reports.status import Status, read_status_and_summary
 from mqrl.run.retry import Retrier, Stopped

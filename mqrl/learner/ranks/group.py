@@ -26,43 +26,46 @@ IDLE = timedelta(days=3650)  # rank 0 may stand by, be paused or wait for collec
 
 
 class RankLost(MqrlError):
-    """The update may be half done, so nothing may be saved from here on."""
+    """Another rank has gone. The update may be half done, so nothing may be saved from here on."""
 
 
 class TorchGroup(ProcessGroup):
+    """This rank's connection to the others, over torch.distributed."""
+
     def __init__(self, store: dist.Store, rank: int, size: int, *, one_host: bool) -> None:
         self.rank, self.size = rank, size
         if one_host:
             loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(variable, loopback)
-        with _together():
+        with _raising_rank_lost():
             self.store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)
             dist.init_process_group("gloo", store=self.store, rank=rank, world_size=size, timeout=TIMEOUT)
         self._nccl: Any = None
         self._reducing: Any = None  # the default group, which is gloo
 
     def reduce_on(self, backend: str) -> None:
+        """Chooses the backend for gradients and means. Every rank must call it at once."""
         if backend == "nccl" and self._nccl is None:
-            with _together():
+            with _raising_rank_lost():
                 self._nccl = dist.new_group(backend="nccl", timeout=TIMEOUT)
         self._reducing = self._nccl if backend == "nccl" else None
 
     def gather(self, array: np.ndarray) -> np.ndarray:
         found = torch.from_numpy(np.empty((self.size, *array.shape), array.dtype))
-        with _together():
+        with _raising_rank_lost():
             dist.all_gather(list(found), torch.from_numpy(array))
         return found.numpy()
 
     def mean(self, total: Tensor, count: Tensor) -> Tensor:
-        """Its gradient is this rank's own, and so large that the ranks' average is the whole mean's."""
+        """Returns the mean over all ranks, with a gradient whose average over the ranks is that mean's."""
         sums = torch.stack([total.detach(), count.to(total.dtype)])
-        with _together():
+        with _raising_rank_lost():
             dist.all_reduce(sums, group=self._reducing)
         return (sums[0] + self.size * (total - total.detach())) / sums[1].clamp(min=1)
 
     def shares(self, members: np.ndarray, parts: int, rng: np.random.Generator) -> list[np.ndarray]:
-        """Every rank draws the minibatches that one learner would, and keeps the cells that it has."""
+        """Returns this rank's cells of the very minibatches that a single learner would draw."""
         length, width = members.shape
         lengths, widths = self.gather(np.array([length, width])).T
         padded = np.zeros((lengths.max(), widths.max()), bool)
@@ -75,27 +78,27 @@ class TorchGroup(ProcessGroup):
         return own
 
     def gradients(self, parameters: Sequence[Tensor]) -> Gradients:
-        with _together():
+        with _raising_rank_lost():
             parallel = DistributedDataParallel(_Loss(parameters), process_group=self._reducing)
 
         def averaged(loss: Tensor) -> Sequence[Tensor]:
             for tensor in parameters:
                 tensor.grad = None
-            with _together():
+            with _raising_rank_lost():
                 parallel(loss).backward(inputs=parameters)
             return [tensor.grad for tensor in parameters if tensor.grad is not None]
 
         return averaged
 
     def send(self, rank: int, *message: Any) -> None:
-        """What msgpack can carry, and arrays. torch's own calls for objects would pickle them."""
+        """Sends arrays and whatever msgpack can carry. torch's own calls for objects would pickle them."""
         data = torch.frombuffer(bytearray(msgpack.packb(message, default=_pack)), dtype=torch.uint8)
-        with _together():
+        with _raising_rank_lost():
             dist.send(torch.tensor([len(data)]), rank)
             dist.send(data, rank)
 
     def receive(self, rank: int) -> list[Any]:
-        with _together():
+        with _raising_rank_lost():
             arrival = dist.irecv(size := torch.zeros(1, dtype=torch.int64), rank)
             assert arrival
             arrival.wait(IDLE if self.rank else TIMEOUT)
@@ -105,7 +108,7 @@ class TorchGroup(ProcessGroup):
 
 
 class _Loss(torch.nn.Module):
-    """Trainers call a network's parts, not its `forward`, so the finished loss passes through DDP."""
+    """Passes a finished loss through DDP, since trainers call a network's parts and not its `forward`."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         super().__init__()
@@ -117,9 +120,10 @@ class _Loss(torch.nn.Module):
 
 
 def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
-    """torchrun keeps its store across restarts, with the addresses of dead ranks in it.
+    """Returns a key prefix that all the ranks agree on, and that no earlier group has used.
 
-    Hosts count restarts apart, so rank 0 makes up a prefix, and files it under each follower's own nonce.
+    torchrun keeps its store across restarts, with the addresses of dead ranks in it, and each host counts its
+    own restarts. So rank 0 makes up a prefix, and files it under a random key that each follower gives it.
     """
     own, deadline = secrets.token_hex(8), time.monotonic() + TIMEOUT.total_seconds()
     if rank:
@@ -139,7 +143,8 @@ def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
 
 
 @contextlib.contextmanager
-def _together() -> Iterator[None]:
+def _raising_rank_lost() -> Iterator[None]:
+    """Turns the failure of a call between ranks into RankLost."""
     try:
         yield
     except RuntimeError as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from mqrl.learner.ranks.follower import follow
+from mqrl.learner.ranks.calls import follow
 from mqrl.learner.ranks.group import TorchGroup
 from mqrl.training.replay.shards import Shard
 
@@ -30,11 +30,11 @@ def main(folder, rank, size):
         return message
 
     def make_and_note(*arguments):
-        trainers[:] = [make_share(*arguments)]
+        trainers[:] = [make_rank_trainer(*arguments)]
         return trainers[0]
 
     module = sys.modules[follow.__module__]
-    make_share, module.make_share = module.make_share, make_and_note
+    make_rank_trainer, module.make_rank_trainer = module.make_rank_trainer, make_and_note
     Shard.sample, group.receive = sample_and_note, answer_tests
     follow(group)
 

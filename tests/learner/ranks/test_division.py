@@ -4,7 +4,7 @@ import pytest
 
 from mqrl.errors import BadInput
 from mqrl.fleet.torchrun import Seat, seat
-from mqrl.learner.ranks.follower import make_share, require_divisible
+from mqrl.learner.ranks.division import make_rank_trainer, require_divisible
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
 from mqrl.training.replay.buffer import estimated_bytes
@@ -68,9 +68,9 @@ def test_the_shards_of_one_host_must_fit_its_memory_together(monkeypatch):
     record, whole = Record.first(run.config, run.spec), estimated_bytes(run.net_spec, run.config.replay)
     monkeypatch.setattr("mqrl.training.host.memory_bytes", lambda: 0.6 * whole)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert make_share(record, 4).replay.rows == run.trainer.replay.rows // 4
+    assert make_rank_trainer(record, 4).replay.rows == run.trainer.replay.rows // 4
     with pytest.raises(BadInput, match="A replay of 100,000 steps"):
-        make_share(record, 2)
+        make_rank_trainer(record, 2)
 
 
 def test_a_process_is_a_rank_only_with_all_of_torchruns_variables(monkeypatch):

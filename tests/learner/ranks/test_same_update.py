@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from mqrl.errors import BadInput
-from mqrl.learner.ranks.leader import Leader, dismiss
+from mqrl.learner.ranks.calls import Leader, dismiss
 from mqrl.run.record import Record
 from mqrl.training.replay.buffer import Sample
 from mqrl.training.replay.shards import part_of

@@ -1,31 +1,26 @@
-"""Whether a run divides among its ranks, and one rank's trainer if it does.
+"""Whether a run can be divided among several ranks, and one rank's trainer if it can."""
 
-A rank other than 0. It does what the leader says, and needs neither Redis nor the store.
-"""
-
-import json
 import os
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from mqrl.algorithms import BUILT_IN, names_where
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
-from mqrl.learner.loop import threads
-from mqrl.learner.ranks.group import PROTOCOL, TorchGroup
-from mqrl.run.catalog import RawRecord
-from mqrl.run.record import Record, record_of
-from mqrl.training.gpu.device import choose_device, explaining_memory
+from mqrl.run.record import Record
+from mqrl.training.gpu.device import choose_device
 from mqrl.training.host import keep_freed_memory, require_room
 from mqrl.training.off_policy import OffPolicyTrainer
 from mqrl.training.on_policy import Trainer
 
-SEGMENTS_A_SHARD = 3
+MIN_SHARD_SEGMENTS = 3
+
+RankTrainer = Trainer | OffPolicyTrainer
 
 
 def require_divisible(record: Record, ranks: int) -> None:
+    """Raises BadInput, with the setting to change, unless so many ranks can train the run."""
     config = record.config
     if not (config.algo.name in BUILT_IN and record.algorithm.sends_trajectories):
         others = names_where(lambda algorithm: algorithm.sends_trajectories)
@@ -41,8 +36,8 @@ def require_divisible(record: Record, ranks: int) -> None:
         raise BadInput(f"{fault} `mqrl init` with --set changes a run's settings.")
 
 
-def make_share(record: Record, ranks: int) -> Trainer | OffPolicyTrainer:
-    """With a replay of its share of the steps, and on a GPU of its own."""
+def make_rank_trainer(record: Record, ranks: int) -> RankTrainer:
+    """Returns this rank's trainer, with its share of the replay and, if it uses one, a GPU of its own."""
     config = record.config
     if backend(config) == "nccl":
         local, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
@@ -64,10 +59,12 @@ def make_share(record: Record, ranks: int) -> Trainer | OffPolicyTrainer:
 
 
 def backend(config: Config) -> str:
+    """Returns the torch.distributed backend on which this rank would reduce gradients."""
     return "nccl" if choose_device(config.learner.device).type == "cuda" else "gloo"
 
 
 def _batch_fault(config: Config, ranks: int) -> str | None:
+    """Returns why the ranks cannot each take the same number of whole segments, or None if they can."""
     batch, segment, collector = config.batch_size, config.segment_size, config.collector
     if batch % (ranks * segment) == 0:
         return None
@@ -88,8 +85,9 @@ def _batch_fault(config: Config, ranks: int) -> str | None:
 
 
 def _replay_fault(config: Config, ranks: int) -> str | None:
+    """Returns why the minibatch or the replay cannot be split among the ranks, or None if both can."""
     assert config.replay
-    size, least = config.replay.minibatch_size, SEGMENTS_A_SHARD * config.segment_size * ranks
+    size, least = config.replay.minibatch_size, MIN_SHARD_SEGMENTS * config.segment_size * ranks
     if size % ranks:
         return (
             f"A minibatch of {size:,} samples does not divide among {ranks} ranks. "
@@ -97,52 +95,13 @@ def _replay_fault(config: Config, ranks: int) -> str | None:
         )
     if config.replay.replay_steps < least:
         return (
-            f"Each of {ranks} ranks' shards must hold {SEGMENTS_A_SHARD} segments. Set algo.replay_steps to "
-            f"{least} or more, or make segments smaller."
+            f"Each of {ranks} ranks' shards must hold {MIN_SHARD_SEGMENTS} segments. "
+            f"Set algo.replay_steps to {least} or more, or make segments smaller."
         )
     return None
 
 
 def _multiples(value: int, unit: int) -> str:
-    """Those on either side."""
+    """Names the multiples of `unit` on either side of `value`."""
     below = value - value % unit
     return f"{below} or {below + unit}" if below else str(unit)
-
-
-def follow(group: TorchGroup) -> tuple[int, str | None]:
-    """Returns the exit status that it was dismissed with, and the reason if the run was refused."""
-    trainer: Any = None
-    while True:
-        match group.receive(0):
-            case ["prepare", protocol, stored] if protocol == PROTOCOL:
-                trainer = None  # two replays need not fit at once
-                record = record_of(RawRecord(*json.loads(stored)))
-                trainer = _prepare(group, record)
-            case ["join", chosen]:
-                group.reduce_on(chosen)
-                trainer.join(group)
-            case ["update" | "remember" | "restore" | "load_weights" as call, *arguments]:
-                with explaining_memory(record.config):
-                    getattr(trainer, call)(*arguments)
-            case ["save"]:
-                group.send(0, trainer.replay.save())
-            case ["take_increment"]:
-                group.send(0, trainer.replay.take_increment())
-            case ["apply_increment", increment]:
-                trainer.replay.apply_increment(increment)
-            case ["leave", status, refusal]:
-                return status, refusal
-            case _:
-                raise BadInput("Rank 0 runs another version of mqrl. Install the same one on every host.")
-
-
-def _prepare(group: TorchGroup, record: Record) -> Any:
-    torch.set_num_threads(threads(record))
-    try:
-        with explaining_memory(record.config):
-            trainer = make_share(record, group.size)
-    except BadInput as error:
-        group.send(0, str(error), None)
-        return None
-    group.send(0, None, backend(record.config))
-    return trainer
