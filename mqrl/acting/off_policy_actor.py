@@ -50,7 +50,7 @@ class OffPolicyActor(Actor):
         self, obs: Sequence[np.ndarray], mask: np.ndarray | None, action: Action | None = None
     ) -> np.ndarray:
         """Returns Q [B] of the given action, or else of the actor's own, in `units`."""
-        raise BadInput(f"The actor of {self.settings.name} has no `value` method, so this policy gives none.")
+        raise BadInput(f"Only its trainer knows the values of {self.settings.name}, so this policy has none.")
 
     def annotate(self, arrays: Tensors) -> None:
         if "priority" in arrays:

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mqrl.acting.network_spec import NetworkSpec
-from mqrl.nets.network import ActingNetwork, make_encoder
+from mqrl.nets.network import ActingNetwork
 
 
 class BoundedPolicy(ActingNetwork):
@@ -25,9 +24,10 @@ class BoundedPolicy(ActingNetwork):
         options = np.flatnonzero(net_spec.env.discrete_columns < self._logits)
         self.register_buffer("options", torch.from_numpy(options), persistent=False)
         self.width, self.action_size = self.encoder.width, self._logits + self._continuous_size
-        self.add_heads(net_spec.algo)
+        self.settings = net_spec.algo
+        self.add_heads()
 
-    def add_heads(self, settings: Any) -> None:
+    def add_heads(self) -> None:
         """Adds a subclass's own modules. Those under the name `critic` stay with the learner."""
 
     def greedy(self, out: Tensor, mask: Tensor | None) -> tuple[Tensor | None, Tensor]:
@@ -57,12 +57,12 @@ class BoundedPolicy(ActingNetwork):
 class CriticNetwork(BoundedPolicy):
     """A policy, and critics that see the observation and its action."""
 
-    def add_heads(self, settings: Any) -> None:
+    def add_heads(self) -> None:
         net_spec = self.inputs.net_spec
-        encoder = None if net_spec.is_mlp else make_encoder(net_spec, self.inputs)
+        encoder = None if net_spec.is_mlp else self.new_encoder()
         width = (encoder.width if encoder else sum(self.inputs.widths.values())) + self.action_size
         hidden, activation = net_spec.settings.hidden, net_spec.settings.activation
-        self.critic = Critics(encoder, [width, *hidden, 1], settings.critics, activation)
+        self.critic = Critics(encoder, [width, *hidden, 1], self.settings.critics, activation)
 
     def q(self, obs: Sequence[Tensor], action: Tensor) -> Tensor:
         values: Tensor = self.critic(self.critic.features(*self.inputs(obs)), action)

@@ -67,7 +67,7 @@ class ActingNetwork(nn.Module):
         super().__init__()
         settings = net_spec.settings
         self.inputs = Inputs(net_spec)
-        self.encoder = make_encoder(net_spec, self.inputs)
+        self.encoder = self.new_encoder()
         self.core = (
             Core(settings.memory, self.encoder.width, settings.memory_size) if net_spec.state_size else None
         )
@@ -80,9 +80,16 @@ class ActingNetwork(nn.Module):
         features, state = self._remember(self.features(obs), state)
         return self.policy(features), state
 
-    def features(self, obs: Sequence[Tensor]) -> Tensor:
-        """Returns what the encoder makes of raw observations [N, width], which is what the heads take."""
-        features: Tensor = self.encoder(*self.inputs(obs))
+    def new_encoder(self) -> Encoder | UserEncoder:
+        """Returns an encoder of the configured kind, with weights of its own."""
+        net_spec, widths = self.inputs.net_spec, self.inputs.widths
+        if net_spec.custom:
+            return UserEncoder(net_spec, widths)
+        return Encoder(net_spec, sum(widths.values())).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def features(self, obs: Sequence[Tensor], encoder: nn.Module | None = None) -> Tensor:
+        """Returns what its own encoder, or another, makes of raw observations: the heads' input [N, width]."""
+        features: Tensor = (encoder or self.encoder)(*self.inputs(obs))
         return features
 
     def greedy(self, out: Tensor, mask: Tensor | None) -> tuple[Tensor | None, Tensor]:
@@ -115,7 +122,7 @@ class ActorCritic(ActingNetwork):
     def __init__(self, net_spec: NetworkSpec) -> None:
         super().__init__(net_spec)
         self.log_std = nn.Parameter(torch.full((net_spec.env.continuous_size,), net_spec.settings.log_std))
-        self.value_encoder = None if net_spec.shares_trunk else make_encoder(net_spec, self.inputs)
+        self.value_encoder = None if net_spec.shares_trunk else self.new_encoder()
         self.value = nn.Linear(self.policy.in_features, 1)
         self.register_buffer("value_scale", torch.ones(()))
         initialize(self.value, 0.1)
@@ -123,7 +130,7 @@ class ActorCritic(ActingNetwork):
     @torch.inference_mode()
     def estimate(self, obs: Sequence[np.ndarray], state: np.ndarray) -> float:
         """Returns the value of one observation [1, ...]."""
-        features = (self.value_encoder or self.encoder)(*self.inputs([as_tensor(leaf) for leaf in obs]))
+        features = self.features([as_tensor(leaf) for leaf in obs], self.value_encoder)
         return float(self.value_of(self._remember(features, as_tensor(state))[0]))
 
     def value_of(self, features: Tensor) -> Tensor:
@@ -161,13 +168,6 @@ def load_tensor(tensor: Tensor, name: str, arrays: Mapping[str, np.ndarray]) -> 
         tensor.numpy()[...] = arrays[name]
     else:
         tensor.copy_(as_tensor(arrays[name]))
-
-
-def make_encoder(net_spec: NetworkSpec, inputs: Inputs) -> Encoder | UserEncoder:
-    if net_spec.custom:
-        return UserEncoder(net_spec, inputs.widths)
-    encoder = Encoder(net_spec, sum(inputs.widths.values()))
-    return encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def is_acting(name: str) -> bool:

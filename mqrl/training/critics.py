@@ -37,7 +37,7 @@ class CriticTrainer(OffPolicyTrainer):
         loss = self.value_loss(error, batch.weight)
         self.descend(loss, critic=True, lr=self.settings.critic_lr)
         numbers = {
-            "value_loss": loss.detach(),
+            "value_loss": loss,
             "q": target.mean(),
             "grad_norm": self.optimizers["critic"].grad_norm,
         }

@@ -153,7 +153,7 @@ class OffPolicyTrainer(ReplayTrainer):
                 raise BadInput(
                     "`learn` must return an `error` for each sample, or set algo.prioritized=false."
                 )
-            self._errors.append((sample.row, Download({"error": error.detach().abs()})))
+            self._errors.append((sample.row, Download({"error": error.abs()})))
             self._reprioritize(leave=self._priority_delay)
         if (self.gradient_steps + 1) % s.target_every_minibatches == 0:
             self._move_target()
@@ -209,7 +209,8 @@ class OffPolicyTrainer(ReplayTrainer):
         return self.Settings.model_validate(config.algo.model_dump()) if alone else config.algo
 
     def _learn(self, tensors: Numbers) -> Numbers:
-        return self.learn(Transitions.named(tensors))
+        numbers = self.learn(Transitions.named(tensors))
+        return {name: x.detach() if isinstance(x, Tensor) else x for name, x in numbers.items()}
 
     def _reprioritize(self, leave: int) -> None:
         while len(self._errors) > leave:

@@ -49,5 +49,5 @@ class DdpgTrainer(CriticTrainer):
                 loss = s.bc_alpha * loss / size.clamp(min=1e-6) + imitation
             loss = loss + SATURATION_PENALTY * out.square().mean()
             self.descend(loss)
-            numbers["policy_loss"] = loss.detach()
+            numbers["policy_loss"] = loss
         return numbers

@@ -71,8 +71,8 @@ class DqnTrainer(OffPolicyTrainer):
             loss = -(batch.weight * (target * taken.log_softmax(-1)).sum(-1)).mean()
         self.descend(loss)
         return {
-            "error": error.detach(),
-            "value_loss": loss.detach(),
+            "error": error,
+            "value_loss": loss,
             "q": q.mean(),
             "grad_norm": self.optimizers["q"].grad_norm,
         }

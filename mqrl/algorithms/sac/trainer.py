@@ -15,9 +15,9 @@ from mqrl.training.replay_trainer import Numbers
 
 
 class SacNetwork(CriticNetwork):
-    def add_heads(self, settings: SacSettings) -> None:
-        super().add_heads(settings)
-        self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature)))
+    def add_heads(self) -> None:
+        super().add_heads()
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(self.settings.temperature)))
 
 
 class SacTrainer(CriticTrainer):
@@ -51,8 +51,8 @@ class SacTrainer(CriticTrainer):
         policy_loss = -net.critic(features, action).amin(0).mean() - temperature * entropy
         self.descend(policy_loss + net.log_temperature * (entropy.detach() - self._target_entropy))
         return numbers | {
-            "policy_loss": policy_loss.detach(),
-            "entropy": entropy.detach(),
+            "policy_loss": policy_loss,
+            "entropy": entropy,
             "temperature": temperature,
         }
 
