@@ -32,7 +32,7 @@ class Member:
         ttl_ms, slots = int(WORKER_TTL_S * 1000), (self.slot, self._lowest_slot)
         self.host = str(about.get("host", ""))
         verdict, slot, now_ms, pace_ms = self.broker.script(
-            "beat", self.worker, json.dumps(about), ttl_ms, *slots, *self.accepted, self.heard_ms
+            "heartbeat", self.worker, json.dumps(about), ttl_ms, *slots, *self.accepted, self.heard_ms
         )
         if verdict != b"ok":
             raise Replaced("it was out of touch, and " + _WHY[verdict])
@@ -41,7 +41,7 @@ class Member:
 
 def keep_alive(broker: Broker, workers: Iterable[str]) -> float:
     """Returns the seconds between a collector's heartbeats, which grow with the fleet."""
-    return int(broker.script("vouch", int(WORKER_TTL_S * 1000), *workers)) / 1000
+    return int(broker.script("keep_alive", int(WORKER_TTL_S * 1000), *workers)) / 1000
 
 
 def remove_worker(broker: Broker, worker: str) -> None:

@@ -17,7 +17,7 @@ from mqrl.broker.connection import Broker, as_dict
 
 
 def copy_orders(broker: Broker, count: int, paused: bool, blocked: Iterable[str]) -> None:
-    broker.script("steer", count, int(paused), *blocked)
+    broker.script("copy_orders", count, int(paused), *blocked)
 
 
 def copied_orders(broker: Broker) -> int:
@@ -26,7 +26,7 @@ def copied_orders(broker: Broker) -> int:
 
 
 def mark_finished(broker: Broker, revision: int) -> None:
-    broker.script("dismiss", revision)
+    broker.script("mark_finished", revision)
 
 
 MAX_COLLECTORS = 4096

@@ -67,7 +67,7 @@ class Totals:
 def read_view(broker: Broker) -> View:
     """A large fleet's roster is read no more often than its workers beat, however often this is called."""
     expiry, mapping = _rosters.get(broker, (0.0, ({}, {})))
-    reply = broker.script("look", int(time.monotonic() >= expiry))
+    reply = broker.script("view", int(time.monotonic() >= expiry))
     now_ms, state, counts, version, listed, read_entries, read_bytes, oldest = reply
     if listed:
         mapping = _mapping(*listed)

@@ -51,7 +51,7 @@ def test_cluster_mode_is_named_whatever_the_run_is_called(cluster_node):
         retried(broker.check)
     assert "Check that it is running" not in str(caught.value)
     with connect(cluster_node.url, "a", None) as broker, pytest.raises(Unavailable, match="cluster mode"):
-        broker.script("look", 1)
+        broker.script("view", 1)
 
 
 def test_a_server_without_config_serves_a_run_and_gets_advice_that_needs_none(new_rig, tmp_path):

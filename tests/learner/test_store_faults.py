@@ -218,7 +218,7 @@ def test_a_learner_that_cannot_write_to_the_store_gives_way_only_to_a_standby(ne
     sender.train(1)
     rig.wait_for_trim()
     first.on_call = failing(lambda: not back.is_set(), "put", "check")
-    first.after_call = lambda *call: call[:2] == ("script", "look") and looks.append(call)
+    first.after_call = lambda *call: call[:2] == ("script", "view") and looks.append(call)
     sender.train(1)
     wait_until(lambda: len(looks) >= 2)
     assert rig.broker.command("HGET", rig.broker.keys["state"], "holder") == first.id.encode()

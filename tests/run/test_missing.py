@@ -32,7 +32,9 @@ def real_learner(rig):
 def leading(rig):
     """A learner that has recovered, and has found nothing to read."""
     starved, trainer = threading.Event(), trainer_for(rig.record.config, rig.record.spec)
-    learner = rig.learner(trainer, on_call=lambda *call: call[:2] == ("script", "starve") and starved.set())
+    learner = rig.learner(
+        trainer, on_call=lambda *call: call[:2] == ("script", "idle_state") and starved.set()
+    )
     wait_until(lambda: rig.raise_errors() or starved.is_set(), what="a learner that leads")
     return learner
 

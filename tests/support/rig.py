@@ -396,7 +396,7 @@ class Rig:
         opened = threading.Event()
         dying.kill()
         self.expire_lease()
-        worker = self.learner(on_call=lambda *call: call[:2] == ("script", "starve") and opened.set())
+        worker = self.learner(on_call=lambda *call: call[:2] == ("script", "idle_state") and opened.set())
         wait_until(lambda: self.raise_errors() or opened.is_set(), what="a learner with nothing left to read")
         return worker
 
