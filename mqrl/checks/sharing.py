@@ -90,7 +90,7 @@ def _global_state() -> dict[str, int]:
 def _own_modules() -> Iterator[ModuleType]:
     libraries = (
         *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")),
-        str(Path(__file__).parents[2]) + "/",
+        str(Path(__file__).parents[1]) + "/",
     )
     for module in list(sys.modules.values()):
         file = getattr(module, "__dict__", {}).get("__file__")
