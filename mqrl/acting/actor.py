@@ -47,7 +47,9 @@ class Actor:
         self._spec = net_spec.env
         self._actions = leaf_actions(net_spec.env, net_spec.bounds)
         self._logit_columns = slice(net_spec.env.logits)
-        self._real_columns = slice(net_spec.env.logits, net_spec.env.logits + net_spec.env.continuous_size)
+        self._continuous_columns = slice(
+            net_spec.env.logits, net_spec.env.logits + net_spec.env.continuous_size
+        )
 
     def load(self, acting: Tensors) -> None:
         self.forward.load(acting)
@@ -75,7 +77,7 @@ class Actor:
         if not all_finite(out):
             # The learner refuses the NaN observation behind this. It must not spread to what follows.
             out, state = (np.nan_to_num(x, posinf=0, neginf=0) for x in (out, state))
-        continuous = out[:, self._real_columns]
+        continuous = out[:, self._continuous_columns]
         discrete, logp = self._sample(out[:, self._logit_columns], mask, deterministic)
         if self._spec.continuous_size and not deterministic:
             noise = self.rng.standard_normal(continuous.shape, np.float32)

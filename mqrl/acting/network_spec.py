@@ -36,7 +36,7 @@ class NetworkSpec:
     outputs: int = 0  # the width of the head that acts
     images: tuple[Image, ...] = ()
     vectors: tuple[int, ...] = ()  # Box leaves that are flattened and normalised
-    symbols: tuple[int, ...] = ()  # discrete leaves, which become one-hot vectors or stay bits
+    categoricals: tuple[int, ...] = ()  # discrete leaves, which become one-hot vectors or stay bits
     import_dirs: tuple[str, ...] = ()  # where a user's encoder is looked for
     variant: str = ""  # the algorithm's settings that decide which tensors its trainer has
 
@@ -59,8 +59,8 @@ class NetworkSpec:
             )
         rest = [n for n in range(len(leaves)) if n not in {image.index for image in images}]
         vectors = tuple(n for n in rest if leaves[n].kind == "box")
-        symbols, folders = tuple(n for n in rest if n not in vectors), tuple(config.import_dirs)
-        return cls(spec, settings, config.algo, outputs, images, vectors, symbols, folders, variant)
+        categoricals, folders = tuple(n for n in rest if n not in vectors), tuple(config.import_dirs)
+        return cls(spec, settings, config.algo, outputs, images, vectors, categoricals, folders, variant)
 
     @property
     def runs_critics(self) -> bool:

@@ -39,7 +39,7 @@ class OffPolicyActor(Actor):
 
     def choose(self, out: np.ndarray, mask: np.ndarray | None, deterministic: bool) -> Action:
         """Turns the head's output [B, outputs] into actions. `mask` is true for the legal options."""
-        scores, floats = out[:, self._logit_columns], np.tanh(out[:, self._real_columns])
+        scores, floats = out[:, self._logit_columns], np.tanh(out[:, self._continuous_columns])
         if not deterministic:
             at_random = self.rng.random((len(out), 1)) < self.exploration.get("epsilon", 0)
             scores = np.where(at_random, self.rng.random(scores.shape), scores)

@@ -49,7 +49,7 @@ class RewardStatistics:
         Returns whether the scale that the statistics gave before this batch meant anything.
         """
         found = gather(np.array([steps, *peaks_of(tables)]))
-        meant = self.believe(found[:, 1:].ravel(), int(found[:, 0].sum()))
+        meant = self.add_peaks(found[:, 1:].ravel(), int(found[:, 0].sum()))
         totals = gather(np.array([steps, ends, *self.totals(tables)]))
         steps, ends, total, squares = totals[:, :4].sum(axis=0)
         if steps:
@@ -57,7 +57,7 @@ class RewardStatistics:
             self.add_means(np.array([total, squares, ends]) / steps)
         return meant
 
-    def believe(self, peaks: np.ndarray, steps: int) -> bool:
+    def add_peaks(self, peaks: np.ndarray, steps: int) -> bool:
         """Takes the sizes from `peaks_of` of so many steps, and returns what `add` does."""
         largest, limit, newest = self.peaks[0], self.limit, peaks.max(initial=0)
         quiet, longest = self.gaps[0] + steps, self.gaps[1]
@@ -155,7 +155,7 @@ def peaks_of(tables: Sequence[np.ndarray]) -> np.ndarray:
     return np.sort(np.array(peaks, np.float64))[-RECURRENCES:]
 
 
-def reward_tables(segments: Sequence[Tensors], limit: float | None) -> tuple[list[np.ndarray], int, int]:
+def reward_grids(segments: Sequence[Tensors], limit: float | None) -> tuple[list[np.ndarray], int, int]:
     """What `RewardStatistics.add` takes, of trajectories whose rewards are cut to ± `limit`."""
     tables = [
         np.where(s["valid"], s["reward"].clip(-limit, limit) if limit else s["reward"], 0) for s in segments

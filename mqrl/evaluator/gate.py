@@ -61,7 +61,10 @@ class Gate:
 
     def _play(self, candidate: Tensors, champion: Tensors, digest: bytes) -> tuple[bool, list[float]]:
         settings, results = self._job.config.selfplay, list[float]()
-        sides, seed = self._scorer.rivals(candidate, champion), FIRST_SEED + int.from_bytes(digest) % 2**29
+        sides, seed = (
+            self._scorer.match_sides(candidate, champion),
+            FIRST_SEED + int.from_bytes(digest) % 2**29,
+        )
         for played in self._scorer.rounds(*sides, settings.max_games, None, seed):
             results += [result.points for result in played]
             if (passed := verdict(results, settings.max_games, settings.threshold)) is not None:

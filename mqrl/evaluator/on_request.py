@@ -1,8 +1,14 @@
-"""Plays one version for `mqrl eval`. In a process of its own, the environment may print, crash or hang."""
+"""Plays one version for `mqrl eval`. In a process of its own, the environment may print, crash or hang.
 
+Streams an environment's pictures into an MP4 or GIF file, so that a long episode takes no memory.
+"""
+
+import contextlib
+import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +22,8 @@ from mqrl.envs.batch import EnvBatch, Misbehaved
 from mqrl.envs.ids import needs_extra
 from mqrl.envs.make import make_batch
 from mqrl.envs.multiagent import MultiAgentBatch
-from mqrl.errors import BadInput
-from mqrl.evaluator.scoring import Scorer, is_yardstick
-from mqrl.evaluator.video import Video, cannot_render
+from mqrl.errors import BadInput, MqrlError
+from mqrl.evaluator.scoring import Scorer, is_baseline
 from mqrl.multiagent.contest import Contestant, Result, score_of
 from mqrl.multiagent.league import rating_gap
 from mqrl.run.record import Record, open_run, require_same_spaces
@@ -33,14 +38,14 @@ def answer(orders: dict[str, Any], retrier: Retrier) -> dict[str, Any]:
     objects, record = open_run(open_store(orders["store"]), orders["run"])
     record = with_simulations(record, orders["simulations"])
     version, tensors = load_version(objects, orders["version"])
-    rival: str | Tensors | None = orders["against"]
-    match: dict[str, Any] = {"against": rival}
-    if isinstance(rival, str) and not is_yardstick(rival):
-        if not (rival.isdecimal() or rival in ("latest", "best", "champion")):
-            raise BadInput(f"--against is a version, random, perfect or rollouts:N, not {rival[:40]!r}.")
-        match["against"], rival = load_version(objects, rival)
+    opponent: str | Tensors | None = orders["against"]
+    match: dict[str, Any] = {"against": opponent}
+    if isinstance(opponent, str) and not is_baseline(opponent):
+        if not (opponent.isdecimal() or opponent in ("latest", "best", "champion")):
+            raise BadInput(f"--against is a version, random, perfect or rollouts:N, not {opponent[:40]!r}.")
+        match["against"], opponent = load_version(objects, opponent)
     watchdog = Watchdog(record.config.collector.step_timeout_s)
-    scorer = Evaluation(record, tensors, rival, orders["policy"], orders["slot"], watchdog, retrier)
+    scorer = Evaluation(record, tensors, opponent, orders["policy"], orders["slot"], watchdog, retrier)
     # First, because it is the likelier to fail.
     video = scorer.film(Path(orders["video"])) if orders["video"] else None
     if not orders["episodes"]:
@@ -56,8 +61,10 @@ def answer(orders: dict[str, Any], retrier: Retrier) -> dict[str, Any]:
         "returns": score.returns,
         "lengths": score.lengths,
         "cut": score.cut,
-        "policies": None if rival else _by_policy(record, results),
-        "match": {**match, **counts, "score": np.mean(points), "elo": rating_gap(points)} if rival else None,
+        "policies": None if opponent else _by_policy(record, results),
+        "match": {**match, **counts, "score": np.mean(points), "elo": rating_gap(points)}
+        if opponent
+        else None,
         "video": video,
     }
 
@@ -76,7 +83,7 @@ def with_simulations(record: Record, simulations: str | None) -> Record:
 class Evaluation:
     record: Record
     tensors: Tensors
-    rival: str | Tensors | None  # a yardstick's name, or another version
+    opponent: str | Tensors | None  # a yardstick's name, or another version
     policy: str | None
     slot: int
     watchdog: Watchdog
@@ -103,13 +110,13 @@ class Evaluation:
         scorer = Scorer(self.record, envs, on_step)
         if not self.record.mapping:
             return _finite(scorer.score(self.tensors, episodes)), []
-        rival: Contestant | None
-        if isinstance(self.rival, dict):
-            ours, rival = scorer.rivals(self.tensors, self.rival)
+        opponent: Contestant | None
+        if isinstance(self.opponent, dict):
+            ours, opponent = scorer.match_sides(self.tensors, self.opponent)
         else:
             ours = scorer.version(self.tensors)
-            rival = scorer.yardstick(self.rival) if self.rival else None
-        results = [result for own in scorer.rounds(ours, rival, episodes, self.policy) for result in own]
+            opponent = scorer.baseline(self.opponent) if self.opponent else None
+        results = [result for own in scorer.rounds(ours, opponent, episodes, self.policy) for result in own]
         return _finite(score_of(results)), results
 
     @contextmanager
@@ -150,3 +157,75 @@ def _finite(score: Score) -> Score:
     if not np.isfinite(score.returns).all():
         raise Misbehaved("A reward was not finite, so there is no score. `mqrl check` may find where.")
     return score
+
+
+_ENCODING = {
+    # Players want yuv420p, and that wants even sides.
+    ".mp4": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-pix_fmt", "yuv420p", "-preset", "veryfast"],
+    # A palette a frame, because one for the whole film would hold all its frames back.
+    ".gif": ["-vf", "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"],
+}
+_MAX_GIF_FPS = 50  # browsers slow a faster one down to 10
+
+
+def cannot_render(why: str) -> BadInput:
+    return BadInput(
+        f"The environment cannot be filmed: {why}. It must take `render_mode`, as must its factory, and "
+        'with "rgb_array" its render() must return an array [height, width, 3]. Or leave --video out.'
+    )
+
+
+class Video:
+    def __init__(self, file: Path) -> None:
+        try:
+            import imageio_ffmpeg  # type: ignore[import-untyped]
+
+            self._program = imageio_ffmpeg.get_ffmpeg_exe()
+        except (ImportError, RuntimeError):
+            raise needs_extra("--video", "video") from None
+        self.frames = 0
+        self._file = file
+        self._encoder: subprocess.Popen[bytes] | None = None
+        self._shape: tuple[int, ...] = ()
+
+    def add(self, picture: Any, fps: Any) -> None:
+        pixels = _as_rgb(picture)
+        if self._encoder is None:
+            self._encoder, self._shape = self._start(pixels, fps), pixels.shape
+        if pixels.shape != self._shape:
+            raise cannot_render(f"its pictures change in size, from {self._shape} to {pixels.shape}")
+        assert self._encoder.stdin
+        with contextlib.suppress(BrokenPipeError):  # `close` tells why
+            self._encoder.stdin.write(pixels.tobytes())
+        self.frames += 1
+
+    def close(self) -> None:
+        if self._encoder:
+            complaint = self._encoder.communicate()[1].decode(errors="replace").strip()
+            if self._encoder.returncode:
+                raise MqrlError(f"ffmpeg could not write the video: {complaint[-500:]}")
+
+    def _start(self, pixels: np.ndarray, fps: Any) -> "subprocess.Popen[bytes]":
+        rate = float(fps) if isinstance(fps, Real) and 0 < float(fps) <= 1000 else 30.0
+        rate = min(rate, _MAX_GIF_FPS) if self._file.suffix == ".gif" else rate
+        size = f"{pixels.shape[1]}x{pixels.shape[0]}"
+        source = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", size, "-r", f"{rate:g}", "-i", "-"]
+        output = [*_ENCODING[self._file.suffix], f"file:{self._file}"]
+        return subprocess.Popen(
+            [self._program, "-y", "-loglevel", "error", *source, *output],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+
+
+def _as_rgb(picture: Any) -> np.ndarray:
+    """Also takes grey and RGBA pictures, and floats in [0, 1]."""
+    if not isinstance(picture, np.ndarray):
+        raise cannot_render(f"render() returned {'None' if picture is None else type(picture).__name__}")
+    pixels = picture[..., None] if picture.ndim == 2 else picture
+    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
+        raise cannot_render(f"render() returned an array of shape {picture.shape}")
+    if pixels.dtype != np.uint8:
+        is_share = pixels.dtype.kind in "fb" and pixels.max() <= 1
+        pixels = np.clip(pixels * (255.0 if is_share else 1.0), 0, 255).astype(np.uint8)
+    return np.broadcast_to(pixels[..., :3], (*pixels.shape[:2], 3))

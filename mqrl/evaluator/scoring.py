@@ -30,7 +30,7 @@ from mqrl.wire.tensors import Tensors
 MAX_ROLLOUTS = 1_000_000
 
 
-def is_yardstick(name: str) -> bool:
+def is_baseline(name: str) -> bool:
     return name.partition(":")[0] in ("random", "perfect", "rollouts")
 
 
@@ -51,8 +51,10 @@ class Scorer:
     def score(self, tensors: Tensors, episodes: int) -> Score:
         """With several agents, the mean return of those that learn; in self-play, against random play."""
         if isinstance(self._envs, MultiAgentBatch):
-            rival = self.yardstick("random") if self._record.config.selfplay.enabled else None
-            return score_of([r for own in self.rounds(self.version(tensors), rival, episodes) for r in own])
+            opponent = self.baseline("random") if self._record.config.selfplay.enabled else None
+            return score_of(
+                [r for own in self.rounds(self.version(tensors), opponent, episodes) for r in own]
+            )
         self._actor.load(tensors)
         return play(
             self._envs, self._actor, episodes, self._record.config.eval.max_episode_steps, self._on_step
@@ -61,18 +63,18 @@ class Scorer:
     def rounds(
         self,
         ours: Contestant,
-        rival: Contestant | None,
+        opponent: Contestant | None,
         episodes: int,
         policy: str | None = None,
         first_seed: int = FIRST_SEED,
     ) -> Iterator[list[Result]]:
         """A rival plays the agents that are not `policy`'s; or, of two that share it, each in turn."""
         record = self._record
-        if policy is None and rival is None:
+        if policy is None and opponent is None:
             seats = [tuple(agent for e in record.mapping.values() if not e.frozen for agent in e.agents)]
         else:
             seats = [record.policy(policy).agents]
-        if rival and len(seats[0]) == len(record.spec.agents):
+        if opponent and len(seats[0]) == len(record.spec.agents):
             if len(seats[0]) != 2:
                 raise BadInput(
                     f"All {len(seats[0])} agents share one policy, so there is nobody to oppose it."
@@ -80,19 +82,21 @@ class Scorer:
             seats = [(0,), (1,)]
         self._rng.bit_generator.state = np.random.default_rng(first_seed).bit_generator.state
         limit = record.config.eval.max_episode_steps
-        return rounds(self._tables, (ours, rival or ours), seats, episodes, limit, self._on_step, first_seed)
+        return rounds(
+            self._tables, (ours, opponent or ours), seats, episodes, limit, self._on_step, first_seed
+        )
 
     def version(self, tensors: Tensors) -> Contestant:
         """It plays its best move. Good until the next call."""
         return self._version(tensors, 0, varied=False)
 
-    def rivals(self, ours: Tensors, theirs: Tensors) -> tuple[Contestant, Contestant]:
+    def match_sides(self, ours: Tensors, theirs: Tensors) -> tuple[Contestant, Contestant]:
         """Both sample, or they would repeat one game; and alike, or less exploring would pass for skill."""
         orders = [name for name, array in ours.items() if "orders." in name and not array.ndim]
         alike = {name: np.array(min(ours[name], theirs[name])) for name in orders}
         return self._version(ours | alike, 0, varied=True), self._version(theirs | alike, 1, varied=True)
 
-    def yardstick(self, name: str) -> Contestant:
+    def baseline(self, name: str) -> Contestant:
         if name == "random":
             return at_random(self._record.mapping, self._rng)
         table, about = self._tables.tables[0], self._record.spec.game

@@ -123,7 +123,7 @@ def _main(orders: dict[str, Any]) -> None:
         net_spec = record.net_specs[place]
         export: graphs.Export
         try:
-            from mqrl.nets.graphs import export_graphs
+            from mqrl.nets.export import export_graphs
 
             export = export_graphs(net_spec, record.algorithm.make_network(net_spec))
         except Exception as error:

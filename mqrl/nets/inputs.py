@@ -26,7 +26,7 @@ class Inputs(nn.Module):
         self.widths = {
             n: leaves[n].size for n in net_spec.vectors
         }  # of each leaf in the flat input, in order
-        for n in net_spec.symbols:
+        for n in net_spec.categoricals:
             if leaves[n].kind == "multi_binary":
                 self.widths[n] = leaves[n].size
             else:
@@ -41,7 +41,7 @@ class Inputs(nn.Module):
         parts = [obs[n].reshape(-1, leaves[n].size).float() for n in net_spec.vectors]
         if parts and net_spec.settings.normalize_obs:
             parts = [((join(parts) - self.mean) * self.scale).clamp(-NORMALIZED_LIMIT, NORMALIZED_LIMIT)]
-        for n in net_spec.symbols:
+        for n in net_spec.categoricals:
             values = obs[n].reshape(-1, leaves[n].size)
             if leaves[n].kind != "multi_binary":
                 columns = (values.long() + self.get_buffer(f"offsets_{n}")).clamp(0, self.widths[n] - 1)

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mqrl.acting.forward import Forward, NumpyForward
+from mqrl.acting.forward import Forward, Graphs, NumpyForward, OnnxForward
 from mqrl.acting.network_spec import NetworkSpec
-from mqrl.acting.onnx_forward import Graphs, OnnxForward
 from mqrl.broker.view import read_view
 from mqrl.config.packages import is_installed, require
 from mqrl.errors import BadInput, MqrlError

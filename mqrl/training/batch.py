@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mqrl.training.gpu.runner import Runner, Sources
-from mqrl.training.gpu.transfer import Joined, Source
+from mqrl.training.gpu.transfer import LazyConcat, Source
 from mqrl.training.process_group import ProcessGroup
 from mqrl.wire.trajectory import Rows
 
@@ -50,7 +50,7 @@ class Batch:
     def named(
         cls, tensors: dict[str, Tensor], ranks: ProcessGroup, runner: Runner, on_host: Sources
     ) -> "Batch":
-        """From what `lay_out` made, once it is on the device."""
+        """From what `batch_arrays` made, once it is on the device."""
         obs = [tensor for name, tensor in tensors.items() if name.startswith("obs.")]
         fields: dict[str, Any] = {
             name: tensors.get(name) for name in ("row", "next_row", "state", *_PER_STEP)
@@ -120,7 +120,7 @@ class Batch:
         return part, pick
 
 
-def lay_out(segments: Sequence[Arrays], *, padded: bool = False) -> dict[str, Source]:
+def batch_arrays(segments: Sequence[Arrays], *, padded: bool = False) -> dict[str, Source]:
     """A batch's arrays. A graph serves one shape, so for graphs the rows are `padded` to a round count."""
     rows, next_rows, count = [], [], 0
     for segment in segments:
@@ -142,7 +142,7 @@ def lay_out(segments: Sequence[Arrays], *, padded: bool = False) -> dict[str, So
     for n in range(sum(name.startswith("obs.") for name in segments[0])):
         leaves = [(segment[f"obs.{n}"], segment[f"final.{n}"]) for segment in segments]
         pieces = [piece for grid, final in leaves for piece in (grid.reshape(-1, *final.shape[1:]), final)]
-        arrays[f"obs.{n}"] = Joined(pieces, count)
+        arrays[f"obs.{n}"] = LazyConcat(pieces, count)
     return arrays
 
 
@@ -165,7 +165,7 @@ def _deal(
     observations that it uses; and [2, T, N], where among those its `row` and `next_row` are."""
     valid, (length, envs) = arrays["valid"], arrays["valid"].shape
     among = valid.any(0, keepdims=True) if sequences else valid
-    shares, dealt = ranks.shares(among, parts, rng), []
+    shares, dealt = ranks.partition(among, parts, rng), []
     for share in shares:
         # Where other ranks have it all, this one goes through the motions.
         size = -(-among.size // len(shares)) if padded else max(len(share), 1)

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from mqrl.acting.network_spec import NetworkSpec
-from mqrl.acting.reward_statistics import reward_tables
+from mqrl.acting.reward_statistics import reward_grids
 from mqrl.config.algo import ReplaySettings
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 from mqrl.nets.critics import BoundedPolicy
 from mqrl.nets.network import ActingNetwork
+from mqrl.training.gpu.device import tune
 from mqrl.training.gpu.transfer import Download, Parts, Weights
-from mqrl.training.gpu.tuning import tune
 from mqrl.training.interface import prefixed
 from mqrl.training.optimizer import Optimizer
 from mqrl.training.process_group import ProcessGroup
@@ -132,9 +132,7 @@ class OffPolicyTrainer(ReplayTrainer):
 
     def add_to_replay(self, segments: Sequence[Tensors]) -> int:
         self._scaler.add_segments(segments, self.ranks)
-        ratio = self.scale.add(
-            *reward_tables(segments, self.settings.clip_rewards), self.settings, self.ranks
-        )
+        ratio = self.scale.add(*reward_grids(segments, self.settings.clip_rewards), self.settings, self.ranks)
         if ratio and self.gradient_steps:
             with torch.no_grad():
                 self.keep_values(ratio)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from mqrl.acting.network_spec import NetworkSpec
-from mqrl.acting.reward_statistics import RewardStatistics, reward_tables
+from mqrl.acting.reward_statistics import RewardStatistics, reward_grids
 from mqrl.config.algo import AlgoSettings
 from mqrl.config.settings import Config
 from mqrl.nets.network import ActorCritic, is_acting
-from mqrl.training.batch import Arrays, Batch, lay_out
+from mqrl.training.batch import Arrays, Batch, batch_arrays
+from mqrl.training.gpu.device import make_runner, tune
 from mqrl.training.gpu.transfer import Weights
-from mqrl.training.gpu.tuning import make_runner, tune
 from mqrl.training.interface import State, Trainable
 from mqrl.training.optimizer import Optimizer
 from mqrl.training.process_group import ALONE, ProcessGroup
@@ -104,7 +104,7 @@ class Trainer(Trainable):
             torch.manual_seed(int(self.rng.integers(2**63)))
         self._scaler.add_segments(segments, self._ranks)
         self._rescale_values(
-            self._rewards.add(*reward_tables(segments, self.settings.clip_rewards), self._ranks.gather)
+            self._rewards.add(*reward_grids(segments, self.settings.clip_rewards), self._ranks.gather)
         )
         return self._after_update(self._learn_from(segments), steps)
 
@@ -121,7 +121,7 @@ class Trainer(Trainable):
 
     def _learn_from(self, segments: Sequence[Arrays]) -> Mapping[str, Any]:
         runner, limit = self._runner, min(self.settings.clip_rewards or 1e38, self._rewards.limit)
-        arrays = lay_out(segments, padded=runner.graphs is not None)
+        arrays = batch_arrays(segments, padded=runner.graphs is not None)
         arrays["reward"] = np.asarray(arrays["reward"]).clip(-limit, limit)
         arrays["least_spread"] = np.array(self._rewards.missing_size(), np.float32)
 

@@ -23,7 +23,7 @@ class ProcessGroup:
         """All ranks' totals over all their counts."""
         return total / count.clamp(min=1)
 
-    def shares(self, members: np.ndarray, parts: int, rng: np.random.Generator) -> list[np.ndarray]:
+    def partition(self, members: np.ndarray, parts: int, rng: np.random.Generator) -> list[np.ndarray]:
         """Splits the true cells of all ranks' [T, B] at random. Returns this rank's of each part, flat."""
         cells = np.flatnonzero(members)
         return np.array_split(cells[rng.permutation(len(cells))], min(parts, len(cells)))

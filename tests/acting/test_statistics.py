@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 from mqrl.acting.input_statistics import InputStatistics
-from mqrl.acting.reward_statistics import RewardStatistics, reward_tables
+from mqrl.acting.reward_statistics import RewardStatistics, reward_grids
 from mqrl.envs.describe import describe
 from tests.support.parts import net_spec_for
 
@@ -27,7 +27,7 @@ def rewards_of(*tables, terminated=False):
     for table in tables:
         valid = np.ones(np.shape(table), bool)
         segment = {"reward": np.float32(table), "valid": valid, "terminated": valid & terminated}
-        statistics.add(*reward_tables([segment], None))
+        statistics.add(*reward_grids([segment], None))
     return statistics
 
 

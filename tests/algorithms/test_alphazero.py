@@ -5,7 +5,7 @@ import pytest
 from mqrl.api.policy import Policy
 from mqrl.errors import BadInput, Corrupt
 from mqrl.evaluator.scoring import Scorer
-from mqrl.training.replay.window import Window
+from mqrl.training.replay.buffer import Window
 from tests.support.pipeline import assert_same_tensors
 from tests.support.selfplay_arena import ALPHAZERO, TIC_TAC_TOE, Arena, record_of
 
@@ -144,7 +144,7 @@ def test_a_segment_with_an_impossible_target_is_refused_by_field(tmp_path, name,
 def test_the_perfect_player_never_loses_varies_its_games_and_beats_an_untrained_search(tmp_path):
     arena = Arena(tmp_path, ALPHAZERO | {"algo.simulations": 25, "collector.envs": 20})
     scorer = Scorer(arena.record, arena.envs, lambda: None)
-    perfect, games = scorer.yardstick("perfect"), arena.watch_games()
+    perfect, games = scorer.baseline("perfect"), arena.watch_games()
 
     def points(player):
         return {result.points for own in scorer.rounds(player, perfect, 40) for result in own}
@@ -152,7 +152,7 @@ def test_the_perfect_player_never_loses_varies_its_games_and_beats_an_untrained_
     assert points(perfect) == {0.5}
     assert len({tuple(moves) for _, moves in games}) > 30
     assert points(scorer.version(arena.coach.weights()["acting"])) == {0, 0.5}
-    assert points(scorer.yardstick("rollouts:2000")) == {0.5}
+    assert points(scorer.baseline("rollouts:2000")) == {0.5}
 
 
 def tiny_nim():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from mqrl.acting.onnx_forward import open_session
+from mqrl.acting.forward import open_session
 from mqrl.nets.export import to_onnx
 from tests.support.loop import CONTINUOUS, DISCRETE
 from tests.support.parts import network_for

@@ -12,7 +12,7 @@ import mqrl
 from mqrl.broker.connection import Broker
 from mqrl.broker.registry import Member
 from mqrl.broker.view import read_view
-from mqrl.evaluator.video import Video
+from mqrl.evaluator.on_request import Video
 from tests.support.runs import dice_run, random_weights, record_run, store_version
 from tests.support.servers import free_port, wait_until
 

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from mqrl import BadInput
-from mqrl.acting.onnx_forward import open_session
+from mqrl.acting.forward import open_session
 from mqrl.config.sections import EnvSettings
 from mqrl.envs.batch import Misbehaved
 from mqrl.envs.describe import describe

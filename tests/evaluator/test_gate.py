@@ -121,5 +121,5 @@ def test_weights_that_lost_get_no_second_chance_under_a_new_number(tmp_path):
 def test_rivals_play_many_different_games(tmp_path, settings):
     judge = Judge(tmp_path, settings)
     weights = judge.arena.coach.weights()["acting"]
-    list(judge.scorer.rounds(*judge.scorer.rivals(weights, weights), 30))
+    list(judge.scorer.rounds(*judge.scorer.match_sides(weights, weights), 30))
     assert len({tuple(moves) for _, moves in judge.games}) > 20

@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 import zmq
 
-from mqrl.acting.onnx_forward import OnnxForward
+from mqrl.acting.forward import OnnxForward
 from mqrl.errors import BadInput
 from mqrl.gateway import client as client_module
 from mqrl.gateway import loop as gateway
 from mqrl.gateway.client import Client, Finished, GatewayError
 from mqrl.gateway.door import DEFAULT_ADDRESS, Door
 from mqrl.gateway.keys import make_keys
-from mqrl.nets.graphs import export_graphs
+from mqrl.nets.export import export_graphs
 from mqrl.run.stored.graphs import write_export
 from mqrl.run.stored.orders import give_order
 from mqrl.run.stored.versions import copy_version, pin

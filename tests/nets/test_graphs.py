@@ -3,15 +3,15 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from mqrl.acting import onnx_forward as graph
+from mqrl.acting import forward as graph
 from mqrl.acting.actor import Actor
-from mqrl.acting.onnx_forward import OnnxForward
+from mqrl.acting.forward import OnnxForward
 from mqrl.algorithms import algorithm_of
 from mqrl.algorithms.dqn.actor import QActor
 from mqrl.envs.batch import leaf_value
 from mqrl.envs.describe import describe
-from mqrl.nets import graphs as exporter
-from mqrl.nets.graphs import export_graphs
+from mqrl.nets import export as exporter
+from mqrl.nets.export import export_graphs
 from mqrl.nets.network import TorchForward, as_tensor, is_acting
 from mqrl.run.configure import load_config
 from tests.support.known_answers import SPACES, box

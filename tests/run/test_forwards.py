@@ -11,14 +11,13 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from mqrl.acting.forward import NumpyForward
-from mqrl.acting.onnx_forward import OnnxForward
+from mqrl.acting.forward import NumpyForward, OnnxForward
 from mqrl.broker.connection import Broker
 from mqrl.config import packages
 from mqrl.envs.describe import describe
 from mqrl.errors import BadInput
 from mqrl.learner import exporter
-from mqrl.nets.graphs import export_graphs
+from mqrl.nets.export import export_graphs
 from mqrl.nets.network import TorchForward
 from mqrl.run import forward as forwards
 from mqrl.run.configure import load_config

@@ -8,7 +8,7 @@ from mqrl.config.sections import NetworkSettings
 from mqrl.run.actors import make_trainer
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
-from mqrl.training.batch import Batch, lay_out
+from mqrl.training.batch import Batch, batch_arrays
 from mqrl.training.gpu.runner import Runner
 from mqrl.training.off_policy import Transitions
 from mqrl.training.process_group import ALONE
@@ -33,7 +33,7 @@ def network_for(net_spec):
 
 
 def batch_of(segments, device=None, ranks=ALONE):
-    runner, arrays = Runner(device or torch.device("cpu")), lay_out(segments)
+    runner, arrays = Runner(device or torch.device("cpu")), batch_arrays(segments)
     return Batch.named(runner.tensors(arrays), ranks, runner, arrays)
 
 

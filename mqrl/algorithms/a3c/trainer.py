@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mqrl.acting.network_spec import NetworkSpec
-from mqrl.acting.reward_statistics import peaks_of, reward_tables
+from mqrl.acting.reward_statistics import peaks_of, reward_grids
 from mqrl.acting.rollout import Sampler
 from mqrl.algorithms.a3c import A3cSettings
 from mqrl.config.settings import Config
@@ -43,10 +43,10 @@ class A3cTrainer(Trainer):
 
     def digest(self, rollout: Tensors) -> Tensors:
         """On a collector: a trajectory, as the segment that is sent for it."""
-        tables, steps, ends = reward_tables([rollout], self.settings.clip_rewards)
+        tables, steps, ends = reward_grids([rollout], self.settings.clip_rewards)
         rewards, peaks = self._rewards, peaks_of(tables)
         before = {name: array.copy() for name, array in rewards.arrays().items()}
-        known = rewards.believe(peaks, 0)
+        known = rewards.add_peaks(peaks, 0)
         means = np.array([*rewards.totals(tables)[:2], ends]) / steps
         rewards.add_means(means)
         if not known:  # until the learner has a scale, this segment's own stands in
@@ -73,7 +73,9 @@ class A3cTrainer(Trainer):
 
         self._optimizer.apply_flat(mean("gradient"), self.settings.lr.at(steps))
         self._scaler.add_summaries(segments)
-        keep = self._rewards.believe(np.concatenate([s.get("peaks", ()) for s in segments]), int(sizes.sum()))
+        keep = self._rewards.add_peaks(
+            np.concatenate([s.get("peaks", ()) for s in segments]), int(sizes.sum())
+        )
         self._rewards.add_means(mean("rewards"))
         self._rescale_values(keep)
         self.steps = steps + int(sizes.sum())

@@ -12,10 +12,10 @@ from mqrl.algorithms.alphazero import AlphaZeroSettings
 from mqrl.config.settings import Config
 from mqrl.multiagent.league import Champions
 from mqrl.nets.network import ILLEGAL, ActingNetwork
+from mqrl.training.gpu.device import tune
 from mqrl.training.gpu.transfer import Parts, Weights
-from mqrl.training.gpu.tuning import tune
 from mqrl.training.optimizer import Optimizer
-from mqrl.training.replay.window import Window
+from mqrl.training.replay.buffer import Window
 from mqrl.training.replay_trainer import Numbers, ReplayTrainer
 from mqrl.training.scales import InputScaler
 from mqrl.wire.schema import Layout

@@ -29,7 +29,7 @@ class NoisyActor(CriticActor):
         return decision._replace(state=self._noise) if state.size else decision
 
     def choose(self, out: np.ndarray, mask: np.ndarray | None, deterministic: bool) -> Action:
-        continuous = np.tanh(out[:, self._real_columns])
+        continuous = np.tanh(out[:, self._continuous_columns])
         if not deterministic:
             self._noise = self._next_noise(continuous.shape)
             continuous = np.clip(continuous + self.exploration["noise_scale"] * self._noise, -1, 1)
@@ -37,7 +37,10 @@ class NoisyActor(CriticActor):
         return self._sample(out[:, self._logit_columns], mask, deterministic)[0], continuous
 
     def noise_range(self, out: np.ndarray, deviations: float) -> tuple[np.ndarray, np.ndarray]:
-        centre, reach = np.tanh(out[..., self._real_columns]), deviations * self.exploration["noise_scale"]
+        centre, reach = (
+            np.tanh(out[..., self._continuous_columns]),
+            deviations * self.exploration["noise_scale"],
+        )
         return centre - reach, centre + reach
 
     def _next_noise(self, shape: tuple[int, ...]) -> np.ndarray:

@@ -105,11 +105,11 @@ class _Shards:
 
     @property
     def head(self) -> int:
-        return int(self._own.places[:, 0].max())
+        return int(self._own.extents[:, 0].max())
 
     @property
     def tail(self) -> int:
-        return max(int(self._own.places[:, 0].min()) - self._own.rows, 0)
+        return max(int(self._own.extents[:, 0].min()) - self._own.rows, 0)
 
     @property
     def steps(self) -> int:
@@ -121,7 +121,7 @@ class _Shards:
 
     def split(self, segments: Sequence[Tensors]) -> list[list[Tensors]]:
         """Returns each rank's segments. Each goes to the shard given least, so the rings keep pace."""
-        heads = self._own.places[:, 0].copy()
+        heads = self._own.extents[:, 0].copy()
         by_rank: list[list[Tensors]] = [[] for _ in heads]
         for segment in segments:
             length, envs = segment["valid"].shape

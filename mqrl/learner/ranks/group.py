@@ -64,7 +64,7 @@ class TorchGroup(ProcessGroup):
             dist.all_reduce(sums, group=self._reducing)
         return (sums[0] + self.size * (total - total.detach())) / sums[1].clamp(min=1)
 
-    def shares(self, members: np.ndarray, parts: int, rng: np.random.Generator) -> list[np.ndarray]:
+    def partition(self, members: np.ndarray, parts: int, rng: np.random.Generator) -> list[np.ndarray]:
         """Returns this rank's cells of the very minibatches that a single learner would draw."""
         length, width = members.shape
         lengths, widths = self.gather(np.array([length, width])).T
@@ -72,7 +72,7 @@ class TorchGroup(ProcessGroup):
         padded[:length, :width] = members
         whole = np.concatenate(list(self.gather(padded)), axis=1)
         own = []
-        for cells in super().shares(whole, parts, rng):
+        for cells in super().partition(whole, parts, rng):
             step, rank, column = np.unravel_index(cells, (len(whole), self.size, widths.max()))
             own.append((step * width + column)[rank == self.rank])
         return own

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import msgpack
 
-from mqrl.acting.onnx_forward import Graph, Graphs
+from mqrl.acting.forward import Graph, Graphs
 from mqrl.errors import Corrupt, require_format
 from mqrl.run.record import Record
 from mqrl.store import Missing

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from mqrl.config.schedule import Schedule
-from mqrl.training.gpu.transfer import Parcel, Source, upload
+from mqrl.training.gpu.transfer import BlockLayout, Source, upload
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class CudaGraphs:
         self._stream = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
 
-    def rehearse(self, work: Callable[[], T]) -> T:
+    def warm_up(self, work: Callable[[], T]) -> T:
         """Does the work where it will be captured. Libraries set a stream up on its first use."""
         with self._aside():
             return work()
@@ -71,7 +71,7 @@ Draw = Callable[[Sources, np.random.Generator], Sequence[np.ndarray]]
 
 MAX_GRAPHS = 16
 MAX_SHAPES = 1024  # that are counted
-REHEARSED_AT = 2  # the run of a shape that rehearses it; the next one captures it
+WARM_UP_AT = 2  # the run of a shape that rehearses it; the next one captures it
 STEPS_AHEAD = 2  # of the GPU, which the host may queue
 
 
@@ -168,10 +168,10 @@ class Runner:
         drawn = [draw(arrays, rng) for draw in script.draws]
         rates = [np.array(schedule.at(steps), np.float32) for schedule in script.schedules.values()]
         sources = [*arrays.values(), *itertools.chain(*drawn), *rates]
-        parcel = Parcel.of(sources)
+        layout = BlockLayout.of(sources)
 
         def work(block: Tensor) -> dict[str, Tensor]:
-            views = iter(parcel.views(block))
+            views = iter(layout.views(block))
             tensors = {name: next(views) for name in arrays}
             self._drawn = iter([[next(views) for _ in own] for own in drawn])
             self._rates = {key: next(views) for key in script.schedules}
@@ -180,7 +180,7 @@ class Runner:
             finally:
                 self._drawn, self._rates = None, {}
 
-        results = self._advance((variant, parcel), parcel.send(sources, self.device), work)
+        results = self._advance((variant, layout), layout.send(sources, self.device), work)
         return {name: result.clone() for name, result in results.items()}
 
     def _advance(
@@ -192,10 +192,10 @@ class Runner:
             if len(self._runs) > MAX_SHAPES:
                 self._runs.clear()
             self._runs[shape] += 1
-            if self._runs[shape] < REHEARSED_AT or len(self._captured) >= MAX_GRAPHS:
+            if self._runs[shape] < WARM_UP_AT or len(self._captured) >= MAX_GRAPHS:
                 return work(block)
             own = self._captured[shape] = _Graph(block.clone())
-            return self.graphs.rehearse(lambda: work(own.block))
+            return self.graphs.warm_up(lambda: work(own.block))
         graph.block.copy_(block)
         if graph.replay is None:
             try:

@@ -16,7 +16,7 @@ ALIGNMENT = 256  # bytes; cuBLAS and cuDNN have slower kernels for arrays that s
 
 
 @dataclass(frozen=True)
-class Joined:
+class LazyConcat:
     """Arrays end to end, and then zeros. They are joined where they are needed, so images are copied once."""
 
     pieces: list[np.ndarray]
@@ -37,33 +37,33 @@ class Joined:
         return out
 
 
-Source = np.ndarray | Joined
+Source = np.ndarray | LazyConcat
 
 
 @dataclass(frozen=True)
-class Parcel:
+class BlockLayout:
     """Where each array lies in a block of bytes. Each keeps its dtype, so images cross as uint8."""
 
-    places: tuple[tuple[int, int, tuple[int, ...], np.dtype], ...]  # start, end, shape, dtype
+    spans: tuple[tuple[int, int, tuple[int, ...], np.dtype], ...]  # start, end, shape, dtype
     size: int
 
     @classmethod
-    def of(cls, sources: Sequence[Source]) -> "Parcel":
-        places, start = [], 0
+    def of(cls, sources: Sequence[Source]) -> "BlockLayout":
+        spans, start = [], 0
         for source in sources:
             dtype = computable(source.dtype)
             end = start + math.prod(source.shape) * dtype.itemsize
-            places.append((start, end, source.shape, dtype))
+            spans.append((start, end, source.shape, dtype))
             start = end + -end % ALIGNMENT
-        return cls(tuple(places), max(start, ALIGNMENT))
+        return cls(tuple(spans), max(start, ALIGNMENT))
 
     def send(self, sources: Sequence[Source], device: torch.device) -> Tensor:
         """The block, on the device. Later kernels wait for it; the host and earlier kernels do not."""
         block = torch.empty(self.size, dtype=torch.uint8, pin_memory=device.type == "cuda")
         memory = block.numpy()
-        for source, (start, end, shape, dtype) in zip(sources, self.places, strict=True):
+        for source, (start, end, shape, dtype) in zip(sources, self.spans, strict=True):
             out = memory[start:end].view(dtype).reshape(shape)
-            if isinstance(source, Joined):
+            if isinstance(source, LazyConcat):
                 source.write(out)
             else:
                 out[...] = source
@@ -79,7 +79,7 @@ class Parcel:
 
     def views(self, block: Tensor) -> list[Tensor]:
         return [
-            block[start:end].view(_in_torch(dtype)).view(shape) for start, end, shape, dtype in self.places
+            block[start:end].view(_in_torch(dtype)).view(shape) for start, end, shape, dtype in self.spans
         ]
 
 
@@ -87,10 +87,11 @@ def upload(sources: Sequence[Source], device: torch.device) -> list[Tensor]:
     """On a CPU the tensors share the arrays' memory."""
     if device.type == "cpu":
         return [
-            as_tensor(s.write(np.empty(s.shape, s.dtype)) if isinstance(s, Joined) else s) for s in sources
+            as_tensor(s.write(np.empty(s.shape, s.dtype)) if isinstance(s, LazyConcat) else s)
+            for s in sources
         ]
-    parcel = Parcel.of(sources)
-    return parcel.views(parcel.send(sources, device))
+    layout = BlockLayout.of(sources)
+    return layout.views(layout.send(sources, device))
 
 
 @functools.cache

@@ -22,7 +22,7 @@ from mqrl.wire.tensors import Tensors, under
 _NOT_BY_ROW = ("changed", "next", "priority", "head")
 
 
-class Redeal:
+class Resharder:
     def __init__(self, stored_rows: Sequence[int], ranks: ProcessGroup, rows: int, start: int) -> None:
         """`rows` is the size of each new ring, and `start` its head."""
         self.shards, self.start = len(stored_rows), start
@@ -92,27 +92,27 @@ class Shard(Replay):
 
     def __init__(self, net_spec: NetworkSpec, settings: ReplaySettings) -> None:
         super().__init__(net_spec, settings)
-        self._redeal: Redeal | None = None  # while a checkpoint of another number of ranks is restored
+        self._redeal: Resharder | None = None  # while a checkpoint of another number of ranks is restored
         self.join(ALONE)
 
     def join(self, ranks: ProcessGroup) -> None:
-        self._ranks, self._places = ranks, np.zeros((ranks.size, 2), np.int64)
+        self._ranks, self._extents = ranks, np.zeros((ranks.size, 2), np.int64)
 
     @property
-    def places(self) -> np.ndarray:
+    def extents(self) -> np.ndarray:
         """[ranks, 2]: each shard's `head` and `steps`."""
-        self._places[self._ranks.rank] = self.head, self.steps
-        return self._places
+        self._extents[self._ranks.rank] = self.head, self.steps
+        return self._extents
 
     @property
     def total_steps(self) -> int:
         """The steps that all the shards hold."""
-        return int(self.places[:, 1].sum())
+        return int(self.extents[:, 1].sum())
 
     @property
     def ready(self) -> bool:
         """Whether every shard has steps to sample."""
-        return bool(self.places[:, 1].all())
+        return bool(self.extents[:, 1].all())
 
     def extend(self, segments: Sequence[Tensors]) -> int:
         """Returns how many steps all the shards were given."""
@@ -130,7 +130,7 @@ class Shard(Replay):
             own = np.array([self._tree.leaves[sample.row].min(), self._tree.total])
             least, mass = ranks.gather(own).T
         else:
-            least, mass = np.ones(ranks.size), self.places[:, 1]
+            least, mass = np.ones(ranks.size), self.extents[:, 1]
         scale = (least.min() / least[ranks.rank]) ** importance_exponent * mass[ranks.rank] / mass.mean()
         return replace(sample, weight=sample.weight * np.float32(scale))
 
@@ -142,14 +142,14 @@ class Shard(Replay):
         stored = list(itertools.takewhile(bool, parts))
         if len(stored) == ranks.size:
             super().restore(stored[ranks.rank])
-            self._places[:, 0] = [shard["head"] for shard in stored]
+            self._extents[:, 0] = [shard["head"] for shard in stored]
         else:
             # A whole ring past the old heads, so that the first new increment retires all the old ones.
             start = max(int(shard["head"]) for shard in stored) + self.rows
             top = np.max([shard["top_priority"] for shard in stored])
             super().restore({"streams": np.zeros((0, 3)), "top_priority": top, "head": np.array(start)})
-            self._redeal = Redeal([int(shard["rows"]) for shard in stored], ranks, self.rows, start)
-            self._places[:, 0] = start
+            self._redeal = Resharder([int(shard["rows"]) for shard in stored], ranks, self.rows, start)
+            self._extents[:, 0] = start
 
     def take_increment(self) -> Tensors | None:
         increment = super().take_increment()
@@ -176,7 +176,7 @@ class Shard(Replay):
 
     def _survey(self, added: int = 0) -> int:
         found = self._ranks.gather(np.array([self.head, self.steps, added]))
-        self._places = found[:, :2]
+        self._extents = found[:, :2]
         return int(found[:, 2].sum())
 
 

@@ -47,7 +47,7 @@ class Tape(TorchDispatchMode):
 class TapeGraphs:
     """Stands in for `CudaGraphs`."""
 
-    def rehearse(self, work):
+    def warm_up(self, work):
         return work()
 
     def capture(self, work):

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from mqrl.training.gpu import tuning
+from mqrl.training.gpu import device as tuning
 from tests.support.pipeline import Pipeline, assert_same_tensors
 from tests.training.gpu.runs import make_run, pixels
 

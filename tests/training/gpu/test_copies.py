@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from mqrl.training.gpu.transfer import ALIGNMENT, Download, Joined, Parcel, upload
+from mqrl.training.gpu.transfer import ALIGNMENT, BlockLayout, Download, LazyConcat, upload
 from tests.support.pipeline import assert_same_tensors
 from tests.training.gpu.runs import make_run
 
@@ -21,14 +21,16 @@ def test_a_block_holds_what_the_plain_path_gives():
         rng.random((2, 3, 4)).transpose(2, 0, 1),
         np.zeros((4, 0), np.float32),
         np.array(0.5, np.float32),
-        Joined([np.ones((2, 3), np.uint16), np.zeros((0, 3), np.uint16), np.full((1, 3), 7, np.uint16)], 5),
+        LazyConcat(
+            [np.ones((2, 3), np.uint16), np.zeros((0, 3), np.uint16), np.full((1, 3), 7, np.uint16)], 5
+        ),
     ]
-    parcel = Parcel.of(sources)
-    views = parcel.views(parcel.send(sources, CPU))
+    layout = BlockLayout.of(sources)
+    views = layout.views(layout.send(sources, CPU))
     for ours, theirs in zip(views, upload(sources, CPU), strict=True):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     assert views[-1][:, 0].tolist() == [1, 1, 7, 0, 0]
-    assert all(start % ALIGNMENT == 0 for start, *_ in parcel.places)
+    assert all(start % ALIGNMENT == 0 for start, *_ in layout.spans)
 
 
 def test_a_download_keeps_dtypes_and_shapes_and_is_a_copy():

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from mqrl.nets import encoders
-from mqrl.training.gpu import runner, tuning
+from mqrl.training.gpu import device as tuning
+from mqrl.training.gpu import runner
 from mqrl.training.process_group import ALONE
 from tests.support.pipeline import Pipeline, assert_same_tensors
 from tests.training.gpu.runs import NAMES, make_run, trainer_of

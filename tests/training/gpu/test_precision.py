@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mqrl.training.gpu import tuning
+from mqrl.training.gpu import device as tuning
 from tests.training.gpu.runs import pixels
 
 
