@@ -35,8 +35,8 @@ from mqrl.wire.trajectory import TrajectorySchema
 if TYPE_CHECKING:
     import torch
 
-    from mqrl.multiagent.contest import Version
     from mqrl.multiagent.league import Champions
+    from mqrl.multiagent.matches import VersionPlayer
     from mqrl.multiagent.policy_map import ActorCache, PolicyStore
     from mqrl.nets.network import ActingNetwork
     from mqrl.training.interface import Trainable
@@ -218,11 +218,11 @@ class Algorithm:
 
     def make_contestant(
         self, run: Run, envs: MultiAgentBatch, rng: np.random.Generator, *, varied: bool
-    ) -> "Version":
+    ) -> "VersionPlayer":
         """Returns what plays a version to score it. Unless `varied`, that makes only its best moves."""
-        from mqrl.multiagent.contest import Policies
+        from mqrl.multiagent.matches import PolicyPlayer
 
-        return Policies(run.policies, self.actors(run, rng), varied=varied)
+        return PolicyPlayer(run.policies, self.actors(run, rng), varied=varied)
 
     # Its learning half.
 

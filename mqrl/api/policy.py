@@ -9,7 +9,7 @@ import numpy as np
 from mqrl.acting.actions import from_env, leaf_actions
 from mqrl.algorithms.interface import ValueFunction
 from mqrl.envs.batch import Misbehaved, flat_mask, leaf_value, require_legal_actions
-from mqrl.envs.observer import sight_of
+from mqrl.envs.observer import observe_state
 from mqrl.errors import BadInput
 from mqrl.multiagent.policy_map import weights_of
 from mqrl.run.actors import make_actor
@@ -85,7 +85,7 @@ class Policy:
     def _masks(self, obs: Any, mask: Any) -> np.ndarray | None:
         spec = self._entry.spec
         if mask is None and self._game and hasattr(obs, "current_player"):
-            mask = sight_of(obs).mask
+            mask = observe_state(obs).mask
         elif mask is None and spec.mask_in == "observation":
             mask = obs.get(spec.mask_name)
         elif mask is None and spec.mask_in and (spec.mask_in, spec.mask_name) != ("info", MASK_KEY):
@@ -115,7 +115,7 @@ class Policy:
 
     def _leaves(self, obs: Any) -> list[np.ndarray]:
         if self._game and hasattr(obs, "current_player"):
-            obs = sight_of(obs).obs[0]
+            obs = observe_state(obs).leaves[0]
         try:
             leaves = [leaf_value(leaf, obs)[None] for leaf in self._entry.spec.observation.leaves]
         except Misbehaved as error:

@@ -23,9 +23,9 @@ from mqrl.checks.findings import Finding, failed, ok, warning
 from mqrl.checks.random_play import Tally, random_play, seed_globals
 from mqrl.config.settings import Config
 from mqrl.envs.batch import EnvBatch, Misbehaved
+from mqrl.envs.gymnasium import VectorBatch
 from mqrl.envs.make import copies_in_a_collector, is_well_known, make_batch
 from mqrl.envs.multiagent import MultiAgentBatch
-from mqrl.envs.vector import VectorBatch
 from mqrl.run.configure import stored_config
 from mqrl.run.retry import Retrier
 from mqrl.run.watchdog import Watchdog

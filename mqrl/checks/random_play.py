@@ -18,7 +18,7 @@ from mqrl.acting.actor import RandomActor
 from mqrl.checks.findings import Finding, failed, ok, warning
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.multiagent import AgentObs, MultiAgentBatch
-from mqrl.multiagent.episode import MultiAgentEpisode, decide
+from mqrl.multiagent.episode import MultiAgentEpisode, choose_actions
 from mqrl.multiagent.mapping import listed
 from mqrl.wire.spaces import EnvSpec
 
@@ -85,7 +85,7 @@ def _alone(envs: EnvBatch, seed: int, rng: np.random.Generator) -> Iterator[Mome
 
 
 def _at_a_table(envs: MultiAgentBatch, seed: int, rng: np.random.Generator) -> Iterator[Moment]:
-    table = envs.tables[0]
+    table = envs.copies[0]
     episode = MultiAgentEpisode(table, table.reset(seed))
     names, specs = list(table.spec.agents), list(table.spec.agents.values())
     actors = [RandomActor(spec, rng) for spec in specs]
@@ -93,18 +93,20 @@ def _at_a_table(envs: MultiAgentBatch, seed: int, rng: np.random.Generator) -> I
     def seen(sights: Sequence[tuple[int, AgentObs | None]]) -> list[Seen]:
         return [Seen(names[n], specs[n], *sight) for n, sight in sights if sight]
 
-    yield Moment(seen([(n, episode.seats[n].sight) for n in episode.to_move]))
+    yield Moment(seen([(n, episode.agents[n].obs) for n in episode.to_move]))
     while True:
         envs.on_progress()
-        actions = {n: decide(actors[n], [episode.seats[n]])[0] for n in episode.to_move}
+        actions = {n: choose_actions(actors[n], [episode.agents[n]])[0] for n in episode.to_move}
         started = _clocks()
         moves, returns = episode.step(actions), []
         if not episode.to_move:
             returns = [episode.mean_return(range(len(names))) or 0.0]
             episode = MultiAgentEpisode(table, table.reset())
-        seconds, sights = _since(started), [(n, episode.seats[n].sight) for n in episode.to_move]
+        seconds, sights = _since(started), [(n, episode.agents[n].obs) for n in episode.to_move]
         sights += [
-            (n, move.after and AgentObs(move.after.obs, None)) for n, move in moves.items() if move.last
+            (n, move.next_obs and AgentObs(move.next_obs.leaves, None))
+            for n, move in moves.items()
+            if move.done
         ]
         yield Moment(seen(sights), [move.reward for move in moves.values()], returns, seconds)
 

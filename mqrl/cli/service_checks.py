@@ -13,7 +13,7 @@ from mqrl.cli.terminal import showing_logs
 from mqrl.errors import MqrlError
 from mqrl.fleet.embedded import EmbeddedServer
 from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
-from mqrl.gateway.door import Door
+from mqrl.gateway.endpoint import Endpoint
 
 
 def try_store(place: Place) -> Finding:
@@ -58,12 +58,12 @@ def try_redis(place: Place) -> Finding:
     )
 
 
-def try_gateway(door: Door) -> Finding:
-    from mqrl.gateway.sockets import AddressTaken, listening  # few commands need ZeroMQ
+def try_gateway(endpoint: Endpoint) -> Finding:
+    from mqrl.gateway.listener import AddressTaken, listening  # few commands need ZeroMQ
 
     try:
-        with listening(door, 1000):
-            return ok("gateway", f"can listen on {door}")
+        with listening(endpoint, 1000):
+            return ok("gateway", f"can listen on {endpoint}")
     except AddressTaken as error:
         return warning("gateway", f"{error} If that is this run's gateway, all is well.")
 

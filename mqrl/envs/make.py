@@ -14,13 +14,12 @@ from mqrl.config.imports import load_object
 from mqrl.config.settings import Config, require_python_environment
 from mqrl.envs import atari
 from mqrl.envs.batch import EnvBatch, InfoTotals
+from mqrl.envs.describe import MaskFinder
+from mqrl.envs.gymnasium import PythonBatch, VectorBatch
 from mqrl.envs.ids import look_up, missing_extra, needs_extra
-from mqrl.envs.mask_places import MaskFinder
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.envs.openspiel import OpenSpielEnv, is_game, load_game, names_a_game
 from mqrl.envs.pettingzoo import is_pettingzoo, pettingzoo_env
-from mqrl.envs.python import PythonBatch
-from mqrl.envs.vector import VectorBatch
 from mqrl.errors import BadInput, nearest
 
 _WELL_KNOWN = ("gymnasium.envs.", "ale_py.", "minatar.")

@@ -10,7 +10,7 @@ from mqrl.wire.spaces import EnvSpec
 
 
 class AgentObs(NamedTuple):
-    obs: list[np.ndarray]  # a copy of each leaf
+    leaves: list[np.ndarray]  # a copy of each leaf
     mask: np.ndarray | None
 
 
@@ -41,24 +41,24 @@ class MultiAgentBatch:
     """The copies in one process."""
 
     def __init__(
-        self, tables: Sequence[MultiAgentEnv], info: InfoTotals, on_progress: Callable[[], None]
+        self, copies: Sequence[MultiAgentEnv], info: InfoTotals, on_progress: Callable[[], None]
     ) -> None:
-        self.tables, self.info, self.on_progress = tables, info, on_progress
-        self.count, self.metadata = len(tables), tables[0].metadata
+        self.copies, self.info, self.on_progress = copies, info, on_progress
+        self.count, self.metadata = len(copies), copies[0].metadata
 
     @property
     def spec(self) -> EnvSpec:
-        return self.tables[0].spec
+        return self.copies[0].spec
 
     def reset(self, seed: int) -> None:
         """Table n gets `seed + n`."""
-        for n, table in enumerate(self.tables):
+        for n, table in enumerate(self.copies):
             table.reset(seed + n)
             self.on_progress()
 
     def render(self) -> Any:
-        return self.tables[0].render()
+        return self.copies[0].render()
 
     def close(self) -> None:
-        for table in self.tables:
+        for table in self.copies:
             table.close()

@@ -34,7 +34,7 @@ class Observer:
         row[: self.tensor.size], row[self.tensor.size :] = self.tensor, player
 
 
-def sight_of(state: Any, observer: Observer | None = None) -> AgentObs:
+def observe_state(state: Any, observer: Observer | None = None) -> AgentObs:
     """Of the player who is to move."""
     if (player := state.current_player()) < 0:
         raise BadInput("No player is to move in this state.")

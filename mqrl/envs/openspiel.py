@@ -13,7 +13,7 @@ from gymnasium import spaces
 from mqrl.envs.describe import IN_INFO, describe
 from mqrl.envs.ids import needs_extra
 from mqrl.envs.multiagent import MultiAgentStep
-from mqrl.envs.observer import Observer, sight_of
+from mqrl.envs.observer import Observer, observe_state
 from mqrl.errors import BadInput, nearest
 
 PREFIX = "openspiel/"
@@ -96,7 +96,7 @@ class OpenSpielEnv:
         rewards = {n: now - then for n, (now, then) in enumerate(zip(self._returns, before, strict=True))}
         if state.is_terminal():
             return MultiAgentStep({}, rewards, dict.fromkeys(rewards))
-        return MultiAgentStep({state.current_player(): sight_of(state, self.observer)}, rewards, {})
+        return MultiAgentStep({state.current_player(): observe_state(state, self.observer)}, rewards, {})
 
 
 def _why_unsearchable(game: Any) -> str | None:

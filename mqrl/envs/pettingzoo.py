@@ -16,8 +16,7 @@ from mqrl.envs.batch import (
     read_mask,
     require_legal_actions,
 )
-from mqrl.envs.describe import describe
-from mqrl.envs.mask_places import MaskFinder, called, is_mask_source, takes
+from mqrl.envs.describe import MaskFinder, called, describe, is_mask_source, takes
 from mqrl.envs.multiagent import AgentObs, MultiAgentEnv, MultiAgentStep
 from mqrl.errors import BadInput
 from mqrl.wire.spaces import EnvSpec

@@ -24,8 +24,8 @@ from mqrl.envs.make import make_batch
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.errors import BadInput, MqrlError
 from mqrl.evaluator.scoring import Scorer, is_baseline
-from mqrl.multiagent.contest import Contestant, Result, score_of
 from mqrl.multiagent.league import rating_gap
+from mqrl.multiagent.matches import MatchResult, Player, score_of
 from mqrl.run.record import Record, open_run, require_same_spaces
 from mqrl.run.retry import Retrier
 from mqrl.run.stored.versions import load_version
@@ -89,7 +89,7 @@ class Evaluation:
     watchdog: Watchdog
     retrier: Retrier
 
-    def score(self, episodes: int) -> tuple[Score, list[Result]]:
+    def score(self, episodes: int) -> tuple[Score, list[MatchResult]]:
         with self._environments(min(episodes, self.record.config.collector.envs)) as envs:
             return self._play(envs, episodes, lambda: self.retrier.sleep(0))
 
@@ -106,11 +106,11 @@ class Evaluation:
 
     def _play(
         self, envs: EnvBatch | MultiAgentBatch, episodes: int, on_step: Callable[[], None]
-    ) -> tuple[Score, list[Result]]:
+    ) -> tuple[Score, list[MatchResult]]:
         scorer = Scorer(self.record, envs, on_step)
         if not self.record.mapping:
             return _finite(scorer.score(self.tensors, episodes)), []
-        opponent: Contestant | None
+        opponent: Player | None
         if isinstance(self.opponent, dict):
             ours, opponent = scorer.match_sides(self.tensors, self.opponent)
         else:
@@ -136,7 +136,7 @@ class Evaluation:
                 yield envs
 
 
-def _by_policy(record: Record, results: list[Result]) -> dict[str, float | None] | None:
+def _by_policy(record: Record, results: list[MatchResult]) -> dict[str, float | None] | None:
     means = {}
     for name, entry in record.mapping.items():
         returns = [own for r in results if (own := r.episode.mean_return(entry.agents)) is not None]

@@ -12,14 +12,14 @@ from mqrl.envs.batch import EnvBatch
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.envs.openspiel import OpenSpielEnv
 from mqrl.errors import BadInput
-from mqrl.multiagent.contest import (
-    Contestant,
-    Perfect,
-    Result,
-    Rollouts,
-    Version,
-    at_random,
-    rounds,
+from mqrl.multiagent.matches import (
+    MatchResult,
+    MctsPlayer,
+    PerfectPlayer,
+    Player,
+    VersionPlayer,
+    play_rounds,
+    random_player,
     score_of,
 )
 from mqrl.run.actors import make_actor, run_of
@@ -46,7 +46,7 @@ class Scorer:
     ) -> None:
         self._record, self._envs, self._on_step, self._objects = record, envs, on_step, objects
         self._rng = np.random.default_rng(record.config.seed)
-        self._versions: dict[tuple[int, bool], Version] = {}
+        self._versions: dict[tuple[int, bool], VersionPlayer] = {}
 
     def score(self, tensors: Tensors, episodes: int) -> Score:
         """With several agents, the mean return of those that learn; in self-play, against random play."""
@@ -62,12 +62,12 @@ class Scorer:
 
     def rounds(
         self,
-        ours: Contestant,
-        opponent: Contestant | None,
+        ours: Player,
+        opponent: Player | None,
         episodes: int,
         policy: str | None = None,
         first_seed: int = FIRST_SEED,
-    ) -> Iterator[list[Result]]:
+    ) -> Iterator[list[MatchResult]]:
         """A rival plays the agents that are not `policy`'s; or, of two that share it, each in turn."""
         record = self._record
         if policy is None and opponent is None:
@@ -82,36 +82,36 @@ class Scorer:
             seats = [(0,), (1,)]
         self._rng.bit_generator.state = np.random.default_rng(first_seed).bit_generator.state
         limit = record.config.eval.max_episode_steps
-        return rounds(
+        return play_rounds(
             self._tables, (ours, opponent or ours), seats, episodes, limit, self._on_step, first_seed
         )
 
-    def version(self, tensors: Tensors) -> Contestant:
+    def version(self, tensors: Tensors) -> Player:
         """It plays its best move. Good until the next call."""
         return self._version(tensors, 0, varied=False)
 
-    def match_sides(self, ours: Tensors, theirs: Tensors) -> tuple[Contestant, Contestant]:
+    def match_sides(self, ours: Tensors, theirs: Tensors) -> tuple[Player, Player]:
         """Both sample, or they would repeat one game; and alike, or less exploring would pass for skill."""
         orders = [name for name, array in ours.items() if "orders." in name and not array.ndim]
         alike = {name: np.array(min(ours[name], theirs[name])) for name in orders}
         return self._version(ours | alike, 0, varied=True), self._version(theirs | alike, 1, varied=True)
 
-    def baseline(self, name: str) -> Contestant:
+    def baseline(self, name: str) -> Player:
         if name == "random":
-            return at_random(self._record.mapping, self._rng)
-        table, about = self._tables.tables[0], self._record.spec.game
+            return random_player(self._record.mapping, self._rng)
+        table, about = self._tables.copies[0], self._record.spec.game
         if not (isinstance(table, OpenSpielEnv) and about) or about["unsearchable"]:
             why = f"{about['name']} {about['unsearchable']}" if about else "this is none"
             raise BadInput(f"{name[:40]} plays only OpenSpiel's games of perfect information, and {why}.")
         if name == "perfect":
-            return Perfect(table.game, self._rng)
+            return PerfectPlayer(table.game, self._rng)
         if not (count := re.fullmatch(r"rollouts: *(\d[\d_]{0,9})", name)) or not (
             2 <= (simulations := int(count[1].replace("_", ""))) <= MAX_ROLLOUTS
         ):
             raise BadInput(
                 f"Write rollouts:N, with 2 to {MAX_ROLLOUTS:,} simulations, and not {name[:40]!r}."
             )
-        return Rollouts(table.game, simulations, self._record.config.seed % 2**31, self._progress)
+        return MctsPlayer(table.game, simulations, self._record.config.seed % 2**31, self._progress)
 
     @cached_property
     def _actor(self) -> Actor:
@@ -122,7 +122,7 @@ class Scorer:
         assert isinstance(self._envs, MultiAgentBatch)
         return self._envs
 
-    def _version(self, tensors: Tensors, side: int, *, varied: bool) -> Contestant:
+    def _version(self, tensors: Tensors, side: int, *, varied: bool) -> Player:
         if (side, varied) not in self._versions:
             run = run_of(self._record, self._objects, long_lived=True)
             made = self._record.algorithm.make_contestant(run, self._tables, self._rng, varied=varied)

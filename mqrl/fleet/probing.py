@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from mqrl.config.settings import Config
 from mqrl.errors import MqrlError
 from mqrl.fleet.supervisor import Supervisor
-from mqrl.gateway.fit import external_spec
+from mqrl.gateway.protocol import external_spec
 from mqrl.run.record import Record
 from mqrl.training.host import usable_cores
 from mqrl.wire.spaces import EnvSpec

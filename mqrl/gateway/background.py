@@ -24,7 +24,7 @@ FOLLOW_S = 0.5
 
 
 @dataclass(frozen=True)
-class Errand:
+class Exchange:
     segments: Sequence[tuple[Version, Tensors]]
     claim: tuple[int, float] | None  # a credit's steps, and its time to live
 
@@ -42,13 +42,13 @@ class Newer:
     acting: Tensors
 
 
-class Errands:
+class BackgroundIO:
     """`bell` is readable while there is news."""
 
     def __init__(self, job: Job, heartbeat: Heartbeat) -> None:
         self._job, self._heartbeat = replace(job, retrier=Retrier(job.retrier)), heartbeat
         self._queue_client = QueueClient(self._job, heartbeat, self._follow_if_due)
-        self._todo: queue.SimpleQueue[Errand | None] = queue.SimpleQueue()
+        self._todo: queue.SimpleQueue[Exchange | None] = queue.SimpleQueue()
         self._news: queue.SimpleQueue[Done | Newer | Outcome | BaseException] = queue.SimpleQueue()
         self.bell, self._rope = os.pipe()
         self._held: Version | None = None
@@ -58,7 +58,7 @@ class Errands:
         self._thread = threading.Thread(target=self._work, name="errands", daemon=True)
         self._thread.start()
 
-    def give(self, errand: Errand) -> None:
+    def give(self, errand: Exchange) -> None:
         self._todo.put(errand)
 
     def news(self) -> Done | Newer | Outcome:
@@ -95,7 +95,7 @@ class Errands:
         except BaseException as error:
             self._tell(error)
 
-    def _run(self, errand: Errand) -> Done | Outcome:
+    def _run(self, errand: Exchange) -> Done | Outcome:
         self._follow_at = time.monotonic() + FOLLOW_S
         self._push(errand.segments)
         too_late = self._queue_client.too_late if errand.segments else None

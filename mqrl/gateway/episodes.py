@@ -1,20 +1,199 @@
-"""The open episodes: who owns each, its memory, and the action whose reward is yet to come."""
+"""The open episodes: who owns each, its memory, and the action whose reward is yet to come.
 
+Lays out steps that came at any pace as segments.
+
+A strip is consecutive steps of one episode under one version. Strips lie end to end in a segment's columns.
+One that stops before its episode does is marked truncated, so the learner bootstraps there, and nothing
+flows from one strip into the next.
+
+Keeps the steps that clients have completed, each with the version that chose its action.
+"""
+
+import bisect
+import itertools
 import secrets
-from collections import Counter
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mqrl.acting.actor import Actor
+from mqrl.broker.versions import Version
 from mqrl.config.sections import GatewaySettings
-from mqrl.gateway.observations import Observations
-from mqrl.gateway.protocol import Open, Report
-from mqrl.gateway.recorder import Draft, Recorder
-from mqrl.gateway.refusal import Refusal
-from mqrl.gateway.strips import Step, Strip
+from mqrl.envs.batch import InfoTotals
+from mqrl.gateway.protocol import Observations, Open, Refusal, Report
+from mqrl.wire.tensors import Tensors
+from mqrl.wire.trajectory import TrajectorySchema
+
+
+class Step(NamedTuple):
+    obs: bytes  # a record of `Observations`
+    state: bytes  # the memory before the step
+    discrete: list[int]
+    continuous: list[float]
+    logp: float
+    reward: float
+    end: str | None
+    next_obs: bytes
+
+
+Strip = list[Step]
+Column = list[Strip]
+
+
+def lay_out(strips: list[Strip], schema: TrajectorySchema, observations: Observations) -> Iterator[Tensors]:
+    """As few segments as will do. `episodes`, `info` and `stream` are blank."""
+    length = min(max(*map(len, strips), -(-sum(map(len, strips)) // schema.envs)), schema.max_steps)
+    columns = _with_memory(strips, length) if schema.state_size else _end_to_end(strips, length)
+    columns += [[]] * (-len(columns) % schema.envs)
+    for first in range(0, len(columns), schema.envs):
+        yield _segment(columns[first : first + schema.envs], schema, observations)
+
+
+def _end_to_end(strips: list[Strip], length: int) -> list[Column]:
+    columns: list[Column] = []
+    room = 0
+    for strip in strips:
+        while strip:
+            if not room:
+                columns.append([])
+                room = length
+            piece, strip = strip[:room], strip[room:]
+            columns[-1].append(piece)
+            room -= len(piece)
+    return columns
+
+
+def _with_memory(strips: list[Strip], length: int) -> list[Column]:
+    """Only a column's first step has its memory stored, so all that may follow is an episode's start."""
+    pieces = [strip[at : at + length] for strip in strips for at in range(0, len(strip), length)]
+    columns = [[piece] for piece in pieces if any(piece[0].state)]
+    gaps = sorted((length - len(column[0]), n) for n, column in enumerate(columns))
+    for piece in sorted((piece for piece in pieces if not any(piece[0].state)), key=len, reverse=True):
+        if (tightest := bisect.bisect_left(gaps, (len(piece), 0))) == len(gaps):
+            gaps.append((length, len(columns)))
+            columns.append([])
+        room, n = gaps.pop(tightest)
+        columns[n].append(piece)
+        bisect.insort(gaps, (room - len(piece), n))
+    return columns
+
+
+def _segment(columns: list[Column], schema: TrajectorySchema, observations: Observations) -> Tensors:
+    width, length = len(columns), max(sum(map(len, column)) for column in columns)
+    grid = [observations.blank] * ((length + 1) * width)
+    cells: list[int] = []  # of each step, in the flattened [T, B]
+    terminated: list[int] = []
+    finals: dict[int, bytes] = {}
+    for n, column in enumerate(columns):
+        at = n
+        for piece in column:
+            own = slice(at, at + len(piece) * width, width)
+            grid[own] = [step.obs for step in piece]
+            cells += range(own.start, own.stop, width)
+            at, last = own.stop, piece[-1]
+            if at_the_edge := at >= length * width:
+                grid[at] = last.next_obs
+            if last.end == "terminated":
+                terminated.append(at - width)
+            elif last.end or not at_the_edge:
+                finals[at - width] = last.next_obs
+
+    layout = replace(schema, envs=width).layout(length, len(finals))
+    arrays = {name: np.zeros(*layout[name]) for name in layout if not name.startswith(("obs.", "final."))}
+    steps = itertools.chain.from_iterable(itertools.chain.from_iterable(columns))
+    values = dict(zip(Step._fields, zip(*steps, strict=True), strict=True))
+    where = np.divmod(cells, width)
+    for name, key in {
+        "choice": "discrete",
+        "real": "continuous",
+        "logp": "logp",
+        "reward": "reward",
+    }.items():
+        if arrays[name].size:
+            arrays[name][where] = values[key]
+    arrays["valid"][where] = True
+    arrays["terminated"].flat[terminated] = arrays["truncated"].flat[list(finals)] = True
+    if schema.state_size:
+        states = [np.frombuffer(column[0][0].state, np.float32) for column in columns if column]
+        arrays["state"][: len(states)] = states
+
+    rows, masks = observations.arrays(grid)
+    ends, final_mask = observations.arrays([finals[cell] for cell in sorted(finals)])
+    for n, (leaf, final) in enumerate(zip(rows, ends, strict=True)):
+        arrays[f"obs.{n}"], arrays[f"final.{n}"] = leaf.reshape(layout[f"obs.{n}"][0]), final
+    if masks is not None and final_mask is not None:
+        masks = masks.reshape(length + 1, width, -1)
+        arrays |= {"mask": masks[:-1], "last_mask": masks[-1], "final_mask": final_mask}
+    return arrays
+
+
+@dataclass(eq=False)
+class HeldCredit:
+    """The steps of one credit. An action's reward may come long after the next draft has begun."""
+
+    version: Version
+    size: int
+    deadline: float
+    actions: int = 0
+    unanswered: int = 0  # actions whose reward has not come
+    closed: bool = False
+    strips: list[Strip] = field(default_factory=list)
+
+    def admit(self, count: int, now: float) -> bool:
+        """Makes room for so many actions, or else closes. A request is never split between versions."""
+        if self.closed or (self.actions and (now >= self.deadline or self.actions + count > self.size)):
+            self.closed = True
+            return False
+        self.actions += count
+        self.closed = self.actions >= self.size
+        return True
+
+
+class Recorder:
+    def __init__(
+        self, schema: TrajectorySchema, observations: Observations, info: list[str], stream: int
+    ) -> None:
+        self.info = InfoTotals(info)
+        self.totals: deque[tuple[float, int]] = deque(maxlen=schema.max_steps * schema.envs)  # return, length
+        self._schema, self._observations, self._stream = schema, observations, stream
+        self._drafts: list[HeldCredit] = []  # those with strips
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self._drafts)
+
+    def new_strip(self, draft: HeldCredit) -> Strip:
+        if not draft.strips:
+            self._drafts.append(draft)
+        draft.strips.append([])
+        return draft.strips[-1]
+
+    def take(self) -> list[tuple[Version, Tensors]]:
+        """Oldest version first. The last segment carries the returns, as the least likely to be dropped."""
+        by_number: dict[int, tuple[Version, list[Strip]]] = {}
+        for draft in sorted(self._drafts, key=lambda draft: draft.version.number):
+            by_number.setdefault(draft.version.number, (draft.version, []))[1].extend(draft.strips)
+            draft.strips = []
+        self._drafts = []
+        segments = [
+            (version, arrays)
+            for version, strips in by_number.values()
+            for arrays in lay_out(strips, self._schema, self._observations)
+        ]
+        for _, strips in by_number.values():
+            for strip in strips:
+                strip.clear()  # which tells its episode to begin another
+        for _, arrays in segments:
+            # The clock stands still, so a replay never takes a column for the sequel of the last segment's.
+            arrays["stream"][0] = self._stream
+        if segments:
+            episodes = np.array(self.totals, np.float64).reshape(-1, 2)
+            segments[-1][1].update(episodes=episodes, info=self.info.take())
+            self.totals.clear()
+        return segments
 
 
 @dataclass(slots=True, eq=False)
@@ -28,10 +207,10 @@ class OpenEpisode:
     state: bytes
     heard_at: float
     acted: bool = False  # on `obs`, so the next reward counts
-    draft: Draft | None = None  # that the action belongs to, if it is recorded
+    draft: HeldCredit | None = None  # that the action belongs to, if it is recorded
     action: tuple[bytes, list[int], list[float], float] = (b"", [], [], 0.0)  # as in a Step
     strip: Strip | None = None
-    strip_draft: Draft | None = None
+    strip_draft: HeldCredit | None = None
     total: float = 0.0
     length: int = 0
 
@@ -89,7 +268,13 @@ class Episodes:
         return episode
 
     def act(
-        self, episodes: Sequence[OpenEpisode], actor: Actor, draft: Draft | None, now: float, *, greedy: bool
+        self,
+        episodes: Sequence[OpenEpisode],
+        actor: Actor,
+        draft: HeldCredit | None,
+        now: float,
+        *,
+        greedy: bool,
     ) -> list[Any]:
         """One pass of the network. Returns each episode's action, as a client gets it."""
         count, size = len(episodes), len(self._blank_state)

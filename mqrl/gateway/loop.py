@@ -12,14 +12,12 @@ from mqrl.broker.queue import Credit
 from mqrl.broker.versions import Version
 from mqrl.broker.view import read_view
 from mqrl.errors import BadInput, Unavailable
-from mqrl.gateway.actors import Players
-from mqrl.gateway.background import Done, Errand, Errands, Newer
-from mqrl.gateway.desk import Desk
-from mqrl.gateway.door import Door
-from mqrl.gateway.fit import require_fit
-from mqrl.gateway.lobby import putting_off
-from mqrl.gateway.recorder import Draft
-from mqrl.gateway.sockets import Router, listening
+from mqrl.gateway.background import BackgroundIO, Done, Exchange, Newer
+from mqrl.gateway.batcher import Actors, RequestBatcher
+from mqrl.gateway.endpoint import Endpoint
+from mqrl.gateway.episodes import HeldCredit
+from mqrl.gateway.listener import Router, answering_busy, listening
+from mqrl.gateway.protocol import require_fit
 from mqrl.run.actors import make_actor
 from mqrl.run.forward import await_graphs
 from mqrl.run.retry import Stopped
@@ -40,10 +38,10 @@ CUT_OFF = "waiting for Redis or the store"
 
 
 def run(job: Job) -> Outcome:
-    return serve(job, Door.of())
+    return serve(job, Endpoint.of())
 
 
-def serve(job: Job, door: Door) -> Outcome:
+def serve(job: Job, door: Endpoint) -> Outcome:
     config = job.config
     if job.record.algorithm.gateway_obstacle() or not isinstance(job.record.schema, TrajectorySchema):
         obstacle = (
@@ -53,7 +51,7 @@ def serve(job: Job, door: Door) -> Outcome:
     require_fit(config, job.record.spec)
     heartbeat, max_bytes = Heartbeat(job, "gateway", lowest_slot=0), int(config.gateway.max_request_mb * 1e6)
     with listening(door, max_bytes, patience_s=3.0) as router, contextlib.ExitStack() as resources:
-        with putting_off(router, lambda: CUT_OFF if job.retrier.problems else heartbeat.state):
+        with answering_busy(router, lambda: CUT_OFF if job.retrier.problems else heartbeat.state):
             if outcome := await_graphs(job, resources.enter_context(heartbeat)):
                 return outcome
         gateway = Gateway(job, job.record.schema, heartbeat, router)
@@ -66,9 +64,9 @@ class Gateway:
     def __init__(self, job: Job, schema: TrajectorySchema, heartbeat: Heartbeat, router: Router) -> None:
         self.job, self.config, self.heartbeat, self.router = job, job.config, heartbeat, router
         rng = np.random.default_rng([self.config.seed, heartbeat.member.slot, int(job.worker, 16)])
-        self.players = Players(*(make_actor(job.record, rng, job.objects, long_lived=True) for _ in range(2)))
-        self.desk = Desk(self.config, schema, self.players, router.send)
-        self.errands = Errands(job, heartbeat)
+        self.players = Actors(*(make_actor(job.record, rng, job.objects, long_lived=True) for _ in range(2)))
+        self.desk = RequestBatcher(self.config, schema, self.players, router.send)
+        self.errands = BackgroundIO(job, heartbeat)
         self.on_errand = self.warned = False
         self.timer_s = self.last_s = self.config.collector.segment_max_s
         self.last_steps = self.config.segment_size
@@ -131,7 +129,7 @@ class Gateway:
 
     def _is_due(self, now: float) -> bool:
         """A credit is taken only when a client needs one, so an idle gateway keeps none from the fleet."""
-        desk, draft = self.desk, self.desk.draft
+        desk, draft = self.desk, self.desk.credit
         if draft is None:
             return desk.wanted_since < math.inf or (now >= self.sweep_at and desk.recorder.has_steps)
         if not draft.closed and now < draft.deadline:
@@ -143,14 +141,14 @@ class Gateway:
     def _hand_over(self, now: float) -> None:
         """Pushes come before the claim, as Redis counts one credit a worker, and any push gives it back."""
         desk, heartbeat = self.desk, self.heartbeat
-        if draft := desk.draft:
-            desk.draft, self.last_s = None, now - self.began_at
+        if draft := desk.credit:
+            desk.credit, self.last_s = None, now - self.began_at
             self.last_steps = draft.actions or self.last_steps
             self._warn_of_a_crowd()
             rate = draft.actions / max(self.last_s, 1e-6)
             heartbeat.rate += (0.3 if heartbeat.rate else 1.0) * (rate - heartbeat.rate)
         claim = (self.last_steps, 1 + 2 * self.last_s) if desk.wanted_since < math.inf else None
-        self.errands.give(Errand(self._segments(), claim))
+        self.errands.give(Exchange(self._segments(), claim))
         self.on_errand = True
 
     def _warn_of_a_crowd(self) -> None:
@@ -169,7 +167,7 @@ class Gateway:
     def _segments(self) -> list[tuple[Version, Tensors]]:
         segments = self.desk.recorder.take()
         for _, arrays in segments:
-            self.players.explorer.annotate(arrays)
+            self.players.recording.annotate(arrays)
         return segments
 
     def _conclude(self, done: Done) -> None:
@@ -190,7 +188,7 @@ class Gateway:
             self._follow(credit.version.number, acting)
         self.began_at = time.monotonic()
         lasts_s = min(self.timer_s, math.inf if credit.fresh_s is None else credit.fresh_s)
-        self.desk.begin(Draft(credit.version, self.config.segment_size, self.began_at + lasts_s))
+        self.desk.begin(HeldCredit(credit.version, self.config.segment_size, self.began_at + lasts_s))
         self.heartbeat.state = "collecting, past a staleness limit" if credit.stale else "collecting"
 
     def _follow(self, number: int, acting: Tensors) -> None:

@@ -17,7 +17,7 @@ from mqrl.multiagent.league import Champions
 from mqrl.multiagent.mapping import PolicyEntry, PolicyMapping
 from mqrl.wire.tensors import Tensors, under
 
-TICKET = "ticket"  # the one tensor of a policy that is on the shelf
+POINTER = "ticket"  # the one tensor of a policy that is on the shelf
 
 
 class PolicyStore(Protocol):
@@ -122,9 +122,9 @@ class ActorCache:
         entry = self._mapping[key.policy]
         past = self._champions.weights(key.champion) if self._champions and key.champion >= 0 else None
         weights = weights_of(past or self._acting, entry, key.member)
-        if TICKET in weights:
+        if POINTER in weights:
             assert self._policy_store
-            weights = self._policy_store.get(weights[TICKET], "acting")
+            weights = self._policy_store.get(weights[POINTER], "acting")
         actor = spare or self._make_actor(entry)
         actor.settings = entry.config.algo
         actor.load(weights)

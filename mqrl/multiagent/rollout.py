@@ -13,7 +13,7 @@ import numpy as np
 
 from mqrl.config.settings import Config
 from mqrl.envs.multiagent import MultiAgentBatch
-from mqrl.multiagent.episode import MultiAgentEpisode, PolicyId, decide
+from mqrl.multiagent.episode import MultiAgentEpisode, PolicyId, choose_actions
 from mqrl.multiagent.league import points
 from mqrl.multiagent.mapping import PolicyMapping
 from mqrl.multiagent.policy_map import ActorCache
@@ -39,7 +39,7 @@ class Seating(Protocol):
     def deal(self, table: int) -> Lineup: ...
 
 
-class ByRoster:
+class MappedPolicies:
     """Each agent has its policy. Of an ensemble, it draws one member for each episode."""
 
     def __init__(self, mapping: PolicyMapping, ensemble: int, rng: np.random.Generator) -> None:
@@ -57,7 +57,7 @@ class ByRoster:
         )
 
 
-class AgainstThePool:
+class PoolOpponents:
     """The learner's policy has one seat, the other from game to game, and one opponent for a whole game."""
 
     def __init__(self, policy: str, tables: int, rng: np.random.Generator) -> None:
@@ -92,7 +92,7 @@ class MultiAgentRollout:
         self.failure: Exception | None = None
         self._envs, self._mapping, self._ticks = envs, mapping, ticks
         self._cast, self._seating, self._scribe = cast, seating, scribe
-        self._playing = [MultiAgentEpisode(table, table.reset()) for table in envs.tables]
+        self._playing = [MultiAgentEpisode(table, table.reset()) for table in envs.copies]
         self._lineups: list[Lineup] = []
 
     def load(self, acting: Tensors) -> None:
@@ -132,7 +132,7 @@ class MultiAgentRollout:
         actors = [self._cast[side] for side in movers]  # all of them first, as fetching one may fail
         actions: list[dict[int, Any]] = [{} for _ in self._playing]
         for actor, places in zip(actors, movers.values(), strict=True):
-            chosen = decide(actor, [self._playing[table].seats[agent] for table, agent in places])
+            chosen = choose_actions(actor, [self._playing[table].agents[agent] for table, agent in places])
             for (table, agent), action in zip(places, chosen, strict=True):
                 actions[table][agent] = action
         return actions
@@ -144,18 +144,18 @@ class MultiAgentRollout:
         self._envs.on_progress()
         if not episode.to_move:
             self._report(episode, lineup)
-            self._playing[table] = MultiAgentEpisode(episode.table, episode.table.reset())
+            self._playing[table] = MultiAgentEpisode(episode.env, episode.env.reset())
             self._lineups[table] = self._seating.deal(table)
 
     def _report(self, episode: MultiAgentEpisode, lineup: Lineup) -> None:
         self.episodes += 1
         # An infinite reward costs its own segment, not also the later one in which its episode ends.
-        if not math.isfinite(sum(seat.total for seat in episode.seats)):
+        if not math.isfinite(sum(seat.total for seat in episode.agents)):
             return
         ours = episode.mean_return([agent for agent, lane in enumerate(lineup.lanes) if lane])
         if ours is not None:
             self._reports["episodes"].append((ours, episode.length))
-        for seat, side, lane in zip(episode.seats, *lineup, strict=True):
+        for seat, side, lane in zip(episode.agents, *lineup, strict=True):
             entry = self._mapping[side.policy]
             if side.champion >= 0:
                 self._reports["outcomes"].append((side.champion, points(ours or 0.0, seat.total)))
@@ -184,8 +184,8 @@ def make_rollout(
 ) -> MultiAgentRollout:
     """Returns a rollout that records a trajectory for each policy that learns, in these `schemas`."""
     seating = (
-        AgainstThePool(next(iter(mapping)), envs.count, rng)
+        PoolOpponents(next(iter(mapping)), envs.count, rng)
         if config.selfplay.enabled
-        else ByRoster(mapping, 1, rng)
+        else MappedPolicies(mapping, 1, rng)
     )
     return MultiAgentRollout(envs, mapping, actors, seating, Lanes(schemas), config.collector.segment_steps)

@@ -10,7 +10,7 @@ from mqrl.config.algo import ReplaySettings
 from mqrl.config.settings import Config
 from mqrl.multiagent.league import OpponentPool
 from mqrl.multiagent.mapping import PolicyEntry, PolicyMapping
-from mqrl.multiagent.policy_map import TICKET, PolicyMap, PolicyStore
+from mqrl.multiagent.policy_map import POINTER, PolicyMap, PolicyStore
 from mqrl.training.gpu.transfer import Parts
 from mqrl.training.interface import Trainable
 from mqrl.training.replay.shards import Shard
@@ -136,7 +136,7 @@ class Population(Trainable):
             own = _its_own(under(entry.prefix, arrays))
             self._counts[name] = {k: a.copy() for k, a in under(f"counts.{entry.prefix}", arrays).items()}
             self._away[name] = dict.fromkeys(("acting", "rest", "trainer"), own)
-            if TICKET not in own or entry.frozen:  # its version is known only once it has been in a trainer
+            if POINTER not in own or entry.frozen:  # its version is known only once it has been in a trainer
                 self.map[name]
 
     def shape(self, key: str) -> Hashable:
@@ -150,7 +150,7 @@ class Population(Trainable):
             trainer.replay = self.replay.by_prefix[entry.prefix]
             trainer.counts = self._counts.setdefault(key, trainer.counts)
         if state:
-            state = self._policy_store.get(state[TICKET], "trainer") if TICKET in state else state
+            state = self._policy_store.get(state[POINTER], "trainer") if POINTER in state else state
             trainer.adopt(entry.config)
             trainer.restore(state | {f"counts.{k}": count for k, count in self._counts.get(key, {}).items()})
         self._away.pop(key, None)
@@ -160,7 +160,7 @@ class Population(Trainable):
         parts = self._parts(key, module, ("acting", "rest", "trainer"))
         if self._config.policy_map.spill == "store":
             ticket = self._policy_store.put(parts)
-            self._away[key] = {part: {TICKET: ticket} for part in parts}
+            self._away[key] = {part: {POINTER: ticket} for part in parts}
         else:
             self._away[key] = {part: {n: a.copy() for n, a in own.items()} for part, own in parts.items()}
 

@@ -67,18 +67,18 @@ def pad_observations(arrays: Tensors, spec: EnvSpec, obs: str, *masks: str) -> N
 def _trajectory(schema: TrajectorySchema, columns: dict[int, list[AgentStep]]) -> Tensors:
     spec, length = schema.spec, max(map(len, columns.values()))
     finals = sorted(
-        ((t, column), move.after)
+        ((t, column), move.next_obs)
         for column, moves in columns.items()
         for t, move in enumerate(moves)
-        if move.last and move.after
+        if move.done and move.next_obs
     )
     arrays = {name: np.zeros(*kind) for name, kind in schema.layout(length, len(finals)).items()}
     masks = arrays["mask"] = np.ones((length + 1, schema.envs, spec.logits), bool)
     pad_observations(arrays, spec, "obs")
     for column, moves in columns.items():
-        count, closing = len(moves), None if moves[-1].last else moves[-1].after
-        sights = [move.sight for move in moves] + ([closing] if closing else [])
-        for n, leaves in enumerate(zip(*(sight.obs for sight in sights), strict=True)):
+        count, closing = len(moves), None if moves[-1].done else moves[-1].next_obs
+        sights = [move.obs for move in moves] + ([closing] if closing else [])
+        for n, leaves in enumerate(zip(*(sight.leaves for sight in sights), strict=True)):
             arrays[f"obs.{n}"][: len(sights), column] = leaves
         if spec.mask_in:
             masks[: len(sights), column] = [sight.mask for sight in sights]
@@ -92,13 +92,13 @@ def _trajectory(schema: TrajectorySchema, columns: dict[int, list[AgentStep]]) -
             "reward": "reward",
         }.items():
             arrays[name][:count, column] = [getattr(move, field) for move in moves]
-        arrays["terminated"][:count, column] = [move.last and not move.after for move in moves]
+        arrays["terminated"][:count, column] = [move.done and not move.next_obs for move in moves]
         arrays["valid"][:count, column] = True
         if schema.state_size:
             arrays["state"][column] = moves[0].memory
     for row, (cell, sight) in enumerate(finals):
         arrays["truncated"][cell] = True
-        for n, leaf in enumerate(sight.obs):
+        for n, leaf in enumerate(sight.leaves):
             arrays[f"final.{n}"][row] = leaf
         if spec.mask_in:
             arrays["final_mask"][row] = sight.mask

@@ -121,7 +121,7 @@ def test_it_learns_the_visits_and_the_value_and_with_mirror_their_reflection(tmp
         "algo.searched_share": 0.25,
     }
     arena = Arena(tmp_path, ALPHAZERO | settings, "OpenSpiel/connect_four")
-    left, right = (arena.envs.tables[0].game.new_initial_state().child(move) for move in (0, 6))
+    left, right = (arena.envs.copies[0].game.new_initial_state().child(move) for move in (0, 6))
     row = {name: array[:1].copy() for name, array in arena.collect().items() if array.ndim}
     row["obs.0"][0, :3], row["obs.0"][0, 3] = np.reshape(left.observation_tensor(), (3, 6, 7)), 1
     row["visits"][0], row["outcome"][0], row["searched"][0] = np.eye(7)[0], -1, 1

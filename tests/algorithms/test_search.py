@@ -7,7 +7,7 @@ import pytest
 
 from mqrl.algorithms.alphazero import AlphaZeroSettings
 from mqrl.algorithms.alphazero.search import UNTRIED_PENALTY, Search, choose_moves
-from mqrl.envs.observer import sight_of
+from mqrl.envs.observer import observe_state
 from mqrl.envs.openspiel import OpenSpielEnv
 
 SETTINGS = AlphaZeroSettings()
@@ -57,7 +57,7 @@ class Node:
     """PUCT the slow and obvious way, for positions far from a game's end."""
 
     def __init__(self, state, network):
-        out = network([sight_of(state).obs[0][None]], np.zeros((1, 0)))[0][0]
+        out = network([observe_state(state).leaves[0][None]], np.zeros((1, 0)))[0][0]
         odds = {move: math.exp(out[move]) for move in state.legal_actions()}
         self.state, self.network, self.value = state, network, math.tanh(out[-1])
         self.prior = {move: own / sum(odds.values()) for move, own in odds.items()}

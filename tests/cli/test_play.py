@@ -29,7 +29,7 @@ def test_the_move_that_is_played_is_the_one_that_was_typed(monkeypatch, typed, p
     episode = MultiAgentEpisode(table, table._next_turn())
     (you,) = episode.to_move
     type_in(monkeypatch, typed)
-    move = _Game(episode, you, print)._ask(episode.seats[you].sight)
+    move = _Game(episode, you, print)._ask(episode.agents[you].obs)
     assert table.state.action_to_string(you, move) == played
 
 

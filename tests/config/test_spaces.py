@@ -5,7 +5,7 @@ from gymnasium import spaces
 from mqrl.envs.describe import describe
 from mqrl.envs.make import make_batch
 from mqrl.errors import BadInput
-from mqrl.gateway.fit import external_spec
+from mqrl.gateway.protocol import external_spec
 from mqrl.run.configure import load_config, stored_config
 
 BOX, TWO = '{ kind = "box", shape = [4] }', '{ kind = "discrete", n = 2 }'

@@ -3,9 +3,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from mqrl.envs.gymnasium import PythonBatch, VectorBatch
 from mqrl.envs.make import make_batch
-from mqrl.envs.python import PythonBatch
-from mqrl.envs.vector import VectorBatch
 from mqrl.run.configure import load_config
 from tests.support.pipeline import Pipeline
 

@@ -16,11 +16,9 @@ from mqrl.acting.forward import open_session
 from mqrl.config.sections import EnvSettings
 from mqrl.envs.batch import Misbehaved
 from mqrl.envs.describe import describe
-from mqrl.envs.python import PythonBatch
-from mqrl.envs.vector import VectorBatch
+from mqrl.envs.gymnasium import PythonBatch, VectorBatch
 from mqrl.errors import Corrupt
-from mqrl.gateway.observations import Observations
-from mqrl.gateway.refusal import Refusal
+from mqrl.gateway.protocol import Observations, Refusal
 from mqrl.nets.export import to_onnx
 from mqrl.run.configure import load_config, with_local_settings
 from tests.support import awkward_envs as faults

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from mqrl.config.sections import EnvSettings
 from mqrl.envs.batch import Misbehaved, as_numbers, flat_mask, leaf_value, require_legal_actions
 from mqrl.envs.describe import IN_INFO, describe
-from mqrl.envs.python import PythonBatch
+from mqrl.envs.gymnasium import PythonBatch
 from mqrl.errors import BadInput
 from tests.support.known_answers import Counter, box
 

@@ -7,10 +7,9 @@ import msgpack
 import numpy as np
 
 from mqrl.broker.versions import Version
-from mqrl.gateway.actors import Players
-from mqrl.gateway.desk import Desk
-from mqrl.gateway.fit import external_spec
-from mqrl.gateway.recorder import Draft
+from mqrl.gateway.batcher import Actors, RequestBatcher
+from mqrl.gateway.episodes import HeldCredit
+from mqrl.gateway.protocol import external_spec
 from mqrl.run.actors import make_actor
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
@@ -59,9 +58,9 @@ class Table:
         config = load_config("external", SETTINGS | spaces | (settings or {}))
         self.record = Record.first(config, external_spec(config))
         self.trainer = trainer_for(config, self.record.spec)
-        self.players = Players(*(make_actor(self.record, np.random.default_rng(0)) for _ in range(2)))
+        self.players = Actors(*(make_actor(self.record, np.random.default_rng(0)) for _ in range(2)))
         self.sent, self.now, self.version = [], 0.0, 0
-        self.desk = Desk(config, self.record.schema, self.players, self._note)
+        self.batcher = RequestBatcher(config, self.record.schema, self.players, self._note)
         self._seqs = itertools.count(1)
 
     def grant(self, size=math.inf, *, newer=True):
@@ -70,7 +69,9 @@ class Table:
         acting = {name: array.copy() for name, array in self.trainer.weights()["acting"].items()}
         self.players.begin(acting)
         self.players.follow(self.version, acting)
-        self.desk.begin(Draft(Version(Bundle("versions", self.version, 0, {}), self.version), size, math.inf))
+        self.batcher.begin(
+            HeldCredit(Version(Bundle("versions", self.version, 0, {}), self.version), size, math.inf)
+        )
         return self
 
     def request(self, *envs, client="a", **more):
@@ -78,12 +79,12 @@ class Table:
 
     def send(self, message, connection="a"):
         """The reply, or None while there is none."""
-        self.desk.accept((connection,), message, self.now)
+        self.batcher.accept((connection,), message, self.now)
         return self.wait(0)
 
     def wait(self, seconds):
         self.now += seconds
-        self.desk.answer(self.now, lambda: "waiting for a learner")
+        self.batcher.answer(self.now, lambda: "waiting for a learner")
         return self.sent.pop() if self.sent else None
 
     def ask(self, *envs, client="a", **more):
@@ -95,8 +96,8 @@ class Table:
     def segments(self):
         """(version, arrays), as the learner gets and checks them."""
         schema, taken = self.record.schema, []
-        for version, arrays in self.desk.recorder.take():
-            self.players.explorer.annotate(arrays)
+        for version, arrays in self.batcher.recorder.take():
+            self.players.recording.annotate(arrays)
             arrays = decode(encode(Segment(version.number, 0, arrays)), schema.nbytes(worst_case=True)).arrays
             schema.check(arrays, arrays["valid"].sum())
             taken.append((version.number, arrays))

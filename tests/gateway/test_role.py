@@ -16,7 +16,7 @@ from mqrl.errors import BadInput
 from mqrl.gateway import client as client_module
 from mqrl.gateway import loop as gateway
 from mqrl.gateway.client import Client, Finished, GatewayError
-from mqrl.gateway.door import DEFAULT_ADDRESS, Door
+from mqrl.gateway.endpoint import DEFAULT_ADDRESS, Endpoint
 from mqrl.gateway.keys import make_keys
 from mqrl.nets.export import export_graphs
 from mqrl.run.stored.graphs import write_export
@@ -41,7 +41,7 @@ def connect():
 def start(rig, address=None, keys=None):
     worker = rig._worker(None)
     worker.address = address or f"tcp://127.0.0.1:{free_port()}"
-    worker.start(lambda job: gateway.serve(job, Door(worker.address, keys, False)))
+    worker.start(lambda job: gateway.serve(job, Endpoint(worker.address, keys, False)))
     return worker
 
 

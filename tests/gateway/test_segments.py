@@ -24,7 +24,7 @@ def play(table, speeds, turns=600):
     places, done, totals, segments = {}, {}, [], []
     table.grant(size=32)
     for client in draw.choices(range(len(speeds)), speeds, k=turns):
-        if table.desk.draft.closed:
+        if table.batcher.credit.closed:
             segments += table.segments()
             table.grant(size=32, newer=draw.random() < 0.7)
         tag, t, result = places.pop(client, None) or (next(tags), -1, None)

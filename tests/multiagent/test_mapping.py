@@ -3,7 +3,7 @@
 import pytest
 
 from mqrl.envs.batch import InfoTotals
-from mqrl.envs.mask_places import MaskFinder
+from mqrl.envs.describe import MaskFinder
 from mqrl.envs.pettingzoo import pettingzoo_env
 from mqrl.errors import BadInput
 from mqrl.run.configure import load_config

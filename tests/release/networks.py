@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 
 from mqrl.api.policy import Policy
-from mqrl.gateway.fit import external_spec
+from mqrl.gateway.protocol import external_spec
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
 from tests.support.parts import trainer_for

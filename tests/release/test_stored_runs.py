@@ -8,8 +8,7 @@ import pytest
 
 from mqrl import Policy, load
 from mqrl.config.tables import flatten
-from mqrl.gateway.observations import Observations
-from mqrl.gateway.protocol import read_entry, read_request
+from mqrl.gateway.protocol import Observations, read_entry, read_request
 from mqrl.run.actors import make_actor
 from mqrl.run.catalog import RawRecord
 from mqrl.run.configure import load_config

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from mqrl.cli.app import run as run_cli
-from mqrl.envs.describe import describe
-from mqrl.envs.mask_places import MaskFinder
+from mqrl.envs.describe import MaskFinder, describe
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record, write_record
 from mqrl.run.stored.epochs import Epoch

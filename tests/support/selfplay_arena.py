@@ -83,7 +83,7 @@ class Arena:
     def watch_games(self):
         """A list that gets (table, moves) of each game that ends."""
         games = []
-        for n, table in enumerate(self.envs.tables):
+        for n, table in enumerate(self.envs.copies):
 
             def step(actions, n=n, table=table, step=table.step):
                 news = step(actions)

@@ -42,7 +42,7 @@ from mqrl.wire.tensors import Tensors
 if TYPE_CHECKING:
     import torch
 
-    from mqrl.multiagent.contest import Version
+    from mqrl.multiagent.matches import VersionPlayer
     from mqrl.nets.network import ActingNetwork
     from mqrl.training.interface import Trainable
     from mqrl.training.off_policy import OffPolicyTrainer as OffPolicyTrainer
@@ -165,7 +165,7 @@ class AlphaZero(Algorithm):
 
     def make_contestant(
         self, run: Run, envs: MultiAgentBatch, rng: np.random.Generator, *, varied: bool
-    ) -> "Version":
+    ) -> "VersionPlayer":
         from mqrl.algorithms.alphazero.self_play import Searcher
 
         return Searcher(self._search(run, envs, rng), self.settings, rng, envs.on_progress, varied=varied)
@@ -185,6 +185,6 @@ class AlphaZero(Algorithm):
         from mqrl.algorithms.alphazero.search import Search
         from mqrl.envs.openspiel import OpenSpielEnv
 
-        game = envs.tables[0]
+        game = envs.copies[0]
         assert isinstance(game, OpenSpielEnv)
         return Search(game, run.make_forward(run.policy), self.settings, rng)

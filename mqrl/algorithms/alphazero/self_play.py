@@ -9,7 +9,7 @@ from mqrl.algorithms.alphazero import AlphaZeroSettings
 from mqrl.algorithms.alphazero.search import Search, choose_moves
 from mqrl.envs.multiagent import AgentObs, MultiAgentBatch
 from mqrl.envs.openspiel import OpenSpielEnv
-from mqrl.multiagent.contest import Turn, game_states
+from mqrl.multiagent.matches import Turn, game_states
 from mqrl.wire.multiagent import TableSchema
 from mqrl.wire.tensors import Tensors
 
@@ -32,7 +32,7 @@ class SelfPlay:
     ) -> None:
         self.episodes = 0
         self._envs, self._search, self._schema, self._settings = envs, search, schema, settings
-        self._tables = cast(Sequence[OpenSpielEnv], envs.tables)
+        self._tables = cast(Sequence[OpenSpielEnv], envs.copies)
         self._fetch, self._rng, self._champion = champion, rng, -1
         self._start_afresh()
 
@@ -79,7 +79,7 @@ class SelfPlay:
         _, sights, visits, searched = zip(*(position for game, _ in games for position in game), strict=True)
         outcomes = [returns[position[0]] for game, returns in games for position in game]
         return {
-            "obs.0": np.stack([sight.obs[0] for sight in sights]),
+            "obs.0": np.stack([sight.leaves[0] for sight in sights]),
             "mask": np.stack([sight.mask for sight in sights]),
             "visits": np.stack(visits),
             "searched": np.array(searched, np.float32),

@@ -44,7 +44,6 @@ from mqrl.wire.tensors import Tensors
 if TYPE_CHECKING:
     import torch
 
-    from mqrl.multiagent.contest import Version as Version
     from mqrl.nets.network import ActingNetwork
     from mqrl.training.interface import Trainable
     from mqrl.training.off_policy import OffPolicyTrainer as OffPolicyTrainer

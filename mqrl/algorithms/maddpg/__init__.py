@@ -43,7 +43,6 @@ from mqrl.wire.tensors import Tensors
 if TYPE_CHECKING:
     import torch
 
-    from mqrl.multiagent.contest import Version as Version
     from mqrl.nets.network import ActingNetwork
     from mqrl.training.interface import Trainable
     from mqrl.training.off_policy import OffPolicyTrainer as OffPolicyTrainer
@@ -125,11 +124,11 @@ class Maddpg(Ddpg):
     def make_sampler(
         self, run: Run, envs: EnvBatch | MultiAgentBatch, rng: np.random.Generator, seed: int
     ) -> Sampler:
-        from mqrl.multiagent.rollout import ByRoster, MultiAgentRollout
+        from mqrl.multiagent.rollout import MappedPolicies, MultiAgentRollout
 
         assert isinstance(envs, MultiAgentBatch)
         seating, rows = (
-            ByRoster(run.policies, self.settings.ensemble, rng),
+            MappedPolicies(run.policies, self.settings.ensemble, rng),
             JointRows(_joint(run.schema), run.spec),
         )
         steps = self.config.collector.segment_steps

@@ -53,14 +53,14 @@ class JointRows:
         arrays, row = self._arrays, self._rows
         self._rows += 1
         arrays["member"][row] = [side.member for side in sides]
-        for agent, seat in enumerate(episode.seats):
+        for agent, seat in enumerate(episode.agents):
             if move := closed.get(agent):
                 arrays["acts"][row, agent], arrays["reward"][row, agent] = True, move.reward
                 arrays[f"{agent}.choice"][row], arrays[f"{agent}.real"][row] = move.discrete, move.continuous
-            after = move.after if move else seat.sight  # one who has just joined has not moved yet
+            after = move.next_obs if move else seat.obs  # one who has just joined has not moved yet
             arrays["goes_on"][row, agent] = after is not None
-            for when, mask, sight in (("obs", "mask", move and move.sight), ("next", "next_mask", after)):
-                for n, leaf in enumerate(sight.obs if sight else ()):
+            for when, mask, sight in (("obs", "mask", move and move.obs), ("next", "next_mask", after)):
+                for n, leaf in enumerate(sight.leaves if sight else ()):
                     arrays[f"{agent}.{when}.{n}"][row] = leaf
                 if sight and sight.mask is not None and sight.mask.any():
                     arrays[f"{agent}.{mask}"][row] = sight.mask

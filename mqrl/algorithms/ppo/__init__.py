@@ -46,7 +46,6 @@ from mqrl.wire.spaces import EnvSpec as EnvSpec
 from mqrl.wire.tensors import Tensors as Tensors
 
 if TYPE_CHECKING:
-    from mqrl.multiagent.contest import Version as Version
     from mqrl.nets.network import ActingNetwork as ActingNetwork
     from mqrl.training.interface import Trainable as Trainable
     from mqrl.training.off_policy import OffPolicyTrainer as OffPolicyTrainer

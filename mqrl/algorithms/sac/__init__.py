@@ -47,7 +47,6 @@ from mqrl.wire.spaces import EnvSpec
 from mqrl.wire.tensors import Tensors as Tensors
 
 if TYPE_CHECKING:
-    from mqrl.multiagent.contest import Version as Version
     from mqrl.nets.network import ActingNetwork as ActingNetwork
     from mqrl.training.interface import Trainable as Trainable
     from mqrl.training.off_policy import OffPolicyTrainer

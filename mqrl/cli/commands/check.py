@@ -19,8 +19,8 @@ from mqrl.fleet.place import Place
 from mqrl.fleet.probing import with_choices
 from mqrl.fleet.revising import revise
 from mqrl.fleet.supervisor import Interrupted, Supervisor
-from mqrl.gateway.door import Door
-from mqrl.gateway.fit import external_spec
+from mqrl.gateway.endpoint import Endpoint
+from mqrl.gateway.protocol import external_spec
 from mqrl.run.catalog import run_names
 from mqrl.run.record import Record, open_run, read_record, require_same_spaces
 from mqrl.run.stored.increments import starting_archive
@@ -114,7 +114,7 @@ def _try_roles(report: _Report, place: Place, config: Config | None, stored: Rec
                 spaces = spec.to_json()
                 _check_fit(place, config, spec, stored)
             with report.trying("gateway"):
-                report.add(try_gateway(Door.of()))
+                report.add(try_gateway(Endpoint.of()))
         elif config:
             with report.trying("environment"):
                 broker = place.live_broker(RunStore(place.store, str(place.run)), stored) if stored else None

@@ -38,7 +38,7 @@ def config(
         stored = read_record(RunStore(place.store, place.run)) if place.run else None
         effective = revise(target, overrides, stored).config
         if effective.external:
-            from mqrl.gateway.fit import external_spec
+            from mqrl.gateway.protocol import external_spec
 
             external_spec(effective)
         elif ":" not in effective.env.target:

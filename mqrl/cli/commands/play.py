@@ -17,8 +17,8 @@ from mqrl.errors import BadInput
 from mqrl.evaluator.on_request import with_simulations
 from mqrl.evaluator.scoring import Scorer
 from mqrl.fleet.place import Place
-from mqrl.multiagent.contest import Contestant, Result
 from mqrl.multiagent.episode import MultiAgentEpisode
+from mqrl.multiagent.matches import MatchResult, Player
 from mqrl.run.record import Record, open_run, require_same_spaces
 from mqrl.run.stored.champions import champions
 from mqrl.run.stored.versions import load_version
@@ -56,9 +56,9 @@ def play(
         require_same_spaces(record, envs.spec)
         assert isinstance(envs, MultiAgentBatch)
         show(f"You are {list(record.spec.agents)[yours]}, against version {found} of {objects.run!r}.")
-        game = _Game(MultiAgentEpisode(envs.tables[0], envs.tables[0].reset()), yours, show)
+        game = _Game(MultiAgentEpisode(envs.copies[0], envs.copies[0].reset()), yours, show)
         ended = game.play(Scorer(record, envs, lambda: None).version(tensors))
-    result = Result(game.episode, (yours,))
+    result = MatchResult(game.episode, (yours,))
     outcome = {1: "win", 0.5: "draw", 0: "loss"}[result.points] if ended else "quit"
     text = {"win": "You win", "draw": "It is a draw", "loss": "You lose", "quit": "You left the game"}[
         outcome
@@ -84,17 +84,17 @@ def _find_seat(record: Record, seat: str) -> int:
 class _Game:
     def __init__(self, episode: MultiAgentEpisode, yours: int, show: Any) -> None:
         self.episode, self._yours, self._show = episode, yours, show
-        self._names, self._specs = zip(*episode.table.spec.agents.items(), strict=True)
-        self._spiel: Any = episode.table if isinstance(episode.table, OpenSpielEnv) else None
+        self._names, self._specs = zip(*episode.env.spec.agents.items(), strict=True)
+        self._spiel: Any = episode.env if isinstance(episode.env, OpenSpielEnv) else None
 
-    def play(self, opponent: Contestant) -> bool:
+    def play(self, opponent: Player) -> bool:
         """False if the person left."""
         episode = self.episode
         while episode.to_move:
             others = [agent for agent in episode.to_move if agent != self._yours]
             moves = opponent.moves([(episode, agent) for agent in others]) if others else []
             actions = dict(zip(others, moves, strict=True))
-            if self._yours in episode.to_move and (sight := episode.seats[self._yours].sight):
+            if self._yours in episode.to_move and (sight := episode.agents[self._yours].obs):
                 self._show(f"\n{self._picture(sight)}")
                 if (move := self._ask(sight)) is None:
                     return False
@@ -145,7 +145,7 @@ class _Game:
             return str(self._spiel.state).rstrip()
         if self._spiel and self._spiel.game.get_type().provides_observation_string:
             return str(self._spiel.state.observation_string(self._yours)).rstrip()
-        return "\n".join(map(_drawn, sight.obs))
+        return "\n".join(map(_drawn, sight.leaves))
 
 
 def _read_line() -> str:

@@ -12,7 +12,7 @@ from mqrl.cli.terminal import answer
 from mqrl.config.tables import parse_assignments
 from mqrl.fleet import launch, torchrun
 from mqrl.fleet.place import Place
-from mqrl.gateway.door import DEFAULT_ADDRESS, Door
+from mqrl.gateway.endpoint import DEFAULT_ADDRESS, Endpoint
 from mqrl.run.record import open_run
 from mqrl.run.reports.status import read_status
 
@@ -89,7 +89,7 @@ def gateway(
 ) -> None:
     """Run a gateway, through which outside simulators play."""
     with reporting_failure(log_format):
-        Door.of(bind, keys, insecure=insecure).hand_down()
+        Endpoint.of(bind, keys, insecure=insecure).export()
         _serve("gateway", Place.of(run, redis, store), http, log_format, as_json)
 
 

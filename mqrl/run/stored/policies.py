@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mqrl.errors import Corrupt, MqrlError
-from mqrl.multiagent.policy_map import TICKET
+from mqrl.multiagent.policy_map import POINTER
 from mqrl.run.retry import Retrier, Stopped
 from mqrl.run.stored.epochs import Epoch, owned
 from mqrl.store import Missing
@@ -49,12 +49,12 @@ def with_stored_policies(objects: RunStore, data: bytes, part: str) -> bytes:
 
     `part` is acting, rest or trainer. Whatever outlasts retention, such as `best`, is copied this way.
     """
-    if f'/{TICKET}"'.encode() not in data[: 8 + int.from_bytes(data[:8], "little")]:
+    if f'/{POINTER}"'.encode() not in data[: 8 + int.from_bytes(data[:8], "little")]:
         return data
     tensors = load_tensors(data)
-    for key in [key for key in tensors if key.endswith(f"/{TICKET}")]:
+    for key in [key for key in tensors if key.endswith(f"/{POINTER}")]:
         own = _read(objects, tensors.pop(key), part)
-        tensors |= {key.removesuffix(TICKET) + name: array for name, array in own.items()}
+        tensors |= {key.removesuffix(POINTER) + name: array for name, array in own.items()}
     return dump_tensors(tensors)
 
 
@@ -75,7 +75,7 @@ def expired_policies(objects: RunStore, epoch: Epoch) -> list[Bundle]:
 def _tickets(objects: RunStore, bundle: Bundle, part: str) -> set[tuple[int, int]]:
     tensors = load_tensors(objects.read(bundle, part))
     return {
-        _TICKET.unpack(array.tobytes())[:2] for key, array in tensors.items() if key.endswith(f"/{TICKET}")
+        _TICKET.unpack(array.tobytes())[:2] for key, array in tensors.items() if key.endswith(f"/{POINTER}")
     }
 
 

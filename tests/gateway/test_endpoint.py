@@ -3,7 +3,7 @@ import stat
 import pytest
 
 from mqrl.errors import BadInput
-from mqrl.gateway.door import Door
+from mqrl.gateway.endpoint import Endpoint
 from mqrl.gateway.keys import gateway_secret, is_allowed, make_keys
 
 
@@ -17,7 +17,7 @@ from mqrl.gateway.keys import gateway_secret, is_allowed, make_keys
     ],
 )
 def test_loopback_needs_no_keys(given, address):
-    assert Door.of(given) == Door(address, None, False)
+    assert Endpoint.of(given) == Endpoint(address, None, False)
 
 
 @pytest.mark.parametrize(
@@ -26,11 +26,11 @@ def test_loopback_needs_no_keys(given, address):
 def test_any_other_address_needs_keys_or_an_explicit_setting(address, tmp_path, monkeypatch):
     monkeypatch.setenv("MQRL_GATEWAY", address)
     with pytest.raises(BadInput, match="mqrl keys"):
-        Door.of()
+        Endpoint.of()
     make_keys(tmp_path, ["a"])
-    assert Door.of(keys=str(tmp_path)).keys == tmp_path
+    assert Endpoint.of(keys=str(tmp_path)).keys == tmp_path
     monkeypatch.setenv("MQRL_GATEWAY_INSECURE", "true")
-    assert Door.of().insecure
+    assert Endpoint.of().insecure
 
 
 @pytest.mark.parametrize(
@@ -38,15 +38,15 @@ def test_any_other_address_needs_keys_or_an_explicit_setting(address, tmp_path, 
 )
 def test_an_address_that_cannot_be_judged_is_refused(address):
     with pytest.raises(BadInput, match="tcp://HOST:PORT"):
-        Door.of(address, insecure=True)
+        Endpoint.of(address, insecure=True)
 
 
 def test_missing_or_damaged_keys_are_refused(tmp_path):
     with pytest.raises(BadInput, match="`mqrl keys` makes it"):
-        Door.of(keys=str(tmp_path))
+        Endpoint.of(keys=str(tmp_path))
     (tmp_path / "gateway.secret").write_text("short")
     with pytest.raises(BadInput, match="holds no CURVE key"):
-        Door.of(keys=str(tmp_path))
+        Endpoint.of(keys=str(tmp_path))
 
 
 def test_keys_are_private_and_never_replaced(tmp_path):

@@ -17,13 +17,13 @@ _FLAGS = {"": False, "0": False, "false": False, "no": False, "1": True, "true":
 
 
 @dataclass(frozen=True)
-class Door:
+class Endpoint:
     address: str
     keys: Path | None  # a folder that `mqrl keys` made
     insecure: bool
 
     @classmethod
-    def of(cls, bind: str | None = None, keys: str | None = None, *, insecure: bool = False) -> "Door":
+    def of(cls, bind: str | None = None, keys: str | None = None, *, insecure: bool = False) -> "Endpoint":
         """What is not given comes from the environment. Raises BadInput for an open door, unless allowed."""
         address, loopback = _address(bind or os.environ.get("MQRL_GATEWAY") or DEFAULT_ADDRESS)
         keys = keys or os.environ.get("MQRL_GATEWAY_KEYS")
@@ -42,7 +42,7 @@ class Door:
             gateway_secret(door.keys)
         return door
 
-    def hand_down(self) -> None:
+    def export(self) -> None:
         """To the processes that this one starts."""
         os.environ["MQRL_GATEWAY"] = self.address
         os.environ["MQRL_GATEWAY_KEYS"] = str(self.keys or "")

@@ -13,7 +13,7 @@ from mqrl.acting.actor import RandomActor
 from mqrl.acting.evaluation import FIRST_SEED, Score
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.errors import BadInput
-from mqrl.multiagent.episode import MultiAgentEpisode, PolicyId, decide
+from mqrl.multiagent.episode import MultiAgentEpisode, PolicyId, choose_actions
 from mqrl.multiagent.league import points
 from mqrl.multiagent.mapping import PolicyMapping
 from mqrl.multiagent.policy_map import ActorCache
@@ -22,18 +22,18 @@ from mqrl.wire.tensors import Tensors
 Turn = tuple[MultiAgentEpisode, int]  # and the agent that is to move
 
 
-class Contestant(Protocol):
+class Player(Protocol):
     def moves(self, turns: Sequence[Turn]) -> list[Any]:
         """An action for each, as the environment takes it."""
 
 
-class Version(Contestant, Protocol):
+class VersionPlayer(Player, Protocol):
     """A contestant that plays with a version's weights."""
 
     def load(self, acting: Tensors) -> None: ...
 
 
-class Result(NamedTuple):
+class MatchResult(NamedTuple):
     episode: MultiAgentEpisode
     ours: tuple[int, ...]  # agents
 
@@ -43,19 +43,19 @@ class Result(NamedTuple):
 
     @property
     def points(self) -> float:
-        others = [agent for agent in range(len(self.episode.seats)) if agent not in self.ours]
+        others = [agent for agent in range(len(self.episode.agents)) if agent not in self.ours]
         return points(self.our_return, self.episode.mean_return(others) or 0.0)
 
 
-def rounds(
+def play_rounds(
     envs: MultiAgentBatch,
-    sides: tuple[Contestant, Contestant],
+    sides: tuple[Player, Player],
     ours: Sequence[tuple[int, ...]],
     episodes: int,
     max_steps: int,
     on_step: Callable[[], None],
     first_seed: int = FIRST_SEED,
-) -> Iterator[list[Result]]:
+) -> Iterator[list[MatchResult]]:
     """A round is an episode at every table: stopping after the first few to end would favour short ones.
 
     The first side plays the agents `ours[0]` in the first episode, `ours[1]` in the next, and so round.
@@ -63,8 +63,8 @@ def rounds(
     for first in range(0, episodes, envs.count):
         numbers = range(first, min(first + envs.count, episodes))
         results = [
-            Result(MultiAgentEpisode(table, table.reset(first_seed + n)), ours[n % len(ours)])
-            for n, table in zip(numbers, envs.tables, strict=False)
+            MatchResult(MultiAgentEpisode(table, table.reset(first_seed + n)), ours[n % len(ours)])
+            for n, table in zip(numbers, envs.copies, strict=False)
         ]
         while playing := [r for r in results if r.episode.to_move and r.episode.length < max_steps]:
             on_step()
@@ -81,7 +81,7 @@ def rounds(
         yield results
 
 
-def score_of(results: Sequence[Result]) -> Score:
+def score_of(results: Sequence[MatchResult]) -> Score:
     return Score(
         [result.our_return for result in results],
         [result.episode.length for result in results],
@@ -92,7 +92,7 @@ def score_of(results: Sequence[Result]) -> Score:
 MAX_SOLVED_POSITIONS = 200_000
 
 
-class Policies:
+class PolicyPlayer:
     """Each agent moves by its policy. Against a player with no chance in it, `varied` makes games differ."""
 
     def __init__(self, mapping: PolicyMapping, cast: ActorCache, *, varied: bool) -> None:
@@ -109,20 +109,20 @@ class Policies:
         self._cast.make_room_for(len(movers))
         actions: dict[Turn, Any] = {}
         for side, own in movers.items():
-            seats = [episode.seats[agent] for episode, agent in own]
+            seats = [episode.agents[agent] for episode, agent in own]
             actions.update(
-                zip(own, decide(self._cast[side], seats, deterministic=not self._varied), strict=True)
+                zip(own, choose_actions(self._cast[side], seats, deterministic=not self._varied), strict=True)
             )
         return [actions[turn] for turn in turns]
 
 
-def at_random(mapping: PolicyMapping, rng: np.random.Generator) -> Policies:
+def random_player(mapping: PolicyMapping, rng: np.random.Generator) -> PolicyPlayer:
     cast = ActorCache(mapping, lambda entry: RandomActor(entry.spec, rng), len(mapping))
     cast.load({})
-    return Policies(mapping, cast, varied=True)
+    return PolicyPlayer(mapping, cast, varied=True)
 
 
-class Perfect:
+class PerfectPlayer:
     """Knows the value of every position of a small game, and picks at random among the best moves."""
 
     def __init__(self, game: Any, rng: np.random.Generator) -> None:
@@ -158,7 +158,7 @@ class Perfect:
         )
 
 
-class Rollouts:
+class MctsPlayer:
     """OpenSpiel's own tree search, as its examples set it: one random playout a leaf, and its solver."""
 
     def __init__(self, game: Any, simulations: int, seed: int, on_progress: Callable[[], None]) -> None:

@@ -1,20 +1,27 @@
-"""The gateway's ROUTER socket."""
+"""The gateway's ROUTER socket.
+
+Answers for a gateway that cannot act yet, so that its clients do not take it for dead.
+"""
 
 import contextlib
 import logging
 import math
 import mmap
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import msgpack
 import zmq
 
 from mqrl.errors import BadInput
-from mqrl.gateway.door import Door
+from mqrl.gateway.endpoint import Endpoint
 from mqrl.gateway.keys import gateway_secret, is_allowed
+from mqrl.gateway.protocol import HOLD_S, busy, peek_seq, refused
 
 log = logging.getLogger(__name__)
+
 
 Route = tuple[bytes, ...]  # the connection's id, then whatever frames a REQ socket put before the request
 
@@ -63,7 +70,7 @@ class Router:
 
 
 @contextlib.contextmanager
-def listening(door: Door, max_request_bytes: int, patience_s: float = 0.0) -> Iterator[Router]:
+def listening(door: Endpoint, max_request_bytes: int, patience_s: float = 0.0) -> Iterator[Router]:
     """`patience_s` is for a predecessor to let go of the port."""
     with contextlib.ExitStack() as resources:
         context = resources.enter_context(zmq.Context())
@@ -112,3 +119,29 @@ class _AllowList:
             self._warned_at = time.monotonic()
             log.warning("Refused a client, since no .allowed file in %s has its key.", self._folder)
         return allowed
+
+
+READ_S = 0.1  # of each round at most, however much is sent
+
+
+@contextlib.contextmanager
+def answering_busy(router: Router, reason: Callable[[], str]) -> Iterator[None]:
+    """Meanwhile the socket belongs to a thread. `reason` says what the gateway is doing."""
+    done = threading.Event()
+
+    def serve() -> None:
+        while not done.wait(HOLD_S):
+            owed: dict[Route, int | None] = {}  # read first, since a client that is told asks again at once
+            until = time.monotonic() + READ_S
+            while time.monotonic() < until and (received := router.receive()):
+                owed[received[0]] = peek_seq(received[1])
+            for route, seq in owed.items():
+                router.send(route, msgpack.packb(refused(seq, busy(reason()))))
+
+    thread = threading.Thread(target=serve, name="lobby", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -1,4 +1,7 @@
-"""Takes each request once, keeps it until there are actions for it, and replies."""
+"""The gateway's two actors: one keeps a credit's version, and the other follows the newest.
+
+Takes each request once, keeps it until there are actions for it, and replies.
+"""
 
 import logging
 import math
@@ -9,20 +12,58 @@ from typing import Any
 
 import msgpack
 
+from mqrl.acting.actor import Actor
 from mqrl.config.settings import Config
-from mqrl.gateway.actors import Players
-from mqrl.gateway.episodes import Episodes, OpenEpisode, unknown_episode
-from mqrl.gateway.observations import Observations
-from mqrl.gateway.protocol import PROTOCOL, Open, Request, peek_seq, read_entry, read_request, refused
-from mqrl.gateway.recorder import Draft, Recorder
-from mqrl.gateway.refusal import Refusal, busy
+from mqrl.gateway.episodes import Episodes, HeldCredit, OpenEpisode, Recorder, unknown_episode
+from mqrl.gateway.protocol import (
+    HOLD_S,
+    PROTOCOL,
+    Observations,
+    Open,
+    Refusal,
+    Request,
+    busy,
+    peek_seq,
+    read_entry,
+    read_request,
+    refused,
+)
+from mqrl.wire.tensors import Tensors
 from mqrl.wire.trajectory import TrajectorySchema
 
 log = logging.getLogger(__name__)
 
+LADDER_RUNGS = 1024
+
+
+class Actors:
+    def __init__(self, recording: Actor, latest: Actor) -> None:
+        self.recording = recording
+        self.newest: int | None = None  # the follower's version
+        self._follower = latest
+        self._unloaded: Tensors | None = None
+
+    @property
+    def latest(self) -> Actor:
+        """It is loaded on use, since most gateways only train."""
+        if self._unloaded:
+            self._follower.load(self._unloaded)
+            self._unloaded = None
+        return self._follower
+
+    def follow(self, number: int, acting: Tensors) -> None:
+        self.newest, self._unloaded = number, acting
+
+    def begin(self, acting: Tensors | None) -> None:
+        """Before each credit's steps; `acting` if its version is another."""
+        if acting:
+            self.recording.load(acting)
+        # Batches are of any size, so a fixed rank would keep a lone client on one rung of the ladder.
+        self.recording.begin(int(self.recording.rng.integers(LADDER_RUNGS)), LADDER_RUNGS)
+
+
 Route = tuple[Hashable, ...]  # the way back to a client; the first part names its connection
 
-HOLD_S = 0.5  # after which a waiting client is told so, and can tell that from a dead gateway
 HURRY_S = 0.02  # what a request that cannot wait still waits: the usual gap between two credits
 BRISK_S = 0.02  # a client that has asked within this time will soon ask again
 BURST_S = 1.0
@@ -46,15 +87,15 @@ class Call:
     reply: bytes | None = None
 
 
-class Desk:
+class RequestBatcher:
     def __init__(
-        self, config: Config, schema: TrajectorySchema, players: Players, send: Callable[[Any, bytes], None]
+        self, config: Config, schema: TrajectorySchema, players: Actors, send: Callable[[Any, bytes], None]
     ) -> None:
-        self.draft: Draft | None = None  # of the credit in hand
+        self.credit: HeldCredit | None = None  # of the credit in hand
         self.wanted_since = math.inf  # a credit
         self.finished = False
         self._settings, self._players, self._send = config.gateway, players, send
-        self._observations, actor = Observations(schema.spec), players.explorer
+        self._observations, actor = Observations(schema.spec), players.recording
         self.recorder = Recorder(schema, self._observations, config.env.info, int(actor.rng.integers(2**63)))
         self.episodes = Episodes(
             config.gateway, self._observations, self.recorder, actor.blank_state(1).tobytes()
@@ -97,7 +138,7 @@ class Desk:
         recorded: list[Call] = []
         others: list[Call] = []
         for client, call in list(self._waiting.items()):
-            if call.training and self.draft and self.draft.admit(call.training, now):
+            if call.training and self.credit and self.credit.admit(call.training, now):
                 recorded.append(self._waiting.pop(client))
                 continue
             if call.training:
@@ -111,8 +152,8 @@ class Desk:
         if recorded or others:
             self._act(recorded, others, now)
 
-    def begin(self, draft: Draft) -> None:
-        self.draft, self.wanted_since = draft, math.inf
+    def begin(self, credit: HeldCredit) -> None:
+        self.credit, self.wanted_since = credit, math.inf
 
     def sweep(self, now: float) -> None:
         """Forgets whatever has fallen silent."""
@@ -202,21 +243,21 @@ class Desk:
         return bool(unread)
 
     def _act(self, recorded: list[Call], others: list[Call], now: float) -> None:
-        groups: dict[tuple[Draft | None, bool], list[tuple[OpenEpisode, dict[str, Any]]]] = {}
-        for calls, draft in ((recorded, self.draft), (others, None)):
+        groups: dict[tuple[HeldCredit | None, bool], list[tuple[OpenEpisode, dict[str, Any]]]] = {}
+        for calls, credit in ((recorded, self.credit), (others, None)):
             for call in calls:
                 for episode, result in call.acting:
                     if episode.id not in self.episodes.open:  # cut while it waited
                         result.update(_error(unknown_episode(result.pop("episode"))))
                     else:
-                        key = (draft, True) if episode.train else (None, False)
+                        key = (credit, True) if episode.train else (None, False)
                         groups.setdefault(key, []).append((episode, result))
-        for (draft, train), members in groups.items():
-            actor = self._players.explorer if draft else self._players.follower
-            version = draft.version.number if draft else self._players.newest
-            actions = self.episodes.act([each for each, _ in members], actor, draft, now, greedy=not train)
+        for (credit, train), members in groups.items():
+            actor = self._players.recording if credit else self._players.latest
+            version = credit.version.number if credit else self._players.newest
+            actions = self.episodes.act([each for each, _ in members], actor, credit, now, greedy=not train)
             for (_, result), action in zip(members, actions, strict=True):
-                result["action"], result["version"], result["recorded"] = action, version, bool(draft)
+                result["action"], result["version"], result["recorded"] = action, version, bool(credit)
         for call in (*recorded, *others):
             self._reply(call)
 

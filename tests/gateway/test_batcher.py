@@ -2,7 +2,8 @@ import math
 
 import pytest
 
-from mqrl.gateway.desk import HOLD_S, HURRY_S, SPARE_CLIENTS
+from mqrl.gateway.batcher import HURRY_S, SPARE_CLIENTS
+from mqrl.gateway.protocol import HOLD_S
 from tests.gateway.table import Table, closing, opening, stepping
 
 
@@ -11,7 +12,7 @@ def test_a_repeated_request_gets_the_same_answer_and_counts_once():
     request = table.request(opening())
     opened = table.send(request)
     assert table.send(request, "another connection") == opened
-    assert len(table.desk.episodes.open) == 1
+    assert len(table.batcher.episodes.open) == 1
     for entry in (stepping, closing):
         request = table.request(entry(opened["envs"][0]["episode"], reward=2))
         assert table.send(request) == table.send(request) == table.send(request)
@@ -61,7 +62,7 @@ def test_a_client_that_cannot_wait_gets_actions_that_are_not_recorded():
 def test_an_episode_that_does_not_train_needs_weights_but_no_credit_and_is_greedy():
     table = Table()
     assert table.send(table.request(*[opening((1, 2), train=False)] * 20)) is None
-    assert table.desk.wanted_since == math.inf
+    assert table.batcher.wanted_since == math.inf
     table.players.follow(7, table.trainer.weights()["acting"])
     results = table.wait(0)["envs"]
     assert len({(r["action"], r["version"], r["recorded"]) for r in results}) == 1
@@ -73,12 +74,12 @@ def test_an_episode_that_does_not_train_needs_weights_but_no_credit_and_is_greed
 
 def test_requests_of_several_clients_share_one_pass_of_the_network(monkeypatch):
     table, sizes = Table().grant(), []
-    act = table.players.explorer.act
+    act = table.players.recording.act
     monkeypatch.setattr(
-        table.players.explorer, "act", lambda *a, **k: sizes.append(len(a[2])) or act(*a, **k)
+        table.players.recording, "act", lambda *a, **k: sizes.append(len(a[2])) or act(*a, **k)
     )
     for client in "abc":
-        table.desk.accept((client,), table.request(opening(), opening(), client=client), 0)
+        table.batcher.accept((client,), table.request(opening(), opening(), client=client), 0)
     table.wait(0)
     assert (sizes, len(table.sent)) == ([6], 2)
 
@@ -90,9 +91,9 @@ def test_a_silent_episode_is_cut_and_not_terminated():
     table.wait(9)
     for _ in range(2):
         table.ask(stepping(talking), client="b")
-    table.desk.sweep(11)
+    table.batcher.sweep(11)
     assert table.ask(stepping(silent))[0]["error"] == "unknown_episode"
-    assert list(table.desk.episodes.open) == [talking]
+    assert list(table.batcher.episodes.open) == [talking]
     [(_, arrays)] = table.segments()
     assert (arrays["terminated"].any(), len(arrays["episodes"])) == (False, 0)
     assert (arrays["reward"][arrays["truncated"]].tolist(), arrays["final.0"][0].tolist()[0]) == ([5, 1], 1)
@@ -103,7 +104,7 @@ def test_a_client_that_waits_for_credit_is_not_silent():
     request = table.request(stepping(table.open()))
     for _ in range(10):
         table.send(request)
-        table.desk.sweep(table.now)
+        table.batcher.sweep(table.now)
         assert table.wait(HOLD_S)["error"] == "busy"
     assert "action" in table.grant().send(request)["envs"][0]
 
@@ -159,32 +160,40 @@ def test_large_nonsense_soon_uses_up_a_connections_rate():
 @pytest.mark.parametrize("granted", [True, False])
 def test_clients_that_come_and_go_leave_nothing_behind(granted):
     table = Table({"gateway.max_episodes": 4})
-    desk = table.grant().desk if granted else table.desk
+    batcher = table.grant().batcher if granted else table.batcher
     for n in range(3 * SPARE_CLIENTS):
         table.send(table.request(opening(), client=str(n)), n)
-        assert len(desk._calls) <= 4 + SPARE_CLIENTS
+        assert len(batcher._calls) <= 4 + SPARE_CLIENTS
     table.wait(HOLD_S)
-    desk.sweep(100)
-    assert not any([desk._calls, desk._paid_until, desk.has_waiting, desk.episodes.open, desk.episodes.owned])
+    batcher.sweep(100)
+    assert not any(
+        [
+            batcher._calls,
+            batcher._paid_until,
+            batcher.has_waiting,
+            batcher.episodes.open,
+            batcher.episodes.owned,
+        ]
+    )
 
 
 def test_the_end_of_the_run_is_told_to_those_who_wait_and_those_who_come():
     table = Table()
     table.send(table.request(opening()))
-    table.desk.finish()
+    table.batcher.finish()
     assert table.wait(0)["error"] == table.send(table.request(opening(), client="b"))["error"] == "finished"
 
 
 def test_a_request_waits_for_others_only_among_clients_that_are_stepping_fast():
     table = Table().grant()
     episodes = [table.open(client=f"c{n}") for n in range(8)]
-    table.desk.sweep(table.now)
+    table.batcher.sweep(table.now)
     expected = []
     for n in range(4):
-        table.desk.accept((n,), table.request(stepping(episodes[n]), client=f"c{n}"), table.now)
-        expected.append(table.desk.expects_more)
+        table.batcher.accept((n,), table.request(stepping(episodes[n]), client=f"c{n}"), table.now)
+        expected.append(table.batcher.expects_more)
     assert expected == [True, True, True, False]
     table.wait(1)
-    table.desk.sweep(table.now)
-    table.desk.accept((0,), table.request(stepping(episodes[0]), client="c0"), table.now)
-    assert not table.desk.expects_more
+    table.batcher.sweep(table.now)
+    table.batcher.accept((0,), table.request(stepping(episodes[0]), client="c0"), table.now)
+    assert not table.batcher.expects_more
