@@ -15,7 +15,7 @@ from benchmarks.arguments import add_names, parser_of
 from benchmarks.live import MQRL_COMMAND, assignments, environment, train_words
 from benchmarks.processes import BenchmarkError, Tree, exit_status, running
 from mqrl.errors import MqrlError
-from mqrl.fleet.place import Place
+from mqrl.fleet.location import RunLocation
 from mqrl.run.record import open_run
 from mqrl.run.reports.status import read_status_and_summary
 from mqrl.store import open_store
@@ -59,7 +59,7 @@ def train(collectors: str, settings: Sequence[str], enough: Callable[[list[Sampl
 
 
 def _sample(folder: Path, tree: Tree) -> Sample:
-    place = Place(open_store(folder.parent), folder.name, None)
+    place = RunLocation(open_store(folder.parent), folder.name, None)
     objects, record = open_run(place.store, place.run)
     if (broker := place.live_broker(objects, record)) is None:
         raise MqrlError("It has no server yet.")

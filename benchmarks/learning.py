@@ -17,7 +17,7 @@ from benchmarks.live import finish
 from benchmarks.markdown import spread
 from benchmarks.processes import BenchmarkError, exit_status
 from mqrl.errors import MqrlError
-from mqrl.fleet.place import Place
+from mqrl.fleet.location import RunLocation
 from mqrl.run.record import open_run
 from mqrl.run.reports.status import read_status
 from mqrl.store import open_store
@@ -93,7 +93,7 @@ def train_and_kill(arguments: str, seed: int, store: str, kill_at: int) -> dict[
         training = pool.submit(train, arguments, seed, store)
         while killed_at is None and not wait([training], timeout=0.05).done:
             with contextlib.suppress(MqrlError, ProcessLookupError):  # the run is starting, or ending
-                killed_at = _kill_a_collector(Place(open_store(store), None, None), kill_at)
+                killed_at = _kill_a_collector(RunLocation(open_store(store), None, None), kill_at)
     run = training.result()
     if killed_at is None or run["steps"]["consumed"] <= killed_at:
         raise BenchmarkError(f"`{arguments}` with seed {seed} ended before a collector could be killed.")
@@ -101,7 +101,7 @@ def train_and_kill(arguments: str, seed: int, store: str, kill_at: int) -> dict[
     return run
 
 
-def _kill_a_collector(place: Place, kill_at: int) -> int | None:
+def _kill_a_collector(place: RunLocation, kill_at: int) -> int | None:
     """Returns the steps consumed by then, or None if it is too early."""
     objects, record = open_run(place.store, None)
     if (broker := place.live_broker(objects, record)) is None:

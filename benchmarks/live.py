@@ -14,7 +14,7 @@ import redis
 
 from benchmarks.processes import Finished, Tree, run_tree, running
 from benchmarks.workloads import FIRST_UPDATE_POLL_S, OVERRUN_S
-from mqrl.fleet.embedded_address import read_address, running_url
+from mqrl.fleet.location import read_address, running_url
 
 RUN = "benchmark"
 MQRL_COMMAND = (sys.executable, "-m", "mqrl")

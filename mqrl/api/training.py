@@ -1,4 +1,7 @@
-"""`mqrl.train` and `mqrl.serve`: the commands of the same names, as functions."""
+"""`mqrl.train` and `mqrl.serve`: the commands of the same names, as functions.
+
+The exit status of a command that did not fail. A failure's is its error's `exit_status`.
+"""
 
 import os
 import signal
@@ -9,14 +12,16 @@ from typing import Any
 
 from typer import Exit
 
-from mqrl.cli import exits
-from mqrl.cli.logs import logging_as, reporting_failure
-from mqrl.cli.options import run_overrides
-from mqrl.cli.terminal import say
+from mqrl.api.logs import logging_as, reporting_failure
+from mqrl.api.terminal import say
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet import launch
-from mqrl.fleet.place import Place
+from mqrl.fleet.launch import Ending
+from mqrl.fleet.location import RunLocation
 from mqrl.fleet.supervisor import Interrupted
+from mqrl.run.record import Record
+from mqrl.run.reports.status import read_status_and_summary
+from mqrl.store.layout import RunStore
 
 Path = str | os.PathLike[str]
 
@@ -61,7 +66,7 @@ def train(
             'Give a Gymnasium id, "package.module:factory", "file.py:factory" or a TOML file.'
         )
     overrides = run_overrides(settings or {}, algo, collectors, seed, steps, minutes, target_return)
-    place = Place.of(run, redis, store)
+    place = RunLocation.of(run, redis, store)
     try:
         with logging_as(None, progress=True, quiet=quiet) as watch:
             ending = launch.train(place, os.fspath(target), overrides, watch, started_at)
@@ -94,9 +99,9 @@ def serve(
     try:
         with reporting_failure(None), logging_as(None, progress=role == "learner") as watch:
             objects, record = launch.serve(
-                Place.of(run, redis, store), role, count, None, default_target, watch
+                RunLocation.of(run, redis, store), role, count, None, default_target, watch
             )
-        return exits.after_role(role, objects, record)
+        return after_role(role, objects, record)
     except Interrupted:
         return 0
     except Exit as reported:
@@ -108,3 +113,34 @@ def serve(
 
 def _passed_on(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def run_overrides(
+    settings: Mapping[str, Any],
+    algo: Any,
+    collectors: Any,
+    seed: Any,
+    steps: Any,
+    minutes: Any,
+    target_return: Any,
+) -> dict[str, Any]:
+    """Each of these options is a setting, under a shorter name."""
+    named = {"algo.name": algo, "collector.count": collectors, "seed": seed}
+    named |= {"stop.steps": steps, "stop.minutes": minutes, "stop.target_return": target_return}
+    return {**settings, **{key: value for key, value in named.items() if value is not None}}
+
+
+TARGET_MISSED = 3
+
+
+def after_train(ending: Ending) -> int:
+    """However it ended: `train` was asked for the target."""
+    return TARGET_MISSED if ending.result["reached"] is False else 0
+
+
+def after_role(role: str, objects: RunStore, record: Record) -> int:
+    """A learner that is only stopped has missed nothing, since another may go on."""
+    if role != "learner":
+        return 0
+    status, summary = read_status_and_summary(objects, record, None)
+    return TARGET_MISSED if status["state"] == "finished" and summary["reached"] is False else 0

@@ -26,7 +26,7 @@ from mqrl.store.layout import RunStore
 
 log = logging.getLogger(__name__)
 
-TURN_S = 1.0
+TICK_S = 1.0
 
 
 def run(job: Job) -> Outcome:
@@ -35,34 +35,34 @@ def run(job: Job) -> Outcome:
     with Heartbeat(job, "autoscaler") as heartbeat, contextlib.closing(autoscaler):
         while True:
             heartbeat.check()
-            view = job.retrier.retry("Redis", lambda: autoscaler.turn(job.config, job.record.revision))
+            view = job.retrier.retry("Redis", lambda: autoscaler.tick(job.config, job.record.revision))
             if view.finished(job.record.revision):
                 return Outcome.FINISHED
             if job.is_outdated(view):
                 return Outcome.AGAIN
             job.on_working()
-            count, reason = autoscaler.word or (None, "")
+            count, reason = autoscaler.decision or (None, "")
             heartbeat.state = "standby" if count is None else "scaling"
             if count is None and told is not None:
                 log.info("Another autoscaler is at work. Standing by.")
             elif count != told:
                 log.info("Asking for %d collector%s. %s", count, "" if count == 1 else "s", reason)
             told = count
-            job.retrier.sleep(TURN_S)
+            job.retrier.sleep(TICK_S)
 
 
 class Autoscaler:
     """Any number may run: the one that holds the lease speaks, and the others wait to take over its count."""
 
     def __init__(self, objects: RunStore, broker: Broker, token: str) -> None:
-        self.word: tuple[int, str] | None = None  # the count and its reason; None as a standby
+        self.decision: tuple[int, str] | None = None  # the count and its reason; None as a standby
         self._broker, self._token = broker, token
         self._orders = ScaleOrders(objects)
         self._sizer: Sizer | None = None
         self._heard: int | None = None  # the last count in Redis, which may forget it
         self._finished = False
 
-    def turn(self, config: Config, revision: int) -> View:
+    def tick(self, config: Config, revision: int) -> View:
         broker = self._broker
         scale = look_at_scale(broker)
         if (order := self._orders.newest(scale)) != scale.order:
@@ -74,11 +74,11 @@ class Autoscaler:
         if order.override is not None and not unscalable(config):
             # Within the limits, as this is where it goes on from once the count is handed back.
             self._sizer = Sizer(config.autoscale, order.override)
-            word = self._sizer.count, self._sizer.reason
+            decision = self._sizer.count, self._sizer.reason
         else:
-            word = unscalable(config) or self._size(config, view)
-        self.word = word if announce_count(broker, self._token, *word) else None
-        if self.word is None:
+            decision = unscalable(config) or self._size(config, view)
+        self.decision = decision if announce_count(broker, self._token, *decision) else None
+        if self.decision is None:
             self._sizer = None
         return view
 
@@ -88,9 +88,9 @@ class Autoscaler:
             resign(self._broker, self._token, keep_count=not self._finished)
 
     def _size(self, config: Config, view: View) -> tuple[int, str]:
-        if word := configured(config):
+        if decision := configured(config):
             self._sizer = None
-            return word
+            return decision
         hosts = read_hosts(self._broker)
         now = reading(view, hosts, time.monotonic())
         if self._sizer is None or self._sizer.limits != config.autoscale:
@@ -129,7 +129,7 @@ def reading(view: View, hosts: Mapping[str, Host], at_s: float) -> Reading:
         wasted=sum(summary["steps"][fate] for fate in ("dropped", "quarantined", "lost")),
         credit_steps=(int(view.state["run_ahead"]) + 1) * batch,
         shares=shares,
-        room=sum(max(host.room, host.count) for host in hosts.values()) if shared else None,
+        capacity=sum(max(host.room, host.count) for host in hosts.values()) if shared else None,
     )
 
 

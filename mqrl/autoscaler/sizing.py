@@ -30,7 +30,7 @@ class Reading:
     wasted: int = 0  # those that were dropped, quarantined or lost
     credit_steps: int = 0  # how many may be queued or promised at once
     shares: int = 0  # of a generation of `ars`, which limit that in place of steps
-    room: int | None = None  # the collectors that the hosts would hold; None if they are not known
+    capacity: int | None = None  # the collectors that the hosts would hold; None if they are not known
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ NO_SHOW_S = 600.0  # a cloud can take minutes over a new machine
 class _Ceiling:
     count: int
     until_s: float
-    room: int | None  # when it was met
+    capacity: int | None  # when it was met
     why: str
 
 
@@ -194,10 +194,12 @@ class Sizer:
                 f"{measured.credits_from} keep only {measured.credits} at work",
             ),
         ]
-        if now.room is not None:
-            limits.append((now.room, "the hosts have no cores or memory for another collector"))
+        if now.capacity is not None:
+            limits.append((now.capacity, "the hosts have no cores or memory for another collector"))
         if ceiling := self._ceiling:
-            if now.at_s < ceiling.until_s and not (now.room and now.room >= 2 * (ceiling.room or now.room)):
+            if now.at_s < ceiling.until_s and not (
+                now.capacity and now.capacity >= 2 * (ceiling.capacity or now.capacity)
+            ):
                 limits.append((ceiling.count, ceiling.why))
             else:
                 self._ceiling = None
@@ -235,7 +237,7 @@ class Sizer:
     def _settle_for(self, count: int, why: str) -> None:
         retry_s = min(RETRY_S * 2 ** min(self._failures, 10), LONGEST_RETRY_S)
         self._change(min(count, self.count), f"{why[0].upper()}{why[1:]}.")
-        self._ceiling = _Ceiling(self.count, self._now.at_s + retry_s, self._now.room, why)
+        self._ceiling = _Ceiling(self.count, self._now.at_s + retry_s, self._now.capacity, why)
         self._failures, self._trial, self._starting = self._failures + 1, None, False
 
     def _shrink(self, enough: int, measured: Measure) -> None:

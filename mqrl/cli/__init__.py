@@ -25,9 +25,9 @@ def main() -> None:
         try:
             words = sys.argv[1:]
             if words and words[0] in _FIRST_CHILD and not {"-h", "--help"} & set(words):
-                from mqrl.fleet.head_start import head_start
+                from mqrl.fleet.spawn import early_child
 
-                early.enter_context(head_start(_FIRST_CHILD[words[0]]))
+                early.enter_context(early_child(_FIRST_CHILD[words[0]]))
             from mqrl.cli.app import run
         except KeyboardInterrupt:
             sys.exit("Stopped before anything had started.")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from mqrl.cli.terminal import say, showing_logs
+from mqrl.api.terminal import say, showing_logs
 from mqrl.errors import MqrlError
 
 if TYPE_CHECKING:
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 
 # MODULE.NAME of a function or a Typer. Imports are most of a short command, so each has only its own.
 _COMMANDS = {
-    "Train": "check.check train.train train.init keys.keys",
-    "Run one role": "roles.learner roles.collector roles.evaluator roles.gateway roles.autoscaler",
-    "Look": "status.status top.top status.workers runs.runs queue.queue versions.versions config.config "
-    "plot.plot events.events",
-    "Steer": "steer.pause steer.resume steer.stop scale.scale steer.block steer.unblock",
-    "Take the policy home": "eval.eval_ export.export play.play",
+    "Train": "check.check train.train train.init train.keys",
+    "Run one role": "train.learner train.collector train.evaluator train.gateway train.autoscaler",
+    "Look": "listings.status top.top listings.workers listings.runs queue.queue versions.versions "
+    "config.config charts.plot charts.events",
+    "Steer": "steer.pause steer.resume steer.stop steer.scale steer.block steer.unblock",
+    "Take the policy home": "eval.eval_ eval.export play.play",
 }
 
 
@@ -27,7 +27,7 @@ def make_app(wanted: str | None = None) -> "Typer":
     """With that command alone, if there is one of that name, and otherwise with all."""
     from typer import Typer
 
-    from mqrl.cli.release import before_a_command
+    from mqrl.cli.options import before_a_command
 
     app = Typer(
         help="Distributed reinforcement learning as a message-queue pipeline.",
@@ -99,10 +99,10 @@ def run(after_imports: Callable[[], None] = lambda: None) -> None:
 def _wanted(words: list[str]) -> Callable[[], object]:
     if (arguments := plain_status(words)) is None:
         return partial(make_app(next(iter(words), None)), words, prog_name="mqrl")
-    from mqrl.cli.status_text import show_status
+    from mqrl.cli.status import show_status
 
     return partial(show_status, **arguments)
 
 
 def _command(module: str, name: str) -> Any:
-    return getattr(__import__(f"mqrl.cli.commands.{module}", fromlist=[name]), name)
+    return getattr(__import__(f"mqrl.cli.{module}", fromlist=[name]), name)

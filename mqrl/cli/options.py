@@ -1,9 +1,13 @@
-"""The options that several commands share."""
+"""The options that several commands share.
 
-from collections.abc import Mapping
-from typing import Annotated, Any
+The `--run` of commands that take it more than once.
 
-from typer import Argument, Context, Option
+`mqrl --version`.
+"""
+
+from typing import Annotated
+
+from typer import Argument, Context, Exit, Option
 
 from mqrl.algorithms import BUILT_IN, DEFAULT
 from mqrl.errors import BadInput
@@ -100,21 +104,6 @@ Simulations = Annotated[
 ]
 
 
-def run_overrides(
-    settings: Mapping[str, Any],
-    algo: Any,
-    collectors: Any,
-    seed: Any,
-    steps: Any,
-    minutes: Any,
-    target_return: Any,
-) -> dict[str, Any]:
-    """Each of these options is a setting, under a shorter name."""
-    named = {"algo.name": algo, "collector.count": collectors, "seed": seed}
-    named |= {"stop.steps": steps, "stop.minutes": minutes, "stop.target_return": target_return}
-    return {**settings, **{key: value for key, value in named.items() if value is not None}}
-
-
 def count_or_auto(text: str, name: str) -> int | None:
     """None is auto."""
     word = text.strip().lower()
@@ -128,3 +117,28 @@ def has_subcommand(context: Context) -> bool:
     if name := context.invoked_subcommand:
         context.default_map = {name: {option: value for option, value in context.params.items() if value}}
     return bool(name)
+
+
+Runs = Annotated[
+    list[str] | None,
+    Option(
+        "--run", metavar="NAME", rich_help_panel="Where the run is", help="Once for each run. Or MQRL_RUN."
+    ),
+]
+
+
+def _show(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        found = next((d for name in ("mqrl", "mqrl-light") for d in metadata.distributions(name=name)), None)
+        print(f"{found.name} {found.version}" if found else "mqrl, not installed")
+        raise Exit
+
+
+def before_a_command(
+    version: Annotated[
+        bool, Option("--version", callback=_show, help="Print the installed release.")
+    ] = False,
+) -> None:
+    """Declares the options of `mqrl` itself."""

@@ -1,6 +1,11 @@
 """Finds what `package.module:name` or `path/to/file.py:name` names.
 
 The paths in a config's table. A role may start in any folder, so they are stored absolute.
+
+Makes a worker import the user's files as the run recorded them, whatever has been edited since.
+
+The record has only hashes. The bytes come from this host's disk, or from the worker's own supervisor, which
+read them from that disk before the edit. No code is ever taken from the store.
 """
 
 import contextlib
@@ -8,31 +13,17 @@ import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
-from mqrl.config.sources import pinned_loader
-from mqrl.config.tables import Table
+from mqrl.config.paths import (
+    _find_file,
+)
 from mqrl.errors import BadInput, nearest
-
-
-def expand_home(path: str) -> Path:
-    try:
-        return Path(path).expanduser()
-    except RuntimeError:  # `~name` with no such user is an ordinary name, as it is in a shell
-        return Path(path)
-
-
-def anchor(path: str, folders: Sequence[Path]) -> str:
-    """Makes a file's import path absolute, so that it works from any folder. Other names pass through."""
-    source, _, name = path.rpartition(":")
-    if not source.endswith(".py"):
-        if path.endswith(".py"):
-            raise BadInput(f"{path!r} names a file but nothing in it. Write {path}:NAME.")
-        return path
-    return f"{_find_file([folder / expand_home(source) for folder in folders])}:{name}"
 
 
 def load_object(path: str, folders: Sequence[str] = ()) -> Any:
@@ -73,14 +64,6 @@ def _import(source: str, folders: Sequence[str]) -> ModuleType:
         ) from None
 
 
-def _find_file(candidates: Sequence[Path]) -> Path:
-    for candidate in candidates:
-        if candidate.is_file():
-            return candidate.resolve()
-    looked = " and ".join(dict.fromkeys(str(candidate.absolute()) for candidate in candidates))
-    raise BadInput(f"There is no file {candidates[0].name!r}. Looked for {looked}.")
-
-
 def _load_file(source: str, places: Sequence[Path]) -> ModuleType:
     file = next((place for place in places if place.is_file()), places[0]).resolve()
     # A name of its own, so that a file called `random.py` neither hides nor is hidden by a real module.
@@ -103,62 +86,96 @@ def _load_file(source: str, places: Sequence[Path]) -> ModuleType:
     return sys.modules[name]
 
 
-def anchor_paths(table: Table, folders: list[Path]) -> None:
-    """A file is looked for in `folders`, and a store lies in the current one."""
-    for owner, key in importable(table):
-        owner[key] = anchor(owner[key].strip(), folders)
-    for start in (owner.get("start") for owner in _with_policies(table)):
-        if isinstance(start, dict) and isinstance(store := start.get("store"), str) and "://" not in store:
-            start["store"] = str(Path.cwd() / expand_home(store))
+@dataclass(frozen=True)
+class SourceFile:
+    path: str
+    module: str | None  # the name that it is imported by, or None if a setting names the file itself
+    sha256: str
+    of_task: bool = True  # False for the file of an algorithm or an encoder
+
+    @property
+    def name(self) -> str:
+        """The end of its path, which is the same wherever the project lies."""
+        depth = (self.module or "").count(".") + 1 + (Path(self.path).name == "__init__.py")
+        return "/".join(Path(self.path).parts[-depth:])
 
 
-def note_import_dirs(table: Table, folders: list[Path]) -> None:
-    """Only where something is imported, so that other runs record nothing of this machine."""
-    if imports_anything(table):
-        known = [str(folders[0] / expand_home(folder)) for folder in table.get("import_dirs", [])]
-        table["import_dirs"] = list(dict.fromkeys([*known, *map(str, folders)]))
+def source_hash(data: bytes) -> str:
+    """A checkout with Windows line ends holds the same code."""
+    return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()
 
 
-def imports_anything(table: Table) -> bool:
-    return any(":" in owner[key] for owner, key in importable(table))
+def read_source(path: str | Path) -> bytes | None:
+    try:
+        return Path(path).read_bytes()
+    except OSError:
+        return None
 
 
-def file_of(import_path: str) -> str | None:
-    """The file in `path/to/file.py:name`, or None for any other kind of name."""
-    source = import_path.rpartition(":")[0]
-    return source if source.endswith(".py") else None
+def pin_sources(files: Sequence[SourceFile], held: Mapping[str, str], run: str, *, strict: bool) -> None:
+    """`held` has texts by their hash. If `strict`, an environment's file that cannot be had is refused."""
+    others = [finder for finder in sys.meta_path if not isinstance(finder, _Finder)]
+    sys.meta_path[:] = [_Finder(files, held, run, strict=strict), *others] if files else others
 
 
-def without_folder(import_path: str) -> str:
-    """`path/to/file.py:name` as `file.py:name`, which stays the same when a project is moved."""
-    file = file_of(import_path)
-    return Path(file).name + import_path.removeprefix(file) if file else import_path
+def pinned_loader(recorded: str, found: Path, name: str) -> SourceFileLoader | None:
+    """For the file that a setting calls `recorded`, and that this host has at `found`, if anywhere."""
+    for finder in sys.meta_path:
+        if isinstance(finder, _Finder) and (file := finder.by_path.get(recorded)):
+            return finder.loader(file, found, name)
+    return None
 
 
-def entry_files(table: Table) -> list[Path]:
-    """The files that import paths name, and each place in `import_dirs` where a named module could be."""
-    files = []
-    for source in (owner[key].rpartition(":")[0] for owner, key in importable(table)):
-        if source.endswith(".py"):
-            files.append(Path(source))
-        elif source:
-            places = [Path(folder, *source.split(".")) for folder in table.get("import_dirs", [])]
-            files += [file for place in places for file in (Path(f"{place}.py"), place / "__init__.py")]
-    return files
+class _Loader(SourceFileLoader):
+    """It passes over both the file on disk and its cached byte code."""
+
+    def __init__(self, name: str, path: Path, data: bytes) -> None:
+        super().__init__(name, str(path))
+        self._data = data
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self._data, self.path, "exec", dont_inherit=True)
 
 
-def importable(table: Table) -> list[tuple[Any, Any]]:
-    """(container, key) of each value that may be an import path."""
-    env = table.get("env", {})
-    places: list[tuple[Any, Any]] = [(env, "target"), (table.get("algo", {}), "name")]
-    networks = (owner.get("network") for owner in _with_policies(table))
-    places += [(network, "encoder") for network in networks if isinstance(network, dict)]
-    if isinstance(env.get("wrappers"), list):
-        wrappers = env["wrappers"] = [{"name": w} if isinstance(w, str) else w for w in env["wrappers"]]
-        places += [(wrapper, "name") for wrapper in wrappers if isinstance(wrapper, dict)]
-    return [(owner, key) for owner, key in places if isinstance(owner.get(key), str)]
+class _Finder:
+    def __init__(
+        self, files: Sequence[SourceFile], held: Mapping[str, str], run: str, *, strict: bool
+    ) -> None:
+        files = [file for file in files if file.path.endswith(".py")]
+        self.by_path = {file.path: file for file in files}
+        self._by_module = {file.module or Path(file.path).stem: file for file in files}
+        held_modules = [file.module.split(".") for file in files if file.module and file.sha256 in held]
+        self._packages = {".".join(parts[:n]) for parts in held_modules for n in range(1, len(parts))}
+        self._held, self._run, self._strict = held, run, strict
 
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        file = self._by_module.get(name)
+        if not (file or name in self._packages):
+            return None
+        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, specs), None)
+        if not file:  # a folder with no `__init__.py`, which may have been deleted along with its files
+            return spec or ModuleSpec(name, None, is_package=True)
+        found = Path(spec.origin) if spec and spec.origin else None
+        if file.module is None and not (found and str(found.resolve()) == file.path):
+            return None  # a library that has the same name as the user's file
+        if not (loader := self.loader(file, found or Path(file.path), name)):
+            return None
+        return importlib.util.spec_from_file_location(name, loader.path, loader=loader)
 
-def _with_policies(table: Table) -> list[Table]:
-    policies = table["policies"].values() if isinstance(table.get("policies"), dict) else ()
-    return [table, *(own for own in policies if isinstance(own, dict))]
+    def loader(self, file: SourceFile, found: Path, name: str) -> _Loader | None:
+        data = read_source(found)
+        if data is not None and source_hash(data) == file.sha256:
+            return _Loader(name, found, data)
+        # A file at another path is no edit of this one, but another copy of the project.
+        if file.sha256 in self._held and (data is None or found.resolve() == Path(file.path).resolve()):
+            return _Loader(name, found, self._held[file.sha256].encode("latin-1"))
+        if data is not None and self._strict and file.of_task:
+            raise BadInput(
+                f"{found} differs from the {file.name} that the run {self._run!r} trains on. Put the run's "
+                "version of that file on this host. Or, to train on the changed code from now on, run "
+                "`mqrl init` with this run's --run and --store where that code is."
+            )
+        return None

@@ -1,11 +1,18 @@
-"""The private Redis of a run that was given none. The first to need it starts it; the last stops it."""
+"""The private Redis of a run that was given none. The first to need it starts it; the last stops it.
+
+File locks in a run's folder. The kernel releases them however their holder ends.
+
+Serves fakeredis on a Unix socket, for a machine that has no real server.
+"""
 
 import contextlib
 import errno
 import fcntl
+import itertools
 import json
 import logging
 import os
+import select
 import shutil
 import socket
 import subprocess
@@ -20,7 +27,7 @@ import psutil
 
 from mqrl.config.packages import is_installed
 from mqrl.errors import BadInput, MqrlError, Unavailable
-from mqrl.fleet.embedded_address import (
+from mqrl.fleet.location import (
     ADDRESS,
     FORMAT,
     answers,
@@ -30,9 +37,9 @@ from mqrl.fleet.embedded_address import (
     running_url,
     socket_url,
 )
-from mqrl.fleet.embedded_lock import STARTING, USERS, hold_server, lock
 
 log = logging.getLogger(__name__)
+
 
 START_S = 30.0
 
@@ -45,7 +52,7 @@ class EmbeddedServer:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         with self._explaining():
-            self._hold = hold_server(folder)
+            self._hold = lock(folder / USERS, fcntl.LOCK_SH)
         self._process: subprocess.Popen[bytes] | None = None
         self._address: dict[str, Any] | None = None  # as last seen, for when the folder is removed
 
@@ -102,7 +109,7 @@ class EmbeddedServer:
         options += ["--port", "0", "--unixsocket", str(path), "--unixsocketperm", "700", "--save", ""]
         for command in [
             *([server, *options] for server in servers),
-            [sys.executable, "-P", "-m", "mqrl.fleet.fallback", str(path)],
+            [sys.executable, "-P", "-m", "mqrl.fleet.embedded", str(path)],
         ]:
             if self._launch(command, path):
                 if command[0] not in servers:
@@ -213,3 +220,49 @@ def _kill(address: dict[str, Any] | None) -> None:
                 deadline = time.monotonic() + 2
                 while server.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                     time.sleep(0.002)
+
+
+USERS = "redis.users.lock"  # shared by all who need the embedded server
+STARTING = "redis.start.lock"
+
+
+def lock(file: Path, mode: int) -> int:
+    """Closing the returned descriptor unlocks."""
+    descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, mode)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _serve_fakeredis(path: Any) -> None:
+    from fakeredis import TcpFakeServer
+
+    numbers = itertools.count()
+
+    class Server(TcpFakeServer):
+        address_family = socket.AF_UNIX
+        request_queue_size = 128
+
+        def get_request(self) -> tuple[Any, Any]:
+            # fakeredis tells clients apart by their address, and those of a Unix socket have none.
+            connection, _ = self.socket.accept()
+            return _Connection(fileno=connection.detach()), ("local", next(numbers))
+
+    Server(path).serve_forever()
+
+
+class _Connection(socket.socket):
+    """fakeredis makes its sockets non-blocking, and then fails on any reply larger than their buffer."""
+
+    def sendall(self, data: Any, flags: int = 0) -> None:
+        rest = memoryview(data)
+        while rest:
+            select.select([], [self], [])
+            rest = rest[self.send(rest, flags) :]
+
+
+if __name__ == "__main__":
+    _serve_fakeredis(sys.argv[1])

@@ -42,7 +42,7 @@ class Supervises(Protocol):
     """What the endpoint reads of a supervisor, from other threads."""
 
     @property
-    def turned_at(self) -> float:
+    def last_tick_at(self) -> float:
         """When its loop last went round, by `time.monotonic`."""
 
     @property
@@ -127,7 +127,7 @@ class Endpoint:
 
     def _health(self) -> Reply:
         """Blind to Redis and the store: a restart would not mend them, and would cost the learner's work."""
-        if (idle_s := time.monotonic() - self._supervisor.turned_at) > STUCK_AFTER_S:
+        if (idle_s := time.monotonic() - self._supervisor.last_tick_at) > STUCK_AFTER_S:
             raise MqrlError(f"The supervisor has been stuck for {idle_s:.0f} s.")
         return _say(HTTPStatus.OK, "ok")
 

@@ -1,37 +1,40 @@
-"""`train`, `init` and the single roles: the same supervisor, over all roles or over one."""
+"""`train`, `init` and the single roles: the same supervisor, over all roles or over one.
+
+The run that a lone role joins. It may not exist yet: then a learner records it, and the others wait.
+"""
 
 import contextlib
 import functools
 import logging
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from mqrl.broker.connection import Broker
 from mqrl.broker.steering import MAX_COLLECTORS
 from mqrl.broker.view import has_finished, leading_revision
 from mqrl.config.packages import require_for_role
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput, nearest
-from mqrl.fleet.embedded import EmbeddedServer, refuse_other_hosts
-from mqrl.fleet.held_sources import HeldSources
-from mqrl.fleet.joining import is_finished, join
-from mqrl.fleet.membership import Membership
-from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
+from mqrl.fleet.location import RunLocation
+from mqrl.fleet.membership import Steward
 from mqrl.fleet.pool import Pool
-from mqrl.fleet.prepare import prepare
-from mqrl.fleet.steward import Steward
+from mqrl.fleet.prepare import creation_lock, prepare
 from mqrl.fleet.supervisor import Supervisor
-from mqrl.run.configure import with_local_settings
-from mqrl.run.record import Record, describe, read_record
-from mqrl.run.reports.status import Status, read_status_and_summary
+from mqrl.fleet.task import HeldSources, edited_files
+from mqrl.run.catalog import NoSuchRun, run_names
+from mqrl.run.configure import load_config, with_local_settings
+from mqrl.run.record import Record, describe, open_run, read_record
+from mqrl.run.reports.status import Status, read_status, read_status_and_summary
 from mqrl.run.stored.best import judged_mean
 from mqrl.store.layout import RunStore
 
 if TYPE_CHECKING:
     from mqrl.fleet.endpoint import Endpoint
+
+from mqrl.fleet.membership import Home, enter_home
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +49,6 @@ class Ending:
     signal: int | None  # that stopped it
 
 
-@dataclass(frozen=True)
-class Home:
-    """The Redis that a supervisor has been admitted to."""
-
-    keep_server: Callable[[], str]  # gives its URL, and starts the embedded server if that is not running
-    broker: Broker
-    membership: Membership
-
-
 @dataclass
 class _Session:
     supervisor: Supervisor
@@ -62,7 +56,7 @@ class _Session:
     endpoint: "Endpoint | None"
     _home: Home | None = None
 
-    def home(self, place: Place, objects: RunStore, record: Record, *, learns: bool) -> Home:
+    def home(self, place: RunLocation, objects: RunStore, record: Record, *, learns: bool) -> Home:
         supervisor = self.supervisor
         self._home = self._home or enter_home(
             self.resources, place, objects, record, supervisor.pause, supervisor, learns=learns
@@ -70,14 +64,14 @@ class _Session:
         return self._home
 
 
-def init(place: Place, target: str | None, overrides: Mapping[str, Any]) -> tuple[RunStore, Record]:
+def init(place: RunLocation, target: str | None, overrides: Mapping[str, Any]) -> tuple[RunStore, Record]:
     place.store.check()
     with Supervisor() as supervisor:
         return prepare(place, target, overrides, supervisor, lambda: None, training=False)
 
 
 def train(
-    place: Place,
+    place: RunLocation,
     target: str | None,
     overrides: Mapping[str, Any],
     watch: Watcher | None,
@@ -116,7 +110,7 @@ def train(
 
 
 def serve(
-    place: Place,
+    place: RunLocation,
     role: str,
     count: int | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -173,45 +167,9 @@ def _supervised(http: str | None) -> Iterator[_Session]:
         yield _Session(supervisor, resources, endpoint)
 
 
-def enter_home(
-    resources: contextlib.ExitStack,
-    place: Place,
-    objects: RunStore,
-    record: Record,
-    pause: Callable[[float], None],
-    supervisor: Supervisor | None = None,
-    *,
-    learns: bool,
-) -> Home:
-    """Raises BadInput if the run is live from another store or, for a learner, on another Redis."""
-    keep_server = _keeper_of_redis(resources, place, objects, supervisor)
-    broker = Broker(keep_server(), objects.run, record.id, LOOK_TIMEOUT_S)
-    resources.callback(broker.close)
-    membership = Membership(objects, broker, learns=learns)
-    resources.callback(membership.leave)
-    membership.enter(pause)
-    return Home(keep_server, broker, membership)
-
-
-def _keeper_of_redis(
-    resources: contextlib.ExitStack, place: Place, objects: RunStore, supervisor: Supervisor | None
-) -> Callable[[], str]:
-    """It gives the URL, and starts the embedded server whenever that is not running."""
-    if url := place.redis:
-        return lambda: url
-    assert place.store.path
-    folder = place.store.path / objects.run
-    refuse_other_hosts(folder)
-    server = EmbeddedServer(folder)
-    resources.callback(server.release)
-    if supervisor:
-        supervisor.guard_server(folder)
-    return server.ensure
-
-
 def _supervise(
     session: _Session,
-    place: Place,
+    place: RunLocation,
     objects: RunStore,
     record: Record,
     role: str | None,
@@ -271,3 +229,88 @@ def _supervise(
 
 def _finished(objects: RunStore) -> str:
     return f"The run {objects.run!r} has finished. To go on, give it new limits with `mqrl init`."
+
+
+DEFAULT_RUN = "default"
+
+
+def join(
+    supervisor: Supervisor, place: RunLocation, role: str, default_target: str | None
+) -> tuple[RunStore, Record]:
+    """Raises unless the run takes this role."""
+    if default_target and place.run is None:
+        place = replace(place, run=_unfinished_run(place) or DEFAULT_RUN)
+    objects, record = _await_run(supervisor, place, role, default_target)
+    if default_target and record.host == socket.gethostname() and edited_files(record):
+        record = _with_edits(supervisor, replace(place, run=objects.run), objects)
+    if role == "learner" and default_target and default_target == os.environ.get("MQRL_TARGET"):
+        _warn_if_ignored(default_target, objects, record)
+    if role == "collector" and record.config.offline:
+        raise BadInput(f"The run {objects.run!r} trains from an archive, and takes no collectors.")
+    if role not in ("learner", "gateway") and record.config.external:
+        raise BadInput(
+            f"The run {objects.run!r} has no Python environment, and takes no {role}. "
+            "Its simulator plays through `mqrl gateway`."
+        )
+    return objects, record
+
+
+def _with_edits(supervisor: Supervisor, place: RunLocation, objects: RunStore) -> Record:
+    """Under honcho no other command records the run, so the first role to start takes in an edit."""
+    with creation_lock(objects, supervisor.pause):
+        record = open_run(place.store, place.run)[1]
+        if edited_files(record) and not is_finished(objects, record):
+            return prepare(place, None, {}, supervisor, lambda: None, training=False)[1]
+    return record
+
+
+def _warn_if_ignored(target: str, objects: RunStore, record: Record) -> None:
+    with contextlib.suppress(BadInput):
+        if load_config(target, {}).env.target == record.config.env.target:
+            return
+    log.warning(
+        "MQRL_TARGET=%s is ignored, since the run %r exists and trains on %s. Set MQRL_RUN to a new name.",
+        target,
+        objects.run,
+        record.config.env.target,
+    )
+
+
+def _unfinished_run(place: RunLocation) -> str | None:
+    names = run_names(place.store)
+    return names[0] if len(names) == 1 and not is_finished(*open_run(place.store, names[0])) else None
+
+
+def is_finished(objects: RunStore, record: Record) -> bool:
+    return bool(read_status(objects, record, None)["state"] == "finished")
+
+
+def _holds_only_others(place: RunLocation) -> bool:
+    """The awaited run may have been recorded since it was looked for."""
+    names = run_names(place.store)
+    return bool(place.run and names) and place.run not in names
+
+
+def _await_run(
+    supervisor: Supervisor, place: RunLocation, role: str, default_target: str | None
+) -> tuple[RunStore, Record]:
+    told = False
+    while True:
+        try:
+            return open_run(place.store, place.run)
+        except NoSuchRun as error:
+            if default_target and role == "learner":
+                return prepare(
+                    place,
+                    default_target,
+                    {},
+                    supervisor,
+                    lambda: supervisor.spawn_early(role),
+                    unless_recorded=True,
+                )
+            if not default_target and (role == "learner" or _holds_only_others(place)):
+                raise  # most likely a misspelt name
+            if not told and not default_target:
+                log.info("%s Waiting for it.", error)
+            told = True
+        supervisor.pause(0.2)

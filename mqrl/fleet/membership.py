@@ -1,13 +1,24 @@
-"""A supervisor's place in its run's home, which it keeps on a thread of its own. See `mqrl.run.home`."""
+"""A supervisor's place in its run's home, which it keeps on a thread of its own. See `mqrl.run.home`.
+
+The supervisor's dealings with Redis, on a thread of their own so that an outage delays no restart.
+"""
 
 import contextlib
+import queue
 import threading
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from mqrl.broker.connection import Broker
 from mqrl.broker.home import Admission, CheckIn, check_in, check_out, confirm_note
+from mqrl.broker.registry import keep_alive, remove_worker
 from mqrl.errors import BadInput, MqrlError
+from mqrl.fleet.embedded import USERS, EmbeddedServer, refuse_other_hosts
+from mqrl.fleet.location import LOOK_TIMEOUT_S, RunLocation
+from mqrl.fleet.supervisor import Supervisor
 from mqrl.run import home
+from mqrl.run.record import Record
 from mqrl.run.retry import Stopped
 from mqrl.run.stored.epochs import current_epoch
 from mqrl.store.layout import RunStore
@@ -102,3 +113,81 @@ class Membership:
             return
         with contextlib.suppress(MqrlError):
             confirm_note(self._broker, turn.now_ms, home.NOTE_EVERY_S[home.store_kind(self._objects)])
+
+
+@dataclass(frozen=True)
+class Home:
+    """The Redis that a supervisor has been admitted to."""
+
+    keep_server: Callable[[], str]  # gives its URL, and starts the embedded server if that is not running
+    broker: Broker
+    membership: Membership
+
+
+def enter_home(
+    resources: contextlib.ExitStack,
+    place: RunLocation,
+    objects: RunStore,
+    record: Record,
+    pause: Callable[[float], None],
+    supervisor: Supervisor | None = None,
+    *,
+    learns: bool,
+) -> Home:
+    """Raises BadInput if the run is live from another store or, for a learner, on another Redis."""
+    keep_server = _keeper_of_redis(resources, place, objects, supervisor)
+    broker = Broker(keep_server(), objects.run, record.id, LOOK_TIMEOUT_S)
+    resources.callback(broker.close)
+    membership = Membership(objects, broker, learns=learns)
+    resources.callback(membership.leave)
+    membership.enter(pause)
+    return Home(keep_server, broker, membership)
+
+
+def _keeper_of_redis(
+    resources: contextlib.ExitStack, place: RunLocation, objects: RunStore, supervisor: Supervisor | None
+) -> Callable[[], str]:
+    """It gives the URL, and starts the embedded server whenever that is not running."""
+    if url := place.redis:
+        return lambda: url
+    assert place.store.path
+    folder = place.store.path / objects.run
+    refuse_other_hosts(folder)
+    server = EmbeddedServer(folder)
+    resources.callback(server.release)
+    if supervisor:
+        supervisor.guard_server(folder / USERS)
+    return server.ensure
+
+
+TICK_S = 0.25
+
+
+class Steward:
+    def __init__(self, broker: Broker, living: Callable[[], list[str]], on_tick: Callable[[], None]) -> None:
+        self._broker, self._living, self._on_tick = broker, living, on_tick
+        self._ended: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="steward", daemon=True)
+        self._thread.start()
+
+    def ended(self, worker: str) -> None:
+        """Frees its slot, credit and lease now, not when they expire."""
+        self._ended.put(worker)
+
+    def close(self) -> None:
+        self._ended.put(None)
+        self._thread.join(0.5)
+
+    def _serve(self) -> None:
+        vouched_at = 0.0
+        while True:
+            with contextlib.suppress(MqrlError):  # the children report an outage
+                try:
+                    if (worker := self._ended.get(timeout=TICK_S)) is None:
+                        return
+                    remove_worker(self._broker, worker)
+                except queue.Empty:
+                    if time.monotonic() > vouched_at + 1:
+                        vouched_at = time.monotonic()
+                        keep_alive(self._broker, self._living())
+                    self._on_tick()

@@ -1,4 +1,7 @@
-"""How many collectors one supervisor runs: a number of its own, or its share of the fleet's count."""
+"""How many collectors one supervisor runs: a number of its own, or its share of the fleet's count.
+
+How many collectors this machine would hold, going by what those that it has are using.
+"""
 
 import contextlib
 import heapq
@@ -8,17 +11,18 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from mqrl.autoscaler.loop import TURN_S, Autoscaler
+import psutil
+
+from mqrl.autoscaler.loop import TICK_S, Autoscaler
 from mqrl.broker.connection import Broker
 from mqrl.broker.steering import MAX_COLLECTORS, Host, look_at_scale, remove_host, report_host
 from mqrl.broker.view import is_blocked
 from mqrl.config.settings import Config
 from mqrl.errors import MqrlError
-from mqrl.fleet.prepare import collector_count
-from mqrl.fleet.room import Gauge
 from mqrl.run.record import Record
 from mqrl.run.stored.orders import ScaleOrders, unscalable
 from mqrl.store.layout import RunStore
@@ -26,7 +30,8 @@ from mqrl.training.host import usable_cores
 
 log = logging.getLogger(__name__)
 
-FIRST_TURN_S = 1.0
+
+FIRST_TICK_S = 1.0
 SETTLE_S = 2.5  # in which every living host has reported, after they start together or Redis forgets them
 
 
@@ -63,12 +68,12 @@ class Pool:
         self._record, self._broker, self._working_pids, self._fixed = record, broker, working_pids, fixed
         self._objects, self._orders = objects, ScaleOrders(objects)
         self._name, self._cores = secrets.token_hex(4), min(usable_cores(), MAX_COLLECTORS)
-        self._gauge = Gauge(self._cores)
+        self._gauge = CapacityMeter(self._cores)
         self._learner_pid: int | None = None  # if it is on this machine
         self._asked: tuple[int, str] | None = None  # the autoscaler's last word
         self._settled_at = math.inf
         self._autoscaler: Autoscaler | None = None
-        self._done, self._turned = threading.Event(), threading.Event()
+        self._done, self._ticked = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._serve, name="pool", daemon=True)
         self.count = fixed or self._own_count(record().config)
         self.is_elastic = False  # the count is the autoscaler's
@@ -78,13 +83,13 @@ class Pool:
         if with_autoscaler:
             self._autoscaler = Autoscaler(self._objects, self._broker, self._name)
         self._thread.start()
-        self._turned.wait(FIRST_TURN_S)  # so that no collector is started only to be stopped
+        self._ticked.wait(FIRST_TICK_S)  # so that no collector is started only to be stopped
 
     def close(self) -> None:
         self._done.set()
         self._thread.join(0.5)
 
-    def turn(self) -> None:
+    def tick(self) -> None:
         config, weight = self._record().config, max(self._cores - bool(self._learner_pid), 1)
         if self._fixed:
             report_host(self._broker, self._name, Host(self._fixed))
@@ -96,9 +101,9 @@ class Pool:
             remove_host(self._broker, self._name)
             self._resize(0, "This host is blocked, so the others take its share.")
             return
-        room = self._gauge.room(self._working_pids(), self._learner_pid)
+        capacity = self._gauge.capacity(self._working_pids(), self._learner_pid)
         around = report_host(
-            self._broker, self._name, Host(self.count, weight, weight if room is None else room)
+            self._broker, self._name, Host(self.count, weight, weight if capacity is None else capacity)
         )
         machine, pid = around.learner or (None, None)
         self._learner_pid = pid if machine == socket.gethostname() else None
@@ -138,12 +143,93 @@ class Pool:
     def _serve(self) -> None:
         while not self._done.is_set():
             with contextlib.suppress(MqrlError):  # the children report an outage
-                self.turn()
+                self.tick()
                 if self._autoscaler:
-                    self._autoscaler.turn((record := self._record()).config, record.revision)
-            self._turned.set()
-            self._done.wait(TURN_S)
+                    self._autoscaler.tick((record := self._record()).config, record.revision)
+            self._ticked.set()
+            self._done.wait(TICK_S)
         with contextlib.suppress(MqrlError):
             remove_host(self._broker, self._name)
             if self._autoscaler:
                 self._autoscaler.close()
+
+
+def collector_count(config: Config) -> int:
+    if config.offline or config.external:
+        return 0
+    return config.collector.count or min(max(usable_cores() - 1, 1), useful_collectors(config))
+
+
+def useful_collectors(config: Config) -> int:
+    """More than this would only wait for credit."""
+    return max((config.run_ahead + 1) * config.batch_size // config.segment_size, 1)
+
+
+MEASURE_EVERY_S = 2.0
+SAMPLED = 4  # collectors; the rest are like them
+SPARE_MEMORY = 0.75  # of what is free, the share that more collectors may take
+WORTH_ONE_MORE = 0.2  # the gain in steps for which a collector is added that must often wait for a core
+
+
+def collector_capacity(
+    collectors: int, load: float, learner_load: float, cores: int, bytes_each: float, free_bytes: float
+) -> int:
+    """Loads are in cores. A learner's work grows with the steps that it gets, so its share is kept for it."""
+    whole, part = divmod(collectors * cores / max(collectors * load + learner_load, 1e-3), 1)
+    by_cores = whole + (part >= 0.75 or 0 < WORTH_ONE_MORE * whole <= part)
+    by_memory = collectors + SPARE_MEMORY * max(free_bytes, 0) / max(bytes_each, 1)
+    return min(math.floor(min(by_cores, by_memory)), MAX_COLLECTORS)
+
+
+class CapacityMeter:
+    def __init__(self, cores: int) -> None:
+        self._cores = cores
+        self._capacity: int | None = None
+        self._at = -math.inf
+        self._busy_s: dict[int, float] = {}  # by pid, of it and its descendants
+        self._loads: tuple[float, float] | None = None  # of a collector, and of the learner
+
+    def capacity(self, collectors: Sequence[int], learner: int | None) -> int | None:
+        """Takes the pids of those that are at work here. None until it has watched a collector."""
+        if (seconds := (now := time.monotonic()) - self._at) < MEASURE_EVERY_S:
+            return self._capacity
+        used = {pid: _usage(pid) for pid in (*collectors[:SAMPLED], learner) if pid}
+        loads = {
+            pid: max(used[pid][0] - was, 0) / seconds for pid, was in self._busy_s.items() if pid in used
+        }
+        self._at, self._busy_s = now, {pid: busy_s for pid, (busy_s, _) in used.items()}
+        learner_load = loads.pop(learner, 1.0) if learner else 0.0
+        if loads:
+            load = sum(loads.values()) / len(loads)
+            before = self._loads or (load, learner_load)
+            self._loads = ((before[0] + load) / 2, (before[1] + learner_load) / 2)
+            largest = max(used[pid][1] for pid in loads)
+            self._capacity = collector_capacity(
+                len(collectors), *self._loads, self._cores, largest, free_memory()
+            )
+        return self._capacity
+
+
+def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """In a container, the limit is often far below the memory that shows."""
+    free: int = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError, KeyError):  # no such controller, or "max"
+        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        free = min(free, int((cgroup / "memory.max").read_text()) - int(used["anon"]))
+    return free
+
+
+def _usage(pid: int) -> tuple[float, int]:
+    """The seconds for which a process and its simulators have wanted a core, and their memory.
+
+    Waiting for a core counts. Otherwise, the more crowded a machine is, the lighter they would look.
+    """
+    busy_s, memory, family = 0.0, 0, []
+    with contextlib.suppress(psutil.Error):
+        family = [process := psutil.Process(pid), *process.children(recursive=True)]
+    for member in family:
+        with contextlib.suppress(psutil.Error, OSError, ValueError, IndexError):
+            busy_s += sum(member.cpu_times()[:4])
+            memory += member.memory_info().rss
+            busy_s += int(Path(f"/proc/{member.pid}/schedstat").read_text().split()[1]) / 1e9
+    return busy_s, memory

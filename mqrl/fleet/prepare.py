@@ -1,27 +1,30 @@
-"""Records a new run, or a new revision of an existing one."""
+"""Records a new run, or a new revision of an existing one.
 
+Lets one command at a time record a new run.
+"""
+
+import contextlib
+import fcntl
 import itertools
 import logging
-import math
+import os
 import re
 import secrets
 import socket
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mqrl.config.algo import ActorCriticSettings
-from mqrl.config.decays import zero_points
-from mqrl.config.imports import entry_files
-from mqrl.config.origins import Origins
+from mqrl.config.paths import entry_files
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
-from mqrl.errors import BadInput, indented
-from mqrl.fleet.creation_lock import creation_lock
-from mqrl.fleet.place import Place
-from mqrl.fleet.probing import with_environment
-from mqrl.fleet.revising import Revised, revise
+from mqrl.errors import BadInput, Unavailable, indented
+from mqrl.fleet.embedded import lock
+from mqrl.fleet.location import RunLocation
+from mqrl.fleet.revising import Origins, Revised, check_rates, revise
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.fleet.task import (
     edited_files,
@@ -30,25 +33,28 @@ from mqrl.fleet.task import (
     imports_code,
     task_changes,
     training_code,
+    with_environment,
 )
 from mqrl.run.catalog import NoSuchRun, find_run
 from mqrl.run.configure import of_any_policy
 from mqrl.run.record import Record, read_record, require_same_spaces, write_record
+from mqrl.run.retry import jitter
 from mqrl.run.stored.best import retire_best
 from mqrl.run.stored.checkpoints import newest_state
 from mqrl.run.stored.increments import starting_archive
 from mqrl.run.stored.start import starting_weights, with_inherited_scales
 from mqrl.store import Store
 from mqrl.store.layout import Bundle, RunStore
-from mqrl.training.host import require_room, usable_cores
+from mqrl.training.host import require_room
 
 log = logging.getLogger(__name__)
+
 
 _UNTRAINED: dict[str, Any] = {"state": "created", "revision": 0, "trained_steps": 0}
 
 
 def prepare(
-    place: Place,
+    place: RunLocation,
     target: str | None,
     overrides: Mapping[str, Any],
     supervisor: Supervisor,
@@ -80,7 +86,7 @@ def prepare(
     takes_edits = training or target is not None or not overrides
     record = _with_code(revised, supervisor, training=training, takes_edits=takes_edits)
     record.check_sizes()
-    _check_rates(record.config, summary["trained_steps"])
+    check_rates(record.config, summary["trained_steps"])
     if record.config.replay:
         _check_replay_size(place, record)
 
@@ -101,19 +107,8 @@ def prepare(
     return existing, _record_revision(existing, stored, record)
 
 
-def collector_count(config: Config) -> int:
-    if config.offline or config.external:
-        return 0
-    return config.collector.count or min(max(usable_cores() - 1, 1), useful_collectors(config))
-
-
-def useful_collectors(config: Config) -> int:
-    """More than this would only wait for credit."""
-    return max((config.run_ahead + 1) * config.batch_size // config.segment_size, 1)
-
-
 def _record_new(
-    place: Place, target: str, record: Record, supervisor: Supervisor, *, unless_recorded: bool
+    place: RunLocation, target: str, record: Record, supervisor: Supervisor, *, unless_recorded: bool
 ) -> tuple[RunStore, Record]:
     record = with_inherited_scales(place.store, record) if record.config.starts_from_weights else record
     config = record.config
@@ -214,21 +209,7 @@ def _check_resume(stored: Record, record: Record, *, has_checkpoint: bool) -> No
         )
 
 
-def _check_rates(config: Config, steps: int) -> None:
-    """Refuses to go on from `steps` with a learning rate that has decayed to 0."""
-    for key, zero_at in zero_points(config).items():
-        if (config.stop.steps or math.inf) <= max(zero_at, steps):
-            continue
-        fix = f"Give it a longer decay, an end above 0, or a plain number, as in --set {key}=1e-4."
-        if steps >= zero_at:
-            raise BadInput(
-                f"{key} has been 0 since {zero_at:,} steps, and the run is at {steps:,}, so it would learn "
-                f"nothing. {fix}"
-            )
-        log.warning("%s falls to 0 at %s steps, and the run has no limit there. %s", key, f"{zero_at:,}", fix)
-
-
-def _run_to_resume(place: Place) -> str:
+def _run_to_resume(place: RunLocation) -> str:
     try:
         return find_run(place.store, place.run).run
     except NoSuchRun as error:
@@ -278,7 +259,7 @@ def _reserve(store: Store, name: str) -> bool:
     return True
 
 
-def _check_replay_size(place: Place, record: Record) -> None:
+def _check_replay_size(place: RunLocation, record: Record) -> None:
     """Refuses a replay that would not fit in memory. It only warns where the learner may be elsewhere."""
     assert record.config.replay
     try:
@@ -289,3 +270,36 @@ def _check_replay_size(place: Place, record: Record) -> None:
         if place.store.path and not place.redis:
             raise
         log.warning("A learner on this host would refuse the run. %s", error)
+
+
+ABANDONED_AFTER_S = 30.0  # a claim that a rival has watched for this long has lost its owner
+CLAIM_RETRY_S = 0.4
+
+
+@contextlib.contextmanager
+def creation_lock(objects: RunStore, pause: Callable[[float], None]) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        if root := objects.store.path:
+            try:
+                (root / objects.run).mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise Unavailable(f"Cannot make {root / objects.run}: {error.strerror}.") from None
+            with contextlib.suppress(OSError):  # some mounts have no locks
+                held.callback(os.close, lock(root / objects.run / "record.lock", fcntl.LOCK_EX))
+        else:
+            held.callback(objects.store.delete, [_claim(objects, pause)])
+        yield
+
+
+def _claim(objects: RunStore, pause: Callable[[float], None]) -> str:
+    """Each writes its claim and then lists all, so at least one of two rivals sees the other."""
+    store, folder = objects.store, f"{objects.run}/claims/"
+    first_seen: dict[str, float] = {}
+    while True:
+        store.put(mine := folder + secrets.token_hex(8), b"")
+        if not (rivals := [key for key in store.keys(folder) if key != mine]):
+            return mine
+        now = time.monotonic()
+        abandoned = [key for key in rivals if now - first_seen.setdefault(key, now) > ABANDONED_AFTER_S]
+        store.delete([mine, *abandoned])
+        pause(CLAIM_RETRY_S * jitter())

@@ -14,12 +14,12 @@ import torch.distributed as dist
 from mqrl.broker.registry import Replaced
 from mqrl.errors import BadInput, MqrlError, Unavailable
 from mqrl.fleet.endpoint import Endpoint, Source
-from mqrl.fleet.launch import Home, Watcher, enter_home
-from mqrl.fleet.place import Place
+from mqrl.fleet.launch import Watcher
+from mqrl.fleet.location import RunLocation
+from mqrl.fleet.membership import Home, Steward, enter_home
 from mqrl.fleet.spawn import new_worker
-from mqrl.fleet.steward import Steward
 from mqrl.fleet.supervisor import stop_signals
-from mqrl.fleet.torchrun import Seat, stop_launcher
+from mqrl.fleet.torchrun import RankInfo, stop_launcher
 from mqrl.learner import loop as learner
 from mqrl.learner.ranks.calls import Leader, dismiss, follow
 from mqrl.learner.ranks.group import TIMEOUT, RankLost, TorchGroup
@@ -38,17 +38,17 @@ _STOP = "stop"  # a key in the group's store
 _MENDED_BY_A_RESTART = (RankLost, Replaced, Unavailable)
 
 
-def serve(seat: Seat, place: Place, watch: Watcher | None, http: str | None) -> int:
+def serve(rank_info: RankInfo, place: RunLocation, watch: Watcher | None, http: str | None) -> int:
     """Returns the exit status, which is 0 once the run has finished."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python could not break into the wait for the others
     group = None
-    if seat.size > 1:
+    if rank_info.size > 1:
         store, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
-        group = TorchGroup(store, seat.rank, seat.size, one_host=seat.one_host)
+        group = TorchGroup(store, rank_info.rank, rank_info.size, one_host=rank_info.one_host)
     sentry = _Sentry(group)
-    if group and seat.rank:
+    if group and rank_info.rank:
         status, refusal = follow(group)
-        if refusal and seat.first_on_host:
+        if refusal and rank_info.first_on_host:
             raise BadInput(refusal)
         return status
     try:
@@ -75,7 +75,7 @@ class _Sentry:
 
     def __init__(self, group: TorchGroup | None) -> None:
         self.retrier = Retrier()
-        self.turned_at = time.monotonic()
+        self.last_tick_at = time.monotonic()
         self.restarts = {"learner": int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))}
         self.workers: list[str] = []
         self._group, self._parent = group, os.getppid()
@@ -98,7 +98,7 @@ class _Sentry:
         group = self._group
         with contextlib.suppress(dist.DistError):  # the store has gone, along with the first host's torchrun
             while not (select.select([self._signalled], [], [], LOOK_S)[0] or os.getppid() != self._parent):
-                self.turned_at = time.monotonic()
+                self.last_tick_at = time.monotonic()
                 if group and not group.rank and group.store.check([_STOP]):
                     break
             if group and group.rank:
@@ -107,7 +107,7 @@ class _Sentry:
 
 
 def _lead(
-    group: TorchGroup | None, sentry: _Sentry, place: Place, watch: Watcher | None, http: str | None
+    group: TorchGroup | None, sentry: _Sentry, place: RunLocation, watch: Watcher | None, http: str | None
 ) -> int:
     make = (lambda job: Leader(group, job.record)) if group else learner.alone
     with contextlib.ExitStack() as resources:
@@ -149,7 +149,7 @@ def _lead(
 
 
 def _enter(
-    resources: contextlib.ExitStack, place: Place, objects: RunStore, record: Record, sentry: _Sentry
+    resources: contextlib.ExitStack, place: RunLocation, objects: RunStore, record: Record, sentry: _Sentry
 ) -> Home:
     """An attempt that fails leaves nothing behind."""
     with contextlib.ExitStack() as attempt:

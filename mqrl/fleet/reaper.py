@@ -1,5 +1,6 @@
 """Outlives a supervisor that is killed, to end what it left. It reads the supervisor's notes until EOF."""
 
+import fcntl
 import json
 import os
 import signal
@@ -19,17 +20,16 @@ def main() -> None:
         if note.get("done"):
             return
         children = note["children"]
-        if note["embedded"] and hold is None:
-            from mqrl.fleet.embedded_lock import hold_server
-
-            folder = Path(note["embedded"])
-            hold = hold_server(folder)  # so that the children can still save
+        if note["server_lock"] and hold is None:  # keeps the server up, so that the children can still save
+            folder = Path(note["server_lock"]).parent
+            hold = os.open(note["server_lock"], os.O_RDWR | os.O_CREAT, 0o600)
+            fcntl.flock(hold, fcntl.LOCK_SH)
 
     deadline = time.monotonic() + GRACE_S  # the children saw the same EOF, and are stopping
 
     # Imported only now, since this process is idle for the whole run and should stay small.
     from mqrl.fleet.embedded import stop_if_unused
-    from mqrl.fleet.family import kill_family, kill_group, relatives
+    from mqrl.fleet.process import kill_family, kill_group, relatives
 
     while time.monotonic() < deadline and any(process.pid in children for process in relatives(mark)):
         time.sleep(0.05)

@@ -1,16 +1,78 @@
-"""The settings that a command gives a run: a new one, or one that it resumes or changes."""
+"""The settings that a command gives a run: a new one, or one that it resumes or changes.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+Where a run's settings came from, so that a line deleted from its config file takes effect.
+
+Learning rates that decay to 0. A run that goes on beyond the decay would spend steps and learn nothing.
+"""
+
+import copy
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mqrl.config.decays import chosen_lengths, stretched
-from mqrl.config.origins import Origins
-from mqrl.config.relocation import move_to_command
+from mqrl.config.paths import move_to_command
+from mqrl.config.schedule import Schedule
 from mqrl.config.settings import Config
-from mqrl.config.tables import merge, nest
+from mqrl.config.tables import Table, merge, nest
+from mqrl.errors import BadInput
 from mqrl.run.configure import Given, build_config, default_table, read_given
 from mqrl.run.record import Record
+
+log = logging.getLogger(__name__)
+
+Key = tuple[str, ...]  # not dotted, since a key of `env.kwargs` may hold a dot
+
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Origins:
+    from_file: frozenset[Key] = frozenset()  # the keys whose present value a config file gave
+    typed: frozenset[Key] = frozenset()  # those whose present value an option or `--set` gave
+    defaults: Table = field(default_factory=dict)  # the defaults and the preset, as the run was created
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Origins":
+        from_file, typed = (frozenset(map(tuple, data.get(name, ()))) for name in ("from_file", "typed"))
+        return cls(from_file, typed, data.get("defaults", {}))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"from_file": sorted(self.from_file), "typed": sorted(self.typed), "defaults": self.defaults}
+
+    def after(self, file: Table | None, typed: Table) -> "Origins":
+        """The origins once a command has given these settings. `file` is None if it read none."""
+        typed_now = set(_keys(typed))
+        from_file = _without(self.from_file if file is None else frozenset(_keys(file)), typed_now)
+        return Origins(from_file, _without(self.typed, {*from_file, *typed_now}) | typed_now, self.defaults)
+
+    def gave(self, key: Key) -> bool:
+        """Whether the user wrote that key, as opposed to mqrl filling it in."""
+        return key in self.from_file or key in self.typed
+
+    def reverted(self, stored: Table, file: Table) -> Table:
+        """The stored settings, with each key that the file gave before and now lacks back at its default."""
+        table = copy.deepcopy(stored)
+        for key in sorted(self.from_file):
+            if _at(file, key) is _ABSENT:
+                *parents, last = unit = self._unit(key, file)
+                if isinstance(owner := _at(table, tuple(parents)), dict):
+                    owner.pop(last, None)
+                    if (default := _at(self.defaults, unit)) is not _ABSENT:
+                        owner[last] = copy.deepcopy(default)
+        return table
+
+    def _unit(self, key: Key, file: Table) -> Key:
+        """What goes with a deleted key: all of a schedule, a policy or a table that the file has dropped."""
+        if key[-1] == "kind" and "algo" in key[:-2]:
+            return key[:-1]
+        for parent in (key[:depth] for depth in range(2, len(key))):
+            if _at(file, parent) is _ABSENT and not any(
+                typed[: len(parent)] == parent for typed in self.typed
+            ):
+                return parent
+        return key
 
 
 @dataclass(frozen=True)
@@ -51,3 +113,74 @@ def revise(
     if longer := stretched(config, origins):
         config = build_config(replace(given, table=merge(given.table, nest(longer))), stored.config, kept)
     return Revised(config, origins, stored, given)
+
+
+def check_rates(config: Config, steps: int) -> None:
+    """Refuses to go on from `steps` with a learning rate that has decayed to 0."""
+    for key, zero_at in zero_points(config).items():
+        if (config.stop.steps or math.inf) <= max(zero_at, steps):
+            continue
+        fix = f"Give it a longer decay, an end above 0, or a plain number, as in --set {key}=1e-4."
+        if steps >= zero_at:
+            raise BadInput(
+                f"{key} has been 0 since {zero_at:,} steps, and the run is at {steps:,}, so it would learn "
+                f"nothing. {fix}"
+            )
+        log.warning("%s falls to 0 at %s steps, and the run has no limit there. %s", key, f"{zero_at:,}", fix)
+
+
+def _at(table: Any, key: Key) -> Any:
+    for name in key:
+        table = table.get(name, _ABSENT) if isinstance(table, dict) else _ABSENT
+    return table
+
+
+def _keys(table: Table, parents: Key = ()) -> Iterator[Key]:
+    for name, value in table.items():
+        if isinstance(value, dict):
+            yield from _keys(value, (*parents, name))
+        else:
+            yield (*parents, name)
+
+
+def _without(keys: frozenset[Key], newer: set[Key]) -> frozenset[Key]:
+    """A newer key replaces an equal one, and also one that lies inside or around it."""
+    return frozenset(key for key in keys if not any(key[: len(n)] == n[: len(key)] for n in newer))
+
+
+def zero_points(config: Config) -> dict[str, int]:
+    """By setting, the steps from which a rate that was above 0 stays at 0."""
+    points = {}
+    for key, rate in _rates(config):
+        if rate.kind == "piecewise" and not rate.points[-1][1]:
+            if above := [n for n, (_, value) in enumerate(rate.points) if value]:
+                points[".".join(key)] = int(rate.points[above[-1] + 1][0])
+        elif rate.steps and rate.start and not rate.end:
+            points[".".join(key)] = rate.steps
+    return points
+
+
+def stretched(config: Config, origins: Origins) -> dict[str, int]:
+    """The new length of each decay to 0 that took its length from `--steps`, where that has since grown."""
+    limit = config.stop.steps or 0
+    return {
+        ".".join((*key, "steps")): limit
+        for key, rate in _rates(config)
+        if rate.steps and rate.steps < limit and not rate.end and not origins.gave((*key, "steps"))
+    }
+
+
+def chosen_lengths(config: Config) -> set[Key]:
+    """For an older record, which does not say who gave what: the decays whose length is not `--steps`."""
+    return {(*key, "steps") for key, rate in _rates(config) if rate.steps not in (None, config.stop.steps)}
+
+
+def _rates(config: Config) -> Iterator[tuple[Key, Schedule]]:
+    """A user's own algorithm is read from its table, since a stored config does not import it."""
+    table = config.table()
+    tables: dict[Key, Table] = {("algo",): table["algo"]}
+    tables |= {("policies", name, "algo"): own["algo"] for name, own in table["policies"].items()}
+    for parents, algo in tables.items():
+        for name, value in algo.items():
+            if name in ("lr", "critic_lr") and isinstance(value, dict):
+                yield (*parents, name), Schedule.model_validate(value)

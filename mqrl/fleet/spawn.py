@@ -1,12 +1,17 @@
-"""Starts a child process. A command's first child waits for this module, so it imports little."""
+"""Starts a child process. A command's first child waits for this module, so it imports little.
 
+Spawns a command's first child before the command's own imports, so that the two import side by side.
+"""
+
+import contextlib
 import os
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-MARK = "MQRL_FAMILY"  # its value is SUPERVISOR.WORKER, in hexadecimal
+TAG_VARIABLE = "MQRL_FAMILY"  # its value is SUPERVISOR.WORKER, in hexadecimal
 WORKER_DIGITS = 8
 FAMILY_DIGITS = 7  # together they fit a resource limit
 
@@ -44,7 +49,11 @@ class Spawned:
         self.mark = f"{family}.{self.worker}"
         self.line, theirs = socket.socketpair()
         # One compute thread each: a library's pool is sized by the host's cores, whatever the quota is.
-        environment = {**child_environment(), **dict.fromkeys(_THREAD_VARIABLES, "1"), MARK: self.mark}
+        environment = {
+            **child_environment(),
+            **dict.fromkeys(_THREAD_VARIABLES, "1"),
+            TAG_VARIABLE: self.mark,
+        }
         with theirs:
             # A group of its own, so that Ctrl-C reaches only the supervisor.
             self.process = subprocess.Popen(
@@ -52,3 +61,29 @@ class Spawned:
                 stdin=theirs.fileno(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
                 env=environment, process_group=0,
             )  # fmt: skip
+
+
+_waiting: list[tuple[str, Spawned]] = []
+
+
+@contextlib.contextmanager
+def early_child(role: str) -> Iterator[None]:
+    """The child does nothing but import, and is ended if no supervisor comes to adopt it."""
+    if TAG_VARIABLE not in os.environ:  # the supervisor refuses to run inside a worker
+        _waiting.append((family := new_family(), Spawned(role, family)))
+    # Importing NumPy would start a thread a core, and they spin. A supervisor multiplies no matrices.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        yield
+    finally:
+        while _waiting:
+            with _waiting.pop()[1].process as process:
+                process.kill()
+
+
+def adopt() -> tuple[str, list[Spawned]]:
+    """A new supervisor's family, and the children that it has already."""
+    if not _waiting:
+        return new_family(), []
+    family, child = _waiting.pop()
+    return family, [child]

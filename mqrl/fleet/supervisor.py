@@ -13,11 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from mqrl.errors import BadInput, MqrlError
-from mqrl.fleet.head_start import adopt
-from mqrl.fleet.process import Child
-from mqrl.fleet.reaper_link import ReaperLink
-from mqrl.fleet.restarts import Restarts, delay_after
-from mqrl.fleet.spawn import MARK, Spawned
+from mqrl.fleet.process import Child, ReaperLink, Restarts, delay_after
+from mqrl.fleet.spawn import TAG_VARIABLE, Spawned, adopt
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +41,7 @@ def stop_signals() -> list[int]:
 
 class Supervisor:
     def __init__(self) -> None:
-        if MARK in os.environ:
+        if TAG_VARIABLE in os.environ:
             raise BadInput(
                 "mqrl was started from inside one of its own workers. If a file holds an environment and "
                 'a call to mqrl.train, put the call under `if __name__ == "__main__":`.'
@@ -53,7 +50,7 @@ class Supervisor:
         self.on_end: Callable[[str], None] = lambda worker: None
         self.is_optional: Callable[[str], bool] = lambda role: False  # may it run with fewer copies?
         self.restarts = Counter[str]()  # after a failure, by role
-        self.turned_at = time.monotonic()
+        self.last_tick_at = time.monotonic()
         self.run_has_finished = False  # for a supervisor with no child to tell it so
         self._family, early = adopt()
         self._children = [Child(spawned) for spawned in early]
@@ -111,8 +108,8 @@ class Supervisor:
         self._tell_reaper()
         return self._children[-1]
 
-    def guard_server(self, folder: Path) -> None:
-        self._reaper.server_folder = folder
+    def guard_server(self, users_lock: Path) -> None:
+        self._reaper.server_lock = users_lock
         self._tell_reaper()
 
     def pause(self, seconds: float) -> None:
@@ -243,7 +240,7 @@ class Supervisor:
             self._listen(0.02)
 
     def _listen(self, timeout_s: float) -> None:
-        self.turned_at = time.monotonic()
+        self.last_tick_at = time.monotonic()
         poller, owners = select.poll(), {fd: child for child in self._children for fd in child.sources}
         for descriptor in owners:
             poller.register(descriptor, select.POLLIN)

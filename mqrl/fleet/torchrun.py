@@ -15,14 +15,14 @@ _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     rank: int
     size: int
     first_on_host: bool
     one_host: bool
 
 
-def seat() -> Seat | None:
+def rank_info() -> RankInfo | None:
     """None unless this process is a rank."""
     env = os.environ
     if not all(env.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
@@ -30,11 +30,13 @@ def seat() -> Seat | None:
     rank, size = env["RANK"].strip(), env["WORLD_SIZE"].strip()
     if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
         raise BadInput(f"RANK={rank[:20]} and WORLD_SIZE={size[:20]} name no rank. Let torchrun set them.")
-    return Seat(int(rank), int(size), env.get("LOCAL_RANK", "0") == "0", env.get("LOCAL_WORLD_SIZE") == size)
+    return RankInfo(
+        int(rank), int(size), env.get("LOCAL_RANK", "0") == "0", env.get("LOCAL_WORLD_SIZE") == size
+    )
 
 
 def refuse_ranks() -> None:
-    if (own := seat()) and own.size > 1 and _launcher():
+    if (own := rank_info()) and own.size > 1 and _launcher():
         raise BadInput(
             "Under torchrun, each rank would train a run of its own. Record the run with `mqrl init`, "
             "and give torchrun `-m mqrl learner`."

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from mqrl.config.imports import expand_home
+from mqrl.config.paths import expand_home
 from mqrl.errors import BadInput
 
 DEFAULT_ADDRESS = "tcp://127.0.0.1:5555"

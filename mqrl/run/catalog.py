@@ -10,7 +10,7 @@ from mqrl.store import Store, open_store
 from mqrl.store.layout import RunStore
 
 if TYPE_CHECKING:
-    from mqrl.config.relocation import Move
+    from mqrl.config.paths import Move
 
 _NAME = re.compile(r"\w([\w .+=,-]{0,62}[\w+=-])?")
 
@@ -100,7 +100,7 @@ def read_raw_record(objects: RunStore) -> RawRecord | None:
     head = RawRecord(data["id"], bundles[-1].number, data["config"], data["spaces"], data["weights"], **later)
     if not head.config.get("import_dirs"):
         return head
-    from mqrl.config.relocation import move_with_store  # most runs import nothing of the user's
+    from mqrl.config.paths import move_with_store  # most runs import nothing of the user's
 
     code = [file["path"] for file in head.code or ()]
     move = move_with_store(head.config, code, data.get("store"), objects.store.path)

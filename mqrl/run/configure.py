@@ -17,7 +17,7 @@ from pydantic_core import to_jsonable_python
 from mqrl.algorithms import BUILT_IN, DEFAULT, algorithm_of, built_in
 from mqrl.config import validation
 from mqrl.config.algo import AlgoSettings
-from mqrl.config.imports import (
+from mqrl.config.paths import (
     anchor_paths,
     expand_home,
     importable,

@@ -11,9 +11,9 @@ from typing import Any
 from mqrl.acting.network_spec import NetworkSpec
 from mqrl.algorithms import algorithm_of
 from mqrl.algorithms.interface import Algorithm
-from mqrl.config.relocation import Move, store_location
+from mqrl.config.imports import SourceFile
+from mqrl.config.paths import Move, store_location
 from mqrl.config.settings import Config
-from mqrl.config.sources import SourceFile
 from mqrl.errors import BadInput, indented
 from mqrl.multiagent.mapping import PolicyEntry, PolicyMapping, find_policy, listed, map_policies
 from mqrl.run.catalog import RawRecord, open_raw_run, read_raw_record

@@ -20,8 +20,8 @@ from mqrl.broker.connection import Broker, Denied, Deposed
 from mqrl.broker.lease import LEASE_S, Lease
 from mqrl.broker.registry import WORKER_TTL_S, Member, Replaced, remove_worker
 from mqrl.broker.view import View, read_view
+from mqrl.config.imports import pin_sources
 from mqrl.config.settings import Config
-from mqrl.config.sources import pin_sources
 from mqrl.errors import NewerFormat, Unavailable
 from mqrl.run.configure import with_local_settings
 from mqrl.run.record import Record, open_run

@@ -62,7 +62,7 @@ class Model:
             segments=(segments := int(self._produced // SEGMENT)),
             produced=segments * SEGMENT,
             credit_steps=self.credits * SEGMENT,
-            room=self.room,
+            capacity=self.room,
         )
 
     def _jitter(self, rate):

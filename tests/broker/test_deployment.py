@@ -14,14 +14,13 @@ from mqrl.broker.connection import Broker, Denied
 from mqrl.broker.lease import Lease
 from mqrl.broker.steering import ScaleOrder, announce_order
 from mqrl.broker.view import read_view
-from mqrl.cli.commands.queue import findings_of
-from mqrl.cli.commands.runs import runs
-from mqrl.cli.commands.scale import scale
-from mqrl.cli.commands.steer import pause
-from mqrl.cli.finding import to_look
-from mqrl.cli.service_checks import try_redis
+from mqrl.cli.check import try_redis
+from mqrl.cli.listings import runs
+from mqrl.cli.queue import findings_of
+from mqrl.cli.snapshot import snapshot_for_reading
+from mqrl.cli.steer import pause, scale
 from mqrl.errors import Unavailable
-from mqrl.fleet.place import Place
+from mqrl.fleet.location import RunLocation
 from mqrl.fleet.pool import Pool
 from mqrl.learner.recovery import take_over
 from mqrl.learner.state import Learning
@@ -110,7 +109,7 @@ def test_the_viewer_may_audit_and_only_the_learners_user_may_steer(server, new_r
     rig.learner(url=server.url_of("learner"))
     rig.sender(server.url_of("collector")).train(1)
     store = rig.objects.store.url
-    findings = findings_of(to_look("rig", server.url_of("viewer"), store), actions=True)
+    findings = findings_of(snapshot_for_reading("rig", server.url_of("viewer"), store), actions=True)
     assert (findings["ledger"].result, findings["segments"].checked) == ("ok", 2)
     for user in ("viewer", "collector"):
         with pytest.raises(Denied, match="may not steer"):
@@ -135,10 +134,10 @@ def test_a_collectors_user_can_follow_the_count_and_cannot_set_it(server, new_ri
     monkeypatch.setattr("mqrl.fleet.pool.SETTLE_S", 0)
     rig = new_rig({"collector.count": "auto", "autoscale.min": 3})
     learner, collector = (rig.connect(server.url_of(user)) for user in ("learner", "collector"))
-    Autoscaler(rig.objects, learner, "one").turn(rig.record.config, rig.record.revision)
+    Autoscaler(rig.objects, learner, "one").tick(rig.record.config, rig.record.revision)
     give_scale_order(rig.objects, learner, 5)
     host = Pool(rig.objects, lambda: rig.record, collector, list)
-    host.turn()
+    host.tick()
     assert host.count == rig.status()["scale"]["collectors"] == 5
     with pytest.raises(Unavailable, match=r"(?i)ACL|permission"):
         announce_order(collector, ScaleOrder(2**50, 4096))
@@ -213,12 +212,12 @@ def test_a_role_with_the_wrong_user_stops_with_the_error(server, new_rig, role, 
         take_over(Learning(job.record, job.objects, Recorder(), job.retrier), job.broker, "abc", print)
     job.broker.close()
     with pytest.raises(Denied, match="deploy/redis/users.acl"):
-        Place.of("rig", server.url_of(user), rig.objects.store.url).check(role)
+        RunLocation.of("rig", server.url_of(user), rig.objects.store.url).check(role)
 
 
 def test_check_tries_the_users_rights(server, tmp_path):
     def found(user, run="rig"):
-        return try_redis(Place.of(run, server.url_of(user), tmp_path))["status"]
+        return try_redis(RunLocation.of(run, server.url_of(user), tmp_path))["status"]
 
     assert [found("learner"), found("collector"), found("collector", None)] == ["ok", "warning", "ok"]
     with pytest.raises(Denied):

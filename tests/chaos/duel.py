@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
-from mqrl.fleet.spawn import MARK
+from mqrl.fleet.spawn import TAG_VARIABLE
 from tests.chaos.numbered import STEP_S
 from tests.chaos.witness import Span
 
@@ -23,7 +23,7 @@ class Duel(ParallelEnv):
     possible_agents: ClassVar = ["left", "right"]
 
     def __init__(self) -> None:
-        self._worker, self._clock = int(os.environ[MARK].rpartition(".")[2], 16), 0
+        self._worker, self._clock = int(os.environ[TAG_VARIABLE].rpartition(".")[2], 16), 0
 
     def observation_space(self, agent):
         return spaces.Discrete(ROUNDS)

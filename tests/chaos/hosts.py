@@ -11,7 +11,7 @@ from typing import Self
 
 import psutil
 
-from mqrl.fleet.spawn import MARK
+from mqrl.fleet.spawn import TAG_VARIABLE
 from tests.support.servers import wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -99,7 +99,7 @@ class Host:
         found = {}
         for process in self.running("mqrl.fleet.child"):
             with contextlib.suppress(psutil.Error, KeyError):
-                found[process.environ()[MARK].rpartition(".")[2]] = process
+                found[process.environ()[TAG_VARIABLE].rpartition(".")[2]] = process
         return found
 
 

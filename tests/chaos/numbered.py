@@ -6,7 +6,7 @@ import time
 import gymnasium
 import numpy as np
 
-from mqrl.fleet.spawn import MARK
+from mqrl.fleet.spawn import TAG_VARIABLE
 
 STEP_S = 0.006  # a simulator's pace, which leaves the cores to the processes that are restarting
 EPISODE_STEPS = 25
@@ -20,7 +20,7 @@ class Numbered(gymnasium.Env):
 
     def __init__(self) -> None:
         # Redis knows a collector by this id too, so segments can be matched without opening them.
-        self._worker = divmod(int(os.environ[MARK].rpartition(".")[2], 16), 2**16)
+        self._worker = divmod(int(os.environ[TAG_VARIABLE].rpartition(".")[2], 16), 2**16)
         self._steps = 0
 
     def reset(self, *, seed=None, options=None):

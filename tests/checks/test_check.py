@@ -4,8 +4,8 @@ import pytest
 
 from mqrl.checks.findings import ok
 from mqrl.checks.learner import try_gpu
-from mqrl.cli.service_checks import try_redis, try_store
-from mqrl.fleet.place import Place
+from mqrl.cli.check import try_redis, try_store
+from mqrl.fleet.location import RunLocation
 from mqrl.fleet.supervisor import Supervisor
 from tests.support.loop import probed
 from tests.support.runs import ENVS, dice_run
@@ -122,13 +122,13 @@ def test_an_evicting_redis_is_refused_with_its_fix(check, redis_server):
 
 def test_with_no_server_installed_the_fallback_is_announced(monkeypatch, tmp_path):
     monkeypatch.setattr("shutil.which", lambda *_, **__: None)
-    found = try_redis(Place.of(None, None, tmp_path))
+    found = try_redis(RunLocation.of(None, None, tmp_path))
     assert found["status"] == "warning"
     assert "fakeredis" in found["text"]
 
 
 def test_a_bucket_is_written_to_and_left_empty_and_needs_a_redis(s3_url):
-    place = Place.of(None, None, s3_url)
+    place = RunLocation.of(None, None, s3_url)
     assert try_store(place)["status"] == "ok"
     assert place.store.keys("") == []
     assert "--redis" in try_redis(place)["text"]

@@ -150,7 +150,7 @@ def test_a_run_from_the_toml_of_config_has_that_config_and_looking_imports_no_to
     config, status = (shell.spawn(sys.executable, "-X", "importtime", MQRL, w) for w in ("config", "status"))
     assert config.ends().out == toml
     for command in (config, status.ends()):
-        assert re.search(r"\| +mqrl.cli.(status_text|commands.config)$", command.err, re.MULTILINE)
+        assert re.search(r"\| +mqrl.cli.(status|config)$", command.err, re.MULTILINE)
         assert not re.search(r"\| +torch$", command.err, re.MULTILINE)
 
 

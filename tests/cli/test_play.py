@@ -4,7 +4,7 @@ import json
 import pyspiel
 import pytest
 
-from mqrl.cli.commands.play import MAX_LINE, _Game, play
+from mqrl.cli.play import MAX_LINE, _Game, play
 from mqrl.envs.openspiel import OpenSpielEnv
 from mqrl.multiagent.episode import MultiAgentEpisode
 from mqrl.run.record import write_record

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from mqrl.cli import progress
+from mqrl.api import logs as progress
 from mqrl.run.configure import load_config
 
 LINE = "return 431.2 of 475 | 40,000 steps | 64 dropped | 2,000 steps/s | 0:30 left | lag 1 | version 39"

@@ -11,8 +11,8 @@ import tomllib
 import pytest
 import typer
 
+from mqrl.api.training import run_overrides
 from mqrl.cli.app import make_app
-from mqrl.cli.options import run_overrides
 from mqrl.config.tables import parse_assignments
 from mqrl.run.configure import load_config
 from scripts.config_reference import PAGE, reference

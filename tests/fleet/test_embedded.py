@@ -105,7 +105,7 @@ def test_with_no_server_installed_a_run_trains_on_fakeredis_and_says_so_in_one_l
     words = ["train", "CartPole-v1", *NO_EVALUATOR, "--steps", 10_000, "--json"]
     train = shell.spawn(sys.executable, "-c", code, *words)
     train.until(lambda: "fakeredis" in train.err, "the warning")
-    assert any("mqrl.fleet.fallback" in process.cmdline() for process in shell.processes())
+    assert any("mqrl.fleet.embedded" in process.cmdline() for process in shell.processes())
     assert train.ends().json["steps"]["consumed"] >= 10_000
     assert balances(train.json)
     (line,) = [line for line in train.err.splitlines() if "fakeredis" in line]

@@ -24,7 +24,7 @@ class Supervisor:
     living: dict
     stopping: bool = False
     restarts: dict = field(default_factory=dict)
-    turned_at: float = field(default_factory=time.monotonic)
+    last_tick_at: float = field(default_factory=time.monotonic)
 
     def living_by_role(self):
         return self.living
@@ -167,7 +167,7 @@ def test_an_outage_of_redis_shows_in_readiness_and_metrics_but_not_in_health(rig
 
 
 def test_a_stuck_supervisor_is_unhealthy(serve):
-    status, text = get(serve(Supervisor({}, turned_at=time.monotonic() - 100)) + "/healthz")
+    status, text = get(serve(Supervisor({}, last_tick_at=time.monotonic() - 100)) + "/healthz")
     assert (status, "stuck" in text) == (503, True)
 
 

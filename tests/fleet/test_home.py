@@ -12,7 +12,7 @@ import pytest
 from mqrl.broker.connection import Broker
 from mqrl.broker.home import redis_id
 from mqrl.errors import BadInput, Unavailable
-from mqrl.fleet.embedded_address import read_address
+from mqrl.fleet.location import read_address
 from mqrl.fleet.membership import Membership
 from mqrl.run import home
 from mqrl.run.stored.epochs import Epoch

@@ -14,9 +14,8 @@ from mqrl.broker import steering as scaling
 from mqrl.broker.registry import Member
 from mqrl.broker.steering import Host, announce_count, read_hosts, read_scale
 from mqrl.broker.view import read_view
-from mqrl.fleet import pool, room
-from mqrl.fleet.pool import Pool, shares
-from mqrl.fleet.room import Gauge, free_memory, room_for
+from mqrl.fleet import pool
+from mqrl.fleet.pool import CapacityMeter, Pool, collector_capacity, free_memory, shares
 from mqrl.run.stored import orders as override
 from mqrl.run.stored.orders import give_order, give_scale_order
 from tests.support.rig import BATCH, SEGMENT
@@ -48,13 +47,13 @@ def host(monkeypatch):
 def counts(*hosts):
     """Once each has heard of the others."""
     for host in hosts * 3:
-        host.turn()
+        host.tick()
     return [host.count for host in hosts]
 
 
 def word(rig, autoscaler):
-    autoscaler.turn(rig.record.config, rig.record.revision)
-    return autoscaler.word
+    autoscaler.tick(rig.record.config, rig.record.revision)
+    return autoscaler.decision
 
 
 HOSTS = st.builds(Host, st.integers(0, 9), st.integers(0, 16), st.integers(0, 16))
@@ -87,7 +86,7 @@ def test_the_share_of_a_host_that_falls_silent_goes_to_the_others(rig, host, mon
     assert counts(staying, dying) == [3, 3]
     with monkeypatch.context() as patch:
         patch.setattr(scaling, "TTL_S", 0)
-        dying.turn()
+        dying.tick()
     assert counts(staying) == [6]
 
 
@@ -105,7 +104,7 @@ def test_a_blocked_host_leaves_its_share_to_the_others(rig, host, monkeypatch):
     def counts_by_name():
         for name in [*hosts] * 3:
             monkeypatch.setattr(socket, "gethostname", lambda name=name: name)
-            hosts[name].turn()
+            hosts[name].tick()
         return [host.count for host in hosts.values()]
 
     announce_count(rig.broker, "autoscaler", 6, "Because.")
@@ -211,27 +210,27 @@ def test_a_reading_weighs_waiting_by_rate_and_passes_over_nonsense(rig):
     [(1.0, 0, 1e6, 8), (0.1, 0, 1e6, 80), (1.0, 2.0, 1e6, 4), (0.1, 0, 400, 5)],
 )
 def test_room_is_what_cores_and_memory_would_hold(load, learner_load, free_mb, expected):
-    assert room_for(2, load, learner_load, 8, 100e6, free_mb * 1e6) == expected
+    assert collector_capacity(2, load, learner_load, 8, 100e6, free_mb * 1e6) == expected
 
 
 @pytest.mark.parametrize(
     ("cores", "learner_load", "expected"), [(2, 0.5, 2), (2, 0.9, 1), (8, 0.5, 5), (1, 0.2, 1), (1, 1.0, 0)]
 )
 def test_a_small_machine_takes_one_more_collector_for_what_the_learner_leaves(cores, learner_load, expected):
-    assert room_for(1, 1.0, learner_load, cores, 100e6, 1e12) == expected
+    assert collector_capacity(1, 1.0, learner_load, cores, 100e6, 1e12) == expected
 
 
 def test_a_gauge_tells_a_collector_that_computes_from_one_that_sleeps(monkeypatch):
-    monkeypatch.setattr(room, "PERIOD_S", 0.5)
-    monkeypatch.setattr(room, "free_memory", lambda: 10**12)
+    monkeypatch.setattr(pool, "MEASURE_EVERY_S", 0.5)
+    monkeypatch.setattr(pool, "free_memory", lambda: 10**12)
 
     def room_beside(code):
         words = [sys.executable, "-S", "-uc", f"import time; print(); {code}"]
         with subprocess.Popen(words, stdout=subprocess.PIPE) as collector:
             try:
                 collector.stdout.readline()
-                gauge = Gauge(cores=4)
-                return wait_until(lambda: gauge.room([collector.pid], None))
+                gauge = CapacityMeter(cores=4)
+                return wait_until(lambda: gauge.capacity([collector.pid], None))
             finally:
                 collector.kill()
 

@@ -8,7 +8,7 @@ import pytest
 
 from mqrl.errors import BadInput
 from mqrl.fleet import launch, prepare
-from mqrl.fleet.place import Place
+from mqrl.fleet.location import RunLocation
 from mqrl.run.actors import make_trainer
 from mqrl.run.record import open_run
 from mqrl.run.retry import Retrier
@@ -30,7 +30,7 @@ def record(place, on_probe=lambda: None, overrides=None, pause=lambda _: None, *
 
 
 def test_first_learners_that_start_together_share_one_record(tmp_path):
-    place, together = Place.of("run", None, tmp_path), threading.Barrier(4, timeout=60)
+    place, together = RunLocation.of("run", None, tmp_path), threading.Barrier(4, timeout=60)
     with ThreadPoolExecutor(4) as pool:
         records = list(pool.map(lambda _: record(place, together.wait, unless_recorded=True), range(4)))
     records += [record(place, unless_recorded=True), open_run(place.store, "run")[1]]
@@ -39,7 +39,7 @@ def test_first_learners_that_start_together_share_one_record(tmp_path):
 
 
 def test_on_s3_a_first_learner_waits_for_a_slow_rival(s3_url, monkeypatch):
-    place, write, rivals = Place.of("run", None, s3_url), prepare.write_record, []
+    place, write, rivals = RunLocation.of("run", None, s3_url), prepare.write_record, []
     waits = threading.Event()
     with ThreadPoolExecutor(1) as pool:
 
@@ -55,15 +55,15 @@ def test_on_s3_a_first_learner_waits_for_a_slow_rival(s3_url, monkeypatch):
 
 
 def test_on_s3_the_claim_of_a_killed_command_is_passed_over(s3_url, monkeypatch):
-    monkeypatch.setattr("mqrl.fleet.creation_lock.ABANDONED_AFTER_S", 0.1)
-    place = Place.of("run", None, s3_url)
+    monkeypatch.setattr("mqrl.fleet.prepare.ABANDONED_AFTER_S", 0.1)
+    place = RunLocation.of("run", None, s3_url)
     place.store.put("run/claims/killed", b"")
     assert record(place).id == open_run(place.store, "run")[1].id
     assert not place.store.keys("run/claims/")
 
 
 def test_on_s3_commands_that_name_no_run_get_one_each(s3_url, monkeypatch):
-    place, together, free_name = Place.of(None, None, s3_url), threading.Barrier(2), prepare._free_name
+    place, together, free_name = RunLocation.of(None, None, s3_url), threading.Barrier(2), prepare._free_name
 
     def at_once(*args):
         if (name := free_name(*args)) == "cartpole":
@@ -80,14 +80,14 @@ def test_a_replay_too_large_is_refused_unless_the_learner_may_be_elsewhere(tmp_p
     monkeypatch.setattr("mqrl.training.host.memory_bytes", lambda: 2e9)
     huge = {"algo.name": "dqn", "algo.replay_steps": 10**8}
     with pytest.raises(BadInput, match=r"Set algo\.replay_steps below"):
-        record(Place.of("run", None, tmp_path), overrides=huge)
+        record(RunLocation.of("run", None, tmp_path), overrides=huge)
     assert not list(tmp_path.iterdir())
-    assert record(Place.of("run", "redis://127.0.0.1:1", tmp_path), overrides=huge).revision == 1
+    assert record(RunLocation.of("run", "redis://127.0.0.1:1", tmp_path), overrides=huge).revision == 1
     assert "Set algo.replay_steps below" in caplog.text
 
 
 def test_settings_that_lose_the_race_are_refused_and_not_dropped(tmp_path):
-    place = Place.of("run", None, tmp_path)
+    place = RunLocation.of("run", None, tmp_path)
     with pytest.raises(BadInput, match="has just recorded the run 'run' with other settings"):
         record(place, lambda: record(place), {"algo.lr": 0.5})
 
@@ -104,8 +104,8 @@ def test_a_target_that_was_asked_for_is_not_ignored_in_silence(
     if variable:
         monkeypatch.setenv("MQRL_TARGET", variable)
     (tmp_path / "same.toml").write_text('[env]\ntarget = "CartPole-v1"\n')
-    record(Place.of("run", None, "runs"))
-    launch.serve(Place.of(None, None, "runs"), "learner", default_target=target)
+    record(RunLocation.of("run", None, "runs"))
+    launch.serve(RunLocation.of(None, None, "runs"), "learner", default_target=target)
     assert ("is ignored, since the run 'run' exists and trains on CartPole-v1" in caplog.text) is warns
 
 

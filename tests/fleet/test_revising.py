@@ -11,7 +11,7 @@ import pytest
 from mqrl.config.tables import differences
 from mqrl.errors import BadInput
 from mqrl.fleet import prepare
-from mqrl.fleet.place import Place
+from mqrl.fleet.location import RunLocation
 from mqrl.run import configure as loading
 from mqrl.run.configure import load_config
 from mqrl.run.record import open_run, write_record
@@ -27,7 +27,7 @@ class Run:
     """Commands on one run, with a probe that answers at once and a checkpoint that the test makes up."""
 
     def __init__(self, folder, monkeypatch):
-        self.file, self.place = folder / "run.toml", Place.of("run", None, folder / "runs")
+        self.file, self.place = folder / "run.toml", RunLocation.of("run", None, folder / "runs")
         self.summary = None
         monkeypatch.setattr(prepare, "newest_state", lambda _: self.summary and {"summary": self.summary})
 

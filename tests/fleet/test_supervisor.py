@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from mqrl.errors import MqrlError
-from mqrl.fleet.restarts import SHORT_LIFE_S, Restarts, delay_after
+from mqrl.fleet.process import SHORT_LIFE_S, Restarts, delay_after
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.run.configure import load_config
 from mqrl.training.host import usable_cores
@@ -131,7 +131,7 @@ def test_a_path_object_in_sys_path_does_not_stop_a_child(tmp_path, monkeypatch):
 
 
 def test_a_commands_first_child_waits_for_no_large_import():
-    code = "import sys, mqrl.cli, mqrl.fleet.head_start; print(*sys.modules)"
+    code = "import sys, mqrl.cli, mqrl.fleet.spawn; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"psutil", "logging", "typer", "redis", "numpy", "pydantic"} & set(loaded)
 

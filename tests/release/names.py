@@ -9,7 +9,7 @@ import typer
 from pydantic import BaseModel
 
 import mqrl
-from mqrl.cli import exits
+from mqrl.api import training as exits
 from mqrl.cli.app import make_app
 from mqrl.config import spaces
 from mqrl.config.schedule import Schedule

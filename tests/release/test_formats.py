@@ -15,7 +15,7 @@ import zstandard
 from mqrl import load, read_archive
 from mqrl.broker import connection as keys
 from mqrl.errors import NewerFormat
-from mqrl.fleet import embedded_address
+from mqrl.fleet import location as embedded_address
 from mqrl.gateway import client, protocol
 from mqrl.learner.ranks import group
 from mqrl.nets import export

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from mqrl.cli import logs
+from mqrl.api import logs
 from mqrl.fleet.endpoint import Endpoint, Source
 from mqrl.nets import export
 from tests.release import names

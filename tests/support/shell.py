@@ -12,7 +12,7 @@ from pathlib import Path
 import gymnasium as gym
 import psutil
 
-from mqrl.fleet.place import Place
+from mqrl.fleet.location import RunLocation
 from mqrl.run.record import open_run
 from mqrl.run.reports.status import read_status
 from tests.support.servers import wait_until
@@ -113,7 +113,9 @@ class Shell:
 
     def open(self, run=None):
         """The objects, record and broker of a run. In this process, since a command costs a second."""
-        place = Place.of(run, self.env.get("MQRL_REDIS"), self.env.get("MQRL_STORE", self.folder / "runs"))
+        place = RunLocation.of(
+            run, self.env.get("MQRL_REDIS"), self.env.get("MQRL_STORE", self.folder / "runs")
+        )
         objects, record = open_run(place.store, place.run)
         return objects, record, place.live_broker(objects, record)
 

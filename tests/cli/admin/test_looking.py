@@ -12,10 +12,9 @@ from rich.cells import cell_len
 
 from mqrl.broker.registry import Member
 from mqrl.cli.app import plain_status
-from mqrl.cli.commands.top import Watch, frame
-from mqrl.cli.sketches import curve, sparkline
-from mqrl.cli.terminal import answer
-from mqrl.fleet.place import Place
+from mqrl.cli.output import print_result
+from mqrl.cli.top import Watch, curve, frame, sparkline
+from mqrl.fleet.location import RunLocation
 from mqrl.run.record import write_record
 from mqrl.run.reports.status import diagnose
 from mqrl.store.layout import RunStore
@@ -93,7 +92,7 @@ def test_commands_say_when_a_live_run_is_out_of_sight(new_rig, mqrl, monkeypatch
 
 def test_a_name_that_the_terminal_cannot_show_is_escaped(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "latin-1"))
-    answer("é機")
+    print_result("é機")
     assert written.getvalue() == b"\xe9\\u6a5f\n"
 
 
@@ -130,7 +129,7 @@ def test_a_frame_fits_any_terminal_and_outlasts_an_outage(new_rig, redis_server)
     rig.wait(lambda status: status["episodes"] > 3)
     for n in range(150):
         Member(rig.broker, f"w{n}").beat({"role": "collector", "host": "機械" * 9})
-    watch = Watch(Place.of(None, None, None))
+    watch = Watch(RunLocation.of(None, None, None))
     for width in (1, 12, 40, 80, 200):
         for height in (1, 5, 12, 24, 60):
             lines = [line.plain for line in frame(watch, width, height)]

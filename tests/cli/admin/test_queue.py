@@ -7,8 +7,8 @@ from mqrl.acting.rollout import Rollout
 from mqrl.broker.queue import last_entry
 from mqrl.broker.view import read_view
 from mqrl.checks.actions import ActionAudit
-from mqrl.cli.commands.queue import findings_of
-from mqrl.cli.finding import to_look
+from mqrl.cli.queue import findings_of
+from mqrl.cli.snapshot import snapshot_for_reading
 from mqrl.envs.make import make_batch
 from mqrl.run.actors import make_actor
 from mqrl.run.configure import load_config
@@ -158,7 +158,7 @@ def test_audits_pass_while_a_real_collector_runs_and_the_log_is_trimmed(new_rig)
     checked = dict.fromkeys(("episodes", "actions"), 0)
 
     def audited_enough(status):
-        findings = findings_of(to_look(None, None, None), actions=True)
+        findings = findings_of(snapshot_for_reading(None, None, None), actions=True)
         assert [problem for finding in findings.values() for problem in finding.problems] == []
         for name in checked:
             checked[name] += findings[name].checked

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from mqrl.errors import BadInput
-from mqrl.fleet.torchrun import Seat, seat
+from mqrl.fleet.torchrun import RankInfo, rank_info
 from mqrl.learner.ranks.division import make_rank_trainer, require_divisible
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
@@ -76,11 +76,11 @@ def test_the_shards_of_one_host_must_fit_its_memory_together(monkeypatch):
 def test_a_process_is_a_rank_only_with_all_of_torchruns_variables(monkeypatch):
     monkeypatch.setenv("RANK", "2")
     monkeypatch.setenv("WORLD_SIZE", "4")
-    assert seat() is None
+    assert rank_info() is None
     given = {"MASTER_ADDR": "localhost", "MASTER_PORT": "1", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "2"}
     for name, value in given.items():
         monkeypatch.setenv(name, value)
-    assert seat() == Seat(rank=2, size=4, first_on_host=True, one_host=False)
+    assert rank_info() == RankInfo(rank=2, size=4, first_on_host=True, one_host=False)
     monkeypatch.setenv("RANK", "4")
     with pytest.raises(BadInput, match="RANK=4 and WORLD_SIZE=4 name no rank"):
-        seat()
+        rank_info()

@@ -8,15 +8,16 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
+from mqrl.api.terminal import number, say
 from mqrl.cli import options as o
-from mqrl.cli.terminal import answer, number, say
+from mqrl.cli.output import print_result
 from mqrl.envs.make import make_batch
 from mqrl.envs.multiagent import AgentObs, MultiAgentBatch
 from mqrl.envs.openspiel import OpenSpielEnv
 from mqrl.errors import BadInput
 from mqrl.evaluator.on_request import with_simulations
 from mqrl.evaluator.scoring import Scorer
-from mqrl.fleet.place import Place
+from mqrl.fleet.location import RunLocation
 from mqrl.multiagent.episode import MultiAgentEpisode
 from mqrl.multiagent.matches import MatchResult, Player
 from mqrl.run.record import Record, open_run, require_same_spaces
@@ -42,11 +43,11 @@ def play(
     as_json: o.Json = False,
 ) -> None:
     """Play a game against the champion. Type a move's number or name, or quit."""
-    place = Place.of(run, redis, store)
+    place = RunLocation.of(run, redis, store)
     objects, record = open_run(place.store, place.run)
     record, yours = with_simulations(record, simulations), _find_seat(record, seat)
     found, tensors = load_version(objects, version or ("champion" if champions(objects) else "latest"))
-    show = say if as_json else answer
+    show = say if as_json else print_result
     with (
         temporary_slot(place.live_broker(objects, record), record.config, "play") as slot,
         contextlib.closing(make_batch(record.config, 1, slot)) as envs,
@@ -64,7 +65,7 @@ def play(
         outcome
     ]
     document = {"run": objects.run, "version": found, "outcome": outcome, "return": result.our_return}
-    answer(f"{text}, with a return of {number(result.our_return)}.", document, as_json=as_json)
+    print_result(f"{text}, with a return of {number(result.our_return)}.", document, as_json=as_json)
 
 
 def _find_seat(record: Record, seat: str) -> int:

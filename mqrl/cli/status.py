@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mqrl.cli.finding import Found, to_look
-from mqrl.cli.terminal import answer, counted, labelled, number, size, table
+from mqrl.api.terminal import number
+from mqrl.cli.output import counted, labelled, print_result, size, table
+from mqrl.cli.snapshot import RunSnapshot, snapshot_for_reading
 from mqrl.run.reports.status import Status
 from mqrl.run.stored.orders import pending_orders
 
@@ -20,18 +21,18 @@ MAX_WORKERS_SHOWN = 20
 def show_status(
     run: str | None = None, redis: str | None = None, store: str | None = None, as_json: bool = False
 ) -> None:
-    found = to_look(run, redis, store)
+    found = snapshot_for_reading(run, redis, store)
     if as_json:
-        return answer("", found.status, as_json=True)
+        return print_result("", found.status, as_json=True)
     lines = labelled({**status_rows(found), "pending": _pending(found)})
     if listed := worker_rows(found.status["workers"]):
         lines += ["", *table(WORKER_COLUMNS, listed[:MAX_WORKERS_SHOWN])]
     if (more := len(listed) - MAX_WORKERS_SHOWN) > 0:
         lines.append(f"and {more:,} more, which `mqrl workers` lists")
-    return answer("\n".join(lines))
+    return print_result("\n".join(lines))
 
 
-def status_rows(found: Found) -> dict[str, object]:
+def status_rows(found: RunSnapshot) -> dict[str, object]:
     """A row with nothing to say is false."""
     status, config = found.status, found.head.config
     lag, queue, steps, refused = status["lag"], status["queue"], status["steps"], status["quarantine"]
@@ -116,7 +117,7 @@ def _replay_text(replay: dict[str, Any]) -> str:
     )
 
 
-def _pending(found: Found) -> str | None:
+def _pending(found: RunSnapshot) -> str | None:
     if found.view and found.view.has_learner:
         return None
     words = [

@@ -1,21 +1,41 @@
-"""`mqrl runs`: the store's runs, a line each."""
+"""`mqrl status` and `mqrl workers`.
+
+`mqrl runs`: the store's runs, a line each.
+"""
 
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from mqrl.api.terminal import number, say
 from mqrl.broker.connection import Broker
 from mqrl.cli import options as o
-from mqrl.cli.finding import find
-from mqrl.cli.terminal import answer, number, say, table
+from mqrl.cli.output import print_result, table
+from mqrl.cli.snapshot import find, snapshot_for_reading
+from mqrl.cli.status import WORKER_COLUMNS, show_status, worker_rows
 from mqrl.errors import MqrlError, Unavailable
-from mqrl.fleet.place import LOOK_TIMEOUT_S, Place
+from mqrl.fleet.location import LOOK_TIMEOUT_S, RunLocation
 from mqrl.run.catalog import find_run, run_names
+
+
+def status(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+    """Show a run's progress and ledger, what holds it back, and what would help."""
+    show_status(run, redis, store, as_json)
+
+
+def workers(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+    """List the living workers, with each collector's version, rate, share of waiting and dropped steps."""
+    found = snapshot_for_reading(run, redis, store)
+    living = found.status["workers"]
+    nobody = [f"The run {found.name!r} has no living worker."]
+    print_result(
+        "\n".join(table(WORKER_COLUMNS, worker_rows(living)) if living else nobody), living, as_json=as_json
+    )
 
 
 def runs(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
     """List the store's runs."""
-    place = Place.of(run, redis, store)
+    place = RunLocation.of(run, redis, store)
     names = run_names(place.store) if run is None else [find_run(place.store, place.run).run]
     if place.redis:
         try:  # once, and not a timeout for each run
@@ -37,10 +57,10 @@ def runs(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_jso
     ]
     columns = ("run", "state", "algo", ">version", ">steps", ">return", ">workers", "env")
     nothing = [f"The store {place.store.url} holds no run. Start one with `mqrl train` or `mqrl init`."]
-    answer("\n".join(table(columns, rows) if rows else nothing), listed, as_json=as_json)
+    print_result("\n".join(table(columns, rows) if rows else nothing), listed, as_json=as_json)
 
 
-def _run_row(place: Place) -> dict[str, Any]:
+def _run_row(place: RunLocation) -> dict[str, Any]:
     """One run that cannot be read must not hide the others."""
     row = dict.fromkeys(
         ("run", "state", "algo", "env", "version", "steps", "return_mean", "workers", "problem")
@@ -56,7 +76,7 @@ def _run_row(place: Place) -> dict[str, Any]:
         return row | {"run": place.run, "state": "unreadable", "problem": str(error)}
     if found.broker:
         found.broker.close()
-    if found.out_of_sight:
+    if found.may_be_live:
         say(f"The run {found.name!r} was running at its last checkpoint, and may be live on another Redis.")
     status, config = found.status, found.head.config
     row |= {key: status[key] for key in ("run", "state", "version", "return_mean")}

@@ -1,24 +1,37 @@
-"""`mqrl check`: tries all that a run needs, and names each fix."""
+"""`mqrl check`: tries all that a run needs, and names each fix.
+
+Tries the store, Redis and a gateway's address, for `mqrl check`.
+"""
 
 import contextlib
+import logging
+import secrets
+import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import typer
 
+from mqrl.api.terminal import showing_logs
+from mqrl.api.training import run_overrides
+from mqrl.broker.connection import Broker, Denied
 from mqrl.checks.findings import Finding, failed, ok, warning
 from mqrl.cli import options as o
-from mqrl.cli.service_checks import try_gateway, try_redis, try_store
-from mqrl.cli.terminal import answer
+from mqrl.cli.output import print_result
 from mqrl.config.packages import is_installed
 from mqrl.config.settings import Config
 from mqrl.config.tables import parse_assignments
 from mqrl.errors import BadInput, MqrlError
-from mqrl.fleet.place import Place
-from mqrl.fleet.probing import with_choices
+from mqrl.fleet.embedded import EmbeddedServer
+from mqrl.fleet.location import LOOK_TIMEOUT_S, RunLocation
 from mqrl.fleet.revising import revise
 from mqrl.fleet.supervisor import Interrupted, Supervisor
+from mqrl.gateway.endpoint import Endpoint
+from mqrl.gateway.protocol import external_spec
+from mqrl.fleet.task import with_choices
 from mqrl.gateway.endpoint import Endpoint
 from mqrl.gateway.protocol import external_spec
 from mqrl.run.catalog import run_names
@@ -39,8 +52,8 @@ def check(
     as_json: o.Json = False,
 ) -> None:
     """Try the environment, Redis, the store and the GPU. With no TARGET, the environment is the run's."""
-    place = Place.of(run, redis, store)
-    overrides = o.run_overrides(parse_assignments(settings or []), algo, None, None, None, None, None)
+    place = RunLocation.of(run, redis, store)
+    overrides = run_overrides(parse_assignments(settings or []), algo, None, None, None, None, None)
     report = _Report(as_json)
     config = None
     if target is not None and place.run is None:
@@ -66,7 +79,7 @@ def check(
         _try_roles(report, place, config, stored)
     except Interrupted:
         raise MqrlError("Stopped before the checks had ended.") from None
-    report.conclude()
+    report.finish()
 
 
 class _Report:
@@ -83,7 +96,7 @@ class _Report:
             self.status = max(self.status, int(finding["status"] == "failed"))
             if not self._as_json:
                 text = finding["text"].replace("\n", "\n" + " " * 22)
-                answer(f"{finding['status']:<8} {finding['name']:<12} {text}")
+                print_result(f"{finding['status']:<8} {finding['name']:<12} {text}")
 
     @contextlib.contextmanager
     def trying(self, name: str) -> Iterator[None]:
@@ -93,9 +106,9 @@ class _Report:
             self.add(failed(name, str(error)))
             self.status = max(self.status, error.exit_status)
 
-    def conclude(self) -> None:
+    def finish(self) -> None:
         text = "Mend what failed, and check again." if self.status else "Nothing failed."
-        answer(text, {"ok": not self.status, "checks": self._findings}, as_json=self._as_json)
+        print_result(text, {"ok": not self.status, "checks": self._findings}, as_json=self._as_json)
         raise typer.Exit(self.status)
 
 
@@ -103,7 +116,7 @@ def _load(target: str, overrides: dict[str, Any], stored: Record | None) -> Conf
     return revise(target, overrides, stored).config
 
 
-def _try_roles(report: _Report, place: Place, config: Config | None, stored: Record | None) -> None:
+def _try_roles(report: _Report, place: RunLocation, config: Config | None, stored: Record | None) -> None:
     orders = {"config": config and config.table(), "device": config.learner.device if config else "auto"}
     spaces = None
     with Supervisor() as supervisor:
@@ -134,10 +147,81 @@ def _try_roles(report: _Report, place: Place, config: Config | None, stored: Rec
             )
 
 
-def _check_fit(place: Place, config: Config, spec: EnvSpec, stored: Record | None) -> None:
+def _check_fit(place: RunLocation, config: Config, spec: EnvSpec, stored: Record | None) -> None:
     if stored:
         require_same_spaces(stored, spec)
     record = Record.first(config, spec)
     record.check_sizes()
     if config.start.archive and not stored:
         starting_archive(place.store, record)
+
+
+def try_store(place: RunLocation) -> Finding:
+    store, data = place.store, secrets.token_bytes(1000)
+    store.check()
+    folder = f"{f'{place.run}/' if place.run else ''}.check-{secrets.token_hex(4)}"
+    key, started = f"{folder}/probe", time.monotonic()
+    store.put(key, data)
+    try:
+        whole = store.get(key) == data and store.keys(folder) == [key]
+    finally:
+        store.delete([key])
+    if not whole or store.keys(folder):
+        fix = "Use a store whose reads and listings are consistent."
+        return failed("store", f"{store.url} does not show what was just written or deleted. {fix}")
+    return ok("store", f"{store.url}: wrote, read, listed and deleted in {_ms_since(started)}")
+
+
+def try_redis(place: RunLocation) -> Finding:
+    if place.redis:
+        text = _describe_server(place.redis)[0]
+        place.check_redis("collector")
+        try:
+            place.check_redis("learner")
+        except Denied as error:
+            return warning("redis", f"{text}. This user can run collectors, but no learner. {error}")
+        return ok("redis", text)
+    if place.store.path is None:
+        return failed("redis", f"Roles on {place.store.url} need a Redis. Give --redis or MQRL_REDIS.")
+    with tempfile.TemporaryDirectory() as folder, showing_logs(level=logging.ERROR):
+        server = EmbeddedServer(Path(folder))
+        try:
+            program = _describe_server(server.ensure())[1]
+        finally:
+            server.release()
+    if program:
+        return ok("redis", f"none is given, so each run starts a private {program}")
+    return warning(
+        "redis",
+        "No Redis 7 or Valkey server is installed, so runs use fakeredis. A real one is at least twice as "
+        "fast: run `make setup`, or install redis-server or valkey-server.",
+    )
+
+
+def try_gateway.endpoint: Endpoint) -> Finding:
+    from mqrl.gateway.listener import AddressTaken, listening  # few commands need ZeroMQ
+
+    try:
+        with listening(endpoint, 1000):
+            return ok("gateway", f"can listen on {endpoint}")
+    except AddressTaken as error:
+        return warning("gateway", f"{error} If that is this run's gateway, all is well.")
+
+
+def _describe_server(url: str) -> tuple[str, str | None]:
+    """A line about it, and its program if it is a real server that will tell."""
+    with contextlib.closing(Broker(url, "check", "check", LOOK_TIMEOUT_S)) as broker:
+        broker.check()
+        started = time.monotonic()
+        broker.command("PING")
+        delay, about = _ms_since(started), {}
+        with contextlib.suppress(MqrlError):  # managed servers and ACLs may hide INFO
+            about = broker.command("INFO", "server")
+    kind = "Valkey" if "valkey_version" in about else "Redis"
+    name = f"{kind} {about.get(f'{kind.lower()}_version', '')}".strip()
+    program = about.get("executable")
+    return f"{name} at {broker.address} answers in {delay}", f"{name} ({program})" if program else None
+
+
+def _ms_since(started: float) -> str:
+    return f"{1000 * (time.monotonic() - started):,.1f} ms"

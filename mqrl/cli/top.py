@@ -1,4 +1,7 @@
-"""`mqrl top`: the live view."""
+"""`mqrl top`: the live view.
+
+Charts made of characters.
+"""
 
 import contextlib
 import os
@@ -9,7 +12,8 @@ import textwrap
 import time
 import tty
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Annotated
 
 from rich.cells import cell_len
@@ -18,14 +22,14 @@ from rich.live import Live
 from rich.text import Text
 from typer import Option
 
+from mqrl.api.terminal import number, showing_logs
 from mqrl.broker.view import read_view
 from mqrl.cli import options as o
-from mqrl.cli.finding import Found, find
-from mqrl.cli.sketches import curve, sparkline
-from mqrl.cli.status_text import WORKER_COLUMNS, status_rows, worker_rows
-from mqrl.cli.terminal import answer, counted, one_line, showing_logs, table
+from mqrl.cli.output import counted, one_line, print_result, table
+from mqrl.cli.snapshot import RunSnapshot, find
+from mqrl.cli.status import WORKER_COLUMNS, status_rows, worker_rows
 from mqrl.errors import BadInput, MqrlError
-from mqrl.fleet.place import Place
+from mqrl.fleet.location import RunLocation
 from mqrl.run.reports.status import status_of
 from mqrl.run.stored.checkpoints import newest_state
 from mqrl.run.stored.events import read_events
@@ -49,12 +53,12 @@ def top(
     """Watch the run: return curve, rates, queue, lag and workers. Off a terminal, print it once."""
     if not 0.1 <= every_s <= 3600:
         raise BadInput(f"--every is from 0.1 to 3600 seconds, not {every_s:g}.")
-    watch, console = Watch(Place.of(run, redis, store)), Console(highlight=False)
+    watch, console = Watch(RunLocation.of(run, redis, store)), Console(highlight=False)
     if as_json:
-        return answer("", {**watch.found.status, "curve": watch.points}, as_json=True)
+        return print_result("", {**watch.found.status, "curve": watch.points}, as_json=True)
     if not (sys.stdout.isatty() and console.is_terminal) or console.is_dumb_terminal:
         text = "\n".join(line.plain.rstrip() for line in frame(watch, console.width, 40)[:-1])
-        return answer(_encodable(text, console.encoding))
+        return print_result(_encodable(text, console.encoding))
     with (
         contextlib.suppress(KeyboardInterrupt),
         showing_logs(lambda _: None),
@@ -76,11 +80,11 @@ def top(
 class Watch:
     """A run's status, and the recent past that the charts show."""
 
-    def __init__(self, place: Place) -> None:
-        self.found: Found = find(place)
+    def __init__(self, place: RunLocation) -> None:
+        self.found: RunSnapshot = find(place)
         self.trouble: str | None = None
         self.trends: dict[str, deque[float]] = {row: deque(maxlen=60) for row in ("speed", "queue", "lag")}
-        self._place = Place(place.store, self.found.name, place.redis)
+        self._place = RunLocation(place.store, self.found.name, place.redis)
         state = newest_state(self.found.objects)
         rows = [*read_events(self.found.objects, "learner"), *(state["charts"]["rows"] if state else ())]
         returns = {row["step"]: row["scalars"].get("episodes/return") for row in rows}
@@ -94,7 +98,7 @@ class Watch:
             if found.broker and found.status["state"] == "running" and not self.trouble:
                 view = read_view(found.broker)
                 news = status_of(found.objects, found.head, found.broker, view)
-                self.found = Found(found.objects, found.head, found.broker, view, *news)
+                self.found = RunSnapshot(found.objects, found.head, found.broker, view, *news)
             else:
                 self.found = find(self._place)
                 if found.broker:
@@ -127,7 +131,7 @@ def frame(watch: Watch, width: int, height: int) -> list[Text]:
     title = Text(rows.pop("run"), "bold")
     title.highlight_regex(rf"(?<=: ){found.status['state']}", _STATES.get(found.status["state"]))
     head = [title, *(_row(label, rows.pop(label)) for label in ("version", "return"))]
-    if watch.trouble or found.out_of_sight:
+    if watch.trouble or found.may_be_live:
         warning = watch.trouble or "This is the last checkpoint. Name a live run's Redis with --redis."
         head += [Text(line, "red") for line in textwrap.wrap(one_line(warning), width)[:3]]
     rows.setdefault("speed", "0 steps/s")
@@ -165,7 +169,7 @@ def _fact(label: str, text: str, trend: deque[float] | None, width: int) -> list
     return [line]
 
 
-def _workers(found: Found, width: int, height: int) -> list[Text]:
+def _workers(found: RunSnapshot, width: int, height: int) -> list[Text]:
     """With as many columns and rows as fit."""
     listed = worker_rows(found.status["workers"])
     if height < 3 or not listed:
@@ -209,3 +213,39 @@ def _keys() -> Iterator[Callable[[float], str | None]]:
     finally:
         with contextlib.suppress(termios.error):
             termios.tcsetattr(terminal, termios.TCSADRAIN, before)
+
+
+_BARS = "▁▂▃▄▅▆▇█"
+_BLANK_BRAILLE = 0x2800
+_DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))  # by row and column within a character
+
+
+def sparkline(values: Sequence[float], width: int) -> str:
+    """The last `width` values, from zero up."""
+    shown = list(values)[-width:]
+    top = max(shown, default=0) or 1
+    return "".join(_BARS[round(max(value, 0) / top * (len(_BARS) - 1))] for value in shown).ljust(width)
+
+
+def curve(points: Sequence[tuple[float, float]], width: int, height: int) -> list[str]:
+    """`height` lines, of which the last names the ends of the x axis, in steps."""
+    xs, ys = zip(*points, strict=True)
+    rows, low, high = height - 1, min(ys), max(ys)
+    labels = [number(high), *[""] * (rows - 2), number(low)]
+    margin = max(map(len, labels))
+    columns = max(width - margin - 2, 1)
+    dots = [(_scaled(x, 0, max(xs), 2 * columns), _scaled(-y, -high, -low, 4 * rows)) for x, y in points]
+    cells = [[0] * columns for _ in range(rows)]
+    for (x0, y0), (x1, y1) in pairwise([dots[0], *dots]):
+        for n in range((length := max(abs(x1 - x0), abs(y1 - y0), 1)) + 1):
+            x, y = round(x0 + (x1 - x0) * n / length), round(y0 + (y1 - y0) * n / length)
+            cells[y // 4][x // 2] |= _DOTS[y % 4][x % 2]
+    drawn = ("".join(chr(_BLANK_BRAILLE + cell) if cell else " " for cell in row) for row in cells)
+    lines = [
+        f"{label:>{margin}} {'┤' if label else '│'}{row}" for label, row in zip(labels, drawn, strict=True)
+    ]
+    return [*lines, f"{'':>{margin}}  0{f'{max(xs):,.0f} steps':>{max(columns - 1, 1)}}"]
+
+
+def _scaled(value: float, low: float, high: float, count: int) -> int:
+    return round((value - low) / (high - low) * (count - 1)) if high > low else count // 2

@@ -1,63 +1,55 @@
-"""Text for people. Results go to standard output, and all else to standard error."""
+"""The files that commands write for the user."""
 
 import contextlib
 import json
-import logging
-import re
+import secrets
 import select
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from mqrl.api.terminal import printable, say
 from mqrl.errors import BadInput, MqrlError
-
-PIPED_ANSWER_S = 2.0
-
-CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Names and errors come from users and from other hosts. None of it may steer the terminal."""
-    return CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
-
-
-def say(text: str) -> None:
-    with contextlib.suppress(OSError):  # a closed terminal must not keep a run from saving
-        print(f"{printable(text)}\n", end="", file=sys.stderr, flush=True)  # whole, beside other threads
-
-
-def answer(text: str, data: Any = None, *, as_json: bool = False) -> None:
-    shown = json.dumps(data, allow_nan=False) if as_json else printable(text)
-    encoding = sys.stdout.encoding or "utf-8"  # which may lack the letters of another host's name
-    print(shown.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 @contextlib.contextmanager
-def showing_logs(show: Callable[[str], None] = say, level: int = logging.INFO) -> Iterator[None]:
-    class Handler(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            show(record.getMessage())
-
-    logger = logging.getLogger("mqrl")
-    before = logger.handlers, logger.level, logger.propagate
-    logger.handlers, logger.propagate = [Handler()], False
-    logger.setLevel(level)
+def replacing(name: str, suffixes: Sequence[str]) -> Iterator[Path]:
+    """A draft that becomes the file if all goes well. A bad name is refused before any work is done."""
+    file = user_path(name)
+    if file.suffix.lower() not in suffixes:
+        raise BadInput(f"The file's name must end in {' or '.join(suffixes)}, and {name!r} does not.")
+    draft = file.with_name(f".{secrets.token_hex(6)}{file.suffix.lower()}")
     try:
-        yield
+        if file.is_dir():
+            raise BadInput(f"{file} is a folder. Name a file.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft.touch()
+    except OSError as error:
+        raise BadInput(f"Cannot write {file}: {error.strerror}. Choose another place.") from None
+    try:
+        yield draft
+        draft.replace(file)
+    except OSError as error:
+        raise MqrlError(f"Cannot write {file}: {error.strerror or error}.") from None
     finally:
-        logger.handlers, logger.propagate = before[0], before[2]
-        logger.setLevel(before[1])
+        draft.unlink(missing_ok=True)
 
 
-def number(value: float | None) -> str:
-    if value is None:
-        return "none"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+def user_path(name: str) -> Path:
+    try:
+        return Path(name).expanduser().absolute()
+    except RuntimeError:
+        raise BadInput(f"{name!r} starts with the ~ of an unknown user. Give the full path.") from None
 
 
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+PIPED_ANSWER_S = 2.0
+
+
+def print_result(text: str, data: Any = None, *, as_json: bool = False) -> None:
+    shown = json.dumps(data, allow_nan=False) if as_json else printable(text)
+    encoding = sys.stdout.encoding or "utf-8"  # which may lack the letters of another host's name
+    print(shown.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def size(count: float) -> str:

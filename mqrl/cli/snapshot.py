@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
+from mqrl.api.terminal import say
 from mqrl.broker.connection import Broker
 from mqrl.broker.view import View, read_view
-from mqrl.cli.terminal import say
 from mqrl.errors import Unavailable
-from mqrl.fleet.place import Place
+from mqrl.fleet.location import RunLocation
 from mqrl.run.catalog import RawRecord, open_raw_run
 from mqrl.run.reports.status import Status, status_of
 from mqrl.store.layout import RunStore
 
 
 @dataclass(frozen=True)
-class Found:
+class RunSnapshot:
     """A run as it was when the command began."""
 
     objects: RunStore
@@ -29,17 +29,17 @@ class Found:
         return self.objects.run
 
     @property
-    def out_of_sight(self) -> bool:
+    def may_be_live(self) -> bool:
         """It was running at its last checkpoint, and may still be, on a Redis that was not named."""
         return self.broker is None and self.summary["state"] == "running"
 
     @property
     def redis_hint(self) -> str:
         """A sentence to end a message with, or nothing."""
-        return " If the run is live on a Redis of yours, name that with --redis." if self.out_of_sight else ""
+        return " If the run is live on a Redis of yours, name that with --redis." if self.may_be_live else ""
 
 
-def find(place: Place) -> Found:
+def find(place: RunLocation) -> RunSnapshot:
     """A finished run needs no Redis, so one that is gone is no failure."""
     objects, head = open_raw_run(place.store, place.run)
     broker = place.live_broker(objects, head)
@@ -50,19 +50,19 @@ def find(place: Place) -> Found:
         if status["state"] != "finished":
             raise
         say(f"{error} The run has finished, so this is from the store.")
-        return Found(objects, head, None, None, status, summary)
-    return Found(objects, head, broker, view, *status_of(objects, head, broker, view))
+        return RunSnapshot(objects, head, None, None, status, summary)
+    return RunSnapshot(objects, head, broker, view, *status_of(objects, head, broker, view))
 
 
-def to_look(run: str | None, redis: str | None, store: str | None) -> Found:
-    found = find(Place.of(run, redis, store))
-    if found.out_of_sight:
+def snapshot_for_reading(run: str | None, redis: str | None, store: str | None) -> RunSnapshot:
+    found = find(RunLocation.of(run, redis, store))
+    if found.may_be_live:
         say(f"This is the last checkpoint.{found.redis_hint}")
     return found
 
 
-def to_steer(run: str | None, redis: str | None, store: str | None) -> Found:
-    found = find(Place.of(run, redis, store))
+def snapshot_for_steering(run: str | None, redis: str | None, store: str | None) -> RunSnapshot:
+    found = find(RunLocation.of(run, redis, store))
     if found.broker:
         from mqrl.run.home import require_own_store  # commands that only look start sooner without it
 

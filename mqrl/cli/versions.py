@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option, Typer
 
+from mqrl.api.terminal import number
 from mqrl.broker.versions import announce_best
 from mqrl.cli import options as o
-from mqrl.cli.finding import to_look, to_steer
-from mqrl.cli.receipts import await_receipt, conclude, dropped_text
-from mqrl.cli.terminal import answer, confirm, counted, number, table
+from mqrl.cli.output import confirm, counted, print_result, table
+from mqrl.cli.snapshot import snapshot_for_reading, snapshot_for_steering
+from mqrl.cli.steer import await_receipt, dropped_text, report_order
 from mqrl.errors import BadInput, Unavailable
 from mqrl.run.record import record_of
 from mqrl.run.reports.lineage import lineage
@@ -51,7 +52,7 @@ def show(
     """List the versions with their lineage and scores; or pin, roll back, promote or remove them."""
     if o.has_subcommand(context):
         return
-    found = to_look(run, redis, store)
+    found = snapshot_for_reading(run, redis, store)
     result = lineage(found.objects, found.view.version if found.view else None, everything=everything)
     rows = [
         [
@@ -66,7 +67,7 @@ def show(
     lines = table((">version", ">parent", ">steps", ">score", ""), rows)
     if branches := result["branches"][-MAX_BRANCHES_SHOWN:]:
         lines += ["", *map(_branch_text, branches)]
-    answer(
+    print_result(
         "\n".join(lines) if rows else f"The run {found.name!r} has no version yet.", result, as_json=as_json
     )
 
@@ -76,11 +77,11 @@ def pin(
     version: V, run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False
 ) -> None:
     """Keep a version until it is unpinned, with its optimiser's state if a checkpoint still has that."""
-    found = to_steer(run, redis, store)
+    found = snapshot_for_steering(run, redis, store)
     copy = stored.copy_version(found.objects, found.broker, version)
     stored.pin(found.objects, copy)
     text = f"Version {copy.number} is pinned{', with its checkpoint' if copy.trainer else ''}."
-    conclude(found, "pin", {}, text, as_json, version=copy.number)
+    report_order(found, "pin", {}, text, as_json, version=copy.number)
 
 
 @versions.command()
@@ -93,7 +94,7 @@ def unpin(
     as_json: o.Json = False,
 ) -> None:
     """Hand a pinned version back to retention. One that only the pin kept is gone at once."""
-    found = to_steer(run, redis, store)
+    found = snapshot_for_steering(run, redis, store)
     wanted = find_version(found.objects, version.strip().lower()).number
     if wanted not in (pinned := sorted(bundle.number for bundle in found.objects.bundles("pins"))):
         others = f"These are: {', '.join(map(str, pinned))}." if pinned else "None is."
@@ -103,7 +104,7 @@ def unpin(
     if not stored.outlives_its_pin(found.objects, wanted):
         confirm(f"Only its pin keeps version {wanted}, so this deletes it.", yes=yes)
     stored.unpin(found.objects, wanted)
-    conclude(found, "unpin", {}, f"Version {wanted} is no longer pinned.", as_json, version=wanted)
+    report_order(found, "unpin", {}, f"Version {wanted} is no longer pinned.", as_json, version=wanted)
 
 
 @versions.command()
@@ -116,7 +117,7 @@ def rollback(
     as_json: o.Json = False,
 ) -> None:
     """Go on learning from an earlier version, which is published under a new number."""
-    found = to_steer(run, redis, store)
+    found = snapshot_for_steering(run, redis, store)
     copy = stored.copy_version(found.objects, found.broker, version)
     what = "its checkpoint" if copy.trainer else "its weights alone, since no checkpoint of it is kept"
     data = "The replay stays" if record_of(found.head).config.replay else "Queued segments are dropped"
@@ -129,7 +130,7 @@ def rollback(
     receipt = await_receipt(found, give_order(found.objects, found.broker, "rollback", version=copy.number))
     text = f"Version {copy.number} is pinned, and "
     text += "the rollback is ordered." if receipt is None else f"goes on as version {receipt['published']}."
-    conclude(found, "rollback", receipt, text + dropped_text(receipt), as_json, version=copy.number)
+    report_order(found, "rollback", receipt, text + dropped_text(receipt), as_json, version=copy.number)
 
 
 @versions.command()
@@ -142,12 +143,12 @@ def promote(
     as_json: o.Json = False,
 ) -> None:
     """Make a version `best`, until a later one scores as much as any has so far. In self-play, champion."""
-    found = to_steer(run, redis, store)
+    found = snapshot_for_steering(run, redis, store)
     copy, leader = stored.copy_version(found.objects, found.broker, version), best(found.objects)
     if found.head.config["selfplay"]["enabled"]:
         confirm(f"This makes version {copy.number} the champion, without playing the gate.", yes=yes)
         champions.promote(found.objects, copy.number, copy.parts)
-        conclude(
+        report_order(
             found, "promote", {}, f"Version {copy.number} is the champion.", as_json, version=copy.number
         )
         return
@@ -161,7 +162,7 @@ def promote(
     if found.broker:
         with contextlib.suppress(Unavailable):  # those who watch the run look at the store now and then too
             announce_best(found.broker, -copy.number)  # unlike the evaluator's word on that version
-    conclude(found, "promote", {}, f"Version {copy.number} is the best.", as_json, version=copy.number)
+    report_order(found, "promote", {}, f"Version {copy.number} is the best.", as_json, version=copy.number)
 
 
 @versions.command()
@@ -177,7 +178,7 @@ def gc(
     as_json: o.Json = False,
 ) -> None:
     """Remove old versions, and what killed processes left. Pins, champions and `best` are spared."""
-    found = to_steer(run, redis, store)
+    found = snapshot_for_steering(run, redis, store)
     published = found.view.version.number if found.view and found.view.version else None
     garbage = find_garbage(found.objects, record_of(found.head).config, keep, published)
     text = "There is nothing to remove."
@@ -185,7 +186,7 @@ def gc(
         confirm(f"This removes from the run {found.name!r}: {listed}.", yes=yes)
         garbage.remove(found.objects)
         text = f"Removed {listed}."
-    conclude(found, "gc", {}, text, as_json, removed=garbage.counts)
+    report_order(found, "gc", {}, text, as_json, removed=garbage.counts)
 
 
 def _branch_text(branch: dict[str, Any]) -> str:

@@ -7,12 +7,13 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Exit, Option, Typer
 
+from mqrl.api.terminal import duration, number
 from mqrl.broker.queue import START, last_entry, position
 from mqrl.broker.versions import cached_acting
 from mqrl.cli import options as o
-from mqrl.cli.finding import Found, to_look, to_steer
-from mqrl.cli.receipts import await_receipt, conclude, dropped_text
-from mqrl.cli.terminal import answer, confirm, counted, duration, labelled, number, one_line, size, table
+from mqrl.cli.output import confirm, counted, labelled, one_line, print_result, size, table
+from mqrl.cli.snapshot import RunSnapshot, snapshot_for_reading, snapshot_for_steering
+from mqrl.cli.steer import await_receipt, dropped_text, report_order
 from mqrl.errors import BadInput
 from mqrl.run.pacing import queue_bytes
 from mqrl.run.record import record_of
@@ -33,7 +34,7 @@ def show(
     """Show the queue's depth, bytes and age; or peek into it, purge it or audit it."""
     if o.has_subcommand(context):
         return
-    found = to_look(run, redis, store)
+    found = snapshot_for_reading(run, redis, store)
     status, view = found.status, found.view
     oldest = found.summary["held"]["oldest"] or (view.oldest_unread if view else None)
     result = {
@@ -53,7 +54,7 @@ def show(
         "log": view and f"{size(result['log_bytes'])} of {size(result['max_bytes'])}, until the next trim",
         "dead": result["dead"] and f"{result['dead']:,}, which `mqrl queue dead` lists",
     }
-    answer("\n".join(labelled(rows)), result, as_json=as_json)
+    print_result("\n".join(labelled(rows)), result, as_json=as_json)
 
 
 @queue.command()
@@ -71,11 +72,11 @@ def peek(
     wanted = entry_id and entry_id.strip()
     if wanted is not None and not re.fullmatch(r"[0-9]{1,18}-[0-9]{1,18}", wanted):
         raise BadInput(f"An entry's id looks like 1767225600000-0, not {wanted[:40]!r}.")
-    found = to_look(run, redis, store)
+    found = snapshot_for_reading(run, redis, store)
     if not (entry := find_entry(found.objects, found.broker, wanted)):
         if wanted:
             raise BadInput(f"The queue has no entry {wanted}. One that was consumed is soon trimmed.")
-        return answer(f"The queue of {found.name!r} is empty.", None, as_json=as_json)
+        return print_result(f"The queue of {found.name!r} is empty.", None, as_json=as_json)
     about = describe_entry(found.objects, record_of(found.head), entry)
     rows = {
         "entry": f"{entry.id}, {_age_text(_age_s(found, entry.id))} old, {size(entry.size)}",
@@ -87,13 +88,13 @@ def peek(
     columns = ("array", "dtype", "shape", ">min", ">mean", ">max", "first values")
     arrays = [_array_row(name, array) for name, array in about["arrays"].items()]
     lines = [*labelled(rows), *(["", *table(columns, arrays)] if arrays else [])]
-    return answer("\n".join(lines), about, as_json=as_json)
+    return print_result("\n".join(lines), about, as_json=as_json)
 
 
 @queue.command()
 def dead(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
     """List the last 100 quarantined entries, newest first, each with the reason."""
-    found = to_look(run, redis, store)
+    found = snapshot_for_reading(run, redis, store)
     notes = refusals(found.objects, found.broker)
     rows = [
         [note["id"], _age_text(_age_s(found, note["id"])), *(note[k] for k in ("sender", "steps", "reason"))]
@@ -104,7 +105,7 @@ def dead(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_jso
     )
     if (more := found.status["quarantine"]["entries"] - len(notes)) > 0:
         lines.append(f"and {more:,} earlier, of which only the count is kept")
-    answer("\n".join(lines), notes, as_json=as_json)
+    print_result("\n".join(lines), notes, as_json=as_json)
 
 
 @queue.command()
@@ -116,14 +117,14 @@ def purge(
     as_json: o.Json = False,
 ) -> None:
     """Drop all that is queued. The ledger counts it as dropped."""
-    found = to_steer(run, redis, store)
+    found = snapshot_for_steering(run, redis, store)
     segments, steps = found.status["queue"]["segments"], found.status["steps"]["queued"]
     if not (segments or found.status["state"] == "running"):
         text = f"The queue of {found.name!r} is empty.{found.redis_hint}"
-        return conclude(found, "purge", {"segments": 0, "steps": 0}, text, as_json)
+        return report_order(found, "purge", {"segments": 0, "steps": 0}, text, as_json)
     amount = f"{counted(segments, 'segment')} of {counted(steps, 'step')}"
     net_spec = f"This drops all that is queued for {found.name!r}: at present, {amount}."
-    if found.out_of_sight:
+    if found.may_be_live:
         net_spec = (
             f"This drops only what the last checkpoint of {found.name!r} holds: {amount}. "
             "To drop what waits in a Redis of yours too, name that with --redis."
@@ -138,7 +139,7 @@ def purge(
     text = (
         "The purge is ordered." if receipt is None else dropped_text(receipt) or "Nothing was left to drop."
     )
-    return conclude(found, "purge", receipt, text.strip(), as_json)
+    return report_order(found, "purge", receipt, text.strip(), as_json)
 
 
 @queue.command()
@@ -152,7 +153,7 @@ def audit(
     as_json: o.Json = False,
 ) -> None:
     """Check the ledger, sequence numbers, each segment, and that episodes continue. A fault exits 1."""
-    findings = findings_of(to_look(run, redis, store), actions=actions)
+    findings = findings_of(snapshot_for_reading(run, redis, store), actions=actions)
     lines = []
     for name, finding in findings.items():
         lines.append(f"{name:<9} {finding.result:<8} {finding.note}")
@@ -161,11 +162,11 @@ def audit(
             lines.append(f"  and {more:,} more, which --json lists")
     ok = not any(finding.problems for finding in findings.values())
     result = {name: {"result": finding.result, **asdict(finding)} for name, finding in findings.items()}
-    answer("\n".join(lines), {"ok": ok, "checks": result}, as_json=as_json)
+    print_result("\n".join(lines), {"ok": ok, "checks": result}, as_json=as_json)
     raise Exit(0 if ok else 1)
 
 
-def findings_of(found: Found, *, actions: bool) -> dict[str, checks.Finding]:
+def findings_of(found: RunSnapshot, *, actions: bool) -> dict[str, checks.Finding]:
     from mqrl.checks.actions import ActionAudit
 
     record = record_of(found.head)
@@ -198,7 +199,7 @@ def _array_row(name: str, array: dict[str, Any]) -> list[object]:
     ]
 
 
-def _age_s(found: Found, entry_id: str) -> float:
+def _age_s(found: RunSnapshot, entry_id: str) -> float:
     now_ms = found.view.now_ms if found.view else 1000 * time.time()
     return round(max(now_ms - position(entry_id)[0], 0) / 1000, 3)
 

@@ -5,11 +5,13 @@ from typing import Any
 import tomli_w
 
 from mqrl.algorithms import BUILT_IN
+from mqrl.api.terminal import CONTROL
+from mqrl.api.training import run_overrides
 from mqrl.cli import options as o
-from mqrl.cli.terminal import CONTROL, answer
+from mqrl.cli.output import print_result
 from mqrl.config.tables import parse_assignments
 from mqrl.errors import BadInput
-from mqrl.fleet.place import Place
+from mqrl.fleet.location import RunLocation
 from mqrl.fleet.revising import revise
 from mqrl.run.record import open_run, read_record
 from mqrl.store.layout import RunStore
@@ -30,8 +32,8 @@ def config(
     as_json: o.Json = False,
 ) -> None:
     """Print the config that `train` would use, or a run's own, as TOML that `train` accepts."""
-    place = Place.of(run, redis, store)
-    overrides = o.run_overrides(
+    place = RunLocation.of(run, redis, store)
+    overrides = run_overrides(
         parse_assignments(settings or []), algo, collectors, seed, steps, minutes, target_return
     )
     if target is not None:
@@ -54,7 +56,7 @@ def config(
     table = effective.table()
     # Control codes can only be inside strings there, where TOML has an escape of its own for them.
     toml = CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", tomli_w.dumps(_without_nulls(table)))
-    answer(toml.rstrip(), table, as_json=as_json)
+    print_result(toml.rstrip(), table, as_json=as_json)
 
 
 def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,223 @@
+"""`mqrl plot`: learning curves as a picture.
+
+Learning curves: from a run's event files to a picture.
+
+`mqrl events`: a local copy of the event files, for TensorBoard.
+"""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from shlex import quote
+from typing import Annotated
+
+import numpy as np
+from typer import Argument, Option
+
+from mqrl.api.terminal import say
+from mqrl.cli import options as o
+from mqrl.cli.options import Runs
+from mqrl.cli.output import print_result, replacing, user_path
+from mqrl.errors import BadInput, nearest
+from mqrl.fleet.location import RunLocation
+from mqrl.run.record import Record, open_run
+from mqrl.run.stored.events import event_keys, read_events
+from mqrl.store import Missing, Store, open_store
+from mqrl.store.layout import RunStore
+
+
+def plot(
+    file: Annotated[str, Argument(metavar="FILE.png", help="Or .svg or .pdf.", show_default=False)],
+    tag: Annotated[
+        str | None, Option("--tag", metavar="TAG", help="Another chart than the return, as train/entropy.")
+    ] = None,
+    x: Annotated[str, Option("--x", metavar="steps|seconds", help="The horizontal axis.")] = "steps",
+    run: Runs = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Draw the learning curves of one run or several."""
+    if (x := x.strip().lower()) not in ("steps", "seconds"):
+        raise BadInput(f"--x is steps or seconds, not {x[:40]!r}.")
+    runs = open_runs(run, redis, store)
+    tags = [tag.strip()] if tag else _usual_tags([record for _, record in runs])
+    with replacing(file, (".png", ".svg", ".pdf")) as draft:
+        curves = read_curves([objects for objects, _ in runs], tags, seconds=x == "seconds")
+        drawn = [(objects, record) for objects, record in runs if any(c.run == objects.run for c in curves)]
+        draw(curves, draft, _title(drawn), seconds=x == "seconds")
+    for objects, _ in runs:
+        if all(curve.run != objects.run for curve in curves):
+            say(f"The run {objects.run!r} has no {tags[0]} yet, and is left out.")
+    result = {"file": str(user_path(file)), "x": x, "curves": [asdict(curve) for curve in curves]}
+    print_result(f"Wrote {file}.", result, as_json=as_json)
+
+
+def _usual_tags(records: list[Record]) -> list[str]:
+    """In self-play a return stays near a draw, however much is learned."""
+    if all(record.config.selfplay.enabled for record in records):
+        return [RATING]
+    if len(records) == 1 and 1 < len(records[0].mapping) <= MAX_POLICIES:
+        return [f"policies/{name}/return" for name in records[0].mapping]
+    return [TRAINING, EVALUATION]
+
+
+def _title(runs: list[tuple[RunStore, Record]]) -> str:
+    def short(path: str) -> str:
+        return path.rpartition("/")[2] if ".py:" in path else path
+
+    targets = ", ".join(dict.fromkeys(short(record.config.env.target) for _, record in runs))
+    objects, record = runs[0]
+    return targets if len(runs) > 1 else f"{objects.run}: {short(record.config.algo.name)} on {targets}"
+
+
+TRAINING, EVALUATION, SECONDS = "episodes/return", "eval/return", "pipeline/seconds"
+RATING = "league/rating"
+MAX_POLICIES = 21  # that colours and dashes tell apart
+
+_LEGENDS = {TRAINING: "training (last 100 episodes)", EVALUATION: "evaluator (fixed seeds)"}
+_AXES = {RATING: "Elo rating of the champion"}
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_DASHES = ("-", "--", "-.")
+
+
+@dataclass(frozen=True)
+class Curve:
+    run: str
+    tag: str
+    x: list[float]
+    y: list[float]
+
+
+def read_curves(runs: Sequence[RunStore], tags: Sequence[str], *, seconds: bool) -> list[Curve]:
+    """Those that have points. Seconds are the learner's own, so a pause between resumes takes none."""
+    curves, known = [], set[str]()
+    for objects in runs:
+        rows = [row for role in ("learner", "evaluator") for row in read_events(objects, role)]
+        known.update(tag for row in rows for tag in row["scalars"])
+        clock = [(0, 0.0), *((r["step"], r["scalars"][SECONDS]) for r in rows if SECONDS in r["scalars"])]
+        for tag in tags:
+            if points := sorted((r["step"], r["scalars"][tag]) for r in rows if tag in r["scalars"]):
+                x, y = np.array(points).T
+                if seconds:
+                    times = np.array(sorted(clock)).T
+                    x = np.interp(x, times[0], times[1])
+                curves.append(Curve(objects.run, tag, x.tolist(), y.tolist()))
+    if curves:
+        return curves
+    names = ", ".join(repr(objects.run) for objects in runs)
+    if not known:
+        raise BadInput(f"There are no charts of {names} yet. They come after a few seconds of training.")
+    why = "No episode has ended yet; choose a --tag. " if tags[0] == TRAINING else ""
+    hint = nearest("" if why else tags[0], sorted(known))
+    raise BadInput(f"There is no {tags[0]!r} in the charts of {names}. {why}{hint}")
+
+
+def draw(curves: Sequence[Curve], file: Path, title: str, *, seconds: bool) -> None:
+    """A colour a run. The evaluator's few scores are dots, and everything else is a line."""
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+    from matplotlib.ticker import EngFormatter
+
+    by_policy = all(c.tag.startswith("policies/") for c in curves) and len({c.tag for c in curves}) > 1
+    if by_policy:  # drawn as if each were a run
+        curves = [
+            replace(c, run=c.tag.removeprefix("policies/").rpartition("/")[0], tag=TRAINING) for c in curves
+        ]
+    runs, tags = (list(dict.fromkeys(getattr(curve, key) for curve in curves)) for key in ("run", "tag"))
+    figure = Figure(figsize=(8, 4.8), dpi=150, layout="constrained")
+    figure.get_layout_engine().set(w_pad=0.12, h_pad=0.1)  # type: ignore[union-attr, call-arg]
+    axes = figure.subplots()
+
+    def style(tag: str, run: int | None) -> dict[str, object]:
+        colour = "#555555" if run is None else _COLOURS[run % len(_COLOURS)]
+        if tag in (EVALUATION, RATING):
+            dots = {"marker": "o", "markersize": 4.5, "markerfacecolor": "white", "markeredgewidth": 1.3}
+            return {"color": colour, "linestyle": ":", "linewidth": 0.9, "zorder": 3, **dots}
+        return {"color": colour, "linestyle": _DASHES[(run or 0) // len(_COLOURS) % 3], "linewidth": 1.8}
+
+    for curve in curves:
+        look = {"marker": "." if len(curve.x) == 1 else "", "markevery": max(len(curve.x) // 60, 1)}
+        axes.add_line(Line2D(curve.x, curve.y, **look | style(curve.tag, runs.index(curve.run))))  # type: ignore[arg-type]
+    axes.autoscale()
+
+    keys = {run: style("", n) for n, run in enumerate(runs)} if len(runs) > 1 else {}
+    keys |= {_LEGENDS[tag]: style(tag, None if len(runs) > 1 else 0) for tag in tags if tag in _LEGENDS}
+    if keys:
+        handles = [Line2D([], [], **look) for look in keys.values()]  # type: ignore[arg-type]
+        columns = min(len(keys), max(100 // (max(map(len, keys)) + 8), 1))
+        figure.legend(handles, list(keys), loc="outside lower center", ncols=columns, frameon=False)
+    axes.set_title(title, loc="left", fontweight="bold", parse_math=False, wrap=True)
+    axes.set_xlabel("seconds of training" if seconds else "environment steps")
+    axes.set_ylabel("return" if tags[0] in _LEGENDS else _AXES.get(tags[0], tags[0]), parse_math=False)
+    if not seconds:
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.set_xlim(left=0)
+    axes.grid(color="#E4E4E4", linewidth=0.7)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(file)
+
+
+_EVENT_FILE = re.compile(r"events\.out\.tfevents\.\d{10}")
+
+
+def events(
+    folder: Annotated[str, Argument(metavar="DIR", help="A local folder.", show_default=False)],
+    run: Runs = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Copy the TensorBoard event files to a folder. Run it again to get what is new."""
+    if "://" in folder or not folder.strip():
+        raise BadInput("DIR is the local folder to copy to. The store to copy from goes in --store.")
+    runs = open_runs(run, redis, store)
+    copy = open_store(user_path(folder))
+    copy.check()
+    counts = [_mirror(objects, record, copy) for objects, record in runs]
+    files, fetched = map(sum, zip(*counts, strict=True))
+    text = (
+        f"{folder} has {files:,} event files; {fetched:,} are new or changed. "
+        f"See them with: tensorboard --logdir {quote(folder)}"
+    )
+    print_result(text, {"folder": copy.url, "files": files, "fetched": fetched}, as_json=as_json)
+
+
+def _mirror(objects: RunStore, record: Record, copy: Store) -> tuple[int, int]:
+    """Copies to `RUN/ROLE/`. Returns how many files there are, and how many were new or had changed."""
+    run, marker = objects.run, f"{objects.run}/run-id"
+    sources = {f"{run}/{key.removeprefix(f'{run}/tensorboard/')}": key for key in event_keys(objects)}
+    held = [key for key in copy.keys(run) if _EVENT_FILE.fullmatch(key.rpartition("/")[2])]
+    if _read(copy, marker) not in (None, record.id.encode()):  # of an earlier run with the same name
+        copy.delete(held)
+        held = []
+    copy.put(marker, record.id.encode())
+    # A learner that restarts from a checkpoint rewrites the files from there on. Older ones are final.
+    by_role = groupby(held, lambda key: key.rpartition("/")[0])
+    final = {key for _, keys in by_role for key in list(keys)[: -record.config.checkpoint.keep]}
+
+    def fetch(key: str) -> bool:
+        data = _read(objects.store, sources[key])
+        if data is None or data == _read(copy, key):
+            return False
+        copy.put(key, data)
+        return True
+
+    with ThreadPoolExecutor(8) as pool:
+        return len(sources), sum(pool.map(fetch, [key for key in sources if key not in final]))
+
+
+def _read(store: Store, key: str) -> bytes | None:
+    with contextlib.suppress(Missing):
+        return store.get(key)
+    return None
+
+
+def open_runs(names: list[str] | None, redis: str | None, store: str | None) -> list[tuple[RunStore, Record]]:
+    places = [RunLocation.of(name, redis, store) for name in names or [None]]  # type: ignore[list-item]
+    return [open_run(places[0].store, name) for name in dict.fromkeys(place.run for place in places)]

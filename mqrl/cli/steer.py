@@ -1,0 +1,275 @@
+"""`mqrl pause`, `resume`, `stop`, `block` and `unblock`.
+
+`mqrl scale`.
+
+Waiting for the learner to carry out an order, and saying what came of it.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Any
+
+from typer import Argument
+
+from mqrl.api.terminal import say
+from mqrl.broker.steering import MAX_COLLECTORS, Scale, look_at_scale, mark_finished
+from mqrl.broker.view import View, read_view
+from mqrl.cli import options as o
+from mqrl.cli.output import confirm, counted, one_line, print_result
+from mqrl.cli.snapshot import RunSnapshot, snapshot_for_steering
+from mqrl.errors import BadInput, MqrlError, Unavailable, nearest
+from mqrl.fleet.location import RunLocation
+from mqrl.run.home import require_own_store
+from mqrl.run.pacing import paced
+from mqrl.run.record import open_run
+from mqrl.run.reports.status import PRODUCERS, Status, status_of
+from mqrl.run.stored.checkpoints import newest_state
+from mqrl.run.stored.orders import (
+    REREAD_S,
+    Order,
+    ScaleOrders,
+    configured,
+    give_order,
+    give_scale_order,
+    read_orders,
+    unscalable,
+)
+
+Worker = Annotated[
+    str,
+    Argument(
+        metavar="WORKER", help="A collector's id, or a host for all of its collectors.", show_default=False
+    ),
+]
+
+
+def pause(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+    """Hold the run: the learner saves and waits, and collectors wait. It lasts until `resume`."""
+    found = _unfinished(snapshot_for_steering(run, redis, store))
+    if read_orders(found.objects).paused:
+        return report_order(found, "pause", {}, f"The run {found.name!r} is already paused.", as_json)
+    receipt = await_receipt(found, give_order(found.objects, found.broker, "pause"))
+    text = (
+        f"The run {found.name!r} is paused{'' if receipt is None else ' and saved'}. `mqrl resume` goes on."
+    )
+    return report_order(found, "pause", receipt, text, as_json)
+
+
+def resume(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+    """Let a paused run go on."""
+    found = snapshot_for_steering(run, redis, store)
+    if not read_orders(found.objects).paused:
+        _unfinished(found)
+        text = f"The run {found.name!r} is not paused."
+    else:
+        give_order(found.objects, found.broker, "resume")
+        text = f"The run {found.name!r} is no longer paused."
+    if not has_a_learner(found.view) and not found.may_be_live:
+        text += " It has no learner: `mqrl train` or `mqrl learner` starts one."
+    report_order(found, "resume", {}, text, as_json)
+
+
+def stop(
+    yes: o.Yes = False,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Finish the run as a limit would: the learner saves, and every role on every host exits."""
+    found = snapshot_for_steering(run, redis, store)
+    if found.status["state"] == "finished":
+        return report_order(found, "stop", {}, f"The run {found.name!r} has already finished.", as_json)
+    living = "workers" if found.may_be_live else counted(len(found.status["workers"]), "worker")
+    confirm(
+        f"This finishes the run {found.name!r}, and ends its {living}. `mqrl train` can resume it.", yes=yes
+    )
+    give_order(found.objects, found.broker, "stop", revision=found.head.revision)
+    finished = await_learner(found, lambda status, _: status["state"] == "finished")
+    if finished:
+        text = f"The run {found.name!r} has saved and finished."
+    else:
+        text = f"The run {found.name!r} is told to stop."
+        if found.broker and not has_a_learner(read_view(found.broker)):
+            mark_finished(found.broker, found.head.revision)
+    return report_order(found, "stop", {} if finished else None, text, as_json)
+
+
+def block(
+    worker: Worker,
+    yes: o.Yes = False,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Take no more segments from a collector or a host, and drop those of its that are queued."""
+    found = _unfinished(snapshot_for_steering(run, redis, store))
+    if worker in read_orders(found.objects).blocked:
+        return report_order(found, "block", {"worker": worker}, f"{worker} is already blocked.", as_json)
+    senders = _collectors_named(found, worker)
+    host = f"the host {worker}, with its {counted(len(senders), 'collector')} and any that it starts"
+    whom = f"the collector {worker}" if senders == [worker] else host
+    net_spec = f"This blocks {whom}, and drops its queued segments."
+    if found.head.config["staleness"]["lockstep"]:
+        net_spec += " In lockstep, the learner then waits until another collector has that slot."
+    confirm(net_spec, yes=yes)
+    receipt = await_receipt(
+        found, give_order(found.objects, found.broker, "block", name=worker, senders=senders)
+    )
+    text = f"{worker} is blocked until `mqrl unblock`.{dropped_text(receipt)}"
+    return report_order(found, "block", receipt, text, as_json, worker=worker)
+
+
+def unblock(
+    worker: Worker, run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False
+) -> None:
+    """Take segments from a blocked collector or host again."""
+    found = snapshot_for_steering(run, redis, store)
+    if worker not in (blocked := read_orders(found.objects).blocked):
+        raise BadInput(
+            f"{worker[:80]!r} is not blocked. {nearest(worker, blocked) if blocked else 'Nothing is.'}"
+        )
+    give_order(found.objects, found.broker, "unblock", name=worker)
+    report_order(found, "unblock", {}, f"{worker} is no longer blocked.", as_json, worker=worker)
+
+
+def _unfinished(found: RunSnapshot) -> RunSnapshot:
+    if found.status["state"] == "finished":
+        raise BadInput(f"The run {found.name!r} has finished. To go on, train it again with --run.")
+    return found
+
+
+def _collectors_named(found: RunSnapshot, name: str) -> list[str]:
+    living = found.status["workers"]
+    producers = [worker for worker in living if worker["role"] in PRODUCERS]
+    if named := [worker["id"] for worker in producers if name in (worker["id"], worker["host"])]:
+        if not (name and name.isprintable()):
+            raise BadInput(f"The name {name[:80]!r} cannot be blocked. Block its collectors by id.")
+        return named
+    if other := next((worker for worker in living if worker["id"] == name), None):
+        raise BadInput(
+            f"{name!r} sends no segments, as it is the {other['role']}. Only collectors can be blocked."
+        )
+    if not producers:
+        raise BadInput(f"The run {found.name!r} has no living collector to block.{found.redis_hint}")
+    known = dict.fromkeys(w[key] for key in ("host", "id") for w in producers if w[key])
+    hint = nearest(name, known) or "`mqrl workers` lists them."
+    raise BadInput(f"No living collector has the id or host {name[:80]!r}. {one_line(hint)}")
+
+
+Count = Annotated[
+    str | None,
+    Argument(
+        metavar="[N|auto]",
+        help=f"Collectors on all hosts together, from 0 to {MAX_COLLECTORS}. Without it, show the count.",
+        show_default=False,
+    ),
+]
+
+
+def scale(
+    count: Count = None,
+    run: o.Run = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Set the number of collectors, or hand it back to the autoscaler.
+
+    `train`, `collector --count auto` and /scale follow it. Collectors that leave send what they have first.
+    """
+    override = None if count is None else o.count_or_auto(count, "The count")
+    if override is not None and override > MAX_COLLECTORS:
+        raise BadInput(f"The count is from 0 to {MAX_COLLECTORS}, not {override}.")
+    place = RunLocation.of(run, redis, store)
+    objects, record = open_run(place.store, place.run)
+    config, broker = record.config, place.live_broker(objects, record)
+    if (fixed := unscalable(config)) and override is not None:
+        raise BadInput(f"The run {objects.run!r} cannot be scaled. {fixed[1]}")
+
+    # Redis first, so that a wrong --redis, or a user who may only look, changes nothing.
+    if broker and count is not None:
+        broker.check_steering()
+        require_own_store(objects, broker)
+    found = look_at_scale(broker) if broker else Scale()
+    order = (
+        ScaleOrders(objects).newest(found) if count is None else give_scale_order(objects, broker, override)
+    )
+    if count is not None and broker is None:
+        within_s = paced(objects.store, REREAD_S)
+        say(
+            f"Noted in the store. If the run is live on a Redis of yours, it follows within {within_s:.0f} s."
+        )
+
+    shown = replace(found, order=order).shown()
+    if own := fixed or (order.override is None and configured(config)):
+        shown = {"collectors": own[0], "reason": own[1], "override": None}
+    elif shown is None:
+        shown = {"collectors": None, "reason": "No autoscaler has given a count.", "override": None}
+    collectors = "auto" if shown["collectors"] is None else shown["collectors"]
+    print_result(f"Collectors: {collectors}. {shown['reason']}", shown, as_json=as_json)
+
+
+ANSWER_S = 30.0  # how long a living learner is waited for
+POLL_S = 0.1
+
+
+def await_receipt(found: RunSnapshot, order: Order) -> dict[str, Any] | None:
+    """What the learner did. None if there is no learner, or it takes too long: the order stands."""
+    receipts: dict[str, dict[str, Any]] = {}
+
+    def is_done(_: object, summary: dict[str, Any]) -> bool:
+        if summary["receipts"] > found.summary["receipts"] and (state := newest_state(found.objects)):
+            receipts.update(state["history"]["receipts"])
+        return order.id in receipts and summary["receipts"] >= len(receipts)
+
+    if not await_learner(found, is_done):
+        return None
+    if "error" in receipts[order.id]:
+        raise MqrlError(f"The learner could not do it, and goes on as before. {receipts[order.id]['error']}")
+    return receipts[order.id]
+
+
+def report_order(
+    found: RunSnapshot, verb: str, receipt: dict[str, Any] | None, text: str, as_json: bool, **details: Any
+) -> None:
+    """With no receipt, the order has yet to reach a learner."""
+    if receipt is None:
+        if found.may_be_live:
+            text += "\nNo learner is in sight without --redis. A living one finds the order in seconds."
+        elif has_a_learner(found.view):
+            text += (
+                "\nThe learner has not answered yet. The order stands, and `mqrl status` shows its effect."
+            )
+        else:
+            text += "\nNo learner is alive. The order stands, and the next one carries it out first."
+    result = {"run": found.name, "order": verb, "done": receipt is not None, **details, **(receipt or {})}
+    print_result(text, result, as_json=as_json)
+
+
+def dropped_text(receipt: dict[str, Any] | None) -> str:
+    if not (receipt and receipt["steps"]):
+        return ""
+    return f" Dropped {counted(receipt['segments'], 'segment')}, of {counted(receipt['steps'], 'step')}."
+
+
+def await_learner(found: RunSnapshot, is_done: Callable[[Status, dict[str, Any]], bool]) -> bool:
+    deadline, broker = time.monotonic() + ANSWER_S, found.broker
+    while broker and time.monotonic() < deadline:
+        try:
+            view = read_view(broker)
+        except Unavailable:  # an embedded server ends with its run
+            return is_done(*status_of(found.objects, found.head, None, None))
+        if is_done(*status_of(found.objects, found.head, broker, view)):
+            return True
+        if not has_a_learner(view):
+            break
+        time.sleep(POLL_S)
+    return False
+
+
+def has_a_learner(view: View | None) -> bool:
+    """One that leads, stands by or is starting."""
+    return bool(view and (view.has_learner or any(w.get("role") == "learner" for w in view.workers.values())))

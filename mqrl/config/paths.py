@@ -1,0 +1,177 @@
+"""Finds a run's files after its project has been copied or moved.
+
+A record holds absolute paths, and the path of the store that it was written to. A project takes its store
+along, so the files are looked for at the same place relative to the store. Failing that they are where they
+were, or else in the current folder.
+"""
+
+import copy
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mqrl.config.tables import Table
+from mqrl.errors import BadInput
+
+Pair = tuple[Path, Path]  # a folder as it was recorded, and where that folder may be now
+
+
+@dataclass(frozen=True)
+class Move:
+    """The folder `old` is now at `new`."""
+
+    old: Path
+    new: Path
+
+    def of_path(self, path: str) -> str:
+        """What lay outside the folder stays where it was, unless it has come along."""
+        moved = _beside(Path(path), self.old, self.new)
+        return str(moved) if Path(path).is_relative_to(self.old) or os.path.exists(moved) else path  # noqa: PTH110
+
+    def of_config(self, table: Table) -> Table:
+        table = copy.deepcopy(table)
+        for owner, key in importable(table):
+            if file := file_of(owner[key]):
+                owner[key] = self.of_path(file) + owner[key].removeprefix(file)
+        table["import_dirs"] = list(dict.fromkeys(map(self.of_path, table["import_dirs"])))
+        return table
+
+
+def store_location(path: Path) -> Path:
+    """The last name is not resolved, since a project's `runs` is often a link to a larger disk."""
+    return path.parent.resolve() / path.name
+
+
+def move_with_store(
+    table: Table, code: Iterable[str], recorded_store: str | None, store: Path | None
+) -> Move | None:
+    """Where a stored config's files and its `code` are now, or None if they are where they were."""
+    files, folders = entry_files(table), [Path(folder) for folder in reversed(table["import_dirs"])]
+    if store:
+        store = store_location(store)
+        # An older record does not name its store, which most likely lay in one of its import folders.
+        earlier = [Path(recorded_store)] if recorded_store else [folder / store.name for folder in folders]
+        pairs = [(old, store) for old in earlier]
+        if store not in earlier and (move := _first_move([*files, *map(Path, code)], pairs)):
+            return move
+    if any(map(os.path.exists, files)):
+        return None
+    return _first_move(files, [(folder, Path.cwd()) for folder in folders])
+
+
+def move_to_command(table: Table, given: Table, folders: list[Path]) -> Move | None:
+    """Where the files of a stored config are, for a command that names them and looks in `folders`."""
+    named = [Path(file) for owner, key in importable(given) if (file := file_of(owner[key]))]
+    files, recorded = entry_files(table), [Path(folder) for folder in reversed(table["import_dirs"])]
+    pairs = [(old, new) for old in recorded for new in folders]
+    if named:
+        if not (elsewhere := [file for file in named if file not in files]):
+            return None
+        for old, new in ((old, new) for old in files for new in elsewhere if old.name == new.name):
+            fitting = [pair for pair in pairs if _beside(old, *pair) == new]
+            return _first_move([old], [*fitting, (old.parent, new.parent)])
+        return None
+    names_a_module = any(":" in owner[key] for owner, key in importable(given))
+    return _first_move(files, pairs) if names_a_module and not set(folders) & set(recorded) else None
+
+
+def _first_move(files: list[Path], pairs: Iterable[Pair]) -> Move | None:
+    for old, new in pairs:
+        for file in files:
+            if (moved := _beside(file, old, new)) != file and os.path.exists(moved):  # noqa: PTH110
+                root = Path(os.path.commonpath([old, file]))
+                return Move(root, _beside(root, old, new))
+    return None
+
+
+def _beside(path: Path, old: Path, new: Path) -> Path:
+    """The path that lies relative to `new` as `path` does to `old`."""
+    return Path(os.path.normpath(new / os.path.relpath(path, old)))
+
+
+def expand_home(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:  # `~name` with no such user is an ordinary name, as it is in a shell
+        return Path(path)
+
+
+def anchor(path: str, folders: Sequence[Path]) -> str:
+    """Makes a file's import path absolute, so that it works from any folder. Other names pass through."""
+    source, _, name = path.rpartition(":")
+    if not source.endswith(".py"):
+        if path.endswith(".py"):
+            raise BadInput(f"{path!r} names a file but nothing in it. Write {path}:NAME.")
+        return path
+    return f"{_find_file([folder / expand_home(source) for folder in folders])}:{name}"
+
+
+def _find_file(candidates: Sequence[Path]) -> Path:
+    for candidate in candidates:
+        if candidate.is_file():
+            return candidate.resolve()
+    looked = " and ".join(dict.fromkeys(str(candidate.absolute()) for candidate in candidates))
+    raise BadInput(f"There is no file {candidates[0].name!r}. Looked for {looked}.")
+
+
+def anchor_paths(table: Table, folders: list[Path]) -> None:
+    """A file is looked for in `folders`, and a store lies in the current one."""
+    for owner, key in importable(table):
+        owner[key] = anchor(owner[key].strip(), folders)
+    for start in (owner.get("start") for owner in _with_policies(table)):
+        if isinstance(start, dict) and isinstance(store := start.get("store"), str) and "://" not in store:
+            start["store"] = str(Path.cwd() / expand_home(store))
+
+
+def note_import_dirs(table: Table, folders: list[Path]) -> None:
+    """Only where something is imported, so that other runs record nothing of this machine."""
+    if imports_anything(table):
+        known = [str(folders[0] / expand_home(folder)) for folder in table.get("import_dirs", [])]
+        table["import_dirs"] = list(dict.fromkeys([*known, *map(str, folders)]))
+
+
+def imports_anything(table: Table) -> bool:
+    return any(":" in owner[key] for owner, key in importable(table))
+
+
+def file_of(import_path: str) -> str | None:
+    """The file in `path/to/file.py:name`, or None for any other kind of name."""
+    source = import_path.rpartition(":")[0]
+    return source if source.endswith(".py") else None
+
+
+def without_folder(import_path: str) -> str:
+    """`path/to/file.py:name` as `file.py:name`, which stays the same when a project is moved."""
+    file = file_of(import_path)
+    return Path(file).name + import_path.removeprefix(file) if file else import_path
+
+
+def entry_files(table: Table) -> list[Path]:
+    """The files that import paths name, and each place in `import_dirs` where a named module could be."""
+    files = []
+    for source in (owner[key].rpartition(":")[0] for owner, key in importable(table)):
+        if source.endswith(".py"):
+            files.append(Path(source))
+        elif source:
+            places = [Path(folder, *source.split(".")) for folder in table.get("import_dirs", [])]
+            files += [file for place in places for file in (Path(f"{place}.py"), place / "__init__.py")]
+    return files
+
+
+def importable(table: Table) -> list[tuple[Any, Any]]:
+    """(container, key) of each value that may be an import path."""
+    env = table.get("env", {})
+    places: list[tuple[Any, Any]] = [(env, "target"), (table.get("algo", {}), "name")]
+    networks = (owner.get("network") for owner in _with_policies(table))
+    places += [(network, "encoder") for network in networks if isinstance(network, dict)]
+    if isinstance(env.get("wrappers"), list):
+        wrappers = env["wrappers"] = [{"name": w} if isinstance(w, str) else w for w in env["wrappers"]]
+        places += [(wrapper, "name") for wrapper in wrappers if isinstance(wrapper, dict)]
+    return [(owner, key) for owner, key in places if isinstance(owner.get(key), str)]
+
+
+def _with_policies(table: Table) -> list[Table]:
+    policies = table["policies"].values() if isinstance(table.get("policies"), dict) else ()
+    return [table, *(own for own in policies if isinstance(own, dict))]

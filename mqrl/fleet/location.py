@@ -1,0 +1,107 @@
+"""Where a run is: its name, its Redis and its store, from arguments or the environment.
+
+Finding a run's embedded server. Commands that only look need no more, so it imports little.
+"""
+
+import json
+import os
+import socket
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from mqrl.broker.connection import Broker
+from mqrl.errors import BadInput, require_format
+from mqrl.run.catalog import chosen_run, chosen_store
+from mqrl.run.reports.status import Recorded
+from mqrl.store import Store
+from mqrl.store.layout import RunStore
+
+LOOK_TIMEOUT_S = 3.0
+
+
+@dataclass(frozen=True)
+class RunLocation:
+    store: Store
+    run: str | None
+    redis: str | None = field(repr=False)  # None means the embedded server
+
+    @classmethod
+    def of(cls, run: str | None, redis: str | None, store: str | os.PathLike[str] | None) -> "RunLocation":
+        return cls(chosen_store(store), chosen_run(run), redis or os.environ.get("MQRL_REDIS") or None)
+
+    def check(self, role: str) -> None:
+        """Raises unless the role could work here."""
+        if self.redis:
+            self.check_redis(role)
+        elif self.store.path is None:
+            raise BadInput(
+                f"Roles on {self.store.url} need a Redis that they all reach. Give --redis or MQRL_REDIS."
+            )
+        self.store.check()
+
+    def check_redis(self, role: str) -> None:
+        """An ACL names the run, so a user's rights can be tried only if the run has a name."""
+        assert self.redis
+        rights = role if self.run else None
+        with closing(Broker(self.redis, self.run or "check", "check", LOOK_TIMEOUT_S, rights)) as broker:
+            broker.check()
+
+    def live_broker(self, objects: RunStore, record: Recorded) -> Broker | None:
+        """For looking: it starts no server."""
+        url = self.redis or (self.store.path and running_url(self.store.path / objects.run))
+        return Broker(url, objects.run, record.id, LOOK_TIMEOUT_S) if url else None
+
+
+ADDRESS = "redis.json"
+FORMAT = 1
+
+
+def running_url(folder: Path) -> str | None:
+    address = read_address(folder)
+    path = Path(address["socket"]) if address else None
+    return socket_url(path) if path and is_private(path.parent) and answers(path) else None
+
+
+def read_address(folder: Path) -> dict[str, Any] | None:
+    """None also for an address that came with a copy of the folder: that server is the original's."""
+    try:
+        address = json.loads((folder / ADDRESS).read_text())
+        require_format(address["format"], FORMAT, str(folder / ADDRESS))
+        here = address["host"] == socket.gethostname()
+        if here and address["folder"] != str(folder) and address["inode"] != inode_of(folder):
+            return None
+        return {key: address[key] for key in ("socket", "host", "pid", "started")}
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def inode_of(folder: Path) -> list[int]:
+    status = folder.stat()
+    return [status.st_dev, status.st_ino]
+
+
+def is_private(home: Path) -> bool:
+    try:
+        status = home.lstat()
+    except OSError:
+        return False
+    return home.name.startswith("mqrl-") and status.st_uid == os.getuid() and status.st_mode & 0o777 == 0o700
+
+
+def answers(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(str(path))
+        except BlockingIOError:
+            return True  # it listens, and is too busy to accept
+        except OSError:
+            return False
+    return True
+
+
+def socket_url(path: Path) -> str:
+    return f"unix://{quote(str(path))}"
