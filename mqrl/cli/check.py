@@ -29,8 +29,6 @@ from mqrl.fleet.embedded import EmbeddedServer
 from mqrl.fleet.location import LOOK_TIMEOUT_S, RunLocation
 from mqrl.fleet.revising import revise
 from mqrl.fleet.supervisor import Interrupted, Supervisor
-from mqrl.gateway.endpoint import Endpoint
-from mqrl.gateway.protocol import external_spec
 from mqrl.fleet.task import with_choices
 from mqrl.gateway.endpoint import Endpoint
 from mqrl.gateway.protocol import external_spec
@@ -198,7 +196,7 @@ def try_redis(place: RunLocation) -> Finding:
     )
 
 
-def try_gateway.endpoint: Endpoint) -> Finding:
+def try_gateway(endpoint: Endpoint) -> Finding:
     from mqrl.gateway.listener import AddressTaken, listening  # few commands need ZeroMQ
 
     try:
