@@ -14,8 +14,6 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from typer import Exit
-
 from mqrl.api.terminal import duration, number, printable, say, showing_logs
 from mqrl.errors import BadInput, MqrlError, nearest
 from mqrl.fleet.launch import Watcher
@@ -44,6 +42,10 @@ def logging_as(log_format: str | None, *, progress: bool, quiet: bool = False) -
         yield _progress_lines() if progress and not quiet else None
 
 
+class Reported(SystemExit):
+    """Ends a command whose failure is already in its log."""
+
+
 @contextlib.contextmanager
 def reporting_failure(log_format: str | None) -> Iterator[None]:
     """In a JSON log, a command's last words are JSON too."""
@@ -54,10 +56,10 @@ def reporting_failure(log_format: str | None) -> Iterator[None]:
         yield
     except MqrlError as error:
         _write(time.time(), "error", {"role": "supervisor", "message": str(error)})
-        raise Exit(error.exit_status) from None
+        raise Reported(error.exit_status) from None
     except Interrupted:
         _write(time.time(), "info", {"role": "supervisor", "message": "Stopped before anything had started."})
-        raise Exit(0) from None
+        raise Reported(0) from None
 
 
 def _is_json(log_format: str | None) -> bool:

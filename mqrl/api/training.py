@@ -6,24 +6,27 @@ The exit status of a command that did not fail. A failure's is its error's `exit
 import os
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from typer import Exit
-
-from mqrl.api.logs import logging_as, reporting_failure
+from mqrl.api.logs import Reported, logging_as, reporting_failure
 from mqrl.api.terminal import say
+from mqrl.config.tables import run_overrides
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet import launch
 from mqrl.fleet.launch import Ending
 from mqrl.fleet.location import RunLocation
-from mqrl.fleet.supervisor import Interrupted
-from mqrl.run.record import Record
-from mqrl.run.reports.status import read_status_and_summary
+from mqrl.fleet.prepare import prepare
+from mqrl.fleet.supervisor import Interrupted, Supervisor
+from mqrl.fleet.torchrun import RankInfo
+from mqrl.run.record import Record, open_run
+from mqrl.run.reports.status import Status, read_status, read_status_and_summary
 from mqrl.store.layout import RunStore
 
 Path = str | os.PathLike[str]
+
+TARGET_MISSED = 3
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,7 @@ def train(
     overrides = run_overrides(settings or {}, algo, collectors, seed, steps, minutes, target_return)
     place = RunLocation.of(run, redis, store)
     try:
-        with logging_as(None, progress=True, quiet=quiet) as watch:
-            ending = launch.train(place, os.fspath(target), overrides, watch, started_at)
+        ending = train_run(place, os.fspath(target), overrides, started_at, quiet=quiet)
     except Interrupted as early:
         raise _passed_on(early.signal) from None
     if ending.signal:
@@ -97,50 +99,79 @@ def serve(
     If no run is named, it is the store's only run, unless that has finished, and otherwise "default".
     """
     try:
-        with reporting_failure(None), logging_as(None, progress=role == "learner") as watch:
-            objects, record = launch.serve(
-                RunLocation.of(run, redis, store), role, count, None, default_target, watch
-            )
-        return after_role(role, objects, record)
+        with reporting_failure(None):
+            place = RunLocation.of(run, redis, store)
+            return serve_role(place, role, count=count, default_target=default_target)
     except Interrupted:
         return 0
-    except Exit as reported:
-        return reported.exit_code
+    except Reported as reported:
+        return int(reported.code or 0)
     except MqrlError as error:
         say(f"error: {error}")
         return error.exit_status
 
 
-def _passed_on(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+def init_run(place: RunLocation, target: str | None, overrides: Mapping[str, Any]) -> tuple[RunStore, Record]:
+    """Records a new run, or new settings for an existing one, and starts no role."""
+    place.store.check()
+    with Supervisor() as supervisor:
+        return prepare(place, target, overrides, supervisor, lambda: None, training=False)
 
 
-def run_overrides(
-    settings: Mapping[str, Any],
-    algo: Any,
-    collectors: Any,
-    seed: Any,
-    steps: Any,
-    minutes: Any,
-    target_return: Any,
-) -> dict[str, Any]:
-    """Each of these options is a setting, under a shorter name."""
-    named = {"algo.name": algo, "collector.count": collectors, "seed": seed}
-    named |= {"stop.steps": steps, "stop.minutes": minutes, "stop.target_return": target_return}
-    return {**settings, **{key: value for key, value in named.items() if value is not None}}
+def train_run(
+    place: RunLocation,
+    target: str | None,
+    overrides: Mapping[str, Any],
+    started_at: float,
+    http: str | None = None,
+    log_format: str | None = None,
+    *,
+    quiet: bool = False,
+) -> Ending:
+    """Trains with every role on this machine, and shows logs and progress meanwhile."""
+    with logging_as(log_format, progress=True, quiet=quiet) as watch:
+        return launch.train(place, target, overrides, watch, started_at, http)
 
 
-TARGET_MISSED = 3
-
-
-def after_train(ending: Ending) -> int:
-    """However it ended: `train` was asked for the target."""
-    return TARGET_MISSED if ending.result["reached"] is False else 0
-
-
-def after_role(role: str, objects: RunStore, record: Record) -> int:
-    """A learner that is only stopped has missed nothing, since another may go on."""
+def serve_role(
+    place: RunLocation,
+    role: str,
+    http: str | None = None,
+    log_format: str | None = None,
+    *,
+    count: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    default_target: str | None = None,
+    on_end: Callable[[Status], None] | None = None,
+) -> int:
+    """Runs one role under a supervisor, gives `on_end` the run's last status, and returns an exit status."""
+    with logging_as(log_format, progress=role == "learner") as watch:
+        objects, record = launch.serve(place, role, count, overrides, default_target, watch, http)
+    if on_end:
+        on_end(read_status(objects, record, None))
     if role != "learner":
         return 0
+    # A learner that is only stopped has missed nothing, since another may go on.
     status, summary = read_status_and_summary(objects, record, None)
     return TARGET_MISSED if status["state"] == "finished" and summary["reached"] is False else 0
+
+
+def serve_rank(
+    place: RunLocation,
+    own: RankInfo,
+    http: str | None,
+    log_format: str | None,
+    on_end: Callable[[Status], None] | None,
+) -> int:
+    """Runs one rank of a learner under torchrun, and returns an exit status. Only rank 0 calls `on_end`."""
+    from mqrl.fleet import rank  # imports torch
+
+    with logging_as(log_format, progress=own.rank == 0) as watch:
+        exit_status = rank.serve(own, place, watch, http)
+    if on_end and own.rank == 0:
+        on_end(read_status(*open_run(place.store, place.run), None))
+    return exit_status
+
+
+def _passed_on(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

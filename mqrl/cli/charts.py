@@ -219,5 +219,7 @@ def _read(store: Store, key: str) -> bytes | None:
 
 
 def open_runs(names: list[str] | None, redis: str | None, store: str | None) -> list[tuple[RunStore, Record]]:
-    places = [RunLocation.of(name, redis, store) for name in names or [None]]  # type: ignore[list-item]
+    places = [RunLocation.of(name, redis, store) for name in names or ()] or [
+        RunLocation.of(None, redis, store)
+    ]
     return [open_run(places[0].store, name) for name in dict.fromkeys(place.run for place in places)]

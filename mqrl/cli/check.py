@@ -16,14 +16,12 @@ from typing import Any
 import typer
 
 from mqrl.api.terminal import showing_logs
-from mqrl.api.training import run_overrides
 from mqrl.broker.connection import Broker, Denied
 from mqrl.checks.findings import Finding, failed, ok, warning
 from mqrl.cli import options as o
 from mqrl.cli.output import print_result
 from mqrl.config.packages import is_installed
 from mqrl.config.settings import Config
-from mqrl.config.tables import parse_assignments
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.embedded import EmbeddedServer
 from mqrl.fleet.location import LOOK_TIMEOUT_S, RunLocation
@@ -40,18 +38,18 @@ from mqrl.store.layout import RunStore
 from mqrl.wire.spaces import EnvSpec
 
 
+@o.grouped
 def check(
-    target: o.OptionalTarget = None,
+    target: o.Target = None,
     algo: o.Algo = None,
     settings: o.Set = None,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
+    *,
+    where: o.Where,
     as_json: o.Json = False,
 ) -> None:
     """Try the environment, Redis, the store and the GPU. With no TARGET, the environment is the run's."""
-    place = RunLocation.of(run, redis, store)
-    overrides = run_overrides(parse_assignments(settings or []), algo, None, None, None, None, None)
+    place = where.locate()
+    overrides = o.Given(algo, settings=settings).overrides()
     report = _Report(as_json)
     config = None
     if target is not None and place.run is None:

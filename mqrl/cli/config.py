@@ -6,36 +6,19 @@ import tomli_w
 
 from mqrl.algorithms import BUILT_IN
 from mqrl.api.terminal import CONTROL
-from mqrl.api.training import run_overrides
 from mqrl.cli import options as o
 from mqrl.cli.output import print_result
-from mqrl.config.tables import parse_assignments
 from mqrl.errors import BadInput
-from mqrl.fleet.location import RunLocation
 from mqrl.fleet.revising import revise
 from mqrl.run.record import open_run, read_record
 from mqrl.store.layout import RunStore
 
 
-def config(
-    target: o.OptionalTarget = None,
-    algo: o.Algo = None,
-    collectors: o.Collectors = None,
-    seed: o.Seed = None,
-    settings: o.Set = None,
-    steps: o.Steps = None,
-    minutes: o.Minutes = None,
-    target_return: o.TargetReturn = None,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
-    as_json: o.Json = False,
-) -> None:
+@o.grouped
+def config(target: o.Target = None, *, given: o.Given, where: o.Where, as_json: o.Json = False) -> None:
     """Print the config that `train` would use, or a run's own, as TOML that `train` accepts."""
-    place = RunLocation.of(run, redis, store)
-    overrides = run_overrides(
-        parse_assignments(settings or []), algo, collectors, seed, steps, minutes, target_return
-    )
+    place = where.locate()
+    overrides = given.overrides()
     if target is not None:
         stored = read_record(RunStore(place.store, place.run)) if place.run else None
         effective = revise(target, overrides, stored).config

@@ -20,7 +20,6 @@ from mqrl.config.sections import EvalSettings
 from mqrl.config.settings import require_python_environment
 from mqrl.config.validation import validate
 from mqrl.errors import BadInput, MqrlError
-from mqrl.fleet.location import RunLocation
 from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.fleet.task import edited_files
 from mqrl.run.record import open_run
@@ -29,6 +28,7 @@ from mqrl.run.worker import temporary_slot
 from mqrl.wire.tensors import under
 
 
+@o.grouped
 def eval_(
     version: o.Version = "latest",
     episodes: Annotated[
@@ -47,13 +47,12 @@ def eval_(
         ),
     ] = None,
     simulations: o.Simulations = None,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
+    *,
+    where: o.Where,
     as_json: o.Json = False,
 ) -> None:
     """Score a version on fixed seeds: the mean return and its 95% interval."""
-    place = RunLocation.of(run, redis, store)
+    place = where.locate()
     objects, record = open_run(place.store, place.run)
     config = record.config
     require_python_environment(config)
@@ -118,17 +117,17 @@ def _score_text(result: dict[str, Any], max_steps: int) -> str:
     return "\n".join(lines)
 
 
+@o.grouped
 def export(
     file: Annotated[str, Argument(metavar="FILE.onnx", help="The file to write.", show_default=False)],
     version: o.Version = "latest",
     policy: o.Policy = None,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
+    *,
+    where: o.Where,
     as_json: o.Json = False,
 ) -> None:
     """Write a version as one ONNX file: raw observations in, the environment's actions out."""
-    place = RunLocation.of(run, redis, store)
+    place = where.locate()
     objects, record = open_run(place.store, place.run)
     entry = record.policy(policy)
     found, tensors = load_version(objects, version)

@@ -18,14 +18,16 @@ from mqrl.fleet.location import LOOK_TIMEOUT_S, RunLocation
 from mqrl.run.catalog import find_run, run_names
 
 
-def status(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+@o.grouped
+def status(where: o.Where, as_json: o.Json = False) -> None:
     """Show a run's progress and ledger, what holds it back, and what would help."""
-    show_status(run, redis, store, as_json)
+    show_status(*where, as_json)
 
 
-def workers(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+@o.grouped
+def workers(where: o.Where, as_json: o.Json = False) -> None:
     """List the living workers, with each collector's version, rate, share of waiting and dropped steps."""
-    found = snapshot_for_reading(run, redis, store)
+    found = snapshot_for_reading(where.locate())
     living = found.status["workers"]
     nobody = [f"The run {found.name!r} has no living worker."]
     print_result(
@@ -33,10 +35,11 @@ def workers(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_
     )
 
 
-def runs(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+@o.grouped
+def runs(where: o.Where, as_json: o.Json = False) -> None:
     """List the store's runs."""
-    place = RunLocation.of(run, redis, store)
-    names = run_names(place.store) if run is None else [find_run(place.store, place.run).run]
+    place = where.locate()
+    names = run_names(place.store) if where.run is None else [find_run(place.store, place.run).run]
     if place.redis:
         try:  # once, and not a timeout for each run
             with closing(Broker(place.redis, "any", "any", LOOK_TIMEOUT_S)) as broker:

@@ -17,7 +17,6 @@ from mqrl.envs.openspiel import OpenSpielEnv
 from mqrl.errors import BadInput
 from mqrl.evaluator.on_request import with_simulations
 from mqrl.evaluator.scoring import Scorer
-from mqrl.fleet.location import RunLocation
 from mqrl.multiagent.episode import MultiAgentEpisode
 from mqrl.multiagent.matches import MatchResult, Player
 from mqrl.run.record import Record, open_run, require_same_spaces
@@ -29,6 +28,7 @@ MAX_LINE = 1000
 _PIECES = "xo+*#@%&"
 
 
+@o.grouped
 def play(
     version: Annotated[
         str | None, Option("--version", metavar="V", help="By default the champion, or else the latest.")
@@ -37,13 +37,12 @@ def play(
         str, Option("--seat", metavar="N", help="Yours: 1 moves first. Or an agent's name.")
     ] = "1",
     simulations: o.Simulations = None,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
+    *,
+    where: o.Where,
     as_json: o.Json = False,
 ) -> None:
     """Play a game against the champion. Type a move's number or name, or quit."""
-    place = RunLocation.of(run, redis, store)
+    place = where.locate()
     objects, record = open_run(place.store, place.run)
     record, yours = with_simulations(record, simulations), _find_seat(record, seat)
     found, tensors = load_version(objects, version or ("champion" if champions(objects) else "latest"))
@@ -128,7 +127,7 @@ class _Game:
                 line = _read_line()
             except KeyboardInterrupt:
                 return None
-            typed = line.strip().strip("\ufeff")
+            typed = line.strip()
             if (move := names.get(typed, loose.get(typed.lower()))) is not None:
                 return int(move)
             if not line or typed.lower() in ("q", "quit", "exit"):
@@ -154,7 +153,7 @@ def _read_line() -> str:
     line = rest = sys.stdin.buffer.readline(MAX_LINE) if sys.stdin else b""
     while len(rest) == MAX_LINE and not rest.endswith(b"\n"):
         rest = sys.stdin.buffer.readline(MAX_LINE)
-    return line.decode(errors="replace")
+    return line.decode("utf-8-sig", "replace")
 
 
 def _drawn(obs: np.ndarray) -> str:

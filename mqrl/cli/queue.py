@@ -28,13 +28,12 @@ queue = Typer()
 
 
 @queue.callback(invoke_without_command=True)
-def show(
-    context: Context, run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False
-) -> None:
+@o.grouped
+def show(context: Context, where: o.Where, as_json: o.Json = False) -> None:
     """Show the queue's depth, bytes and age; or peek into it, purge it or audit it."""
     if o.has_subcommand(context):
         return
-    found = snapshot_for_reading(run, redis, store)
+    found = snapshot_for_reading(where.locate())
     status, view = found.status, found.view
     oldest = found.summary["held"]["oldest"] or (view.oldest_unread if view else None)
     result = {
@@ -58,21 +57,21 @@ def show(
 
 
 @queue.command()
+@o.grouped
 def peek(
     entry_id: Annotated[
         str | None,
         Argument(metavar="[ID]", help="An entry's id. By default, the newest.", show_default=False),
     ] = None,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
+    *,
+    where: o.Where,
     as_json: o.Json = False,
 ) -> None:
     """Decode a segment and describe its arrays. It stays in the queue."""
     wanted = entry_id and entry_id.strip()
     if wanted is not None and not re.fullmatch(r"[0-9]{1,18}-[0-9]{1,18}", wanted):
         raise BadInput(f"An entry's id looks like 1767225600000-0, not {wanted[:40]!r}.")
-    found = snapshot_for_reading(run, redis, store)
+    found = snapshot_for_reading(where.locate())
     if not (entry := find_entry(found.objects, found.broker, wanted)):
         if wanted:
             raise BadInput(f"The queue has no entry {wanted}. One that was consumed is soon trimmed.")
@@ -92,9 +91,10 @@ def peek(
 
 
 @queue.command()
-def dead(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+@o.grouped
+def dead(where: o.Where, as_json: o.Json = False) -> None:
     """List the last 100 quarantined entries, newest first, each with the reason."""
-    found = snapshot_for_reading(run, redis, store)
+    found = snapshot_for_reading(where.locate())
     notes = refusals(found.objects, found.broker)
     rows = [
         [note["id"], _age_text(_age_s(found, note["id"])), *(note[k] for k in ("sender", "steps", "reason"))]
@@ -109,15 +109,10 @@ def dead(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_jso
 
 
 @queue.command()
-def purge(
-    yes: o.Yes = False,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
-    as_json: o.Json = False,
-) -> None:
+@o.grouped
+def purge(yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
     """Drop all that is queued. The ledger counts it as dropped."""
-    found = snapshot_for_steering(run, redis, store)
+    found = snapshot_for_steering(where.locate())
     segments, steps = found.status["queue"]["segments"], found.status["steps"]["queued"]
     if not (segments or found.status["state"] == "running"):
         text = f"The queue of {found.name!r} is empty.{found.redis_hint}"
@@ -143,17 +138,17 @@ def purge(
 
 
 @queue.command()
+@o.grouped
 def audit(
     actions: Annotated[
         bool, Option("--actions", help="Also check that actions fit their version, where that is still kept.")
     ] = False,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
+    *,
+    where: o.Where,
     as_json: o.Json = False,
 ) -> None:
     """Check the ledger, sequence numbers, each segment, and that episodes continue. A fault exits 1."""
-    findings = findings_of(snapshot_for_reading(run, redis, store), actions=actions)
+    findings = findings_of(snapshot_for_reading(where.locate()), actions=actions)
     lines = []
     for name, finding in findings.items():
         lines.append(f"{name:<9} {finding.result:<8} {finding.note}")

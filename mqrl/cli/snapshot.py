@@ -54,15 +54,15 @@ def find(place: RunLocation) -> RunSnapshot:
     return RunSnapshot(objects, head, broker, view, *status_of(objects, head, broker, view))
 
 
-def snapshot_for_reading(run: str | None, redis: str | None, store: str | None) -> RunSnapshot:
-    found = find(RunLocation.of(run, redis, store))
+def snapshot_for_reading(place: RunLocation) -> RunSnapshot:
+    found = find(place)
     if found.may_be_live:
         say(f"This is the last checkpoint.{found.redis_hint}")
     return found
 
 
-def snapshot_for_steering(run: str | None, redis: str | None, store: str | None) -> RunSnapshot:
-    found = find(RunLocation.of(run, redis, store))
+def snapshot_for_steering(place: RunLocation) -> RunSnapshot:
+    found = find(place)
     if found.broker:
         from mqrl.run.home import require_own_store  # commands that only look start sooner without it
 

@@ -6,6 +6,7 @@ from typing import Any
 from mqrl.api.terminal import number
 from mqrl.cli.output import counted, labelled, print_result, size, table
 from mqrl.cli.snapshot import RunSnapshot, snapshot_for_reading
+from mqrl.fleet.location import RunLocation
 from mqrl.run.reports.status import Status
 from mqrl.run.stored.orders import pending_orders
 
@@ -21,7 +22,7 @@ MAX_WORKERS_SHOWN = 20
 def show_status(
     run: str | None = None, redis: str | None = None, store: str | None = None, as_json: bool = False
 ) -> None:
-    found = snapshot_for_reading(run, redis, store)
+    found = snapshot_for_reading(RunLocation.of(run, redis, store))
     if as_json:
         return print_result("", found.status, as_json=True)
     lines = labelled({**status_rows(found), "pending": _pending(found)})

@@ -19,7 +19,6 @@ from mqrl.cli import options as o
 from mqrl.cli.output import confirm, counted, one_line, print_result
 from mqrl.cli.snapshot import RunSnapshot, snapshot_for_steering
 from mqrl.errors import BadInput, MqrlError, Unavailable, nearest
-from mqrl.fleet.location import RunLocation
 from mqrl.run.home import require_own_store
 from mqrl.run.pacing import paced
 from mqrl.run.record import open_run
@@ -44,9 +43,10 @@ Worker = Annotated[
 ]
 
 
-def pause(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+@o.grouped
+def pause(where: o.Where, as_json: o.Json = False) -> None:
     """Hold the run: the learner saves and waits, and collectors wait. It lasts until `resume`."""
-    found = _unfinished(snapshot_for_steering(run, redis, store))
+    found = _unfinished(snapshot_for_steering(where.locate()))
     if read_orders(found.objects).paused:
         return report_order(found, "pause", {}, f"The run {found.name!r} is already paused.", as_json)
     receipt = await_receipt(found, give_order(found.objects, found.broker, "pause"))
@@ -56,9 +56,10 @@ def pause(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_js
     return report_order(found, "pause", receipt, text, as_json)
 
 
-def resume(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False) -> None:
+@o.grouped
+def resume(where: o.Where, as_json: o.Json = False) -> None:
     """Let a paused run go on."""
-    found = snapshot_for_steering(run, redis, store)
+    found = snapshot_for_steering(where.locate())
     if not read_orders(found.objects).paused:
         _unfinished(found)
         text = f"The run {found.name!r} is not paused."
@@ -70,15 +71,10 @@ def resume(run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_j
     report_order(found, "resume", {}, text, as_json)
 
 
-def stop(
-    yes: o.Yes = False,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
-    as_json: o.Json = False,
-) -> None:
+@o.grouped
+def stop(yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
     """Finish the run as a limit would: the learner saves, and every role on every host exits."""
-    found = snapshot_for_steering(run, redis, store)
+    found = snapshot_for_steering(where.locate())
     if found.status["state"] == "finished":
         return report_order(found, "stop", {}, f"The run {found.name!r} has already finished.", as_json)
     living = "workers" if found.may_be_live else counted(len(found.status["workers"]), "worker")
@@ -96,16 +92,10 @@ def stop(
     return report_order(found, "stop", {} if finished else None, text, as_json)
 
 
-def block(
-    worker: Worker,
-    yes: o.Yes = False,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
-    as_json: o.Json = False,
-) -> None:
+@o.grouped
+def block(worker: Worker, yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
     """Take no more segments from a collector or a host, and drop those of its that are queued."""
-    found = _unfinished(snapshot_for_steering(run, redis, store))
+    found = _unfinished(snapshot_for_steering(where.locate()))
     if worker in read_orders(found.objects).blocked:
         return report_order(found, "block", {"worker": worker}, f"{worker} is already blocked.", as_json)
     senders = _collectors_named(found, worker)
@@ -122,11 +112,10 @@ def block(
     return report_order(found, "block", receipt, text, as_json, worker=worker)
 
 
-def unblock(
-    worker: Worker, run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False
-) -> None:
+@o.grouped
+def unblock(worker: Worker, where: o.Where, as_json: o.Json = False) -> None:
     """Take segments from a blocked collector or host again."""
-    found = snapshot_for_steering(run, redis, store)
+    found = snapshot_for_steering(where.locate())
     if worker not in (blocked := read_orders(found.objects).blocked):
         raise BadInput(
             f"{worker[:80]!r} is not blocked. {nearest(worker, blocked) if blocked else 'Nothing is.'}"
@@ -169,13 +158,8 @@ Count = Annotated[
 ]
 
 
-def scale(
-    count: Count = None,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
-    as_json: o.Json = False,
-) -> None:
+@o.grouped
+def scale(count: Count = None, *, where: o.Where, as_json: o.Json = False) -> None:
     """Set the number of collectors, or hand it back to the autoscaler.
 
     `train`, `collector --count auto` and /scale follow it. Collectors that leave send what they have first.
@@ -183,7 +167,7 @@ def scale(
     override = None if count is None else o.count_or_auto(count, "The count")
     if override is not None and override > MAX_COLLECTORS:
         raise BadInput(f"The count is from 0 to {MAX_COLLECTORS}, not {override}.")
-    place = RunLocation.of(run, redis, store)
+    place = where.locate()
     objects, record = open_run(place.store, place.run)
     config, broker = record.config, place.live_broker(objects, record)
     if (fixed := unscalable(config)) and override is not None:

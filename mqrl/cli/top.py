@@ -43,17 +43,17 @@ _ROWS = ("speed", "queue", "lag", "league", "policies", "advice", "steps", "refu
 _STATES = {"running": "green", "finished": "cyan", "paused": "yellow", "waiting": "yellow", "stopped": "red"}
 
 
+@o.grouped
 def top(
     every_s: Annotated[float, Option("--every", metavar="SECONDS", help="Between two looks.")] = 1.0,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
+    *,
+    where: o.Where,
     as_json: o.Json = False,
 ) -> None:
     """Watch the run: return curve, rates, queue, lag and workers. Off a terminal, print it once."""
     if not 0.1 <= every_s <= 3600:
         raise BadInput(f"--every is from 0.1 to 3600 seconds, not {every_s:g}.")
-    watch, console = Watch(RunLocation.of(run, redis, store)), Console(highlight=False)
+    watch, console = Watch(where.locate()), Console(highlight=False)
     if as_json:
         return print_result("", {**watch.found.status, "curve": watch.points}, as_json=True)
     if not (sys.stdout.isatty() and console.is_terminal) or console.is_dumb_terminal:
@@ -66,7 +66,7 @@ def top(
         Live(console=console, screen=True, auto_refresh=False) as live,
     ):
         due, drawn = time.monotonic() + every_s, None
-        while next_key(0.1 if drawn else 0) not in ("q", "Q", "\x04"):
+        while next_key(0.1 if drawn else 0) not in (b"q", b"Q", b"\x04"):
             if time.monotonic() >= due:
                 watch.refresh()
                 due = time.monotonic() + every_s
@@ -194,7 +194,7 @@ def _encodable(text: str, encoding: str) -> str:
 
 
 @contextlib.contextmanager
-def _keys() -> Iterator[Callable[[float], str | None]]:
+def _keys() -> Iterator[Callable[[float], bytes | None]]:
     """A function that waits up to so many seconds for a key."""
     if not sys.stdin.isatty():
         yield time.sleep
@@ -202,10 +202,10 @@ def _keys() -> Iterator[Callable[[float], str | None]]:
     terminal = sys.stdin.fileno()
     before = termios.tcgetattr(terminal)
 
-    def next_key(seconds: float) -> str | None:
+    def next_key(seconds: float) -> bytes | None:
         if not select.select([terminal], [], [], seconds)[0]:
             return None
-        return os.read(terminal, 1).decode("latin-1") or "q"  # a terminal that has closed
+        return os.read(terminal, 1) or b"q"  # a terminal that has closed
 
     tty.setcbreak(terminal)
     try:

@@ -41,18 +41,18 @@ versions = Typer()
 
 
 @versions.callback(invoke_without_command=True)
+@o.grouped
 def show(
     context: Context,
     everything: Annotated[bool, Option("--all", help="Also those of which only a score is left.")] = False,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
+    *,
+    where: o.Where,
     as_json: o.Json = False,
 ) -> None:
     """List the versions with their lineage and scores; or pin, roll back, promote or remove them."""
     if o.has_subcommand(context):
         return
-    found = snapshot_for_reading(run, redis, store)
+    found = snapshot_for_reading(where.locate())
     result = lineage(found.objects, found.view.version if found.view else None, everything=everything)
     rows = [
         [
@@ -73,11 +73,10 @@ def show(
 
 
 @versions.command()
-def pin(
-    version: V, run: o.Run = None, redis: o.Redis = None, store: o.Store = None, as_json: o.Json = False
-) -> None:
+@o.grouped
+def pin(version: V, where: o.Where, as_json: o.Json = False) -> None:
     """Keep a version until it is unpinned, with its optimiser's state if a checkpoint still has that."""
-    found = snapshot_for_steering(run, redis, store)
+    found = snapshot_for_steering(where.locate())
     copy = stored.copy_version(found.objects, found.broker, version)
     stored.pin(found.objects, copy)
     text = f"Version {copy.number} is pinned{', with its checkpoint' if copy.trainer else ''}."
@@ -85,16 +84,10 @@ def pin(
 
 
 @versions.command()
-def unpin(
-    version: V,
-    yes: o.Yes = False,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
-    as_json: o.Json = False,
-) -> None:
+@o.grouped
+def unpin(version: V, yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
     """Hand a pinned version back to retention. One that only the pin kept is gone at once."""
-    found = snapshot_for_steering(run, redis, store)
+    found = snapshot_for_steering(where.locate())
     wanted = find_version(found.objects, version.strip().lower()).number
     if wanted not in (pinned := sorted(bundle.number for bundle in found.objects.bundles("pins"))):
         others = f"These are: {', '.join(map(str, pinned))}." if pinned else "None is."
@@ -108,16 +101,10 @@ def unpin(
 
 
 @versions.command()
-def rollback(
-    version: V,
-    yes: o.Yes = False,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
-    as_json: o.Json = False,
-) -> None:
+@o.grouped
+def rollback(version: V, yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
     """Go on learning from an earlier version, which is published under a new number."""
-    found = snapshot_for_steering(run, redis, store)
+    found = snapshot_for_steering(where.locate())
     copy = stored.copy_version(found.objects, found.broker, version)
     what = "its checkpoint" if copy.trainer else "its weights alone, since no checkpoint of it is kept"
     data = "The replay stays" if record_of(found.head).config.replay else "Queued segments are dropped"
@@ -134,16 +121,10 @@ def rollback(
 
 
 @versions.command()
-def promote(
-    version: V,
-    yes: o.Yes = False,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
-    as_json: o.Json = False,
-) -> None:
+@o.grouped
+def promote(version: V, yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
     """Make a version `best`, until a later one scores as much as any has so far. In self-play, champion."""
-    found = snapshot_for_steering(run, redis, store)
+    found = snapshot_for_steering(where.locate())
     copy, leader = stored.copy_version(found.objects, found.broker, version), best(found.objects)
     if found.head.config["selfplay"]["enabled"]:
         confirm(f"This makes version {copy.number} the champion, without playing the gate.", yes=yes)
@@ -166,19 +147,19 @@ def promote(
 
 
 @versions.command()
+@o.grouped
 def gc(
     keep: Annotated[
         int | None,
         Option("--keep", metavar="N", min=1, help="Keep the newest N versions. By default, publish.keep."),
     ] = None,
     yes: o.Yes = False,
-    run: o.Run = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
+    *,
+    where: o.Where,
     as_json: o.Json = False,
 ) -> None:
     """Remove old versions, and what killed processes left. Pins, champions and `best` are spared."""
-    found = snapshot_for_steering(run, redis, store)
+    found = snapshot_for_steering(where.locate())
     published = found.view.version.number if found.view and found.view.version else None
     garbage = find_garbage(found.objects, record_of(found.head).config, keep, published)
     text = "There is nothing to remove."

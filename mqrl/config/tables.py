@@ -1,6 +1,7 @@
 """Nested tables of settings: read from TOML or `--set`, merged, compared and written."""
 
-import codecs
+import io
+import json
 import re
 import tomllib
 import unicodedata
@@ -23,9 +24,8 @@ def read_toml(file: Path) -> Table:
         raise BadInput(f"Cannot read the config {file.absolute()}: {error.strerror}.") from None
     if len(data) > MAX_FILE_BYTES:
         raise BadInput(f"{file} is over 1 MB, the limit for a config.")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
         return tomllib.loads(text)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
@@ -130,3 +130,18 @@ def differences(old: Table, new: Table) -> dict[str, str]:
 
 def _show(value: Any) -> str:
     return "none" if value is None else repr(value)
+
+
+def run_overrides(
+    settings: Mapping[str, Any],
+    algo: Any = None,
+    collectors: Any = None,
+    seed: Any = None,
+    steps: Any = None,
+    minutes: Any = None,
+    target_return: Any = None,
+) -> dict[str, Any]:
+    """Each of these options is a setting, under a shorter name."""
+    named = {"algo.name": algo, "collector.count": collectors, "seed": seed}
+    named |= {"stop.steps": steps, "stop.minutes": minutes, "stop.target_return": target_return}
+    return {**settings, **{key: value for key, value in named.items() if value is not None}}

@@ -64,12 +64,6 @@ class _Session:
         return self._home
 
 
-def init(place: RunLocation, target: str | None, overrides: Mapping[str, Any]) -> tuple[RunStore, Record]:
-    place.store.check()
-    with Supervisor() as supervisor:
-        return prepare(place, target, overrides, supervisor, lambda: None, training=False)
-
-
 def train(
     place: RunLocation,
     target: str | None,

@@ -68,7 +68,7 @@ def running_url(folder: Path) -> str | None:
 def read_address(folder: Path) -> dict[str, Any] | None:
     """None also for an address that came with a copy of the folder: that server is the original's."""
     try:
-        address = json.loads((folder / ADDRESS).read_text())
+        address = json.loads((folder / ADDRESS).read_bytes())
         require_format(address["format"], FORMAT, str(folder / ADDRESS))
         here = address["host"] == socket.gethostname()
         if here and address["folder"] != str(folder) and address["inode"] != inode_of(folder):

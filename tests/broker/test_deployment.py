@@ -109,15 +109,17 @@ def test_the_viewer_may_audit_and_only_the_learners_user_may_steer(server, new_r
     rig.learner(url=server.url_of("learner"))
     rig.sender(server.url_of("collector")).train(1)
     store = rig.objects.store.url
-    findings = findings_of(snapshot_for_reading("rig", server.url_of("viewer"), store), actions=True)
+    findings = findings_of(
+        snapshot_for_reading(RunLocation.of("rig", server.url_of("viewer"), store)), actions=True
+    )
     assert (findings["ledger"].result, findings["segments"].checked) == ("ok", 2)
     for user in ("viewer", "collector"):
         with pytest.raises(Denied, match="may not steer"):
-            pause("rig", server.url_of(user), store)
+            pause(run="rig", redis=server.url_of(user), store=store)
         with pytest.raises(Denied, match="may not steer"):
-            scale("0", "rig", server.url_of(user), store)
+            scale(count="0", run="rig", redis=server.url_of(user), store=store)
     assert rig.objects.bundles("orders") == rig.objects.bundles("scale") == []
-    pause("rig", server.url_of("learner"), store)
+    pause(run="rig", redis=server.url_of("learner"), store=store)
     assert rig.status()["state"] == "paused"
 
 
@@ -126,7 +128,7 @@ def test_an_earlier_run_that_the_acl_hides_leaves_the_live_one_in_sight(server, 
     rig.learner(url=server.url_of("learner"))
     rig.sender(server.url_of("collector")).train(1)
     write_record(RunStore(rig.objects.store, "earlier"), rig.record)
-    runs(None, server.url_of("viewer"), rig.objects.store.url, as_json=True)
+    runs(redis=server.url_of("viewer"), store=rig.objects.store.url, as_json=True)
     assert [row["state"] for row in json.loads(capsys.readouterr().out)] == ["created", "running"]
 
 

@@ -11,9 +11,8 @@ import tomllib
 import pytest
 import typer
 
-from mqrl.api.training import run_overrides
 from mqrl.cli.app import make_app
-from mqrl.config.tables import parse_assignments
+from mqrl.config.tables import parse_assignments, run_overrides
 from mqrl.run.configure import load_config
 from scripts.config_reference import PAGE, reference
 from tests.docs.pages import PAGES, ROOT, blocks, commands, prose

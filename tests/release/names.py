@@ -9,7 +9,7 @@ import typer
 from pydantic import BaseModel
 
 import mqrl
-from mqrl.api import training as exits
+from mqrl.api.training import TARGET_MISSED
 from mqrl.cli.app import make_app
 from mqrl.config import spaces
 from mqrl.config.schedule import Schedule
@@ -38,7 +38,7 @@ def python():
 def commands():
     found = _commands("mqrl", typer.main.get_command(make_app()))
     statuses = {"failed": mqrl.MqrlError.exit_status, "bad-input": mqrl.BadInput.exit_status}
-    statuses["target-missed"] = exits.TARGET_MISSED
+    statuses["target-missed"] = TARGET_MISSED
     sources = [file for folder in ("mqrl", "workers") for file in (CHECKOUT / folder).rglob("*.py")]
     variables = {name for file in sources for name in re.findall(r'"(MQRL_\w+)"', file.read_text())}
     return found | {

@@ -10,6 +10,7 @@ from mqrl.checks.actions import ActionAudit
 from mqrl.cli.queue import findings_of
 from mqrl.cli.snapshot import snapshot_for_reading
 from mqrl.envs.make import make_batch
+from mqrl.fleet.location import RunLocation
 from mqrl.run.actors import make_actor
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
@@ -158,7 +159,7 @@ def test_audits_pass_while_a_real_collector_runs_and_the_log_is_trimmed(new_rig)
     checked = dict.fromkeys(("episodes", "actions"), 0)
 
     def audited_enough(status):
-        findings = findings_of(snapshot_for_reading(None, None, None), actions=True)
+        findings = findings_of(snapshot_for_reading(RunLocation.of(None, None, None)), actions=True)
         assert [problem for finding in findings.values() for problem in finding.problems] == []
         for name in checked:
             checked[name] += findings[name].checked
