@@ -88,7 +88,7 @@ class ActingNetwork(nn.Module):
         return Encoder(net_spec, sum(widths.values())).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def features(self, obs: Sequence[Tensor], encoder: nn.Module | None = None) -> Tensor:
-        """Returns what its own encoder, or another, makes of raw observations: the heads' input [N, width]."""
+        """Returns what its own encoder, or another, makes of raw observations [N, width]."""
         features: Tensor = (encoder or self.encoder)(*self.inputs(obs))
         return features
 

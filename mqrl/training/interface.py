@@ -75,11 +75,11 @@ class Trainable(ABC):
 
     def weights(self) -> Parts:
         """Returns a version's parts, `acting` and `rest`. They may be views, good until the next update."""
-        return self._weights.now()
+        return self._weights.now(self._version_parts)
 
     def weights_later(self) -> Callable[[], Parts] | None:
         """On a GPU, starts to copy the weights beside the next update. The function waits for the copy."""
-        return self._weights.later() if self._weights.overlaps else None
+        return self._weights.later(self._version_parts) if self._weights.overlaps else None
 
     @abstractmethod
     def load_weights(self, arrays: Tensors) -> None:
@@ -103,6 +103,10 @@ class Trainable(ABC):
                 load_tensor(live, name, arrays)
             else:
                 live[...] = arrays[name] if name in arrays else _IF_ABSENT[name.rpartition("/")[2]]
+
+    def _version_parts(self, arrays: Tensors) -> Parts:
+        """Sorts the arrays of `_weights` into what actors need and the rest, and adds the statistics."""
+        return {"acting": arrays, "rest": {}}
 
 
 def prefixed(prefix: str, state: State) -> dict[str, Any]:

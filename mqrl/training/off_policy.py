@@ -88,7 +88,7 @@ class OffPolicyTrainer(ReplayTrainer):
         self._scaler, self.scale = InputScaler(self.network.inputs), ValueScale()
         self._huber_threshold = torch.ones((), device=device)
         self._pairs: Any = list(self.target.parameters()), list(self.network.parameters())
-        self._weights = Weights(self.network.state_dict, self._version, changing=self._custom)
+        self._weights = Weights(self.network.state_dict, changing=self._custom)
         self._errors: deque[tuple[np.ndarray, Download]] = deque()  # of rows that await their priorities
         self._priority_delay = PRIORITY_DELAY if device.type == "cuda" else 0
         self.use_scale()
@@ -215,7 +215,7 @@ class OffPolicyTrainer(ReplayTrainer):
             rows, copy = self._errors.popleft()
             self.replay.reprioritize(rows, copy.wait()["error"])
 
-    def _version(self, arrays: Tensors) -> Parts:
+    def _version_parts(self, arrays: Tensors) -> Parts:
         """Collectors get the critics only where they work out first priorities with them."""
         exploration = {f"orders.{name}": np.array(x, np.float32) for name, x in self.exploration().items()}
         statistics = self._scaler.arrays() | self.scale.rewards.arrays()

@@ -53,7 +53,7 @@ class Trainer(Trainable):
         self._ranks = ALONE
         own = type(self).__module__.startswith("mqrl.")
         self._runner = make_runner(config, device, custom=net_spec.custom or not own)
-        self._weights = Weights(self.network.state_dict, self._version, changing=net_spec.custom)
+        self._weights = Weights(self.network.state_dict, changing=net_spec.custom)
 
     def adopt(self, config: Config) -> None:
         """Takes the settings of another policy of the same shape, whose state `restore` then brings."""
@@ -130,7 +130,7 @@ class Trainer(Trainable):
 
         return runner.run(step, arrays, self.rng, self.steps)
 
-    def _version(self, arrays: Tensors) -> dict[str, Tensors]:
+    def _version_parts(self, arrays: Tensors) -> dict[str, Tensors]:
         parts: dict[str, Tensors] = {"acting": {}, "rest": self._statistics()}
         for name, array in arrays.items():
             parts["acting" if is_acting(name) else "rest"][name] = array

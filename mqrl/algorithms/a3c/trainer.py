@@ -88,7 +88,7 @@ class A3cTrainer(Trainer):
         super().restore(arrays)
         self.steps = int(arrays["clock"])
 
-    def _version(self, arrays: Tensors) -> dict[str, Tensors]:
+    def _version_parts(self, arrays: Tensors) -> dict[str, Tensors]:
         """Collectors need the critic too, the statistics, and the clock of the entropy's schedule."""
         return {"acting": {**arrays, **self._statistics(), "orders.steps": np.array(self.steps)}, "rest": {}}
 

@@ -41,7 +41,7 @@ class AlphaZeroTrainer(ReplayTrainer):
         tune(self.network, config, device)
         self._optimizer = Optimizer(self.network.named_parameters(), s.max_grad_norm, kind=s.optimizer)
         self._scaler = InputScaler(self.network.inputs)
-        self._weights = Weights(self.network.state_dict, self._version, changing=net_spec.custom)
+        self._weights = Weights(self.network.state_dict, changing=net_spec.custom)
         self._champions = champions
         self._champion = -1  # until there is one, each version plays for itself
         self._games = 0  # that the champion has played
@@ -120,7 +120,7 @@ class AlphaZeroTrainer(ReplayTrainer):
         super().restore(arrays)
         self._champion, self._games, self._forgotten = arrays["league.reign"].tolist()
 
-    def _version(self, arrays: Tensors) -> Parts:
+    def _version_parts(self, arrays: Tensors) -> Parts:
         return {
             "acting": arrays | {"orders.champion": np.array(self._playing, np.int64)},
             "rest": self._scaler.arrays(),

@@ -54,7 +54,7 @@ class ArsTrainer(Trainable):
         # Its seed, and the steps before it. The seed is saved, as a resume may change the run's meanwhile.
         self._generation = np.zeros(2, np.int64)
         self._begin_generation(0, 0)
-        self._weights = Weights(self.network.state_dict, self._version, changing=False)
+        self._weights = Weights(self.network.state_dict, changing=False)
 
     def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> dict[str, Tensor | float]:
         """The segments are the generation's shares, in order."""
@@ -94,7 +94,7 @@ class ArsTrainer(Trainable):
             "generation": self._generation,
         }
 
-    def _version(self, arrays: Tensors) -> Parts:
+    def _version_parts(self, arrays: Tensors) -> Parts:
         """Collectors summarise their own observations, for which they need the statistics."""
         seed, steps = self._generation.tolist()
         deviation = np.array(self.settings.deviation.at(steps), np.float32)

@@ -51,7 +51,7 @@ class MaddpgTrainer(ReplayTrainer):
         widths = {agent: policy.width for policy in self.policies for agent in policy.entry.agents}
         for policy in self.policies:
             policy.add_critics(agents, widths)
-        self._weights = Weights(self._actors_state, self._version, changing=False)
+        self._weights = Weights(self._actors_state().copy, changing=False)
 
     @property
     def variant(self) -> Hashable:
@@ -122,7 +122,7 @@ class MaddpgTrainer(ReplayTrainer):
                 state |= prefixed(policy.entry.prefix + _of_member(member), actor.state_dict())
         return state
 
-    def _version(self, arrays: Tensors) -> Parts:
+    def _version_parts(self, arrays: Tensors) -> Parts:
         parts: Parts = {"acting": dict(arrays), "rest": {}}
         for policy in self.policies:
             prefix, explores = policy.entry.prefix, not policy.entry.frozen

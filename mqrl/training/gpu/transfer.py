@@ -134,26 +134,24 @@ class Download:
 class Weights:
     """A trainer's weights as the parts of a version."""
 
-    def __init__(
-        self, tensors: Callable[[], Mapping[str, Tensor]], arrange: Arrange, *, changing: bool
-    ) -> None:
+    def __init__(self, tensors: Callable[[], Mapping[str, Tensor]], *, changing: bool) -> None:
         """`changing` says that `tensors` may give other ones each time, as a user's module can."""
-        self._find, self._arrange, self._changing = tensors, arrange, changing
+        self._find, self._changing = tensors, changing
         self._tensors = tensors()
         self.overlaps = any(t.is_cuda for t in self._tensors.values())  # whether `later` is worth its copy
         viewable = not changing and all(tensor.is_cpu for tensor in self._tensors.values())
         self._views = {name: tensor.numpy() for name, tensor in self._tensors.items()} if viewable else None
 
-    def now(self) -> Parts:
+    def now(self, arrange: Arrange) -> Parts:
         """They may be views: use them before the next update."""
-        return self.later()() if self._views is None else self._arrange(self._views)
+        return self.later(arrange)() if self._views is None else arrange(self._views)
 
-    def later(self) -> Callable[[], Parts]:
+    def later(self, arrange: Arrange) -> Callable[[], Parts]:
         """Starts a copy. The function waits for it, and gives these weights even after more training."""
         copy = Download(self._find() if self._changing else self._tensors)
         parts = {
             part: {name: array if name in copy.arrays else array.copy() for name, array in arrays.items()}
-            for part, arrays in self._arrange(copy.arrays).items()
+            for part, arrays in arrange(copy.arrays).items()
         }
 
         def arrived() -> Parts:
