@@ -1,6 +1,6 @@
 """The learning half of a run with several agents: each policy's trainer, replay and returns."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +12,7 @@ from mqrl.multiagent.league import OpponentPool
 from mqrl.multiagent.mapping import PolicyEntry, PolicyMapping
 from mqrl.multiagent.policy_map import POINTER, PolicyMap, PolicyStore
 from mqrl.training.gpu.transfer import Parts
-from mqrl.training.interface import Trainable
+from mqrl.training.interface import Trainable, prefixed
 from mqrl.training.replay.shards import Shard
 from mqrl.training.replay_trainer import replay_status
 from mqrl.wire.multiagent import by_part
@@ -108,11 +108,20 @@ class Population(Trainable):
     def status_fields(self) -> dict[str, Any]:
         return {"replay": self.replay and replay_status(self.replay.steps, list(self._counts.values()))}
 
-    def weights_later(self) -> None:
-        return None
-
     def weights(self) -> Parts:
-        return self._gathered(("acting", "rest"))
+        own = {
+            name: self._frozen_if_so(name, trainer.weights()) for name, trainer in self._resident().items()
+        }
+        return self._joined(self._away | own, "acting", "rest")
+
+    def weights_later(self) -> Callable[[], Parts] | None:
+        copies = {name: trainer.weights_later() for name, trainer in self._resident().items()}
+        if not (copies and all(copies.values())):
+            return None
+        away = dict(self._away)
+        return lambda: self._joined(
+            away | {name: self._frozen_if_so(name, wait()) for name, wait in copies.items()}, "acting", "rest"
+        )
 
     def load_weights(self, arrays: Tensors) -> None:
         """Of the policies that it has."""
@@ -121,7 +130,8 @@ class Population(Trainable):
                 self.map[name].load_weights(own)
 
     def save(self) -> Tensors:
-        arrays = self._gathered(("trainer",))["trainer"]
+        resident = {name: {"trainer": _its_own(trainer.save())} for name, trainer in self._resident().items()}
+        arrays = self._joined(self._away | resident, "trainer")["trainer"]
         for name, own in self._counts.items():
             arrays |= {
                 f"counts.{self._mapping[name].prefix}{key}": count.copy() for key, count in own.items()
@@ -157,7 +167,7 @@ class Population(Trainable):
         return trainer
 
     def put_away(self, key: str, module: Any) -> None:
-        parts = self._parts(key, module, ("acting", "rest", "trainer"))
+        parts = self._frozen_if_so(key, module.weights()) | {"trainer": _its_own(module.save())}
         if self._config.policy_map.spill == "store":
             ticket = self._policy_store.put(parts)
             self._away[key] = {part: {POINTER: ticket} for part in parts}
@@ -175,24 +185,27 @@ class Population(Trainable):
         due = [(name, own) for name, own in shares.items() if own or self._config.offline]
         return sorted(due, key=lambda share: share[0] not in self.map.resident)
 
-    def _gathered(self, wanted: tuple[str, ...]) -> Parts:
+    def _resident(self) -> Mapping[str, Any]:
+        """Returns the trainers that are in the map, after building each policy that has no weights yet."""
         for name in self._mapping:
             if name not in self._away and name not in self.map.resident:
                 self.map[name]
-        gathered: Parts = defaultdict(dict)
-        for name, entry in self._mapping.items():
-            parts = self._away.get(name) or self._parts(name, self.map.resident[name], wanted)
-            for part in wanted:
-                gathered[part] |= {entry.prefix + key: array for key, array in parts[part].items()}
-        return dict(gathered)
+        return self.map.resident
 
-    def _parts(self, name: str, trainer: Any, wanted: tuple[str, ...]) -> Parts:
-        parts: Parts = trainer.weights() if "acting" in wanted else {}
-        if parts and self._mapping[name].frozen:  # it has nothing to explore for
-            parts["acting"] |= {
-                k: np.zeros_like(a) for k, a in parts["acting"].items() if k.startswith("orders.")
-            }
-        return parts | ({"trainer": _its_own(trainer.save())} if "trainer" in wanted else {})
+    def _joined(self, by_policy: Mapping[str, Parts], *wanted: str) -> Parts:
+        """Joins the policies' parts, with each tensor under its policy's prefix."""
+        joined: Parts = {part: {} for part in wanted}
+        for name, entry in self._mapping.items():
+            for part in wanted:
+                joined[part] |= prefixed(entry.prefix, by_policy[name][part])
+        return joined
+
+    def _frozen_if_so(self, name: str, parts: Parts) -> Parts:
+        """Zeroes the exploration of a frozen policy, which has nothing to explore for."""
+        if not self._mapping[name].frozen:
+            return parts
+        still = {key: np.zeros_like(x) for key, x in parts["acting"].items() if key.startswith("orders.")}
+        return parts | {"acting": parts["acting"] | still}
 
 
 def _its_own(state: Tensors) -> Tensors:
@@ -238,12 +251,14 @@ class MultiAgentTrainer(Trainable):
             "league": self._pool and {"scores": {str(v): share for v, share in self._pool.scores().items()}},
         }
 
-    def weights(self) -> dict[str, Tensors]:
-        parts = self.trainer.weights()
-        return {**parts, "acting": parts["acting"] | (self._pool.orders() if self._pool else {})}
+    def weights(self) -> Parts:
+        return _with_acting(self.trainer.weights(), self._opponents())
 
-    def weights_later(self) -> None:
-        return None
+    def weights_later(self) -> Callable[[], Parts] | None:
+        if (wait := self.trainer.weights_later()) is None:
+            return None
+        opponents = self._opponents()
+        return lambda: _with_acting(wait(), opponents)
 
     def load_weights(self, arrays: Tensors) -> None:
         self.trainer.load_weights(arrays)
@@ -265,3 +280,10 @@ class MultiAgentTrainer(Trainable):
         """Of the policies that have names."""
         named = ((name, own) for name, own in zip(self._names, self._returns, strict=True) if name)
         return {name: sum(own) / len(own) if own else None for name, own in named}
+
+    def _opponents(self) -> Tensors:
+        return self._pool.orders() if self._pool else {}
+
+
+def _with_acting(parts: Parts, more: Tensors) -> Parts:
+    return parts | {"acting": parts["acting"] | more}
