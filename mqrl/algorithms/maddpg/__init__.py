@@ -64,6 +64,7 @@ class MaddpgSettings(DdpgSettings):
     critic_sees: list[str] = Field(
         ["*"], description="The other agents that a critic sees: names or patterns. With none, it is DDPG."
     )
+    mse_weight: float = Field(0.5, gt=0, description="The `mse` loss is the squared error times this.")
     ensemble: int = Field(1, ge=1, le=16, description="Sub-policies; each agent draws one for an episode.")
 
     @field_validator("critic_sees", mode="before")
@@ -85,6 +86,7 @@ class Maddpg(Ddpg):
     Settings = MaddpgSettings
     family = "maddpg"
     fixed_settings = (*Ddpg.fixed_settings, "critic_sees", "ensemble")
+    before_the_setting: ClassVar[dict[str, Any]] = {"mse_weight": 1.0}
     sends_trajectories = False
     mlp_only = True
 

@@ -205,8 +205,8 @@ class _Policy:
         return torch.cat([view.features, torch.cat(padded)], dim=1)
 
     def fit_critics(self, view: View, seen: Tensor, target: Tensor, steps: int) -> dict[str, Tensor]:
-        error = self.critic(seen, view.action) - target
-        losses = error.square() if self.settings.loss == "mse" else huber(error, self._huber_threshold)
+        s, error = self.settings, self.critic(seen, view.action) - target
+        losses = s.mse_weight * error.square() if s.loss == "mse" else huber(error, self._huber_threshold)
         loss = _mean(losses.mean(0), view)
         self._optimizers["critic"].step(loss, self._runner.at(self.settings.critic_lr, steps))
         return {"value_loss": loss.detach(), "q": _mean(target, view) * self._unit}
