@@ -51,8 +51,8 @@ class Trainer(Trainable):
         )
         self._scaler, self._rewards = InputScaler(self.network.inputs), RewardStatistics()
         self._ranks = ALONE
-        own = type(self).__module__.startswith("mqrl.")
-        self._runner = make_runner(config, device, custom=net_spec.custom or not own)
+        self._custom = net_spec.custom or not type(self).__module__.startswith("mqrl.")
+        self._runner = make_runner(config, device, custom=self._custom)
         self._weights = Weights(self.network.state_dict, changing=net_spec.custom)
 
     def adopt(self, config: Config) -> None:
@@ -100,7 +100,7 @@ class Trainer(Trainable):
     def update(self, segments: Sequence[Arrays], updates: int, steps: int) -> dict[str, Tensor | float]:
         # Randomness follows from the update's number, so a restarted learner repeats it with nothing saved.
         self.steps, self.rng = steps, np.random.default_rng([self._seed, updates])
-        if self._net_spec.custom:
+        if self._custom:  # only the user's code draws from torch's generator
             torch.manual_seed(int(self.rng.integers(2**63)))
         self._scaler.add_segments(segments, self._ranks)
         self._rescale_values(

@@ -77,7 +77,8 @@ class ReplayTrainer(Trainable):
         s, counts, ranks = self.settings, self.counts, self.ranks
         # Randomness follows from the update's number, so a restarted learner repeats it with nothing saved.
         self.rng = np.random.default_rng([self._seed, updates])
-        self._seed_torch()
+        if self._custom:  # only the user's code draws from torch's generator
+            torch.manual_seed(int(self.rng.integers(2**63)))
         if s.offline:
             new = earned = self._offline_batch
         else:
@@ -116,11 +117,6 @@ class ReplayTrainer(Trainable):
         super().restore(arrays)
         if replay := under("replay.", arrays):  # among several policies, the replays are saved apart
             self.replay.restore(replay)
-
-    def _seed_torch(self) -> None:
-        """Only the user's code draws from torch's generator."""
-        if self._custom or isinstance(self.replay, Window):
-            torch.manual_seed(int(self.rng.integers(2**63)))
 
 
 def replay_status(steps: int, counts: Sequence[Tensors]) -> dict[str, float]:
