@@ -87,6 +87,10 @@ class MaddpgTrainer(ReplayTrainer):
             sample["reward"][:, agents] = in_units(reward, scale.rewards.limit, scale.unit)
         return self._runner.run(self.learn, sample, self.rng, self.steps, self.variant)
 
+    def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> Mapping[str, Any]:
+        charts = super().update(segments, updates, steps)
+        return {**charts, "skipped": sum(own.skipped for p in self.policies for own in p.optimizers.values())}
+
     def add_to_replay(self, segments: Sequence[Tensors]) -> int:
         tables = [parts[JOINT] for parts in map(by_part, segments) if JOINT in parts]
         for policy in self.policies:
@@ -170,7 +174,7 @@ class _Policy:
         self.online = nn.ModuleDict({"actors": nn.ModuleList(self.actors), "critic": self.critic})
         self.target: Any = copy.deepcopy(self.online).requires_grad_(False)
         self._pairs: Any = list(self.target.parameters()), list(self.online.parameters())
-        self._optimizers = {
+        self.optimizers = {
             role: Optimizer(module.named_parameters(), s.max_grad_norm, kind=s.optimizer)
             for role, module in self.online.items()
         }
@@ -208,7 +212,7 @@ class _Policy:
         s, error = self.settings, self.critic(seen, view.action) - target
         losses = s.mse_weight * error.square() if s.loss == "mse" else huber(error, self._huber_threshold)
         loss = _mean(losses.mean(0), view)
-        self._optimizers["critic"].step(loss, self._runner.at(self.settings.critic_lr, steps))
+        self.optimizers["critic"].step(loss, self._runner.at(self.settings.critic_lr, steps))
         return {"value_loss": loss.detach(), "q": _mean(target, view) * self._unit}
 
     def fit_actors(self, view: View, seen: Tensor, rng: np.random.Generator, steps: int) -> dict[str, Tensor]:
@@ -221,7 +225,7 @@ class _Policy:
         out = _outputs(self.actors, view)
         action = self.actors[0].relaxed_action(out, view.mask, gumbel)
         loss = _mean(SATURATION_PENALTY * out.square().mean(1) - self.critic(seen, action)[0], view)
-        self._optimizers["actors"].step(loss, self._runner.at(self.settings.lr, steps))
+        self.optimizers["actors"].step(loss, self._runner.at(self.settings.lr, steps))
         return {"policy_loss": loss.detach()}
 
     @torch.no_grad()
@@ -256,7 +260,7 @@ class _Policy:
 
     def saved_state(self) -> dict[str, Any]:
         state = self.online.state_dict() | prefixed("target.", self.target.state_dict())
-        for role, optimizer in self._optimizers.items():
+        for role, optimizer in self.optimizers.items():
             state |= optimizer.state(f"optimizer.{role}.")
         return state | self.scaler.arrays() | self.scale.arrays()
 
