@@ -80,7 +80,7 @@ class Lease:
         return int(self._guarded("report", *args))
 
     def idle_state(self, cursor: str, missing_slots: Iterable[int] = ()) -> IdleState | None:
-        reply = self._guarded("starve", cursor, *missing_slots)
+        reply = self._guarded("idle_state", cursor, *missing_slots)
         if not reply:
             return None
         produced, promised, full, stuck, is_open, update, revision = map(int, reply)
