@@ -1,7 +1,7 @@
 """Measures transport's share of the CPU time of collectors and the learner, on W1 and W4 after warm-up.
 
 Each process samples its main thread's stack for every 4 ms of CPU time that it uses, user and system.
-A sample is transport if its stack passes through the courier, the intake, the tenure, the publisher, the
+A sample is transport if its stack passes through the courier, the intake, the publisher, the
 broker or a codec: claiming and waiting for credit, fetching, encoding, compressing, pushing, reading,
 decoding, checking and publishing. All the time of the Python threads beside the main one is transport too:
 heartbeats, uploads and orders.
@@ -36,12 +36,14 @@ WORKLOADS = {
 
 # Beginnings of frames, which read FILE:FUNCTION. The first kind that a stack has is its kind.
 KINDS = {
-    "checkpoints": ("run/tenure.py:_checkpoint", "run/saver.py:", "thread checkpoint"),
+    "checkpoints": ("learner/checkpointer.py:_start", "thread checkpoint"),
     "transport": (
         "roles/courier.py:",
-        "run/intake.py:",
-        "run/tenure.py:",
-        "run/publisher.py:",
+        "learner/intake.py:",
+        "learner/publisher.py:",
+        "learner/checkpointer.py:",
+        "learner/loop.py:_tend",
+        "learner/loop.py:_unblock",
         "broker/",
         "wire/segment.py:",
         "wire/packing.py:",

@@ -1,24 +1,41 @@
-"""How far a run has come, and whether that meets one of its limits."""
+"""What the learner measures: how far the run has come, whether that meets a limit, and the charts."""
 
+import logging
+import math
 import time
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, SupportsFloat
 
-from mqrl.config.sections import StopSettings
+import numpy as np
+
+from mqrl.broker.versions import announced_best
 from mqrl.learner.intake import Accepted
+from mqrl.run.ledger import Ledger
+from mqrl.run.record import Record
+from mqrl.run.stored.best import judged_mean
+from mqrl.run.stored.events import Row, event_keys, events_key, write_events
+from mqrl.run.worker import Job
+from mqrl.store.layout import RunStore
+
+log = logging.getLogger(__name__)
 
 WINDOW_EPISODES = 100
+TARGET_POLL_S = 0.05
+STAGES = ("wait", "decode", "update", "publish", "checkpoint")
+RATE_WINDOW_S = 5.0
 
 
 class Progress:
-    def __init__(self, revision: int, *, judged: bool = False, clock_from: int = 0) -> None:
-        self._clock_from = clock_from or revision
+    """The run's counts, recent episodes and clock. A checkpoint stores its public attributes by name."""
+
+    def __init__(self, record: Record) -> None:
+        self._clock_from, self._stop = record.clock_from or record.revision, record.config.stop
         self.task = ""  # the one that the returns are of
         self.task_from = 0  # the first version of the present task, whose episodes are the first to count
-        self._judged = judged  # by the evaluator, since training episodes explore
+        self._judged = record.config.judged  # by the evaluator, since training episodes explore
         self.best_mean: float | None = None
-        self.revision = revision
+        self.revision = record.revision
         self.updates = 0
         self.episodes = 0
         self.returns: deque[float] = deque(maxlen=WINDOW_EPISODES)
@@ -32,13 +49,14 @@ class Progress:
 
     @property
     def seconds(self) -> float:
-        """For how long a learner has led the run since its limit of minutes was given."""
+        """The time for which learners have led the run since its limit of minutes was given."""
         return time.monotonic() - self._zero
 
     def resume_clock(self, seconds: float) -> None:
         self._zero = time.monotonic() - seconds
 
     def count(self, batch: Sequence[Accepted], started_s: float) -> None:
+        """Counts one update, which began at `started_s` on the run's clock."""
         self.updates += 1
         self.last_update_s = self.seconds
         if self.first_batch_s is None:
@@ -52,32 +70,37 @@ class Progress:
             self.lags.append(accepted.lag)
             self.max_lag = max(self.max_lag, accepted.lag)
 
-    def reached(self, stop: StopSettings) -> bool | None:
-        if stop.target_return is None:
+    def forget_returns(self) -> None:
+        self.returns.clear()
+        self.lengths.clear()
+
+    def reached(self) -> bool | None:
+        """Returns whether the target return is met, or None if the run has none."""
+        if (target := self._stop.target_return) is None:
             return None
         if self._judged:
-            return self.best_mean is not None and self.best_mean >= stop.target_return
-        return (
-            len(self.returns) == WINDOW_EPISODES and sum(self.returns) / WINDOW_EPISODES >= stop.target_return
-        )
+            return self.best_mean is not None and self.best_mean >= target
+        return len(self.returns) == WINDOW_EPISODES and sum(self.returns) / WINDOW_EPISODES >= target
 
-    def limit_met(self, stop: StopSettings, consumed: int) -> bool:
+    def limit_met(self, consumed: int) -> bool:
+        stop = self._stop
         out_of_steps = stop.steps is not None and consumed >= stop.steps
         out_of_time = stop.minutes is not None and self.seconds >= 60 * stop.minutes
-        return out_of_steps or out_of_time or bool(self.reached(stop))
+        return out_of_steps or out_of_time or bool(self.reached())
 
     def summary(self) -> dict[str, Any]:
         lags = sorted(self.lags) or [0]
         return {
             "updates": self.updates,
             "episodes": self.episodes,
-            "return_mean": mean(self.returns),
+            "return_mean": _mean(self.returns),
             "best_mean": self.best_mean,
             "task": self.task,
             "task_from": self.task_from,
             "lag": {"p50": lags[len(lags) // 2], "p95": lags[len(lags) * 95 // 100], "max": self.max_lag},
             "learner_seconds": self.seconds,
             "train_seconds": 0.0 if self.first_batch_s is None else self.last_update_s - self.first_batch_s,
+            "reached": self.reached(),
         }
 
     def save(self) -> dict[str, Any]:
@@ -97,5 +120,139 @@ class Progress:
             self.earlier_s += state["seconds"]
 
 
-def mean(values: Sequence[float]) -> float | None:
+class TargetWatcher:
+    """Passes on the evaluator's best mean return, in a run whose target the evaluator judges.
+
+    That is so where training episodes explore, or are played against past selves.
+    """
+
+    def __init__(self, job: Job, on_change: Callable[[float | None], None]) -> None:
+        self._job, self._on_change = job, on_change
+        is_needed = job.config.judged and job.config.stop.target_return is not None
+        self._due_at = -math.inf if is_needed else math.inf
+        self._heard: bytes | None = b""  # no announcement equals this, so the store is read once at the start
+
+    def poll(self) -> None:
+        if time.monotonic() < self._due_at:
+            return
+        job, self._due_at = self._job, time.monotonic() + TARGET_POLL_S
+        if (announced := job.retrier.retry("Redis", lambda: announced_best(job.broker))) != self._heard:
+            self._on_change(job.retrier.retry("The store", lambda: judged_mean(job.objects, job.record.task)))
+            self._heard = announced
+
+
+class Stopwatch:
+    """Measures where the loop's time goes. Each lap counts for the stage that has just ended."""
+
+    def __init__(self) -> None:
+        self.totals = dict.fromkeys(STAGES, 0.0)
+        self._last = time.monotonic()
+        self._marks: deque[tuple[float, int, float]] = deque()  # time, steps consumed, time spent waiting
+
+    def lap(self, stage: str) -> None:
+        now = time.monotonic()
+        self.totals[stage] += now - self._last
+        self._last = now
+
+    def restart(self) -> None:
+        """Leaves out the time since the last lap: a pause belongs to no stage and to no rate."""
+        self._last = time.monotonic()
+        self._marks.clear()
+
+    def rates(self, consumed: int) -> tuple[float, float]:
+        """Returns the steps a second and the share of time spent waiting, over the last few seconds."""
+        now, marks = time.monotonic(), self._marks
+        if not marks or (consumed > marks[-1][1] and now > marks[-1][0] + 0.1):
+            marks.append((now, consumed, self.totals["wait"]))
+        while len(marks) > 2 and marks[1][0] < now - RATE_WINDOW_S:
+            marks.popleft()
+        seconds = max(now - marks[0][0], 1e-3)
+        return (consumed - marks[0][1]) / seconds, min((self.totals["wait"] - marks[0][2]) / seconds, 1.0)
+
+
+class Charts:
+    """Gathers rows of scalars for TensorBoard.
+
+    Rows travel in checkpoints until they are written, so a restart leaves no gap and no repeat.
+    """
+
+    def __init__(self, progress: Progress, info_fields: Sequence[str]) -> None:
+        self.rows: list[Row] = []
+        self.files = 0  # written so far
+        self.stopwatch = Stopwatch()
+        self._progress, self._info_fields = progress, info_fields
+        self._info = np.zeros((len(info_fields), 2))
+        self._training: Mapping[str, SupportsFloat] = {}
+        self._stages = dict(self.stopwatch.totals)
+        self._row_at = -math.inf
+        self._skipped = 0.0
+
+    def observe(self, batch: Sequence[Accepted], training: Mapping[str, SupportsFloat]) -> None:
+        """Notes an update's batch and its trainer's numbers, for the next row."""
+        self._training = training
+        for accepted in batch:
+            self._info += accepted.segment.arrays["info"]
+
+    def add_row(self, ledger: Ledger, steps: int, *, force: bool = False) -> None:
+        """Adds a row if one is due. They thin out as the run grows: from ten a second to one in ten."""
+        progress = self._progress
+        seconds = progress.earlier_s + progress.seconds
+        if not self._training or not (force or seconds >= self._row_at + min(max(seconds / 200, 0.1), 10)):
+            return
+        spent = {stage: total - self._stages[stage] for stage, total in self.stopwatch.totals.items()}
+        info = zip(self._info_fields, self._info, strict=True)
+        scalars = {
+            "episodes/return": _mean(progress.returns),
+            "episodes/length": _mean(progress.lengths),
+            "pipeline/seconds": seconds,
+            "pipeline/steps_per_s": self.stopwatch.rates(steps)[0],
+            "pipeline/lag": _mean(progress.lags),
+            **{f"steps/{fate}": getattr(ledger, fate) for fate in ("dropped", "quarantined", "lost")},
+            **{f"stages/{stage}": part / (sum(spent.values()) or 1) for stage, part in spent.items()},
+            **{_tag(name): _as_float(value) for name, value in self._training.items()},
+            **{f"info/{name}": total / n for name, (total, n) in info if n},
+        }
+        finite = {tag: float(x) for tag, x in scalars.items() if x is not None and abs(x) < 3e38}
+        self.rows.append(Row(step=steps, time=time.time(), scalars=finite))
+        skipped = max(self._skipped, sum(count for tag, count in finite.items() if tag.endswith("/skipped")))
+        if skipped > self._skipped:
+            log.warning("Gradient steps skipped so far because they were not finite: %d.", skipped)
+        self._row_at, self._skipped = seconds, skipped
+        self._stages, self._training = dict(self.stopwatch.totals), {}
+        self._info[:] = 0
+
+    def file_is_due(self) -> bool:
+        """Returns whether to write the rows. Files thin out too, from one in 5 s to one in 10 minutes."""
+        wait_s = min(max((self._progress.earlier_s + self._progress.seconds) / 20, 5), 600)
+        return bool(self.rows) and time.time() > self.rows[0]["time"] + wait_s
+
+    def note_written(self, rows: int) -> None:
+        """Forgets so many of the oldest rows, which an event file now has."""
+        if rows:
+            self.rows, self.files = self.rows[rows:], self.files + 1
+
+    def rewind_files(self, objects: RunStore) -> None:
+        """Makes the event files end where the checkpoint does, whether its learner wrote them or not."""
+        first_unwritten = events_key(objects, "learner", self.files + bool(self.rows))
+        objects.store.delete([key for key in event_keys(objects, "learner") if key >= first_unwritten])
+        if self.rows:
+            write_events(objects, "learner", self.files, self.rows)
+            self.note_written(len(self.rows))
+
+    def save(self) -> dict[str, Any]:
+        return {"rows": list(self.rows), "files": self.files}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.rows, self.files = state["rows"], state["files"]
+
+
+def _mean(values: Sequence[float]) -> float | None:
     return sum(values) / len(values) if values else None
+
+
+def _tag(name: str) -> str:
+    return name if name.startswith(("policies/", "league/")) else f"train/{name}"
+
+
+def _as_float(value: Any) -> float:
+    return float(value.item() if hasattr(value, "item") else value)

@@ -1,36 +1,43 @@
-"""Numbers versions, and moves the version key once they can be fetched."""
+"""When and how the learner tells the collectors of new weights and of its progress."""
 
 import logging
 import math
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from mqrl.broker.connection import TooLarge
-from mqrl.broker.lease import Lease
-from mqrl.broker.versions import Version
-from mqrl.config.sections import PublishSettings
+from mqrl.broker.lease import IdleState, Lease, rules
+from mqrl.broker.versions import Version, current_version
 from mqrl.errors import MqrlError
-from mqrl.run.pacing import CHECKPOINT_S, paced
-from mqrl.run.retry import Retrier
+from mqrl.learner.state import LearnerState
+from mqrl.run.pacing import CHECKPOINT_S, paced, queue_bytes
 from mqrl.run.stored.epochs import BLOCK, Epoch
-from mqrl.store.layout import Bundle, RunStore
+from mqrl.run.worker import Job
+from mqrl.store.layout import Bundle
 from mqrl.wire.schema import all_finite
 from mqrl.wire.tensors import Tensors, dump_tensors
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 CACHED_VERSIONS = 4
 HASHED_AT_ONCE_BYTES = 1 << 20  # a larger version is hashed only if it is stored, which few are
 WAITING_UPLOADS = 2
 SAVE_GRACE_S = 15.0
+WAITING_REPORT_S = 0.1
+PAUSED_REPORT_S = 1.0
+LIFT_AFTER_S = 1.0  # how long a starved learner leaves some collectors waiting while others work
 
 
 @dataclass
 class Draft:
+    """A numbered version with its bytes, which may not be published or stored yet."""
+
     version: Version
     parts: dict[str, bytes]
     upload: Future[None] | None = None
@@ -42,23 +49,187 @@ class Draft:
     def hash(self) -> None:
         if not self.version.hashed:
             known = self.version.bundle
-            self.version = replace(
-                self.version, bundle=Bundle.of(known.kind, known.number, known.epoch, self.parts)
-            )
+            hashed = Bundle.of(known.kind, known.number, known.epoch, self.parts)
+            self.version = replace(self.version, bundle=hashed)
 
 
 class Publisher:
-    """One thread does all the uploads, in order. Its failures surface in `tend`."""
+    """Decides when the weights become a version, and reports the learner's progress to Redis.
 
-    def __init__(
-        self, objects: RunStore, lease: Lease, epoch: Epoch, settings: PublishSettings, retrier: Retrier
-    ) -> None:
+    A learner that has taken over first replays the log. Those updates repeat what an earlier learner
+    published, so it publishes nothing until it has passed that learner's last version or used the log up.
+    """
+
+    def __init__(self, job: Job, state: LearnerState, lease: Lease, epoch: Epoch) -> None:
+        self.version = 0  # the last one published, by this learner or an earlier one
+        self.first_version = epoch.end_version - BLOCK
+        self.replaying = False
+        self._state, self._intake, self._lease, self._retrier = state, state.intake, lease, job.retrier
+        self._rules = rules(job.config, job.record.revision, queue_bytes(job.objects.store, job.record))
+        self._every_updates = job.config.publish.every_updates
+        self._uploader = _Uploader(job, lease, epoch)
+        self._inherited_update = -1  # of the version that an earlier learner published
+        self._reported_drops = 0
+        self._reported_at = self._published_at = time.monotonic()
+        self._held_back: Draft | None = None  # a rollback's version, until a checkpoint has it
+        self._copying: tuple[Callable[[], dict[str, Tensors]], int] | None = None  # weights, and their update
+
+    @property
+    def is_copying(self) -> bool:
+        """Whether a version is due whose weights are still on their way from the GPU."""
+        return self._copying is not None
+
+    @property
+    def announcing(self) -> bool:
+        """Whether a version is on its way to the version key, through the store."""
+        return self._uploader.announcing
+
+    def inherit(self) -> int:
+        """Adopts the version that an earlier learner published. Returns its update, or -1 with none."""
+        if published := self._retrier.retry("Redis", lambda: current_version(self._lease.broker)):
+            self.version, self._inherited_update = published.number, published.update
+        return self._inherited_update
+
+    def begin_replay(self) -> None:
+        self.replaying = True
+
+    def end_replay(self) -> None:
+        """Publishes this learner's weights, unless the collectors have the same update already."""
+        self.replaying = False
+        if self._state.updates != self._inherited_update:
+            self._publish()
+
+    def end_replay_if_level(self) -> bool:
+        """Returns False while an earlier learner's last published update is still ahead."""
+        if self.replaying and self._state.updates >= self._inherited_update:
+            self.end_replay()
+        return not self.replaying
+
+    def publish_if_due(self) -> bool:
+        """After an update, publishes a version or only reports. Returns whether a version was due."""
+        updates = self._state.updates
+        if updates > self._inherited_update:
+            self.replaying = False
+        due = not (self.replaying or updates % self._every_updates)
+        if due and not (copy := self._state.trainer.weights_later()):
+            self._publish()
+            return True
+        # A GPU has only been handed this update. While it works, the version before can be published.
+        if not self.publish_copied():
+            self.report()
+        if due and copy:
+            self._copying = copy, updates
+        return due
+
+    def publish_copied(self) -> bool:
+        """Waits for the weights that are on their way from the GPU, and publishes them. False with none."""
+        if not self._copying:
+            return False
+        weights, update = self._copying
+        self._publish(self._number(weights(), update))
+        return True
+
+    def before_waiting(self) -> None:
+        """Gives the collectors what they need to send more, when the learner has no batch."""
+        intake, quiet_s = self._intake, time.monotonic() - self._reported_at
+        if self.replaying and intake.has_read_backlog:
+            self.end_replay()
+        elif intake.unwanted_version == self.version and not self.replaying:
+            self._publish()  # it names an earlier champion, so no update would ever come of it
+        elif quiet_s > WAITING_REPORT_S or intake.ledger.dropped != self._reported_drops:
+            self.report()  # what was dropped frees credits
+
+    def republish_if_blocked(self, idle: IdleState, idle_s: float) -> None:
+        """Publishes the same weights again if collectors wait for a version, or if Redis has lost it."""
+        quiet_s = min(idle_s, time.monotonic() - self._published_at)
+        stuck = idle.stuck and (not idle.promised or quiet_s > LIFT_AFTER_S)
+        outdated = not 0 <= self._state.updates - idle.update < self._every_updates
+        if (stuck or outdated) and not self._retrier.stopping:
+            self._publish()  # a new number resets both the reuse count and the age
+
+    def while_paused(self) -> None:
+        self.publish_copied()
+        if time.monotonic() > self._reported_at + PAUSED_REPORT_S:
+            self.open_gate()  # again, as a failover may have undone it
+
+    def open_gate(self) -> None:
+        """Gives Redis the rules by which it grants credits and accepts segments, and all the counts."""
+        self._intake.repeat_drops()
+        self.report(self._rules)
+
+    def report(self, more: dict[str, Any] | None = None) -> None:
+        fields = {**self._fields("running"), **(more or {})}
+        self._retrier.retry("Redis", lambda: self._lease.report(fields))
+
+    def report_end(self, run_state: str, last: Draft) -> None:
+        """Tells Redis that the run has "finished" or "stopped", with `last` in its last checkpoint."""
+        fields = {**self._fields(run_state), "gate": "finished" if run_state == "finished" else "closed"}
+        # Finishing empties the cache, so the version key must name the version that was just stored.
+        version = last.version if run_state == "finished" else None
+        self._retrier.retry("Redis", lambda: self._lease.report(fields, version))
+
+    def version_to_save(self, *, may_publish: bool = True) -> Draft:
+        """Returns a version of the present weights. A new one is published, unless it repeats an update."""
+        updates, latest = self._state.updates, self._uploader.latest
+        if latest and latest.version.update == updates:
+            return latest
+        is_news = not self.replaying and updates != self._inherited_update
+        return self._publish() if is_news and may_publish else self._draft()
+
+    def hold_back_version(self) -> int:
+        """Numbers the present weights, which `after_saving` publishes once a checkpoint has them."""
+        self._held_back = self._draft()
+        return self._held_back.version.number
+
+    def after_saving(self) -> None:
+        """Publishes the version that was held back, or else reports. Either shows an order as done."""
+        draft, self._held_back = self._held_back, None
+        if draft:
+            self._publish(draft)
+        else:
+            self.report()
+
+    def store(self, draft: Draft) -> Future[None]:
+        """Uploads a version, unless that has begun. The future is done once the store has it."""
+        return self._uploader.store(draft)
+
+    def tend(self) -> None:
+        """Raises what an upload raised, and now and then stores the newest version: less often if large."""
+        self._uploader.tend()
+
+    def close(self) -> None:
+        self._uploader.close()
+
+    def _draft(self) -> Draft:
+        return self._number(self._state.trainer.weights(), self._state.updates)
+
+    def _number(self, weights: dict[str, Tensors], update: int) -> Draft:
+        self._copying = None  # it is these weights, or older ones
+        draft = self._uploader.draft(weights, update)
+        self._state.note_version(draft.version.number)
+        return draft
+
+    def _publish(self, draft: Draft | None = None) -> Draft:
+        draft = draft or self._draft()
+        self.version, self._published_at = draft.version.number, time.monotonic()
+        self._uploader.publish(draft, self._fields("running"))
+        return draft
+
+    def _fields(self, run_state: str) -> dict[str, Any]:
+        self._reported_at, self._reported_drops = time.monotonic(), self._intake.ledger.dropped
+        return self._state.report(run_state, self.version)
+
+
+class _Uploader:
+    """Numbers versions, and puts them where they can be fetched. One thread does the uploads, in order."""
+
+    def __init__(self, job: Job, lease: Lease, epoch: Epoch) -> None:
         self.latest: Draft | None = None
-        self._objects, self._lease, self._retrier = objects, lease, retrier
-        self._cache_bytes = int(settings.cache_mb * 1e6)
+        self._objects, self._lease, self._retrier = job.objects, lease, job.retrier
+        self._cache_bytes = int(job.config.publish.cache_mb * 1e6)
         self._epoch = self._reserving = epoch
         self._next_number = epoch.end_version - BLOCK
-        self._uploader = ThreadPoolExecutor(1, "upload")
+        self._thread = ThreadPoolExecutor(1, "upload")
         self._jobs: deque[Future[None]] = deque()
         self._announcement: Future[None] | None = None
         self._stored_at = -math.inf
@@ -79,18 +250,19 @@ class Publisher:
         return self.latest
 
     def publish(self, draft: Draft, report: Mapping[str, Any]) -> None:
-        """Sends the learner's report along, so that a cached version costs one call to Redis."""
+        """Moves the version key to the draft: at once if it fits in Redis's cache, or else once it is stored.
+
+        The learner's report goes along, so that a cached version costs one call to Redis.
+        """
+        retry = self._retrier.retry
         if keep := min(CACHED_VERSIONS, self._cache_bytes // draft.size):
             try:
-                self._retrier.retry(
-                    "Redis", lambda: self._lease.report(report, draft.version, draft.parts, keep)
-                )
+                retry("Redis", lambda: self._lease.report(report, draft.version, draft.parts, keep))
+                return
             except TooLarge as error:
                 log.warning("%s Until then, this learner sends its versions through the store.", error)
                 self._cache_bytes = 0
-            else:
-                return
-        self._retrier.retry("Redis", lambda: self._lease.report(report))
+        retry("Redis", lambda: self._lease.report(report))
         while len(self._jobs) >= WAITING_UPLOADS:
             self._wait_for_a_job()
         draft.upload = self._announcement = self._submit(self._store_and_announce, draft)
@@ -102,7 +274,6 @@ class Publisher:
         return draft.upload
 
     def tend(self) -> None:
-        """Of the versions that only the cache has, the newest is stored now and then: less often if large."""
         while self._jobs and self._jobs[0].done():
             self._jobs.popleft().result()
         if self.latest and not self._jobs:
@@ -113,13 +284,13 @@ class Publisher:
 
     @property
     def announcing(self) -> bool:
-        """Whether a version is on its way to the version key, through the store."""
         return self._announcement is not None and not self._announcement.done()
 
     def close(self) -> None:
-        self._uploader.shutdown(cancel_futures=True)
+        self._thread.shutdown(cancel_futures=True)
 
     def _take_number(self) -> int:
+        """Returns the next version number. Blocks of them are reserved in the store, ahead of need."""
         if self._next_number >= self._reserving.end_version - BLOCK // 2:
             self._reserving = self._reserving.extended()
             self._submit(self._reserve, self._reserving)
@@ -128,8 +299,8 @@ class Publisher:
         self._next_number += 1
         return self._next_number - 1
 
-    def _submit(self, job: Any, argument: Any) -> Future[None]:
-        self._jobs.append(self._uploader.submit(job, argument))
+    def _submit(self, job: Callable[[T], None], argument: T) -> Future[None]:
+        self._jobs.append(self._thread.submit(job, argument))
         return self._jobs[-1]
 
     def _wait_for_a_job(self) -> None:
@@ -143,9 +314,8 @@ class Publisher:
 
     def _store(self, draft: Draft) -> None:
         draft.hash()
-        self._retrier.retry(
-            "The store", lambda: self._objects.write(draft.version.bundle, draft.parts), SAVE_GRACE_S
-        )
+        bundle = draft.version.bundle
+        self._retrier.retry("The store", lambda: self._objects.write(bundle, draft.parts), SAVE_GRACE_S)
 
     def _store_and_announce(self, draft: Draft) -> None:
         self._store(draft)

@@ -1,132 +1,300 @@
-"""Everything that a checkpoint holds: the trainer, the place in the log, and the counts."""
+"""Everything that a checkpoint holds: the trainer, its place in the log, and the counts."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+import logging
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from mqrl.learner.charts import Charts
-from mqrl.learner.increments import Bulk
+import numpy as np
+
+from mqrl.broker.view import Totals
+from mqrl.errors import Corrupt
 from mqrl.learner.intake import Accepted, Intake
-from mqrl.learner.progress import Progress
+from mqrl.learner.progress import Charts, Progress
 from mqrl.run.record import Record
-from mqrl.run.retry import Retrier
 from mqrl.run.stored.checkpoints import Checkpoint, History
-from mqrl.store.layout import RunStore
-from mqrl.training.interface import Trainable
+from mqrl.run.stored.increments import Chain, newest_first
+from mqrl.run.worker import Job
+from mqrl.store import Missing
+from mqrl.store.layout import Bundle, RunStore
+from mqrl.training.interface import StoredReplay, Trainable
+from mqrl.wire.segment import encode
+from mqrl.wire.tensors import Tensors, load_tensors
+
+log = logging.getLogger(__name__)
+
+SWEEP_EVERY = 16  # retired increments
+KEEP_READ_BYTES = 128 << 20  # of a chain that is being restored; the rest is read twice
+
+# What a rollback leaves as it is: the replay, the counts that pace it, and the opponents.
+_KEPT = ("replay.", "counts.", "league.")
 
 
-class Learning:
-    def __init__(self, record: Record, objects: RunStore, trainer: Trainable, retrier: Retrier) -> None:
-        self.record, self.objects, self.trainer, self.retrier = record, objects, trainer, retrier
-        self.epoch: int | None = None  # the last one in which this state led the run
-        self.intake = Intake(record, objects, retrier)
-        self.intake.wants = trainer.accepts_segment
-        self.progress = Progress(record.revision, judged=record.config.judged, clock_from=record.clock_from)
-        self.charts = Charts(record.config.env.info)
-        self.bulk = Bulk(record, objects, trainer.replay)
-        self.history = History()
+class LearnerState:
+    """What a learner saves and restores as one, so that its weights and its ledger always agree.
+
+    It outlives a lease: a process that regains one, with no other learner in between, goes on from memory.
+    Only its own methods, and those of its parts, change it.
+    """
+
+    def __init__(self, job: Job, trainer: Trainable, device: str | None) -> None:
+        self._record, self._retrier, self._device = job.record, job.retrier, device
+        self._progress, self._history = Progress(job.record), History()
+        self.trainer = trainer
+        self.intake = Intake(job, trainer.accepts_segment)
+        self.charts = Charts(self._progress, job.config.env.info)
+        self.increments = Increments(job.record, job.objects, trainer.replay)
+        self.epoch = 0  # the last one in which this state led the run, if any
         self.told_to_stop = False
-        self.device: str | None = None  # cpu or cuda
+
+    @property
+    def updates(self) -> int:
+        return self._progress.updates
 
     @property
     def steps(self) -> int:
-        """What limits, schedules and charts count. Offline, each update stands for a batch of steps."""
-        config = self.record.config
-        return self.progress.updates * config.batch_size if config.offline else self.intake.ledger.consumed
+        """The steps that limits, schedules and charts count. Offline, each update stands for a batch."""
+        config = self._record.config
+        return self.updates * config.batch_size if config.offline else self.intake.ledger.consumed
 
     @property
-    def limit_met(self) -> bool:
-        return self.told_to_stop or self.progress.limit_met(self.record.config.stop, self.steps)
+    def is_finished(self) -> bool:
+        """Whether the run has met one of its limits, or was told to stop."""
+        return self.told_to_stop or self._progress.limit_met(self.steps)
+
+    @property
+    def last_version(self) -> int | None:
+        return self._history.version
+
+    @property
+    def receipts(self) -> dict[str, dict[str, Any]]:
+        """What came of each admin order that has been carried out, by the order's id."""
+        return self._history.receipts
 
     def next_batch(self) -> list[Accepted] | None:
-        """Offline, an update needs no new data."""
-        return [] if self.record.config.offline else self.intake.next_batch(self.progress.updates)
+        """Returns the next update's segments, or None if too few have been read. Offline it needs none."""
+        return [] if self._record.config.offline else self.intake.next_batch(self.updates)
 
     def update(self, batch: Sequence[Accepted]) -> None:
-        started_s = self.progress.seconds
+        """Trains on a batch, and counts it."""
+        started_s = self._progress.seconds
         steps_before = self.steps - sum(accepted.entry.steps for accepted in batch)
         segments = [accepted.segment.arrays for accepted in batch]
-        self.charts.observe(batch, self.trainer.update(segments, self.progress.updates, steps_before))
-        self.progress.count(batch, started_s)
-        self.bulk.archive(batch)
-        self.charts.add_row(self.progress, self.intake.ledger, self.steps)
+        self.charts.observe(batch, self.trainer.update(segments, self.updates, steps_before))
+        self._progress.count(batch, started_s)
+        self.increments.archive(batch)
+        self.charts.add_row(self.intake.ledger, self.steps)
 
-    def begin_task(self, first_version: int, published_update: int) -> None:
-        """Drops the segments of the task before, also those that are yet to come.
+    def begin_epoch(self, number: int) -> None:
+        self.epoch = number
+
+    def begin_branch(self, first_version: int, rolled_back_to: int | None = None) -> None:
+        """Notes in the lineage that the versions from this one on come from a start, resume or rollback."""
+        parent = self.last_version if rolled_back_to is None else rolled_back_to
+        how = "start" if parent is None else "resume" if rolled_back_to is None else "rollback"
+        self._history.branch(how, first_version, self.epoch, parent, self.updates, self.steps)
+
+    def begin_task_if_new(self, first_version: int, published_update: int) -> None:
+        """If the task has changed, drops the segments of the one before, also those that are yet to come.
 
         Like a rollback it counts as an update, so that data from before can be told from data after.
         """
-        progress = self.progress
-        progress.task, progress.task_from = self.record.task, first_version
-        progress.updates = self.intake.fresh_from = max(progress.updates, published_update) + 1
+        progress = self._progress
+        if progress.task != self._record.task:
+            progress.task, progress.task_from = self._record.task, first_version
+            progress.updates = max(progress.updates, published_update) + 1
+            self.intake.drop_older_than(progress.updates)
 
-    def summary(self, state: str, version: int) -> dict[str, Any]:
-        """What status is made from."""
-        ledger, held = self.intake.ledger, self.intake.held
-        steps_per_s, waiting = self.charts.stopwatch.rates(self.steps)
-        return {
-            "state": state,
-            "revision": self.record.revision,
-            "algo": self.record.config.algo.name,
-            "device": self.device,
-            "version": version,
-            **self.progress.summary(),
-            "reached": self.progress.reached(self.record.config.stop),
-            "steps_per_s": steps_per_s,
-            "waiting": waiting,
-            "trained_steps": self.steps,
-            **self.trainer.status_fields(),
-            "advice": self.record.algorithm.advice,
-            "seen": ledger.seen,
-            "steps": {fate: getattr(ledger, fate) for fate in ("consumed", "dropped", "quarantined", "lost")},
-            "held": {
-                "steps": sum(e.steps for e in held),
-                "segments": len(held),
-                "bytes": sum(e.size for e in held),
-                "oldest": held[0].id if held else None,
-            },
-            "quarantined_entries": ledger.quarantined_entries,
-            "receipts": len(self.history.receipts),
-        }
+    def roll_back(self, weights: Tensors, saved: Tensors | None) -> str | None:
+        """Takes the trainer back to a pinned version. Returns why not, if that does not fit it.
 
-    def report(self, state: str, version: int) -> dict[str, Any]:
-        """The fields of `ctl:state` that change as the run goes on."""
-        summary, intake = self.summary(state, version), self.intake
+        It counts as an update, so that data from before it can be told from data after.
+        """
+        present = self.trainer.save()
+        try:
+            if saved:
+                back = {k: v for k, v in saved.items() if not k.startswith(_KEPT)}
+                self.trainer.restore(back | {k: v for k, v in present.items() if k.startswith(_KEPT)})
+            else:
+                self.trainer.load_weights(weights)
+        except (KeyError, ValueError, RuntimeError) as error:
+            self.trainer.restore(present)
+            return f"It does not fit the run's present settings ({error!r:.200})."
+        self._progress.updates += 1
+        self._progress.forget_returns()
+        self.intake.drop_older_than(self.updates if self._record.config.replay is None else 0)
+        return None
+
+    def salvage(self, version: int, steps: int, chart_files: int, totals: Totals, published: int) -> None:
+        """Sets the counts of a run that goes on from a version, past the `published` update."""
+        config = self._record.config
+        self.note_version(version)
+        self.charts.restore({"rows": [], "files": chart_files})
+        if not config.offline:
+            self.intake.skip_log(totals, consumed=steps)
+        self._progress.updates = max(steps // config.batch_size, published + 1)
+        self.intake.drop_older_than(self.updates)
+
+    def note_version(self, number: int) -> None:
+        self._history.version = number
+
+    def note_receipt(self, order_id: str, receipt: dict[str, Any]) -> None:
+        self._history.receipts[order_id] = receipt
+
+    def note_stop_order(self, given: bool) -> None:
+        self.told_to_stop = given
+
+    def note_best_mean(self, mean: float | None) -> None:
+        self._progress.best_mean = mean
+
+    @contextlib.contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        """Keeps a pause, or the time as a standby, out of the run's minutes and rates."""
+        seconds = self._progress.seconds if self.epoch else 0.0
+        try:
+            yield
+        finally:
+            self._progress.resume_clock(seconds)
+            self.charts.stopwatch.restart()
+
+    def report(self, run_state: str, version: int) -> dict[str, Any]:
+        """Returns the fields of Redis's `ctl:state` that change as the run goes on."""
+        summary, intake = self._summary(run_state, version), self.intake
         return {
-            "updates": self.progress.updates,
+            "updates": self.updates,
             "settled": summary["seen"] - summary["held"]["steps"],
             "surplus": intake.surplus,
             "cursor": intake.ledger.cursor,
             "steps_per_s": summary["steps_per_s"],
             "summary": json.dumps(summary),
-            **{f"drops:{name}": steps for name, steps in intake.ledger.new_drops().items()},
+            **{f"drops:{name}": steps for name, steps in intake.take_new_drops().items()},
         }
 
-    def save(self, state: str, version: int) -> Checkpoint:
+    def save(self, run_state: str, version: int) -> Checkpoint:
+        """Returns a copy of the state, which later updates do not change."""
         intake, held = self.intake.save()
-        parts = {"intake": intake, "progress": self.progress.save(), "charts": self.charts.save()}
-        header = {
-            "summary": self.summary(state, version),
-            "segments": self.record.schema.shape,
-            "history": asdict(self.history),
+        saved = {
+            "summary": self._summary(run_state, version),
+            "segments": self._record.schema.shape,
+            "history": asdict(self._history),
+            "intake": intake,
+            "progress": self._progress.save(),
+            "charts": self.charts.save(),
+            **self.increments.save(self.epoch),
         }
-        return Checkpoint(
-            {**header, **parts, **self.bulk.save(self.epoch or 0)}, {**self.trainer.save(), **held}
-        )
+        return Checkpoint(saved, {**self.trainer.save(), **held})
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Call it on a new Learning only."""
-        other_task = checkpoint.state["progress"].get("task", "") != self.record.task
+        """Takes a checkpoint's state. This one must be new."""
+        saved = checkpoint.state
         self.trainer.restore(checkpoint.tensors)
-        self.retrier.retry("The store", lambda: self.bulk.restore(checkpoint.state))
-        self.intake.restore(checkpoint.state["intake"], checkpoint.tensors)
-        self.progress.restore(checkpoint.state["progress"])
-        if other_task:
+        self._retrier.retry("The store", lambda: self.increments.restore(saved))
+        self.intake.restore(saved["intake"], checkpoint.tensors)
+        self._progress.restore(saved["progress"])
+        if self._progress.task != self._record.task:
             self.trainer.forget_returns()
-            self.progress.returns.clear()
-            self.progress.lengths.clear()
-        self.charts.restore(checkpoint.state["charts"])
-        self.history = History(**checkpoint.state["history"])
-        if checkpoint.state["segments"] != self.record.schema.shape:
+            self._progress.forget_returns()
+        self.charts.restore(saved["charts"])
+        self._history = History(**saved["history"])
+        if saved["segments"] != self._record.schema.shape:
             self.intake.drop_held()  # made under other settings, through no fault of their sender
+
+    def _summary(self, run_state: str, version: int) -> dict[str, Any]:
+        """Returns what the run's status is made from. `run_state` is running, stopped or finished."""
+        steps_per_s, waiting = self.charts.stopwatch.rates(self.steps)
+        return {
+            "state": run_state,
+            "revision": self._record.revision,
+            "algo": self._record.config.algo.name,
+            "device": self._device,
+            "version": version,
+            **self._progress.summary(),
+            "steps_per_s": steps_per_s,
+            "waiting": waiting,
+            "trained_steps": self.steps,
+            **self.trainer.status_fields(),
+            "advice": self._record.algorithm.advice,
+            **self.intake.summary(),
+            "receipts": len(self.receipts),
+        }
+
+
+class Increments:
+    """What is too large to save whole in each checkpoint: the replay, and the archive of consumed segments.
+
+    Each is a chain, to which a checkpoint adds what is new. The checkpointer's thread writes and sweeps.
+    """
+
+    def __init__(self, record: Record, objects: RunStore, replay: StoredReplay | None) -> None:
+        self._objects, self._replay, self._archiving = objects, replay, record.config.archive.enabled
+        self._chains = {kind: Chain(kind) for kind in ("replay", "archive")}
+        self._consumed: list[bytes] = []
+        # The oldest increment that each of the last checkpoints needs. A fallback may use any that is kept.
+        self._needed: deque[int] = deque(maxlen=record.config.checkpoint.keep + 1)
+        self._swept_to = 0
+
+    def archive(self, batch: Sequence[Accepted]) -> None:
+        """Keeps a batch for the archive's next increment, if the run has an archive."""
+        if self._archiving:
+            self._consumed += [accepted.entry.data or encode(accepted.segment) for accepted in batch]
+
+    def continue_archive(self, newest: Bundle) -> None:
+        """Makes the archive go on from its newest increment, where no checkpoint names one."""
+        self._chains["archive"].restore({"newest": asdict(newest)})
+
+    def save(self, epoch: int) -> dict[str, Any]:
+        """Adds what is new to the chains, and returns how a checkpoint names them."""
+        if self._consumed:
+            messages = {str(n): np.frombuffer(data, np.uint8) for n, data in enumerate(self._consumed)}
+            self._chains["archive"].append(messages, epoch)
+            self._consumed = []
+        if self._replay and (increment := self._replay.take_increment()):
+            self._chains["replay"].append(increment, epoch, self._replay.head)
+            self._chains["replay"].retire(self._replay.tail)
+        # Without `needed`, learners that each live for only a few checkpoints would never sweep.
+        return {"needed": list(self._needed), **{kind: chain.save() for kind, chain in self._chains.items()}}
+
+    def write(self) -> None:
+        """Stores the new increments. That must come before the checkpoint that names them."""
+        for chain in self._chains.values():
+            chain.write(self._objects)
+
+    def sweep(self, state: dict[str, Any]) -> None:
+        """Deletes the increments that no kept checkpoint needs, once the one with `state` is stored.
+
+        Listing them costs more as the replay grows, so it is done only now and then.
+        """
+        oldest = min(self._needed) if len(self._needed) == self._needed.maxlen else 0
+        if oldest >= self._swept_to + SWEEP_EVERY:
+            found = self._objects.bundles("replay", half_written=True)
+            self._objects.remove(bundle for bundle in found if bundle.number < oldest)
+            self._swept_to = oldest
+        self._needed.append(state["replay"]["oldest"])
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Refills the replay from its chain, leaving out a damaged increment and those before it.
+
+        Every kept checkpoint shares the older increments, so an earlier checkpoint would fare no better.
+        """
+        self._chains["archive"].restore(state["archive"])
+        sound: list[tuple[Bundle, int]] = []
+        at_hand: dict[int, bytes] = {}
+        room = KEEP_READ_BYTES
+        try:
+            # All are checked before any is applied, since those before a damaged one must be left out.
+            for bundle, end in newest_first(self._objects, state["replay"]):
+                data = self._objects.read(bundle, "tensors")
+                sound.append((bundle, end))
+                if (room := room - len(data)) >= 0:
+                    at_hand[bundle.number] = data
+        except (Missing, Corrupt) as error:
+            log.warning("Part of the stored replay is damaged: %s. Going on with the steps after it.", error)
+        for bundle, _ in reversed(sound):
+            assert self._replay
+            data = at_hand.pop(bundle.number, b"") or self._objects.read(bundle, "tensors")
+            self._replay.apply_increment(load_tensors(data))
+        self._chains["replay"].restore(state["replay"], sound[::-1])
+        self._needed.extend([*state["needed"], state["replay"]["oldest"]])

@@ -11,7 +11,9 @@ FORGET_AFTER_MS = 3_600_000
 
 @dataclass
 class Sender:
-    seq: int = 0
+    """How far the learner has read one collector or gateway."""
+
+    seq: int = 0  # of its last segment
     end: int = 0  # its steps so far
     dropped: int = 0
     gone_ms: int = 0  # since when it has been away with nothing left to read
@@ -19,7 +21,10 @@ class Sender:
 
 @dataclass
 class Ledger:
-    """Steps are numbered per sender, so a gap in the log shows however it came about."""
+    """Counts the steps of each fate. A checkpoint stores its fields by name.
+
+    Steps are numbered per sender, so a gap in the log shows however it came about.
+    """
 
     cursor: str = START  # the last entry read
     senders: dict[str, Sender] = field(default_factory=dict)
@@ -35,12 +40,12 @@ class Ledger:
         counts = {name: value for name, value in vars(self).items() if name != "unreported"}
         return {**counts, "senders": {name: vars(sender).copy() for name, sender in self.senders.items()}}
 
-    def new_drops(self) -> dict[str, int]:
+    def take_new_drops(self) -> dict[str, int]:
         names, self.unreported = self.unreported, set()
         return {name: self.senders[name].dropped for name in names if name in self.senders}
 
     def admit(self, entry: Entry) -> bool:
-        """Moves the cursor. False if the entry is not a new one from the push script."""
+        """Moves the cursor to an entry. Returns False if that is not a new one from the push script."""
         self.cursor = entry.id
         known = self.senders.get(entry.sender, Sender())
         if entry.seq <= known.seq or entry.end - entry.steps < known.end:
@@ -54,8 +59,9 @@ class Ledger:
         self.senders.setdefault(entry.sender, Sender(entry.seq, entry.end)).dropped += entry.steps
 
     def settle(self, accounts: Accounts, busy: set[str]) -> None:
-        """With the whole log read, what Redis accepted and the learner has not seen is lost.
+        """Brings the senders up to Redis's accounts, and notes which of them have gone.
 
+        With the whole log read, what Redis accepted and the learner has not seen is lost.
         `busy` senders have entries that were read and still wait.
         """
         for name, (seq, end) in accounts.senders.items():
@@ -69,10 +75,8 @@ class Ledger:
                 del self.senders[name]
 
     def long_gone(self, now_ms: int) -> set[str]:
-        """Forgetting them keeps the list short on a fleet whose members come and go."""
-        return {
-            name for name, sender in self.senders.items() if 0 < sender.gone_ms < now_ms - FORGET_AFTER_MS
-        }
+        """Returns the senders to forget, which keeps the list short on a fleet whose members come and go."""
+        return {name for name, s in self.senders.items() if 0 < s.gone_ms < now_ms - FORGET_AFTER_MS}
 
     def _advance(self, name: str, seq: int, end: int, in_the_log: int) -> None:
         sender = self.senders.setdefault(name, Sender())

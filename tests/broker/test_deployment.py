@@ -22,8 +22,8 @@ from mqrl.cli.steer import pause, scale
 from mqrl.errors import Unavailable
 from mqrl.fleet.location import RunLocation
 from mqrl.fleet.pool import Pool
-from mqrl.learner.recovery import take_over
-from mqrl.learner.state import Learning
+from mqrl.learner.recovery import Recovery
+from mqrl.learner.state import LearnerState
 from mqrl.run.record import write_record
 from mqrl.run.retry import Retrier
 from mqrl.run.stored.orders import give_scale_order
@@ -211,7 +211,7 @@ def test_a_role_with_the_wrong_user_stops_with_the_error(server, new_rig, role, 
     orders = {"store": rig.objects.store.url, "run": "rig", "redis": server.url_of(user), "overrides": {}}
     job = open_job(role, {**orders, "worker": "abc"}, Retrier(), lambda: None)
     with pytest.raises(Denied, match="deploy/redis/users.acl"), Heartbeat(job, role):
-        take_over(Learning(job.record, job.objects, Recorder(), job.retrier), job.broker, "abc", print)
+        Recovery(job, LearnerState(job, Recorder(), "cpu")).wait_for_lease()
     job.broker.close()
     with pytest.raises(Denied, match="deploy/redis/users.acl"):
         RunLocation.of("rig", server.url_of(user), rig.objects.store.url).check(role)

@@ -3,7 +3,7 @@ from signal import SIGKILL
 import numpy as np
 import pytest
 
-from mqrl.learner.increments import Bulk
+from mqrl.learner.state import Increments
 from mqrl.run.record import read_record
 from mqrl.run.stored.checkpoints import newest_checkpoint
 from mqrl.run.stored.epochs import current_epoch
@@ -47,7 +47,7 @@ def survivors(objects):
     """Every step of the last checkpoint's replay, and the segments that it holds."""
     record, (checkpoint, _) = read_record(objects), newest_checkpoint(objects, current_epoch(objects))
     replay = Replay(record.net_spec, record.config.replay)
-    Bulk(record, objects, replay).restore(checkpoint.state)
+    Increments(record, objects, replay).restore(checkpoint.state)
     held = [decode(data.tobytes()) for name, data in checkpoint.tensors.items() if name.startswith("held.")]
     return replay.at(replay.step_rows(), np.ones(replay.steps)), [span_of(each.arrays) for each in held]
 

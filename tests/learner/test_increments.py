@@ -16,7 +16,7 @@ SMALL = {**DQN, **OFTEN, "algo.replay_steps": 36}  # 40 rows: four segments with
 
 @pytest.fixture(autouse=True)
 def _sweep_often(monkeypatch):
-    monkeypatch.setattr("mqrl.learner.increments.SWEEP_EVERY", 2)
+    monkeypatch.setattr("mqrl.learner.state.SWEEP_EVERY", 2)
 
 
 def contents(trainer):
@@ -59,7 +59,7 @@ def test_a_save_that_is_cut_short_loses_nothing_and_repeats_nothing(new_rig, cut
     assert remembered(rig.take_over(new).trainer) == up_to(8)
 
 
-def test_a_learner_that_goes_on_in_memory_writes_the_increment_that_its_last_tenure_could_not(
+def test_a_learner_that_goes_on_in_memory_writes_the_increment_that_its_last_epoch_could_not(
     new_rig, caplog
 ):
     def refuse(*call):
@@ -166,7 +166,7 @@ def test_a_damaged_increment_costs_only_the_steps_up_to_it_and_only_once(new_rig
 
 
 def test_a_chain_too_large_to_hold_in_memory_is_restored_all_the_same(new_rig, monkeypatch):
-    monkeypatch.setattr("mqrl.learner.increments.KEEP_READ_BYTES", 0)
+    monkeypatch.setattr("mqrl.learner.state.KEEP_READ_BYTES", 0)
     rig = new_rig(DQN | OFTEN)
     old = rig.learner()
     rig.sender().train_and_save(3)

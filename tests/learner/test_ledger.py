@@ -116,7 +116,7 @@ def test_a_segment_that_needs_the_whole_budget_gets_it(new_rig):
 
 def test_senders_that_are_long_gone_are_forgotten_without_a_miscount(new_rig, monkeypatch):
     monkeypatch.setattr("mqrl.run.ledger.FORGET_AFTER_MS", 0)
-    monkeypatch.setattr("mqrl.learner.tenure.RECONCILE_S", 0.01)
+    monkeypatch.setattr("mqrl.learner.intake.RECONCILE_S", 0.01)
     rig = new_rig()
     learner, stays = rig.learner(), rig.sender()
     stays.train(1)

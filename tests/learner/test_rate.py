@@ -54,7 +54,7 @@ def test_collectors_lead_by_the_tolerance_and_no_more(new_rig, collectors, toler
 
 
 def test_status_says_which_side_waits(new_rig, monkeypatch):
-    monkeypatch.setattr("mqrl.learner.charts.RATE_WINDOW_S", 0.3)
+    monkeypatch.setattr("mqrl.learner.progress.RATE_WINDOW_S", 0.3)
     rig, never = new_rig(DQN), threading.Event()
     learner = rig.learner()
     rig.sender().train(1)
