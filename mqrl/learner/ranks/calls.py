@@ -16,7 +16,7 @@ from mqrl.errors import BadInput
 from mqrl.learner.loop import threads
 from mqrl.learner.ranks.division import RankTrainer, backend, make_rank_trainer, require_divisible
 from mqrl.learner.ranks.group import PROTOCOL, TorchGroup
-from mqrl.run.catalog import Head
+from mqrl.run.catalog import RawRecord
 from mqrl.run.record import Record, record_of
 from mqrl.training.gpu.device import explaining_memory
 from mqrl.training.gpu.transfer import Parts
@@ -166,7 +166,7 @@ def follow(group: TorchGroup) -> tuple[int, str | None]:
         match group.receive(0):
             case ["prepare", protocol, stored] if protocol == PROTOCOL:
                 trainer = None  # two replays need not fit at once
-                record = record_of(Head(*json.loads(stored)))
+                record = record_of(RawRecord(*json.loads(stored)))
                 trainer = _prepare(group, record)
             case ["leave", status, refusal]:
                 return status, refusal
