@@ -1,6 +1,6 @@
-"""What a command that runs roles writes to standard error: text, or one JSON object a line.
+"""Shows the logs and the progress of running roles on standard error, as text or as one JSON object a line.
 
-Live progress: one line that redraws on a terminal, and a plain line every few seconds elsewhere.
+As text, progress is one line that redraws on a terminal, and a plain line every few seconds elsewhere.
 """
 
 import contextlib
@@ -23,15 +23,22 @@ from mqrl.run.reports.status import Status
 
 log = logging.getLogger(__name__)
 
-
 FORMATS = ("text", "json")
 PROGRESS_EVERY_S = 10.0
 
 _PROGRESS = ("state", "version", "updates", "return_mean", "steps_per_s", "bottleneck", "steps", "lag")
 
+PLAIN_EVERY_S = 2.0
+PLAIN_SLOWEST_S = 30.0
+
+_ERASE = "\r\x1b[J"
+_BOLD, _PLAIN = "\x1b[1m", "\x1b[m"
+_NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"
+
 
 @contextlib.contextmanager
 def logging_as(log_format: str | None, *, progress: bool, quiet: bool = False) -> Iterator[Watcher | None]:
+    """Shows logs in the chosen format, and yields the function that shows progress, if that is wanted."""
     level = logging.WARNING if quiet else logging.INFO
     if not _is_json(log_format):
         with showing_progress() if progress and not quiet else showing_logs(level=level) as watch:
@@ -48,7 +55,7 @@ class Reported(SystemExit):
 
 @contextlib.contextmanager
 def reporting_failure(log_format: str | None) -> Iterator[None]:
-    """In a JSON log, a command's last words are JSON too."""
+    """With a JSON log, writes a failure as JSON too, and raises Reported. With text, it does nothing."""
     if not _is_json(log_format):
         yield
         return
@@ -70,6 +77,8 @@ def _is_json(log_format: str | None) -> bool:
 
 
 class _JsonHandler(logging.Handler):
+    """Writes each log record as one line of JSON."""
+
     def emit(self, record: logging.LogRecord) -> None:
         fields = {"role": "supervisor", "message": self.format(record), **getattr(record, "fields", {})}
         _write(record.created, record.levelname.lower(), fields)
@@ -81,6 +90,7 @@ def _write(at: float, level: str, fields: dict[str, Any]) -> None:
 
 
 def _progress_lines() -> Watcher:
+    """Returns a watcher that logs the run's progress every `PROGRESS_EVERY_S`."""
     due = 0.0
 
     def watch(record: Record, status: Status, summary: dict[str, Any]) -> None:
@@ -92,22 +102,15 @@ def _progress_lines() -> Watcher:
     return watch
 
 
-PLAIN_EVERY_S = 2.0
-PLAIN_SLOWEST_S = 30.0
-
-_ERASE = "\r\x1b[J"
-_BOLD, _PLAIN = "\x1b[1m", "\x1b[m"
-_NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"
-
-
 @contextlib.contextmanager
 def showing_progress() -> Iterator[Watcher]:
+    """Shows logs as text, and yields a watcher that shows progress in the way that suits standard error."""
     with _live() if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" else _plain() as watch:
         yield watch
 
 
 def progress_parts(record: Record, status: Status, summary: dict[str, Any]) -> list[str]:
-    """What matters most comes first, since a narrow terminal loses the last parts."""
+    """Returns the progress line's parts, most important first, since a narrow terminal loses the last."""
     learner = next((w for w in status["workers"] if w["role"] == "learner" and w["state"] != "standby"), None)
     if status["state"] == "finished":
         return ["finishing"]
@@ -116,7 +119,7 @@ def progress_parts(record: Record, status: Status, summary: dict[str, Any]) -> l
     if status["state"] != "running" or learner is None:
         return ["waiting for the learner to start"]
     stop, steps = record.config.stop, status["steps"]
-    trouble = learner["problem"] or (str(learner["state"]).startswith("waiting") and learner["state"])
+    problem = learner["problem"] or (str(learner["state"]).startswith("waiting") and learner["state"])
     goal = "" if stop.target_return is None else f" of {number(stop.target_return)}"
     judged = goal and record.config.judged
     pool = (status.get("league") or {}).get("pool")
@@ -124,7 +127,7 @@ def progress_parts(record: Record, status: Status, summary: dict[str, Any]) -> l
     if stop.steps and status["steps_per_s"]:
         left_s.append((stop.steps - summary["trained_steps"]) / status["steps_per_s"])
     return [
-        *([trouble] if trouble else []),
+        *([problem] if problem else []),
         *([f"best {number(summary['best_mean'])}{goal}"] if judged else []),
         f"return {number(status['return_mean'])}{'' if judged else goal}",
         *([f"champion rated {pool[-1]['rating']:.0f}"] if pool else []),
@@ -139,6 +142,7 @@ def progress_parts(record: Record, status: Status, summary: dict[str, Any]) -> l
 
 @contextlib.contextmanager
 def _plain() -> Iterator[Watcher]:
+    """Yields a watcher that prints whole lines, ever more rarely as the run goes on."""
     started = last = time.monotonic()
 
     def watch(record: Record, status: Status, summary: dict[str, Any]) -> None:
@@ -154,16 +158,20 @@ def _plain() -> Iterator[Watcher]:
 
 @contextlib.contextmanager
 def _live() -> Iterator[Watcher]:
+    """Yields a watcher that redraws one line, with the logs printed above it."""
     line = _LiveLine()
     try:
         with showing_logs(line.print_above):
-            yield lambda *news: line.show(progress_parts(*news))
+            yield lambda *report: line.show(progress_parts(*report))
     finally:
         line.close()
 
 
 class _LiveLine:
-    """It never wraps, so that it can always be erased, and it leaves the cursor visible in case of a kill."""
+    """A line that is redrawn in place.
+
+    It never wraps, so that it can always be erased, and it leaves the cursor visible in case of a kill.
+    """
 
     def __init__(self) -> None:
         self._started = time.monotonic()
@@ -194,6 +202,7 @@ class _LiveLine:
             sys.stderr.flush()
 
     def _fitted(self, columns: int) -> str:
+        """Returns the line with as many of its parts as fit."""
         if self._parts is None:
             return ""
         first, *rest = (" ".join(printable(part).split()) for part in self._parts)

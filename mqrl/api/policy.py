@@ -1,4 +1,4 @@
-"""A trained policy, taken home: `mqrl.load`."""
+"""`mqrl.load`, which reads a trained policy for use in the user's own program."""
 
 import os
 from functools import cached_property
@@ -37,7 +37,7 @@ def load(
 
 
 class Policy:
-    """Takes one raw observation at a time, as the environment gives it."""
+    """A trained policy. It takes one raw observation at a time, as the environment gives it."""
 
     def __init__(self, record: Record, version: int, tensors: Tensors, name: str | None = None) -> None:
         self.version = version
@@ -49,10 +49,11 @@ class Policy:
     def act(
         self, obs: Any, state: np.ndarray | None = None, mask: Any = None, deterministic: bool = True
     ) -> tuple[Any, np.ndarray | None]:
-        """An action that the environment accepts, and the state to pass next. An episode starts with None.
+        """Returns an action that the environment accepts, and the state to pass next.
 
-        `mask` is the environment's, such as `info["action_mask"]` or what `action_masks()` gives. One that is
-        inside a Dict observation is found there. For a game of OpenSpiel's, `obs` may be its state.
+        An episode starts with a state of None. `mask` is the environment's, such as `info["action_mask"]` or
+        what `action_masks()` gives. One that is inside a Dict observation is found there. For a game of
+        OpenSpiel's, `obs` may be its state.
         """
         spec = self._entry.spec
         leaves = self._leaves(obs)
@@ -66,7 +67,7 @@ class Policy:
         return spec.action.join(parts), decision.state[0] if decision.state.size else None
 
     def value(self, obs: Any, state: np.ndarray | None = None, mask: Any = None, action: Any = None) -> float:
-        """The expected discounted return, in units of reward. `state` and `mask` are as for `act`.
+        """Returns the expected discounted return, in units of reward. `state` and `mask` are as for `act`.
 
         An algorithm that learns Q gives that of its own best legal action, or of `action`.
         """
@@ -83,6 +84,7 @@ class Policy:
         return self._record.algorithm.value_function(self._record.spec, self._actor, self._tensors)
 
     def _masks(self, obs: Any, mask: Any) -> np.ndarray | None:
+        """Returns the action mask as a batch of one, from `mask` or else from the observation."""
         spec = self._entry.spec
         if mask is None and self._game and hasattr(obs, "current_player"):
             mask = observe_state(obs).mask
@@ -100,6 +102,7 @@ class Policy:
         return masks
 
     def _action(self, action: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Checks an action of the environment's, and converts it to the network's form."""
         space = self._entry.spec.action
         try:
             values = [leaf_value(leaf, action).reshape(1, -1) for leaf in space.leaves]
@@ -114,6 +117,7 @@ class Policy:
         return from_env(leaf_actions(self._entry.spec, self._entry.net_spec.bounds), values)
 
     def _leaves(self, obs: Any) -> list[np.ndarray]:
+        """Checks an observation, and returns its arrays as a batch of one."""
         if self._game and hasattr(obs, "current_player"):
             obs = observe_state(obs).leaves[0]
         try:
@@ -126,6 +130,7 @@ class Policy:
         return leaves
 
     def _state(self, state: np.ndarray | None) -> np.ndarray:
+        """Checks a recurrent state, and returns it as a batch of one. None gives an episode's first."""
         blank = self._actor.blank_state(1)
         if state is not None and np.size(state) != blank.size:
             raise BadInput(

@@ -1,4 +1,4 @@
-"""Text for people. Results go to standard output, and all else to standard error."""
+"""Writes messages and logs to standard error, and formats the numbers in them. It imports little."""
 
 import contextlib
 import logging
@@ -10,17 +10,20 @@ CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def printable(text: str) -> str:
-    """Names and errors come from users and from other hosts. None of it may steer the terminal."""
+    """Escapes control codes, so that no name or error from a user or another host can steer the terminal."""
     return CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def say(text: str) -> None:
+    """Prints a message to standard error."""
     with contextlib.suppress(OSError):  # a closed terminal must not keep a run from saving
         print(f"{printable(text)}\n", end="", file=sys.stderr, flush=True)  # whole, beside other threads
 
 
 @contextlib.contextmanager
 def showing_logs(show: Callable[[str], None] = say, level: int = logging.INFO) -> Iterator[None]:
+    """Sends mqrl's log messages to `show`, and nowhere else, while it is entered."""
+
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             show(record.getMessage())
@@ -37,11 +40,13 @@ def showing_logs(show: Callable[[str], None] = say, level: int = logging.INFO) -
 
 
 def number(value: float | None) -> str:
+    """Formats a number with about four significant digits."""
     if value is None:
         return "none"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def duration(seconds: float) -> str:
+    """Formats seconds as M:SS or H:MM:SS."""
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"

@@ -1,7 +1,4 @@
-"""`mqrl.train` and `mqrl.serve`: the commands of the same names, as functions.
-
-The exit status of a command that did not fail. A failure's is its error's `exit_status`.
-"""
+"""Trains a run or serves one of its roles, for `mqrl.train`, `mqrl.serve` and the commands alike."""
 
 import os
 import signal
@@ -15,7 +12,7 @@ from mqrl.api.terminal import say
 from mqrl.config.tables import run_overrides
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet import launch
-from mqrl.fleet.launch import Ending
+from mqrl.fleet.launch import TrainOutcome
 from mqrl.fleet.location import RunLocation
 from mqrl.fleet.prepare import prepare
 from mqrl.fleet.supervisor import Interrupted, Supervisor
@@ -26,7 +23,7 @@ from mqrl.store.layout import RunStore
 
 Path = str | os.PathLike[str]
 
-TARGET_MISSED = 3
+TARGET_MISSED = 3  # the exit status of a run that ended without reaching its target return
 
 
 @dataclass(frozen=True)
@@ -69,9 +66,9 @@ def train(
             'Give a Gymnasium id, "package.module:factory", "file.py:factory" or a TOML file.'
         )
     overrides = run_overrides(settings or {}, algo, collectors, seed, steps, minutes, target_return)
-    place = RunLocation.of(run, redis, store)
+    location = RunLocation.of(run, redis, store)
     try:
-        ending = train_run(place, os.fspath(target), overrides, started_at, quiet=quiet)
+        ending = train_run(location, os.fspath(target), overrides, started_at, quiet=quiet)
     except Interrupted as early:
         raise _passed_on(early.signal) from None
     if ending.signal:
@@ -100,8 +97,8 @@ def serve(
     """
     try:
         with reporting_failure(None):
-            place = RunLocation.of(run, redis, store)
-            return serve_role(place, role, count=count, default_target=default_target)
+            location = RunLocation.of(run, redis, store)
+            return serve_role(location, role, count=count, default_target=default_target)
     except Interrupted:
         return 0
     except Reported as reported:
@@ -111,15 +108,17 @@ def serve(
         return error.exit_status
 
 
-def init_run(place: RunLocation, target: str | None, overrides: Mapping[str, Any]) -> tuple[RunStore, Record]:
+def init_run(
+    location: RunLocation, target: str | None, overrides: Mapping[str, Any]
+) -> tuple[RunStore, Record]:
     """Records a new run, or new settings for an existing one, and starts no role."""
-    place.store.check()
+    location.store.check()
     with Supervisor() as supervisor:
-        return prepare(place, target, overrides, supervisor, lambda: None, training=False)
+        return prepare(location, target, overrides, supervisor, lambda: None, training=False)
 
 
 def train_run(
-    place: RunLocation,
+    location: RunLocation,
     target: str | None,
     overrides: Mapping[str, Any],
     started_at: float,
@@ -127,14 +126,14 @@ def train_run(
     log_format: str | None = None,
     *,
     quiet: bool = False,
-) -> Ending:
+) -> TrainOutcome:
     """Trains with every role on this machine, and shows logs and progress meanwhile."""
     with logging_as(log_format, progress=True, quiet=quiet) as watch:
-        return launch.train(place, target, overrides, watch, started_at, http)
+        return launch.train(location, target, overrides, watch, started_at, http)
 
 
 def serve_role(
-    place: RunLocation,
+    location: RunLocation,
     role: str,
     http: str | None = None,
     log_format: str | None = None,
@@ -146,7 +145,7 @@ def serve_role(
 ) -> int:
     """Runs one role under a supervisor, gives `on_end` the run's last status, and returns an exit status."""
     with logging_as(log_format, progress=role == "learner") as watch:
-        objects, record = launch.serve(place, role, count, overrides, default_target, watch, http)
+        objects, record = launch.serve(location, role, count, overrides, default_target, watch, http)
     if on_end:
         on_end(read_status(objects, record, None))
     if role != "learner":
@@ -157,7 +156,7 @@ def serve_role(
 
 
 def serve_rank(
-    place: RunLocation,
+    location: RunLocation,
     own: RankInfo,
     http: str | None,
     log_format: str | None,
@@ -167,11 +166,12 @@ def serve_rank(
     from mqrl.fleet import rank  # imports torch
 
     with logging_as(log_format, progress=own.rank == 0) as watch:
-        exit_status = rank.serve(own, place, watch, http)
+        exit_status = rank.serve(own, location, watch, http)
     if on_end and own.rank == 0:
-        on_end(read_status(*open_run(place.store, place.run), None))
+        on_end(read_status(*open_run(location.store, location.run), None))
     return exit_status
 
 
 def _passed_on(number: int) -> BaseException:
+    """Returns the exception with which a Python program usually ends on this signal."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

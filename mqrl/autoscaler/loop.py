@@ -1,4 +1,4 @@
-"""The autoscaler: read how hungry the learner is, and say how many collectors the run can use."""
+"""The autoscaler's loop: reads how long the learner waits for data, and announces a count of collectors."""
 
 import contextlib
 import json
@@ -30,8 +30,9 @@ TICK_S = 1.0
 
 
 def run(job: Job) -> Outcome:
+    """Runs the autoscaler as a role of its own, until the run finishes or its settings change."""
     autoscaler = Autoscaler(job.objects, job.broker, job.worker)
-    told: int | None = -1
+    logged: int | None = -1
     with Heartbeat(job, "autoscaler") as heartbeat, contextlib.closing(autoscaler):
         while True:
             heartbeat.check()
@@ -43,31 +44,35 @@ def run(job: Job) -> Outcome:
             job.on_working()
             count, reason = autoscaler.decision or (None, "")
             heartbeat.state = "standby" if count is None else "scaling"
-            if count is None and told is not None:
+            if count is None and logged is not None:
                 log.info("Another autoscaler is at work. Standing by.")
-            elif count != told:
+            elif count != logged:
                 log.info("Asking for %d collector%s. %s", count, "" if count == 1 else "s", reason)
-            told = count
+            logged = count
             job.retrier.sleep(TICK_S)
 
 
 class Autoscaler:
-    """Any number may run: the one that holds the lease speaks, and the others wait to take over its count."""
+    """Decides and announces the count. Any number may run: one holds the lease, and the others stand by."""
 
     def __init__(self, objects: RunStore, broker: Broker, token: str) -> None:
         self.decision: tuple[int, str] | None = None  # the count and its reason; None as a standby
         self._broker, self._token = broker, token
         self._orders = ScaleOrders(objects)
         self._sizer: Sizer | None = None
-        self._heard: int | None = None  # the last count in Redis, which may forget it
+        self._last_count: int | None = None  # the last count in Redis, which may forget it
         self._finished = False
 
     def tick(self, config: Config, revision: int) -> View:
+        """Takes one reading and announces the count that follows. Returns the view that it read."""
         broker = self._broker
         scale = look_at_scale(broker)
         if (order := self._orders.newest(scale)) != scale.order:
             announce_order(broker, order)
-        view, self._heard = read_view(broker), self._heard if scale.collectors is None else scale.collectors
+        view, self._last_count = (
+            read_view(broker),
+            self._last_count if scale.collectors is None else scale.collectors,
+        )
         self._finished = view.finished(revision)
         if self._finished:
             return view
@@ -83,11 +88,15 @@ class Autoscaler:
         return view
 
     def close(self) -> None:
-        """A standby takes over at once. A run that is resumed later starts from its hosts' own counts."""
+        """Gives up the lease, so that a standby takes over at once.
+
+        A finished run's count is dropped, so that it starts from its hosts' own counts if it is resumed.
+        """
         with contextlib.suppress(MqrlError):
             resign(self._broker, self._token, keep_count=not self._finished)
 
     def _size(self, config: Config, view: View) -> tuple[int, str]:
+        """Returns the configured count, or else the sizer's, with its reason."""
         if decision := configured(config):
             self._sizer = None
             return decision
@@ -95,12 +104,13 @@ class Autoscaler:
         now = reading(view, hosts, time.monotonic())
         if self._sizer is None or self._sizer.limits != config.autoscale:
             present = max(sum(host.count for host in hosts.values()), now.collectors)
-            self._sizer = Sizer(config.autoscale, self._heard or present)
+            self._sizer = Sizer(config.autoscale, self._last_count or present)
         self._sizer.observe(now)
         return self._sizer.count, self._sizer.reason
 
 
 def reading(view: View, hosts: Mapping[str, Host], at_s: float) -> Reading:
+    """Condenses what Redis holds about the run into the numbers that the sizer needs."""
     collectors = [
         about
         for about in view.workers.values()
@@ -134,12 +144,13 @@ def reading(view: View, hosts: Mapping[str, Host], at_s: float) -> Reading:
 
 
 def _halted(view: View) -> str | None:
+    """Returns why the learner takes no steps at all, or None if it does."""
     if not (view.has_learner and view.state.get("gate") == "open" and "summary" in view.state):
         return "No learner leads the run"
     return "The run is paused" if view.paused else None
 
 
 def _number(about: Mapping[str, Any], field: str, most: float) -> float:
-    """Any collector can write the registry, so what is out of range counts as nothing."""
+    """Returns a collector's figure, or 0 if it is out of range, as any collector can write the registry."""
     value = about.get(field)
     return float(value) if isinstance(value, int | float) and 0 <= value <= most else 0.0

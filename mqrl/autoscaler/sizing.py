@@ -1,7 +1,4 @@
-"""What the autoscaler sees of a run each second, and what a stretch of such readings amounts to.
-
-How many collectors a run can use. It only turns readings into a count: no clock, no Redis, no store.
-"""
+"""Turns readings of a run into the number of collectors that it can use. It has no clock, Redis or store."""
 
 import math
 from collections.abc import Sequence
@@ -14,9 +11,23 @@ SETTLE_S = 5.0  # the learner's figure for its own waiting looks back this far
 SHORTEST_S = 6.0
 LONGEST_S = 600.0
 
+MAX_STARVING = 0.1  # the share of its time that a learner may starve
+HEADROOM = 1.15
+GROW_ABOVE, SHRINK_BELOW = 1.1, 0.8  # what is wanted, over what there is; in between nothing changes
+SMALLEST_STEP, CAUTIOUS_STEP, LARGEST_STEP = 1.25, 1.5, 3.0
+STARTED = 0.9  # the share of the count that must have started, so that a straggler holds nothing up
+WORTHWHILE = 0.4  # the share of its expected gain that a growth must bring
+
+HALTED_S = 15.0  # long enough for a learner to restart
+SURPLUS_S, LONGEST_SURPLUS_S = 20.0, 600.0  # how long collectors are left spare before they go
+RETRY_S, LONGEST_RETRY_S = 120.0, 3600.0  # before a growth that failed is tried again
+START_TIMEOUT_S = 600.0  # a cloud can take minutes over a new machine
+
 
 @dataclass(frozen=True)
 class Reading:
+    """What the autoscaler sees of a run at one moment."""
+
     at_s: float
     halted: str | None = None  # why the learner takes no steps at all, as the start of a sentence
     collectors: int = 0  # that have started; a blocked one too, since it fills a place in the count
@@ -29,22 +40,25 @@ class Reading:
     produced: int = 0  # their steps
     wasted: int = 0  # those that were dropped, quarantined or lost
     credit_steps: int = 0  # how many may be queued or promised at once
-    shares: int = 0  # of a generation of `ars`, which limit that in place of steps
+    shares: int = 0  # the tasks of a batch, if it is a fixed set; they then limit the work, not steps
     capacity: int | None = None  # the collectors that the hosts would hold; None if they are not known
 
 
 @dataclass(frozen=True)
 class Measure:
+    """The averages over a stretch of readings."""
+
     collectors: float
     rate: float
     waiting: float
     starving: float
-    steps_per_s: float  # that the learner can use
+    steps_per_s: float  # the steps that the learner can use
     credits: int  # the collectors that may be at work at once
     credits_from: str  # the settings that decide that
 
     @property
     def busy(self) -> float:
+        """The share of its time that the learner works."""
         return max(1 - self.starving, 0.01)
 
     @property
@@ -54,7 +68,10 @@ class Measure:
 
 
 def measure(readings: Sequence[Reading]) -> Measure | None:
-    """None until they span enough segments and updates that it matters little where those fell."""
+    """Averages readings.
+
+    Returns None until they span enough segments and updates that it matters little where those fell.
+    """
     first, last = readings[0], readings[-1]
     seconds, rated = last.at_s - first.at_s, [reading for reading in readings if reading.rate]
     if seconds < SHORTEST_S or not rated or not last.segments:
@@ -84,21 +101,10 @@ def measure(readings: Sequence[Reading]) -> Measure | None:
     )
 
 
-HUNGRY = 0.1  # the share of its time that a learner may starve
-HEADROOM = 1.15
-GROW_ABOVE, SHRINK_BELOW = 1.1, 0.8  # what is wanted, over what there is; in between nothing changes
-SMALLEST_STEP, WARY_STEP, LARGEST_STEP = 1.25, 1.5, 3.0
-STARTED = 0.9  # of the count, so that a straggler holds nothing up
-WORTHWHILE = 0.4  # of the gain that a growth should have brought
-
-HALTED_S = 15.0  # long enough for a learner to restart
-SURPLUS_S, LONGEST_SURPLUS_S = 20.0, 600.0  # how long collectors are left spare before they go
-RETRY_S, LONGEST_RETRY_S = 120.0, 3600.0  # before a growth that failed is tried again
-NO_SHOW_S = 600.0  # a cloud can take minutes over a new machine
-
-
 @dataclass(frozen=True)
 class _Ceiling:
+    """A count that growth may not pass for a while, because passing it did not help."""
+
     count: int
     until_s: float
     capacity: int | None  # when it was met
@@ -106,7 +112,7 @@ class _Ceiling:
 
 
 class Sizer:
-    """Give it a reading about once a second, and then take `count` and `reason`."""
+    """Chooses the count. Give it a reading about once a second, and then take `count` and `reason`."""
 
     def __init__(self, limits: AutoscaleSettings, count: int) -> None:
         self.limits = limits
@@ -118,7 +124,7 @@ class Sizer:
         self._starting = True  # collectors that were asked for have yet to come
         self._asked_at: float | None = None
         self._start_up_s = 0.0
-        self._was_hungry = True  # so a run that starts hungry need not say so twice
+        self._was_starved = True  # so a run that starts starved need not say so twice
         self._trial: tuple[int, Measure] | None = None  # the count and the measure before a growth
         self._ceiling: _Ceiling | None = None
         self._failures = 0  # growths in a row that brought too little
@@ -127,6 +133,7 @@ class Sizer:
         self._shrunk_at = -math.inf
 
     def observe(self, now: Reading) -> None:
+        """Takes one reading, and decides anew once there are enough for a measure."""
         self._now = now
         if now.halted:
             self._stand_still(now.halted)
@@ -143,35 +150,39 @@ class Sizer:
             self._decide(measured)
 
     def _stand_still(self, why: str) -> None:
+        """Forgets the measurements while the learner is halted, and shrinks the fleet if that lasts."""
         at_s = self._now.at_s
         self._halted_at = at_s if self._halted_at is None else self._halted_at
         self._readings, self._trial, self._surplus = [], None, None
-        self._starting, self._asked_at, self._was_hungry = True, None, True
+        self._starting, self._asked_at, self._was_starved = True, None, True
         if at_s >= self._halted_at + HALTED_S or self.count == self.limits.min:
             self.count, self.reason = self.limits.min, f"{why}, so the fleet is at autoscale.min."
         else:
             self.reason = f"{why}, and the fleet shrinks if that lasts {HALTED_S:.0f} s."
 
     def _await_collectors(self) -> None:
+        """Notes when the collectors asked for have started, or gives up on those that never do."""
         now = self._now
         self._asked_at = now.at_s if self._asked_at is None else self._asked_at
         if now.collectors >= STARTED * self.count:
             self._start_up_s = max(now.at_s - self._asked_at, self._start_up_s / 2)
             self._starting, self._readings = False, []
-        elif now.at_s >= self._asked_at + NO_SHOW_S and self.count > self._bounded(now.collectors):
-            why = f"only {now.collectors} of {self.count} collectors started in {NO_SHOW_S / 60:.0f} minutes"
+        elif now.at_s >= self._asked_at + START_TIMEOUT_S and self.count > self._bounded(now.collectors):
+            minutes = START_TIMEOUT_S / 60
+            why = f"only {now.collectors} of {self.count} collectors started in {minutes:.0f} minutes"
             self._settle_for(now.collectors, why)
         elif not self._trial or now.at_s >= self._asked_at + 30:
             self.reason = f"Only {now.collectors} of the {self.count} collectors asked for have started."
 
     def _decide(self, measured: Measure) -> None:
+        """Grows the fleet if the learner starved in two measures running, or shrinks one that is too big."""
         if self._trial and not self._starting and self._growth_failed(*self._trial, measured):
             return
         wanted = math.ceil(HEADROOM * measured.needed)
-        hungry = measured.starving > HUNGRY and HEADROOM * measured.needed > GROW_ABOVE * self._fleet(
+        starved = measured.starving > MAX_STARVING and HEADROOM * measured.needed > GROW_ABOVE * self._fleet(
             measured
         )
-        lasting, self._was_hungry = hungry and self._was_hungry, hungry
+        lasting, self._was_starved = starved and self._was_starved, starved
         if (enough := self._bounded(min(wanted, measured.credits))) < SHRINK_BELOW * self.count:
             self._shrink(enough, measured)
             return
@@ -180,12 +191,13 @@ class Sizer:
             return
         if lasting:
             self._grow(wanted, measured)
-        elif hungry:
+        elif starved:
             self.reason = f"{_starves(measured)}, which may yet pass."
         else:
             self.reason = f"{_no_need(measured)}, so more collectors would only wait."
 
     def _grow(self, wanted: int, measured: Measure) -> None:
+        """Raises the count towards `wanted`, within every limit, or says which limit stands in the way."""
         fleet, now = self._fleet(measured), self._now
         limits = [
             (self.limits.max, f"autoscale.max is {self.limits.max}"),
@@ -207,7 +219,7 @@ class Sizer:
         if most <= fleet:
             self.reason = f"{_starves(measured)}, but {why}."
             return
-        step = WARY_STEP if self._failures else LARGEST_STEP
+        step = CAUTIOUS_STEP if self._failures else LARGEST_STEP
         if now.at_s < self._shrunk_at + 5 * self._surplus_s:  # that was too soon, so wait longer next time
             self._surplus_s, self._shrunk_at = min(2 * self._surplus_s, LONGEST_SURPLUS_S), -math.inf
         self._trial = self._trial or (self.count, measured)
@@ -218,10 +230,13 @@ class Sizer:
         )
 
     def _growth_failed(self, count: int, before: Measure, after: Measure) -> bool:
-        """If it did, the fleet goes back to the size that the steps gained were worth."""
+        """Whether the last growth brought too few steps.
+
+        If so, the fleet goes back to the size that the steps gained were worth.
+        """
         expected = min(after.collectors / max(before.collectors, 0.1), 1 / before.busy) - 1
         if expected < 0.15:  # lost in the noise, so it is judged along with the next growth, if that is due
-            self._trial = self._trial if after.starving > HUNGRY else None
+            self._trial = self._trial if after.starving > MAX_STARVING else None
             return False
         gain = after.steps_per_s / before.steps_per_s - 1 if before.steps_per_s else expected
         self._trial = None
@@ -235,12 +250,14 @@ class Sizer:
         return True
 
     def _settle_for(self, count: int, why: str) -> None:
+        """Lowers the count, and makes it a ceiling for a time that doubles with each failure."""
         retry_s = min(RETRY_S * 2 ** min(self._failures, 10), LONGEST_RETRY_S)
         self._change(min(count, self.count), f"{why[0].upper()}{why[1:]}.")
         self._ceiling = _Ceiling(self.count, self._now.at_s + retry_s, self._now.capacity, why)
         self._failures, self._trial, self._starting = self._failures + 1, None, False
 
     def _shrink(self, enough: int, measured: Measure) -> None:
+        """Lowers the count once the surplus has lasted long enough."""
         at_s = self._now.at_s
         since, most = self._surplus or (at_s, enough)
         self._surplus = since, (most := max(most, enough))
@@ -257,7 +274,7 @@ class Sizer:
         self._readings, self._surplus = [], None
 
     def _fleet(self, measured: Measure) -> int:
-        """There can be more than were asked for: some hosts have a fixed count."""
+        """Returns the fleet's size, which can be above the count, since some hosts have a fixed one."""
         return max(self.count, round(measured.collectors))
 
     def _bounded(self, count: int) -> int:
@@ -269,7 +286,7 @@ def _starves(measured: Measure) -> str:
 
 
 def _no_need(measured: Measure) -> str:
-    if measured.starving <= HUNGRY:
+    if measured.starving <= MAX_STARVING:
         return f"The learner is busy {measured.busy:.0%} of the time"
     return f"The staleness limits keep collectors waiting {measured.waiting:.0%} of the time"
 

@@ -13,6 +13,7 @@ _FIRST_CHILD = {"train": "learner", "collector": "collector"}  # by command
 
 
 def main() -> None:
+    """Runs the `mqrl` command. It spawns its first child at once, so that the two import side by side."""
     # A service manager may close these, and a socket must not then take their descriptors.
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
@@ -44,5 +45,6 @@ def main() -> None:
 
 
 def _collect_from_now_on() -> None:
+    """Turns the garbage collector back on, for all but what the imports made."""
     gc.freeze()
     gc.enable()

@@ -1,4 +1,4 @@
-"""The list of commands, and what an error looks like."""
+"""The list of commands, and how one is run and its errors are shown."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from mqrl.errors import MqrlError
 if TYPE_CHECKING:
     from typer import Typer
 
-# MODULE.NAME of a function or a Typer. Imports are most of a short command, so each has only its own.
+# MODULE.NAME of a function or a Typer. Only the wanted module is imported, as imports take most of the time.
 _COMMANDS = {
     "Train": "check.check train.train train.init train.keys",
     "Run one role": "train.learner train.collector train.evaluator train.gateway train.autoscaler",
@@ -24,7 +24,7 @@ _COMMANDS = {
 
 
 def make_app(wanted: str | None = None) -> "Typer":
-    """With that command alone, if there is one of that name, and otherwise with all."""
+    """Builds the Typer app with the `wanted` command alone, if that exists, or else with all commands."""
     from typer import Typer
 
     from mqrl.cli.options import before_a_command
@@ -48,9 +48,9 @@ def make_app(wanted: str | None = None) -> "Typer":
 
 
 def plain_status(words: list[str]) -> dict[str, Any] | None:
-    """The arguments of a `status` that leaves nothing to explain, and so can do without Typer.
+    """Parses a simple `mqrl status` without Typer, and returns None for any other command line.
 
-    Importing it, and pydantic for its parser, would add half to the time that scripts wait.
+    Importing Typer, and pydantic for its parser, would add half to the time that scripts wait.
     """
     if words[:1] != ["status"]:
         return None
@@ -66,6 +66,7 @@ def plain_status(words: list[str]) -> dict[str, Any] | None:
 
 
 def run(after_imports: Callable[[], None] = lambda: None) -> None:
+    """Runs the command in `sys.argv`, and exits with its status. An expected error shows no traceback."""
     try:
         command = _wanted(sys.argv[1:])
         del sys.argv[1:]  # a user's code may run in this process, and parse them
@@ -97,6 +98,7 @@ def run(after_imports: Callable[[], None] = lambda: None) -> None:
 
 
 def _wanted(words: list[str]) -> Callable[[], object]:
+    """Imports the command that `words` name, and returns a function that runs it."""
     if (arguments := plain_status(words)) is None:
         return partial(make_app(next(iter(words), None)), words, prog_name="mqrl")
     from mqrl.cli.status import show_status

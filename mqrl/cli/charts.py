@@ -1,9 +1,4 @@
-"""`mqrl plot`: learning curves as a picture.
-
-Learning curves: from a run's event files to a picture.
-
-`mqrl events`: a local copy of the event files, for TensorBoard.
-"""
+"""`mqrl plot` and `mqrl events`, which draw a run's charts and copy them for TensorBoard."""
 
 import contextlib
 import re
@@ -13,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from shlex import quote
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from typer import Argument, Option
@@ -28,6 +23,18 @@ from mqrl.run.record import Record, open_run
 from mqrl.run.stored.events import event_keys, read_events
 from mqrl.store import Missing, Store, open_store
 from mqrl.store.layout import RunStore
+
+TRAINING, EVALUATION, SECONDS = "episodes/return", "eval/return", "pipeline/seconds"
+RATING = "league/rating"
+MAX_POLICIES = 21  # the most that colours and dashes can tell apart
+
+_LEGENDS = {TRAINING: "training (last 100 episodes)", EVALUATION: "evaluator (fixed seeds)"}
+_AXES = {RATING: "Elo rating of the champion"}
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_DASHES = ("-", "--", "-.")
+
+_EVENT_FILE = re.compile(r"events\.out\.tfevents\.\d{10}")
 
 
 def plot(
@@ -57,37 +64,32 @@ def plot(
     print_result(f"Wrote {file}.", result, as_json=as_json)
 
 
-def _usual_tags(records: list[Record]) -> list[str]:
-    """In self-play a return stays near a draw, however much is learned."""
-    if all(record.config.selfplay.enabled for record in records):
-        return [RATING]
-    if len(records) == 1 and 1 < len(records[0].mapping) <= MAX_POLICIES:
-        return [f"policies/{name}/return" for name in records[0].mapping]
-    return [TRAINING, EVALUATION]
-
-
-def _title(runs: list[tuple[RunStore, Record]]) -> str:
-    def short(path: str) -> str:
-        return path.rpartition("/")[2] if ".py:" in path else path
-
-    targets = ", ".join(dict.fromkeys(short(record.config.env.target) for _, record in runs))
-    objects, record = runs[0]
-    return targets if len(runs) > 1 else f"{objects.run}: {short(record.config.algo.name)} on {targets}"
-
-
-TRAINING, EVALUATION, SECONDS = "episodes/return", "eval/return", "pipeline/seconds"
-RATING = "league/rating"
-MAX_POLICIES = 21  # that colours and dashes tell apart
-
-_LEGENDS = {TRAINING: "training (last 100 episodes)", EVALUATION: "evaluator (fixed seeds)"}
-_AXES = {RATING: "Elo rating of the champion"}
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_DASHES = ("-", "--", "-.")
+def events(
+    folder: Annotated[str, Argument(metavar="DIR", help="A local folder.", show_default=False)],
+    run: Runs = None,
+    redis: o.Redis = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Copy the TensorBoard event files to a folder. Run it again to get what is new."""
+    if "://" in folder or not folder.strip():
+        raise BadInput("DIR is the local folder to copy to. The store to copy from goes in --store.")
+    runs = open_runs(run, redis, store)
+    copy = open_store(user_path(folder))
+    copy.check()
+    counts = [_mirror(objects, record, copy) for objects, record in runs]
+    files, fetched = map(sum, zip(*counts, strict=True))
+    text = (
+        f"{folder} has {files:,} event files; {fetched:,} are new or changed. "
+        f"See them with: tensorboard --logdir {quote(folder)}"
+    )
+    print_result(text, {"folder": copy.url, "files": files, "fetched": fetched}, as_json=as_json)
 
 
 @dataclass(frozen=True)
 class Curve:
+    """The points of one chart of one run."""
+
     run: str
     tag: str
     x: list[float]
@@ -95,7 +97,10 @@ class Curve:
 
 
 def read_curves(runs: Sequence[RunStore], tags: Sequence[str], *, seconds: bool) -> list[Curve]:
-    """Those that have points. Seconds are the learner's own, so a pause between resumes takes none."""
+    """Returns the curves that have points.
+
+    Seconds are the learner's own, so time between resumes is left out.
+    """
     curves, known = [], set[str]()
     for objects in runs:
         rows = [row for role in ("learner", "evaluator") for row in read_events(objects, role)]
@@ -119,8 +124,12 @@ def read_curves(runs: Sequence[RunStore], tags: Sequence[str], *, seconds: bool)
 
 
 def draw(curves: Sequence[Curve], file: Path, title: str, *, seconds: bool) -> None:
-    """A colour a run. The evaluator's few scores are dots, and everything else is a line."""
+    """Draws the curves to a file, in a colour for each run.
+
+    The evaluator's few scores are dots, the rest lines.
+    """
     from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
     from matplotlib.lines import Line2D
     from matplotlib.ticker import EngFormatter
 
@@ -130,11 +139,10 @@ def draw(curves: Sequence[Curve], file: Path, title: str, *, seconds: bool) -> N
             replace(c, run=c.tag.removeprefix("policies/").rpartition("/")[0], tag=TRAINING) for c in curves
         ]
     runs, tags = (list(dict.fromkeys(getattr(curve, key) for curve in curves)) for key in ("run", "tag"))
-    figure = Figure(figsize=(8, 4.8), dpi=150, layout="constrained")
-    figure.get_layout_engine().set(w_pad=0.12, h_pad=0.1)  # type: ignore[union-attr, call-arg]
+    figure = Figure(figsize=(8, 4.8), dpi=150, layout=ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.1))
     axes = figure.subplots()
 
-    def style(tag: str, run: int | None) -> dict[str, object]:
+    def style(tag: str, run: int | None) -> dict[str, Any]:
         colour = "#555555" if run is None else _COLOURS[run % len(_COLOURS)]
         if tag in (EVALUATION, RATING):
             dots = {"marker": "o", "markersize": 4.5, "markerfacecolor": "white", "markeredgewidth": 1.3}
@@ -142,14 +150,17 @@ def draw(curves: Sequence[Curve], file: Path, title: str, *, seconds: bool) -> N
         return {"color": colour, "linestyle": _DASHES[(run or 0) // len(_COLOURS) % 3], "linewidth": 1.8}
 
     for curve in curves:
-        look = {"marker": "." if len(curve.x) == 1 else "", "markevery": max(len(curve.x) // 60, 1)}
-        axes.add_line(Line2D(curve.x, curve.y, **look | style(curve.tag, runs.index(curve.run))))  # type: ignore[arg-type]
+        look: dict[str, Any] = {
+            "marker": "." if len(curve.x) == 1 else "",
+            "markevery": max(len(curve.x) // 60, 1),
+        }
+        axes.add_line(Line2D(curve.x, curve.y, **look | style(curve.tag, runs.index(curve.run))))
     axes.autoscale()
 
     keys = {run: style("", n) for n, run in enumerate(runs)} if len(runs) > 1 else {}
     keys |= {_LEGENDS[tag]: style(tag, None if len(runs) > 1 else 0) for tag in tags if tag in _LEGENDS}
     if keys:
-        handles = [Line2D([], [], **look) for look in keys.values()]  # type: ignore[arg-type]
+        handles = [Line2D([], [], **look) for look in keys.values()]
         columns = min(len(keys), max(100 // (max(map(len, keys)) + 8), 1))
         figure.legend(handles, list(keys), loc="outside lower center", ncols=columns, frameon=False)
     axes.set_title(title, loc="left", fontweight="bold", parse_math=False, wrap=True)
@@ -163,33 +174,29 @@ def draw(curves: Sequence[Curve], file: Path, title: str, *, seconds: bool) -> N
     figure.savefig(file)
 
 
-_EVENT_FILE = re.compile(r"events\.out\.tfevents\.\d{10}")
+def _usual_tags(records: list[Record]) -> list[str]:
+    """Returns the charts to draw by default. In self-play that is the rating, as returns stay near a draw."""
+    if all(record.config.selfplay.enabled for record in records):
+        return [RATING]
+    if len(records) == 1 and 1 < len(records[0].mapping) <= MAX_POLICIES:
+        return [f"policies/{name}/return" for name in records[0].mapping]
+    return [TRAINING, EVALUATION]
 
 
-def events(
-    folder: Annotated[str, Argument(metavar="DIR", help="A local folder.", show_default=False)],
-    run: Runs = None,
-    redis: o.Redis = None,
-    store: o.Store = None,
-    as_json: o.Json = False,
-) -> None:
-    """Copy the TensorBoard event files to a folder. Run it again to get what is new."""
-    if "://" in folder or not folder.strip():
-        raise BadInput("DIR is the local folder to copy to. The store to copy from goes in --store.")
-    runs = open_runs(run, redis, store)
-    copy = open_store(user_path(folder))
-    copy.check()
-    counts = [_mirror(objects, record, copy) for objects, record in runs]
-    files, fetched = map(sum, zip(*counts, strict=True))
-    text = (
-        f"{folder} has {files:,} event files; {fetched:,} are new or changed. "
-        f"See them with: tensorboard --logdir {quote(folder)}"
-    )
-    print_result(text, {"folder": copy.url, "files": files, "fetched": fetched}, as_json=as_json)
+def _title(runs: list[tuple[RunStore, Record]]) -> str:
+    def short(path: str) -> str:
+        return path.rpartition("/")[2] if ".py:" in path else path
+
+    targets = ", ".join(dict.fromkeys(short(record.config.env.target) for _, record in runs))
+    objects, record = runs[0]
+    return targets if len(runs) > 1 else f"{objects.run}: {short(record.config.algo.name)} on {targets}"
 
 
 def _mirror(objects: RunStore, record: Record, copy: Store) -> tuple[int, int]:
-    """Copies to `RUN/ROLE/`. Returns how many files there are, and how many were new or had changed."""
+    """Copies a run's event files to `RUN/ROLE/`.
+
+    Returns how many there are, and how many were new or changed.
+    """
     run, marker = objects.run, f"{objects.run}/run-id"
     sources = {f"{run}/{key.removeprefix(f'{run}/tensorboard/')}": key for key in event_keys(objects)}
     held = [key for key in copy.keys(run) if _EVENT_FILE.fullmatch(key.rpartition("/")[2])]
@@ -219,7 +226,10 @@ def _read(store: Store, key: str) -> bytes | None:
 
 
 def open_runs(names: list[str] | None, redis: str | None, store: str | None) -> list[tuple[RunStore, Record]]:
-    places = [RunLocation.of(name, redis, store) for name in names or ()] or [
+    """Opens each named run once, or the default run if none is named."""
+    locations = [RunLocation.of(name, redis, store) for name in names or ()] or [
         RunLocation.of(None, redis, store)
     ]
-    return [open_run(places[0].store, name) for name in dict.fromkeys(place.run for place in places)]
+    return [
+        open_run(locations[0].store, name) for name in dict.fromkeys(location.run for location in locations)
+    ]

@@ -1,7 +1,4 @@
-"""`mqrl check`: tries all that a run needs, and names each fix.
-
-Tries the store, Redis and a gateway's address, for `mqrl check`.
-"""
+"""`mqrl check`, which tries all that a run needs and names each fix."""
 
 import contextlib
 import logging
@@ -24,7 +21,7 @@ from mqrl.config.packages import is_installed
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.embedded import EmbeddedServer
-from mqrl.fleet.location import LOOK_TIMEOUT_S, RunLocation
+from mqrl.fleet.location import READ_TIMEOUT_S, RunLocation
 from mqrl.fleet.revising import revise
 from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.fleet.task import with_choices
@@ -48,38 +45,38 @@ def check(
     as_json: o.Json = False,
 ) -> None:
     """Try the environment, Redis, the store and the GPU. With no TARGET, the environment is the run's."""
-    place = where.locate()
+    location = where.locate()
     overrides = o.Given(algo, settings=settings).overrides()
     report = _Report(as_json)
     config = None
-    if target is not None and place.run is None:
+    if target is not None and location.run is None:
         config = _load(target, overrides, None)  # a mistake in it should not wait for a slow store
 
     stored = None
     with report.trying("store"):
-        report.add(try_store(place))
-        if place.run or (target is None and len(run_names(place.store)) == 1):
-            place = replace(place, run=place.run or run_names(place.store)[0])
-            stored = read_record(RunStore(place.store, str(place.run)))
-    if place.run and target is None and not report.status:
+        report.add(try_store(location))
+        if location.run or (target is None and len(run_names(location.store)) == 1):
+            location = replace(location, run=location.run or run_names(location.store)[0])
+            stored = read_record(RunStore(location.store, str(location.run)))
+    if location.run and target is None and not report.status:
         # As it stands if nothing changes: this host may keep the run's files in another folder.
-        config = (stored or open_run(place.store, place.run)[1]).config
+        config = (stored or open_run(location.store, location.run)[1]).config
         config = _load(config.env.target, overrides, stored) if overrides else config
-    elif place.run and target is not None:
+    elif location.run and target is not None:
         config = _load(target, overrides, stored)
     elif overrides and target is None and not report.status:
         raise BadInput("Settings need a TARGET to apply to, as in: mqrl check CartPole-v1 --set algo.lr=1e-3")
     with report.trying("redis"):
-        report.add(try_redis(place))
+        report.add(try_redis(location))
     try:
-        _try_roles(report, place, config, stored)
+        _try_roles(report, location, config, stored)
     except Interrupted:
         raise MqrlError("Stopped before the checks had ended.") from None
     report.finish()
 
 
 class _Report:
-    """Shows each line as it comes, since a slow environment can take minutes."""
+    """Gathers the findings, and shows each as it comes, since a slow environment can take minutes."""
 
     def __init__(self, as_json: bool) -> None:
         self.status = 0
@@ -96,6 +93,7 @@ class _Report:
 
     @contextlib.contextmanager
     def trying(self, name: str) -> Iterator[None]:
+        """Records an error inside the block as a failed check, and lets the other checks go on."""
         try:
             yield
         except MqrlError as error:
@@ -103,6 +101,7 @@ class _Report:
             self.status = max(self.status, error.exit_status)
 
     def finish(self) -> None:
+        """Prints the conclusion, and exits with the worst status so far."""
         text = "Mend what failed, and check again." if self.status else "Nothing failed."
         print_result(text, {"ok": not self.status, "checks": self._findings}, as_json=self._as_json)
         raise typer.Exit(self.status)
@@ -112,8 +111,9 @@ def _load(target: str, overrides: dict[str, Any], stored: Record | None) -> Conf
     return revise(target, overrides, stored).config
 
 
-def _try_roles(report: _Report, place: RunLocation, config: Config | None, stored: Record | None) -> None:
-    orders = {"config": config and config.table(), "device": config.learner.device if config else "auto"}
+def _try_roles(report: _Report, location: RunLocation, config: Config | None, stored: Record | None) -> None:
+    """Tries the environment and the learner, each in a child process, or a gateway's address."""
+    request = {"config": config and config.table(), "device": config.learner.device if config else "auto"}
     spaces = None
     with Supervisor() as supervisor:
         if config and config.external:
@@ -121,41 +121,47 @@ def _try_roles(report: _Report, place: RunLocation, config: Config | None, store
                 spec = external_spec(config)
                 report.add(ok("environment", f"outside: {spec.observation!s:.200} -> {spec.action!s:.200}"))
                 spaces = spec.to_json()
-                _check_fit(place, config, spec, stored)
+                _check_fit(location, config, spec, stored)
             with report.trying("gateway"):
                 report.add(try_gateway(Endpoint.of()))
         elif config:
             with report.trying("environment"):
-                broker = place.live_broker(RunStore(place.store, str(place.run)), stored) if stored else None
+                broker = (
+                    location.live_broker(RunStore(location.store, str(location.run)), stored)
+                    if stored
+                    else None
+                )
                 with temporary_slot(broker, config, "check") as slot:
-                    found = supervisor.ask("probe", {**orders, "slot": slot, "thorough": True}, "")
+                    found = supervisor.ask("probe", {**request, "slot": slot, "thorough": True}, "")
                 report.add(*found["findings"])
                 spaces = found["spaces"]
-                _check_fit(place, *with_choices(config, found), stored)
+                _check_fit(location, *with_choices(config, found), stored)
         else:
             report.add(warning("environment", "Not tried. Name one, as in: mqrl check CartPole-v1"))
         if is_installed("torch"):
             with report.trying("learner"):
-                report.add(*supervisor.ask("learner_trial", {**orders, "spaces": spaces}, ""))
+                report.add(*supervisor.ask("learner_trial", {**request, "spaces": spaces}, ""))
         else:
             report.add(
                 warning("learner", "There is no torch, so this host can run collectors, but no learner.")
             )
 
 
-def _check_fit(place: RunLocation, config: Config, spec: EnvSpec, stored: Record | None) -> None:
+def _check_fit(location: RunLocation, config: Config, spec: EnvSpec, stored: Record | None) -> None:
+    """Raises unless the environment's spaces suit the config, the stored run and any starting archive."""
     if stored:
         require_same_spaces(stored, spec)
     record = Record.first(config, spec)
     record.check_sizes()
     if config.start.archive and not stored:
-        starting_archive(place.store, record)
+        starting_archive(location.store, record)
 
 
-def try_store(place: RunLocation) -> Finding:
-    store, data = place.store, secrets.token_bytes(1000)
+def try_store(location: RunLocation) -> Finding:
+    """Writes, reads, lists and deletes one object."""
+    store, data = location.store, secrets.token_bytes(1000)
     store.check()
-    folder = f"{f'{place.run}/' if place.run else ''}.check-{secrets.token_hex(4)}"
+    folder = f"{f'{location.run}/' if location.run else ''}.check-{secrets.token_hex(4)}"
     key, started = f"{folder}/probe", time.monotonic()
     store.put(key, data)
     try:
@@ -168,17 +174,18 @@ def try_store(place: RunLocation) -> Finding:
     return ok("store", f"{store.url}: wrote, read, listed and deleted in {_ms_since(started)}")
 
 
-def try_redis(place: RunLocation) -> Finding:
-    if place.redis:
-        text = _describe_server(place.redis)[0]
-        place.check_redis("collector")
+def try_redis(location: RunLocation) -> Finding:
+    """Tries the given Redis and its user's rights, or else starts an embedded server once."""
+    if location.redis:
+        text = _describe_server(location.redis)[0]
+        location.check_redis("collector")
         try:
-            place.check_redis("learner")
+            location.check_redis("learner")
         except Denied as error:
             return warning("redis", f"{text}. This user can run collectors, but no learner. {error}")
         return ok("redis", text)
-    if place.store.path is None:
-        return failed("redis", f"Roles on {place.store.url} need a Redis. Give --redis or MQRL_REDIS.")
+    if location.store.path is None:
+        return failed("redis", f"Roles on {location.store.url} need a Redis. Give --redis or MQRL_REDIS.")
     with tempfile.TemporaryDirectory() as folder, showing_logs(level=logging.ERROR):
         server = EmbeddedServer(Path(folder))
         try:
@@ -195,6 +202,7 @@ def try_redis(place: RunLocation) -> Finding:
 
 
 def try_gateway(endpoint: Endpoint) -> Finding:
+    """Tries to listen on the gateway's address."""
     from mqrl.gateway.listener import AddressTaken, listening  # few commands need ZeroMQ
 
     try:
@@ -205,8 +213,8 @@ def try_gateway(endpoint: Endpoint) -> Finding:
 
 
 def _describe_server(url: str) -> tuple[str, str | None]:
-    """A line about it, and its program if it is a real server that will tell."""
-    with contextlib.closing(Broker(url, "check", "check", LOOK_TIMEOUT_S)) as broker:
+    """Returns a line about a server, and its program if it is a real server that reveals that."""
+    with contextlib.closing(Broker(url, "check", "check", READ_TIMEOUT_S)) as broker:
         broker.check()
         started = time.monotonic()
         broker.command("PING")

@@ -1,4 +1,4 @@
-"""`mqrl config`: the effective settings, as TOML."""
+"""`mqrl config`, which prints the effective settings as TOML."""
 
 from typing import Any
 
@@ -17,10 +17,10 @@ from mqrl.store.layout import RunStore
 @o.grouped
 def config(target: o.Target = None, *, given: o.Given, where: o.Where, as_json: o.Json = False) -> None:
     """Print the config that `train` would use, or a run's own, as TOML that `train` accepts."""
-    place = where.locate()
+    location = where.locate()
     overrides = given.overrides()
     if target is not None:
-        stored = read_record(RunStore(place.store, place.run)) if place.run else None
+        stored = read_record(RunStore(location.store, location.run)) if location.run else None
         effective = revise(target, overrides, stored).config
         if effective.external:
             from mqrl.gateway.protocol import external_spec
@@ -35,7 +35,7 @@ def config(target: o.Target = None, *, given: o.Given, where: o.Where, as_json: 
             "Settings need a TARGET to apply to, as in: mqrl config CartPole-v1 --set algo.lr=1e-3"
         )
     else:
-        effective = open_run(place.store, place.run)[1].config
+        effective = open_run(location.store, location.run)[1].config
     table = effective.table()
     # Control codes can only be inside strings there, where TOML has an escape of its own for them.
     toml = CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", tomli_w.dumps(_without_nulls(table)))
@@ -43,7 +43,10 @@ def config(target: o.Target = None, *, given: o.Given, where: o.Where, as_json: 
 
 
 def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
-    """TOML has no null. A word stands for it, except where a word would be taken for a name."""
+    """Replaces each None with "auto" or "none", since TOML has no null.
+
+    Where such a word would be taken for a name, the key is dropped instead.
+    """
     own_algorithm = table["algo"]["name"] not in BUILT_IN
 
     def spelt(section: str, key: str, value: Any) -> Any:

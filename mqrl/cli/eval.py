@@ -1,7 +1,4 @@
-"""`mqrl eval`: the score of a version.
-
-`mqrl export`: a version as one ONNX file.
-"""
+"""`mqrl eval` and `mqrl export`, which score a version and write it as an ONNX file."""
 
 import contextlib
 import functools
@@ -52,14 +49,19 @@ def eval_(
     as_json: o.Json = False,
 ) -> None:
     """Score a version on fixed seeds: the mean return and its 95% interval."""
-    place = where.locate()
-    objects, record = open_run(place.store, place.run)
+    location = where.locate()
+    objects, record = open_run(location.store, location.run)
     config = record.config
     require_python_environment(config)
     if edited := [file.name for file in edited_files(record) if Path(file.path).exists()]:
         say(f"This plays the code as it is now. The run trained on another version of {', '.join(edited)}.")
     settings = config.eval if episodes is None else validate(EvalSettings, {"episodes": episodes}, "--")
-    orders = {"store": place.store.url, "run": objects.run, "version": version, "episodes": settings.episodes}
+    request = {
+        "store": location.store.url,
+        "run": objects.run,
+        "version": version,
+        "episodes": settings.episodes,
+    }
     if policy is not None:
         record.policy(policy)
     if against is not None and not record.mapping:
@@ -67,54 +69,26 @@ def eval_(
             f"--against needs an environment with several agents, and {config.env.target} has one."
         )
     default = "random" if config.selfplay.enabled else None
-    orders |= {"policy": policy, "simulations": simulations}
-    orders["against"] = default if against is None else against.strip().lower()
+    request |= {"policy": policy, "simulations": simulations}
+    request["against"] = default if against is None else against.strip().lower()
     try:
         with (
             contextlib.nullcontext() if video is None else replacing(video, (".mp4", ".gif")) as draft,
-            temporary_slot(place.live_broker(objects, record), config, "eval") as slot,
+            temporary_slot(location.live_broker(objects, record), config, "eval") as slot,
             Supervisor() as supervisor,
         ):
-            orders |= {"slot": slot, "video": draft and str(draft)}
+            request |= {"slot": slot, "video": draft and str(draft)}
             ask = functools.partial(supervisor.ask, "scorer", headline="The evaluation failed.")
             if draft and config.collector.vector == "process":  # the filmed copy needs a process too
-                filmed = ask(orders | {"episodes": 0})
-                result = {"run": objects.run, **ask(orders | {"video": None}), **filmed}
+                filmed = ask(request | {"episodes": 0})
+                result = {"run": objects.run, **ask(request | {"video": None}), **filmed}
             else:
-                result = {"run": objects.run, **ask(orders)}
+                result = {"run": objects.run, **ask(request)}
     except Interrupted:
         raise MqrlError("Stopped before the episodes had ended.") from None
     if video is not None:
         result["video"]["file"] = str(user_path(video))
     print_result(_score_text(result, config.eval.max_episode_steps), result, as_json=as_json)
-
-
-def _score_text(result: dict[str, Any], max_steps: int) -> str:
-    count, returns = result["episodes"], result["returns"]
-    lines = [f"Version {result['version']} of {result['run']!r} scores {number(result['mean'])}"]
-    if result["interval"]:
-        low, high = map(number, result["interval"])
-        lines[0] += f" (95% interval {low} to {high}) over {count:,} episodes."
-        lines.append(
-            f"Returns run from {number(min(returns))} to {number(max(returns))}; "
-            f"episodes last {number(sum(result['lengths']) / count)} steps on average."
-        )
-    else:
-        lines[0] += f" in one episode of {result['lengths'][0]:,} steps."
-    if match := result["match"]:
-        rival = match["against"] if isinstance(match["against"], str) else f"version {match['against']}"
-        lines.append(
-            f"Against {rival} it takes {match['score']:.1%} of the points ({match['elo']:+.0f} Elo): "
-            f"{match['wins']:,} wins, {match['draws']:,} draws and {match['losses']:,} losses."
-        )
-    lines += [f"  {name}: {number(mean)}" for name, mean in (result["policies"] or {}).items()]
-    if result["cut"]:
-        lines.append(
-            f"{result['cut']:,} of {count:,} had not ended at eval.max_episode_steps = {max_steps:,}."
-        )
-    if video := result["video"]:
-        lines.append(f"Wrote {video['file']}: {video['frames']:,} frames, return {number(video['return'])}.")
-    return "\n".join(lines)
 
 
 @o.grouped
@@ -127,8 +101,8 @@ def export(
     as_json: o.Json = False,
 ) -> None:
     """Write a version as one ONNX file: raw observations in, the environment's actions out."""
-    place = where.locate()
-    objects, record = open_run(place.store, place.run)
+    location = where.locate()
+    objects, record = open_run(location.store, location.run)
     entry = record.policy(policy)
     found, tensors = load_version(objects, version)
     for package in ("torch", "onnx", "onnxscript"):
@@ -158,3 +132,32 @@ def export(
     result = {"run": objects.run, "version": found, "file": str(user_path(file)), "bytes": size}
     result |= {label: [asdict(port) for port in side] for label, side in sides.items()}
     print_result("\n".join(lines), result, as_json=as_json)
+
+
+def _score_text(result: dict[str, Any], max_steps: int) -> str:
+    """Puts the result of an evaluation into sentences."""
+    count, returns = result["episodes"], result["returns"]
+    lines = [f"Version {result['version']} of {result['run']!r} scores {number(result['mean'])}"]
+    if result["interval"]:
+        low, high = map(number, result["interval"])
+        lines[0] += f" (95% interval {low} to {high}) over {count:,} episodes."
+        lines.append(
+            f"Returns run from {number(min(returns))} to {number(max(returns))}; "
+            f"episodes last {number(sum(result['lengths']) / count)} steps on average."
+        )
+    else:
+        lines[0] += f" in one episode of {result['lengths'][0]:,} steps."
+    if match := result["match"]:
+        rival = match["against"] if isinstance(match["against"], str) else f"version {match['against']}"
+        lines.append(
+            f"Against {rival} it takes {match['score']:.1%} of the points ({match['elo']:+.0f} Elo): "
+            f"{match['wins']:,} wins, {match['draws']:,} draws and {match['losses']:,} losses."
+        )
+    lines += [f"  {name}: {number(mean)}" for name, mean in (result["policies"] or {}).items()]
+    if result["cut"]:
+        lines.append(
+            f"{result['cut']:,} of {count:,} had not ended at eval.max_episode_steps = {max_steps:,}."
+        )
+    if video := result["video"]:
+        lines.append(f"Wrote {video['file']}: {video['frames']:,} frames, return {number(video['return'])}.")
+    return "\n".join(lines)

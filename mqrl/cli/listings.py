@@ -1,7 +1,4 @@
-"""`mqrl status` and `mqrl workers`.
-
-`mqrl runs`: the store's runs, a line each.
-"""
+"""`mqrl status`, `mqrl workers` and `mqrl runs`."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -11,10 +8,10 @@ from mqrl.api.terminal import number, say
 from mqrl.broker.connection import Broker
 from mqrl.cli import options as o
 from mqrl.cli.output import print_result, table
-from mqrl.cli.snapshot import find, snapshot_for_reading
+from mqrl.cli.snapshot import snapshot_for_reading, take_snapshot
 from mqrl.cli.status import WORKER_COLUMNS, show_status, worker_rows
 from mqrl.errors import MqrlError, Unavailable
-from mqrl.fleet.location import LOOK_TIMEOUT_S, RunLocation
+from mqrl.fleet.location import READ_TIMEOUT_S, RunLocation
 from mqrl.run.catalog import find_run, run_names
 
 
@@ -27,9 +24,9 @@ def status(where: o.Where, as_json: o.Json = False) -> None:
 @o.grouped
 def workers(where: o.Where, as_json: o.Json = False) -> None:
     """List the living workers, with each collector's version, rate, share of waiting and dropped steps."""
-    found = snapshot_for_reading(where.locate())
-    living = found.status["workers"]
-    nobody = [f"The run {found.name!r} has no living worker."]
+    snapshot = snapshot_for_reading(where.locate())
+    living = snapshot.status["workers"]
+    nobody = [f"The run {snapshot.name!r} has no living worker."]
     print_result(
         "\n".join(table(WORKER_COLUMNS, worker_rows(living)) if living else nobody), living, as_json=as_json
     )
@@ -38,16 +35,16 @@ def workers(where: o.Where, as_json: o.Json = False) -> None:
 @o.grouped
 def runs(where: o.Where, as_json: o.Json = False) -> None:
     """List the store's runs."""
-    place = where.locate()
-    names = run_names(place.store) if where.run is None else [find_run(place.store, place.run).run]
-    if place.redis:
+    location = where.locate()
+    names = run_names(location.store) if where.run is None else [find_run(location.store, location.run).run]
+    if location.redis:
         try:  # once, and not a timeout for each run
-            with closing(Broker(place.redis, "any", "any", LOOK_TIMEOUT_S)) as broker:
+            with closing(Broker(location.redis, "any", "any", READ_TIMEOUT_S)) as broker:
                 broker.command("PING")
         except Unavailable as error:
             say(f"{error} This is from the store alone.")
-            place = replace(place, redis=None)
-    listed = [_run_row(replace(place, run=name)) for name in names]
+            location = replace(location, redis=None)
+    listed = [_run_row(replace(location, run=name)) for name in names]
     rows = [
         [
             *(row[key] for key in ("run", "state", "algo", "version")),
@@ -59,29 +56,31 @@ def runs(where: o.Where, as_json: o.Json = False) -> None:
         for row in listed
     ]
     columns = ("run", "state", "algo", ">version", ">steps", ">return", ">workers", "env")
-    nothing = [f"The store {place.store.url} holds no run. Start one with `mqrl train` or `mqrl init`."]
+    nothing = [f"The store {location.store.url} holds no run. Start one with `mqrl train` or `mqrl init`."]
     print_result("\n".join(table(columns, rows) if rows else nothing), listed, as_json=as_json)
 
 
-def _run_row(place: RunLocation) -> dict[str, Any]:
-    """One run that cannot be read must not hide the others."""
+def _run_row(location: RunLocation) -> dict[str, Any]:
+    """Returns one run's line. A run that cannot be read gets a line too, so that it hides no other."""
     row = dict.fromkeys(
         ("run", "state", "algo", "env", "version", "steps", "return_mean", "workers", "problem")
     )
     try:
-        found = find(place)
+        snapshot = take_snapshot(location)
     except Unavailable as error:
-        if not place.redis:
+        if not location.redis:
             raise
-        say(f"{error} The run {place.run!r} is from the store alone.")  # an ACL names only one run
-        return _run_row(replace(place, redis=None))
+        say(f"{error} The run {location.run!r} is from the store alone.")  # an ACL names only one run
+        return _run_row(replace(location, redis=None))
     except MqrlError as error:
-        return row | {"run": place.run, "state": "unreadable", "problem": str(error)}
-    if found.broker:
-        found.broker.close()
-    if found.may_be_live:
-        say(f"The run {found.name!r} was running at its last checkpoint, and may be live on another Redis.")
-    status, config = found.status, found.head.config
+        return row | {"run": location.run, "state": "unreadable", "problem": str(error)}
+    if snapshot.broker:
+        snapshot.broker.close()
+    if snapshot.may_be_live:
+        say(
+            f"The run {snapshot.name!r} was running at its last checkpoint, and may be live on another Redis."
+        )
+    status, config = snapshot.status, snapshot.raw_record.config
     row |= {key: status[key] for key in ("run", "state", "version", "return_mean")}
     row |= {"algo": config["algo"]["name"], "env": config["env"]["target"]}
     return row | {"steps": status["steps"]["consumed"], "workers": len(status["workers"])}

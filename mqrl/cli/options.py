@@ -1,9 +1,4 @@
-"""The options that several commands share.
-
-The `--run` of commands that take it more than once.
-
-`mqrl --version`.
-"""
+"""The options that several commands share, and those of `mqrl` itself."""
 
 import functools
 import inspect
@@ -164,7 +159,7 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def count_or_auto(text: str, name: str) -> int | None:
-    """None is auto."""
+    """Parses a whole number, and returns None for "auto"."""
     word = text.strip().lower()
     if word != "auto" and not (word.isdecimal() and len(word) < 10):
         raise BadInput(f"{name} is a whole number or auto, not {word[:40]!r}.")
@@ -172,7 +167,7 @@ def count_or_auto(text: str, name: str) -> int | None:
 
 
 def has_subcommand(context: Context) -> bool:
-    """If it has, that gets the options that came before its name."""
+    """Whether a subcommand was named. If so, it gets the options that came before its name."""
     if name := context.invoked_subcommand:
         context.default_map = {name: {option: value for option, value in context.params.items() if value}}
     return bool(name)

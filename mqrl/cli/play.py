@@ -1,4 +1,4 @@
-"""`mqrl play`: a person against a version, in the terminal."""
+"""`mqrl play`, in which a person plays against a version in the terminal."""
 
 import contextlib
 import sys
@@ -42,13 +42,13 @@ def play(
     as_json: o.Json = False,
 ) -> None:
     """Play a game against the champion. Type a move's number or name, or quit."""
-    place = where.locate()
-    objects, record = open_run(place.store, place.run)
-    record, yours = with_simulations(record, simulations), _find_seat(record, seat)
+    location = where.locate()
+    objects, record = open_run(location.store, location.run)
+    record, yours = with_simulations(record, simulations), _find_agent(record, seat)
     found, tensors = load_version(objects, version or ("champion" if champions(objects) else "latest"))
     show = say if as_json else print_result
     with (
-        temporary_slot(place.live_broker(objects, record), record.config, "play") as slot,
+        temporary_slot(location.live_broker(objects, record), record.config, "play") as slot,
         contextlib.closing(make_batch(record.config, 1, slot)) as envs,
     ):
         seed = int(np.random.default_rng().integers(2**30))
@@ -67,7 +67,8 @@ def play(
     print_result(f"{text}, with a return of {number(result.our_return)}.", document, as_json=as_json)
 
 
-def _find_seat(record: Record, seat: str) -> int:
+def _find_agent(record: Record, seat: str) -> int:
+    """Returns the index of the agent that `--seat` names, if a person can play it."""
     names, seat = list(record.spec.agents), seat.strip()
     if not names:
         raise BadInput(
@@ -82,40 +83,43 @@ def _find_seat(record: Record, seat: str) -> int:
 
 
 class _Game:
+    """One episode, in which a person plays one agent and a version plays the others."""
+
     def __init__(self, episode: MultiAgentEpisode, yours: int, show: Any) -> None:
         self.episode, self._yours, self._show = episode, yours, show
         self._names, self._specs = zip(*episode.env.spec.agents.items(), strict=True)
-        self._spiel: Any = episode.env if isinstance(episode.env, OpenSpielEnv) else None
+        self._openspiel: Any = episode.env if isinstance(episode.env, OpenSpielEnv) else None
 
     def play(self, opponent: Player) -> bool:
-        """False if the person left."""
+        """Plays the episode, and returns False if the person left before its end."""
         episode = self.episode
         while episode.to_move:
             others = [agent for agent in episode.to_move if agent != self._yours]
             moves = opponent.moves([(episode, agent) for agent in others]) if others else []
             actions = dict(zip(others, moves, strict=True))
-            if self._yours in episode.to_move and (sight := episode.agents[self._yours].obs):
-                self._show(f"\n{self._picture(sight)}")
-                if (move := self._ask(sight)) is None:
+            if self._yours in episode.to_move and (seen := episode.agents[self._yours].obs):
+                self._show(f"\n{self._view(seen)}")
+                if (move := self._ask(seen)) is None:
                     return False
                 actions[self._yours] = move
             for agent in others if not self._hides_moves else ():
                 self._show(f"{self._names[agent]} plays {self._label(agent, actions[agent])}.")
             episode.step(actions)
-        if self._spiel:
-            self._show(f"\n{str(self._spiel.state).rstrip()}")
+        if self._openspiel:
+            self._show(f"\n{str(self._openspiel.state).rstrip()}")
         return True
 
     @property
     def _hides_moves(self) -> bool:
-        kind = self._spiel and self._spiel.game.get_type()
+        kind = self._openspiel and self._openspiel.game.get_type()
         return bool(kind) and kind.information != kind.Information.PERFECT_INFORMATION
 
-    def _ask(self, sight: AgentObs) -> int | None:
+    def _ask(self, seen: AgentObs) -> int | None:
+        """Asks until the person types a legal move, and returns it, or None if they quit."""
         spec = self._specs[self._yours]
         first = int(spec.action.leaves[0].low[0])
         legal = (
-            first + (np.arange(spec.logits) if sight.mask is None else np.flatnonzero(sight.mask))
+            first + (np.arange(spec.logits) if seen.mask is None else np.flatnonzero(seen.mask))
         ).tolist()
         names = {self._name(self._yours, move): move for move in legal} | {str(m): m for m in legal}
         # Case counts only where it must: in chess, bxc3 is a pawn's move and Bxc3 a bishop's.
@@ -135,29 +139,33 @@ class _Game:
             self._show(f"{typed[:40]!r} is not a legal move.")
 
     def _name(self, agent: int, move: Any) -> str:
-        return str(self._spiel.state.action_to_string(agent, int(move)) if self._spiel else move)
+        return str(self._openspiel.state.action_to_string(agent, int(move)) if self._openspiel else move)
 
     def _label(self, agent: int, move: Any) -> str:
         return f"{move} ({name})" if (name := self._name(agent, move)) != str(move) else name
 
-    def _picture(self, sight: AgentObs) -> str:
-        if self._spiel and not self._hides_moves:
-            return str(self._spiel.state).rstrip()
-        if self._spiel and self._spiel.game.get_type().provides_observation_string:
-            return str(self._spiel.state.observation_string(self._yours)).rstrip()
-        return "\n".join(map(_drawn, sight.leaves))
+    def _view(self, seen: AgentObs) -> str:
+        """Returns the state of the game as text, as far as the person may see it."""
+        if self._openspiel and not self._hides_moves:
+            return str(self._openspiel.state).rstrip()
+        if self._openspiel and self._openspiel.game.get_type().provides_observation_string:
+            return str(self._openspiel.state.observation_string(self._yours)).rstrip()
+        return "\n".join(map(_board_text, seen.leaves))
 
 
 def _read_line() -> str:
-    """Empty at the end of input. The rest of a long line is skipped, or it could pass for a move."""
+    """Reads a line, which is empty at the end of input.
+
+    The rest of a long line is skipped, or it could pass for a move.
+    """
     line = rest = sys.stdin.buffer.readline(MAX_LINE) if sys.stdin else b""
     while len(rest) == MAX_LINE and not rest.endswith(b"\n"):
         rest = sys.stdin.buffer.readline(MAX_LINE)
     return line.decode("utf-8-sig", "replace")
 
 
-def _drawn(obs: np.ndarray) -> str:
-    """A board with a plane for each kind of piece, as PettingZoo's are, is drawn; anything else is listed."""
+def _board_text(obs: np.ndarray) -> str:
+    """Draws a board with a plane for each kind of piece, as PettingZoo's have. Anything else is listed."""
     if obs.ndim != 3 or obs.shape[2] > len(_PIECES) or obs.size > 4000 or not np.isin(obs, (0, 1)).all():
         return np.array2string(obs, precision=3, threshold=200)
     cells = np.where(obs.any(axis=2), np.array(list(_PIECES))[obs.argmax(axis=2)], ".")

@@ -33,17 +33,17 @@ def show(context: Context, where: o.Where, as_json: o.Json = False) -> None:
     """Show the queue's depth, bytes and age; or peek into it, purge it or audit it."""
     if o.has_subcommand(context):
         return
-    found = snapshot_for_reading(where.locate())
-    status, view = found.status, found.view
-    oldest = found.summary["held"]["oldest"] or (view.oldest_unread if view else None)
+    run = snapshot_for_reading(where.locate())
+    status, view = run.status, run.view
+    oldest = run.summary["held"]["oldest"] or (view.oldest_unread if view else None)
     result = {
-        "run": found.name,
+        "run": run.name,
         **status["queue"],
         "steps": status["steps"]["queued"],
         "oldest": oldest,
-        "age_s": _age_s(found, oldest) if oldest else None,
+        "age_s": _age_s(run, oldest) if oldest else None,
         "log_bytes": view.tally.get("bytes", 0) - view.tally.get("trimmed", 0) if view else 0,
-        "max_bytes": queue_bytes(found.objects.store, record_of(found.head)),
+        "max_bytes": queue_bytes(run.objects.store, record_of(run.raw_record)),
         "dead": status["quarantine"]["entries"],
     }
     rows = {
@@ -71,14 +71,14 @@ def peek(
     wanted = entry_id and entry_id.strip()
     if wanted is not None and not re.fullmatch(r"[0-9]{1,18}-[0-9]{1,18}", wanted):
         raise BadInput(f"An entry's id looks like 1767225600000-0, not {wanted[:40]!r}.")
-    found = snapshot_for_reading(where.locate())
-    if not (entry := find_entry(found.objects, found.broker, wanted)):
+    run = snapshot_for_reading(where.locate())
+    if not (entry := find_entry(run.objects, run.broker, wanted)):
         if wanted:
             raise BadInput(f"The queue has no entry {wanted}. One that was consumed is soon trimmed.")
-        return print_result(f"The queue of {found.name!r} is empty.", None, as_json=as_json)
-    about = describe_entry(found.objects, record_of(found.head), entry)
+        return print_result(f"The queue of {run.name!r} is empty.", None, as_json=as_json)
+    about = describe_entry(run.objects, record_of(run.raw_record), entry)
     rows = {
-        "entry": f"{entry.id}, {_age_text(_age_s(found, entry.id))} old, {size(entry.size)}",
+        "entry": f"{entry.id}, {_age_text(_age_s(run, entry.id))} old, {size(entry.size)}",
         "object": entry.ref,
         "sender": f"{entry.sender}, its segment {entry.seq:,}, of {counted(entry.steps, 'step')}",
         "version": about["arrays"] and f"{about['version']}, after {counted(entry.update, 'update')}",
@@ -94,16 +94,16 @@ def peek(
 @o.grouped
 def dead(where: o.Where, as_json: o.Json = False) -> None:
     """List the last 100 quarantined entries, newest first, each with the reason."""
-    found = snapshot_for_reading(where.locate())
-    notes = refusals(found.objects, found.broker)
+    run = snapshot_for_reading(where.locate())
+    notes = refusals(run.objects, run.broker)
     rows = [
-        [note["id"], _age_text(_age_s(found, note["id"])), *(note[k] for k in ("sender", "steps", "reason"))]
+        [note["id"], _age_text(_age_s(run, note["id"])), *(note[k] for k in ("sender", "steps", "reason"))]
         for note in notes
     ]
     lines = (
         table(("entry", ">age", "sender", ">steps", "reason"), rows) if rows else ["Nothing is quarantined."]
     )
-    if (more := found.status["quarantine"]["entries"] - len(notes)) > 0:
+    if (more := run.status["quarantine"]["entries"] - len(notes)) > 0:
         lines.append(f"and {more:,} earlier, of which only the count is kept")
     print_result("\n".join(lines), notes, as_json=as_json)
 
@@ -112,29 +112,27 @@ def dead(where: o.Where, as_json: o.Json = False) -> None:
 @o.grouped
 def purge(yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
     """Drop all that is queued. The ledger counts it as dropped."""
-    found = snapshot_for_steering(where.locate())
-    segments, steps = found.status["queue"]["segments"], found.status["steps"]["queued"]
-    if not (segments or found.status["state"] == "running"):
-        text = f"The queue of {found.name!r} is empty.{found.redis_hint}"
-        return report_order(found, "purge", {"segments": 0, "steps": 0}, text, as_json)
+    run = snapshot_for_steering(where.locate())
+    segments, steps = run.status["queue"]["segments"], run.status["steps"]["queued"]
+    if not (segments or run.status["state"] == "running"):
+        text = f"The queue of {run.name!r} is empty.{run.redis_hint}"
+        return report_order(run, "purge", {"segments": 0, "steps": 0}, text, as_json)
     amount = f"{counted(segments, 'segment')} of {counted(steps, 'step')}"
-    net_spec = f"This drops all that is queued for {found.name!r}: at present, {amount}."
-    if found.may_be_live:
-        net_spec = (
-            f"This drops only what the last checkpoint of {found.name!r} holds: {amount}. "
+    notice = f"This drops all that is queued for {run.name!r}: at present, {amount}."
+    if run.may_be_live:
+        notice = (
+            f"This drops only what the last checkpoint of {run.name!r} holds: {amount}. "
             "To drop what waits in a Redis of yours too, name that with --redis."
         )
-    confirm(net_spec, yes=yes)
+    confirm(notice, yes=yes)
     # In this order, since a trim moves entries from the log into a checkpoint.
-    last, state = found.broker and last_entry(found.broker), newest_state(found.objects)
+    last, state = run.broker and last_entry(run.broker), newest_state(run.objects)
     ends = [last.id if last else START, state["intake"]["ledger"]["cursor"] if state else START]
-    receipt = await_receipt(
-        found, give_order(found.objects, found.broker, "purge", until=max(ends, key=position))
-    )
+    receipt = await_receipt(run, give_order(run.objects, run.broker, "purge", until=max(ends, key=position)))
     text = (
         "The purge is ordered." if receipt is None else dropped_text(receipt) or "Nothing was left to drop."
     )
-    return report_order(found, "purge", receipt, text.strip(), as_json)
+    return report_order(run, "purge", receipt, text.strip(), as_json)
 
 
 @queue.command()
@@ -161,22 +159,23 @@ def audit(
     raise Exit(0 if ok else 1)
 
 
-def findings_of(found: RunSnapshot, *, actions: bool) -> dict[str, checks.Finding]:
+def findings_of(run: RunSnapshot, *, actions: bool) -> dict[str, checks.Finding]:
+    """Runs the checks of `mqrl queue audit`, and returns their findings by name."""
     from mqrl.checks.actions import ActionAudit
 
-    record = record_of(found.head)
+    record = record_of(run.raw_record)
     # A Redis that no learner has used knows nothing of the run, which is no fault.
-    broker = found.broker if found.view and "summary" in found.view.state else None
+    broker = run.broker if run.view and "summary" in run.view.state else None
     cached = cached_acting(broker) if broker and actions else {}
-    evidence, segments = checks.gather(found.objects, broker), checks.Finding()
+    evidence, segments = checks.gather(run.objects, broker), checks.Finding()
     readers: dict[str, checks.Continuity | ActionAudit] = {"episodes": checks.Continuity(record)}
     if actions:
-        readers["actions"] = ActionAudit(found.objects, record, cached)
-    for entry, segment in checks.valid_segments(found.objects, record, evidence.entries, segments):
+        readers["actions"] = ActionAudit(run.objects, record, cached)
+    for entry, segment in checks.valid_segments(run.objects, record, evidence.entries, segments):
         for reader in readers.values():
             reader.add(entry, segment)
     return {
-        "ledger": checks.check_ledger(evidence, found.status["steps"]),
+        "ledger": checks.check_ledger(evidence, run.status["steps"]),
         "sequence": checks.check_sequences(evidence),
         "segments": segments,
         **{name: reader.finding for name, reader in readers.items()},
@@ -194,8 +193,9 @@ def _array_row(name: str, array: dict[str, Any]) -> list[object]:
     ]
 
 
-def _age_s(found: RunSnapshot, entry_id: str) -> float:
-    now_ms = found.view.now_ms if found.view else 1000 * time.time()
+def _age_s(run: RunSnapshot, entry_id: str) -> float:
+    """Returns an entry's age from the time in its id, by Redis's clock if there is one."""
+    now_ms = run.view.now_ms if run.view else 1000 * time.time()
     return round(max(now_ms - position(entry_id)[0], 0) / 1000, 3)
 
 

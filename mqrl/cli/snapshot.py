@@ -1,4 +1,4 @@
-"""Finds a run for an admin command: its store, its Redis if that is in sight, and its status."""
+"""Reads a run for an admin command: its record, its Redis if one is known, and its status."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ class RunSnapshot:
     """A run as it was when the command began."""
 
     objects: RunStore
-    head: RawRecord
+    raw_record: RawRecord
     broker: Broker | None
     view: View | None
     status: Status
@@ -30,42 +30,44 @@ class RunSnapshot:
 
     @property
     def may_be_live(self) -> bool:
-        """It was running at its last checkpoint, and may still be, on a Redis that was not named."""
+        """Whether it was running at its last checkpoint, and may still be, on a Redis not named."""
         return self.broker is None and self.summary["state"] == "running"
 
     @property
     def redis_hint(self) -> str:
-        """A sentence to end a message with, or nothing."""
+        """A sentence about --redis to end a message with, or an empty string."""
         return " If the run is live on a Redis of yours, name that with --redis." if self.may_be_live else ""
 
 
-def find(place: RunLocation) -> RunSnapshot:
-    """A finished run needs no Redis, so one that is gone is no failure."""
-    objects, head = open_raw_run(place.store, place.run)
-    broker = place.live_broker(objects, head)
+def take_snapshot(location: RunLocation) -> RunSnapshot:
+    """Reads a run. A finished run needs no Redis, so there a Redis that is gone is no failure."""
+    objects, raw_record = open_raw_run(location.store, location.run)
+    broker = location.live_broker(objects, raw_record)
     try:
         view = read_view(broker) if broker else None
     except Unavailable as error:
-        status, summary = status_of(objects, head, None, None)
+        status, summary = status_of(objects, raw_record, None, None)
         if status["state"] != "finished":
             raise
         say(f"{error} The run has finished, so this is from the store.")
-        return RunSnapshot(objects, head, None, None, status, summary)
-    return RunSnapshot(objects, head, broker, view, *status_of(objects, head, broker, view))
+        return RunSnapshot(objects, raw_record, None, None, status, summary)
+    return RunSnapshot(objects, raw_record, broker, view, *status_of(objects, raw_record, broker, view))
 
 
-def snapshot_for_reading(place: RunLocation) -> RunSnapshot:
-    found = find(place)
-    if found.may_be_live:
-        say(f"This is the last checkpoint.{found.redis_hint}")
-    return found
+def snapshot_for_reading(location: RunLocation) -> RunSnapshot:
+    """Reads a run, and says so if the last checkpoint is all that can be seen of it."""
+    snapshot = take_snapshot(location)
+    if snapshot.may_be_live:
+        say(f"This is the last checkpoint.{snapshot.redis_hint}")
+    return snapshot
 
 
-def snapshot_for_steering(place: RunLocation) -> RunSnapshot:
-    found = find(place)
-    if found.broker:
+def snapshot_for_steering(location: RunLocation) -> RunSnapshot:
+    """Reads a run, and raises unless this Redis user and this store may give it orders."""
+    snapshot = take_snapshot(location)
+    if snapshot.broker:
         from mqrl.run.home import require_own_store  # commands that only look start sooner without it
 
-        found.broker.check_steering()
-        require_own_store(found.objects, found.broker)
-    return found
+        snapshot.broker.check_steering()
+        require_own_store(snapshot.objects, snapshot.broker)
+    return snapshot

@@ -1,4 +1,4 @@
-"""A run's status in words, for `status`, `workers` and `top`."""
+"""A run's status in words, for `status`, `workers` and `top`. It imports no Typer, NumPy or pydantic."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,25 +22,29 @@ MAX_WORKERS_SHOWN = 20
 def show_status(
     run: str | None = None, redis: str | None = None, store: str | None = None, as_json: bool = False
 ) -> None:
-    found = snapshot_for_reading(RunLocation.of(run, redis, store))
+    """Prints what `mqrl status` shows."""
+    snapshot = snapshot_for_reading(RunLocation.of(run, redis, store))
     if as_json:
-        return print_result("", found.status, as_json=True)
-    lines = labelled({**status_rows(found), "pending": _pending(found)})
-    if listed := worker_rows(found.status["workers"]):
+        return print_result("", snapshot.status, as_json=True)
+    lines = labelled({**status_rows(snapshot), "pending": _pending(snapshot)})
+    if listed := worker_rows(snapshot.status["workers"]):
         lines += ["", *table(WORKER_COLUMNS, listed[:MAX_WORKERS_SHOWN])]
     if (more := len(listed) - MAX_WORKERS_SHOWN) > 0:
         lines.append(f"and {more:,} more, which `mqrl workers` lists")
     return print_result("\n".join(lines))
 
 
-def status_rows(found: RunSnapshot) -> dict[str, object]:
-    """A row with nothing to say is false."""
-    status, config = found.status, found.head.config
-    lag, queue, steps, refused = status["lag"], status["queue"], status["steps"], status["quarantine"]
+def status_rows(snapshot: RunSnapshot) -> dict[str, object]:
+    """Returns the text of each row by its label. A row with nothing to say has a false value."""
+    status, config = snapshot.status, snapshot.raw_record.config
+    lag, queue, steps, quarantine = status["lag"], status["queue"], status["steps"], status["quarantine"]
     limit = {"learner": "the learner", "collectors": "the collectors"}.get(
         status["bottleneck"], status["bottleneck"]
     )
-    last = refused["last"] and f"; the last, from {refused['last']['sender']}: {refused['last']['reason']}"
+    last = (
+        quarantine["last"]
+        and f"; the last, from {quarantine['last']['sender']}: {quarantine['last']['reason']}"
+    )
     return {
         "run": f"{status['run']}: {status['state']}, {config['algo']['name']} on {config['env']['target']}",
         "device": status["device"],
@@ -59,18 +63,18 @@ def status_rows(found: RunSnapshot) -> dict[str, object]:
         + " + ".join(f"{n:,} {fate}" for fate, n in steps.items() if fate != "produced"),
         "stale": status["stale_segments"]
         and f"{status['stale_segments']:,} segments made past a staleness limit",
-        "refused": refused["entries"] and f"{refused['entries']:,} entries{last or ''}",
+        "refused": quarantine["entries"] and f"{quarantine['entries']:,} entries{last or ''}",
         "blocked": ", ".join(status["blocked"]),
     }
 
 
 def worker_rows(living: Sequence[dict[str, Any]]) -> list[list[object]]:
-    """By role. Those in trouble come first, since a long list is cut."""
+    """Returns a row for each worker, by role. Those with problems come first, as a long list is cut."""
 
-    def place(worker: dict[str, Any]) -> tuple[object, ...]:
+    def sort_key(worker: dict[str, Any]) -> tuple[object, ...]:
         role = _ROLES.index(worker["role"]) if worker["role"] in _ROLES else len(_ROLES)
-        well = not worker["problem"] and worker["state"] != "blocked"
-        return role, well, -worker["dropped"], worker["slot"] or 0
+        healthy = not worker["problem"] and worker["state"] != "blocked"
+        return role, healthy, -worker["dropped"], worker["slot"] or 0
 
     return [
         [
@@ -80,7 +84,7 @@ def worker_rows(living: Sequence[dict[str, Any]]) -> list[list[object]]:
             f"{worker['dropped']:,}" if worker["dropped"] or worker["role"] == "collector" else None,
             "; ".join(filter(None, (worker["state"], worker["problem"]))),
         ]
-        for worker in sorted(living, key=place)
+        for worker in sorted(living, key=sort_key)
     ]
 
 
@@ -118,12 +122,13 @@ def _replay_text(replay: dict[str, Any]) -> str:
     )
 
 
-def _pending(found: RunSnapshot) -> str | None:
-    if found.view and found.view.has_learner:
+def _pending(snapshot: RunSnapshot) -> str | None:
+    """Describes the purges and rollbacks that wait for a learner, if there is none."""
+    if snapshot.view and snapshot.view.has_learner:
         return None
     words = [
         f"rollback to {order.details['version']}" if order.verb == "rollback" else order.verb
-        for order in pending_orders(found.objects)
+        for order in pending_orders(snapshot.objects)
         if order.verb in ("purge", "rollback")
     ]
     return f"{', '.join(words)}: the next learner does that first" if words else None

@@ -1,8 +1,6 @@
-"""`mqrl pause`, `resume`, `stop`, `block` and `unblock`.
+"""`mqrl pause`, `resume`, `stop`, `scale`, `block` and `unblock`.
 
-`mqrl scale`.
-
-Waiting for the learner to carry out an order, and saying what came of it.
+It also holds what every command that gives an order uses to wait for the learner's receipt.
 """
 
 import time
@@ -42,112 +40,6 @@ Worker = Annotated[
     ),
 ]
 
-
-@o.grouped
-def pause(where: o.Where, as_json: o.Json = False) -> None:
-    """Hold the run: the learner saves and waits, and collectors wait. It lasts until `resume`."""
-    found = _unfinished(snapshot_for_steering(where.locate()))
-    if read_orders(found.objects).paused:
-        return report_order(found, "pause", {}, f"The run {found.name!r} is already paused.", as_json)
-    receipt = await_receipt(found, give_order(found.objects, found.broker, "pause"))
-    text = (
-        f"The run {found.name!r} is paused{'' if receipt is None else ' and saved'}. `mqrl resume` goes on."
-    )
-    return report_order(found, "pause", receipt, text, as_json)
-
-
-@o.grouped
-def resume(where: o.Where, as_json: o.Json = False) -> None:
-    """Let a paused run go on."""
-    found = snapshot_for_steering(where.locate())
-    if not read_orders(found.objects).paused:
-        _unfinished(found)
-        text = f"The run {found.name!r} is not paused."
-    else:
-        give_order(found.objects, found.broker, "resume")
-        text = f"The run {found.name!r} is no longer paused."
-    if not has_a_learner(found.view) and not found.may_be_live:
-        text += " It has no learner: `mqrl train` or `mqrl learner` starts one."
-    report_order(found, "resume", {}, text, as_json)
-
-
-@o.grouped
-def stop(yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
-    """Finish the run as a limit would: the learner saves, and every role on every host exits."""
-    found = snapshot_for_steering(where.locate())
-    if found.status["state"] == "finished":
-        return report_order(found, "stop", {}, f"The run {found.name!r} has already finished.", as_json)
-    living = "workers" if found.may_be_live else counted(len(found.status["workers"]), "worker")
-    confirm(
-        f"This finishes the run {found.name!r}, and ends its {living}. `mqrl train` can resume it.", yes=yes
-    )
-    give_order(found.objects, found.broker, "stop", revision=found.head.revision)
-    finished = await_learner(found, lambda status, _: status["state"] == "finished")
-    if finished:
-        text = f"The run {found.name!r} has saved and finished."
-    else:
-        text = f"The run {found.name!r} is told to stop."
-        if found.broker and not has_a_learner(read_view(found.broker)):
-            mark_finished(found.broker, found.head.revision)
-    return report_order(found, "stop", {} if finished else None, text, as_json)
-
-
-@o.grouped
-def block(worker: Worker, yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
-    """Take no more segments from a collector or a host, and drop those of its that are queued."""
-    found = _unfinished(snapshot_for_steering(where.locate()))
-    if worker in read_orders(found.objects).blocked:
-        return report_order(found, "block", {"worker": worker}, f"{worker} is already blocked.", as_json)
-    senders = _collectors_named(found, worker)
-    host = f"the host {worker}, with its {counted(len(senders), 'collector')} and any that it starts"
-    whom = f"the collector {worker}" if senders == [worker] else host
-    net_spec = f"This blocks {whom}, and drops its queued segments."
-    if found.head.config["staleness"]["lockstep"]:
-        net_spec += " In lockstep, the learner then waits until another collector has that slot."
-    confirm(net_spec, yes=yes)
-    receipt = await_receipt(
-        found, give_order(found.objects, found.broker, "block", name=worker, senders=senders)
-    )
-    text = f"{worker} is blocked until `mqrl unblock`.{dropped_text(receipt)}"
-    return report_order(found, "block", receipt, text, as_json, worker=worker)
-
-
-@o.grouped
-def unblock(worker: Worker, where: o.Where, as_json: o.Json = False) -> None:
-    """Take segments from a blocked collector or host again."""
-    found = snapshot_for_steering(where.locate())
-    if worker not in (blocked := read_orders(found.objects).blocked):
-        raise BadInput(
-            f"{worker[:80]!r} is not blocked. {nearest(worker, blocked) if blocked else 'Nothing is.'}"
-        )
-    give_order(found.objects, found.broker, "unblock", name=worker)
-    report_order(found, "unblock", {}, f"{worker} is no longer blocked.", as_json, worker=worker)
-
-
-def _unfinished(found: RunSnapshot) -> RunSnapshot:
-    if found.status["state"] == "finished":
-        raise BadInput(f"The run {found.name!r} has finished. To go on, train it again with --run.")
-    return found
-
-
-def _collectors_named(found: RunSnapshot, name: str) -> list[str]:
-    living = found.status["workers"]
-    producers = [worker for worker in living if worker["role"] in PRODUCERS]
-    if named := [worker["id"] for worker in producers if name in (worker["id"], worker["host"])]:
-        if not (name and name.isprintable()):
-            raise BadInput(f"The name {name[:80]!r} cannot be blocked. Block its collectors by id.")
-        return named
-    if other := next((worker for worker in living if worker["id"] == name), None):
-        raise BadInput(
-            f"{name!r} sends no segments, as it is the {other['role']}. Only collectors can be blocked."
-        )
-    if not producers:
-        raise BadInput(f"The run {found.name!r} has no living collector to block.{found.redis_hint}")
-    known = dict.fromkeys(w[key] for key in ("host", "id") for w in producers if w[key])
-    hint = nearest(name, known) or "`mqrl workers` lists them."
-    raise BadInput(f"No living collector has the id or host {name[:80]!r}. {one_line(hint)}")
-
-
 Count = Annotated[
     str | None,
     Argument(
@@ -156,6 +48,56 @@ Count = Annotated[
         show_default=False,
     ),
 ]
+
+ANSWER_S = 30.0  # how long a living learner is waited for
+POLL_S = 0.1
+
+
+@o.grouped
+def pause(where: o.Where, as_json: o.Json = False) -> None:
+    """Hold the run: the learner saves and waits, and collectors wait. It lasts until `resume`."""
+    run = _unfinished(snapshot_for_steering(where.locate()))
+    if read_orders(run.objects).paused:
+        return report_order(run, "pause", {}, f"The run {run.name!r} is already paused.", as_json)
+    receipt = await_receipt(run, give_order(run.objects, run.broker, "pause"))
+    text = f"The run {run.name!r} is paused{'' if receipt is None else ' and saved'}. `mqrl resume` goes on."
+    return report_order(run, "pause", receipt, text, as_json)
+
+
+@o.grouped
+def resume(where: o.Where, as_json: o.Json = False) -> None:
+    """Let a paused run go on."""
+    run = snapshot_for_steering(where.locate())
+    if not read_orders(run.objects).paused:
+        _unfinished(run)
+        text = f"The run {run.name!r} is not paused."
+    else:
+        give_order(run.objects, run.broker, "resume")
+        text = f"The run {run.name!r} is no longer paused."
+    if not has_a_learner(run.view) and not run.may_be_live:
+        text += " It has no learner: `mqrl train` or `mqrl learner` starts one."
+    report_order(run, "resume", {}, text, as_json)
+
+
+@o.grouped
+def stop(yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
+    """Finish the run as a limit would: the learner saves, and every role on every host exits."""
+    run = snapshot_for_steering(where.locate())
+    if run.status["state"] == "finished":
+        return report_order(run, "stop", {}, f"The run {run.name!r} has already finished.", as_json)
+    living = "workers" if run.may_be_live else counted(len(run.status["workers"]), "worker")
+    confirm(
+        f"This finishes the run {run.name!r}, and ends its {living}. `mqrl train` can resume it.", yes=yes
+    )
+    give_order(run.objects, run.broker, "stop", revision=run.raw_record.revision)
+    finished = await_learner(run, lambda status, _: status["state"] == "finished")
+    if finished:
+        text = f"The run {run.name!r} has saved and finished."
+    else:
+        text = f"The run {run.name!r} is told to stop."
+        if run.broker and not has_a_learner(read_view(run.broker)):
+            mark_finished(run.broker, run.raw_record.revision)
+    return report_order(run, "stop", {} if finished else None, text, as_json)
 
 
 @o.grouped
@@ -167,9 +109,9 @@ def scale(count: Count = None, *, where: o.Where, as_json: o.Json = False) -> No
     override = None if count is None else o.count_or_auto(count, "The count")
     if override is not None and override > MAX_COLLECTORS:
         raise BadInput(f"The count is from 0 to {MAX_COLLECTORS}, not {override}.")
-    place = where.locate()
-    objects, record = open_run(place.store, place.run)
-    config, broker = record.config, place.live_broker(objects, record)
+    location = where.locate()
+    objects, record = open_run(location.store, location.run)
+    config, broker = record.config, location.live_broker(objects, record)
     if (fixed := unscalable(config)) and override is not None:
         raise BadInput(f"The run {objects.run!r} cannot be scaled. {fixed[1]}")
 
@@ -177,9 +119,9 @@ def scale(count: Count = None, *, where: o.Where, as_json: o.Json = False) -> No
     if broker and count is not None:
         broker.check_steering()
         require_own_store(objects, broker)
-    found = look_at_scale(broker) if broker else Scale()
+    current = look_at_scale(broker) if broker else Scale()
     order = (
-        ScaleOrders(objects).newest(found) if count is None else give_scale_order(objects, broker, override)
+        ScaleOrders(objects).newest(current) if count is None else give_scale_order(objects, broker, override)
     )
     if count is not None and broker is None:
         within_s = paced(objects.store, REREAD_S)
@@ -187,7 +129,7 @@ def scale(count: Count = None, *, where: o.Where, as_json: o.Json = False) -> No
             f"Noted in the store. If the run is live on a Redis of yours, it follows within {within_s:.0f} s."
         )
 
-    shown = replace(found, order=order).shown()
+    shown = replace(current, order=order).shown()
     if own := fixed or (order.override is None and configured(config)):
         shown = {"collectors": own[0], "reason": own[1], "override": None}
     elif shown is None:
@@ -196,20 +138,75 @@ def scale(count: Count = None, *, where: o.Where, as_json: o.Json = False) -> No
     print_result(f"Collectors: {collectors}. {shown['reason']}", shown, as_json=as_json)
 
 
-ANSWER_S = 30.0  # how long a living learner is waited for
-POLL_S = 0.1
+@o.grouped
+def block(worker: Worker, yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
+    """Take no more segments from a collector or a host, and drop those of its that are queued."""
+    run = _unfinished(snapshot_for_steering(where.locate()))
+    if worker in read_orders(run.objects).blocked:
+        return report_order(run, "block", {"worker": worker}, f"{worker} is already blocked.", as_json)
+    senders = _collectors_named(run, worker)
+    host = f"the host {worker}, with its {counted(len(senders), 'collector')} and any that it starts"
+    whom = f"the collector {worker}" if senders == [worker] else host
+    notice = f"This blocks {whom}, and drops its queued segments."
+    if run.raw_record.config["staleness"]["lockstep"]:
+        notice += " In lockstep, the learner then waits until another collector has that slot."
+    confirm(notice, yes=yes)
+    receipt = await_receipt(run, give_order(run.objects, run.broker, "block", name=worker, senders=senders))
+    text = f"{worker} is blocked until `mqrl unblock`.{dropped_text(receipt)}"
+    return report_order(run, "block", receipt, text, as_json, worker=worker)
 
 
-def await_receipt(found: RunSnapshot, order: Order) -> dict[str, Any] | None:
-    """What the learner did. None if there is no learner, or it takes too long: the order stands."""
+@o.grouped
+def unblock(worker: Worker, where: o.Where, as_json: o.Json = False) -> None:
+    """Take segments from a blocked collector or host again."""
+    run = snapshot_for_steering(where.locate())
+    if worker not in (blocked := read_orders(run.objects).blocked):
+        raise BadInput(
+            f"{worker[:80]!r} is not blocked. {nearest(worker, blocked) if blocked else 'Nothing is.'}"
+        )
+    give_order(run.objects, run.broker, "unblock", name=worker)
+    report_order(run, "unblock", {}, f"{worker} is no longer blocked.", as_json, worker=worker)
+
+
+def _unfinished(run: RunSnapshot) -> RunSnapshot:
+    """Returns the run, or raises if it has finished."""
+    if run.status["state"] == "finished":
+        raise BadInput(f"The run {run.name!r} has finished. To go on, train it again with --run.")
+    return run
+
+
+def _collectors_named(run: RunSnapshot, name: str) -> list[str]:
+    """Returns the ids of the living collectors with this id or host, or raises if there are none."""
+    living = run.status["workers"]
+    producers = [worker for worker in living if worker["role"] in PRODUCERS]
+    if named := [worker["id"] for worker in producers if name in (worker["id"], worker["host"])]:
+        if not (name and name.isprintable()):
+            raise BadInput(f"The name {name[:80]!r} cannot be blocked. Block its collectors by id.")
+        return named
+    if other := next((worker for worker in living if worker["id"] == name), None):
+        raise BadInput(
+            f"{name!r} sends no segments, as it is the {other['role']}. Only collectors can be blocked."
+        )
+    if not producers:
+        raise BadInput(f"The run {run.name!r} has no living collector to block.{run.redis_hint}")
+    known = dict.fromkeys(w[key] for key in ("host", "id") for w in producers if w[key])
+    hint = nearest(name, known) or "`mqrl workers` lists them."
+    raise BadInput(f"No living collector has the id or host {name[:80]!r}. {one_line(hint)}")
+
+
+def await_receipt(run: RunSnapshot, order: Order) -> dict[str, Any] | None:
+    """Waits for the learner to carry out an order, and returns what it did.
+
+    Returns None if there is no learner, or if it takes too long. The order then still stands.
+    """
     receipts: dict[str, dict[str, Any]] = {}
 
     def is_done(_: object, summary: dict[str, Any]) -> bool:
-        if summary["receipts"] > found.summary["receipts"] and (state := newest_state(found.objects)):
+        if summary["receipts"] > run.summary["receipts"] and (state := newest_state(run.objects)):
             receipts.update(state["history"]["receipts"])
         return order.id in receipts and summary["receipts"] >= len(receipts)
 
-    if not await_learner(found, is_done):
+    if not await_learner(run, is_done):
         return None
     if "error" in receipts[order.id]:
         raise MqrlError(f"The learner could not do it, and goes on as before. {receipts[order.id]['error']}")
@@ -217,36 +214,38 @@ def await_receipt(found: RunSnapshot, order: Order) -> dict[str, Any] | None:
 
 
 def report_order(
-    found: RunSnapshot, verb: str, receipt: dict[str, Any] | None, text: str, as_json: bool, **details: Any
+    run: RunSnapshot, verb: str, receipt: dict[str, Any] | None, text: str, as_json: bool, **details: Any
 ) -> None:
-    """With no receipt, the order has yet to reach a learner."""
+    """Prints what came of an order. With no receipt, it adds that the order has yet to reach a learner."""
     if receipt is None:
-        if found.may_be_live:
+        if run.may_be_live:
             text += "\nNo learner is in sight without --redis. A living one finds the order in seconds."
-        elif has_a_learner(found.view):
+        elif has_a_learner(run.view):
             text += (
                 "\nThe learner has not answered yet. The order stands, and `mqrl status` shows its effect."
             )
         else:
             text += "\nNo learner is alive. The order stands, and the next one carries it out first."
-    result = {"run": found.name, "order": verb, "done": receipt is not None, **details, **(receipt or {})}
+    result = {"run": run.name, "order": verb, "done": receipt is not None, **details, **(receipt or {})}
     print_result(text, result, as_json=as_json)
 
 
 def dropped_text(receipt: dict[str, Any] | None) -> str:
+    """Returns a sentence about the segments that an order dropped, or an empty string."""
     if not (receipt and receipt["steps"]):
         return ""
     return f" Dropped {counted(receipt['segments'], 'segment')}, of {counted(receipt['steps'], 'step')}."
 
 
-def await_learner(found: RunSnapshot, is_done: Callable[[Status, dict[str, Any]], bool]) -> bool:
-    deadline, broker = time.monotonic() + ANSWER_S, found.broker
+def await_learner(run: RunSnapshot, is_done: Callable[[Status, dict[str, Any]], bool]) -> bool:
+    """Polls the run's status until `is_done`. Returns False if time runs out or no learner is alive."""
+    deadline, broker = time.monotonic() + ANSWER_S, run.broker
     while broker and time.monotonic() < deadline:
         try:
             view = read_view(broker)
         except Unavailable:  # an embedded server ends with its run
-            return is_done(*status_of(found.objects, found.head, None, None))
-        if is_done(*status_of(found.objects, found.head, broker, view)):
+            return is_done(*status_of(run.objects, run.raw_record, None, None))
+        if is_done(*status_of(run.objects, run.raw_record, broker, view)):
             return True
         if not has_a_learner(view):
             break
@@ -255,5 +254,5 @@ def await_learner(found: RunSnapshot, is_done: Callable[[Status, dict[str, Any]]
 
 
 def has_a_learner(view: View | None) -> bool:
-    """One that leads, stands by or is starting."""
+    """Whether a learner leads, stands by or is starting."""
     return bool(view and (view.has_learner or any(w.get("role") == "learner" for w in view.workers.values())))

@@ -1,7 +1,4 @@
-"""`mqrl top`: the live view.
-
-Charts made of characters.
-"""
+"""`mqrl top`, the live view of a run, with its charts made of characters."""
 
 import contextlib
 import os
@@ -26,7 +23,7 @@ from mqrl.api.terminal import number, showing_logs
 from mqrl.broker.view import read_view
 from mqrl.cli import options as o
 from mqrl.cli.output import counted, one_line, print_result, table
-from mqrl.cli.snapshot import RunSnapshot, find
+from mqrl.cli.snapshot import RunSnapshot, take_snapshot
 from mqrl.cli.status import WORKER_COLUMNS, status_rows, worker_rows
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.location import RunLocation
@@ -37,7 +34,7 @@ from mqrl.run.stored.events import read_events
 MAX_POINTS = 2000
 LABEL = 9  # columns before a row's text
 
-# The last go first when the terminal is narrow, or low.
+# In order of importance: the last are dropped first when the terminal is small.
 _COLUMNS = ("worker", "state", ">steps/s", ">version", ">dropped", "role", ">waits", "host", ">slot", ">pid")
 _ROWS = ("speed", "queue", "lag", "league", "policies", "advice", "steps", "refused", "blocked", "replay")
 _STATES = {"running": "green", "finished": "cyan", "paused": "yellow", "waiting": "yellow", "stopped": "red"}
@@ -55,7 +52,7 @@ def top(
         raise BadInput(f"--every is from 0.1 to 3600 seconds, not {every_s:g}.")
     watch, console = Watch(where.locate()), Console(highlight=False)
     if as_json:
-        return print_result("", {**watch.found.status, "curve": watch.points}, as_json=True)
+        return print_result("", {**watch.snapshot.status, "curve": watch.points}, as_json=True)
     if not (sys.stdout.isatty() and console.is_terminal) or console.is_dumb_terminal:
         text = "\n".join(line.plain.rstrip() for line in frame(watch, console.width, 40)[:-1])
         return print_result(_encodable(text, console.encoding))
@@ -80,37 +77,39 @@ def top(
 class Watch:
     """A run's status, and the recent past that the charts show."""
 
-    def __init__(self, place: RunLocation) -> None:
-        self.found: RunSnapshot = find(place)
-        self.trouble: str | None = None
+    def __init__(self, location: RunLocation) -> None:
+        self.snapshot: RunSnapshot = take_snapshot(location)
+        self.problem: str | None = None
         self.trends: dict[str, deque[float]] = {row: deque(maxlen=60) for row in ("speed", "queue", "lag")}
-        self._place = RunLocation(place.store, self.found.name, place.redis)
-        state = newest_state(self.found.objects)
-        rows = [*read_events(self.found.objects, "learner"), *(state["charts"]["rows"] if state else ())]
+        self._location = RunLocation(location.store, self.snapshot.name, location.redis)
+        state = newest_state(self.snapshot.objects)
+        rows = [*read_events(self.snapshot.objects, "learner"), *(state["charts"]["rows"] if state else ())]
         returns = {row["step"]: row["scalars"].get("episodes/return") for row in rows}
         self.points = sorted((steps, value) for steps, value in returns.items() if value is not None)
-        self._note()
+        self._record_trends()
 
     def refresh(self) -> None:
-        """It outlasts an outage, and finds the new server of a run that is resumed."""
-        found = self.found
+        """Reads the status again. It outlasts an outage, and finds the new server of a resumed run."""
+        snapshot = self.snapshot
         try:
-            if found.broker and found.status["state"] == "running" and not self.trouble:
-                view = read_view(found.broker)
-                news = status_of(found.objects, found.head, found.broker, view)
-                self.found = RunSnapshot(found.objects, found.head, found.broker, view, *news)
+            if snapshot.broker and snapshot.status["state"] == "running" and not self.problem:
+                view = read_view(snapshot.broker)
+                status_and_summary = status_of(snapshot.objects, snapshot.raw_record, snapshot.broker, view)
+                self.snapshot = RunSnapshot(
+                    snapshot.objects, snapshot.raw_record, snapshot.broker, view, *status_and_summary
+                )
             else:
-                self.found = find(self._place)
-                if found.broker:
-                    found.broker.close()
+                self.snapshot = take_snapshot(self._location)
+                if snapshot.broker:
+                    snapshot.broker.close()
         except MqrlError as error:
-            self.trouble = str(error)
+            self.problem = str(error)
         else:
-            self.trouble = None
-            self._note()
+            self.problem = None
+            self._record_trends()
 
-    def _note(self) -> None:
-        status, steps = self.found.status, self.found.summary["trained_steps"]
+    def _record_trends(self) -> None:
+        status, steps = self.snapshot.status, self.snapshot.summary["trained_steps"]
         now = {"speed": status["steps_per_s"], "queue": status["queue"]["bytes"], "lag": status["lag"]["p50"]}
         for row, value in now.items():
             self.trends[row].append(value)
@@ -125,29 +124,29 @@ class Watch:
 
 
 def frame(watch: Watch, width: int, height: int) -> list[Text]:
-    """At most `height` lines, none wider than `width`."""
-    found = watch.found
-    rows = {label: one_line(text, 2000) for label, text in status_rows(found).items() if text}
+    """Lays out one screen of at most `height` lines, none wider than `width`."""
+    snapshot = watch.snapshot
+    rows = {label: one_line(text, 2000) for label, text in status_rows(snapshot).items() if text}
     title = Text(rows.pop("run"), "bold")
-    title.highlight_regex(rf"(?<=: ){found.status['state']}", _STATES.get(found.status["state"]))
+    title.highlight_regex(rf"(?<=: ){snapshot.status['state']}", _STATES.get(snapshot.status["state"]))
     head = [title, *(_row(label, rows.pop(label)) for label in ("version", "return"))]
-    if watch.trouble or found.may_be_live:
-        warning = watch.trouble or "This is the last checkpoint. Name a live run's Redis with --redis."
+    if watch.problem or snapshot.may_be_live:
+        warning = watch.problem or "This is the last checkpoint. Name a live run's Redis with --redis."
         head += [Text(line, "red") for line in textwrap.wrap(one_line(warning), width)[:3]]
     rows.setdefault("speed", "0 steps/s")
-    room, facts = height - len(head) - 1, list[Text]()
+    spare, details = height - len(head) - 1, list[Text]()
     for label in (*_ROWS, *(label for label in rows if label not in _ROWS)):
-        fact = _fact(label, rows[label], watch.trends.get(label), width) if label in rows else []
-        if len(facts) + len(fact) <= max(room * 2 // 5, min(3, room)):
-            facts += fact
-    room -= len(facts)
-    chart_height = min(max(room - len(found.status["workers"]) - 3, room // 2), 16)
+        detail = _detail_lines(label, rows[label], watch.trends.get(label), width) if label in rows else []
+        if len(details) + len(detail) <= max(spare * 2 // 5, min(3, spare)):
+            details += detail
+    spare -= len(details)
+    chart_height = min(max(spare - len(snapshot.status["workers"]) - 3, spare // 2), 16)
     chart = (
         [Text(line, "cyan") for line in curve(watch.points, width, chart_height)]
         if watch.points and chart_height >= 3
         else []
     )
-    body = [*head, *chart, *facts, *_workers(found, width, room - len(chart))]
+    body = [*head, *chart, *details, *_workers(snapshot, width, spare - len(chart))]
     lines = [*body[: height - 1], Text("q quits", "dim")]
     for line in lines:
         line.truncate(width, overflow="ellipsis")
@@ -158,7 +157,8 @@ def _row(label: str, text: str) -> Text:
     return Text.assemble((label.ljust(LABEL), "dim"), text)
 
 
-def _fact(label: str, text: str, trend: deque[float] | None, width: int) -> list[Text]:
+def _detail_lines(label: str, text: str, trend: deque[float] | None, width: int) -> list[Text]:
+    """Returns the lines of one status row: wrapped text, or one line with a sparkline."""
     if trend is None:
         wrapped = textwrap.wrap(text, max(width - LABEL, 1))[:3]
         return [_row("" if n else label, line) for n, line in enumerate(wrapped)]
@@ -169,9 +169,9 @@ def _fact(label: str, text: str, trend: deque[float] | None, width: int) -> list
     return [line]
 
 
-def _workers(found: RunSnapshot, width: int, height: int) -> list[Text]:
-    """With as many columns and rows as fit."""
-    listed = worker_rows(found.status["workers"])
+def _workers(snapshot: RunSnapshot, width: int, height: int) -> list[Text]:
+    """Returns the table of workers, with as many columns and rows as fit."""
+    listed = worker_rows(snapshot.status["workers"])
     if height < 3 or not listed:
         return []
     shown = listed if len(listed) <= height - 2 else listed[: height - 3]
@@ -185,6 +185,7 @@ def _workers(found: RunSnapshot, width: int, height: int) -> list[Text]:
 
 
 def _encodable(text: str, encoding: str) -> str:
+    """Returns the text, with ASCII stand-ins if the terminal's encoding lacks any of its characters."""
     with contextlib.suppress(UnicodeEncodeError):
         text.encode(encoding)
         return text
@@ -195,7 +196,7 @@ def _encodable(text: str, encoding: str) -> str:
 
 @contextlib.contextmanager
 def _keys() -> Iterator[Callable[[float], bytes | None]]:
-    """A function that waits up to so many seconds for a key."""
+    """Yields a function that waits up to so many seconds for a key, and returns it."""
     if not sys.stdin.isatty():
         yield time.sleep
         return
@@ -221,14 +222,14 @@ _DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))  # by row and c
 
 
 def sparkline(values: Sequence[float], width: int) -> str:
-    """The last `width` values, from zero up."""
+    """Draws the last `width` values as bars that start at zero."""
     shown = list(values)[-width:]
     top = max(shown, default=0) or 1
     return "".join(_BARS[round(max(value, 0) / top * (len(_BARS) - 1))] for value in shown).ljust(width)
 
 
 def curve(points: Sequence[tuple[float, float]], width: int, height: int) -> list[str]:
-    """`height` lines, of which the last names the ends of the x axis, in steps."""
+    """Draws a line chart in `height` lines of Braille dots. The last line labels the x axis, in steps."""
     xs, ys = zip(*points, strict=True)
     rows, low, high = height - 1, min(ys), max(ys)
     labels = [number(high), *[""] * (rows - 2), number(low)]
@@ -248,4 +249,5 @@ def curve(points: Sequence[tuple[float, float]], width: int, height: int) -> lis
 
 
 def _scaled(value: float, low: float, high: float, count: int) -> int:
+    """Maps a value between `low` and `high` to one of `count` positions."""
     return round((value - low) / (high - low) * (count - 1)) if high > low else count // 2

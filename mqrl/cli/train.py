@@ -1,9 +1,4 @@
-"""`mqrl train` and `mqrl init`.
-
-The commands that run one role each.
-
-`mqrl keys`.
-"""
+"""The commands that record and run a run: `train`, `init`, one for each role, and the gateway's `keys`."""
 
 import shlex
 from typing import Annotated, Any
@@ -145,13 +140,14 @@ def keys(
     """Make CURVE keys for a gateway and its clients, or add clients to a folder of them."""
     from mqrl.gateway.keys import make_keys  # few commands need ZeroMQ
 
-    place = user_path(folder)
-    files = [str(file) for file in make_keys(place, clients or ["client"])]
-    text = f"Start gateways with --keys {place}, and give each client its own file:"
-    print_result("\n  ".join([text, *files]), {"folder": str(place), "clients": files}, as_json=as_json)
+    path = user_path(folder)
+    files = [str(file) for file in make_keys(path, clients or ["client"])]
+    text = f"Start gateways with --keys {path}, and give each client its own file:"
+    print_result("\n  ".join([text, *files]), {"folder": str(path), "clients": files}, as_json=as_json)
 
 
 def _ending_text(result: dict[str, Any]) -> str:
+    """Puts the result of `train` into sentences."""
     verdicts = {True: "reached its target", False: "did not reach its target", None: result["state"]}
     work = f"return {number(result['return_mean'])} after {result['steps']['consumed']:,} steps"
     if result["replay"]:  # whose training episodes explore, if it has any
@@ -169,6 +165,7 @@ def _ending_text(result: dict[str, Any]) -> str:
 
 
 def _serve(role: str, where: o.Where, operating: o.Operating, as_json: bool, **more: Any) -> None:
+    """Runs one role, and exits with its status."""
     on_end = _print_json if as_json else None
     raise Exit(training.serve_role(where.locate(), role, *operating, on_end=on_end, **more))
 

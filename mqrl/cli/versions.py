@@ -52,8 +52,8 @@ def show(
     """List the versions with their lineage and scores; or pin, roll back, promote or remove them."""
     if o.has_subcommand(context):
         return
-    found = snapshot_for_reading(where.locate())
-    result = lineage(found.objects, found.view.version if found.view else None, everything=everything)
+    run = snapshot_for_reading(where.locate())
+    result = lineage(run.objects, run.view.version if run.view else None, everything=everything)
     rows = [
         [
             row["version"],
@@ -68,7 +68,7 @@ def show(
     if branches := result["branches"][-MAX_BRANCHES_SHOWN:]:
         lines += ["", *map(_branch_text, branches)]
     print_result(
-        "\n".join(lines) if rows else f"The run {found.name!r} has no version yet.", result, as_json=as_json
+        "\n".join(lines) if rows else f"The run {run.name!r} has no version yet.", result, as_json=as_json
     )
 
 
@@ -76,61 +76,61 @@ def show(
 @o.grouped
 def pin(version: V, where: o.Where, as_json: o.Json = False) -> None:
     """Keep a version until it is unpinned, with its optimiser's state if a checkpoint still has that."""
-    found = snapshot_for_steering(where.locate())
-    copy = stored.copy_version(found.objects, found.broker, version)
-    stored.pin(found.objects, copy)
+    run = snapshot_for_steering(where.locate())
+    copy = stored.copy_version(run.objects, run.broker, version)
+    stored.pin(run.objects, copy)
     text = f"Version {copy.number} is pinned{', with its checkpoint' if copy.trainer else ''}."
-    report_order(found, "pin", {}, text, as_json, version=copy.number)
+    report_order(run, "pin", {}, text, as_json, version=copy.number)
 
 
 @versions.command()
 @o.grouped
 def unpin(version: V, yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
     """Hand a pinned version back to retention. One that only the pin kept is gone at once."""
-    found = snapshot_for_steering(where.locate())
-    wanted = find_version(found.objects, version.strip().lower()).number
-    if wanted not in (pinned := sorted(bundle.number for bundle in found.objects.bundles("pins"))):
+    run = snapshot_for_steering(where.locate())
+    wanted = find_version(run.objects, version.strip().lower()).number
+    if wanted not in (pinned := sorted(bundle.number for bundle in run.objects.bundles("pins"))):
         others = f"These are: {', '.join(map(str, pinned))}." if pinned else "None is."
         raise BadInput(f"Version {wanted} is not pinned. {others}")
-    if any(order.details.get("version") == wanted for order in pending_orders(found.objects)):
+    if any(order.details.get("version") == wanted for order in pending_orders(run.objects)):
         raise BadInput(f"A rollback to version {wanted} waits for a learner, and needs the pin until then.")
-    if not stored.outlives_its_pin(found.objects, wanted):
+    if not stored.outlives_its_pin(run.objects, wanted):
         confirm(f"Only its pin keeps version {wanted}, so this deletes it.", yes=yes)
-    stored.unpin(found.objects, wanted)
-    report_order(found, "unpin", {}, f"Version {wanted} is no longer pinned.", as_json, version=wanted)
+    stored.unpin(run.objects, wanted)
+    report_order(run, "unpin", {}, f"Version {wanted} is no longer pinned.", as_json, version=wanted)
 
 
 @versions.command()
 @o.grouped
 def rollback(version: V, yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
     """Go on learning from an earlier version, which is published under a new number."""
-    found = snapshot_for_steering(where.locate())
-    copy = stored.copy_version(found.objects, found.broker, version)
+    run = snapshot_for_steering(where.locate())
+    copy = stored.copy_version(run.objects, run.broker, version)
     what = "its checkpoint" if copy.trainer else "its weights alone, since no checkpoint of it is kept"
-    data = "The replay stays" if record_of(found.head).config.replay else "Queued segments are dropped"
+    data = "The replay stays" if record_of(run.raw_record).config.replay else "Queued segments are dropped"
     confirm(
-        f"This takes the run {found.name!r} from version {found.status['version']} back to version "
+        f"This takes the run {run.name!r} from version {run.status['version']} back to version "
         f"{copy.number}: to {what}. {data}, and counts of steps go on.",
         yes=yes,
     )
-    stored.pin(found.objects, copy)
-    receipt = await_receipt(found, give_order(found.objects, found.broker, "rollback", version=copy.number))
+    stored.pin(run.objects, copy)
+    receipt = await_receipt(run, give_order(run.objects, run.broker, "rollback", version=copy.number))
     text = f"Version {copy.number} is pinned, and "
     text += "the rollback is ordered." if receipt is None else f"goes on as version {receipt['published']}."
-    report_order(found, "rollback", receipt, text + dropped_text(receipt), as_json, version=copy.number)
+    report_order(run, "rollback", receipt, text + dropped_text(receipt), as_json, version=copy.number)
 
 
 @versions.command()
 @o.grouped
 def promote(version: V, yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
     """Make a version `best`, until a later one scores as much as any has so far. In self-play, champion."""
-    found = snapshot_for_steering(where.locate())
-    copy, leader = stored.copy_version(found.objects, found.broker, version), best(found.objects)
-    if found.head.config["selfplay"]["enabled"]:
+    run = snapshot_for_steering(where.locate())
+    copy, leader = stored.copy_version(run.objects, run.broker, version), best(run.objects)
+    if run.raw_record.config["selfplay"]["enabled"]:
         confirm(f"This makes version {copy.number} the champion, without playing the gate.", yes=yes)
-        champions.promote(found.objects, copy.number, copy.parts)
+        champions.promote(run.objects, copy.number, copy.parts)
         report_order(
-            found, "promote", {}, f"Version {copy.number} is the champion.", as_json, version=copy.number
+            run, "promote", {}, f"Version {copy.number} is the champion.", as_json, version=copy.number
         )
         return
     if leader and leader[0].number != copy.number:
@@ -139,11 +139,11 @@ def promote(version: V, yes: o.Yes = False, *, where: o.Where, as_json: o.Json =
             "which then lasts only as long as retention or a pin keeps it.",
             yes=yes,
         )
-    make_best(found.objects, copy.bundle, copy.parts)
-    if found.broker:
+    make_best(run.objects, copy.bundle, copy.parts)
+    if run.broker:
         with contextlib.suppress(Unavailable):  # those who watch the run look at the store now and then too
-            announce_best(found.broker, -copy.number)  # unlike the evaluator's word on that version
-    report_order(found, "promote", {}, f"Version {copy.number} is the best.", as_json, version=copy.number)
+            announce_best(run.broker, -copy.number)  # negative, to differ from the evaluator's announcement
+    report_order(run, "promote", {}, f"Version {copy.number} is the best.", as_json, version=copy.number)
 
 
 @versions.command()
@@ -159,15 +159,15 @@ def gc(
     as_json: o.Json = False,
 ) -> None:
     """Remove old versions, and what killed processes left. Pins, champions and `best` are spared."""
-    found = snapshot_for_steering(where.locate())
-    published = found.view.version.number if found.view and found.view.version else None
-    garbage = find_garbage(found.objects, record_of(found.head).config, keep, published)
+    run = snapshot_for_steering(where.locate())
+    published = run.view.version.number if run.view and run.view.version else None
+    garbage = find_garbage(run.objects, record_of(run.raw_record).config, keep, published)
     text = "There is nothing to remove."
     if listed := ", ".join(counted(count, _KINDS.get(kind, kind)) for kind, count in garbage.counts.items()):
-        confirm(f"This removes from the run {found.name!r}: {listed}.", yes=yes)
-        garbage.remove(found.objects)
+        confirm(f"This removes from the run {run.name!r}: {listed}.", yes=yes)
+        garbage.remove(run.objects)
         text = f"Removed {listed}."
-    report_order(found, "gc", {}, text, as_json, removed=garbage.counts)
+    report_order(run, "gc", {}, text, as_json, removed=garbage.counts)
 
 
 def _branch_text(branch: dict[str, Any]) -> str:

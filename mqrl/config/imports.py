@@ -1,11 +1,8 @@
-"""Finds what `package.module:name` or `path/to/file.py:name` names.
+"""Imports the user's code that `package.module:name` or `path/to/file.py:name` names.
 
-The paths in a config's table. A role may start in any folder, so they are stored absolute.
-
-Makes a worker import the user's files as the run recorded them, whatever has been edited since.
-
-The record has only hashes. The bytes come from this host's disk, or from the worker's own supervisor, which
-read them from that disk before the edit. No code is ever taken from the store.
+A worker imports the user's files as the run recorded them, whatever has been edited since. The record has
+only hashes. The bytes come from this host's disk, or from the worker's own supervisor, which read them from
+that disk before the edit. No code is ever taken from the store.
 """
 
 import contextlib
@@ -21,12 +18,13 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from mqrl.config.paths import (
-    _find_file,
+    find_file,
 )
 from mqrl.errors import BadInput, nearest
 
 
 def load_object(path: str, folders: Sequence[str] = ()) -> Any:
+    """Returns the object that an import path names. `folders` are searched after the installed packages."""
     source, _, name = path.rpartition(":")
     found: Any = load_module(source, folders)
     for part in name.split("."):
@@ -38,6 +36,7 @@ def load_object(path: str, folders: Sequence[str] = ()) -> Any:
 
 
 def load_module(source: str, folders: Sequence[str] = ()) -> ModuleType:
+    """Imports a module by its name, or a `.py` file by its path."""
     with contextlib.redirect_stdout(sys.stderr):  # what a user's file prints must not spoil --json
         arguments, sys.argv = sys.argv, sys.argv[:1]  # it may parse them, and they are not for it
         try:
@@ -64,14 +63,15 @@ def _import(source: str, folders: Sequence[str]) -> ModuleType:
         ) from None
 
 
-def _load_file(source: str, places: Sequence[Path]) -> ModuleType:
-    file = next((place for place in places if place.is_file()), places[0]).resolve()
+def _load_file(source: str, candidates: Sequence[Path]) -> ModuleType:
+    """Imports the first of `candidates` that exists, in the recorded version if that is pinned."""
+    file = next((candidate for candidate in candidates if candidate.is_file()), candidates[0]).resolve()
     # A name of its own, so that a file called `random.py` neither hides nor is hidden by a real module.
     name = f"mqrl_user_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
     if name not in sys.modules:
         loader = pinned_loader(source, file, name)
         spec = importlib.util.spec_from_file_location(
-            name, file if loader else _find_file(places), loader=loader
+            name, file if loader else find_file(candidates), loader=loader
         )
         assert spec is not None
         assert spec.loader is not None
@@ -88,6 +88,8 @@ def _load_file(source: str, places: Sequence[Path]) -> ModuleType:
 
 @dataclass(frozen=True)
 class SourceFile:
+    """One of the user's files, as a run's record holds it."""
+
     path: str
     module: str | None  # the name that it is imported by, or None if a setting names the file itself
     sha256: str
@@ -101,11 +103,12 @@ class SourceFile:
 
 
 def source_hash(data: bytes) -> str:
-    """A checkout with Windows line ends holds the same code."""
+    """Hashes a file's bytes. Line ends do not count, since a Windows checkout holds the same code."""
     return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()
 
 
 def read_source(path: str | Path) -> bytes | None:
+    """Returns a file's bytes, or None if it cannot be read."""
     try:
         return Path(path).read_bytes()
     except OSError:
@@ -113,13 +116,20 @@ def read_source(path: str | Path) -> bytes | None:
 
 
 def pin_sources(files: Sequence[SourceFile], held: Mapping[str, str], run: str, *, strict: bool) -> None:
-    """`held` has texts by their hash. If `strict`, an environment's file that cannot be had is refused."""
+    """Makes this process import `files` in their recorded versions.
+
+    `held` has the supervisor's texts by their hash. If `strict`, an environment's file that is to be had only
+    in another version is refused.
+    """
     others = [finder for finder in sys.meta_path if not isinstance(finder, _Finder)]
     sys.meta_path[:] = [_Finder(files, held, run, strict=strict), *others] if files else others
 
 
 def pinned_loader(recorded: str, found: Path, name: str) -> SourceFileLoader | None:
-    """For the file that a setting calls `recorded`, and that this host has at `found`, if anywhere."""
+    """Returns a loader for the recorded version of the file that a setting calls `recorded`, or None.
+
+    `found` is where this host has that file, if it has it at all.
+    """
     for finder in sys.meta_path:
         if isinstance(finder, _Finder) and (file := finder.by_path.get(recorded)):
             return finder.loader(file, found, name)
@@ -127,7 +137,7 @@ def pinned_loader(recorded: str, found: Path, name: str) -> SourceFileLoader | N
 
 
 class _Loader(SourceFileLoader):
-    """It passes over both the file on disk and its cached byte code."""
+    """Runs the given bytes, and ignores both the file on disk and its cached byte code."""
 
     def __init__(self, name: str, path: Path, data: bytes) -> None:
         super().__init__(name, str(path))
@@ -138,6 +148,8 @@ class _Loader(SourceFileLoader):
 
 
 class _Finder:
+    """An import hook that serves the recorded versions of the user's files."""
+
     def __init__(
         self, files: Sequence[SourceFile], held: Mapping[str, str], run: str, *, strict: bool
     ) -> None:
@@ -166,6 +178,7 @@ class _Finder:
         return importlib.util.spec_from_file_location(name, loader.path, loader=loader)
 
     def loader(self, file: SourceFile, found: Path, name: str) -> _Loader | None:
+        """Returns a loader for the recorded version, or None if neither disk nor supervisor has it."""
         data = read_source(found)
         if data is not None and source_hash(data) == file.sha256:
             return _Loader(name, found, data)

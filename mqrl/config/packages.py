@@ -13,6 +13,7 @@ def is_installed(package: str) -> bool:
 
 
 def require(package: str, what: str) -> None:
+    """Raises unless the package is installed. `what` names the feature that needs it."""
     if not is_installed(package):
         raise _lacking(package, what)
 
@@ -23,7 +24,7 @@ def require_for_role(role: str) -> None:
 
 
 def as_left_out(error: BaseException) -> BadInput | None:
-    """The explanation, if `error` is the failed import of one of them."""
+    """Returns an explanation if `error` is the failed import of a package that the light install lacks."""
     if isinstance(error, ModuleNotFoundError) and error.name in LEFT_OUT:
         return _lacking(error.name, "This")
     return None

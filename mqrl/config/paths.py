@@ -1,8 +1,8 @@
-"""Finds a run's files after its project has been copied or moved.
+"""The paths in a config: making them absolute, and finding their files after a project has moved.
 
-A record holds absolute paths, and the path of the store that it was written to. A project takes its store
-along, so the files are looked for at the same place relative to the store. Failing that they are where they
-were, or else in the current folder.
+A role may start in any folder, so a record holds absolute paths, and the path of the store that it was
+written to. A project that is copied or moved takes its store along, so its files are looked for at the same
+place relative to the store. Failing that they are where they were, or else in the current folder.
 """
 
 import copy
@@ -18,19 +18,112 @@ from mqrl.errors import BadInput
 Pair = tuple[Path, Path]  # a folder as it was recorded, and where that folder may be now
 
 
+def importable(table: Table) -> list[tuple[Any, Any]]:
+    """Returns the (container, key) of each value in a config's table that may be an import path."""
+    env = table.get("env", {})
+    candidates: list[tuple[Any, Any]] = [(env, "target"), (table.get("algo", {}), "name")]
+    networks = (owner.get("network") for owner in _with_policies(table))
+    candidates += [(network, "encoder") for network in networks if isinstance(network, dict)]
+    if isinstance(env.get("wrappers"), list):
+        wrappers = env["wrappers"] = [{"name": w} if isinstance(w, str) else w for w in env["wrappers"]]
+        candidates += [(wrapper, "name") for wrapper in wrappers if isinstance(wrapper, dict)]
+    return [(owner, key) for owner, key in candidates if isinstance(owner.get(key), str)]
+
+
+def _with_policies(table: Table) -> list[Table]:
+    """Returns the table itself, and the table of each of its policies."""
+    policies = table["policies"].values() if isinstance(table.get("policies"), dict) else ()
+    return [table, *(own for own in policies if isinstance(own, dict))]
+
+
+def imports_anything(table: Table) -> bool:
+    return any(":" in owner[key] for owner, key in importable(table))
+
+
+def file_of(import_path: str) -> str | None:
+    """Returns the file in `path/to/file.py:name`, or None for any other kind of name."""
+    source = import_path.rpartition(":")[0]
+    return source if source.endswith(".py") else None
+
+
+def without_folder(import_path: str) -> str:
+    """Shortens `path/to/file.py:name` to `file.py:name`, which stays the same when a project is moved."""
+    file = file_of(import_path)
+    return Path(file).name + import_path.removeprefix(file) if file else import_path
+
+
+def entry_files(table: Table) -> list[Path]:
+    """Returns the files that import paths name, and each file in `import_dirs` that a named module may be."""
+    files = []
+    for source in (owner[key].rpartition(":")[0] for owner, key in importable(table)):
+        if source.endswith(".py"):
+            files.append(Path(source))
+        elif source:
+            candidates = [Path(folder, *source.split(".")) for folder in table.get("import_dirs", [])]
+            files += [
+                file
+                for candidate in candidates
+                for file in (Path(f"{candidate}.py"), candidate / "__init__.py")
+            ]
+    return files
+
+
+def expand_home(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:  # `~name` with no such user is an ordinary name, as it is in a shell
+        return Path(path)
+
+
+def find_file(candidates: Sequence[Path]) -> Path:
+    """Returns the first of `candidates` that exists, or raises an error that lists them."""
+    for candidate in candidates:
+        if candidate.is_file():
+            return candidate.resolve()
+    looked = " and ".join(dict.fromkeys(str(candidate.absolute()) for candidate in candidates))
+    raise BadInput(f"There is no file {candidates[0].name!r}. Looked for {looked}.")
+
+
+def anchor(path: str, folders: Sequence[Path]) -> str:
+    """Makes a file's import path absolute, so that it works from any folder. Other names pass through."""
+    source, _, name = path.rpartition(":")
+    if not source.endswith(".py"):
+        if path.endswith(".py"):
+            raise BadInput(f"{path!r} names a file but nothing in it. Write {path}:NAME.")
+        return path
+    return f"{find_file([folder / expand_home(source) for folder in folders])}:{name}"
+
+
+def anchor_paths(table: Table, folders: list[Path]) -> None:
+    """Makes a table's paths absolute: files from `folders`, and stores from the current folder."""
+    for owner, key in importable(table):
+        owner[key] = anchor(owner[key].strip(), folders)
+    for start in (owner.get("start") for owner in _with_policies(table)):
+        if isinstance(start, dict) and isinstance(store := start.get("store"), str) and "://" not in store:
+            start["store"] = str(Path.cwd() / expand_home(store))
+
+
+def note_import_dirs(table: Table, folders: list[Path]) -> None:
+    """Adds `folders` to `import_dirs` if anything is imported. Other runs record nothing of this machine."""
+    if imports_anything(table):
+        known = [str(folders[0] / expand_home(folder)) for folder in table.get("import_dirs", [])]
+        table["import_dirs"] = list(dict.fromkeys([*known, *map(str, folders)]))
+
+
 @dataclass(frozen=True)
 class Move:
-    """The folder `old` is now at `new`."""
+    """The fact that the folder `old` is now at `new`."""
 
     old: Path
     new: Path
 
     def of_path(self, path: str) -> str:
-        """What lay outside the folder stays where it was, unless it has come along."""
+        """Returns where a path is now. One outside the folder stays, unless its file has come along."""
         moved = _beside(Path(path), self.old, self.new)
         return str(moved) if Path(path).is_relative_to(self.old) or os.path.exists(moved) else path  # noqa: PTH110
 
     def of_config(self, table: Table) -> Table:
+        """Returns a copy of a config's table, with its paths moved."""
         table = copy.deepcopy(table)
         for owner, key in importable(table):
             if file := file_of(owner[key]):
@@ -40,14 +133,14 @@ class Move:
 
 
 def store_location(path: Path) -> Path:
-    """The last name is not resolved, since a project's `runs` is often a link to a larger disk."""
+    """Resolves a store's path but for its last name, since `runs` is often a link to a larger disk."""
     return path.parent.resolve() / path.name
 
 
 def move_with_store(
     table: Table, code: Iterable[str], recorded_store: str | None, store: Path | None
 ) -> Move | None:
-    """Where a stored config's files and its `code` are now, or None if they are where they were."""
+    """Returns how a stored config's files and its `code` have moved with the store, if they have."""
     files, folders = entry_files(table), [Path(folder) for folder in reversed(table["import_dirs"])]
     if store:
         store = store_location(store)
@@ -62,7 +155,7 @@ def move_with_store(
 
 
 def move_to_command(table: Table, given: Table, folders: list[Path]) -> Move | None:
-    """Where the files of a stored config are, for a command that names them and looks in `folders`."""
+    """Returns how a stored config's files have moved, going by a command that names them in `folders`."""
     named = [Path(file) for owner, key in importable(given) if (file := file_of(owner[key]))]
     files, recorded = entry_files(table), [Path(folder) for folder in reversed(table["import_dirs"])]
     pairs = [(old, new) for old in recorded for new in folders]
@@ -78,6 +171,7 @@ def move_to_command(table: Table, given: Table, folders: list[Path]) -> Move | N
 
 
 def _first_move(files: list[Path], pairs: Iterable[Pair]) -> Move | None:
+    """Returns the first of the possible moves under which one of `files` exists."""
     for old, new in pairs:
         for file in files:
             if (moved := _beside(file, old, new)) != file and os.path.exists(moved):  # noqa: PTH110
@@ -87,91 +181,5 @@ def _first_move(files: list[Path], pairs: Iterable[Pair]) -> Move | None:
 
 
 def _beside(path: Path, old: Path, new: Path) -> Path:
-    """The path that lies relative to `new` as `path` does to `old`."""
+    """Returns the path that lies relative to `new` as `path` does to `old`."""
     return Path(os.path.normpath(new / os.path.relpath(path, old)))
-
-
-def expand_home(path: str) -> Path:
-    try:
-        return Path(path).expanduser()
-    except RuntimeError:  # `~name` with no such user is an ordinary name, as it is in a shell
-        return Path(path)
-
-
-def anchor(path: str, folders: Sequence[Path]) -> str:
-    """Makes a file's import path absolute, so that it works from any folder. Other names pass through."""
-    source, _, name = path.rpartition(":")
-    if not source.endswith(".py"):
-        if path.endswith(".py"):
-            raise BadInput(f"{path!r} names a file but nothing in it. Write {path}:NAME.")
-        return path
-    return f"{_find_file([folder / expand_home(source) for folder in folders])}:{name}"
-
-
-def _find_file(candidates: Sequence[Path]) -> Path:
-    for candidate in candidates:
-        if candidate.is_file():
-            return candidate.resolve()
-    looked = " and ".join(dict.fromkeys(str(candidate.absolute()) for candidate in candidates))
-    raise BadInput(f"There is no file {candidates[0].name!r}. Looked for {looked}.")
-
-
-def anchor_paths(table: Table, folders: list[Path]) -> None:
-    """A file is looked for in `folders`, and a store lies in the current one."""
-    for owner, key in importable(table):
-        owner[key] = anchor(owner[key].strip(), folders)
-    for start in (owner.get("start") for owner in _with_policies(table)):
-        if isinstance(start, dict) and isinstance(store := start.get("store"), str) and "://" not in store:
-            start["store"] = str(Path.cwd() / expand_home(store))
-
-
-def note_import_dirs(table: Table, folders: list[Path]) -> None:
-    """Only where something is imported, so that other runs record nothing of this machine."""
-    if imports_anything(table):
-        known = [str(folders[0] / expand_home(folder)) for folder in table.get("import_dirs", [])]
-        table["import_dirs"] = list(dict.fromkeys([*known, *map(str, folders)]))
-
-
-def imports_anything(table: Table) -> bool:
-    return any(":" in owner[key] for owner, key in importable(table))
-
-
-def file_of(import_path: str) -> str | None:
-    """The file in `path/to/file.py:name`, or None for any other kind of name."""
-    source = import_path.rpartition(":")[0]
-    return source if source.endswith(".py") else None
-
-
-def without_folder(import_path: str) -> str:
-    """`path/to/file.py:name` as `file.py:name`, which stays the same when a project is moved."""
-    file = file_of(import_path)
-    return Path(file).name + import_path.removeprefix(file) if file else import_path
-
-
-def entry_files(table: Table) -> list[Path]:
-    """The files that import paths name, and each place in `import_dirs` where a named module could be."""
-    files = []
-    for source in (owner[key].rpartition(":")[0] for owner, key in importable(table)):
-        if source.endswith(".py"):
-            files.append(Path(source))
-        elif source:
-            places = [Path(folder, *source.split(".")) for folder in table.get("import_dirs", [])]
-            files += [file for place in places for file in (Path(f"{place}.py"), place / "__init__.py")]
-    return files
-
-
-def importable(table: Table) -> list[tuple[Any, Any]]:
-    """(container, key) of each value that may be an import path."""
-    env = table.get("env", {})
-    places: list[tuple[Any, Any]] = [(env, "target"), (table.get("algo", {}), "name")]
-    networks = (owner.get("network") for owner in _with_policies(table))
-    places += [(network, "encoder") for network in networks if isinstance(network, dict)]
-    if isinstance(env.get("wrappers"), list):
-        wrappers = env["wrappers"] = [{"name": w} if isinstance(w, str) else w for w in env["wrappers"]]
-        places += [(wrapper, "name") for wrapper in wrappers if isinstance(wrapper, dict)]
-    return [(owner, key) for owner, key in places if isinstance(owner.get(key), str)]
-
-
-def _with_policies(table: Table) -> list[Table]:
-    policies = table["policies"].values() if isinstance(table.get("policies"), dict) else ()
-    return [table, *(own for own in policies if isinstance(own, dict))]

@@ -10,7 +10,7 @@ from mqrl.config.section import Settings, means_unset
 
 
 class Schedule(Settings):
-    """Written as a plain number, or as a table such as `{kind = "linear", start = 3e-4, end = 0}`."""
+    """A schedule: a plain number, or a table such as `{kind = "linear", start = 3e-4, end = 0}`."""
 
     kind: Literal["constant", "linear", "cosine", "piecewise"] = "constant"
     start: float | None = Field(None, ge=0, description="The first value.")
@@ -53,6 +53,7 @@ class Schedule(Settings):
         return {"kind": self.kind, "start": self.start, "end": self.end, "steps": self.steps}
 
     def at(self, steps: int) -> float:
+        """Returns the value after so many consumed steps."""
         if self.kind == "piecewise":
             for (x0, y0), (x1, y1) in pairwise(self.points):
                 if steps < x1:

@@ -6,13 +6,14 @@ from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
 
 class Settings(BaseModel):
-    """Refuses unknown keys, and reads values as people type them."""
+    """A table of settings. It refuses unknown keys, and reads values as people type them."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @field_validator("*", mode="before")
     @classmethod
     def _read_as_typed(cls, value: Any, info: ValidationInfo) -> Any:
+        """Reads numbers, choices in any case, and "auto" or "none" from text. A boolean is no number."""
         annotation = cls.model_fields[str(info.field_name)].annotation
         options = (annotation, *get_args(annotation))
         if isinstance(value, bool) and bool not in options and (int in options or float in options):
@@ -33,7 +34,7 @@ class Settings(BaseModel):
 
 
 def means_unset(value: Any) -> bool:
-    """TOML has no null."""
+    """Whether a value is "auto" or "none", the words that stand for None, since TOML has no null."""
     return isinstance(value, str) and value.strip().lower() in ("auto", "none")
 
 
@@ -42,7 +43,7 @@ def _holds_numbers(annotation: Any) -> bool:
 
 
 def _as_number(value: Any) -> Any:
-    """The number that a text spells; anything else is left for the field to refuse."""
+    """Returns the number that a text spells. Anything else is left as it is, for the field to refuse."""
     for number in (int, float) if isinstance(value, str) else ():
         try:
             return number(value.replace("\N{MINUS SIGN}", "-"))

@@ -1,4 +1,4 @@
-"""The tables of a config, `[algo]` aside. `None` is written as "auto" or "none"."""
+"""The tables of a config other than `[algo]`, in the order of `Config`. None is written "auto" or "none"."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -6,8 +6,17 @@ from pydantic import Field, field_validator, model_validator
 
 from mqrl.config.section import Settings, means_unset
 
+# No policy may have its own value for these keys of `[algo]`: they shape the batch that all share.
+OF_THE_WHOLE_RUN = ("name", "batch_steps", "tolerance_steps", "offline")
+
+SELF_PLAY_DEFAULTS = {"eval": {"episodes": 200, "every_s": 2.0}}
+# With less entropy, a sampling policy learns a few tricks that beat its own pool, and forgets the rest.
+SAMPLED_SELF_PLAY_DEFAULTS: dict[str, Any] = {"algo": {"entropy": 0.25}, "selfplay": {"champion_share": 0.2}}
+
 
 class Wrapper(Settings):
+    """One entry of `env.wrappers`."""
+
     name: str = Field(description="A class in `gymnasium.wrappers`, or an import path.")
     kwargs: dict[str, Any] = Field({}, description="Its keyword arguments.")
 
@@ -18,6 +27,8 @@ class Wrapper(Settings):
 
 
 class EnvSettings(Settings):
+    """`[env]` says what the environment is."""
+
     target: str = Field(description="A Gymnasium id, `package.module:factory` or `file.py:factory`.")
     kwargs: dict[str, Any] = Field({}, description="Keyword arguments for the environment or factory.")
     wrappers: list[Wrapper] = Field([], description="Wrappers, innermost first: names or {name, kwargs}.")
@@ -34,23 +45,9 @@ class EnvSettings(Settings):
     masked: bool = Field(False, description="Whether that simulator sends action masks.")
 
 
-class CollectorSettings(Settings):
-    count: int | None = Field(None, ge=1, le=4096, description="Collectors; auto follows the autoscaler.")
-    envs: int = Field(16, ge=1, le=65536, description="Environments in each collector.")
-    segment_steps: int = Field(32, ge=1, le=65536, description="Steps of each environment in a segment.")
-    segment_max_s: float = Field(5.0, gt=0, description="A segment that takes longer is sent short.")
-    vector: Literal["auto", "python", "native", "process"] = Field(
-        "auto", description="Copies in one process, the id's own vector environment, or a process a copy."
-    )
-    backend: Literal["auto", "torch", "onnx"] = Field(
-        "auto", description="What runs the network; auto takes the fastest, which may be NumPy."
-    )
-    step_timeout_s: float = Field(300.0, gt=0, le=1e6, description="An environment stuck longer is replaced.")
-    recycle_episodes: int | None = Field(None, ge=1, description="Restart after this many episodes.")
-    recycle_mb: float | None = Field(None, gt=0, description="Restart above this much resident memory.")
-
-
 class NetworkSettings(Settings):
+    """`[network]` gives the network's shape."""
+
     encoder: str = Field(
         "auto", description="`auto`, `mlp`, `nature`, `resnet`, `board`, `tower`, or an import path."
     )
@@ -71,106 +68,9 @@ class NetworkSettings(Settings):
     log_std: float = Field(-0.5, ge=-10, le=2, description="First log noise of Box actions, in half-ranges.")
 
 
-class LearnerSettings(Settings):
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU if there is one.")
-    threads: int | None = Field(None, ge=1, le=1024, description="CPU threads; auto is 1 for an MLP.")
-    precision: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="Of encoders; auto is bfloat16 for CNNs where it is faster, except in lockstep."
-    )
-    compile: bool | None = Field(None, description="Use torch.compile and CUDA graphs; auto is on a GPU.")
-
-
-class PublishSettings(Settings):
-    every_updates: int = Field(1, ge=1, description="Publish a version every so many updates.")
-    cache_mb: float = Field(64.0, ge=0, le=400, description="Redis memory for versions; 0 uses the store.")
-    keep: int = Field(10, ge=2, description="Versions kept in the store, besides `best`.")
-
-
-class StalenessSettings(Settings):
-    max_reuse: int | None = Field(None, ge=1, description="Segments that a collector makes with one version.")
-    max_age_s: float | None = Field(600.0, gt=0, le=1e9, description="The age limit of a version.")
-    on_stale: Literal["wait", "continue"] = Field("wait", description="What to do at either limit.")
-    max_lag: int = Field(3, ge=0, le=10**6, description="Data made more updates ago is dropped.")
-    lockstep: bool = Field(False, description="One segment a collector an update: repeatable, and slower.")
-
-
-class QueueSettings(Settings):
-    max_mb: float | None = Field(
-        None, gt=0, le=1e7, description="The budget; auto is 16 batches, or 64; 512 on S3."
-    )
-    inline_mb: float = Field(16.0, ge=0, le=256, description="Larger segments travel through the store.")
-
-
-class CheckpointSettings(Settings):
-    every_s: float | None = Field(
-        None, gt=0, description="auto is 2 s, plus 2 s for each MB, up to 60 s; 60 s on S3."
-    )
-    keep: int = Field(3, ge=2, description="Checkpoints kept in the store.")
-
-
-class EvalSettings(Settings):
-    enabled: bool = Field(True, description="Whether `mqrl train` runs an evaluator.")
-    every_s: float = Field(
-        15.0,
-        gt=0,
-        description="The pause between evaluations. [On S3](s3.md#requests), its default is stretched.",
-    )
-    episodes: int = Field(10, ge=1, le=100_000, description="Episodes an evaluation, on fixed seeds.")
-    max_episode_steps: int = Field(
-        30_000, ge=1, description="An episode is cut here, so that evaluations end."
-    )
-
-
-class StartSettings(Settings):
-    run: str | None = Field(None, description="Start from the weights of this run.")
-    version: int | str = Field("latest", description="Its version: a number, `latest`, `best` or `champion`.")
-    archive: str | None = Field(None, description="Fill the replay from the archive of this run.")
-    store: str | None = Field(None, description="The store of those runs, if that is another.")
-
-
-class ArchiveSettings(Settings):
-    enabled: bool = Field(False, description="Keep every consumed segment in the store.")
-
-
-class StopSettings(Settings):
-    steps: int | None = Field(None, ge=1, description="The run's consumed env steps.")
-    minutes: float | None = Field(None, gt=0, description="Training time since the last `train` or `init`.")
-    target_return: float | None = Field(
-        None,
-        description="The last 100 training episodes' mean, or where they explore, the evaluator's.",
-    )
-
-
-class AutoscaleSettings(Settings):
-    min: int = Field(1, ge=1, le=4096, description="The fewest collectors that the autoscaler asks for.")
-    max: int = Field(32, ge=1, le=4096, description="The most.")
-
-    @model_validator(mode="after")
-    def _rises(self) -> Self:
-        if self.min > self.max:
-            raise ValueError(f"min = {self.min} is above max = {self.max}")
-        return self
-
-
-class GatewaySettings(Settings):
-    max_idle_s: float = Field(60.0, gt=0, le=1e6, description="An episode that is silent for longer is cut.")
-    max_episodes: int = Field(4096, ge=1, le=10**6, description="Open episodes in one gateway.")
-    max_client_episodes: int = Field(
-        1024, ge=1, le=65536, description="Open episodes of one client or connection; entries in one request."
-    )
-    max_request_mb: float = Field(1.0, ge=0.001, le=256, description="The size of one request.")
-    max_requests_per_s: float = Field(50_000.0, ge=1, description="The rate of one connection.")
-
-
-# They shape the run's batches, of which all its policies share one.
-OF_THE_WHOLE_RUN = ("name", "batch_steps", "tolerance_steps", "offline")
-
-SELF_PLAY_DEFAULTS = {"eval": {"episodes": 200, "every_s": 2.0}}
-# With less entropy, a sampling policy learns a few tricks that beat its own pool, and forgets the rest.
-SAMPLED_SELF_PLAY_DEFAULTS: dict[str, Any] = {"algo": {"entropy": 0.25}, "selfplay": {"champion_share": 0.2}}
-
-
 class PolicyStart(Settings):
+    """Says which run a policy takes its first weights from."""
+
     run: str = Field(description="Start from the weights of this run.")
     version: int | str = Field("latest", description="Its version.")
     policy: str | None = Field(None, description="Its policy, if it has several.")
@@ -178,6 +78,8 @@ class PolicyStart(Settings):
 
 
 class PolicySettings(Settings):
+    """`[policies.NAME]` describes one policy of a run with several agents."""
+
     agents: list[str] | None = Field(
         None, description="Its agents: names, or patterns with `*` and `?`. By default, its own name."
     )
@@ -197,11 +99,15 @@ class PolicySettings(Settings):
 
 
 class PolicyMapSettings(Settings):
+    """`[policy_map]` limits how many policies the learner keeps on its device."""
+
     capacity: int = Field(16, ge=1, le=10**6, description="The most policies on the learner's device.")
     spill: Literal["memory", "store"] = Field("memory", description="Where the others wait.")
 
 
 class SelfPlaySettings(Settings):
+    """`[selfplay]` says how champions are chosen and played against."""
+
     enabled: bool = Field(False, description="Play against past champions, whom the evaluator chooses.")
     max_games: int = Field(
         200, ge=2, le=100_000, description="The most games of a candidate with the champion."
@@ -211,6 +117,137 @@ class SelfPlaySettings(Settings):
     champion_share: float = Field(0.5, ge=0, le=1, description="The share of games against the present one.")
     sampling: Literal["uniform", "hard"] = Field(
         "uniform", description="How the others are drawn; `hard` favours those that the learner loses to."
+    )
+
+
+class CollectorSettings(Settings):
+    """`[collector]` says how many collectors there are, and how each makes segments."""
+
+    count: int | None = Field(None, ge=1, le=4096, description="Collectors; auto follows the autoscaler.")
+    envs: int = Field(16, ge=1, le=65536, description="Environments in each collector.")
+    segment_steps: int = Field(32, ge=1, le=65536, description="Steps of each environment in a segment.")
+    segment_max_s: float = Field(5.0, gt=0, description="A segment that takes longer is sent short.")
+    vector: Literal["auto", "python", "native", "process"] = Field(
+        "auto", description="Copies in one process, the id's own vector environment, or a process a copy."
+    )
+    backend: Literal["auto", "torch", "onnx"] = Field(
+        "auto", description="What runs the network; auto takes the fastest, which may be NumPy."
+    )
+    step_timeout_s: float = Field(300.0, gt=0, le=1e6, description="An environment stuck longer is replaced.")
+    recycle_episodes: int | None = Field(None, ge=1, description="Restart after this many episodes.")
+    recycle_mb: float | None = Field(None, gt=0, description="Restart above this much resident memory.")
+
+
+class AutoscaleSettings(Settings):
+    """`[autoscale]` bounds the autoscaler's count."""
+
+    min: int = Field(1, ge=1, le=4096, description="The fewest collectors that the autoscaler asks for.")
+    max: int = Field(32, ge=1, le=4096, description="The most.")
+
+    @model_validator(mode="after")
+    def _rises(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min = {self.min} is above max = {self.max}")
+        return self
+
+
+class GatewaySettings(Settings):
+    """`[gateway]` limits what outside simulators may ask of a gateway."""
+
+    max_idle_s: float = Field(60.0, gt=0, le=1e6, description="An episode that is silent for longer is cut.")
+    max_episodes: int = Field(4096, ge=1, le=10**6, description="Open episodes in one gateway.")
+    max_client_episodes: int = Field(
+        1024, ge=1, le=65536, description="Open episodes of one client or connection; entries in one request."
+    )
+    max_request_mb: float = Field(1.0, ge=0.001, le=256, description="The size of one request.")
+    max_requests_per_s: float = Field(50_000.0, ge=1, description="The rate of one connection.")
+
+
+class LearnerSettings(Settings):
+    """`[learner]` says where and how the learner computes."""
+
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU if there is one.")
+    threads: int | None = Field(None, ge=1, le=1024, description="CPU threads; auto is 1 for an MLP.")
+    precision: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="Of encoders; auto is bfloat16 for CNNs where it is faster, except in lockstep."
+    )
+    compile: bool | None = Field(None, description="Use torch.compile and CUDA graphs; auto is on a GPU.")
+
+
+class PublishSettings(Settings):
+    """`[publish]` says how often versions are published, and how many are kept."""
+
+    every_updates: int = Field(1, ge=1, description="Publish a version every so many updates.")
+    cache_mb: float = Field(64.0, ge=0, le=400, description="Redis memory for versions; 0 uses the store.")
+    keep: int = Field(10, ge=2, description="Versions kept in the store, besides `best`.")
+
+
+class StalenessSettings(Settings):
+    """`[staleness]` limits how old the version behind a segment may be."""
+
+    max_reuse: int | None = Field(None, ge=1, description="Segments that a collector makes with one version.")
+    max_age_s: float | None = Field(600.0, gt=0, le=1e9, description="The age limit of a version.")
+    on_stale: Literal["wait", "continue"] = Field("wait", description="What to do at either limit.")
+    max_lag: int = Field(3, ge=0, le=10**6, description="Data made more updates ago is dropped.")
+    lockstep: bool = Field(False, description="One segment a collector an update: repeatable, and slower.")
+
+
+class QueueSettings(Settings):
+    """`[queue]` bounds the queue in bytes."""
+
+    max_mb: float | None = Field(
+        None, gt=0, le=1e7, description="The budget; auto is 16 batches, or 64; 512 on S3."
+    )
+    inline_mb: float = Field(16.0, ge=0, le=256, description="Larger segments travel through the store.")
+
+
+class CheckpointSettings(Settings):
+    """`[checkpoint]` says how often the learner saves, and how many checkpoints are kept."""
+
+    every_s: float | None = Field(
+        None, gt=0, description="auto is 2 s, plus 2 s for each MB, up to 60 s; 60 s on S3."
+    )
+    keep: int = Field(3, ge=2, description="Checkpoints kept in the store.")
+
+
+class EvalSettings(Settings):
+    """`[eval]` says how the evaluator scores versions."""
+
+    enabled: bool = Field(True, description="Whether `mqrl train` runs an evaluator.")
+    every_s: float = Field(
+        15.0,
+        gt=0,
+        description="The pause between evaluations. [On S3](s3.md#requests), its default is stretched.",
+    )
+    episodes: int = Field(10, ge=1, le=100_000, description="Episodes an evaluation, on fixed seeds.")
+    max_episode_steps: int = Field(
+        30_000, ge=1, description="An episode is cut here, so that evaluations end."
+    )
+
+
+class ArchiveSettings(Settings):
+    """`[archive]` says whether consumed segments are kept."""
+
+    enabled: bool = Field(False, description="Keep every consumed segment in the store.")
+
+
+class StartSettings(Settings):
+    """`[start]` names the runs whose weights or data a new run starts from."""
+
+    run: str | None = Field(None, description="Start from the weights of this run.")
+    version: int | str = Field("latest", description="Its version: a number, `latest`, `best` or `champion`.")
+    archive: str | None = Field(None, description="Fill the replay from the archive of this run.")
+    store: str | None = Field(None, description="The store of those runs, if that is another.")
+
+
+class StopSettings(Settings):
+    """`[stop]` holds the limits, of which the first one met ends training."""
+
+    steps: int | None = Field(None, ge=1, description="The run's consumed env steps.")
+    minutes: float | None = Field(None, gt=0, description="Training time since the last `train` or `init`.")
+    target_return: float | None = Field(
+        None,
+        description="The last 100 training episodes' mean, or where they explore, the evaluator's.",
     )
 
 

@@ -39,6 +39,8 @@ BEFORE_THE_SETTING = {"env": {"mask": "action_mask"}, "network": {"image_scale":
 
 
 class Config(Settings):
+    """All the settings of a run, and the figures that follow from them."""
+
     seed: int = Field(0, ge=0, lt=2**63, description="Seeds the weights, the learner and lockstep runs.")
     import_dirs: list[str] = Field([], description="Folders in which import paths are looked up.")
     env: EnvSettings
@@ -89,7 +91,7 @@ class Config(Settings):
         return self
 
     @model_validator(mode="after")
-    def _have_a_judge(self) -> Self:
+    def _require_an_evaluator(self) -> Self:
         scored = self.eval.enabled and self.eval.episodes >= 20
         if self.stop.target_return is not None and self.judged and not scored:
             raise ValueError(
@@ -134,7 +136,7 @@ class Config(Settings):
         return self.model_dump(mode="json", exclude=None if self.plugin else {"plugin"})
 
     def of_policy(self, policy: PolicySettings, number: int) -> "Config":
-        """The config as one policy sees it. Each has a seed of its own, or all would start out alike."""
+        """Returns the config as one policy sees it. Each has its own seed, or all would start out alike."""
         algo = merge({"algo": self.algo.model_dump()}, {"algo": policy.algo})["algo"]
         own = {
             "seed": (self.seed + number * 1_000_003) % 2**63,
@@ -166,16 +168,17 @@ class Config(Settings):
 
     @property
     def shares(self) -> int:
-        """Where a batch is a fixed set of tasks, any of which any collector may play: how many there are."""
+        """The number of tasks in a batch that is a fixed set of them for any collector to play, or 0."""
         return self.algo._shares(self.collector.envs)
 
     @property
     def turns(self) -> int:
-        """Where a batch is one fresh segment from each of a fixed set of slots or shares: how many."""
+        """The number of segments in a batch that takes one from each slot or each share. Otherwise 0."""
         return (self.collector.count or 1) if self.staleness.lockstep else self.shares
 
     @property
     def offline(self) -> bool:
+        """Whether the run learns from an archive alone, and collects nothing."""
         return bool(self.replay and self.replay.offline)
 
     @property
@@ -185,12 +188,12 @@ class Config(Settings):
 
     @property
     def segment_size(self) -> int:
-        """Env steps in a full segment."""
+        """The number of env steps in a full segment."""
         return self.collector.envs * self.collector.segment_steps
 
     @property
     def batch_size(self) -> int:
-        """Env steps in a batch. A segment is never split between updates."""
+        """The number of env steps in a batch. A segment is never split between updates."""
         return self.segment_size * self.turns or self.algo.least_batch(self.segment_size)
 
     @property
@@ -205,6 +208,7 @@ class Config(Settings):
 
 
 def encoder_settings(name: str, import_dirs: Sequence[str]) -> type[Settings]:
+    """Returns the class that validates `network.options` for an encoder."""
     settings = Settings if name in ENCODERS else getattr(load_object(name, import_dirs), "Settings", Settings)
     if not (isinstance(settings, type) and issubclass(settings, Settings)):
         raise BadInput(f"{name}.Settings should be a subclass of mqrl.Settings.")
@@ -212,6 +216,7 @@ def encoder_settings(name: str, import_dirs: Sequence[str]) -> type[Settings]:
 
 
 def require_python_environment(config: Config) -> None:
+    """Raises if the run's environment is an outside simulator, which mqrl cannot start."""
     if config.external:
         raise BadInput(
             "This run has no Python environment: its simulator plays through `mqrl gateway`. To score the "

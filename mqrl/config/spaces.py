@@ -16,6 +16,8 @@ Size = Annotated[int, Field(ge=1, le=10**7)]
 
 
 class Box(Settings):
+    """The arguments of a `Box` space."""
+
     shape: list[Size] | None = None  # by default, that of the bounds
     low: Any = None  # a number, "-inf" or nested lists of them; by default, the least of the dtype
     high: Any = None
@@ -25,24 +27,34 @@ class Box(Settings):
 
 
 class Discrete(Settings):
+    """The arguments of a `Discrete` space."""
+
     n: Size
     start: int = Field(0, ge=-(2**31), le=2**31)
 
 
 class MultiDiscrete(Settings):
+    """The arguments of a `MultiDiscrete` space."""
+
     nvec: Any
     start: Any = 0
 
 
 class MultiBinary(Settings):
+    """The arguments of a `MultiBinary` space."""
+
     n: Any
 
 
 class Dict(Settings):
+    """The parts of a `Dict` space, by name."""
+
     spaces: dict[str, Any]
 
 
 class Tuple(Settings):
+    """The parts of a `Tuple` space."""
+
     spaces: list[Any]
 
 
@@ -57,7 +69,7 @@ KINDS: dict[str, type[Settings]] = {
 
 
 def read_space(table: Any, where: str) -> Settings:
-    """One level of a space. `where` is its dotted key."""
+    """Validates the top level of a space's table. `where` is its dotted key."""
     if not isinstance(table, dict) or "kind" not in table:
         raise BadInput(f"{where} should be a table with a kind, such as {EXAMPLE}.")
     if where.count(".spaces.") > MAX_DEPTH:
@@ -70,7 +82,7 @@ def read_space(table: Any, where: str) -> Settings:
 
 
 def with_spelt_infinities(value: Any) -> Any:
-    """TOML has `inf`, and the JSON of a run's record has not."""
+    """Replaces each infinity with "inf" or "-inf", since TOML has them and a record's JSON does not."""
     if isinstance(value, dict):
         return {key: with_spelt_infinities(item) for key, item in value.items()}
     if isinstance(value, list):

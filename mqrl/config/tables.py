@@ -1,4 +1,4 @@
-"""Nested tables of settings: read from TOML or `--set`, merged, compared and written."""
+"""Nested tables of settings: reading them from TOML or `--set`, merging them and comparing them."""
 
 import io
 import json
@@ -17,6 +17,7 @@ MAX_FILE_BYTES = 1 << 20
 
 
 def read_toml(file: Path) -> Table:
+    """Reads a config file, in UTF-8, UTF-16 or UTF-32, with or without a BOM, and with any line ends."""
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_FILE_BYTES + 1)
@@ -35,11 +36,11 @@ def read_toml(file: Path) -> Table:
 
 
 def _point_at(text: str, complaint: str) -> str:
-    """The line at fault, and what is wrong with it where the eye cannot tell."""
-    if not (place := re.search(r"at line (\d+), column (\d+)", complaint)):
+    """Returns the line at fault, and what is wrong with it where the eye cannot tell."""
+    if not (position := re.search(r"at line (\d+), column (\d+)", complaint)):
         return ""
-    line = text.split("\n")[int(place[1]) - 1]
-    found, hint = line[int(place[2]) - 1 :][:1], ""
+    line = text.split("\n")[int(position[1]) - 1]
+    found, hint = line[int(position[2]) - 1 :][:1], ""
     if not found.isascii():
         hint = f"\nIt has a {unicodedata.name(found, 'strange character').lower()}. Retype it in plain ASCII."
     elif re.search(r'"[^"]*\\', line):
@@ -50,7 +51,7 @@ def _point_at(text: str, complaint: str) -> str:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` texts as {dotted key: value}. A value is TOML, and a bare word is a string."""
+    """Parses `KEY=VALUE` texts into {dotted key: value}. A value is TOML, and a bare word is a string."""
     values = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -78,8 +79,23 @@ def _parse_value(key: str, text: str) -> Any:
         return text
 
 
+def run_overrides(
+    settings: Mapping[str, Any],
+    algo: Any = None,
+    collectors: Any = None,
+    seed: Any = None,
+    steps: Any = None,
+    minutes: Any = None,
+    target_return: Any = None,
+) -> dict[str, Any]:
+    """Returns `settings` together with the options that are short names for settings, by dotted key."""
+    named = {"algo.name": algo, "collector.count": collectors, "seed": seed}
+    named |= {"stop.steps": steps, "stop.minutes": minutes, "stop.target_return": target_return}
+    return {**settings, **{key: value for key, value in named.items() if value is not None}}
+
+
 def nest(values: Mapping[str, Any]) -> Table:
-    """{"algo.lr": 1} as {"algo": {"lr": 1}}."""
+    """Turns {"algo.lr": 1} into {"algo": {"lr": 1}}."""
     table: Table = {}
     for key, value in values.items():
         branch = value
@@ -90,6 +106,7 @@ def nest(values: Mapping[str, Any]) -> Table:
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turns {"algo": {"lr": 1}} into {"algo.lr": 1}."""
     values = {}
     for key, value in table.items():
         if isinstance(value, dict):
@@ -100,6 +117,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def merge(under: Table, over: Table, path: tuple[str, ...] = ()) -> Table:
+    """Returns `under` with `over` laid on it, table by table. A schedule of another kind is replaced."""
     merged = dict(under)
     for key, value in over.items():
         below = merged.get(key)
@@ -113,13 +131,13 @@ def merge(under: Table, over: Table, path: tuple[str, ...] = ()) -> Table:
 
 def _takes_other_keys(under: Table, over: Table) -> bool:
     """Whether two schedules are of kinds whose keys do not fit each other."""
-    families = {"constant": "start", "linear": "decay", "cosine": "decay", "piecewise": "points"}
-    old, new = (families.get(str(table.get("kind")).strip().lower()) for table in (under, over))
+    groups = {"constant": "start", "linear": "decay", "cosine": "decay", "piecewise": "points"}
+    old, new = (groups.get(str(table.get("kind")).strip().lower()) for table in (under, over))
     return bool(old and new) and old != new
 
 
 def differences(old: Table, new: Table) -> dict[str, str]:
-    """{dotted key: "old -> new"} for each setting that differs."""
+    """Returns {dotted key: "old -> new"} for each setting that differs."""
     before, after = flatten(old), flatten(new)
     return {
         key: f"{_show(before.get(key))} -> {_show(after.get(key))}"
@@ -130,18 +148,3 @@ def differences(old: Table, new: Table) -> dict[str, str]:
 
 def _show(value: Any) -> str:
     return "none" if value is None else repr(value)
-
-
-def run_overrides(
-    settings: Mapping[str, Any],
-    algo: Any = None,
-    collectors: Any = None,
-    seed: Any = None,
-    steps: Any = None,
-    minutes: Any = None,
-    target_return: Any = None,
-) -> dict[str, Any]:
-    """Each of these options is a setting, under a shorter name."""
-    named = {"algo.name": algo, "collector.count": collectors, "seed": seed}
-    named |= {"stop.steps": steps, "stop.minutes": minutes, "stop.target_return": target_return}
-    return {**settings, **{key: value for key, value in named.items() if value is not None}}

@@ -22,6 +22,7 @@ _NETWORK_KEYS = [f"network.{name}" for name in NetworkSettings.model_fields]
 def validate(
     model: type[Model], table: Mapping[str, Any], prefix: str = "", algorithms: Algorithms = dict
 ) -> Model:
+    """Returns the table as a `model`, or raises BadInput. `prefix` goes before each key that it names."""
     try:
         return model.model_validate(table)
     except ValidationError as error:
@@ -30,6 +31,7 @@ def validate(
 
 
 def _explain(model: type[BaseModel], prefix: str, problem: Mapping[str, Any], algorithms: Algorithms) -> str:
+    """Turns one of pydantic's errors into a sentence."""
     key = prefix + ".".join(str(part) for part in problem["loc"])
     value = problem["input"]
     if problem["type"] == "extra_forbidden":
@@ -70,6 +72,7 @@ def _explain(model: type[BaseModel], prefix: str, problem: Mapping[str, Any], al
 
 
 def _suggest(key: str, known: list[str], prefix: str, algorithms: Mapping[str, Collection[str]]) -> str:
+    """Returns a hint about which setting an unknown key may have meant."""
     if not known:
         return "The encoder takes no options."
     section, _, field = key.rpartition(".")
@@ -94,6 +97,7 @@ def _suggest(key: str, known: list[str], prefix: str, algorithms: Mapping[str, C
 
 
 def _keys(model: type[BaseModel], prefix: str) -> Iterator[str]:
+    """Yields the dotted key of every setting in a model."""
     for name, field in model.model_fields.items():
         yield prefix + name
         for inner in (field.annotation, *get_args(field.annotation)):

@@ -1,7 +1,7 @@
 """The entry point of a supervised process: `python -m mqrl.fleet.child ROLE`.
 
-Standard input is a socket to the supervisor. Its orders come as one line of JSON, which keeps secrets off
-the command line; news goes back the same way; and EOF means that the supervisor has gone.
+Standard input is a socket to the supervisor. The request comes over it as one line of JSON, which keeps
+secrets off the command line. Reports go back the same way, and EOF means that the supervisor has gone.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from mqrl.run.retry import Retrier, Stopped
 
 ORPHAN_GRACE_S = 7.0
 # Children that answer one request and end. Any other is a role, whose loop is `mqrl.ROLE.loop`.
-_TASKS = {
+_ONE_SHOT = {
     "probe": "mqrl.checks.probe",
     "learner_trial": "mqrl.checks.learner",
     "scorer": "mqrl.evaluator.on_request",
@@ -34,19 +34,23 @@ _TASKS = {
 
 
 class _WithLevel(logging.Formatter):
-    """Logs share a pipe with what an environment prints, which keeps the two in order."""
+    """Marks each log line with its level, because logs share a pipe with what an environment prints.
+
+    One pipe keeps the two in order.
+    """
 
     def format(self, record: logging.LogRecord) -> str:
         return "\n".join(f"\x1e{record.levelno} {line}" for line in super().format(record).split("\n"))
 
 
 def main(role: str) -> NoReturn:
-    line = socket.socket(fileno=os.dup(0))
+    """Runs the role, reports to the supervisor how it ended, and exits."""
+    channel = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
-    def tell(**news: Any) -> None:
+    def send(**report: Any) -> None:
         with contextlib.suppress(OSError):
-            line.sendall(json.dumps(news).encode() + b"\n")
+            channel.sendall(json.dumps(report).encode() + b"\n")
 
     handler = logging.StreamHandler()
     handler.setFormatter(_WithLevel())
@@ -55,57 +59,59 @@ def main(role: str) -> NoReturn:
     logging.getLogger("mqrl").propagate = False
     status = 1
     try:
-        tell(**_run(role, line, tell))  # not an exit status, which an environment could imitate
+        send(**_run(role, channel, send))  # not an exit status, which an environment could imitate
         status = 0
     except Stopped:
-        tell(outcome="AGAIN")
+        send(outcome="AGAIN")
         status = 0
     except MqrlError as error:
-        tell(error=str(error), kind=type(error).__name__)
+        send(error=str(error), kind=type(error).__name__)
     except BaseException as error:
         if lack := as_left_out(error):
-            tell(error=str(lack), kind=type(lack).__name__)
+            send(error=str(lack), kind=type(lack).__name__)
         else:
-            tell(error=_their_traceback(error), kind="crash")
+            send(error=_user_traceback(error), kind="crash")
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
     os._exit(status)  # tearing torch down takes half a second, and an environment's threads may never end
 
 
-def _run(role: str, line: socket.socket, tell: Callable[..., None]) -> dict[str, Any]:
+def _run(role: str, channel: socket.socket, send: Callable[..., None]) -> dict[str, Any]:
+    """Imports the role's module, waits for the request, carries it out and returns the last report."""
     if role == "evaluator":
         os.nice(5)  # much lower, and a busy machine would hold up the last evaluation
     gc.disable()  # collections during a large import find nothing, and take a fifth of its time
-    module = importlib.import_module(_TASKS.get(role, f"mqrl.{role}.loop"))
+    module = importlib.import_module(_ONE_SHOT.get(role, f"mqrl.{role}.loop"))
     gc.freeze()
     gc.enable()
 
-    orders = json.loads(line.makefile("rb").readline() or b"null")
-    if orders is None:
+    request = json.loads(channel.makefile("rb").readline() or b"null")
+    if request is None:
         raise Stopped
-    sys.path.extend(folder for folder in orders["sys_path"] if folder not in sys.path)
+    sys.path.extend(folder for folder in request["sys_path"] if folder not in sys.path)
     retrier = Retrier()
     for number in () if role == "probe" else (signal.SIGTERM, signal.SIGINT):  # a probe has nothing to save
         signal.signal(number, lambda *_: retrier.stop())
     # A process that an environment forks should die of SIGTERM as usual.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    threading.Thread(target=_follow_supervisor, args=(line, retrier), daemon=True).start()
-    if hasattr(module, "answers"):  # ever better ones, of which the last that comes in time counts
-        for result, within_s in module.answers(orders, retrier):
-            tell(so_far=result, within_s=within_s)
+    threading.Thread(target=_follow_supervisor, args=(channel, retrier), daemon=True).start()
+    if hasattr(module, "answers"):  # each improves on the one before, and the last one in time counts
+        for result, within_s in module.answers(request, retrier):
+            send(so_far=result, within_s=within_s)
         return {"result": result}
-    if hasattr(module, "answer"):  # asked one question, rather than kept going
-        return {"result": module.answer(orders, retrier)}
+    if hasattr(module, "answer"):
+        return {"result": module.answer(request, retrier)}
 
     from mqrl.run.worker import open_job
 
-    return {"outcome": module.run(open_job(role, orders, retrier, lambda: tell(working=True))).name}
+    return {"outcome": module.run(open_job(role, request, retrier, lambda: send(working=True))).name}
 
 
-def _follow_supervisor(line: socket.socket, retrier: Retrier) -> None:
+def _follow_supervisor(channel: socket.socket, retrier: Retrier) -> None:
+    """Stops the role once the supervisor has gone, and kills it if it takes too long."""
     with contextlib.suppress(OSError):
-        line.recv(1)
+        channel.recv(1)
     for descriptor in (1, 2):  # nobody reads these now, and a print must not cost the last segment
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     retrier.stop()
@@ -113,8 +119,8 @@ def _follow_supervisor(line: socket.socket, retrier: Retrier) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _their_traceback(error: BaseException) -> str:
-    """Without mqrl's own frames on top, if the failure is in somebody else's code."""
+def _user_traceback(error: BaseException) -> str:
+    """Formats a traceback without mqrl's own frames on top, if the failure is in other code."""
     package = f"{Path(__file__).parents[1]}{os.sep}"
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith((package, "<frozen")):

@@ -1,8 +1,7 @@
-"""The private Redis of a run that was given none. The first to need it starts it; the last stops it.
+"""The private Redis of a run that was given none. The first process to need it starts it; the last stops it.
 
-File locks in a run's folder. The kernel releases them however their holder ends.
-
-Serves fakeredis on a Unix socket, for a machine that has no real server.
+File locks in the run's folder count its users, since the kernel releases them however their holder ends. Run
+as a program, this module serves fakeredis, for a machine that has no real server.
 """
 
 import contextlib
@@ -40,14 +39,19 @@ from mqrl.fleet.location import (
 
 log = logging.getLogger(__name__)
 
-
 START_S = 30.0
 
 _MAX_SOCKET_PATH = 100
 
+USERS = "redis.users.lock"  # every process that needs the server holds a shared lock on it
+STARTING = "redis.start.lock"
+
 
 class EmbeddedServer:
-    """It listens on a Unix socket in a folder that only this user can enter, and writes nothing to disk."""
+    """One process's hold on a run's embedded server.
+
+    The server listens on a Unix socket in a folder that only this user can enter, and writes nothing to disk.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -57,7 +61,7 @@ class EmbeddedServer:
         self._address: dict[str, Any] | None = None  # as last seen, for when the folder is removed
 
     def ensure(self) -> str:
-        """The server's URL. One that has died is started again, empty, at the same address."""
+        """Returns the server's URL. A server that has died is started again, empty, at the same address."""
         if self._process:
             self._process.poll()  # leaves no zombie
         if self._is_removed():
@@ -75,6 +79,7 @@ class EmbeddedServer:
         return url
 
     def release(self) -> None:
+        """Gives up this hold, and stops the server if it was the last."""
         if self._is_removed():
             _stop(self._address)
         os.close(self._hold)
@@ -87,6 +92,7 @@ class EmbeddedServer:
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
+        """Turns a failure to write into an error that says what to do."""
         try:
             yield
         except OSError as error:
@@ -98,6 +104,7 @@ class EmbeddedServer:
             ) from None
 
     def _start(self) -> str:
+        """Starts the first installed server that works, or else fakeredis, and returns its URL."""
         if self._address:
             log.warning("The embedded server has died. It starts again, and the run goes on from the store.")
         address = read_address(self.folder)
@@ -130,6 +137,7 @@ class EmbeddedServer:
         )
 
     def _launch(self, command: list[str], path: Path) -> bool:
+        """Starts one server, writes its address to the run's folder, and returns whether it answers."""
         path.unlink(missing_ok=True)
         with (path.parent / "output").open("wb") as output:
             # In a session of its own, since it must outlast the signal that stops the roles.
@@ -165,7 +173,10 @@ class EmbeddedServer:
 
 
 def refuse_other_hosts(folder: Path) -> None:
-    """A shared disk does not make a Unix socket reachable. Call it before holding the server."""
+    """Raises if the run's server is in use on another host. Call it before holding the server.
+
+    A shared disk does not make a Unix socket reachable.
+    """
     address = read_address(folder)
     if address and address["host"] != socket.gethostname():
         try:
@@ -177,6 +188,7 @@ def refuse_other_hosts(folder: Path) -> None:
 
 
 def stop_if_unused(folder: Path) -> None:
+    """Stops the run's server if no process holds it."""
     try:
         alone = lock(folder / USERS, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
@@ -188,20 +200,32 @@ def stop_if_unused(folder: Path) -> None:
         os.close(alone)
 
 
+def lock(file: Path, mode: int) -> int:
+    """Takes a file lock, and returns the descriptor whose closing releases it."""
+    descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, mode)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
 def _stop(address: dict[str, Any] | None) -> None:
+    """Kills the server at an address, and removes its socket's folder."""
     _kill(address)
-    if address and is_private(home := Path(address["socket"]).parent):
-        shutil.rmtree(home, ignore_errors=True)
+    if address and is_private(socket_folder := Path(address["socket"]).parent):
+        shutil.rmtree(socket_folder, ignore_errors=True)
 
 
 def _installed_servers() -> list[str]:
-    places = (str(Path(sys.executable).parent), os.environ.get("PATH", ""))
-    found = (shutil.which(name, path=place) for place in places for name in ("valkey-server", "redis-server"))
+    paths = (str(Path(sys.executable).parent), os.environ.get("PATH", ""))
+    found = (shutil.which(name, path=path) for path in paths for name in ("valkey-server", "redis-server"))
     return list(dict.fromkeys(str(Path(server).absolute()) for server in found if server))
 
 
 def _socket_path(address: dict[str, Any] | None) -> Path:
-    """The same as before if that can be, since living roles know no other."""
+    """Returns the socket's earlier path if it is still usable, since living roles know no other."""
     if address and (path := Path(address["socket"])).parent.name.startswith("mqrl-"):
         with contextlib.suppress(OSError):
             path.parent.mkdir(0o700)  # a cleaner of temporary files may have taken it
@@ -222,22 +246,8 @@ def _kill(address: dict[str, Any] | None) -> None:
                     time.sleep(0.002)
 
 
-USERS = "redis.users.lock"  # shared by all who need the embedded server
-STARTING = "redis.start.lock"
-
-
-def lock(file: Path, mode: int) -> int:
-    """Closing the returned descriptor unlocks."""
-    descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(descriptor, mode)
-    except OSError:
-        os.close(descriptor)
-        raise
-    return descriptor
-
-
 def _serve_fakeredis(path: Any) -> None:
+    """Serves fakeredis on a Unix socket until the process is killed."""
     from fakeredis import TcpFakeServer
 
     numbers = itertools.count()
@@ -255,7 +265,7 @@ def _serve_fakeredis(path: Any) -> None:
 
 
 class _Connection(socket.socket):
-    """fakeredis makes its sockets non-blocking, and then fails on any reply larger than their buffer."""
+    """A socket that sends replies whole. fakeredis makes its own non-blocking, and fails on large ones."""
 
     def sendall(self, data: Any, flags: int = 0) -> None:
         rest = memoryview(data)

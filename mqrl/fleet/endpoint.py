@@ -28,7 +28,7 @@ from mqrl.store.layout import RunStore
 log = logging.getLogger(__name__)
 
 STUCK_AFTER_S = 60.0
-FRESH_S = 1.0  # for how long one reading of the whole run serves every scraper
+FRESH_S = 1.0  # one reading of the whole run serves every scraper for this long
 BEST_FRESH_S = 5.0
 CLIENT_TIMEOUT_S = 5.0
 MAX_CLIENTS = 64
@@ -38,12 +38,12 @@ _ADDRESS = re.compile(
 )
 
 
-class Supervises(Protocol):
+class SupervisorView(Protocol):
     """What the endpoint reads of a supervisor, from other threads."""
 
     @property
     def last_tick_at(self) -> float:
-        """When its loop last went round, by `time.monotonic`."""
+        """The time at which its loop last went round, by `time.monotonic`."""
 
     @property
     def stopping(self) -> bool: ...
@@ -52,12 +52,12 @@ class Supervises(Protocol):
     def restarts(self) -> Mapping[str, int]: ...
 
     def living_by_role(self) -> Mapping[str, list[str]]:
-        """The workers of each role that it should be running, even where there are none."""
+        """Returns the workers of each role that it should be running, even where there are none."""
 
 
 @dataclass(frozen=True)
 class Source:
-    """The run that a supervisor serves."""
+    """The run that a supervisor serves, and the functions that read it."""
 
     run: str
     broker: Broker
@@ -76,15 +76,17 @@ class Source:
 
 @dataclass(frozen=True)
 class Reply:
+    """An HTTP response."""
+
     status: HTTPStatus
     body: bytes
     kind: str = "text/plain; charset=utf-8"
 
 
 class Endpoint:
-    """It listens from the start, so that a role that waits for its run is healthy but not ready."""
+    """The HTTP server. It listens from the start, so a role that awaits its run is healthy but not ready."""
 
-    def __init__(self, address: str, supervisor: Supervises) -> None:
+    def __init__(self, address: str, supervisor: SupervisorView) -> None:
         self.source: Source | None = None
         self._supervisor = supervisor
         self._reading = threading.Lock()
@@ -117,21 +119,26 @@ class Endpoint:
         self._server.server_close()
 
     def answer(self, path: str) -> Reply:
+        """Returns the response to a GET of `path`."""
         page = self._pages.get(path.partition("?")[0])
         if page is None:
-            return _say(HTTPStatus.NOT_FOUND, f"The pages are {', '.join(self._pages)}.")
+            return _text_reply(HTTPStatus.NOT_FOUND, f"The pages are {', '.join(self._pages)}.")
         try:
             return page()
         except MqrlError as error:
-            return _say(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+            return _text_reply(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
 
     def _health(self) -> Reply:
-        """Blind to Redis and the store: a restart would not mend them, and would cost the learner's work."""
+        """Fails only if the supervisor is stuck.
+
+        It ignores Redis and the store: a restart would not mend them, and would cost the learner's work.
+        """
         if (idle_s := time.monotonic() - self._supervisor.last_tick_at) > STUCK_AFTER_S:
             raise MqrlError(f"The supervisor has been stuck for {idle_s:.0f} s.")
-        return _say(HTTPStatus.OK, "ok")
+        return _text_reply(HTTPStatus.OK, "ok")
 
     def _readiness(self) -> Reply:
+        """Succeeds once each of the supervisor's roles has a worker in the run's registry."""
         if self._supervisor.stopping:
             raise MqrlError("It is stopping.")
         broker, living = self._open_source().broker, self._supervisor.living_by_role()
@@ -139,10 +146,10 @@ class Endpoint:
             raise MqrlError(f"No {missing[0]} of this supervisor has joined the run yet.")
         if not living:
             broker.command("PING")
-        return _say(HTTPStatus.OK, "ok")
+        return _text_reply(HTTPStatus.OK, "ok")
 
     def _scale(self) -> Reply:
-        """With no count it fails, so that KEDA takes its fallback instead of a made-up number."""
+        """Gives the count of collectors. With none it fails, so that KEDA takes its own fallback."""
         scale = self._open_source().read_scale()
         if scale is None:
             raise MqrlError("Nobody has asked for a count. Start `mqrl autoscaler`, or give `mqrl scale N`.")
@@ -150,6 +157,7 @@ class Endpoint:
         return Reply(HTTPStatus.OK, body.encode(), "application/json")
 
     def _metrics(self) -> Reply:
+        """Gives this supervisor's metrics, and the run's too if its learner leads the run."""
         if (source := self.source) is None:
             return Reply(HTTPStatus.OK, b"", metrics.CONTENT_TYPE)
         living, redis_up, leading = self._supervisor.living_by_role(), False, False
@@ -164,6 +172,7 @@ class Endpoint:
         return Reply(HTTPStatus.OK, metrics.exposition(source.run, own | values), metrics.CONTENT_TYPE)
 
     def _run_values(self, source: Source) -> metrics.Values:
+        """Returns the metrics of the whole run, read at most once in `FRESH_S`."""
         with self._reading:
             if time.monotonic() >= self._read[0] + FRESH_S:
                 values = metrics.run_values(*source.read_status())
@@ -174,7 +183,7 @@ class Endpoint:
             return self._read[1] | {"mqrl_best_return": self._best}
 
     def _read_best(self, source: Source) -> None:
-        """For later scrapes, so that none waits for a store that hangs."""
+        """Reads the best score for later scrapes, so that no scrape waits for a store that hangs."""
         try:
             self._best = source.read_best()
         except MqrlError as error:
@@ -189,6 +198,7 @@ class Endpoint:
 
 
 def parse_address(text: str) -> tuple[str, int]:
+    """Returns the host and the port in `PORT` or `HOST:PORT`. The default host is loopback."""
     found = _ADDRESS.fullmatch(text.strip())
     if not found or int(found["port"]) > 65535:
         raise BadInput(
@@ -198,12 +208,12 @@ def parse_address(text: str) -> tuple[str, int]:
     return found["six"] or found["host"] or "127.0.0.1", int(found["port"])
 
 
-def _say(status: HTTPStatus, text: str) -> Reply:
+def _text_reply(status: HTTPStatus, text: str) -> Reply:
     return Reply(status, f"{text}\n".encode(errors="replace"))
 
 
 class _Server(socketserver.ThreadingTCPServer):
-    """Not `HTTPServer`, whose reverse look-up of its own name can take seconds."""
+    """A server with a limit on clients. `HTTPServer` would look up its own name, which can take seconds."""
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = MAX_CLIENTS
@@ -211,24 +221,26 @@ class _Server(socketserver.ThreadingTCPServer):
     def __init__(self, host: str, port: int, answer: Callable[[str], Reply]) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self.answer = answer
-        self._seats = threading.Semaphore(MAX_CLIENTS)
+        self._clients = threading.Semaphore(MAX_CLIENTS)
         super().__init__((host, port), _Handler)
 
     def verify_request(self, *_: Any) -> bool:
-        return self._seats.acquire(blocking=False)
+        return self._clients.acquire(blocking=False)
 
     def finish_request(self, *request: Any) -> None:
         try:
             super().finish_request(*request)
         finally:
-            self._seats.release()
+            self._clients.release()
 
     def handle_error(self, *_: Any) -> None:
-        if not isinstance(error := sys.exception(), OSError):  # a client that hangs up is no news
+        if not isinstance(error := sys.exception(), OSError):  # a client that hangs up is not worth a line
             log.error("An HTTP request failed.", exc_info=error)
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Answers GET and HEAD, and logs nothing."""
+
     server: _Server
     timeout = CLIENT_TIMEOUT_S
 

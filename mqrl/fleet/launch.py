@@ -1,7 +1,4 @@
-"""`train`, `init` and the single roles: the same supervisor, over all roles or over one.
-
-The run that a lone role joins. It may not exist yet: then a learner records it, and the others wait.
-"""
+"""Runs roles under a supervisor: all of them for `train`, or one for `serve`."""
 
 import contextlib
 import functools
@@ -19,7 +16,7 @@ from mqrl.config.packages import require_for_role
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput, nearest
 from mqrl.fleet.location import RunLocation
-from mqrl.fleet.membership import Steward
+from mqrl.fleet.membership import Home, RegistryUpdater, enter_home
 from mqrl.fleet.pool import Pool
 from mqrl.fleet.prepare import creation_lock, prepare
 from mqrl.fleet.supervisor import Supervisor
@@ -34,59 +31,47 @@ from mqrl.store.layout import RunStore
 if TYPE_CHECKING:
     from mqrl.fleet.endpoint import Endpoint
 
-from mqrl.fleet.membership import Home, enter_home
-
 log = logging.getLogger(__name__)
 
 ROLES = ("learner", "collector", "evaluator", "autoscaler", "gateway")
 
 Watcher = Callable[[Record, Status, dict[str, Any]], None]
 
+DEFAULT_RUN = "default"
+
 
 @dataclass(frozen=True)
-class Ending:
+class TrainOutcome:
+    """How `train` ended."""
+
     result: dict[str, Any]  # the status, plus `reached`, `seconds` and `train_seconds`
-    signal: int | None  # that stopped it
-
-
-@dataclass
-class _Session:
-    supervisor: Supervisor
-    resources: contextlib.ExitStack  # they outlast it: its children need the embedded server to save
-    endpoint: "Endpoint | None"
-    _home: Home | None = None
-
-    def home(self, place: RunLocation, objects: RunStore, record: Record, *, learns: bool) -> Home:
-        supervisor = self.supervisor
-        self._home = self._home or enter_home(
-            self.resources, place, objects, record, supervisor.pause, supervisor, learns=learns
-        )
-        return self._home
+    signal: int | None  # the signal that stopped it, if any
 
 
 def train(
-    place: RunLocation,
+    location: RunLocation,
     target: str | None,
     overrides: Mapping[str, Any],
     watch: Watcher | None,
     started_at: float,
     http: str | None = None,
-) -> Ending:
+) -> TrainOutcome:
+    """Records or resumes a run, and runs all its roles until it finishes or a signal comes."""
     require_for_role("learner")
     with _supervised(http) as session:
         supervisor = session.supervisor
 
         def start_importing() -> None:
-            place.check("learner")
+            location.check("learner")
             supervisor.spawn_early("learner")
 
         # A command that is refused must leave no revision behind, or the live run would restart with it.
-        enter = functools.partial(session.home, place, learns=True)
+        enter = functools.partial(session.home, location, learns=True)
         objects, record = prepare(
-            place, target, overrides, supervisor, start_importing, before_revising=enter
+            location, target, overrides, supervisor, start_importing, before_revising=enter
         )
         log.info("%s", describe(objects, record))
-        _supervise(session, place, objects, record, None, None, {}, watch)
+        _supervise(session, location, objects, record, None, None, {}, watch)
     record = read_record(objects) or record  # `init` may have given it other limits meanwhile
     status, summary = read_status_and_summary(objects, record, None)
     current = summary["revision"] == record.revision
@@ -100,11 +85,11 @@ def train(
         "train_seconds": summary["train_seconds"] if current else 0.0,
     }
     result = {**status, "reached": reached, **{key: round(value, 3) for key, value in timing.items()}}
-    return Ending(result, supervisor.stopped_by)
+    return TrainOutcome(result, supervisor.stopped_by)
 
 
 def serve(
-    place: RunLocation,
+    location: RunLocation,
     role: str,
     count: int | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -114,7 +99,7 @@ def serve(
 ) -> tuple[RunStore, Record]:
     """Runs one role until the run finishes or a signal comes. The run need not exist yet.
 
-    Collectors with no `count` follow the run's.
+    Collectors with no `count` follow the run's count.
     """
     if role not in ROLES:
         raise BadInput(f"There is no role {role!r}. {nearest(role, ROLES)}")
@@ -123,35 +108,45 @@ def serve(
             f"Only collectors have a count, from 1 to {MAX_COLLECTORS}. It cannot be {count} for a {role}."
         )
     require_for_role(role)
-    place.check("learner" if role == "autoscaler" else role)  # both write the control keys
+    location.check("learner" if role == "autoscaler" else role)  # both write the control keys
     with _supervised(http) as session:
         supervisor = session.supervisor
-        objects, record = join(supervisor, place, role, default_target)
+        objects, record = _open_for_role(supervisor, location, role, default_target)
         with_local_settings(record.config, overrides or {})
-        if role != "learner" and is_finished(objects, record):  # no learner will come to say so
-            log.info("%s", _finished(objects))
+        if role != "learner" and _is_finished(objects, record):  # no learner will come to say so
+            log.info("%s", _finished_text(objects))
             return objects, record
         log.info(
             "%s", describe(objects, record) if role == "learner" else f"Serving the run {objects.run!r}."
         )
-        _supervise(session, place, objects, record, role, count, overrides or {}, watch)
+        _supervise(session, location, objects, record, role, count, overrides or {}, watch)
     record = read_record(objects) or record  # it may have been revised meanwhile
     if not supervisor.stopping:
-        log.info("%s", _finished(objects))
+        log.info("%s", _finished_text(objects))
     return objects, record
 
 
-def _counts(role: str | None, config: Config, collectors: int) -> dict[str, int]:
-    """Of one role, or with None, of all that `train` runs."""
-    if role:
-        return {role: collectors if role == "collector" else 1}
-    if config.external:
-        return {"learner": 1, "gateway": 1}
-    return {"learner": 1, "collector": collectors, "evaluator": int(config.eval.enabled)}
+@dataclass
+class _Session:
+    """A supervisor, with what it holds open for as long as the command runs."""
+
+    supervisor: Supervisor
+    resources: contextlib.ExitStack  # they outlast the supervisor, whose children need Redis to save
+    endpoint: "Endpoint | None"
+    _home: Home | None = None
+
+    def home(self, location: RunLocation, objects: RunStore, record: Record, *, learns: bool) -> Home:
+        """Joins the run's Redis on the first call, and returns the same connection from then on."""
+        supervisor = self.supervisor
+        self._home = self._home or enter_home(
+            self.resources, location, objects, record, supervisor.pause, supervisor, learns=learns
+        )
+        return self._home
 
 
 @contextlib.contextmanager
 def _supervised(http: str | None) -> Iterator[_Session]:
+    """Opens a session, with an HTTP endpoint if one is asked for."""
     with contextlib.ExitStack() as resources, Supervisor() as supervisor:
         endpoint = None
         if http := http or os.environ.get("MQRL_HTTP"):
@@ -163,7 +158,7 @@ def _supervised(http: str | None) -> Iterator[_Session]:
 
 def _supervise(
     session: _Session,
-    place: RunLocation,
+    location: RunLocation,
     objects: RunStore,
     record: Record,
     role: str | None,
@@ -171,9 +166,10 @@ def _supervise(
     overrides: Mapping[str, Any],
     watch: Watcher | None,
 ) -> None:
+    """Keeps one role running, or all if `role` is None, until the run finishes or a signal comes."""
     supervisor, resources = session.supervisor, session.resources
-    home = session.home(place, objects, record, learns=role in (None, "learner"))
-    url, broker = home.keep_server(), home.broker
+    home = session.home(location, objects, record, learns=role in (None, "learner"))
+    url, broker = home.ensure_server(), home.broker
 
     def status() -> tuple[Status, dict[str, Any]]:
         return read_status_and_summary(objects, record, broker)
@@ -198,45 +194,47 @@ def _supervise(
         if watch:
             watch(record, *status())
 
-    steward = Steward(broker, supervisor.living, follow)
-    resources.callback(steward.close)
-    supervisor.on_end = steward.ended
-    orders: dict[str, Any] = {
-        "store": place.store.url,
+    updater = RegistryUpdater(broker, supervisor.living, follow)
+    resources.callback(updater.close)
+    supervisor.on_end = updater.ended
+    request: dict[str, Any] = {
+        "store": location.store.url,
         "run": objects.run,
         "redis": url,
         "overrides": dict(overrides),
     }
     sources = HeldSources()
-    orders["sources"] = sources.texts
+    request["sources"] = sources.texts
 
     def each_second() -> None:
-        home.keep_server()
+        home.ensure_server()
         home.membership.check()
         sources.refresh(record.code or ())
 
     sources.refresh(record.code or ())
-    supervisor.run(lambda: _counts(role, record.config, pool.count), orders, each_second)
+    supervisor.run(lambda: _counts(role, record.config, pool.count), request, each_second)
     if failure := supervisor.stop_children():
         raise failure
 
 
-def _finished(objects: RunStore) -> str:
-    return f"The run {objects.run!r} has finished. To go on, give it new limits with `mqrl init`."
+def _counts(role: str | None, config: Config, collectors: int) -> dict[str, int]:
+    """Returns how many children each role should have: for one role, or with None, for all of `train`."""
+    if role:
+        return {role: collectors if role == "collector" else 1}
+    if config.external:
+        return {"learner": 1, "gateway": 1}
+    return {"learner": 1, "collector": collectors, "evaluator": int(config.eval.enabled)}
 
 
-DEFAULT_RUN = "default"
-
-
-def join(
-    supervisor: Supervisor, place: RunLocation, role: str, default_target: str | None
+def _open_for_role(
+    supervisor: Supervisor, location: RunLocation, role: str, default_target: str | None
 ) -> tuple[RunStore, Record]:
-    """Raises unless the run takes this role."""
-    if default_target and place.run is None:
-        place = replace(place, run=_unfinished_run(place) or DEFAULT_RUN)
-    objects, record = _await_run(supervisor, place, role, default_target)
+    """Opens the run that a single role is to join, and raises unless the run takes that role."""
+    if default_target and location.run is None:
+        location = replace(location, run=_unfinished_run(location) or DEFAULT_RUN)
+    objects, record = _await_run(supervisor, location, role, default_target)
     if default_target and record.host == socket.gethostname() and edited_files(record):
-        record = _with_edits(supervisor, replace(place, run=objects.run), objects)
+        record = _with_edits(supervisor, replace(location, run=objects.run), objects)
     if role == "learner" and default_target and default_target == os.environ.get("MQRL_TARGET"):
         _warn_if_ignored(default_target, objects, record)
     if role == "collector" and record.config.offline:
@@ -249,16 +247,21 @@ def join(
     return objects, record
 
 
-def _with_edits(supervisor: Supervisor, place: RunLocation, objects: RunStore) -> Record:
-    """Under honcho no other command records the run, so the first role to start takes in an edit."""
+def _finished_text(objects: RunStore) -> str:
+    return f"The run {objects.run!r} has finished. To go on, give it new limits with `mqrl init`."
+
+
+def _with_edits(supervisor: Supervisor, location: RunLocation, objects: RunStore) -> Record:
+    """Records edits to the user's files. Under honcho no other command does, so the first role must."""
     with creation_lock(objects, supervisor.pause):
-        record = open_run(place.store, place.run)[1]
-        if edited_files(record) and not is_finished(objects, record):
-            return prepare(place, None, {}, supervisor, lambda: None, training=False)[1]
+        record = open_run(location.store, location.run)[1]
+        if edited_files(record) and not _is_finished(objects, record):
+            return prepare(location, None, {}, supervisor, lambda: None, training=False)[1]
     return record
 
 
 def _warn_if_ignored(target: str, objects: RunStore, record: Record) -> None:
+    """Warns if MQRL_TARGET names another environment than the existing run trains on."""
     with contextlib.suppress(BadInput):
         if load_config(target, {}).env.target == record.config.env.target:
             return
@@ -270,39 +273,41 @@ def _warn_if_ignored(target: str, objects: RunStore, record: Record) -> None:
     )
 
 
-def _unfinished_run(place: RunLocation) -> str | None:
-    names = run_names(place.store)
-    return names[0] if len(names) == 1 and not is_finished(*open_run(place.store, names[0])) else None
+def _unfinished_run(location: RunLocation) -> str | None:
+    """Returns the name of the store's only run, unless that has finished."""
+    names = run_names(location.store)
+    return names[0] if len(names) == 1 and not _is_finished(*open_run(location.store, names[0])) else None
 
 
-def is_finished(objects: RunStore, record: Record) -> bool:
+def _is_finished(objects: RunStore, record: Record) -> bool:
     return bool(read_status(objects, record, None)["state"] == "finished")
 
 
-def _holds_only_others(place: RunLocation) -> bool:
-    """The awaited run may have been recorded since it was looked for."""
-    names = run_names(place.store)
-    return bool(place.run and names) and place.run not in names
+def _holds_only_others(location: RunLocation) -> bool:
+    """Whether the store has runs, but not the awaited one, which may have been recorded just now."""
+    names = run_names(location.store)
+    return bool(location.run and names) and location.run not in names
 
 
 def _await_run(
-    supervisor: Supervisor, place: RunLocation, role: str, default_target: str | None
+    supervisor: Supervisor, location: RunLocation, role: str, default_target: str | None
 ) -> tuple[RunStore, Record]:
+    """Opens the run. If there is none, a learner with a default target records it, and other roles wait."""
     told = False
     while True:
         try:
-            return open_run(place.store, place.run)
+            return open_run(location.store, location.run)
         except NoSuchRun as error:
             if default_target and role == "learner":
                 return prepare(
-                    place,
+                    location,
                     default_target,
                     {},
                     supervisor,
                     lambda: supervisor.spawn_early(role),
                     unless_recorded=True,
                 )
-            if not default_target and (role == "learner" or _holds_only_others(place)):
+            if not default_target and (role == "learner" or _holds_only_others(location)):
                 raise  # most likely a misspelt name
             if not told and not default_target:
                 log.info("%s Waiting for it.", error)

@@ -1,6 +1,6 @@
-"""Where a run is: its name, its Redis and its store, from arguments or the environment.
+"""Where a run is: its name, its store, and its Redis or embedded server.
 
-Finding a run's embedded server. Commands that only look need no more, so it imports little.
+`mqrl status` needs this module, so it imports little.
 """
 
 import json
@@ -19,21 +19,27 @@ from mqrl.run.reports.status import Recorded
 from mqrl.store import Store
 from mqrl.store.layout import RunStore
 
-LOOK_TIMEOUT_S = 3.0
+READ_TIMEOUT_S = 3.0
+
+ADDRESS = "redis.json"
+FORMAT = 1
 
 
 @dataclass(frozen=True)
 class RunLocation:
+    """The store, the run's name and the Redis URL that a command was given."""
+
     store: Store
     run: str | None
     redis: str | None = field(repr=False)  # None means the embedded server
 
     @classmethod
     def of(cls, run: str | None, redis: str | None, store: str | os.PathLike[str] | None) -> "RunLocation":
+        """Builds one from a command's arguments, with the MQRL_ variables for those that are missing."""
         return cls(chosen_store(store), chosen_run(run), redis or os.environ.get("MQRL_REDIS") or None)
 
     def check(self, role: str) -> None:
-        """Raises unless the role could work here."""
+        """Raises unless the store and the Redis would let this role work."""
         if self.redis:
             self.check_redis(role)
         elif self.store.path is None:
@@ -43,30 +49,30 @@ class RunLocation:
         self.store.check()
 
     def check_redis(self, role: str) -> None:
-        """An ACL names the run, so a user's rights can be tried only if the run has a name."""
+        """Tries the Redis. An ACL names the run, so a user's rights are tried only if the run has a name."""
         assert self.redis
         rights = role if self.run else None
-        with closing(Broker(self.redis, self.run or "check", "check", LOOK_TIMEOUT_S, rights)) as broker:
+        with closing(Broker(self.redis, self.run or "check", "check", READ_TIMEOUT_S, rights)) as broker:
             broker.check()
 
     def live_broker(self, objects: RunStore, record: Recorded) -> Broker | None:
-        """For looking: it starts no server."""
+        """Connects to the given Redis or to a running embedded server, if any. It starts no server."""
         url = self.redis or (self.store.path and running_url(self.store.path / objects.run))
-        return Broker(url, objects.run, record.id, LOOK_TIMEOUT_S) if url else None
-
-
-ADDRESS = "redis.json"
-FORMAT = 1
+        return Broker(url, objects.run, record.id, READ_TIMEOUT_S) if url else None
 
 
 def running_url(folder: Path) -> str | None:
+    """Returns the URL of the embedded server of the run in `folder`, if one is running."""
     address = read_address(folder)
     path = Path(address["socket"]) if address else None
     return socket_url(path) if path and is_private(path.parent) and answers(path) else None
 
 
 def read_address(folder: Path) -> dict[str, Any] | None:
-    """None also for an address that came with a copy of the folder: that server is the original's."""
+    """Returns the embedded server's recorded address, or None if there is none.
+
+    An address that came with a copy of the folder counts as none, since that server is the original's.
+    """
     try:
         address = json.loads((folder / ADDRESS).read_bytes())
         require_format(address["format"], FORMAT, str(folder / ADDRESS))
@@ -79,19 +85,26 @@ def read_address(folder: Path) -> dict[str, Any] | None:
 
 
 def inode_of(folder: Path) -> list[int]:
+    """Returns what identifies a folder even after it is renamed."""
     status = folder.stat()
     return [status.st_dev, status.st_ino]
 
 
-def is_private(home: Path) -> bool:
+def is_private(socket_folder: Path) -> bool:
+    """Whether mqrl made this folder, and only this user can enter it."""
     try:
-        status = home.lstat()
+        status = socket_folder.lstat()
     except OSError:
         return False
-    return home.name.startswith("mqrl-") and status.st_uid == os.getuid() and status.st_mode & 0o777 == 0o700
+    return (
+        socket_folder.name.startswith("mqrl-")
+        and status.st_uid == os.getuid()
+        and status.st_mode & 0o777 == 0o700
+    )
 
 
 def answers(path: Path) -> bool:
+    """Whether something listens on this Unix socket."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:

@@ -1,7 +1,4 @@
-"""How many collectors one supervisor runs: a number of its own, or its share of the fleet's count.
-
-How many collectors this machine would hold, going by what those that it has are using.
-"""
+"""Decides how many collectors one supervisor runs: a number of its own, or its share of the fleet's count."""
 
 import contextlib
 import heapq
@@ -30,28 +27,13 @@ from mqrl.training.host import usable_cores
 
 log = logging.getLogger(__name__)
 
-
 FIRST_TICK_S = 1.0
-SETTLE_S = 2.5  # in which every living host has reported, after they start together or Redis forgets them
+SETTLE_S = 2.5  # every living host reports within this time of starting, or of Redis forgetting it
 
-
-def shares(total: int, hosts: Mapping[str, Host]) -> dict[str, int]:
-    """Fixed counts come off the total, and the rest is dealt out by weight, to hosts with room first.
-
-    Dealt one by one, so that a larger total never takes a collector from any host.
-    """
-    dealt = {name: 0 if host.weight else host.count for name, host in hosts.items()}
-
-    def claim(name: str) -> tuple[bool, float, str]:
-        host = hosts[name]
-        return dealt[name] >= max(host.room, host.count), (dealt[name] + 0.5) / host.weight, name
-
-    claims = sorted(claim(name) for name, host in hosts.items() if host.weight)
-    for _ in range(total - sum(dealt.values()) if claims else 0):
-        name = claims[0][2]
-        dealt[name] += 1
-        heapq.heapreplace(claims, claim(name))
-    return dealt
+MEASURE_EVERY_S = 2.0
+SAMPLED = 4  # the collectors that are measured; the rest are taken to be like them
+SPARE_MEMORY = 0.75  # the share of free memory that more collectors may take
+WORTH_ONE_MORE = 0.2  # the least gain in steps that justifies a collector with no core of its own
 
 
 class Pool:
@@ -68,18 +50,18 @@ class Pool:
         self._record, self._broker, self._working_pids, self._fixed = record, broker, working_pids, fixed
         self._objects, self._orders = objects, ScaleOrders(objects)
         self._name, self._cores = secrets.token_hex(4), min(usable_cores(), MAX_COLLECTORS)
-        self._gauge = CapacityMeter(self._cores)
+        self._meter = CapacityMeter(self._cores)
         self._learner_pid: int | None = None  # if it is on this machine
-        self._asked: tuple[int, str] | None = None  # the autoscaler's last word
+        self._asked: tuple[int, str] | None = None  # the autoscaler's last count and reason
         self._settled_at = math.inf
         self._autoscaler: Autoscaler | None = None
         self._done, self._ticked = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._serve, name="pool", daemon=True)
-        self.count = fixed or self._own_count(record().config)
-        self.is_elastic = False  # the count is the autoscaler's
+        self.count = fixed or self._local_count(record().config)
+        self.is_elastic = False  # whether the autoscaler decides the count
 
     def start(self, *, with_autoscaler: bool = False) -> None:
-        """The autoscaler of `mqrl train` runs here, since a process for it would cost time and memory."""
+        """Starts the thread. `mqrl train` runs its autoscaler there, to spare the cost of a process."""
         if with_autoscaler:
             self._autoscaler = Autoscaler(self._objects, self._broker, self._name)
         self._thread.start()
@@ -90,18 +72,19 @@ class Pool:
         self._thread.join(0.5)
 
     def tick(self) -> None:
+        """Reports this host to Redis, and updates `count`."""
         config, weight = self._record().config, max(self._cores - bool(self._learner_pid), 1)
         if self._fixed:
             report_host(self._broker, self._name, Host(self._fixed))
             return
         if unscalable(config):
-            self.count = self._own_count(config)
+            self.count = self._local_count(config)
             return
         if is_blocked(self._broker, socket.gethostname()) and self._fleet_count(config):
             remove_host(self._broker, self._name)
             self._resize(0, "This host is blocked, so the others take its share.")
             return
-        capacity = self._gauge.capacity(self._working_pids(), self._learner_pid)
+        capacity = self._meter.capacity(self._working_pids(), self._learner_pid)
         around = report_host(
             self._broker, self._name, Host(self.count, weight, weight if capacity is None else capacity)
         )
@@ -111,7 +94,7 @@ class Pool:
             self._settled_at = time.monotonic() + SETTLE_S
         asked = self._fleet_count(config)
         if asked is None:
-            self.count = self._own_count(config)
+            self.count = self._local_count(config)
             return
         share = shares(asked[0], around.hosts).get(self._name, self.count)
         if share < self.count or time.monotonic() >= self._settled_at:
@@ -123,7 +106,7 @@ class Pool:
             self.count = count
 
     def _fleet_count(self, config: Config) -> tuple[int, str] | None:
-        """With its reason. None if each host is to run its own count."""
+        """Returns the count for all hosts with its reason, or None if each host is to run its own."""
         scale = look_at_scale(self._broker)
         order = self._orders.newest(scale, ask_store=not scale.has_autoscaler)
         if shown := replace(scale, order=None).shown():
@@ -134,7 +117,8 @@ class Pool:
         return self._asked if self.is_elastic else None
 
     @staticmethod
-    def _own_count(config: Config) -> int:
+    def _local_count(config: Config) -> int:
+        """Returns the count that this host runs while there is none for the fleet."""
         if fixed := unscalable(config):
             return fixed[0]
         limits = config.autoscale
@@ -154,34 +138,41 @@ class Pool:
                 self._autoscaler.close()
 
 
+def shares(total: int, hosts: Mapping[str, Host]) -> dict[str, int]:
+    """Divides `total` collectors between hosts.
+
+    Fixed counts come off the total. The rest is dealt out by weight, first to hosts with spare capacity. It
+    is dealt one by one, so that a larger total never takes a collector from any host.
+    """
+    dealt = {name: 0 if host.weight else host.count for name, host in hosts.items()}
+
+    def claim(name: str) -> tuple[bool, float, str]:
+        host = hosts[name]
+        return dealt[name] >= max(host.room, host.count), (dealt[name] + 0.5) / host.weight, name
+
+    claims = sorted(claim(name) for name, host in hosts.items() if host.weight)
+    for _ in range(total - sum(dealt.values()) if claims else 0):
+        name = claims[0][2]
+        dealt[name] += 1
+        heapq.heapreplace(claims, claim(name))
+    return dealt
+
+
 def collector_count(config: Config) -> int:
+    """Returns the configured count, or else as many collectors as this host has cores and use for."""
     if config.offline or config.external:
         return 0
     return config.collector.count or min(max(usable_cores() - 1, 1), useful_collectors(config))
 
 
 def useful_collectors(config: Config) -> int:
-    """More than this would only wait for credit."""
+    """Returns the most collectors that can work at once. Any more would only wait for credit."""
     return max((config.run_ahead + 1) * config.batch_size // config.segment_size, 1)
 
 
-MEASURE_EVERY_S = 2.0
-SAMPLED = 4  # collectors; the rest are like them
-SPARE_MEMORY = 0.75  # of what is free, the share that more collectors may take
-WORTH_ONE_MORE = 0.2  # the gain in steps for which a collector is added that must often wait for a core
-
-
-def collector_capacity(
-    collectors: int, load: float, learner_load: float, cores: int, bytes_each: float, free_bytes: float
-) -> int:
-    """Loads are in cores. A learner's work grows with the steps that it gets, so its share is kept for it."""
-    whole, part = divmod(collectors * cores / max(collectors * load + learner_load, 1e-3), 1)
-    by_cores = whole + (part >= 0.75 or 0 < WORTH_ONE_MORE * whole <= part)
-    by_memory = collectors + SPARE_MEMORY * max(free_bytes, 0) / max(bytes_each, 1)
-    return min(math.floor(min(by_cores, by_memory)), MAX_COLLECTORS)
-
-
 class CapacityMeter:
+    """Measures how many collectors this machine would hold, from what its present ones use."""
+
     def __init__(self, cores: int) -> None:
         self._cores = cores
         self._capacity: int | None = None
@@ -190,7 +181,7 @@ class CapacityMeter:
         self._loads: tuple[float, float] | None = None  # of a collector, and of the learner
 
     def capacity(self, collectors: Sequence[int], learner: int | None) -> int | None:
-        """Takes the pids of those that are at work here. None until it has watched a collector."""
+        """Returns that number, given the pids at work here. It is None until one has been measured."""
         if (seconds := (now := time.monotonic()) - self._at) < MEASURE_EVERY_S:
             return self._capacity
         used = {pid: _usage(pid) for pid in (*collectors[:SAMPLED], learner) if pid}
@@ -210,8 +201,21 @@ class CapacityMeter:
         return self._capacity
 
 
+def collector_capacity(
+    collectors: int, load: float, learner_load: float, cores: int, bytes_each: float, free_bytes: float
+) -> int:
+    """Returns how many collectors the cores and the memory would hold. Loads are in cores.
+
+    A learner's work grows with the steps that it gets, so its share of the cores is kept for it.
+    """
+    whole, part = divmod(collectors * cores / max(collectors * load + learner_load, 1e-3), 1)
+    by_cores = whole + (part >= 0.75 or 0 < WORTH_ONE_MORE * whole <= part)
+    by_memory = collectors + SPARE_MEMORY * max(free_bytes, 0) / max(bytes_each, 1)
+    return min(math.floor(min(by_cores, by_memory)), MAX_COLLECTORS)
+
+
 def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """In a container, the limit is often far below the memory that shows."""
+    """Returns the free bytes, within a container's limit, which is often far below the host's memory."""
     free: int = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError, KeyError):  # no such controller, or "max"
         used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
@@ -220,16 +224,16 @@ def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def _usage(pid: int) -> tuple[float, int]:
-    """The seconds for which a process and its simulators have wanted a core, and their memory.
+    """Returns the seconds for which a process and its simulators have wanted a core, and their memory.
 
     Waiting for a core counts. Otherwise, the more crowded a machine is, the lighter they would look.
     """
-    busy_s, memory, family = 0.0, 0, []
+    busy_s, memory, processes = 0.0, 0, []
     with contextlib.suppress(psutil.Error):
-        family = [process := psutil.Process(pid), *process.children(recursive=True)]
-    for member in family:
+        processes = [parent := psutil.Process(pid), *parent.children(recursive=True)]
+    for process in processes:
         with contextlib.suppress(psutil.Error, OSError, ValueError, IndexError):
-            busy_s += sum(member.cpu_times()[:4])
-            memory += member.memory_info().rss
-            busy_s += int(Path(f"/proc/{member.pid}/schedstat").read_text().split()[1]) / 1e9
+            busy_s += sum(process.cpu_times()[:4])
+            memory += process.memory_info().rss
+            busy_s += int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[1]) / 1e9
     return busy_s, memory

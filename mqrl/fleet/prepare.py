@@ -1,7 +1,4 @@
-"""Records a new run, or a new revision of an existing one.
-
-Lets one command at a time record a new run.
-"""
+"""Records a new run, or a new revision of an existing one."""
 
 import contextlib
 import fcntl
@@ -49,12 +46,14 @@ from mqrl.training.host import require_room
 
 log = logging.getLogger(__name__)
 
-
 _UNTRAINED: dict[str, Any] = {"state": "created", "revision": 0, "trained_steps": 0}
+
+ABANDONED_AFTER_S = 30.0  # a claim that a rival has watched for this long has lost its owner
+CLAIM_RETRY_S = 0.4
 
 
 def prepare(
-    place: RunLocation,
+    location: RunLocation,
     target: str | None,
     overrides: Mapping[str, Any],
     supervisor: Supervisor,
@@ -64,14 +63,16 @@ def prepare(
     training: bool = True,
     before_revising: Callable[[RunStore, Record], object] = lambda *_: None,
 ) -> tuple[RunStore, Record]:
-    """Nothing is written until all is checked. `on_config` is called once the settings prove valid.
+    """Checks a command's settings, probes the environment, and records the run or its new revision.
+
+    Nothing is written until all is checked. `on_config` is called once the settings prove valid.
 
     With no `target`, the run must exist. With `unless_recorded`, a record that another command has written is
     taken as it is. `training` is False for `mqrl init`. `before_revising` may refuse to go on with a run.
     """
     if target is None:
-        place = replace(place, run=_run_to_resume(place))
-    existing = RunStore(place.store, place.run) if place.run else None
+        location = replace(location, run=_run_to_resume(location))
+    existing = RunStore(location.store, location.run) if location.run else None
     stored = read_record(existing) if existing else None
     if existing and stored and unless_recorded:
         return existing, stored
@@ -88,10 +89,10 @@ def prepare(
     record.check_sizes()
     check_rates(record.config, summary["trained_steps"])
     if record.config.replay:
-        _check_replay_size(place, record)
+        _check_replay_size(location, record)
 
     if not (existing and (stored := revised.stored)):
-        return _record_new(place, str(target), record, supervisor, unless_recorded=unless_recorded)
+        return _record_new(location, str(target), record, supervisor, unless_recorded=unless_recorded)
     same_minutes = (
         record.config.stop.minutes == stored.config.stop.minutes and "stop.minutes" not in overrides
     )
@@ -107,20 +108,54 @@ def prepare(
     return existing, _record_revision(existing, stored, record)
 
 
+@contextlib.contextmanager
+def creation_lock(objects: RunStore, pause: Callable[[float], None]) -> Iterator[None]:
+    """Lets one command at a time record a run: by a file lock in a directory, and by claims on S3."""
+    with contextlib.ExitStack() as held:
+        if root := objects.store.path:
+            try:
+                (root / objects.run).mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise Unavailable(f"Cannot make {root / objects.run}: {error.strerror}.") from None
+            with contextlib.suppress(OSError):  # some mounts have no locks
+                held.callback(os.close, lock(root / objects.run / "record.lock", fcntl.LOCK_EX))
+        else:
+            held.callback(objects.store.delete, [_claim(objects, pause)])
+        yield
+
+
+def _claim(objects: RunStore, pause: Callable[[float], None]) -> str:
+    """Returns the key of this command's claim, once it is the only one.
+
+    Each command writes its claim and then lists all, so at least one of two rivals sees the other.
+    """
+    store, folder = objects.store, f"{objects.run}/claims/"
+    first_seen: dict[str, float] = {}
+    while True:
+        store.put(mine := folder + secrets.token_hex(8), b"")
+        if not (rivals := [key for key in store.keys(folder) if key != mine]):
+            return mine
+        now = time.monotonic()
+        abandoned = [key for key in rivals if now - first_seen.setdefault(key, now) > ABANDONED_AFTER_S]
+        store.delete([mine, *abandoned])
+        pause(CLAIM_RETRY_S * jitter())
+
+
 def _record_new(
-    place: RunLocation, target: str, record: Record, supervisor: Supervisor, *, unless_recorded: bool
+    location: RunLocation, target: str, record: Record, supervisor: Supervisor, *, unless_recorded: bool
 ) -> tuple[RunStore, Record]:
-    record = with_inherited_scales(place.store, record) if record.config.starts_from_weights else record
+    """Records a new run, under the given name or under a free one that comes from its target."""
+    record = with_inherited_scales(location.store, record) if record.config.starts_from_weights else record
     config = record.config
     if config.start.archive:
-        starting_archive(place.store, record)
-    start = starting_weights(place.store, record) if config.starts_from_weights else None
+        starting_archive(location.store, record)
+    start = starting_weights(location.store, record) if config.starts_from_weights else None
     supervisor.pause(0)  # the last moment at which a signal leaves nothing recorded
-    while not place.run:  # on S3, another command may take the name first
-        objects = RunStore(place.store, _free_name(place.store, _namesake(config, target)))
+    while not location.run:  # on S3, another command may take the name first
+        objects = RunStore(location.store, _free_name(location.store, _name_source(config, target)))
         if _create(objects, record, start, supervisor) is record:
             return objects, record
-    objects = RunStore(place.store, place.run)
+    objects = RunStore(location.store, location.run)
     record = _create(objects, record, start, supervisor)
     if not unless_recorded and differences(record.config.table(), config.table()):
         raise BadInput(
@@ -133,7 +168,10 @@ def _record_new(
 def _create(
     objects: RunStore, record: Record, start: tuple[Bundle, dict[str, bytes]] | None, supervisor: Supervisor
 ) -> Record:
-    """Returns the record that counts, which is another's if that came first. Its id names the Redis keys."""
+    """Writes the record unless another command came first, and returns the one that counts.
+
+    All must agree on it, since its id names the Redis keys.
+    """
     with creation_lock(objects, supervisor.pause):
         if existing := read_record(objects):
             return existing
@@ -145,6 +183,7 @@ def _create(
 
 
 def _record_revision(objects: RunStore, stored: Record, record: Record) -> Record:
+    """Writes a new revision and logs what changed. A changed task gets a new id, and `best` starts afresh."""
     if changes := differences(stored.config.table(), record.config.table()):
         log.info(
             "Settings changed for this run:%s", indented([f"{key}: {text}" for key, text in changes.items()])
@@ -163,13 +202,13 @@ def _record_revision(objects: RunStore, stored: Record, record: Record) -> Recor
 
 
 def _with_code(revised: Revised, supervisor: Supervisor, *, training: bool, takes_edits: bool) -> Record:
-    """The record, with what the probe finds out and with the hashes of the user's files."""
+    """Returns the record, with what the probe finds out and with the hashes of the user's files."""
     config, stored, probe_again = revised.config, revised.stored, False
     if stored and takes_edits and imports_code(config):
         # `mqrl init` may change a setting from a host that has none of the code.
         files = [*entry_files(config.table()), *(Path(file.path) for file in stored.task_code)]
-        at_hand = training or any(file.is_file() for file in files)
-        probe_again = at_hand and bool(
+        files_here = training or any(file.is_file() for file in files)
+        probe_again = files_here and bool(
             stored.code is None or edited_files(stored) or imports_another_copy(stored)
         )
     config, spec, weights, imported = with_environment(config, stored, supervisor, code_changed=probe_again)
@@ -190,7 +229,7 @@ def _with_code(revised: Revised, supervisor: Supervisor, *, training: bool, take
 
 
 def _with_usual_entropy(config: Config, origins: Origins) -> Config:
-    """Self-play's large bonus is for choices. It would widen the noise of Box actions without end."""
+    """Undoes self-play's large entropy bonus, which would widen the noise of Box actions without end."""
     given = any(key[:2] == ("algo", "entropy") for key in origins.from_file | origins.typed)
     if given or not isinstance(config.algo, ActorCriticSettings):
         return config
@@ -199,6 +238,7 @@ def _with_usual_entropy(config: Config, origins: Origins) -> Config:
 
 
 def _check_resume(stored: Record, record: Record, *, has_checkpoint: bool) -> None:
+    """Refuses changes to the settings that a stored replay was built with."""
     changes = differences(stored.config.table(), record.config.table())
     # Before the first checkpoint they may change: the learner may have refused the replay's size.
     built_in = [k for k in changes if of_any_policy(k) in ("algo.replay_steps", "algo.clip_rewards")]
@@ -209,17 +249,18 @@ def _check_resume(stored: Record, record: Record, *, has_checkpoint: bool) -> No
         )
 
 
-def _run_to_resume(place: RunLocation) -> str:
+def _run_to_resume(location: RunLocation) -> str:
+    """Returns the name of the existing run that a command with no target means."""
     try:
-        return find_run(place.store, place.run).run
+        return find_run(location.store, location.run).run
     except NoSuchRun as error:
-        if place.run:
-            _refuse_if_trained(RunStore(place.store, place.run))
+        if location.run:
+            _refuse_if_trained(RunStore(location.store, location.run))
         raise BadInput(f"{error} A new run needs a TARGET, as in: mqrl train CartPole-v1") from None
 
 
 def _refuse_if_trained(objects: RunStore) -> None:
-    """A new run in the folder of one that has lost its record would train over that one's weights."""
+    """Refuses the folder of a run that has lost its record, as a new run would overwrite its weights."""
     kinds = ("checkpoints", "versions", "best", "pins", "champions")
     found = [kind for kind in kinds if objects.bundles(kind)]
     if found and not objects.bundles("config"):  # or another command has recorded it and trained meanwhile
@@ -230,11 +271,13 @@ def _refuse_if_trained(objects: RunStore) -> None:
         )
 
 
-def _namesake(config: Config, target: str) -> str:
+def _name_source(config: Config, target: str) -> str:
+    """Returns the text from which a run with no name gets one."""
     return Path(target.strip()).stem if config.external else config.env.target
 
 
 def _free_name(store: Store, target: str) -> str:
+    """Returns a short name for a run on `target` that no run in the store has."""
     source, _, name = target.rpartition(":")
     if source.endswith(".py"):
         name = Path(source).stem
@@ -250,7 +293,7 @@ def _free_name(store: Store, target: str) -> str:
 
 
 def _reserve(store: Store, name: str) -> bool:
-    """On a directory, two commands that start together get different names."""
+    """Makes the run's folder in a directory store, so that two commands at once get different names."""
     try:
         if store.path:
             (store.path / name).mkdir(parents=True)
@@ -259,7 +302,7 @@ def _reserve(store: Store, name: str) -> bool:
     return True
 
 
-def _check_replay_size(place: RunLocation, record: Record) -> None:
+def _check_replay_size(location: RunLocation, record: Record) -> None:
     """Refuses a replay that would not fit in memory. It only warns where the learner may be elsewhere."""
     assert record.config.replay
     try:
@@ -267,39 +310,6 @@ def _check_replay_size(place: RunLocation, record: Record) -> None:
             record.algorithm.replay_bytes(record.policies, record.schema), record.config.replay.replay_steps
         )
     except BadInput as error:
-        if place.store.path and not place.redis:
+        if location.store.path and not location.redis:
             raise
         log.warning("A learner on this host would refuse the run. %s", error)
-
-
-ABANDONED_AFTER_S = 30.0  # a claim that a rival has watched for this long has lost its owner
-CLAIM_RETRY_S = 0.4
-
-
-@contextlib.contextmanager
-def creation_lock(objects: RunStore, pause: Callable[[float], None]) -> Iterator[None]:
-    with contextlib.ExitStack() as held:
-        if root := objects.store.path:
-            try:
-                (root / objects.run).mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise Unavailable(f"Cannot make {root / objects.run}: {error.strerror}.") from None
-            with contextlib.suppress(OSError):  # some mounts have no locks
-                held.callback(os.close, lock(root / objects.run / "record.lock", fcntl.LOCK_EX))
-        else:
-            held.callback(objects.store.delete, [_claim(objects, pause)])
-        yield
-
-
-def _claim(objects: RunStore, pause: Callable[[float], None]) -> str:
-    """Each writes its claim and then lists all, so at least one of two rivals sees the other."""
-    store, folder = objects.store, f"{objects.run}/claims/"
-    first_seen: dict[str, float] = {}
-    while True:
-        store.put(mine := folder + secrets.token_hex(8), b"")
-        if not (rivals := [key for key in store.keys(folder) if key != mine]):
-            return mine
-        now = time.monotonic()
-        abandoned = [key for key in rivals if now - first_seen.setdefault(key, now) > ABANDONED_AFTER_S]
-        store.delete([mine, *abandoned])
-        pause(CLAIM_RETRY_S * jitter())

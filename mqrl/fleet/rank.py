@@ -16,7 +16,7 @@ from mqrl.errors import BadInput, MqrlError, Unavailable
 from mqrl.fleet.endpoint import Endpoint, Source
 from mqrl.fleet.launch import Watcher
 from mqrl.fleet.location import RunLocation
-from mqrl.fleet.membership import Home, Steward, enter_home
+from mqrl.fleet.membership import Home, RegistryUpdater, enter_home
 from mqrl.fleet.spawn import new_worker
 from mqrl.fleet.supervisor import stop_signals
 from mqrl.fleet.torchrun import RankInfo, stop_launcher
@@ -32,27 +32,27 @@ from mqrl.store.layout import RunStore
 log = logging.getLogger(__name__)
 
 STOPPED = 128 + signal.SIGTERM  # not 0, so that torchrun restarts a group that it did not stop itself
-LOOK_S = 0.25
+POLL_S = 0.25
 
 _STOP = "stop"  # a key in the group's store
 _MENDED_BY_A_RESTART = (RankLost, Replaced, Unavailable)
 
 
-def serve(rank_info: RankInfo, place: RunLocation, watch: Watcher | None, http: str | None) -> int:
-    """Returns the exit status, which is 0 once the run has finished."""
+def serve(rank_info: RankInfo, location: RunLocation, watch: Watcher | None, http: str | None) -> int:
+    """Runs this rank, and returns its exit status, which is 0 once the run has finished."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python could not break into the wait for the others
     group = None
     if rank_info.size > 1:
         store, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
         group = TorchGroup(store, rank_info.rank, rank_info.size, one_host=rank_info.one_host)
-    sentry = _Sentry(group)
+    stop = _StopWatcher(group)
     if group and rank_info.rank:
         status, refusal = follow(group)
         if refusal and rank_info.first_on_host:
             raise BadInput(refusal)
         return status
     try:
-        status = _lead(group, sentry, place, watch, http)
+        status = _lead(group, stop, location, watch, http)
     except Stopped:
         status = STOPPED
     except BadInput as error:
@@ -67,10 +67,10 @@ def serve(rank_info: RankInfo, place: RunLocation, watch: Watcher | None, http: 
     return status
 
 
-class _Sentry:
-    """A signal to any rank, or the end of its torchrun, asks rank 0 to save. The others serve until it has.
+class _StopWatcher:
+    """Asks rank 0 to save and stop when any rank gets a signal, or loses its torchrun.
 
-    It is also what the HTTP endpoint reads in place of a supervisor.
+    The other ranks go on until it has saved. The HTTP endpoint reads this object in place of a supervisor.
     """
 
     def __init__(self, group: TorchGroup | None) -> None:
@@ -85,7 +85,7 @@ class _Sentry:
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         for number in stop_signals():
             signal.signal(number, lambda *_: self.retrier.stop())
-        threading.Thread(target=self._watch, name="sentry", daemon=True).start()
+        threading.Thread(target=self._watch, name="stop-watcher", daemon=True).start()
 
     @property
     def stopping(self) -> bool:
@@ -97,7 +97,7 @@ class _Sentry:
     def _watch(self) -> None:
         group = self._group
         with contextlib.suppress(dist.DistError):  # the store has gone, along with the first host's torchrun
-            while not (select.select([self._signalled], [], [], LOOK_S)[0] or os.getppid() != self._parent):
+            while not (select.select([self._signalled], [], [], POLL_S)[0] or os.getppid() != self._parent):
                 self.last_tick_at = time.monotonic()
                 if group and not group.rank and group.store.check([_STOP]):
                     break
@@ -107,38 +107,43 @@ class _Sentry:
 
 
 def _lead(
-    group: TorchGroup | None, sentry: _Sentry, place: RunLocation, watch: Watcher | None, http: str | None
+    group: TorchGroup | None,
+    stop: _StopWatcher,
+    location: RunLocation,
+    watch: Watcher | None,
+    http: str | None,
 ) -> int:
+    """Runs rank 0, which alone talks to Redis and the store, and returns its exit status."""
     make = (lambda job: Leader(group, job.record)) if group else learner.alone
     with contextlib.ExitStack() as resources:
         http = http or os.environ.get("MQRL_HTTP")
-        endpoint = resources.enter_context(Endpoint(http, sentry)) if http else None
+        endpoint = resources.enter_context(Endpoint(http, stop)) if http else None
         # To exit would only use up torchrun's restarts, and so end the run in a long outage.
-        sentry.retrier.retry("Reaching the run", lambda: place.check("learner"))
-        objects, record = sentry.retrier.retry("The store", lambda: open_run(place.store, place.run))
+        stop.retrier.retry("Reaching the run", lambda: location.check("learner"))
+        objects, record = stop.retrier.retry("The store", lambda: open_run(location.store, location.run))
         log.info("%s", describe(objects, record))
-        home = sentry.retrier.retry(
-            "Reaching the run", lambda: _enter(resources, place, objects, record, sentry)
+        home = stop.retrier.retry(
+            "Reaching the run", lambda: _enter(resources, location, objects, record, stop)
         )
-        keep_server, broker = home.keep_server, home.broker
-        orders = {"store": place.store.url, "run": objects.run, "redis": keep_server(), "overrides": {}}
+        ensure_server, broker = home.ensure_server, home.broker
+        request = {"store": location.store.url, "run": objects.run, "redis": ensure_server(), "overrides": {}}
 
         def status() -> tuple[Status, dict[str, Any]]:
             return read_status_and_summary(objects, record, broker)
 
         def tick() -> None:
-            keep_server()
+            ensure_server()
             if home.membership.is_refused:
-                sentry.retrier.stop()
+                stop.retrier.stop()
             if watch:
                 watch(record, *status())
 
         if endpoint:
             endpoint.source = Source.of(objects, broker, status)
-        resources.callback(Steward(broker, list, tick).close)
-        while not sentry.stopping:  # new settings need new trainers, but no new processes
-            sentry.workers = [new_worker()]
-            job = open_job("learner", {**orders, "worker": sentry.workers[0]}, sentry.retrier, lambda: None)
+        resources.callback(RegistryUpdater(broker, list, tick).close)
+        while not stop.stopping:  # new settings need new trainers, but no new processes
+            stop.workers = [new_worker()]
+            job = open_job("learner", {**request, "worker": stop.workers[0]}, stop.retrier, lambda: None)
             record = job.record
             with contextlib.closing(job.broker):
                 if learner.run(job, make) is Outcome.FINISHED:
@@ -149,16 +154,21 @@ def _lead(
 
 
 def _enter(
-    resources: contextlib.ExitStack, place: RunLocation, objects: RunStore, record: Record, sentry: _Sentry
+    resources: contextlib.ExitStack,
+    location: RunLocation,
+    objects: RunStore,
+    record: Record,
+    stop: _StopWatcher,
 ) -> Home:
-    """An attempt that fails leaves nothing behind."""
+    """Joins the run's Redis. An attempt that fails leaves nothing open."""
     with contextlib.ExitStack() as attempt:
-        home = enter_home(attempt, place, objects, record, sentry.retrier.sleep, learns=True)
+        home = enter_home(attempt, location, objects, record, stop.retrier.sleep, learns=True)
         resources.enter_context(attempt.pop_all())
     return home
 
 
 def _dismiss(group: TorchGroup | None, status: int, refusal: str | None = None) -> None:
+    """Tells the other ranks to exit with `status`, if they can still be reached."""
     if group:
         with contextlib.suppress(RankLost):
             dismiss(group, status, refusal)

@@ -1,4 +1,4 @@
-"""Outlives a supervisor that is killed, to end what it left. It reads the supervisor's notes until EOF."""
+"""A small process that outlives a killed supervisor, to end the processes and the server that it left."""
 
 import fcntl
 import json
@@ -12,9 +12,10 @@ GRACE_S = 6.0
 
 
 def main() -> None:
+    """Reads the supervisor's notes until EOF, and cleans up unless the last note said that all is done."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    mark, children, folder, hold = sys.argv[1], [], None, None
+    tag, children, folder, hold = sys.argv[1], [], None, None
     for line in sys.stdin:
         note = json.loads(line)
         if note.get("done"):
@@ -29,13 +30,13 @@ def main() -> None:
 
     # Imported only now, since this process is idle for the whole run and should stay small.
     from mqrl.fleet.embedded import stop_if_unused
-    from mqrl.fleet.process import kill_family, kill_group, relatives
+    from mqrl.fleet.process import kill_group, kill_tagged, tagged_processes
 
-    while time.monotonic() < deadline and any(process.pid in children for process in relatives(mark)):
+    while time.monotonic() < deadline and any(process.pid in children for process in tagged_processes(tag)):
         time.sleep(0.05)
     for pid in children:
         kill_group(pid)
-    kill_family(mark)
+    kill_tagged(tag)
     if folder and hold is not None:
         os.close(hold)
         stop_if_unused(folder)

@@ -1,9 +1,4 @@
-"""The settings that a command gives a run: a new one, or one that it resumes or changes.
-
-Where a run's settings came from, so that a line deleted from its config file takes effect.
-
-Learning rates that decay to 0. A run that goes on beyond the decay would spend steps and learn nothing.
-"""
+"""Works out the settings that a command gives a run: a new one, or one that it resumes or changes."""
 
 import copy
 import logging
@@ -29,6 +24,8 @@ _ABSENT = object()
 
 @dataclass(frozen=True)
 class Origins:
+    """Where a run's settings came from, so that a line deleted from its config file takes effect."""
+
     from_file: frozenset[Key] = frozenset()  # the keys whose present value a config file gave
     typed: frozenset[Key] = frozenset()  # those whose present value an option or `--set` gave
     defaults: Table = field(default_factory=dict)  # the defaults and the preset, as the run was created
@@ -42,7 +39,7 @@ class Origins:
         return {"from_file": sorted(self.from_file), "typed": sorted(self.typed), "defaults": self.defaults}
 
     def after(self, file: Table | None, typed: Table) -> "Origins":
-        """The origins once a command has given these settings. `file` is None if it read none."""
+        """Returns the origins once a command has given these settings. `file` is None if it read none."""
         typed_now = set(_keys(typed))
         from_file = _without(self.from_file if file is None else frozenset(_keys(file)), typed_now)
         return Origins(from_file, _without(self.typed, {*from_file, *typed_now}) | typed_now, self.defaults)
@@ -52,7 +49,7 @@ class Origins:
         return key in self.from_file or key in self.typed
 
     def reverted(self, stored: Table, file: Table) -> Table:
-        """The stored settings, with each key that the file gave before and now lacks back at its default."""
+        """Returns the stored settings, with each key that the file has since lost back at its default."""
         table = copy.deepcopy(stored)
         for key in sorted(self.from_file):
             if _at(file, key) is _ABSENT:
@@ -64,7 +61,7 @@ class Origins:
         return table
 
     def _unit(self, key: Key, file: Table) -> Key:
-        """What goes with a deleted key: all of a schedule, a policy or a table that the file has dropped."""
+        """Returns what goes with a deleted key: any whole schedule, policy or table that is gone."""
         if key[-1] == "kind" and "algo" in key[:-2]:
             return key[:-1]
         for parent in (key[:depth] for depth in range(2, len(key))):
@@ -77,6 +74,8 @@ class Origins:
 
 @dataclass(frozen=True)
 class Revised:
+    """The settings that a command leads to, and what they were made from."""
+
     config: Config
     origins: Origins
     stored: Record | None  # with its files where this command finds them
@@ -91,7 +90,10 @@ def revise(
     training: bool = True,
     finished: bool = False,
 ) -> Revised:
-    """With no `target`, the stored run's own is meant. `training` is False for `mqrl init`."""
+    """Lays a command's settings over those of the stored run, or over the defaults for a new one.
+
+    With no `target`, the stored run's own is meant. `training` is False for `mqrl init`.
+    """
     given = read_given(target, overrides)
     if stored is None:
         config = build_config(given)
@@ -116,7 +118,7 @@ def revise(
 
 
 def check_rates(config: Config, steps: int) -> None:
-    """Refuses to go on from `steps` with a learning rate that has decayed to 0."""
+    """Refuses to go on from `steps` with a learning rate decayed to 0, and warns if one will get there."""
     for key, zero_at in zero_points(config).items():
         if (config.stop.steps or math.inf) <= max(zero_at, steps):
             continue
@@ -130,12 +132,14 @@ def check_rates(config: Config, steps: int) -> None:
 
 
 def _at(table: Any, key: Key) -> Any:
+    """Returns the value at a key of nested tables, or `_ABSENT`."""
     for name in key:
         table = table.get(name, _ABSENT) if isinstance(table, dict) else _ABSENT
     return table
 
 
 def _keys(table: Table, parents: Key = ()) -> Iterator[Key]:
+    """Yields the key of each value in nested tables."""
     for name, value in table.items():
         if isinstance(value, dict):
             yield from _keys(value, (*parents, name))
@@ -144,12 +148,12 @@ def _keys(table: Table, parents: Key = ()) -> Iterator[Key]:
 
 
 def _without(keys: frozenset[Key], newer: set[Key]) -> frozenset[Key]:
-    """A newer key replaces an equal one, and also one that lies inside or around it."""
+    """Returns `keys` without those that equal a newer key, or that lie inside or around one."""
     return frozenset(key for key in keys if not any(key[: len(n)] == n[: len(key)] for n in newer))
 
 
 def zero_points(config: Config) -> dict[str, int]:
-    """By setting, the steps from which a rate that was above 0 stays at 0."""
+    """Returns, by setting, the step from which a learning rate that was above 0 stays at 0."""
     points = {}
     for key, rate in _rates(config):
         if rate.kind == "piecewise" and not rate.points[-1][1]:
@@ -161,7 +165,7 @@ def zero_points(config: Config) -> dict[str, int]:
 
 
 def stretched(config: Config, origins: Origins) -> dict[str, int]:
-    """The new length of each decay to 0 that took its length from `--steps`, where that has since grown."""
+    """Returns a new length for each decay to 0 that took its length from `--steps`, where that has grown."""
     limit = config.stop.steps or 0
     return {
         ".".join((*key, "steps")): limit
@@ -171,12 +175,18 @@ def stretched(config: Config, origins: Origins) -> dict[str, int]:
 
 
 def chosen_lengths(config: Config) -> set[Key]:
-    """For an older record, which does not say who gave what: the decays whose length is not `--steps`."""
+    """Returns the keys of the decays whose length is not `--steps`, and so must have been the user's choice.
+
+    It is for an older record, which does not say who gave what.
+    """
     return {(*key, "steps") for key, rate in _rates(config) if rate.steps not in (None, config.stop.steps)}
 
 
 def _rates(config: Config) -> Iterator[tuple[Key, Schedule]]:
-    """A user's own algorithm is read from its table, since a stored config does not import it."""
+    """Yields each learning rate that has a schedule, with its key.
+
+    It reads the config's table, since a stored config does not import a user's own algorithm.
+    """
     table = config.table()
     tables: dict[Key, Table] = {("algo",): table["algo"]}
     tables |= {("policies", name, "algo"): own["algo"] for name, own in table["policies"].items()}

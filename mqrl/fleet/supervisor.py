@@ -14,15 +14,15 @@ from typing import Any
 
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.process import Child, ReaperLink, Restarts, delay_after
-from mqrl.fleet.spawn import TAG_VARIABLE, Spawned, adopt
+from mqrl.fleet.spawn import TAG_VARIABLE, Spawned, take_early_children
 
 log = logging.getLogger(__name__)
 
-LEARNER_GRACE_S = 20.0  # to stop in
-GRACE_S = 3.0  # for the others
-DRAIN_S = 10.0  # for one that leaves while the run goes on, when nobody waits for it
+LEARNER_GRACE_S = 20.0  # the time that a learner gets to save and stop
+GRACE_S = 3.0  # the same for the other roles
+DRAIN_S = 10.0  # the same for a child that leaves while the run goes on, and so holds nobody up
 LAST_EVALUATION_S = 20.0
-FIRST_UPDATE_S = 5.0  # for which an evaluator is held back, at most
+FIRST_UPDATE_S = 5.0  # the longest that an evaluator's start is held back
 
 
 class Interrupted(Exception):
@@ -34,12 +34,14 @@ class Interrupted(Exception):
 
 
 def stop_signals() -> list[int]:
-    """Under nohup, SIGHUP stays ignored."""
+    """Returns the signals that stop a run. Under nohup, SIGHUP stays ignored."""
     ignores_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *([] if ignores_hangup else [signal.SIGHUP])]
 
 
 class Supervisor:
+    """Runs children while it is entered, and stops them all when it is left."""
+
     def __init__(self) -> None:
         if TAG_VARIABLE in os.environ:
             raise BadInput(
@@ -52,14 +54,14 @@ class Supervisor:
         self.restarts = Counter[str]()  # after a failure, by role
         self.last_tick_at = time.monotonic()
         self.run_has_finished = False  # for a supervisor with no child to tell it so
-        self._family, early = adopt()
+        self._tag, early = take_early_children()
         self._children = [Child(spawned) for spawned in early]
         self._wanted: Mapping[str, int] = {}
         self._starts: list[tuple[float, str]] = []  # when, and which role
-        self._surplus: dict[Child, float] = {}  # asked to stop for good, and by when
+        self._surplus: dict[Child, float] = {}  # the deadlines of children asked to stop for good
         self._finished = False
         self._evaluator_due = 0.0
-        self._reaper = ReaperLink(self._family)
+        self._reaper = ReaperLink(self._tag)
         self._handlers: dict[int, Any] = {}
         self._parent = os.getppid()
 
@@ -81,68 +83,75 @@ class Supervisor:
 
     @property
     def stopped_by(self) -> int | None:
-        """The first signal."""
+        """The first stop signal that came, or None."""
         # SIGHUP kills honcho without a word to its children.
         orphaned = "HONCHO_PROCESS_NAME" in os.environ and os.getppid() != self._parent
         return next(iter(self.signals), signal.SIGHUP if orphaned else None)
 
     def living(self) -> list[str]:
+        """Returns the worker ids of the running children."""
         return [child.worker for child in list(self._children) if child.is_running]
 
     def living_by_role(self) -> dict[str, list[str]]:
-        """Of each role that it should be running."""
+        """Returns the running workers of each role that it should be running."""
         running = [child for child in list(self._children) if child.is_running]
         roles = [role for role, count in self._wanted.items() if count]
         return {role: [child.worker for child in running if child.role == role] for role in roles}
 
     def working_pids(self, role: str) -> list[int]:
-        return [c.pid for c in list(self._children) if c.role == role and c.news.get("working")]
+        """Returns the pids of a role's children that have reported useful work."""
+        return [c.pid for c in list(self._children) if c.role == role and c.report.get("working")]
 
     def spawn_early(self, role: str) -> None:
-        """So that a role does its imports while the run is still being prepared."""
+        """Spawns a role's first child now, so that it imports while the run is being prepared."""
         if not any(child.role == role for child in self._children):
             self.spawn(role)
 
     def spawn(self, role: str) -> Child:
-        self._children.append(Child(Spawned(role, self._family)))
-        self._tell_reaper()
+        self._children.append(Child(Spawned(role, self._tag)))
+        self._update_reaper()
         return self._children[-1]
 
     def guard_server(self, users_lock: Path) -> None:
+        """Has the reaper hold the embedded server's lock, and stop that server if it is left behind."""
         self._reaper.server_lock = users_lock
-        self._tell_reaper()
+        self._update_reaper()
 
     def pause(self, seconds: float) -> None:
+        """Relays the children's output for up to `seconds`, and raises Interrupted after a signal."""
         self._listen(seconds)
         if number := self.stopped_by:
             raise Interrupted(number)
 
     def ask(
-        self, role: str, orders: dict[str, Any], headline: str = "The environment could not be started."
+        self, role: str, request: dict[str, Any], headline: str = "The environment could not be started."
     ) -> Any:
-        """Runs one child for its result. One that fails or is late after a provisional result gives that."""
+        """Runs one child with a request, and returns its result.
+
+        If the child fails or is late after it has sent a provisional result, that one is returned.
+        """
         child, deadline = self.spawn(role), math.inf
-        child.order(orders)
+        child.send_request(request)
         while (
             child.status is None
-            and not child.news.keys() & {"result", "error"}
+            and not child.report.keys() & {"result", "error"}
             and time.monotonic() < deadline
         ):
             self.pause(0.05)
-            if (within_s := child.news.pop("within_s", None)) is not None:
+            if (within_s := child.report.pop("within_s", None)) is not None:
                 deadline = time.monotonic() + within_s
-        self._bury(child)
-        if (result := child.news.get("result", child.news.get("so_far"))) is None:
+        self._reap(child)
+        if (result := child.report.get("result", child.report.get("so_far"))) is None:
             raise child.failure(headline)
         return result
 
     def run(
         self,
         counts: Callable[[], Mapping[str, int]],
-        orders: dict[str, Any],
+        request: dict[str, Any],
         each_second: Callable[[], object],
     ) -> None:
-        """Keeps so many of each role going, until the run finishes or a signal comes."""
+        """Keeps `counts()` children of each role running, until the run finishes or a signal comes."""
         history = defaultdict[str, Restarts](Restarts)
         next_second = 0.0
         self._evaluator_due = time.monotonic() + (FIRST_UPDATE_S if "learner" in counts() else 0)
@@ -154,28 +163,31 @@ class Supervisor:
                 self._starts.remove(due)
                 self.spawn(due[1])
             for child in list(self._children):
-                if not child.has_orders and child not in self._surplus:
-                    child.order(orders)
+                if not child.has_request and child not in self._surplus:
+                    child.send_request(request)
                 has_ended = child.status is not None
-                if has_ended and child.news.get("outcome") == "FINISHED":
-                    self._bury(child)
+                if has_ended and child.report.get("outcome") == "FINISHED":
+                    self._reap(child)
                     self._finished = True
                     return self._await_last_evaluation()
                 if child in self._surplus:
                     if has_ended or now > self._surplus[child]:
-                        self._bury(child)
+                        self._reap(child)
                 elif has_ended:
-                    self._bury(child)
+                    self._reap(child)
                     self._restart_later(child, history[child.role])
             if now >= next_second:
                 next_second = now + 1
                 each_second()
-                self._tell_reaper()
+                self._update_reaper()
             self._listen(0.1)
         return None
 
     def stop_children(self) -> MqrlError | None:
-        """All at once, as honcho would; a second signal ends the grace. Returns the learner's failure."""
+        """Stops all children at once, as honcho would, and returns the learner's failure, if any.
+
+        A second signal kills them without waiting any longer.
+        """
         started, signals, failure = time.monotonic(), max(len(self.signals), 1), None
         for child in self._children:
             child.ask_to_stop()
@@ -185,21 +197,21 @@ class Supervisor:
             for child in list(self._children):
                 grace_s = LEARNER_GRACE_S if child.role == "learner" else GRACE_S
                 overdue = time.monotonic() > started + grace_s or len(self.signals) > signals
-                if child.status is not None or overdue or not child.has_orders:
-                    self._bury(child)
+                if child.status is not None or overdue or not child.has_request:
+                    self._reap(child)
                     if child.role == "learner":
                         failure = _failure_to_save(child, run_finished=self._finished) or failure
             self._listen(0.02 if self._children else 0)
         return failure
 
     def _is_held_back(self, role: str) -> bool:
-        """An evaluator has nothing to play before the first update, and its imports would delay that."""
-        if role != "evaluator" or any(child.news.get("outcome") for child in self._children):
+        """Whether a role must wait to start. An evaluator's imports would only delay the first update."""
+        if role != "evaluator" or any(child.report.get("outcome") for child in self._children):
             return False
         return time.monotonic() < self._evaluator_due and not self.working_pids("learner")
 
     def _resize(self, role: str, count: int) -> None:
-        """Those that are yet to start go first, and then the youngest."""
+        """Brings a role to `count` children. It drops those yet to start first, and then the youngest."""
         kept = [child for child in self._children if child.role == role and child not in self._surplus]
         waiting = [due for due in self._starts if due[1] == role]
         self._starts += [(0.0, role)] * (count - len(kept) - len(waiting))
@@ -210,9 +222,9 @@ class Supervisor:
             child.ask_to_stop()
 
     def _restart_later(self, child: Child, history: Restarts) -> None:
-        """Raises the child's failure if its role is to be given up."""
+        """Schedules a restart, or raises the child's failure if its role is to be given up."""
         role, now = child.role, time.monotonic()
-        if child.news.get("outcome") == "AGAIN":
+        if child.report.get("outcome") == "AGAIN":
             self._starts.append((now, role))
             return
         siblings_work, optional = bool(self.working_pids(role)), self.is_optional(role)
@@ -226,7 +238,7 @@ class Supervisor:
         log.warning("%s %s ended, and restarts in %.1f s.%s%s", role, child.worker, delay_s, gap, cause)
 
     def _await_last_evaluation(self) -> None:
-        """Once anyone has seen the run finish, the learner has saved. An evaluator has one more job."""
+        """Waits for the evaluator to score the last version, which the learner has saved by now."""
         deadline = time.monotonic() + LAST_EVALUATION_S
         for child in self._children:
             if child.role == "collector":
@@ -240,32 +252,34 @@ class Supervisor:
             self._listen(0.02)
 
     def _listen(self, timeout_s: float) -> None:
+        """Waits up to `timeout_s` for reports and output from the children, and reads them."""
         self.last_tick_at = time.monotonic()
-        poller, owners = select.poll(), {fd: child for child in self._children for fd in child.sources}
+        poller, owners = select.poll(), {fd: child for child in self._children for fd in child.streams}
         for descriptor in owners:
             poller.register(descriptor, select.POLLIN)
         # A child that has closed both is about to exit, and no event will say when.
-        closing = any(not child.sources and child.status is None for child in self._children)
+        closing = any(not child.streams and child.status is None for child in self._children)
         for descriptor, _ in poller.poll(1000 * (min(timeout_s, 0.005) if closing else timeout_s)):
             owners[descriptor].receive(descriptor)
 
-    def _bury(self, child: Child) -> None:
+    def _reap(self, child: Child) -> None:
         self._children.remove(child)
         self._surplus.pop(child, None)
-        child.bury()
+        child.reap()
         self.on_end(child.worker)  # only now, as its simulators may have held the ports of its slot
-        self._tell_reaper()
+        self._update_reaper()
 
-    def _tell_reaper(self) -> None:
-        self._reaper.tell([child.pid for child in self._children])
+    def _update_reaper(self) -> None:
+        self._reaper.update([child.pid for child in self._children])
 
 
 def _failure_to_save(learner: Child, *, run_finished: bool) -> MqrlError | None:
-    if "error" in learner.news:
+    """Returns the error of a stopped learner that did not save, or None."""
+    if "error" in learner.report:
         return learner.failure("The learner failed as it stopped.")
     # SIGTERM ends only one that is still importing, which has nothing to save.
-    started = learner.has_orders and learner.status != -signal.SIGTERM
-    if started and "outcome" not in learner.news and not run_finished:
+    started = learner.has_request and learner.status != -signal.SIGTERM
+    if started and "outcome" not in learner.report and not run_finished:
         return MqrlError(
             f"The learner did not finish saving as it stopped. {learner.cause_of_death} "
             "The run resumes from its last checkpoint."

@@ -1,8 +1,6 @@
-"""A task's identity: the environment's settings, and the user's own files that it imports.
+"""A run's task: what the probe finds out about its environment, and which of the user's files it imports.
 
-Asks the probe about a run's environment, and puts what follows from its answer into the config.
-
-The user's files as a supervisor has seen them, so that an edit reaches no worker that it restarts.
+The environment's settings and the hashes of those files are the task's identity.
 """
 
 import contextlib
@@ -29,11 +27,17 @@ from mqrl.wire.spaces import EnvSpec
 
 log = logging.getLogger(__name__)
 
-
 _CHOSEN = {"vector", "envs", "segment_steps"}
+
+_PACKAGE = Path(__file__).parents[1]
+_NOT_THE_USERS = {"site-packages", "dist-packages", "sitecustomize.py", "usercustomize.py"}
+
+KEPT_EDITS = 8  # per file, since `mqrl init` may record an edit some time before the roles restart
 
 
 class Probed(NamedTuple):
+    """The config with the probe's choices in it, and what the probe found."""
+
     config: Config
     spec: EnvSpec
     weights: int
@@ -43,7 +47,10 @@ class Probed(NamedTuple):
 def with_environment(
     config: Config, stored: Record | None, supervisor: Supervisor, *, code_changed: bool = False
 ) -> Probed:
-    """A stored run is probed again only if its environment's settings or its code have changed."""
+    """Probes the environment, and puts what follows from the answer into the config.
+
+    A stored run is probed again only if its environment's settings or its code have changed.
+    """
     if config.external:
         return Probed(config, external_spec(config), 0, None)
     if config.staleness.lockstep and config.collector.count is None:  # all hosts must have the same slots
@@ -58,9 +65,8 @@ def with_environment(
         return Probed(kept, stored.spec, stored.weights, None)  # and no copy starts beside a live run's
     found = supervisor.ask("probe", {"config": (config := asked).table()})
     if stored and stored.code is None and not found.get("proven"):
-        found["apart"] = (
-            None  # a run from before the probe goes on as it was, unless that is seen to be wrong
-        )
+        # A run that was recorded without a probe goes on as it was, unless that is seen to be wrong.
+        found["apart"] = None
     config, spec = with_choices(config, found)
     if found["unfit"] and (1 - found["unfit_share"]) ** config.segment_size < 1e-3:
         raise MqrlError(f"The environment's steps cannot be learned from. {found['unfit']}")
@@ -72,7 +78,7 @@ def with_environment(
 
 
 def with_choices(config: Config, found: dict[str, Any]) -> tuple[Config, EnvSpec]:
-    """Takes the probe's answer. The spec records what it measured, and why copies are kept apart."""
+    """Applies the probe's answer. The spec records what it measured, and why copies are kept apart."""
     (wall_s, cpu_s), apart = found["step_s"], found["apart"]
     probed = {"steps": found["steps"], "step_s": wall_s, "step_cpu_s": cpu_s, "apart": apart}
     probed |= {"instead_of": config.collector.model_dump(include=_CHOSEN)} if apart else {}
@@ -83,7 +89,7 @@ def with_choices(config: Config, found: dict[str, Any]) -> tuple[Config, EnvSpec
 
 
 def _kept_apart(config: Config) -> Config:
-    """Where segments make the batch, they grow, so that it stays as it was."""
+    """Gives each copy a process of its own. Segments grow where that keeps the batch at its size."""
     apart = _with_collector(config, vector="process", envs=1)
     if apart.batch_size < config.batch_size and not config.shares:
         return _with_collector(apart, segment_steps=min(config.segment_size, 65536))
@@ -91,7 +97,7 @@ def _kept_apart(config: Config) -> Config:
 
 
 def _as_asked(config: Config, stored: Record) -> Config:
-    """Without what an earlier probe chose, since an environment that has been mended may not need it."""
+    """Returns the config without an earlier probe's choices, which a mended environment may not need."""
     before = (stored.spec.probed or {}).get("instead_of")
     if not before or config.collector.vector not in ("auto", "process"):
         return config
@@ -102,7 +108,7 @@ def _as_asked(config: Config, stored: Record) -> Config:
 
 
 def _choices(spec: EnvSpec, found: dict[str, Any]) -> str | None:
-    """One line, unless the environment was not played and all of it is used."""
+    """Returns one log line about what the probe found, or None if there is nothing to say."""
     specs, said = list(spec.agents.values()) or [spec], []
     if found["steps"]:
         said.append(f"a step takes {1000 * found['step_s'][0]:.3g} ms")
@@ -117,15 +123,12 @@ def _choices(spec: EnvSpec, found: dict[str, Any]) -> str | None:
 
 
 def _what_is_probed(config: Config) -> object:
+    """Returns the settings that the probe's answer depends on."""
     return config.env, config.collector.envs, config.collector.vector
 
 
 def _with_collector(config: Config, **settings: Any) -> Config:
     return config.model_copy(update={"collector": config.collector.model_copy(update=settings)})
-
-
-_PACKAGE = Path(__file__).parents[1]
-_NOT_THE_USERS = {"site-packages", "dist-packages", "sitecustomize.py", "usercustomize.py"}
 
 
 def imports_code(config: Config) -> bool:
@@ -134,7 +137,7 @@ def imports_code(config: Config) -> bool:
 
 
 def environment_code(config: Config, imported: Iterable[str]) -> list[SourceFile]:
-    """The user's own among the files that the probe imported: no library, and no part of Python or mqrl."""
+    """Hashes the user's own among the files that the probe imported: no library, Python or mqrl itself."""
     if not imports_code(config):
         return []
     libraries = (Path(sysconfig.get_path("stdlib")), Path(sysconfig.get_path("platstdlib")), _PACKAGE)
@@ -150,13 +153,13 @@ def environment_code(config: Config, imported: Iterable[str]) -> list[SourceFile
 
 
 def training_code(config: Config, known: Iterable[SourceFile]) -> list[SourceFile]:
-    """The files of the user's algorithm and encoders. They are no part of the task."""
+    """Hashes the files of the user's algorithm and encoders. They are no part of the task."""
     table, paths = {**config.table(), "env": {}}, {file.path for file in known}
     return _hashed(config, [f for f in entry_files(table) if str(f) not in paths], of_task=False)
 
 
 def edited_files(record: Record) -> list[SourceFile]:
-    """The files of the task that this host lacks, or has in another version."""
+    """Returns the files of the task that this host lacks, or has in another version."""
     return [
         file
         for file in record.task_code
@@ -169,14 +172,14 @@ def imports_another_copy(record: Record) -> bool:
     for file in record.task_code:
         with contextlib.suppress(ValueError):  # a module that this process has made by hand
             spec = importlib.util.find_spec(file.module.partition(".")[0]) if file.module else None
-            places = (spec.submodule_search_locations or [spec.origin or "/"]) if spec else ["/"]
-            if not any(Path(file.path).is_relative_to(Path(place).resolve()) for place in places):
+            folders = (spec.submodule_search_locations or [spec.origin or "/"]) if spec else ["/"]
+            if not any(Path(file.path).is_relative_to(Path(folder).resolve()) for folder in folders):
                 return True
     return False
 
 
 def task_changes(before: Record, after: Record) -> list[str]:
-    """Each difference between two tasks, in words. A record that has no hashes yet adopts the new ones."""
+    """Describes each difference between two tasks. A record that has no hashes yet adopts the new ones."""
     changes = [f"{key}: {text}" for key, text in differences(_settings(before), _settings(after)).items()]
     if before.code is None or after.code is None:
         return changes
@@ -190,6 +193,7 @@ def task_changes(before: Record, after: Record) -> list[str]:
 
 
 def _settings(record: Record) -> dict[str, Any]:
+    """Returns the settings that are part of the task, without the folders that a move would change."""
     env = record.config.env
     wrappers = [{**wrapper.model_dump(), "name": without_folder(wrapper.name)} for wrapper in env.wrappers]
     return {"env": {"target": without_folder(env.target), "kwargs": env.kwargs, "wrappers": wrappers}}
@@ -209,7 +213,7 @@ def _hashed(config: Config, files: Iterable[Path], *, of_task: bool) -> list[Sou
 
 
 def _module(file: Path, roots: set[Path]) -> str:
-    """The name that a file is imported by: its path from the nearest import folder that is no package."""
+    """Returns a file's module name: its path from the nearest import folder that is no package."""
     outside = [folder for folder in file.parents if not (folder / "__init__.py").exists()]
     root = next((folder for folder in outside if folder in roots), outside[0])
     if root not in roots and file.parent in roots:
@@ -218,20 +222,19 @@ def _module(file: Path, roots: set[Path]) -> str:
     return ".".join(packages if name == "__init__.py" else [*packages, name.partition(".")[0]])
 
 
-KEPT_EDITS = 8  # of each file, since `mqrl init` may record one of them some time before the roles restart
-
-
 class HeldSources:
+    """The user's files as a supervisor has seen them, so that an edit reaches no worker that it restarts."""
+
     def __init__(self) -> None:
         self.texts: dict[str, str] = {}  # by hash, with a character for each byte
         self._stamps: dict[str, tuple[int, int, int]] = {}
         self._edits = defaultdict[str, deque[str]](lambda: deque(maxlen=KEPT_EDITS))
 
     def refresh(self, files: Sequence[SourceFile]) -> None:
-        """Reads those that have changed on disk. A version that `files` names is never let go."""
+        """Reads the files that have changed on disk. A version that `files` names is never dropped."""
         for file in files:
-            is_news = file.path.endswith(".py") and self._has_changed(file.path)
-            if is_news and (data := read_source(file.path)) is not None:
+            changed = file.path.endswith(".py") and self._has_changed(file.path)
+            if changed and (data := read_source(file.path)) is not None:
                 self._edits[file.path].append(digest := source_hash(data))
                 self.texts[digest] = data.decode("latin-1")
         wanted = {file.sha256 for file in files}.union(*self._edits.values())

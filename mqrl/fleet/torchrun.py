@@ -1,4 +1,4 @@
-"""What torchrun tells the processes that it starts, and the one thing that they tell it."""
+"""Reads what torchrun tells the processes that it starts, and stops it when a restart would not help."""
 
 import contextlib
 import os
@@ -16,6 +16,8 @@ _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
 
 @dataclass(frozen=True)
 class RankInfo:
+    """This process's position among the ranks."""
+
     rank: int
     size: int
     first_on_host: bool
@@ -23,7 +25,7 @@ class RankInfo:
 
 
 def rank_info() -> RankInfo | None:
-    """None unless this process is a rank."""
+    """Returns this process's position, or None if it is not a rank."""
     env = os.environ
     if not all(env.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
         return None
@@ -36,6 +38,7 @@ def rank_info() -> RankInfo | None:
 
 
 def refuse_ranks() -> None:
+    """Raises if torchrun has started this command as one of several ranks."""
     if (own := rank_info()) and own.size > 1 and _launcher():
         raise BadInput(
             "Under torchrun, each rank would train a run of its own. Record the run with `mqrl init`, "
@@ -44,7 +47,7 @@ def refuse_ranks() -> None:
 
 
 def stop_launcher() -> None:
-    """torchrun restarts its ranks whatever they failed of. Stopping it is the only way to object."""
+    """Stops torchrun, which would otherwise restart its ranks whatever the failure was."""
     env = os.environ
     restarts_are_left = env.get("TORCHELASTIC_RESTART_COUNT") != env.get("TORCHELASTIC_MAX_RESTARTS")
     if restarts_are_left and (launcher := _launcher()):
@@ -53,7 +56,7 @@ def stop_launcher() -> None:
 
 
 def leave(status: int) -> NoReturn:
-    """At once: an abort in the teardown of a process group would restart a run that has finished."""
+    """Exits at once, since an abort in a process group's teardown would restart a run that has finished."""
     if status == BadInput.exit_status and _launcher():
         if os.environ.get("LOCAL_RANK") == "0":
             stop_launcher()
@@ -66,7 +69,7 @@ def leave(status: int) -> NoReturn:
 
 
 def _launcher() -> psutil.Process | None:
-    """The torchrun that started this very process. Its variables may also have been merely inherited."""
+    """Returns the torchrun that started this very process, if any. Its variables may be merely inherited."""
     with contextlib.suppress(psutil.Error):
         parent = psutil.Process(os.getppid())
         if _LAUNCHERS & {Path(word).name for word in parent.cmdline()[:4]}:

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mqrl.autoscaler.sizing import HALTED_S, NO_SHOW_S, Reading, Sizer, measure
+from mqrl.autoscaler.sizing import HALTED_S, START_TIMEOUT_S, Reading, Sizer, measure
 from mqrl.config.sections import AutoscaleSettings
 
 SEGMENT, BATCH = 32, 256
@@ -137,7 +137,7 @@ def test_no_more_are_asked_for_while_the_last_ones_are_still_starting():
 
 def test_collectors_that_never_come_are_given_up():
     model = Model(pace=10_000, machines=4)
-    assert sizes(model.run(int(NO_SHOW_S) + 60)) == [1, 3, 9, 4]
+    assert sizes(model.run(int(START_TIMEOUT_S) + 60)) == [1, 3, 9, 4]
     assert model.sizer.reason.endswith("but only 4 of 9 collectors started in 10 minutes.")
 
 

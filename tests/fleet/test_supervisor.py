@@ -80,7 +80,7 @@ def test_a_role_that_has_worked_backs_off_for_minutes_before_it_is_given_up():
 
 def test_copies_without_a_licence_end_a_fixed_fleet_but_not_one_that_the_autoscaler_sized():
     news = {"kind": "crash"}
-    copy = SimpleNamespace(role="collector", status=1, news=news, started_at=time.monotonic())
+    copy = SimpleNamespace(role="collector", status=1, report=news, started_at=time.monotonic())
     copy.failure, history = MqrlError, Restarts()
     assert [delay_after(copy, history, 2, siblings_work=True, optional=True) for _ in range(40)][-1] == 30
     with pytest.raises(MqrlError, match="keeps failing"):
