@@ -1,7 +1,4 @@
-"""The network's forward pass as collectors see it, and its NumPy form for MLPs.
-
-A network as ONNX graphs that hold no weights, and their forward pass on ONNX Runtime.
-"""
+"""The network's forward pass without torch: in NumPy for MLPs, and on ONNX Runtime for any network."""
 
 import os
 import time
@@ -15,18 +12,23 @@ from mqrl.wire.tensors import Tensors
 
 
 class Forward(Protocol):
+    """A network as an actor calls it, on NumPy's arrays."""
+
     def load(self, acting: Tensors) -> None:
         """Takes the acting part of a version."""
 
     def __call__(self, obs: Sequence[np.ndarray], state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Raw leaves [B, ...] and memory [B, H] -> logits then means [B, logits + reals], and new memory."""
+        """Returns the head's output [B, outputs] and the next memory, from raw leaves and memory [B, H]."""
 
     def q(self, obs: Sequence[np.ndarray], action: np.ndarray) -> np.ndarray:
-        """[B]: the lowest critic's value of whole actions, for a network with such critics."""
+        """Returns the lowest critic's value [B] of whole actions, for a network with such critics."""
 
 
 class NumpyForward:
-    """At these sizes torch spends its time on dispatch, and importing it takes longer than CartPole does."""
+    """The forward pass of an MLP, with or without a memory.
+
+    At these sizes torch spends its time on dispatch, and importing it takes longer than solving CartPole.
+    """
 
     def __init__(self, net_spec: NetworkSpec) -> None:
         self._net_spec = net_spec
@@ -72,11 +74,12 @@ class NumpyForward:
         return lowest
 
     def _activate(self, x: np.ndarray) -> np.ndarray:
-        """In place."""
+        """Applies the activation in place."""
         np.tanh(x, out=x) if self._net_spec.settings.activation == "tanh" else np.maximum(x, 0, out=x)
         return x
 
     def _features(self, obs: Sequence[np.ndarray], count: int) -> np.ndarray:
+        """Returns the MLP's input [B, width], as `nets.inputs.Inputs` makes it."""
         parts = [obs[n].reshape(count, -1).astype(np.float32, copy=False) for n in self._net_spec.vectors]
         if parts and self._net_spec.settings.normalize_obs:
             x = (parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)) - self._mean
@@ -94,6 +97,7 @@ class NumpyForward:
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def _remember(self, x: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Advances the GRU or LSTM by one step. Returns its output and its next state."""
         size = self._net_spec.settings.memory_size
         (w_input, b_input), (w_hidden, b_hidden) = self._core
         new, old = x @ w_input + b_input, state[:, :size] @ w_hidden + b_hidden
@@ -120,7 +124,7 @@ _FIX_AFTER = 2.0  # times the cost of fixing, as fixed weights save up to half o
 
 
 class Graph(NamedTuple):
-    """One pass, as two ONNX models that differ only in how they get their weights."""
+    """One forward pass, as two ONNX models that differ only in how they get their weights."""
 
     fed: bytes  # as inputs, with each call
     fixed: bytes  # as constants, when a session starts
@@ -129,12 +133,17 @@ class Graph(NamedTuple):
 
 
 class Graphs(NamedTuple):
+    """A network's graphs. They hold no weights, so one export serves every version."""
+
     act: Graph
     q: Graph | None  # where collectors run critics
 
 
 def input_types(net_spec: NetworkSpec) -> list[tuple[tuple[int, ...], type]]:
-    """Each leaf's shape and dtype. Runtimes lack operators for rarer dtypes, which the network would cast."""
+    """Returns the shape and dtype in which a graph takes each leaf of the observation.
+
+    Runtimes lack operators for the rarer dtypes, which the network would cast anyway.
+    """
     return [
         (
             leaf.shape,
@@ -145,7 +154,7 @@ def input_types(net_spec: NetworkSpec) -> list[tuple[tuple[int, ...], type]]:
 
 
 def open_session(model: bytes, constants: Tensors | None = None) -> Any:
-    """With one thread. `constants` must outlive it."""
+    """Returns an ONNX Runtime session with one thread. `constants` must outlive it."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # its wheels report to their makers
     import onnxruntime
 
@@ -159,14 +168,14 @@ def open_session(model: bytes, constants: Tensors | None = None) -> Any:
 
 
 class OnnxForward:
-    """`fix` says whether to fix the weights. With None that depends on timing, and so does a last bit."""
+    """The forward pass on ONNX Runtime. `fix` is as for `GraphSession`."""
 
     def __init__(self, net_spec: NetworkSpec, graphs: Graphs, *, fix: bool | None = None) -> None:
-        self._forms = [
+        self._types = [
             (f"obs.{n}", (-1, *shape), dtype) for n, (shape, dtype) in enumerate(input_types(net_spec))
         ]
-        self._act = _Pass(graphs.act, fix)
-        self._q = graphs.q and _Pass(graphs.q, fix)
+        self._act = GraphSession(graphs.act, fix)
+        self._q = graphs.q and GraphSession(graphs.q, fix)
 
     def load(self, acting: Tensors) -> None:
         self._act.load(acting)
@@ -183,16 +192,17 @@ class OnnxForward:
 
     def _inputs(self, obs: Sequence[np.ndarray], **others: np.ndarray) -> Tensors:
         inputs = {name: array.astype(np.float32, copy=False) for name, array in others.items()}
-        for (name, shape, dtype), leaf in zip(self._forms, obs, strict=True):
+        for (name, shape, dtype), leaf in zip(self._types, obs, strict=True):
             inputs[name] = leaf.astype(dtype, copy=False).reshape(shape)
         return inputs
 
 
-class _Pass:
-    """Weights are fed while they change often, and fixed once they have lasted long enough to repay it.
+class GraphSession:
+    """Runs one graph, with its weights either fed with each call or fixed as the session's constants.
 
     Feeding makes `load` free. Fixing takes a new session, and so milliseconds, but only then can ONNX Runtime
-    lay weights out for its fast kernels.
+    lay weights out for its fast kernels. If `fix` is None, weights are fixed once they have lasted long
+    enough to repay that. The last bit of a result then depends on timing.
     """
 
     def __init__(self, graph: Graph, fix: bool | None) -> None:

@@ -1,6 +1,6 @@
-"""The learner's side of the graphs: once a collector asks for them, a process of its own exports them.
+"""Exports the collectors' ONNX graphs in a child process of the learner, once a collector asks for them.
 
-The exporters change global state in torch and hold the interpreter for seconds, so a thread would not do.
+Torch's exporters change its global state and hold the interpreter for seconds, so a thread would not do.
 """
 
 import contextlib
@@ -33,6 +33,7 @@ _STORE_FAILED = 75  # an exit status
 
 @contextlib.contextmanager
 def exporting(job: Job) -> Iterator[None]:
+    """Answers the collectors' requests for graphs in the background, for as long as the block lasts."""
     exporter = _Exporter(job)
     threading.Thread(target=exporter.serve, name="exporter", daemon=True).start()
     try:
@@ -42,6 +43,8 @@ def exporting(job: Job) -> Iterator[None]:
 
 
 class _Exporter:
+    """Polls the store for a request, and runs one child process at a time to answer it."""
+
     def __init__(self, job: Job) -> None:
         self._objects, self._record = job.objects, job.record
         self._stopped, self._starting = threading.Event(), threading.Lock()
@@ -65,38 +68,46 @@ class _Exporter:
             self._process.wait()
 
     def _answer(self) -> None:
-        """The request stays until all is stored, so that the next learner takes over from a killed one."""
+        """Stores graphs or a refusal for each network that has neither, and then removes the request.
+
+        The request stays until all is stored, so that the next learner takes over from a killed one.
+        """
         objects, record, started = self._objects, self._record, time.monotonic()
-        places = graphs.unexported(objects, record)
-        if places and (failure := self._export(places)) is not None:
+        numbers = graphs.unexported(objects, record)
+        if numbers and (failure := self._export(numbers)) is not None:
             self._failures += bool(failure)
             if self._failures < ATTEMPTS:
                 return
-            for place in graphs.unexported(objects, record):
-                graphs.write_export(objects, record, place, graphs.Refusal(failure))
+            for number in graphs.unexported(objects, record):
+                graphs.write_export(objects, record, number, graphs.Refusal(failure))
         self._failures = 0
-        exports = [graphs.read_export(objects, record, place) for place in places]
+        exports = [graphs.read_export(objects, record, number) for number in numbers]
         if refusal := next((export for export in exports if isinstance(export, graphs.Refusal)), None):
-            if record.config.collector.backend != "onnx":  # whose collectors make it an error
+            if (
+                record.config.collector.backend != "onnx"
+            ):  # with that setting, collectors report it as an error
                 log.warning("Collectors stay off ONNX Runtime. %s", refusal.reason)
-        elif places:
+        elif numbers:
             log.info("Exported the network for ONNX Runtime in %.1f s.", time.monotonic() - started)
         graphs.clear_export_request(objects)
 
-    def _export(self, places: list[int]) -> str | None:
-        """What went wrong with the process, if anything. That is empty where the export is not to blame."""
-        orders = {"store": self._objects.store.url, "run": self._objects.run, "places": places}
+    def _export(self, numbers: list[int]) -> str | None:
+        """Exports the networks of these numbers in a child process. Returns None, or what went wrong.
+
+        That text is empty if the export is not to blame, and so the attempt does not count.
+        """
+        request = {"store": self._objects.store.url, "run": self._objects.run, "numbers": numbers}
         path = os.pathsep.join(folder for folder in sys.path if isinstance(folder, str))
         try:
             with self._starting:
                 if self._stopped.is_set():
                     return ""
                 self._process = process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, json.dumps(orders)],
+                    [sys.executable, "-P", "-m", __name__, json.dumps(request)],
                     stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE,
                     env={**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}, errors="replace",
                 )  # fmt: skip
-            last_words = process.communicate(timeout=LIMIT_S)[1].strip().rpartition("\n")[2]
+            last_line = process.communicate(timeout=LIMIT_S)[1].strip().rpartition("\n")[2]
         except OSError as error:
             return f"The export could not be started: {error}."
         except subprocess.TimeoutExpired:
@@ -106,30 +117,29 @@ class _Exporter:
         if self._stopped.is_set() or process.returncode == _STORE_FAILED:
             return ""
         return (
-            f"The export ended with status {process.returncode}. {last_words[:400]}"
+            f"The export ended with status {process.returncode}. {last_line[:400]}"
             if process.returncode
             else None
         )
 
 
-def _main(orders: dict[str, Any]) -> None:
-    objects, record = open_run(open_store(orders["store"]), orders["run"])
-    if record.config.collector.backend != "onnx":  # the run is under way meanwhile
+def _main(request: dict[str, Any]) -> None:
+    """Runs in the child: exports each network that is asked for, and stores its graphs or a refusal."""
+    objects, record = open_run(open_store(request["store"]), request["run"])
+    if record.config.collector.backend != "onnx":  # the collectors are at work without it
         os.nice(5)
 
-    from mqrl.nets.export import gist
+    from mqrl.nets.export import export_graphs, gist
 
-    for place in orders["places"]:
-        net_spec = record.net_specs[place]
+    for number in request["numbers"]:
+        net_spec = record.net_specs[number]
         export: graphs.Export
         try:
-            from mqrl.nets.export import export_graphs
-
             export = export_graphs(net_spec, record.algorithm.make_network(net_spec))
         except Exception as error:
             what = f"The encoder {net_spec.settings.encoder}" if net_spec.custom else "The network"
             export = graphs.Refusal(f"{what} cannot be exported: {gist(error)}")
-        graphs.write_export(objects, record, place, export)
+        graphs.write_export(objects, record, number, export)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,10 @@ from mqrl.nets.network import ActingNetwork
 
 
 class BoundedPolicy(ActingNetwork):
-    """Its floats lie in [-1, 1]. Critics see a whole action of it: one-hot choices, then floats."""
+    """A policy whose floats lie in [-1, 1]. Subclass it to give an off-policy algorithm its own heads.
+
+    `width` is that of its `features`, and `action_size` that of an `action_vector`.
+    """
 
     options: Tensor
 
@@ -31,10 +35,12 @@ class BoundedPolicy(ActingNetwork):
         """Adds a subclass's own modules. Those under the name `critic` stay with the learner."""
 
     def greedy(self, out: Tensor, mask: Tensor | None) -> tuple[Tensor | None, Tensor]:
+        """Returns the best option of each discrete part, if there is one, and the tanh of each float."""
         discrete = self.distribution.scores(out, mask).argmax(-1) if self._logits else None
         return discrete, out[:, self._logits : self._logits + self._continuous_size].tanh()
 
     def action_vector(self, discrete: Tensor | None, continuous: Tensor) -> Tensor:
+        """Returns actions as critics take them [N, action_size]: one-hot options, and then the floats."""
         if not self._logits or discrete is None:
             return continuous
         one_hot = continuous.new_zeros(len(continuous), self._logits).scatter_(
@@ -43,7 +49,10 @@ class BoundedPolicy(ActingNetwork):
         return torch.cat([one_hot, continuous], dim=1)
 
     def relaxed_action(self, out: Tensor, mask: Tensor | None, gumbel: Callable[[Tensor], Tensor]) -> Tensor:
-        """Choices are one-hot, with the gradient of a Gumbel-softmax (Jang et al. 2017)."""
+        """Returns a sampled `action_vector` through which gradients reach the policy.
+
+        Its options are one-hot, with the gradient of a Gumbel-softmax (Jang et al. 2017).
+        """
         continuous = out[:, self._logits :].tanh()
         if not self._logits:
             return continuous
@@ -65,6 +74,7 @@ class CriticNetwork(BoundedPolicy):
         self.critic = Critics(encoder, [width, *hidden, 1], self.settings.critics, activation)
 
     def q(self, obs: Sequence[Tensor], action: Tensor) -> Tensor:
+        """Returns the lowest critic's value [N] of an `action_vector`."""
         values: Tensor = self.critic(self.critic.features(*self.inputs(obs)), action)
         return values.amin(0)
 
@@ -88,14 +98,16 @@ class Critics(nn.Module):
         return [self.weights[-1], self.biases[-1]]
 
     def features(self, flat: Tensor | None, images: list[Tensor]) -> Tensor:
-        features: Tensor = self.encoder(flat, images) if self.encoder else flat  # type: ignore[assignment]
+        """Returns what the critics' encoder makes of the inputs, or the flat input if they have none."""
+        features: Tensor | None = self.encoder(flat, images) if self.encoder else flat
+        assert features is not None
         return features
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        """[critics, N]"""
+        """Returns each critic's values [critics, N]."""
         x = torch.cat([features, action], dim=1).expand(self._count, -1, -1)
         # ParameterList's own iteration is slow enough to show at these sizes.
-        layers = zip(self.weights._parameters.values(), self.biases._parameters.values(), strict=True)
+        layers: Any = zip(self.weights._parameters.values(), self.biases._parameters.values(), strict=True)
         for n, (weight, bias) in enumerate(layers):
-            x = torch.baddbmm(bias, self._activate(x) if n else x, weight)  # type: ignore[arg-type]
+            x = torch.baddbmm(bias, self._activate(x) if n else x, weight)
         return x.squeeze(-1)

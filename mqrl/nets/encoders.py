@@ -14,11 +14,14 @@ from mqrl.config.settings import encoder_settings
 from mqrl.errors import BadInput
 from mqrl.nets.inputs import join
 
-_WIDENED = 128
+_WIDENED = 128  # features that the flat input becomes, where it stands beside images
 
 
 class Encoder(nn.Module):
-    """A CNN for each image. Unless one image is all there is, an MLP mixes their features with the rest."""
+    """The built-in encoder: a CNN for each image, and an MLP over their features and the flat input.
+
+    If one image is all there is, the MLP is left out.
+    """
 
     def __init__(self, net_spec: NetworkSpec, flat_width: int) -> None:
         super().__init__()
@@ -38,6 +41,7 @@ class Encoder(nn.Module):
             if isinstance(block, _Residual):
                 initialize(block.second, 0.1)  # or each block would double the variance
         self.widen = _widening(flat_width) if widens else nn.Identity()
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, flat: Tensor | None, images: list[Tensor]) -> Tensor:
         parts = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
@@ -46,7 +50,7 @@ class Encoder(nn.Module):
 
 
 class UserEncoder(nn.Module):
-    """Hands a user's module its inputs by name."""
+    """Wraps a user's encoder, which takes its inputs as a dict by name."""
 
     def __init__(self, net_spec: NetworkSpec, flat_widths: dict[int, int]) -> None:
         super().__init__()
@@ -75,6 +79,7 @@ class UserEncoder(nn.Module):
 
 
 def initialize(layer: nn.Linear | nn.Conv2d, gain: float) -> None:
+    """Gives a layer orthogonal weights of that gain, and a bias of zero."""
     # A QR of a large layer takes a second, and random rows of that length are nearly orthogonal anyway.
     if layer.weight.numel() > 1 << 18:
         nn.init.normal_(layer.weight, std=gain / math.sqrt(max(layer.weight[0].numel(), len(layer.weight))))
@@ -85,14 +90,14 @@ def initialize(layer: nn.Linear | nn.Conv2d, gain: float) -> None:
 
 
 def _widening(width: int) -> nn.Module:
-    """Beside hundreds of image features, a few raw numbers would hardly be noticed."""
+    """Returns a layer that widens the flat input, which hundreds of image features would otherwise drown."""
     layer = nn.Linear(width, _WIDENED)
     initialize(layer, math.sqrt(2 * max(_WIDENED / width, 1)))
     return nn.Sequential(layer, nn.ReLU())
 
 
 def _nature(image: Image, settings: NetworkSettings) -> tuple[nn.Module, int]:
-    """Mnih et al. 2015, "Human-level control through deep reinforcement learning"."""
+    """Builds the CNN of Mnih et al. 2015, "Human-level control through deep reinforcement learning"."""
     layers: list[nn.Module] = []
     for before, after, kernel, stride in ((image.shape[0], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)):
         layers += [nn.Conv2d(before, after, kernel, stride), nn.ReLU(inplace=True)]
@@ -100,7 +105,7 @@ def _nature(image: Image, settings: NetworkSettings) -> tuple[nn.Module, int]:
 
 
 def _resnet(image: Image, settings: NetworkSettings) -> tuple[nn.Module, int]:
-    """The deep network of Espeholt et al. 2018, "IMPALA"."""
+    """Builds the deep network of Espeholt et al. 2018, "IMPALA"."""
     layers: list[nn.Module] = []
     for before, after in ((image.shape[0], 16), (16, 32), (32, 32)):
         layers += [
@@ -113,13 +118,13 @@ def _resnet(image: Image, settings: NetworkSettings) -> tuple[nn.Module, int]:
 
 
 def _board(image: Image, settings: NetworkSettings) -> tuple[nn.Module, int]:
-    """The network of Young and Tian 2019, "MinAtar". Small boards are padded, to keep their edges."""
+    """Builds the CNN of Young and Tian 2019, "MinAtar". Small boards are padded, to keep their edges."""
     conv = nn.Conv2d(image.shape[0], 16, 3, padding=int(min(image.shape[1:]) < 8))
     return _with_dense_layer([conv, nn.ReLU(inplace=True)], image, 128)
 
 
 def _tower(image: Image, settings: NetworkSettings) -> tuple[nn.Module, int]:
-    """Residual blocks at the board's full size, as in Silver et al. 2017, "AlphaGo Zero"."""
+    """Builds residual blocks at the board's full size, as in Silver et al. 2017, "AlphaGo Zero"."""
     width = settings.filters
     layers = [
         nn.Conv2d(image.shape[0], width, 3, padding=1),
@@ -130,6 +135,7 @@ def _tower(image: Image, settings: NetworkSettings) -> tuple[nn.Module, int]:
 
 
 def _with_dense_layer(layers: list[nn.Module], image: Image, width: int) -> tuple[nn.Module, int]:
+    """Ends the layers with a dense one. Returns the CNN and the width of its features."""
     cnn = nn.Sequential(*layers, _FlattenPixels())
     with torch.no_grad():
         size = cnn(torch.zeros(1, *image.shape)).shape[1]
@@ -137,7 +143,7 @@ def _with_dense_layer(layers: list[nn.Module], image: Image, width: int) -> tupl
 
 
 class _Tanh(nn.Module):
-    """On a CPU, NumPy's tanh is several times as fast as torch's. It overwrites its input."""
+    """A tanh that trains on a CPU with NumPy's, which is several times as fast. It overwrites its input."""
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cpu and self.training and x.dtype == torch.float32 and not torch.compiler.is_compiling():
@@ -147,6 +153,8 @@ class _Tanh(nn.Module):
 
 
 class _NumpyTanh(torch.autograd.Function):
+    """NumPy's tanh in place, with torch's gradient."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         values = x.detach().numpy()
@@ -161,13 +169,15 @@ class _NumpyTanh(torch.autograd.Function):
 
 
 class _FlattenPixels(nn.Module):
-    """Flattens in channels-last order, in which that needs no copy."""
+    """Flattens images in channels-last order, which needs no copy."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x.permute(0, 2, 3, 1).flatten(1)
 
 
 class _Residual(nn.Module):
+    """A residual block of two convolutions."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.first = nn.Conv2d(channels, channels, 3, padding=1)
@@ -192,14 +202,17 @@ class Core(nn.Module):
         self.hidden = nn.Linear(size, gates * size)
         initialize(self.input, 1.0)
         initialize(self.hidden, 1.0)
-        nn.init.ones_(self.hidden.bias[size : 2 * size])  # the gate that keeps: start out remembering
+        nn.init.ones_(self.hidden.bias[size : 2 * size])  # the forget gate, so that it starts out remembering
 
     def forward(self, x: Tensor, state: Tensor) -> Tensor:
-        """[N, inputs], [N, H] -> the next state. Its first `size` columns are the output."""
+        """Returns the next state [N, H], of which the first `size` columns are the output."""
         return self._advance(self.input(x), state)
 
     def unroll(self, x: Tensor, state: Tensor, keep: Tensor) -> Tensor:
-        """[T, B, inputs], [B, H], [T, B] -> each step's state [T, B, H]. It is zeroed after one not kept."""
+        """Returns the state [T, B, H] after each step of `x` [T, B, inputs], starting from `state` [B, H].
+
+        The memory is cleared after each step at which `keep` [T, B] is false.
+        """
         states = []
         for new, kept in zip(self.input(x).unbind(), keep.unsqueeze(-1).float().unbind(), strict=True):
             states.append(self._advance(new, state))

@@ -1,30 +1,36 @@
-"""A whole policy as one ONNX graph: raw observations in, the environment's actions out.
+"""Exports a network to ONNX, and checks the result against torch.
 
-Exports the graphs that collectors run without torch.
+`to_onnx` writes a whole policy for `mqrl export`: raw observations in, the environment's actions out.
+`export_graphs` writes graphs without weights, which collectors run on each version without torch.
 """
 
 import contextlib
 import io
+import itertools
 import logging
+import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
 from torch import Tensor, nn
 
 from mqrl.acting.actions import LeafAction, leaf_actions
-from mqrl.acting.forward import WEIGHT, Graph, Graphs, OnnxForward, input_types, open_session
+from mqrl.acting.forward import WEIGHT, Graph, Graphs, GraphSession, input_types, open_session
 from mqrl.acting.network_spec import NetworkSpec
 from mqrl.errors import BadInput, MqrlError
-from mqrl.nets.network import ActingNetwork, TorchForward
+from mqrl.nets.network import ActingNetwork
 from mqrl.wire.spaces import MASK_KEY, Leaf
+from mqrl.wire.tensors import Tensors
 
-FORMAT = 1  # of the names and meanings of the inputs, outputs and metadata
+FORMAT = 1  # of the names and meanings of a whole policy's inputs, outputs and metadata
 OPSET = 18
+
+_IR_VERSION = 10  # the newest that ONNX Runtime 1.20 reads
+_CHECKED_BATCHES = (1, 3, 5)  # none is the size of the example, so a batch size that got fixed shows
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Port:
 
 
 def ports(net_spec: NetworkSpec) -> tuple[list[Port], list[Port]]:
-    """The inputs and the outputs, in order."""
+    """Returns the inputs and the outputs of a whole policy's model, in order."""
 
     def of_leaf(prefix: str, leaf: Leaf) -> Port:
         return Port(f"{prefix}.{leaf.name}" if leaf.path else prefix, leaf.dtype.name, leaf.shape)
@@ -56,15 +62,19 @@ def ports(net_spec: NetworkSpec) -> tuple[list[Port], list[Port]]:
 
 
 def to_onnx(net_spec: NetworkSpec, network: ActingNetwork, about: Mapping[str, str]) -> bytes:
-    """`about` becomes the model's metadata. The model has been run once it is returned."""
+    """Returns the whole policy as a checked ONNX model, with `about` as its metadata."""
     inputs, outputs = ports(net_spec)
+    module, sample = _WholePolicy(net_spec, network).eval(), _sampler(net_spec, inputs)
     try:
-        with quietly():
-            model = _convert(_Shipped(net_spec, network).eval(), inputs, outputs)
+        with _quietly():
+            model = _convert(
+                _by_capture, module, sample(2), [port.name for port in outputs], weightless=False
+            )
             for key, value in {"mqrl.format": str(FORMAT), **about}.items():
                 model.metadata_props.add(key=key, value=value)
             data: bytes = model.SerializeToString()
-            _try_out(data, inputs, outputs)
+            session = open_session(data)
+            _check(lambda arrays: session.run(None, arrays), module, sample, 1e-2)  # actions may be float16
     except Exception as error:
         if not net_spec.custom:
             raise MqrlError(f"torch {torch.__version__} cannot export this network: {gist(error)}") from None
@@ -77,8 +87,49 @@ def to_onnx(net_spec: NetworkSpec, network: ActingNetwork, about: Mapping[str, s
     return data
 
 
-class _Shipped(nn.Module):
-    """What `Policy.act` does deterministically, for a batch."""
+def export_graphs(net_spec: NetworkSpec, network: ActingNetwork) -> Graphs:
+    """Returns the checked graphs for collectors. It overwrites the network's weights with random ones."""
+    obs = [Port(f"obs.{n}", np.dtype(t).name, shape) for n, (shape, t) in enumerate(input_types(net_spec))]
+    state = [Port("state", "float32", (net_spec.state_size,))] if net_spec.state_size else []
+    action = Port("action", "float32", (net_spec.env.logits + net_spec.env.continuous_size,))
+
+    def export(method: _Method, inputs: list[Port]) -> Graph:
+        module, sample = (
+            _ForwardPass(network, [port.name for port in inputs]).eval(),
+            _sampler(net_spec, inputs),
+        )
+        _scramble(network)  # or tracing would take equal tensors, such as fresh biases, for one
+        graph = _as_graph(_convert(method, module, sample(2), None, weightless=True))
+        _scramble(network)  # so that a weight that was left in the graph shows
+        for fix in (False, True):
+            (session := GraphSession(graph, fix)).load(network.arrays())
+            _check(session, module, sample, 1e-4)
+        return graph
+
+    def export_both(method: _Method) -> Graphs:
+        act = export(method, [*obs, *state])
+        return Graphs(act, export(method, [*obs, action]) if net_spec.runs_critics else None)
+
+    with _quietly():
+        # Tracing is ten times as fast, but it is deprecated, and blind to a branch on a tensor's values.
+        if not net_spec.custom:
+            with contextlib.suppress(Exception):
+                return export_both(_by_tracing)
+        return export_both(_by_capture)
+
+
+def gist(error: BaseException) -> str:
+    """Returns the type and the first line of an error's root cause."""
+    while error.__cause__:
+        error = error.__cause__
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:400]}"
+
+
+# The modules that are exported. Each takes a list of tensors and returns one.
+
+
+class _WholePolicy(nn.Module):
+    """Does for a batch what `Policy.act` does when it is deterministic."""
 
     def __init__(self, net_spec: NetworkSpec, network: ActingNetwork) -> None:
         super().__init__()
@@ -96,7 +147,7 @@ class _Shipped(nn.Module):
 
 
 class _ToEnv(nn.Module):
-    """`to_env`, for one leaf."""
+    """Does in torch what `to_env` does, for one leaf of the action."""
 
     offset: Tensor
     scale: Tensor
@@ -126,26 +177,33 @@ class _ToEnv(nn.Module):
         return values.to(self._dtype).reshape(-1, *self._shape)
 
 
-def _convert(shipped: _Shipped, inputs: list[Port], outputs: list[Port]) -> Any:
-    # Traced here, because the ONNX exporter's own fall-backs would settle for a fixed batch size.
-    batch = torch.export.Dim("batch")
-    program = torch.export.export(
-        shipped,
-        ([torch.from_numpy(zeros) for zeros in _zeros(inputs, 2).values()],),
-        dynamic_shapes=([{0: batch}] * len(inputs),),
-        strict=False,
-    )
-    converted = torch.onnx.export(
-        program,
-        input_names=[port.name for port in inputs],
-        output_names=[port.name for port in outputs],
-        opset_version=OPSET,
-        dynamo=True,
-        verbose=False,
-    )
-    assert converted is not None
-    model = converted.model_proto
-    graph = model.graph
+class _ForwardPass(nn.Module):
+    """Runs the network's critics if an input is named `action`, and otherwise one step of its policy."""
+
+    def __init__(self, network: Any, names: list[str]) -> None:
+        super().__init__()
+        self.network, self._names = network, names
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        inputs = dict(zip(self._names, tensors, strict=True))
+        obs = [tensor for name, tensor in inputs.items() if name.startswith("obs.")]
+        if "action" in inputs:
+            return [self.network.q(obs, inputs["action"])]
+        out, state = self.network(obs, inputs.get("state", torch.empty(0)))
+        return [out, state] if "state" in inputs else [out]
+
+
+# The conversion.
+
+_Method = Callable[[nn.Module, dict[str, Tensor], list[str] | None, bool], Any]
+
+
+def _convert(
+    method: _Method, module: nn.Module, example: Tensors, outputs: list[str] | None, *, weightless: bool
+) -> Any:
+    """Returns the module as an ONNX model for any batch size. A `weightless` one takes weights as inputs."""
+    model = method(module, {name: torch.from_numpy(x) for name, x in example.items()}, outputs, weightless)
+    model.ir_version, graph = min(model.ir_version, _IR_VERSION), model.graph
     symbol = graph.input[0].type.tensor_type.shape.dim[0].dim_param
     for value in [*graph.input, *graph.output, *graph.value_info]:
         for dimension in value.type.tensor_type.shape.dim:
@@ -156,147 +214,71 @@ def _convert(shipped: _Shipped, inputs: list[Port], outputs: list[Port]) -> Any:
     return model
 
 
-def _try_out(data: bytes, inputs: list[Port], outputs: list[Port]) -> None:
-    session = open_session(data)
-    for count in (1, 3):
-        found = session.run([port.name for port in outputs], _zeros(inputs, count))
-        if [array.shape for array in found] != [(count, *port.shape) for port in outputs]:
-            raise ValueError(f"a batch of {count} gives outputs of shapes {[a.shape for a in found]}")
+def _by_tracing(
+    module: nn.Module, inputs: dict[str, Tensor], outputs: list[str] | None, weightless: bool
+) -> Any:
+    """Converts by recording the operations of one call, with TorchScript."""
+    import onnx  # here, so that a lack of it is reported like any other failure to export
 
-
-def _zeros(inputs: list[Port], count: int) -> dict[str, np.ndarray]:
-    return {port.name: np.zeros((count, *port.shape), port.dtype) for port in inputs}
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """The exporter talks about packages that we do not use, and prints whole graphs when it fails."""
-    before = logging.root.manager.disable
-    logging.disable()
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)
-
-
-def gist(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:400]}"
-
-
-_IR_VERSION = 10  # the newest that ONNX Runtime 1.20 reads
-
-_Inputs = dict[str, Tensor]
-
-
-def export_graphs(net_spec: NetworkSpec, network: ActingNetwork) -> Graphs:
-    """Spoils the network's weights. The graphs have given torch's results once they are returned."""
-    with quietly():
-        # Tracing is ten times as fast, but it is deprecated, and blind to a branch on a tensor's values.
-        if not net_spec.custom:
-            with contextlib.suppress(Exception):
-                return _export(net_spec, network.eval(), _by_tracing)
-        return _export(net_spec, network.eval(), _by_capture)
-
-
-class _Pass(nn.Module):
-    """The network's `q` if it is given an action, and otherwise one step."""
-
-    def __init__(self, network: Any, names: list[str]) -> None:
-        super().__init__()
-        self.network, self._names = network, names
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        inputs = dict(zip(self._names, tensors, strict=True))
-        obs = [tensor for name, tensor in inputs.items() if name.startswith("obs.")]
-        if "action" in inputs:
-            return (self.network.q(obs, inputs["action"]),)
-        out, state = self.network(obs, inputs.get("state", torch.empty(0)))
-        return (out, state) if "state" in inputs else (out,)
-
-
-def _export(
-    net_spec: NetworkSpec, network: ActingNetwork, convert: Callable[[_Pass, _Inputs], Any]
-) -> Graphs:
-    rng = np.random.default_rng(0)
-    _scramble(network)  # or tracing would take equal tensors, such as fresh biases, for one
-    obs, state, action = _samples(net_spec, 2, rng)
-
-    def graph(**others: np.ndarray) -> Graph:
-        arrays = {**{f"obs.{n}": leaf for n, leaf in enumerate(obs)}, **others}
-        inputs = {name: torch.from_numpy(array) for name, array in arrays.items() if array.size}
-        return _both_forms(convert(_Pass(network, list(inputs)).eval(), inputs))
-
-    graphs = Graphs(graph(state=state), graph(action=action) if net_spec.runs_critics else None)
-    _scramble(network)
-    _compare(net_spec, network, graphs, rng)
-    return graphs
-
-
-def _by_tracing(module: _Pass, inputs: _Inputs) -> Any:
     file: Any = io.BytesIO()
     torch.onnx.export(
         module,
-        tuple(inputs.values()),
+        (list(inputs.values()),),
         file,
         input_names=list(inputs),
+        output_names=outputs,
         dynamic_axes={name: {0: "batch"} for name in inputs},
         opset_version=OPSET,
         dynamo=False,
-        export_params=False,
+        export_params=not weightless,
         do_constant_folding=False,
     )
     return onnx.load_from_string(file.getvalue())
 
 
-def _by_capture(module: _Pass, inputs: _Inputs) -> Any:
+def _by_capture(
+    module: nn.Module, inputs: dict[str, Tensor], outputs: list[str] | None, weightless: bool
+) -> Any:
+    """Converts with `torch.export`, which refuses what a graph cannot express."""
     owners = dict(module.named_modules())  # a layer with two names is fed once, or it would not be put back
-    weights = {
-        name: tensor.clone()
-        for name, tensor in module.state_dict().items()
-        if name.rpartition(".")[0] in owners
-    }
+    state = module.state_dict() if weightless else {}
+    weights = {name: tensor.clone() for name, tensor in state.items() if name.rpartition(".")[0] in owners}
 
-    class Fed(nn.Module):
-        def forward(self, tensors: list[Tensor], values: list[Tensor]) -> Any:
-            fed = dict(zip(weights, values, strict=True))
-            return torch.func.functional_call(module, fed, tuple(tensors), tie_weights=False)
+    class WeightsAsInputs(nn.Module):
+        def forward(self, tensors: list[Tensor]) -> Any:
+            fed = dict(zip(weights, tensors[len(inputs) :], strict=True))
+            return torch.func.functional_call(module, fed, (tensors[: len(inputs)],), tie_weights=False)
 
+    # Captured here, because the ONNX exporter's own fall-backs would settle for a fixed batch size.
     program = torch.export.export(
-        Fed(),
-        (list(inputs.values()), list(weights.values())),
-        dynamic_shapes=([{0: torch.export.Dim("batch")}] * len(inputs), [None] * len(weights)),
+        WeightsAsInputs() if weightless else module,
+        ([*inputs.values(), *weights.values()],),
+        dynamic_shapes=([{0: torch.export.Dim("batch")}] * len(inputs) + [None] * len(weights),),
         strict=False,
     )
+    names = [*inputs, *weights]
     converted = torch.onnx.export(
-        program, input_names=[*inputs, *weights], opset_version=OPSET, dynamo=True, verbose=False
+        program, input_names=names, output_names=outputs, opset_version=OPSET, dynamo=True, verbose=False
     )
     assert converted is not None
     return converted.model_proto
 
 
-def _both_forms(model: Any) -> Graph:
-    model.ir_version = min(model.ir_version, _IR_VERSION)
+def _as_graph(model: Any) -> Graph:
+    """Returns a weightless model in both its forms, without the inputs that it never reads."""
     graph = model.graph
-    for part in [graph, *graph.node]:
-        del part.metadata_props[:]  # stack traces, with this machine's paths
     read = _names_read(graph)
     for port in [port for port in graph.input if port.name not in read]:
         graph.input.remove(port)
-    fed = model.SerializeToString()
+    fed, weights = model.SerializeToString(), []
     for port in [port for port in graph.input if port.name.startswith(WEIGHT)]:
         kind = port.type.tensor_type
-        constant = graph.initializer.add(
-            name=port.name,
-            data_type=kind.elem_type,
-            dims=[dimension.dim_value for dimension in kind.shape.dim],
-            data_location=onnx.TensorProto.EXTERNAL,
-        )
+        dims = [dimension.dim_value for dimension in kind.shape.dim]
+        constant = graph.initializer.add(name=port.name, data_type=kind.elem_type, dims=dims)
+        constant.data_location = constant.EXTERNAL
         constant.external_data.add(key="location", value="version")  # given in memory, so never opened
+        weights.append(port.name.removeprefix(WEIGHT))
         graph.input.remove(port)
-    weights = [c.name.removeprefix(WEIGHT) for c in graph.initializer if c.data_location == c.EXTERNAL]
     return Graph(fed, model.SerializeToString(), weights, [port.name for port in graph.input])
 
 
@@ -307,40 +289,64 @@ def _names_read(graph: Any) -> set[str]:
     return names
 
 
-def _compare(net_spec: NetworkSpec, network: ActingNetwork, graphs: Graphs, rng: np.random.Generator) -> None:
-    torch_forward = TorchForward(network)
-    for count, fix in ((1, False), (3, False), (5, True)):
-        forward = OnnxForward(net_spec, graphs, fix=fix)
-        forward.load(network.arrays())
-        obs, state, action = _samples(net_spec, count, rng)
-        pairs = list(zip(forward(obs, state), torch_forward(obs, state), strict=True))
-        if graphs.q:
-            pairs.append((forward.q(obs, action), torch_forward.q(obs, action)))
-        for found, expected in pairs:
-            tolerance = 1e-4 * np.abs(expected).max(initial=1)
-            if found.shape != expected.shape or not np.allclose(found, expected, rtol=0, atol=tolerance):
-                raise ValueError(f"on a batch of {count}, the graph and torch give different results")
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Silences torch's exporter, which warns of packages that mqrl does not use and prints whole graphs."""
+    before = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
 
 
-def _samples(
-    net_spec: NetworkSpec, count: int, rng: np.random.Generator
-) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
-    """Observations, states and whole actions."""
-    obs: list[np.ndarray] = []
-    for leaf, (shape, dtype) in zip(net_spec.env.observation.leaves, input_types(net_spec), strict=True):
-        low, high = np.where(leaf.bounded, [leaf.low, leaf.high], [[0], [1]])
-        values = rng.uniform(low, high, (count, leaf.size))
-        obs.append(
-            (values if leaf.dtype.kind == "f" else values.round()).astype(dtype).reshape(count, *shape)
-        )
-    widths = (net_spec.state_size, net_spec.env.logits + net_spec.env.continuous_size)
-    state, action = (rng.random((count, width), np.float32) for width in widths)
-    return obs, state, action
+# The check.
+
+
+@torch.no_grad()
+def _check(
+    run: Callable[[Tensors], Sequence[np.ndarray]],
+    module: nn.Module,
+    sample: Callable[[int], Tensors],
+    tolerance: float,
+) -> None:
+    """Raises ValueError unless `run` gives the module's outputs, to `tolerance` of the largest of each."""
+    batches = []
+    for count in _CHECKED_BATCHES:
+        arrays = sample(count)
+        found = run(arrays)
+        expected = [tensor.numpy() for tensor in module([torch.from_numpy(x) for x in arrays.values()])]
+        if (shapes := [x.shape for x in found]) != [(count, *x.shape[1:]) for x in expected]:
+            raise ValueError(f"a batch of {count} gives outputs of shapes {shapes}")
+        batches.append([np.stack(pair) for pair in zip(found, expected, strict=True)])
+    for pairs in zip(*batches, strict=True):
+        ours, theirs = np.concatenate(pairs, axis=1)
+        if theirs.dtype.kind == "f":
+            same = np.allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max(initial=1))
+        else:  # a last bit can tip the choice between two options that score alike
+            same = bool(np.mean(ours == theirs) > 0.5)
+        if not same:
+            raise ValueError("the graph and torch give different results")
+
+
+def _sampler(net_spec: NetworkSpec, inputs: list[Port]) -> Callable[[int], Tensors]:
+    """Returns a function that draws a batch: observations within their bounds, and all else in [0, 1]."""
+    rng = np.random.default_rng(0)
+
+    def draw(port: Port, leaf: Leaf | None, count: int) -> np.ndarray:
+        low, high = np.where(leaf.bounded, [leaf.low, leaf.high], [[0], [1]]) if leaf else (0, 1)
+        values = rng.uniform(low, high, (count, math.prod(port.shape))).reshape(count, *port.shape)
+        is_float = np.dtype(leaf.dtype if leaf else port.dtype).kind == "f"
+        return (values if is_float else values.round()).astype(port.dtype)
+
+    pairs = list(itertools.zip_longest(inputs, net_spec.env.observation.leaves))
+    return lambda count: {port.name: draw(port, leaf, count) for port, leaf in pairs}
 
 
 @torch.no_grad()
 def _scramble(network: nn.Module) -> None:
-    """Vectors only rise, since one may be a variance."""
+    """Adds noise to every weight. Vectors only rise, since one may be a variance."""
     for tensor in network.state_dict().values():
         if tensor.is_floating_point() and tensor.numel():
             spread = 0.3 / tensor[0].numel() ** 0.5 if tensor.ndim > 1 else 0.1

@@ -1,4 +1,4 @@
-"""Raw observations as a network's input: normalised vectors, one-hot symbols and scaled images."""
+"""Turns raw observations into a network's input: normalised vectors, one-hot values and scaled images."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,8 @@ from mqrl.acting.network_spec import NORMALIZED_LIMIT, Image, NetworkSpec, one_h
 
 
 class Inputs(nn.Module):
+    """The first stage of a network. It has no parameters; the trainer keeps its buffers up to date."""
+
     mean: Tensor
     scale: Tensor
 
@@ -23,9 +25,7 @@ class Inputs(nn.Module):
                 blank = torch.stack([torch.zeros(image.scale_shape), torch.ones(image.scale_shape)])
                 self.register_buffer(f"range_{image.index}", blank)
         leaves = net_spec.env.observation.leaves
-        self.widths = {
-            n: leaves[n].size for n in net_spec.vectors
-        }  # of each leaf in the flat input, in order
+        self.widths = {n: leaves[n].size for n in net_spec.vectors}  # of each leaf of the flat input
         for n in net_spec.categoricals:
             if leaves[n].kind == "multi_binary":
                 self.widths[n] = leaves[n].size
@@ -36,7 +36,7 @@ class Inputs(nn.Module):
                 )
 
     def forward(self, obs: Sequence[Tensor]) -> tuple[Tensor | None, list[Tensor]]:
-        """Leaves [N, ...] -> everything but images as one [N, width], and each image as [N, C, H, W]."""
+        """Returns all leaves but the images as one tensor [N, width], and each image as [N, C, H, W]."""
         net_spec, leaves = self.net_spec, self.net_spec.env.observation.leaves
         parts = [obs[n].reshape(-1, leaves[n].size).float() for n in net_spec.vectors]
         if parts and net_spec.settings.normalize_obs:
@@ -52,6 +52,7 @@ class Inputs(nn.Module):
         ]
 
     def _scaled(self, pixels: Tensor, image: Image) -> Tensor:
+        """Brings an image into [-1, 1], by its declared bounds or by the range that it has shown."""
         dtype, pixels = self.image_dtype, _as_planes(pixels, image, self.image_dtype)
         if image.scale is not None:
             return pixels.to(dtype, copy=True).mul_(image.scale)
@@ -64,10 +65,12 @@ class Inputs(nn.Module):
 
 
 def join(parts: list[Tensor]) -> Tensor:
+    """Concatenates features, with no copy if there is only one part."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
 def _as_planes(pixels: Tensor, image: Image, dtype: torch.dtype) -> Tensor:
+    """Returns an image as [N, C, H, W], with the channels innermost in memory."""
     if image.channels_last:
         pixels = pixels.movedim(pixels.ndim - 1, pixels.ndim - 3)  # tracing mistranslates negative ones
     # Convolutions are nearly twice as fast with the channels innermost; reorder while it is still bytes.

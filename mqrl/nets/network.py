@@ -20,30 +20,32 @@ ILLEGAL = -1e30
 
 
 class Distribution(nn.Module):
+    """The policy's distribution: a softmax for each discrete part of an action, a Gaussian for each float."""
+
     columns: Tensor
 
     def __init__(self, spec: EnvSpec) -> None:
         super().__init__()
-        self.logits, self.continuous_size, self.discrete_sizes = (
-            spec.logits,
-            spec.continuous_size,
-            len(spec.discrete_sizes),
-        )
+        self.logits, self.continuous_size = spec.logits, spec.continuous_size
+        self._discrete_parts = len(spec.discrete_sizes)
         self.register_buffer("columns", torch.tensor(spec.discrete_columns), persistent=False)
 
     def scores(self, out: Tensor, mask: Tensor | None) -> Tensor:
-        """The network's output [..., logits + reals] -> each choice's logits [..., choices, widest]."""
+        """Returns the logits [..., discrete parts, most options] in the head's output [..., outputs].
+
+        Masked options and padding are `ILLEGAL`.
+        """
         logits = out[..., : self.logits] if out.shape[-1] > self.logits else out
         if mask is not None:
             logits = logits.masked_fill(~mask, ILLEGAL)
-        if self.discrete_sizes == 1:
+        if self._discrete_parts == 1:
             return logits.unsqueeze(-2)
         return nn.functional.pad(logits, (0, 1), value=ILLEGAL)[..., self.columns]
 
     def forward(
         self, out: Tensor, log_std: Tensor, mask: Tensor | None, discrete: Tensor, continuous: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The log-probability of each action, and the entropy at each step."""
+        """Returns the log-probability of each action, and the entropy at each step."""
         terms = []
         if self.logits:
             # Options go first: torch's CPU kernels vectorise along the last axis, and this one is short.
@@ -76,7 +78,7 @@ class ActingNetwork(nn.Module):
         initialize(self.policy, 0.01)
 
     def forward(self, obs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
-        """One step: the head's output [B, outputs], and the next state [B, H]."""
+        """Takes one step. Returns the head's output [B, outputs] and the next state [B, H]."""
         features, state = self._remember(self.features(obs), state)
         return self.policy(features), state
 
@@ -85,29 +87,30 @@ class ActingNetwork(nn.Module):
         net_spec, widths = self.inputs.net_spec, self.inputs.widths
         if net_spec.custom:
             return UserEncoder(net_spec, widths)
-        return Encoder(net_spec, sum(widths.values())).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return Encoder(net_spec, sum(widths.values()))
 
     def features(self, obs: Sequence[Tensor], encoder: nn.Module | None = None) -> Tensor:
-        """Returns what its own encoder, or another, makes of raw observations [N, width]."""
+        """Returns the heads' input [N, width], as its own encoder or another makes it of raw observations."""
         features: Tensor = (encoder or self.encoder)(*self.inputs(obs))
         return features
 
     def greedy(self, out: Tensor, mask: Tensor | None) -> tuple[Tensor | None, Tensor]:
-        """The deterministic action, as choices and floats."""
+        """Returns the deterministic action: its discrete part, if it has one, and its floats."""
         logits = self.distribution.logits
         return self.distribution.scores(out, mask).argmax(-1) if logits else None, out[:, logits:]
 
     def arrays(self) -> Tensors:
-        """Views, where the network is on the CPU: use them before the next update."""
+        """Returns the weights by name. On a CPU they are views, so use them before the next update."""
         return {name: tensor.cpu().numpy() for name, tensor in self.state_dict().items()}
 
     def load_arrays(self, arrays: Mapping[str, np.ndarray], *, acting_only: bool = False) -> None:
-        """With `acting_only`, the value's and the critics' tensors may be absent."""
+        """Copies weights in. With `acting_only`, those of the value and the critics may be absent."""
         for name, tensor in self.state_dict().items():
             if not (acting_only and name not in arrays and name.startswith(("value", "critic."))):
                 load_tensor(tensor, name, arrays)
 
     def _remember(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Passes features through the memory, if there is one. Returns its output and its next state."""
         if self.core is None:
             return features, state
         state = self.core(features, state)
@@ -134,7 +137,7 @@ class ActorCritic(ActingNetwork):
         return float(self.value_of(self._remember(features, as_tensor(state))[0]))
 
     def value_of(self, features: Tensor) -> Tensor:
-        """In units of reward."""
+        """Returns the value head's estimates, in units of reward."""
         value: Tensor = self.value(features).squeeze(-1) * self.value_scale
         return value
 
@@ -171,15 +174,15 @@ def load_tensor(tensor: Tensor, name: str, arrays: Mapping[str, np.ndarray]) -> 
 
 
 def is_acting(name: str) -> bool:
-    """Whether an on-policy collector needs the tensor of this name."""
+    """Returns whether an on-policy collector needs the tensor of this name."""
     return not name.startswith("value")
 
 
 def computable(dtype: np.dtype) -> np.dtype:
-    """torch can compute little with wide unsigned integers."""
+    """Returns a dtype to use in torch, which can compute little with wide unsigned integers."""
     return np.dtype(np.int64) if dtype.kind == "u" and dtype.itemsize > 1 else dtype
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
-    """A read-only array is copied, or torch would warn."""
+    """Returns a tensor on the array's memory, or on a copy if it is read-only, of which torch would warn."""
     return torch.from_numpy(array.astype(computable(array.dtype), copy=not array.flags.writeable))

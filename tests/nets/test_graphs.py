@@ -10,6 +10,7 @@ from mqrl.algorithms import algorithm_of
 from mqrl.algorithms.dqn.actor import QActor
 from mqrl.envs.batch import leaf_value
 from mqrl.envs.describe import describe
+from mqrl.errors import MqrlError
 from mqrl.nets import export as exporter
 from mqrl.nets.export import export_graphs
 from mqrl.nets.network import TorchForward, as_tensor, is_acting
@@ -210,3 +211,18 @@ def test_a_graph_that_differs_from_torch_is_refused(monkeypatch):
         monkeypatch.setattr(exporter, name, with_another_activation)
     with pytest.raises(ValueError, match="different results"):
         exported(plan_of("unbounded"))
+
+
+@pytest.mark.parametrize(
+    ("action", "operator", "wrong"), [(MIXED[0], "ArgMax", "ArgMin"), (MIXED[1], "Tanh", "Sigmoid")]
+)
+def test_a_whole_policy_that_differs_from_torch_is_refused(action, operator, wrong, monkeypatch):
+    def with_another_operator(*args, real=exporter._by_capture):
+        model = real(*args)
+        [node for node in model.graph.node if node.op_type == operator][-1].op_type = wrong
+        return model
+
+    monkeypatch.setattr(exporter, "_by_capture", with_another_operator)
+    net_spec = plan_of("unbounded", action)
+    with pytest.raises(MqrlError, match="different results"):
+        exporter.to_onnx(net_spec, version(net_spec, 1)[0], {})
