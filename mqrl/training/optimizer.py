@@ -1,7 +1,9 @@
 """Adam, RMSProp or SGD with gradient clipping. A step whose gradient is not finite is skipped.
 
-Nothing here waits for the device. It calls torch's fused kernels itself: building a `torch.optim.Optimizer`
-imports the compiler, which takes as long again as importing torch.
+Nothing here waits for the device. It builds no `torch.optim.Optimizer`, which imports the compiler and so
+adds about a second to a start of two. Adam calls torch's private fused kernel: the public function
+`torch.optim.adam.adam` gives the same weights, but its 0.05 ms a call make a gradient step of a small
+off-policy actor-critic about 5% slower.
 """
 
 import math
@@ -11,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.sgd import sgd
 
 from mqrl.training.gpu.transfer import upload
 from mqrl.training.process_group import ALONE, ProcessGroup
@@ -19,6 +22,8 @@ Rate = float | Tensor  # a tensor where a CUDA graph must follow a schedule
 
 
 class Optimizer:
+    """Steps named parameters. `lr_ratio` gives each name its multiple of the learning rate."""
+
     def __init__(
         self,
         parameters: Iterable[tuple[str, Tensor]],
@@ -40,22 +45,26 @@ class Optimizer:
         self.join(ALONE)
 
     def join(self, ranks: ProcessGroup) -> None:
+        """Averages gradients over these ranks from now on."""
         self._gradients = ranks.gradients(self._parameters)
 
     def configure(self, max_grad_norm: float, lr_ratio: Callable[[str], float] = lambda name: 1.0) -> None:
+        """Changes the settings, and keeps the moments."""
         self._max_grad_norm = max_grad_norm
         self._groups: dict[float, list[int]] = {}
         for n, name in enumerate(self._names):
             self._groups.setdefault(lr_ratio(name), []).append(n)
 
     def step(self, loss: Tensor, lr: Rate) -> None:
+        """Makes one clipped step down the gradient of `loss`."""
         self._apply(self._gradients(loss), lr)
 
     def flat_gradient(self, loss: Tensor) -> Tensor:
-        """[weights], for another process's `apply_flat`."""
+        """Returns the gradient of `loss` as one vector, for another process's `apply_flat`."""
         return torch.cat([grad.flatten() for grad in self._gradients(loss)])
 
     def apply_flat(self, gradient: np.ndarray, lr: Rate) -> None:
+        """Makes one clipped step with a vector that `flat_gradient` returned."""
         (flat,) = upload([gradient], self.skipped.device)
         parts = flat.float().split([tensor.numel() for tensor in self._parameters])
         self._apply([part.view(t.shape) for part, t in zip(parts, self._parameters, strict=True)], lr)
@@ -68,10 +77,10 @@ class Optimizer:
             for grad, tensor in zip(found, self._parameters, strict=True)
         ]
         torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)), out=self.grad_norm)
-        sound = self.grad_norm < math.inf  # and so not NaN
-        broken = (~sound).float()
-        self.skipped += broken
-        self._counts += sound
+        finite = self.grad_norm < math.inf  # and so not NaN
+        skip = (~finite).float()
+        self.skipped += skip
+        self._counts += finite
         shrink = (self.grad_norm / self._max_grad_norm).clamp_(min=1.0)
         everything = (self._parameters, grads, self._first, self._second, self._steps)
         for ratio, members in self._groups.items():
@@ -79,19 +88,18 @@ class Optimizer:
             rate: Any = lr if ratio == 1 else lr * ratio
             if self._kind == "adam":
                 torch._fused_adam_(
-                    parameters, own, first, second, [], steps, lr=rate, grad_scale=shrink, found_inf=broken,
+                    parameters, own, first, second, [], steps, lr=rate, grad_scale=shrink, found_inf=skip,
                     beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0, amsgrad=False, maximize=False,
                 )  # fmt: skip
             elif self._kind == "sgd":
-                torch._fused_sgd_(
-                    parameters, own, first if self._momentum else [], lr=rate, grad_scale=shrink,
-                    found_inf=broken, momentum=self._momentum, dampening=0.0, weight_decay=0.0,
-                    nesterov=False, maximize=False, is_first_step=False,
+                sgd(
+                    parameters, own, list(first), fused=True, lr=rate, grad_scale=shrink, found_inf=skip,
+                    momentum=self._momentum, dampening=0.0, weight_decay=0.0, nesterov=False, maximize=False,
                 )  # fmt: skip
             else:  # torch has no RMSProp that can skip a step without asking the host
                 for tensor, grad, square in zip(parameters, own, second, strict=True):
-                    clipped = (grad / shrink).where(sound, 0.0)
-                    square.lerp_(clipped.square(), 0.01 * sound)
+                    clipped = (grad / shrink).where(finite, 0.0)
+                    square.lerp_(clipped.square(), 0.01 * finite)
                     tensor.sub_(rate * clipped / (square.sqrt() + 1e-5))
 
     def state(self, prefix: str = "optimizer.") -> dict[str, Tensor]:
