@@ -1,4 +1,4 @@
-"""Between the network's action (options from 0, floats around [-1, 1]) and the environment's."""
+"""Converts between the network's action (options from 0, floats around [-1, 1]) and the environment's."""
 
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,10 @@ from mqrl.wire.spaces import EnvSpec, Leaf
 
 @dataclass(frozen=True)
 class LeafAction:
-    """The environment gets `offset + scale * x`, cut to the bounds, where x is `columns` of its source."""
+    """How one leaf of the environment's action is made: `offset + scale * x`, clipped to its bounds.
+
+    Here x is `columns` of the network's floats for a Box, and otherwise of its discrete parts.
+    """
 
     leaf: Leaf
     columns: slice
@@ -18,7 +21,7 @@ class LeafAction:
 
 
 def leaf_actions(spec: EnvSpec, bounds: tuple[float, float] | None = None) -> list[LeafAction]:
-    """`bounds` stand in for those that the space lacks."""
+    """Returns the conversion of each leaf of the action. `bounds` stand in for those that the space lacks."""
     actions, used = [], {True: 0, False: 0}
     for leaf in spec.action.leaves:
         continuous = leaf.kind == "box"
@@ -44,7 +47,7 @@ def leaf_actions(spec: EnvSpec, bounds: tuple[float, float] | None = None) -> li
 
 
 def to_env(actions: list[LeafAction], discrete: np.ndarray, continuous: np.ndarray) -> list[np.ndarray]:
-    """Fresh arrays [B, ...], one a leaf, in the declared shape, dtype and bounds."""
+    """Returns a new array [B, ...] for each leaf, in the declared shape, dtype and bounds."""
     arrays = []
     for action in actions:
         leaf = action.leaf
@@ -60,15 +63,12 @@ def to_env(actions: list[LeafAction], discrete: np.ndarray, continuous: np.ndarr
 
 
 def from_env(actions: list[LeafAction], values: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The inverse of `to_env`: (choice, real)."""
-    discrete_sizes, continuous_size = (
-        [np.zeros((len(values[0]), 0), np.int64)],
-        [np.zeros((len(values[0]), 0), np.float32)],
-    )
+    """Undoes `to_env`. Returns the discrete parts and the floats."""
+    discrete, continuous = ([np.zeros((len(values[0]), 0), dtype)] for dtype in (np.int64, np.float32))
     for action, value in zip(actions, values, strict=True):
         shifted = value.reshape(len(value), -1) - action.offset
         if action.leaf.kind == "box":
-            continuous_size.append(shifted / np.where(action.scale > 0, action.scale, 1))
+            continuous.append(shifted / np.where(action.scale > 0, action.scale, 1))
         else:
-            discrete_sizes.append(shifted.astype(np.int64))
-    return np.concatenate(discrete_sizes, axis=1), np.concatenate(continuous_size, axis=1, dtype=np.float32)
+            discrete.append(shifted.astype(np.int64))
+    return np.concatenate(discrete, axis=1), np.concatenate(continuous, axis=1, dtype=np.float32)

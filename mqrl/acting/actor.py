@@ -1,4 +1,4 @@
-"""Actors, which turn a network's output into actions. This one samples, as on-policy algorithms do."""
+"""Actors, which turn a network's output into actions: the on-policy one that samples, and a random one."""
 
 import math
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Decision(NamedTuple):
+    """What an actor chose for a batch of observations, and its memory afterwards."""
+
     action: list[np.ndarray]  # for the environments
     discrete: np.ndarray  # [B, discrete parts of the action]
     continuous: np.ndarray  # [B, floats of the action]
@@ -46,23 +48,23 @@ class Actor:
         self.forward = forward
         self._spec = net_spec.env
         self._actions = leaf_actions(net_spec.env, net_spec.bounds)
-        self._logit_columns = slice(net_spec.env.logits)
-        self._continuous_columns = slice(
-            net_spec.env.logits, net_spec.env.logits + net_spec.env.continuous_size
-        )
+        self._logit_columns = slice(logits := self._spec.logits)
+        self._continuous_columns = slice(logits, logits + self._spec.continuous_size)
 
     def load(self, acting: Tensors) -> None:
+        """Takes the acting part of a version."""
         self.forward.load(acting)
         self._log_std = log_std = acting.get("log_std", np.zeros(self._spec.continuous_size, np.float32))
         self._std, self._log_peak = np.exp(log_std), -float((log_std + HALF_LOG_2PI).sum())
 
     def begin(self, rank: int, fleet: int) -> None:
-        """Before each segment. This collector is number `rank` of the `fleet` that are alive."""
+        """Called before each segment. This collector is number `rank` of the `fleet` that are alive."""
 
     def annotate(self, arrays: Tensors) -> None:
-        """After each segment, to add what only the actor can work out."""
+        """Called after each segment, to add the arrays that only the actor can work out."""
 
     def blank_state(self, count: int) -> np.ndarray:
+        """Returns the memory [count, H] with which episodes start."""
         return np.zeros((count, self.net_spec.state_size), np.float32)
 
     def act(
@@ -73,6 +75,7 @@ class Actor:
         *,
         deterministic: bool = False,
     ) -> Decision:
+        """Chooses actions for raw leaves [B, ...]. `mask` is true for the legal options."""
         out, state = self.forward(obs, state)
         if not all_finite(out):
             # The learner refuses the NaN observation behind this. It must not spread to what follows.
@@ -86,7 +89,7 @@ class Actor:
         return Decision(to_env(self._actions, discrete, continuous), discrete, continuous, logp, state)
 
     def misfits(self, arrays: Tensors, out: np.ndarray, deviations: float) -> Misfits | str:
-        """Audits a segment, given the head's output [T, B, outputs] for it. A text says why it cannot."""
+        """Audits a segment, given the head's output [T, B, outputs] for it. Returns a reason if it cannot."""
         spec, log_std = self._spec, self._log_std
         logits, mean = np.split(out.astype(np.float64), [spec.logits], axis=-1)
         logits = np.where(arrays.get("mask", True), logits, -np.inf)
@@ -98,22 +101,18 @@ class Actor:
         return Misfits(~same, 0, "have another probability under it")
 
     def _any_legal(self, count: int, mask: np.ndarray | None) -> np.ndarray:
+        """Returns a uniformly drawn legal option [count, parts] for each discrete part."""
         return self._sample(np.zeros((count, self._spec.logits), np.float32), mask, False)[0]
 
     def _decision(
         self, discrete: np.ndarray | None, continuous: np.ndarray | None, state: np.ndarray
     ) -> Decision:
         """Returns a decision with no probability. A part of the action that the space lacks may be None."""
-        count = len(state)
-        discrete = np.asarray(() if discrete is None else discrete, np.int64).reshape(
-            count, len(self._spec.discrete_sizes)
-        )
-        floats = np.asarray(() if continuous is None else continuous, np.float32).reshape(
-            count, self._spec.continuous_size
-        )
-        return Decision(
-            to_env(self._actions, discrete, floats), discrete, floats, np.zeros(count, np.float32), state
-        )
+        count, parts, width = len(state), len(self._spec.discrete_sizes), self._spec.continuous_size
+        discrete = np.asarray(() if discrete is None else discrete, np.int64).reshape(count, parts)
+        floats = np.asarray(() if continuous is None else continuous, np.float32).reshape(count, width)
+        logp = np.zeros(count, np.float32)
+        return Decision(to_env(self._actions, discrete, floats), discrete, floats, logp, state)
 
     def _sample(
         self, logits: np.ndarray, mask: np.ndarray | None, deterministic: bool
@@ -124,11 +123,9 @@ class Actor:
             return np.zeros((count, 0), np.int64), np.zeros(count, np.float32)
         if mask is not None:
             logits = np.where(mask, logits, -np.inf)
-        if len(self._spec.discrete_sizes) > 1:
+        if (parts := len(self._spec.discrete_sizes)) > 1:
             padded = np.concatenate([logits, np.full((count, 1), -np.inf, np.float32)], axis=1)
-            logits = padded[:, self._spec.discrete_columns].reshape(
-                count * len(self._spec.discrete_sizes), -1
-            )
+            logits = padded[:, self._spec.discrete_columns].reshape(count * parts, -1)
         # Options go first: NumPy reduces across a few long rows much faster than along many short ones.
         scores = logits.T.astype(np.float64, order="C")
         scores -= np.maximum.reduce(scores)
@@ -144,7 +141,7 @@ class Actor:
 
 
 class RandomActor(Actor):
-    """Has no network, and picks any legal action."""
+    """An actor with no network, which picks any legal action."""
 
     def __init__(self, spec: EnvSpec, rng: np.random.Generator) -> None:
         net_spec = NetworkSpec(spec, NetworkSettings(), LearningSettings())
@@ -162,6 +159,5 @@ class RandomActor(Actor):
         deterministic: bool = False,
     ) -> Decision:
         discrete = self._any_legal(len(state), mask)
-        return self._decision(
-            discrete, self.rng.uniform(-1, 1, (len(state), self._spec.continuous_size)), state
-        )
+        continuous = self.rng.uniform(-1, 1, (len(state), self._spec.continuous_size))
+        return self._decision(discrete, continuous, state)

@@ -15,6 +15,8 @@ FIRST_SEED = 2**30
 
 @dataclass(frozen=True)
 class Score:
+    """The returns and lengths of some episodes."""
+
     returns: list[float]
     lengths: list[int]
     cut: int  # episodes that reached `eval.max_episode_steps`
@@ -34,9 +36,9 @@ class Score:
 
 
 def play(envs: EnvBatch, actor: Actor, episodes: int, max_steps: int, on_step: Callable[[], None]) -> Score:
-    """Only each environment's first episode counts: taking the first to end would favour short ones.
+    """Plays so many episodes with the actor's best actions. `on_step` may raise to give up.
 
-    `on_step` may raise to give up.
+    Only each copy's first episode counts, since taking the first to end would favour short ones.
     """
     returns: list[float] = []
     lengths: list[int] = []
@@ -61,6 +63,7 @@ def play(envs: EnvBatch, actor: Actor, episodes: int, max_steps: int, on_step: C
 
 
 def _t_975(degrees: int) -> float:
+    """Returns the 97.5% quantile of Student's t distribution."""
     if degrees <= 4:
         return (12.706, 4.303, 3.182, 2.776)[degrees - 1]
     z = 1.959964  # the Cornish-Fisher series around the normal quantile; within 0.1% from 5 degrees on

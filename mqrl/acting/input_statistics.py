@@ -16,12 +16,12 @@ from mqrl.wire.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
-# A sample counts as at most this many deviations. So values of any size still widen the deviation until
-# they fit, if they make up over 1 / FENCE**2 of the samples, and rarer ones never do.
+# A sample is clipped to this many deviations from the mean: its fence. So values of any size still widen
+# the deviation until they fit, if they make up over 1 / FENCE**2 of the samples, and rarer ones never do.
 FENCE = 30.0
 SHIFT_SAMPLES = 64  # fewer might all come from one bad moment
 LEAST_DEVIATION = 1e-12  # smaller ones are the rounding errors of float64
-FIRST_RELEASE = {"normalizer.least": np.array(1e-8)}  # for the weights that were trained under it
+FIRST_RELEASE = {"normalizer.least": np.array(1e-8)}  # what stored weights without it were trained with
 NEAR_RANGES = 4.0  # a frame whose extremes lie within so many ranges of the usual ones is never wild
 OWN_SCALE_BELOW = 1 / 30  # of its channel's range: a cell of a board that varies less is scaled by itself
 
@@ -32,23 +32,24 @@ class Normalizer:
     def __init__(self, size: int) -> None:
         self.count = np.zeros(())
         self.mean, self.variance = np.zeros(size), np.ones(size)
-        self.strays = np.zeros(size)  # how far a constant feature has been from its value, the one time
+        self.strays = np.zeros(size)  # how far an otherwise constant feature once was from its value
         self.least = np.array(LEAST_DEVIATION)
 
     @property
     def deviation(self) -> np.ndarray:
+        """Each feature's standard deviation, which is never 0."""
         deviation: np.ndarray = np.maximum(np.sqrt(np.maximum(self.variance, 0)), self._floor(self.mean))
         return deviation
 
     def winsorize(
         self, samples: np.ndarray, least: np.ndarray | int = 0
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Cuts [N, size] samples to the fence. Also gives each feature's fence, and its new stray.
+        """Clips [N, size] samples to the fence. Returns them, each feature's fence, and its new stray.
 
         A feature with no variance yet is fenced by its median distance from its usual value. One distance
         alone might be wild, so it is only remembered, as a stray, and the fence is 0. A feature that most
-        samples have beyond its fence has shifted, and is fenced by their median. `least` is a deviation
-        that the caller knows each feature to deserve.
+        samples have beyond its fence has shifted, and is fenced by their median. `least` is a lower bound on
+        each feature's deviation.
         """
         centre = self.mean if self.count else np.sort(samples, axis=0)[(len(samples) - 1) // 2]
         floor, distance = self._floor(centre), np.abs(samples - centre)
@@ -70,6 +71,7 @@ class Normalizer:
     def merge(
         self, count: float, mean: np.ndarray, variance: np.ndarray, strays: np.ndarray | int = 0
     ) -> None:
+        """Adds the mean and variance of `count` samples that `winsorize` has clipped."""
         share, shift = count / (self.count + count), mean - self.mean
         # Not `+=`: that would round a tiny first variance away, against the 1 that it starts from.
         self.variance[:] = (1 - share) * (self.variance + share * shift**2) + share * variance
@@ -78,7 +80,7 @@ class Normalizer:
         np.maximum(self.strays, strays, out=self.strays)
 
     def _floor(self, mean: np.ndarray) -> np.ndarray:
-        """Keeps float32's rounding of a constant feature from becoming a signal."""
+        """Returns the least deviation, so that float32's rounding of a constant does not become a signal."""
         floor: np.ndarray = np.maximum(1e-6 * np.abs(mean), self.least)
         return floor
 
@@ -99,7 +101,7 @@ class ImageRange:
         return 3 * len(self.extremes.mean) + self.bounds.size
 
     def summarize(self, pixels: np.ndarray) -> tuple[np.ndarray, float | None]:
-        """Takes [N, ...] in the leaf's shape. Also gives a wild value, if there is one."""
+        """Returns a flat summary of frames [N, ...] for `merge`, and a wild value if there is one."""
         image, (channels, height, width) = self.image, self.image.shape
         if image.channels_last:  # rows first, as NumPy is slow to reduce along a short last axis
             rows = pixels.reshape(len(pixels), -1, height, width, pixels.shape[-1])
@@ -137,7 +139,7 @@ class ImageRange:
         self.extremes.merge(count, *extremes.reshape(3, -1))
 
     def offset_and_scale(self) -> np.ndarray:
-        """They bring the range into [-1, 1]. Where it includes 0, such as an empty cell, that stays 0."""
+        """Returns what brings the range into [-1, 1]. If it includes 0, as of an empty cell, that stays 0."""
         low, high = self.bounds
         channel = _into_unit_range(low.min(axis=(1, 2), keepdims=True), high.max(axis=(1, 2), keepdims=True))
         drowned = (high > low) & ((high - low) * channel[1] < OWN_SCALE_BELOW)
@@ -145,7 +147,7 @@ class ImageRange:
 
 
 class InputStatistics:
-    """All of a network's: a normaliser for its vectors, and a range for each image."""
+    """The statistics of all a network's inputs: a normaliser for its vectors, and a range for each image."""
 
     def __init__(self, net_spec: NetworkSpec) -> None:
         self._leaves = net_spec.env.observation.leaves
@@ -156,15 +158,16 @@ class InputStatistics:
 
     @property
     def needed(self) -> list[int]:
-        """The leaves that it reads."""
+        """The numbers of the leaves that it reads."""
         return [*self._vectors, *(own.image.index for own in self._ranges)]
 
     def blank_summary(self) -> Tensors:
+        """Returns zeros in the shapes of a summary."""
         size, pictures = len(self._normalizer.mean), sum(own.summary_size for own in self._ranges)
         return {"observations": np.zeros((2, size)), "strays": np.zeros(size), "pictures": np.zeros(pictures)}
 
     def summarize(self, leaves: Mapping[int, np.ndarray]) -> Tensors:
-        """Takes [N, ...] for each leaf that is `needed`, with N above 0. It changes no statistic."""
+        """Summarises one or more samples [N, ...] of each `needed` leaf. It changes no statistic."""
         summary = self.blank_summary()
         with np.errstate(invalid="ignore"):  # a collector may hold a NaN, for the learner to refuse
             if self._vectors:
@@ -181,6 +184,7 @@ class InputStatistics:
         return summary | ({"pictures": np.concatenate([flat for flat, _ in pictures])} if pictures else {})
 
     def merge(self, count: float, summary: Mapping[str, np.ndarray]) -> None:
+        """Adds a summary of `count` samples to the statistics."""
         if self._vectors:
             mean, variance = summary["observations"]
             self._normalizer.merge(count, mean, variance, summary.get("strays", 0))
@@ -189,13 +193,13 @@ class InputStatistics:
             own.merge(count, summary["pictures"][start : (start := start + own.summary_size)])
 
     def buffers(self) -> Tensors:
-        """What follows from the statistics, under the names of the buffers of `nets.inputs.Inputs`."""
+        """Returns the offsets and scales, under the names of the buffers of `nets.inputs.Inputs`."""
         buffers = {f"range_{own.image.index}": own.offset_and_scale() for own in self._ranges}
         own = self._normalizer
         return buffers | ({"mean": own.mean, "scale": 1 / own.deviation} if self._vectors else {})
 
     def arrays(self) -> Tensors:
-        """The live arrays, by name."""
+        """Returns the live arrays, by their stored names."""
         arrays = {f"normalizer.{name}": array for name, array in vars(self._normalizer).items()}
         for own in self._ranges:
             named = {**vars(own.extremes), "bounds": own.bounds}
@@ -216,6 +220,7 @@ class InputStatistics:
         return leaf.label(column)
 
     def _report(self, name: str, value: float) -> None:
+        """Warns of a wild value, once for each of the first few features that have one."""
         if name not in self._reported and len(self._reported) < 3:
             self._reported.add(name)
             log.warning(
@@ -226,20 +231,21 @@ class InputStatistics:
 
 
 def moments_of(samples: np.ndarray) -> np.ndarray:
-    """[N, size] -> their mean and variance [2, size]."""
+    """Returns the mean and variance [2, size] of samples [N, size]."""
     mean = np.einsum("ij->j", samples) / len(samples)  # several times faster than mean() on narrow arrays
     centred = samples - mean
     return np.stack([mean, np.einsum("ij,ij->j", centred, centred) / len(samples)])
 
 
 def _wildest(samples: np.ndarray, cut: np.ndarray, fence: np.ndarray) -> tuple[int, float] | None:
-    """The column and value of the sample that is furthest out, if that is by over ten times its fence."""
+    """Returns the column and value of the sample furthest out, if it is over ten fences beyond its own."""
     excess = np.nan_to_num(np.abs(samples - cut) / np.where(fence > 0, fence, math.inf), posinf=0)
     row, column = np.unravel_index(excess.argmax(), excess.shape)
     return (int(column), float(samples[row, column])) if excess[row, column] > 10 else None
 
 
 def _into_unit_range(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Returns the offset and the scale that bring a range into [-1, 1], with the offset nearest to 0."""
     offset = np.clip(0, low, high)
     reach = np.maximum(np.maximum(high - offset, offset - low), 1e-6 * np.abs(offset))
     return np.stack([offset, 1 / np.maximum(reach, LEAST_DEVIATION)])

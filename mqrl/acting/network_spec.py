@@ -1,4 +1,4 @@
-"""Which network fits the spaces. Both the torch and the NumPy forward pass are built from this."""
+"""Decides which network fits the spaces. Both the torch and the NumPy forward pass are built from this."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +30,8 @@ class Image:
 
 @dataclass(frozen=True)
 class NetworkSpec:
+    """All that decides a network's shape: the spaces, the settings, and how each leaf is read."""
+
     env: EnvSpec
     settings: NetworkSettings
     algo: Any  # the algorithm's settings
@@ -44,6 +46,7 @@ class NetworkSpec:
     def of(
         cls, spec: EnvSpec, config: Config, outputs: int, variant: str, *, mlp_only: bool
     ) -> "NetworkSpec":
+        """Sorts the observation's leaves into images, vectors and categoricals."""
         leaves, settings = spec.observation.leaves, config.network
         images = tuple(image for n, leaf in enumerate(leaves) if (image := _as_image(n, leaf, settings)))
         images = () if mlp_only and settings.encoder == "auto" else images
@@ -69,11 +72,12 @@ class NetworkSpec:
 
     @property
     def bounds(self) -> tuple[float, float] | None:
-        """For actions that have none of their own."""
+        """The bounds of the actions whose space gives none."""
         return self.algo.action_bounds if isinstance(self.algo, CriticSettings) else None
 
     @property
     def custom(self) -> bool:
+        """Whether the encoder is a user's."""
         return ":" in self.settings.encoder
 
     @property
@@ -82,7 +86,10 @@ class NetworkSpec:
 
     @property
     def shares_trunk(self) -> bool:
-        """A small network learns better with its own critic; a large or recurrent one cannot afford it."""
+        """Whether the value shares the policy's encoder.
+
+        A small network learns better with a critic of its own; a large or recurrent one cannot afford it.
+        """
         return not self.is_mlp or self.state_size > 0
 
     @property
@@ -91,6 +98,7 @@ class NetworkSpec:
 
     @property
     def state_size(self) -> int:
+        """The width of the memory, or 0 if there is none."""
         return {"none": 0, "gru": 1, "lstm": 2}[self.settings.memory] * self.settings.memory_size
 
     def __str__(self) -> str:
@@ -110,11 +118,12 @@ class NetworkSpec:
 
 
 def one_hot_offsets(leaf: Leaf) -> np.ndarray:
-    """[size]: added to a discrete leaf's values, it gives the columns to set."""
+    """Returns the offsets [size] that turn a discrete leaf's values into its one-hot columns."""
     return np.cumsum(leaf.counts) - leaf.counts - leaf.low.astype(np.int64)
 
 
 def _as_image(index: int, leaf: Leaf, settings: NetworkSettings) -> Image | None:
+    """Returns how a leaf is read as an image, or None if it is not one."""
     if leaf.kind not in ("box", "multi_binary") or not 2 <= len(leaf.shape) <= 4 or settings.encoder == "mlp":
         return None
     last = len(leaf.shape) > 2 and (

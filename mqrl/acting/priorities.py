@@ -1,4 +1,7 @@
-"""A segment's first priorities, so that the learner need not look at each step before it can sample it."""
+"""N-step returns, and from them the first priorities of a segment's steps.
+
+Collectors work those out, so that the learner need not evaluate each step before it can sample it.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,11 +18,12 @@ class ValueUnits(NamedTuple):
     """How a version's values relate to rewards, after `algo.reward_scale`."""
 
     unit: float  # of its values; 0 until the learner has seen a reward
-    limit: float  # rewards are learned from cut to ± this
+    limit: float  # rewards are clipped to ± this
     span: tuple[float, float]  # of its atoms, unless `algo.value_range` fixes that
 
     @classmethod
     def of(cls, acting: Tensors) -> "ValueUnits":
+        """Reads them from the acting part of a version."""
         low, high = acting.get("scale.span", (0, 0))
         span = (float(low), float(high)) if low or high else (-1.0, 1.0)
         return cls(float(acting.get("scale.unit", 1)), float(acting.get("scale.limit", 0)) or math.inf, span)
@@ -28,7 +32,7 @@ class ValueUnits(NamedTuple):
 def first_priorities(
     arrays: Tensors, settings: ReplaySettings, units: ValueUnits, value: Callable[..., np.ndarray]
 ) -> np.ndarray:
-    """[T, B]: the size of each step's n-step error, as far as this segment shows it."""
+    """Returns the size of each step's n-step error [T, B], as far as this segment shows it."""
     rows, cells = Rows.of(arrays), arrays["valid"].size
     action = tuple(arrays[name].reshape(cells, arrays[name].shape[-1]) for name in ("choice", "real"))
     taken = value([leaf[:cells] for leaf in rows.obs], None, action)
@@ -50,14 +54,17 @@ def first_priorities(
 
 
 def learned_rewards(reward: np.ndarray, settings: ReplaySettings) -> np.ndarray:
-    """As the settings make them, and as a replay keeps them."""
+    """Returns rewards after `algo.clip_rewards` and `algo.reward_scale`, as a replay keeps them."""
     limit = settings.clip_rewards or np.inf
     scaled: np.ndarray = reward.clip(-limit, limit) * np.float32(settings.reward_scale or 1)
     return scaled
 
 
 def in_units(reward: np.ndarray, limit: float, unit: float) -> np.ndarray:
-    """As a target has them. Both numbers follow the data, so they are applied when a step is sampled."""
+    """Returns rewards clipped to ± `limit` and divided by `unit`, as a value target has them.
+
+    Both numbers follow the data, so they are applied when a step is sampled.
+    """
     limit = min(limit, 1e38)
     scaled: np.ndarray = np.minimum(np.maximum(reward, -limit), limit) / np.float32(unit)
     return scaled
@@ -71,10 +78,10 @@ def n_step_returns(
     next_row: np.ndarray,
     settings: ReplaySettings,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """From each of `row`: the discounted rewards, the discount after them, and the row to bootstrap from.
+    """Returns, for each of `row`, its discounted rewards, the discount after them, and the bootstrap row.
 
-    The arrays are by row. A return is shorter than n steps where it meets a row that is no step: the
-    last observation of a truncated episode, or of a segment whose successor has not come.
+    The arrays are by row. A return is shorter than n steps where it meets a row that is no step: the last
+    observation of a truncated episode, or of a segment whose successor has not come.
     """
     total, discount = np.zeros((2, len(row)), np.float32)
     discount += 1

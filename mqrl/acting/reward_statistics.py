@@ -1,4 +1,7 @@
-"""Running statistics of rewards: how large they and their returns are, and which of them are wild."""
+"""Running statistics of rewards: how large they and their returns are, and which of them are wild.
+
+A wild reward is far larger than those that recur, as when a simulator blows up. It is clipped.
+"""
 
 import logging
 import math
@@ -12,27 +15,27 @@ log = logging.getLogger(__name__)
 
 Gather = Callable[[np.ndarray], np.ndarray]  # from this rank's array to those of all ranks
 
-RECURRENCES = 3  # segments in which rewards of a size must have come, for that size to be believed
-WILD_RATIO = 100.0  # a reward is cut to this many times the largest size that is believed
-# A believed size is forgotten after so many steps without it, and so many times its longest gap before.
+RECURRENCES = 3  # segments in which rewards of a size must have come, for that size to count as usual
+WILD_RATIO = 100.0  # a reward is cut to this many times the largest usual size
+# A usual size is forgotten after so many steps without it, and so many times its longest gap before.
 QUIET_STEPS, QUIET_GAPS = 20_000, 20
 MAX_HORIZON = 1e3  # steps, for a discount of 1
 
 
 class RewardStatistics:
-    """A reward is wild only until it recurs. Then it is learned in full, for as long as it keeps coming."""
+    """Tracks the sizes of rewards. One that keeps recurring is no longer wild, and is learned in full."""
 
     def __init__(self) -> None:
         self.moments = np.zeros(4)  # batches; then the recent means of reward, its square, and termination
         self.peaks = np.zeros(RECURRENCES)  # the largest sizes, falling
         self.extremes = np.zeros(2)  # the lowest and highest reward that was not wild, and 0
         self.gaps = np.zeros(2)  # steps since a reward near the largest, and the most that lay between two
-        self.latest_square = 0.0  # the mean of the last batch
+        self.latest_square = 0.0  # the mean square of the last batch
         self._reported = 0.0
 
     @property
     def limit(self) -> float:
-        """Rewards are learned from cut to ± this. One size alone has nothing to be judged against."""
+        """The size to which rewards are clipped. It is infinite while there is only one peak to judge by."""
         sizes = self.peaks[self.peaks > 0]
         return WILD_RATIO * float(sizes[-1]) if len(sizes) > 1 else math.inf
 
@@ -41,24 +44,23 @@ class RewardStatistics:
         """Whether any reward that counts has differed from 0."""
         return bool(self.moments[2])
 
-    def add(
-        self, tables: Sequence[np.ndarray], steps: int, ends: int, gather: Gather = np.atleast_2d
-    ) -> bool:
-        """Counts a batch. A table is one segment's rewards [T, B], with 0 where there is no step.
+    def add(self, grids: Sequence[np.ndarray], steps: int, ends: int, gather: Gather = np.atleast_2d) -> bool:
+        """Counts a batch. Each grid is one segment's rewards [T, B], with 0 where there is no step.
 
-        Returns whether the scale that the statistics gave before this batch meant anything.
+        Returns whether the scale from before this batch was valid, so that values learned in it are worth
+        keeping.
         """
-        found = gather(np.array([steps, *peaks_of(tables)]))
-        meant = self.add_peaks(found[:, 1:].ravel(), int(found[:, 0].sum()))
-        totals = gather(np.array([steps, ends, *self.totals(tables)]))
+        found = gather(np.array([steps, *peaks_of(grids)]))
+        was_valid = self.add_peaks(found[:, 1:].ravel(), int(found[:, 0].sum()))
+        totals = gather(np.array([steps, ends, *self.totals(grids)]))
         steps, ends, total, squares = totals[:, :4].sum(axis=0)
         if steps:
             self.extremes[:] = min(self.extremes[0], *totals[:, 4]), max(self.extremes[1], *totals[:, 5])
             self.add_means(np.array([total, squares, ends]) / steps)
-        return meant
+        return was_valid
 
     def add_peaks(self, peaks: np.ndarray, steps: int) -> bool:
-        """Takes the sizes from `peaks_of` of so many steps, and returns what `add` does."""
+        """Counts the sizes that `peaks_of` found in so many steps, and returns what `add` does."""
         largest, limit, newest = self.peaks[0], self.limit, peaks.max(initial=0)
         quiet, longest = self.gaps[0] + steps, self.gaps[1]
         if newest > WILD_RATIO * largest:
@@ -78,9 +80,9 @@ class RewardStatistics:
             )
         return self.known
 
-    def totals(self, tables: Sequence[np.ndarray]) -> tuple[float, float, float, float]:
-        """The sum of the rewards that are not wild, the sum of their squares, their lowest and highest."""
-        rewards = np.concatenate([np.zeros(1), *(table.ravel() for table in tables)])
+    def totals(self, grids: Sequence[np.ndarray]) -> tuple[float, float, float, float]:
+        """Returns the sum, the sum of squares, the lowest and the highest of rewards that are not wild."""
+        rewards = np.concatenate([np.zeros(1), *(grid.ravel() for grid in grids)])
         if (wild := (np.abs(rewards) > self.limit) & np.isfinite(rewards)).any():
             self._report(float(max(rewards[wild], key=abs)))
             rewards = rewards[~wild]
@@ -93,11 +95,11 @@ class RewardStatistics:
         self.moments[1:] += max(1 / self.moments[0], 0.005) * (means - self.moments[1:])
 
     def reward_size(self) -> float:
-        """The root mean square. Where rewards are sparse, it is kept within reach of the largest."""
+        """Returns the root mean square. Where rewards are sparse, it is kept within reach of the largest."""
         return max(math.sqrt(self.moments[2]), float(np.abs(self.extremes).max()) / 30)
 
     def missing_size(self) -> float:
-        """The size of the rare, large rewards that the last batch lacked; 0 if it was like the others.
+        """Returns the size of the rare, large rewards that the last batch lacked, or 0 if it lacked none.
 
         Before any reward it is infinite. Advantages are then only the critic's noise, and following them
         would cost a policy the random play that is to find the first one.
@@ -105,11 +107,14 @@ class RewardStatistics:
         return math.sqrt(max(self.moments[2] - 25 * self.latest_square, 0)) if self.known else math.inf
 
     def return_size(self, gamma: float) -> float:
-        """It reads rewards alone. A size taken from value targets would feed a critic's errors back to it."""
+        """Returns the typical size of a discounted return.
+
+        It reads rewards alone. A size taken from value targets would feed a critic's errors back to it.
+        """
         return min(max(math.hypot(*self._returns(gamma)), 1e-30), 1e30)
 
     def return_range(self, gamma: float, room: float = 1.0) -> np.ndarray:
-        """The lowest and highest discounted return to expect, times `room` where that is possible at all."""
+        """Returns the lowest and highest return to expect, widened by `room` as far as rewards allow."""
         mean, deviation = self._returns(gamma)
         # An episode may have twice the mean number of steps still to go.
         likely = np.array([2 * min(mean, 0) - 3 * deviation, 2 * max(mean, 0) + 3 * deviation])
@@ -119,7 +124,7 @@ class RewardStatistics:
         return bounds
 
     def arrays(self) -> Tensors:
-        """The live arrays, by name."""
+        """Returns the live arrays, by their stored names."""
         return {f"returns.{name}": getattr(self, name) for name in ("moments", "peaks", "extremes", "gaps")}
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
@@ -127,7 +132,7 @@ class RewardStatistics:
             array[...] = arrays.get(name, 0)
 
     def _returns(self, gamma: float) -> tuple[float, float]:
-        """The mean and deviation of recent discounted returns, as if rewards and ends were independent."""
+        """Returns the mean and deviation of recent returns, as if rewards and ends were independent."""
         _, mean, square, ends = self.moments.tolist()
         variance = max(square - mean**2, 0) / max(1 - gamma**2 * (1 - ends), 1 / MAX_HORIZON)
         return mean / max(1 - gamma * (1 - ends), 1 / MAX_HORIZON), math.sqrt(variance)
@@ -142,23 +147,23 @@ class RewardStatistics:
             )  # fmt: skip
 
 
-def peaks_of(tables: Sequence[np.ndarray]) -> np.ndarray:
-    """The largest sizes that segments vouch for: each for its largest once, and for its median twice.
+def peaks_of(grids: Sequence[np.ndarray]) -> np.ndarray:
+    """Returns the largest reward sizes. A segment gives its largest once, and its median up to twice.
 
     So a burst of wild rewards in one segment, or one that all agents share, has still come only once.
     """
     peaks = [0.0] * RECURRENCES
-    for table in tables:
-        sizes = np.sort(np.abs(table).max(axis=1, initial=0))
+    for grid in grids:
+        sizes = np.sort(np.abs(grid).max(axis=1, initial=0))
         if len(sizes := sizes[sizes > 0]):
             peaks += [sizes[-1], *[sizes[(len(sizes) - 1) // 2]] * (min(len(sizes), RECURRENCES) - 1)]
     return np.sort(np.array(peaks, np.float64))[-RECURRENCES:]
 
 
 def reward_grids(segments: Sequence[Tensors], limit: float | None) -> tuple[list[np.ndarray], int, int]:
-    """What `RewardStatistics.add` takes, of trajectories whose rewards are cut to ± `limit`."""
-    tables = [
+    """Returns what `RewardStatistics.add` takes: rewards clipped to ± `limit`, steps, and terminations."""
+    grids = [
         np.where(s["valid"], s["reward"].clip(-limit, limit) if limit else s["reward"], 0) for s in segments
     ]
     steps = sum(int(np.count_nonzero(s["valid"])) for s in segments)
-    return tables, steps, sum(int(np.count_nonzero(s["terminated"] & s["valid"])) for s in segments)
+    return grids, steps, sum(int(np.count_nonzero(s["terminated"] & s["valid"])) for s in segments)

@@ -1,4 +1,4 @@
-"""Whether a segment's actions fit the version that is stamped on it."""
+"""The part of `mqrl queue audit` that checks a segment's actions against the version that it names."""
 
 import contextlib
 
@@ -15,11 +15,14 @@ from mqrl.store.layout import RunStore
 from mqrl.wire.segment import Segment
 from mqrl.wire.tensors import Tensors, load_tensors
 
-DEVIATIONS = 7.0  # that no honest noise reaches
+DEVIATIONS = 7.0  # standard deviations, which real exploration noise never reaches
 
 
 class ActionAudit:
-    """A recorded log-probability is worked out again. Where none is recorded, the noise is bounded."""
+    """Runs each segment's version on its observations, and collects the misfits in `finding`.
+
+    A recorded log-probability is worked out again. Where none is recorded, the noise must be within bounds.
+    """
 
     def __init__(self, objects: RunStore, record: Record, cached: dict[int, bytes]) -> None:
         self._cached = cached  # acting parts that only Redis may have
@@ -46,6 +49,7 @@ class ActionAudit:
                 )
 
     def _load(self, number: int) -> bool:
+        """Gives the actor that version. Returns whether it could still be read."""
         if number != self._number:
             if self._number is None:
                 self._actor = make_actor(self._record, objects=self._objects)
@@ -57,7 +61,7 @@ class ActionAudit:
         return self._loaded
 
     def _outputs(self, arrays: Tensors) -> np.ndarray:
-        """[T, B, outputs], with memory carried and cleared as a collector does."""
+        """Returns the head's outputs [T, B, outputs], with memory carried and cleared as a collector does."""
         carries = arrays["valid"] & ~arrays["terminated"] & ~arrays["truncated"]
         state, rows = arrays.get("state", np.zeros((carries.shape[1], 0), np.float32)), []
         for t, carry in enumerate(carries):

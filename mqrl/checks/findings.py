@@ -1,9 +1,11 @@
-"""One line of `mqrl check`."""
+"""The results of `mqrl check`, as its child processes report them."""
 
 from typing import Literal, TypedDict
 
 
 class Finding(TypedDict):
+    """One line of `mqrl check`."""
+
     name: str
     status: Literal["ok", "warning", "failed"]  # training works in spite of a warning
     text: str  # what was found and, unless it is ok, the fix

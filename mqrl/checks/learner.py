@@ -13,10 +13,11 @@ from mqrl.training.gpu.device import choose_device, host_has_gpu, why_no_gpu
 from mqrl.wire.spaces import EnvSpec
 
 
-def answer(orders: dict[str, Any], retrier: Retrier) -> list[Finding]:
-    found = [try_gpu(orders["device"])]
-    if orders["spaces"]:
-        config, spec = stored_config(orders["config"]), EnvSpec.from_json(orders["spaces"])
+def answer(request: dict[str, Any], retrier: Retrier) -> list[Finding]:
+    """Returns a finding on each distinct network, if the spaces are known, and then one on the GPU."""
+    found = [try_gpu(request["device"])]
+    if request["spaces"]:
+        config, spec = stored_config(request["config"]), EnvSpec.from_json(request["spaces"])
         record = Record.first(config, spec)
         for entry in {entry.shape: entry for entry in record.policies.values()}.values():
             if record.algorithm.sends_trajectories:  # on the CPU, so that a fault of the GPU is reported once
@@ -30,6 +31,7 @@ def answer(orders: dict[str, Any], retrier: Retrier) -> list[Finding]:
 
 
 def try_gpu(setting: str) -> Finding:
+    """Returns a finding on the device that `learner.device` picks, after computing on it if it is a GPU."""
     try:
         device = choose_device(setting)
     except BadInput as error:

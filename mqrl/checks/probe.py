@@ -1,11 +1,12 @@
-"""Tries an environment, before a run is recorded and for `mqrl check`. Its process may crash or hang.
+"""Probes an environment, before a run is recorded and for `mqrl check`.
 
-It gives an answer before each thing that might end it, and the supervisor takes the last one that came.
+It plays one copy at random. Then it tries whether copies can share a process, for which a copy must play
+beside another just as it does alone.
 
-Whether copies of an environment can share a process: a copy must play beside another as it does alone.
+The environment may crash or hang this process. So the probe gives an answer before each stage that might end
+it, and the supervisor takes the last one that came.
 """
 
-import contextlib
 import itertools
 import sys
 import sysconfig
@@ -20,7 +21,7 @@ import numpy as np
 
 from mqrl.algorithms import algorithm_of
 from mqrl.checks.findings import Finding, failed, ok, warning
-from mqrl.checks.random_play import Tally, random_play, seed_globals
+from mqrl.checks.random_play import PlaySummary, random_play, seed_globals
 from mqrl.config.settings import Config
 from mqrl.envs.batch import EnvBatch, Misbehaved
 from mqrl.envs.gymnasium import VectorBatch
@@ -34,17 +35,23 @@ from mqrl.wire.spaces import EnvSpec
 BRIEF = 200, 1.5  # the most steps and seconds of a play, before a run
 THOROUGH = 2000, 5.0  # and for `mqrl check`, whose sharing trial is still the brief one
 LIMIT_S = 10.0  # for the first play, and again for the sharing trial, beside the time to make its copies
+LEAST_STEPS = 10  # that the sharing trial must compare
+_NO_STATE = ("gymnasium.", "logging")  # spaces and loggers keep caches
 
 Answer = dict[str, Any]
+Make = Callable[[int], EnvBatch | MultiAgentBatch]  # makes copy 0 or copy 1
 
 
-def answers(orders: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer | None, float]]:
-    """Each comes with the seconds for which the next is worth waiting. None takes the last back."""
-    config, thorough = stored_config(orders["config"]), orders.get("thorough", False)
+def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer | None, float]]:
+    """Yields ever fuller answers, each with the seconds for which the next is worth waiting.
+
+    An answer of None withdraws the one before it.
+    """
+    config, thorough = stored_config(request["config"]), request.get("thorough", False)
     watchdog = Watchdog(config.collector.step_timeout_s)
 
     def make(copy: int) -> EnvBatch | MultiAgentBatch:
-        count, slot = config.collector.envs, orders.get("slot", 0)
+        count, slot = config.collector.envs, request.get("slot", 0)
         return make_batch(config, count, slot, sample=True, first=copy, on_progress=watchdog.progress)
 
     with watchdog.watching():
@@ -52,54 +59,55 @@ def answers(orders: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer |
         started = time.monotonic()
         seed_globals(0)
         with closing(make(0)) as envs:
-            moments = random_play(envs, 0)
-            opening = next(moments)
-            making_s, tally = time.monotonic() - started, Tally(envs.spec, envs.count)
-            tally.add(opening)
-            shares = not (known or isinstance(envs, VectorBatch) or envs.spec.game)
-            shares = shares and config.collector.vector == "auto" and config.collector.envs > 1
+            timesteps = random_play(envs, 0)
+            opening = next(timesteps)
+            making_s, summary = time.monotonic() - started, PlaySummary(envs.spec, envs.count)
+            summary.add(opening)
+            needs_trial = not (known or isinstance(envs, VectorBatch) or envs.spec.game)
+            needs_trial = needs_trial and config.collector.vector == "auto" and config.collector.envs > 1
             found: Answer = {"spaces": envs.spec.to_json(), "envs": copies_in_a_collector(config, envs)}
             found["weights"] = _weights(config, envs.spec) if algorithm_of(config).sends_gradients else 0
             found["vectorized"] = isinstance(envs, VectorBatch)
 
             def answer(apart: str | None = None, *findings: Finding) -> Answer:
-                return found | _summary(tally) | {"apart": apart, "findings": [*tally.spaces(), *findings]}
+                return (
+                    found
+                    | _measurements(summary)
+                    | {"apart": apart, "findings": [*summary.spaces(), *findings]}
+                )
 
             if known and not thorough:
                 yield answer(), LIMIT_S
                 return
             if not thorough:  # collectors bear a simulator that fails now and then, so this must too
-                yield answer("it crashed or stalled in the probe's play" if shares else None), LIMIT_S
-            brief, (most, seconds) = 1, THOROUGH if thorough else BRIEF
+                yield answer("it crashed or stalled in the probe's play" if needs_trial else None), LIMIT_S
+            brief = 1  # the timesteps that a brief play would have had
+            most, seconds = THOROUGH if thorough else BRIEF
             started = time.monotonic()
             try:
-                while tally.steps < most and (
-                    tally.steps < 1 + thorough or time.monotonic() < started + seconds
+                while summary.steps < most and (
+                    summary.steps < 1 + thorough or time.monotonic() < started + seconds
                 ):
-                    tally.add(next(moments))
-                    brief += tally.steps <= BRIEF[0] and time.monotonic() < started + BRIEF[1]
+                    summary.add(next(timesteps))
+                    brief += summary.steps <= BRIEF[0] and time.monotonic() < started + BRIEF[1]
             except Exception as error:
                 if thorough and isinstance(error, Misbehaved):
-                    yield answer(None, failed("steps", f"Step {tally.steps + 1}: {error}")), LIMIT_S
-                elif thorough or not tally.steps:  # one that cannot take a single step will never train
+                    yield answer(None, failed("steps", f"Step {summary.steps + 1}: {error}")), LIMIT_S
+                elif thorough or not summary.steps:  # one that cannot take a single step will never train
                     yield None, LIMIT_S
                     raise
                 else:
-                    yield (
-                        answer(
-                            f"step {tally.steps + 1} of the probe failed ({error!r:.200})" if shares else None
-                        ),
-                        LIMIT_S,
-                    )
+                    why = f"step {summary.steps + 1} of the probe failed ({error!r:.200})"
+                    yield answer(why if needs_trial else None), LIMIT_S
                 return
 
-        played, alone, verdict = tally.findings(), tally.digests[:brief], Sharing(None)
-        if shares:
+        played, alone, verdict = summary.findings(), summary.digests[:brief], Sharing(None)
+        if needs_trial:
             wait_s, why = LIMIT_S + 5 * making_s, "a second copy in the same process crashed or hung"
             yield answer(why, *played, _sharing(why, sure=False)), wait_s
             try:
                 deadline = time.monotonic() + LIMIT_S / 3 + 2 * making_s
-                verdict = try_sharing(make, alone, rewards_vary=len(tally.rewards) > 1, deadline=deadline)
+                verdict = try_sharing(make, alone, rewards_vary=len(summary.rewards) > 1, deadline=deadline)
                 played.append(_sharing(verdict.apart))
             except Exception as error:
                 verdict = Sharing(f"a second copy in the same process failed ({error!r:.200})")
@@ -107,23 +115,25 @@ def answers(orders: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer |
         found["proven"] = verdict.proven
         yield answer(verdict.apart, *played), LIMIT_S + 2 * making_s
         if thorough:
-            repeats = replayed(make, brief) == alone if verdict.repeats is None else verdict.repeats
+            repeats = _play_alone(make, brief) == alone if verdict.repeats is None else verdict.repeats
             yield answer(verdict.apart, *played, _seeding(repeats)), LIMIT_S
 
 
-def _summary(tally: Tally) -> Answer:
+def _measurements(summary: PlaySummary) -> Answer:
+    """Returns the part of an answer that tells what the play cost, imported and found wrong."""
     modules = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     return {
         "imported": sorted({file for file in modules if isinstance(file, str)}),
-        "steps": tally.steps,
-        "step_s": tally.step_s,
-        "faults": list(tally.faults.values()),
-        "unfit": tally.unfit,
-        "unfit_share": tally.unfit_share,
+        "steps": summary.steps,
+        "step_s": summary.step_s,
+        "faults": list(summary.faults.values()),
+        "unfit": summary.unfit,
+        "unfit_share": summary.unfit_share,
     }
 
 
 def _sharing(apart: str | None, *, sure: bool = True) -> Finding:
+    """Returns the finding on sharing a process. It is a warning unless the trial ran to its end."""
     if apart is None:
         return ok("copies", "two in one process do not disturb each other")
     if sure:
@@ -133,6 +143,7 @@ def _sharing(apart: str | None, *, sure: bool = True) -> Finding:
 
 
 def _seeding(repeats: bool) -> Finding:
+    """Returns the finding on whether a seed repeats its episode."""
     if repeats:
         return ok("seeding", "the same seed and actions give the same episode")
     return warning(
@@ -143,73 +154,69 @@ def _seeding(repeats: bool) -> Finding:
 
 
 def _weights(config: Config, spec: EnvSpec) -> int:
-    """The length of a gradient, which sets the size of a segment."""
+    """Returns the length of the network's gradient, which sets the size of a segment that carries one."""
     algorithm = algorithm_of(config)
     network = algorithm.make_network(algorithm.network_spec(spec))
     return sum(tensor.numel() for tensor in network.parameters() if tensor.requires_grad)
 
 
-Make = Callable[[int], EnvBatch | MultiAgentBatch]  # copy 0 or copy 1
-
-LEAST_STEPS = 10  # that must be compared
-_NO_STATE = ("gymnasium.", "logging")  # spaces and loggers keep caches
-
-
 class Sharing(NamedTuple):
+    """The verdict on whether copies of an environment can share a process."""
+
     apart: str | None  # why each copy needs a process of its own
     repeats: bool | None = None  # whether the same seed and actions give the same steps, if that is known
-    proven: bool = False  # that they cannot share one, as opposed to its not being seen that they can
+    proven: bool = False  # true if they were seen to disturb each other, false if it is only suspected
 
 
 def try_sharing(make: Make, alone: list[int], *, rewards_vary: bool, deadline: float) -> Sharing:
-    """`alone` has the digests of `random_play` with seed 0, in a copy that has since been closed."""
+    """Plays a copy beside another, and compares its steps with those that it took alone.
+
+    `alone` has the digests of `random_play` with seed 0, in a copy that has since been closed.
+    """
     if len(alone) <= LEAST_STEPS:
         return Sharing("its steps are too slow to tell whether copies disturb each other")
     before = _global_state()
-    if _beside_another(make, len(alone)) != alone:
+    if _play_beside_another(make, len(alone)) != alone:
         # One wild value is enough for a difference, so both are played once more.
         if time.monotonic() > deadline:
             return Sharing("a copy played differently beside another")
-        again = replayed(make, len(alone))
-        if _beside_another(make, len(alone)) != again:
+        again = _play_alone(make, len(alone))
+        if _play_beside_another(make, len(alone)) != again:
             if again == alone:
                 return Sharing("copies disturb each other", True, proven=True)
-            return Sharing(
-                "the same seed gives other steps, so there is no telling whether copies disturb each other",
-                False,
-            )
-    # Play that earned nothing new says nothing of a goal that the copies might share.
-    if not rewards_vary and (
-        changed := [name for name, was in _global_state().items() if before.get(name) != was]
-    ):
-        return Sharing(
-            f"its steps change the global {changed[0]}, through which copies may disturb each other", True
-        )
+            why = "the same seed gives other steps, so there is no telling whether copies disturb each other"
+            return Sharing(why, False)
+    # Where rewards never varied, the play says nothing of a goal that the copies might share.
+    after = {} if rewards_vary else _global_state()
+    if changed := [name for name, digest in after.items() if before.get(name) != digest]:
+        why = f"its steps change the global {changed[0]}, through which copies may disturb each other"
+        return Sharing(why, True)
     return Sharing(None, True)
 
 
-def replayed(make: Make, moments: int) -> list[int]:
-    """The digests of a new copy, alone."""
-    with _made(make, 0) as envs:
-        return [moment.digest for moment in itertools.islice(random_play(envs, 0), moments)]
+def _play_alone(make: Make, count: int) -> list[int]:
+    """Returns the digests of a new copy's first timesteps."""
+    with _new_copy(make, 0) as envs:
+        return [timestep.digest for timestep in itertools.islice(random_play(envs, 0), count)]
 
 
-def _beside_another(make: Make, moments: int) -> list[int]:
-    with _made(make, 0) as first, _made(make, 1) as second:
+def _play_beside_another(make: Make, count: int) -> list[int]:
+    """Returns the same digests, with a second copy stepping in between."""
+    with _new_copy(make, 0) as first, _new_copy(make, 1) as second:
         digests, other = [], random_play(second, 1)
-        for moment in itertools.islice(random_play(first, 0), moments):
-            digests.append(moment.digest)
+        for timestep in itertools.islice(random_play(first, 0), count):
+            digests.append(timestep.digest)
             next(other)
         return digests
 
 
-def _made(make: Make, copy: int) -> contextlib.closing[EnvBatch | MultiAgentBatch]:
+def _new_copy(make: Make, copy: int) -> closing[EnvBatch | MultiAgentBatch]:
     seed_globals(copy)
-    return contextlib.closing(make(copy))
+    return closing(make(copy))
 
 
 def _global_state() -> dict[str, int]:
-    """A digest of each variable of the user's own modules, and of their classes."""
+    """Returns a digest of each variable of the user's own modules, and of their classes."""
     state: dict[str, int] = {}
     for module in _own_modules():
         classes = {f"{name}.": own for name, own in vars(module).items() if isinstance(own, type)}
@@ -221,6 +228,7 @@ def _global_state() -> dict[str, int]:
 
 
 def _own_modules() -> Iterator[ModuleType]:
+    """Yields the imported modules that are neither mqrl's nor an installed library's."""
     libraries = (
         *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")),
         str(Path(__file__).parents[1]) + "/",
@@ -232,6 +240,7 @@ def _own_modules() -> Iterator[ModuleType]:
 
 
 def _digest(value: Any, depth: int = 3) -> int:
+    """Returns a hash of a value's data, as far as `depth` levels down."""
     if isinstance(value, np.ndarray):
         return hash(value.flat[:100_000].tobytes())
     if isinstance(value, int | float | str | bytes | np.generic):

@@ -20,9 +20,10 @@ log = logging.getLogger(__name__)
 
 
 class Gate:
-    """The same weights may come under many numbers: from a learner that waits for games, or that resumed.
+    """Decides whether a version becomes the champion.
 
-    Each further match would be another chance for luck. So the weights choose their games, which gives
+    The same weights may come under many numbers: from a learner that waits for games, or that resumed. Each
+    further match would be another chance for luck. So the games' seeds follow from the weights, which gives
     even a restarted evaluator the same verdict, and the last match is not played again.
     """
 
@@ -31,7 +32,10 @@ class Gate:
         self._lost: tuple[bytes, Bundle | None] | None = None  # the last loser's digest, and to whom
 
     def judge(self, number: int, parts: dict[str, bytes]) -> dict[str, float]:
-        """Returns the numbers to chart: always the rating, since a kill or a person may crown uncharted."""
+        """Plays a version against the champion, and promotes it if it wins. Returns the numbers to chart.
+
+        They always include the champion's rating, since a person or a killed evaluator may have promoted one.
+        """
         job, results = self._job, self._challenge(number, parts)
         charts = {"league/candidate_score": float(np.mean(results))} if results else {}
         if pool := job.retrier.retry("The store", lambda: newest_pool(job.objects, champions(job.objects))):
@@ -39,32 +43,31 @@ class Gate:
         return charts
 
     def _challenge(self, number: int, parts: dict[str, bytes]) -> list[float]:
-        """Returns the candidate's points. The first one has nobody to beat."""
+        """Plays the match, if one is due, and returns the candidate's points. The first needs no match."""
         job, candidate = self._job, load_tensors(parts["acting"])
-        reigning, champion = job.retrier.retry("The store", lambda: _champion(job))
+        current, champion = job.retrier.retry("The store", lambda: _champion(job))
         digest = _digest(candidate)
-        if champion and (digest == _digest(champion) or (digest, reigning) == self._lost):
+        if champion and (digest == _digest(champion) or (digest, current) == self._lost):
             return []
         passed, results = self._play(candidate, champion, digest) if champion else (True, [])
 
-        def crown() -> dict[str, Any] | None:
-            if champions(job.objects)[-1:] != ([reigning] if reigning else []):
-                return None  # a person or another evaluator has crowned one meanwhile, or this is a retry
+        def store_champion() -> dict[str, Any] | None:
+            if champions(job.objects)[-1:] != ([current] if current else []):
+                return None  # a person or another evaluator has promoted one meanwhile, or this is a retry
             return promote(job.objects, number, parts, rating_gap(results), games=len(results))
 
         if not passed:
-            self._lost = (digest, reigning)
-        elif entry := job.retrier.retry("The store", crown):
+            self._lost = (digest, current)
+        elif entry := job.retrier.retry("The store", store_champion):
             how = f", with {np.mean(results):.0%} of {len(results)} games" if results else ""
             log.info("Version %d is the champion%s. Its rating is %.0f.", number, how, entry["rating"])
         return results
 
     def _play(self, candidate: Tensors, champion: Tensors, digest: bytes) -> tuple[bool, list[float]]:
+        """Plays until the verdict is clear. Returns whether the candidate passed, and its points."""
         settings, results = self._job.config.selfplay, list[float]()
-        sides, seed = (
-            self._scorer.match_sides(candidate, champion),
-            FIRST_SEED + int.from_bytes(digest) % 2**29,
-        )
+        sides = self._scorer.match_sides(candidate, champion)
+        seed = FIRST_SEED + int.from_bytes(digest) % 2**29
         for played in self._scorer.rounds(*sides, settings.max_games, None, seed):
             results += [result.points for result in played]
             if (passed := verdict(results, settings.max_games, settings.threshold)) is not None:
@@ -73,6 +76,7 @@ class Gate:
 
 
 def _champion(job: Job) -> tuple[Bundle | None, Tensors | None]:
+    """Returns the champion's bundle, if there is one, and its acting weights, unless they are damaged."""
     if not (line := champions(job.objects)):
         return None, None
     try:
@@ -83,6 +87,6 @@ def _champion(job: Job) -> tuple[Bundle | None, Tensors | None]:
 
 
 def _digest(acting: Tensors) -> bytes:
-    """Of the network, whatever its collectors are told to do."""
+    """Returns a hash of a version's network, leaving out its exploration values."""
     arrays = [acting[name].tobytes() for name in sorted(acting) if "orders." not in name]
     return hashlib.sha256(b"".join(arrays)).digest()

@@ -1,4 +1,4 @@
-"""The evaluator: now and then, plays the newest version on fixed seeds, keeps the best, and gates."""
+"""The evaluator's loop: it scores the newest version now and then, keeps the best, and picks champions."""
 
 import json
 import logging
@@ -28,24 +28,29 @@ log = logging.getLogger(__name__)
 
 MAX_CORE_SHARE = 0.1  # so that long episodes do not slow the training beside it
 JUDGE_CORE_SHARE = 0.5  # when the run waits for it to name a champion, or to say that the target is met
-MIN_PAUSE_SHARE, LONG_PAUSE_S = 0.01, 600.0  # of its age, up to this: every score stays in the store
+# Every score stays in the store, so pauses grow to this share of the evaluator's age, and up to this long.
+MIN_PAUSE_SHARE, LONG_PAUSE_S = 0.01, 600.0
 
 
 def run(job: Job) -> Outcome:
+    """Runs an evaluator until the run ends or its record changes."""
     # Its slot gives its environments their `index`.
     with Heartbeat(job, "evaluator", lowest_spare_slot(job.config)) as heartbeat, ExitStack() as resources:
         return Evaluator(job, heartbeat, resources).watch()
 
 
 class Evaluator:
+    """The state of one evaluator. It makes its environments only once there is a version to score."""
+
     def __init__(self, job: Job, heartbeat: Heartbeat, resources: ExitStack) -> None:
         self.job, self.heartbeat, self.resources = job, heartbeat, resources
         self.watchdog = Watchdog(job.config.collector.step_timeout_s)
         self.target = job.config.stop.target_return if job.config.judged else None
-        self.met_by = -1
+        self.met_by = -1  # the version that met the target
         self.charted_steps: int | None = None
 
     def watch(self) -> Outcome:
+        """Scores each new version when one is due, and rests in between so that training keeps its cores."""
         job, every_s = self.job, self.job.config.eval.every_s
         pause_s = evaluation_pause_s(job.objects.store, job.config)
         gating = job.config.selfplay.enabled  # then collectors are waiting for a first champion
@@ -74,6 +79,7 @@ class Evaluator:
             job.retrier.sleep(0 if finished else min(0.1, every_s))
 
     def _score(self, version: Version, steps: int) -> bool:
+        """Plays a version, and stores and announces its score. Returns False if it could not be fetched."""
         job, retry = self.job, self.job.retrier.retry
         try:
             parts = retry("Fetching", lambda: fetch_whole(job.broker, job.objects, version))
@@ -122,7 +128,10 @@ class Evaluator:
 
 
 def _version_of_task(view: View, task: str) -> Version | None:
-    """A version has one score, so one from before the task changed must keep the score that it had."""
+    """Returns the newest version, if it was trained on the present task.
+
+    A version has one score, so one from before the task changed must keep the score that it had.
+    """
     if not (view.version and task):
         return view.version
     summary = json.loads(view.state["summary"])
@@ -132,6 +141,7 @@ def _version_of_task(view: View, task: str) -> Version | None:
 
 
 def _steps_scored_before(objects: RunStore, version: Version) -> int:
+    """Returns the trained steps of the last version that was scored before this one, or -1."""
     for bundle in reversed(objects.bundles("scores")):
         with suppress(Missing, Corrupt):
             if bundle.number < version.number:

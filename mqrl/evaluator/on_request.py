@@ -1,12 +1,11 @@
-"""Plays one version for `mqrl eval`. In a process of its own, the environment may print, crash or hang.
+"""Scores one version for `mqrl eval`, and records a video of it.
 
-Streams an environment's pictures into an MP4 or GIF file, so that a long episode takes no memory.
+It runs in a process of its own, where the environment may print, crash or hang.
 """
 
-import contextlib
 import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
@@ -34,25 +33,28 @@ from mqrl.store import open_store
 from mqrl.wire.tensors import Tensors
 
 
-def answer(orders: dict[str, Any], retrier: Retrier) -> dict[str, Any]:
-    objects, record = open_run(open_store(orders["store"]), orders["run"])
-    record = with_simulations(record, orders["simulations"])
-    version, tensors = load_version(objects, orders["version"])
-    opponent: str | Tensors | None = orders["against"]
+def answer(request: dict[str, Any], retrier: Retrier) -> dict[str, Any]:
+    """Plays what `mqrl eval` asks for, and returns the result as JSON values."""
+    objects, record = open_run(open_store(request["store"]), request["run"])
+    record = with_simulations(record, request["simulations"])
+    version, tensors = load_version(objects, request["version"])
+    opponent: str | Tensors | None = request["against"]
     match: dict[str, Any] = {"against": opponent}
     if isinstance(opponent, str) and not is_baseline(opponent):
         if not (opponent.isdecimal() or opponent in ("latest", "best", "champion")):
             raise BadInput(f"--against is a version, random, perfect or rollouts:N, not {opponent[:40]!r}.")
         match["against"], opponent = load_version(objects, opponent)
     watchdog = Watchdog(record.config.collector.step_timeout_s)
-    scorer = Evaluation(record, tensors, opponent, orders["policy"], orders["slot"], watchdog, retrier)
+    evaluation = Evaluation(record, tensors, opponent, request["policy"], request["slot"], watchdog, retrier)
     # First, because it is the likelier to fail.
-    video = scorer.film(Path(orders["video"])) if orders["video"] else None
-    if not orders["episodes"]:
+    video = evaluation.record_video(Path(request["video"])) if request["video"] else None
+    if not request["episodes"]:
         return {"video": video}
-    score, results = scorer.score(orders["episodes"])
+    score, results = evaluation.score(request["episodes"])
     points = [result.points for result in results]
     counts = {name: points.count(value) for name, value in (("wins", 1), ("draws", 0.5), ("losses", 0))}
+    if opponent:
+        match |= {**counts, "score": np.mean(points), "elo": rating_gap(points)}
     return {
         "version": version,
         "episodes": len(score.returns),
@@ -62,14 +64,13 @@ def answer(orders: dict[str, Any], retrier: Retrier) -> dict[str, Any]:
         "lengths": score.lengths,
         "cut": score.cut,
         "policies": None if opponent else _by_policy(record, results),
-        "match": {**match, **counts, "score": np.mean(points), "elo": rating_gap(points)}
-        if opponent
-        else None,
+        "match": match if opponent else None,
         "video": video,
     }
 
 
 def with_simulations(record: Record, simulations: str | None) -> Record:
+    """Returns the record with `--simulations` in place of `algo.simulations`, if that was given."""
     if simulations is None:
         return record
     if "simulations" not in (settings := type(algo := record.config.algo)).model_fields:
@@ -81,27 +82,30 @@ def with_simulations(record: Record, simulations: str | None) -> Record:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """One version, and the opponent that it is to play, if any."""
+
     record: Record
     tensors: Tensors
-    opponent: str | Tensors | None  # a yardstick's name, or another version
+    opponent: str | Tensors | None  # a baseline's name, or another version
     policy: str | None
     slot: int
     watchdog: Watchdog
     retrier: Retrier
 
     def score(self, episodes: int) -> tuple[Score, list[MatchResult]]:
+        """Returns the version's score and, with several agents, the result of each episode."""
         with self._environments(min(episodes, self.record.config.collector.envs)) as envs:
             return self._play(envs, episodes, lambda: self.retrier.sleep(0))
 
-    def film(self, file: Path) -> dict[str, Any]:
-        """The first seed's episode, in a copy of its own: rendering must not change the score."""
+    def record_video(self, file: Path) -> dict[str, Any]:
+        """Records the first seed's episode in a copy of its own, so that rendering changes no score."""
         with closing(Video(file)) as video, self._environments(1, render=True) as envs:
 
-            def shoot() -> None:
+            def add_frame() -> None:
                 self.retrier.sleep(0)
                 video.add(_picture(envs), envs.metadata.get("render_fps"))
 
-            score, _ = self._play(envs, 1, shoot)
+            score, _ = self._play(envs, 1, add_frame)
         return {"frames": video.frames, "return": score.mean}
 
     def _play(
@@ -137,6 +141,7 @@ class Evaluation:
 
 
 def _by_policy(record: Record, results: list[MatchResult]) -> dict[str, float | None] | None:
+    """Returns each policy's mean return, or None if the run has no named policies."""
     means = {}
     for name, entry in record.mapping.items():
         returns = [own for r in results if (own := r.episode.mean_return(entry.agents)) is not None]
@@ -162,7 +167,7 @@ def _finite(score: Score) -> Score:
 _ENCODING = {
     # Players want yuv420p, and that wants even sides.
     ".mp4": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-pix_fmt", "yuv420p", "-preset", "veryfast"],
-    # A palette a frame, because one for the whole film would hold all its frames back.
+    # A palette a frame, because one for the whole video would hold all its frames back.
     ".gif": ["-vf", "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"],
 }
 _MAX_GIF_FPS = 50  # browsers slow a faster one down to 10
@@ -176,6 +181,8 @@ def cannot_render(why: str) -> BadInput:
 
 
 class Video:
+    """Streams pictures through ffmpeg into an MP4 or GIF file, so that a long episode takes no memory."""
+
     def __init__(self, file: Path) -> None:
         try:
             import imageio_ffmpeg  # type: ignore[import-untyped]
@@ -195,7 +202,7 @@ class Video:
         if pixels.shape != self._shape:
             raise cannot_render(f"its pictures change in size, from {self._shape} to {pixels.shape}")
         assert self._encoder.stdin
-        with contextlib.suppress(BrokenPipeError):  # `close` tells why
+        with suppress(BrokenPipeError):  # `close` tells why
             self._encoder.stdin.write(pixels.tobytes())
         self.frames += 1
 
@@ -219,7 +226,7 @@ class Video:
 
 
 def _as_rgb(picture: Any) -> np.ndarray:
-    """Also takes grey and RGBA pictures, and floats in [0, 1]."""
+    """Returns a picture as bytes [height, width, 3]. It may also be grey, RGBA, or floats in [0, 1]."""
     if not isinstance(picture, np.ndarray):
         raise cannot_render(f"render() returned {'None' if picture is None else type(picture).__name__}")
     pixels = picture[..., None] if picture.ndim == 2 else picture

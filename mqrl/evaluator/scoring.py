@@ -1,8 +1,9 @@
-"""Plays versions on fixed seeds: alone, or at tables against each other and against yardsticks."""
+"""Scores versions on fixed seeds: alone, against each other, or against baselines such as random play."""
 
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -31,11 +32,16 @@ MAX_ROLLOUTS = 1_000_000
 
 
 def is_baseline(name: str) -> bool:
+    """Returns whether `--against` names a built-in opponent rather than a version."""
     return name.partition(":")[0] in ("random", "perfect", "rollouts")
 
 
 class Scorer:
-    """`on_step` may raise to give up. With `objects`, it takes the graphs that the run's collectors use."""
+    """Plays the versions of one run in one batch of environments.
+
+    `on_step` is called before each step, and may raise to give up. Given `objects`, the actors use the ONNX
+    graphs that the run's collectors use.
+    """
 
     def __init__(
         self,
@@ -46,19 +52,19 @@ class Scorer:
     ) -> None:
         self._record, self._envs, self._on_step, self._objects = record, envs, on_step, objects
         self._rng = np.random.default_rng(record.config.seed)
-        self._versions: dict[tuple[int, bool], VersionPlayer] = {}
+        self._max_steps = record.config.eval.max_episode_steps
+        self._players: dict[tuple[int, bool], VersionPlayer] = {}
 
     def score(self, tensors: Tensors, episodes: int) -> Score:
-        """With several agents, the mean return of those that learn; in self-play, against random play."""
+        """Plays a version with its best actions.
+
+        With several agents, a return is the mean over those that learn. In self-play they face random play.
+        """
         if isinstance(self._envs, MultiAgentBatch):
             opponent = self.baseline("random") if self._record.config.selfplay.enabled else None
-            return score_of(
-                [r for own in self.rounds(self.version(tensors), opponent, episodes) for r in own]
-            )
+            return score_of([*chain(*self.rounds(self.version(tensors), opponent, episodes))])
         self._actor.load(tensors)
-        return play(
-            self._envs, self._actor, episodes, self._record.config.eval.max_episode_steps, self._on_step
-        )
+        return play(self._envs, self._actor, episodes, self._max_steps, self._on_step)
 
     def rounds(
         self,
@@ -68,67 +74,72 @@ class Scorer:
         policy: str | None = None,
         first_seed: int = FIRST_SEED,
     ) -> Iterator[list[MatchResult]]:
-        """A rival plays the agents that are not `policy`'s; or, of two that share it, each in turn."""
+        """Plays episodes of several agents, and yields the results of one episode in each copy at a time.
+
+        The opponent plays the agents that are not `policy`'s. If two agents share that policy, sides
+        alternate.
+        """
         record = self._record
         if policy is None and opponent is None:
-            seats = [tuple(agent for e in record.mapping.values() if not e.frozen for agent in e.agents)]
+            our_agents = [tuple(agent for e in record.mapping.values() if not e.frozen for agent in e.agents)]
         else:
-            seats = [record.policy(policy).agents]
-        if opponent and len(seats[0]) == len(record.spec.agents):
-            if len(seats[0]) != 2:
-                raise BadInput(
-                    f"All {len(seats[0])} agents share one policy, so there is nobody to oppose it."
-                )
-            seats = [(0,), (1,)]
+            our_agents = [record.policy(policy).agents]
+        if opponent and len(our_agents[0]) == len(record.spec.agents):
+            if (count := len(our_agents[0])) != 2:
+                raise BadInput(f"All {count} agents share one policy, so there is nobody to oppose it.")
+            our_agents = [(0,), (1,)]
         self._rng.bit_generator.state = np.random.default_rng(first_seed).bit_generator.state
-        limit = record.config.eval.max_episode_steps
+        sides = ours, opponent or ours
         return play_rounds(
-            self._tables, (ours, opponent or ours), seats, episodes, limit, self._on_step, first_seed
+            self._games, sides, our_agents, episodes, self._max_steps, self._on_step, first_seed
         )
 
     def version(self, tensors: Tensors) -> Player:
-        """It plays its best move. Good until the next call."""
-        return self._version(tensors, 0, varied=False)
+        """Returns a player that makes this version's best moves. The next call reuses it."""
+        return self._player(tensors, 0, varied=False)
 
     def match_sides(self, ours: Tensors, theirs: Tensors) -> tuple[Player, Player]:
-        """Both sample, or they would repeat one game; and alike, or less exploring would pass for skill."""
-        orders = [name for name, array in ours.items() if "orders." in name and not array.ndim]
-        alike = {name: np.array(min(ours[name], theirs[name])) for name in orders}
-        return self._version(ours | alike, 0, varied=True), self._version(theirs | alike, 1, varied=True)
+        """Returns players for a match between two versions.
+
+        Both sample their moves, or they would repeat one game. Both get the lower of each exploration value,
+        or exploring less would pass for skill.
+        """
+        exploration = [name for name, array in ours.items() if "orders." in name and not array.ndim]
+        alike = {name: np.array(min(ours[name], theirs[name])) for name in exploration}
+        return self._player(ours | alike, 0, varied=True), self._player(theirs | alike, 1, varied=True)
 
     def baseline(self, name: str) -> Player:
+        """Returns the built-in opponent of that name: `random`, `perfect` or `rollouts:N`."""
         if name == "random":
             return random_player(self._record.mapping, self._rng)
-        table, about = self._tables.copies[0], self._record.spec.game
-        if not (isinstance(table, OpenSpielEnv) and about) or about["unsearchable"]:
+        env, about = self._games.copies[0], self._record.spec.game
+        if not (isinstance(env, OpenSpielEnv) and about) or about["unsearchable"]:
             why = f"{about['name']} {about['unsearchable']}" if about else "this is none"
             raise BadInput(f"{name[:40]} plays only OpenSpiel's games of perfect information, and {why}.")
         if name == "perfect":
-            return PerfectPlayer(table.game, self._rng)
+            return PerfectPlayer(env.game, self._rng)
         if not (count := re.fullmatch(r"rollouts: *(\d[\d_]{0,9})", name)) or not (
             2 <= (simulations := int(count[1].replace("_", ""))) <= MAX_ROLLOUTS
         ):
             raise BadInput(
                 f"Write rollouts:N, with 2 to {MAX_ROLLOUTS:,} simulations, and not {name[:40]!r}."
             )
-        return MctsPlayer(table.game, simulations, self._record.config.seed % 2**31, self._progress)
+        seed = self._record.config.seed % 2**31
+        return MctsPlayer(env.game, simulations, seed, lambda: self._games.on_progress())
 
     @cached_property
     def _actor(self) -> Actor:
         return make_actor(self._record, self._rng, self._objects, long_lived=True)
 
     @property
-    def _tables(self) -> MultiAgentBatch:
+    def _games(self) -> MultiAgentBatch:
         assert isinstance(self._envs, MultiAgentBatch)
         return self._envs
 
-    def _version(self, tensors: Tensors, side: int, *, varied: bool) -> Player:
-        if (side, varied) not in self._versions:
+    def _player(self, tensors: Tensors, side: int, *, varied: bool) -> Player:
+        if (side, varied) not in self._players:
             run = run_of(self._record, self._objects, long_lived=True)
-            made = self._record.algorithm.make_contestant(run, self._tables, self._rng, varied=varied)
-            self._versions[side, varied] = made
-        self._versions[side, varied].load(tensors)
-        return self._versions[side, varied]
-
-    def _progress(self) -> None:
-        self._tables.on_progress()
+            made = self._record.algorithm.make_contestant(run, self._games, self._rng, varied=varied)
+            self._players[side, varied] = made
+        self._players[side, varied].load(tensors)
+        return self._players[side, varied]
