@@ -1,4 +1,4 @@
-"""Segments side by side, as tensors."""
+"""The batch of an on-policy update: segments side by side as tensors, and their minibatches."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -29,12 +29,12 @@ class Batch:
     Observations are stored once each, as rows, since padding images would cost too much.
     """
 
-    obs: list[Tensor]  # [rows, ...] a leaf
+    obs: list[Tensor]  # [rows, ...] for each leaf
     row: Tensor  # [T, B], where each step's observation is
     next_row: Tensor  # [T, B], where the observation that it led to is
     state: Tensor  # [B, H], the memory before the first step
-    discrete: Tensor  # [T, B, choices]
-    continuous: Tensor  # [T, B, reals]
+    discrete: Tensor  # [T, B, discrete parts of the action]
+    continuous: Tensor  # [T, B, floats of the action]
     mask: Tensor | None  # [T, B, logits]
     logp: Tensor  # [T, B], under the version that acted
     reward: Tensor  # [T, B]
@@ -50,7 +50,7 @@ class Batch:
     def named(
         cls, tensors: dict[str, Tensor], ranks: ProcessGroup, runner: Runner, on_host: Sources
     ) -> "Batch":
-        """From what `batch_arrays` made, once it is on the device."""
+        """Takes the arrays of `batch_arrays`, once they are on the device."""
         obs = [tensor for name, tensor in tensors.items() if name.startswith("obs.")]
         fields: dict[str, Any] = {
             name: tensors.get(name) for name in ("row", "next_row", "state", *_PER_STEP)
@@ -60,21 +60,23 @@ class Batch:
 
     @functools.cached_property
     def continues(self) -> Tensor:
-        """[T, B]: whether the step after this one is a valid step of the same episode."""
+        """Whether the step after each [T, B] is a valid step of the same episode."""
         valid_next = torch.cat([self.valid[1:], torch.zeros_like(self.valid[:1])])
         return self.valid & valid_next & ~(self.terminated | self.truncated)
 
     def discount(self, gamma: float) -> Tensor:
+        """Returns each step's discount [T, B], which is 0 after a termination."""
         return gamma * ~self.terminated
 
     def mean(self, values: Tensor) -> Tensor:
-        """Over the valid steps."""
+        """Returns the mean of [T, B] values over the valid steps."""
         return self.ranks.mean(values.where(self.valid, 0.0).sum(), self._count)
 
     def standardize(self, values: Tensor) -> Tensor:
-        """For advantages. A batch that lacks a rare, large reward is scaled as if it had its share.
+        """Returns advantages [T, B] with a mean of 0 and a deviation of at most 1.
 
-        Otherwise the batches in which a gamble paid would outweigh the few in which it failed.
+        A batch that lacks a rare, large reward is scaled as if it had its share. Otherwise the batches in
+        which a gamble paid would outweigh the few in which it failed.
         """
         centred = values - self.mean(values)
         spread = self.mean(centred.square()).sqrt() + 1e-12
@@ -83,7 +85,7 @@ class Batch:
     def split(
         self, parts: int, rng: np.random.Generator, *, sequences: bool
     ) -> Iterator[tuple["Batch", Pick]]:
-        """Random minibatches, each with a function that picks its share of any [T, B, ...] tensor.
+        """Yields random minibatches, each with a function that picks its share of any [T, B, ...] tensor.
 
         Without `sequences`, a minibatch is a [1, N] row of single steps, which has no `next_row`.
         """
@@ -92,18 +94,20 @@ class Batch:
             return
         on_host = self._on_host or {n: getattr(self, n).cpu().numpy() for n in ("valid", "row", "next_row")}
         padded = self._on_host is not None and self._runner.graphs is not None
-        deal = functools.partial(_deal, parts=parts, ranks=self.ranks, sequences=sequences, padded=padded)
-        dealt = self._runner.draw(deal, rng, on_host)
-        for first in range(0, len(dealt), 4):
-            yield self._part(*dealt[first : first + 4], sequences=sequences)
+        draw = functools.partial(_minibatch_indices, parts, self.ranks, sequences=sequences, padded=padded)
+        indices = self._runner.draw(draw, rng, on_host)
+        for first in range(0, len(indices), 4):
+            yield self._minibatch(*indices[first : first + 4], sequences=sequences)
 
     @functools.cached_property
     def _count(self) -> Tensor:
         return self.valid.sum()
 
-    def _part(
+    def _minibatch(
         self, members: Tensor, kept: Tensor, used: Tensor, rows: Tensor, *, sequences: bool
     ) -> tuple["Batch", Pick]:
+        """Builds a minibatch from its four arrays of `_minibatch_indices`."""
+
         def pick(values: Tensor) -> Tensor:
             if sequences:
                 return values.index_select(1, members)
@@ -121,7 +125,10 @@ class Batch:
 
 
 def batch_arrays(segments: Sequence[Arrays], *, padded: bool = False) -> dict[str, Source]:
-    """A batch's arrays. A graph serves one shape, so for graphs the rows are `padded` to a round count."""
+    """Returns a batch's arrays by name.
+
+    A CUDA graph serves one shape, so for graphs the rows of observations are `padded` to a round count.
+    """
     rows, next_rows, count = [], [], 0
     for segment in segments:
         after = Rows.of({name: segment[name] for name in ("valid", "truncated", "final.0")}).next
@@ -147,7 +154,7 @@ def batch_arrays(segments: Sequence[Arrays], *, padded: bool = False) -> dict[st
 
 
 def _side_by_side(arrays: list[np.ndarray]) -> np.ndarray:
-    """[T_i, B_i, ...] each -> [max T, sum B, ...], padded with zeros."""
+    """Joins arrays [T_i, B_i, ...] into one [max T, sum B, ...], padded with zeros."""
     if len(arrays) == 1:
         return arrays[0]
     shape = (max(map(len, arrays)), sum(array.shape[1] for array in arrays), *arrays[0].shape[2:])
@@ -158,30 +165,33 @@ def _side_by_side(arrays: list[np.ndarray]) -> np.ndarray:
     return joined
 
 
-def _deal(
-    arrays: Any, rng: np.random.Generator, *, parts: int, ranks: ProcessGroup, sequences: bool, padded: bool
+def _minibatch_indices(
+    parts: int, ranks: ProcessGroup, arrays: Any, rng: np.random.Generator, *, sequences: bool, padded: bool
 ) -> list[np.ndarray]:
-    """Four arrays a minibatch: its steps or environments; which of those are not padding; the rows of
-    observations that it uses; and [2, T, N], where among those its `row` and `next_row` are."""
+    """Draws the minibatches, and returns four arrays for each, in one flat list.
+
+    They are its steps or environments; which of those are not padding; the rows of observations that it uses;
+    and [2, T, N], where among those its `row` and `next_row` are.
+    """
     valid, (length, envs) = arrays["valid"], arrays["valid"].shape
     among = valid.any(0, keepdims=True) if sequences else valid
-    shares, dealt = ranks.partition(among, parts, rng), []
+    shares, indices = ranks.partition(among, parts, rng), []
     for share in shares:
-        # Where other ranks have it all, this one goes through the motions.
+        # A rank with no part of a minibatch still takes the step, on padding, as all ranks must.
         size = -(-among.size // len(shares)) if padded else max(len(share), 1)
         members = _padded(share, size)
         if sequences:
             rows = np.stack([arrays["row"][:, members], arrays["next_row"][:, members]])
-            used, places = np.unique(rows, return_inverse=True)
-            places = places.reshape(rows.shape)
+            used, inverse = np.unique(rows, return_inverse=True)
+            inverse = inverse.reshape(rows.shape)
             if padded:
                 used = _padded(used, arrays["obs.0"].shape[0] - (length + 1) * (envs - size))
         else:
-            used, places = arrays["row"].ravel()[members], np.tile(np.arange(size), (2, 1, 1))
-        dealt += [members, np.arange(size) < len(share), used, places]
-    return dealt
+            used, inverse = arrays["row"].ravel()[members], np.tile(np.arange(size), (2, 1, 1))
+        indices += [members, np.arange(size) < len(share), used, inverse]
+    return indices
 
 
 def _padded(indices: np.ndarray, size: int) -> np.ndarray:
-    """With copies of the first, so that padding names no row that is not used already."""
+    """Pads indices with copies of the first, so that padding names no row that is not used already."""
     return np.concatenate([indices, np.full(size - len(indices), indices[0] if len(indices) else 0)])

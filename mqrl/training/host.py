@@ -1,7 +1,4 @@
-"""The learner's memory: how much there is, and an allocator that suits the same tensors again and again.
-
-How many cores this process may really use.
-"""
+"""The host's resources: how much memory and how many cores a process may use, and how malloc is tuned."""
 
 import contextlib
 import ctypes
@@ -13,11 +10,15 @@ import psutil
 
 from mqrl.errors import BadInput
 
+_CGROUP = Path("/sys/fs/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, and faulting them in again takes a fifth of an update."""
+    """Tells glibc to keep the large blocks that a learner frees.
+
+    It would hand them back to the kernel, and faulting them in again takes a fifth of an update.
+    """
     with contextlib.suppress(OSError, AttributeError):  # another libc
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
@@ -25,25 +26,26 @@ def keep_freed_memory() -> None:
 
 
 def return_large_blocks() -> None:
-    """For a process that runs a network between steps of its environments.
+    """Tells glibc to map large blocks apart, in a process that runs a network between environment steps.
 
-    glibc cannot reuse the holes that torch's aligned blocks leave between small, longer-lived ones, so a
-    Pong collector's heap would grow by megabytes a segment. Blocks of their own leave no holes.
+    glibc cannot reuse the holes that torch's aligned blocks leave between small, longer-lived ones, so a Pong
+    collector's heap would grow by megabytes a segment. Blocks of their own leave no holes.
     """
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 
 
-def memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The machine's memory, or its container's limit."""
+def memory_bytes() -> int:
+    """Returns the machine's memory, or its container's limit if that is lower."""
     limits = [psutil.virtual_memory().total]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
-            limits.append(int((cgroup / name).read_text()))
+            limits.append(int((_CGROUP / name).read_text()))
     return min(limits)
 
 
 def require_room(needed: int, steps: int) -> None:
+    """Refuses a replay of so many `steps` if the bytes that it needs exceed the memory."""
     if needed > (room := memory_bytes()):
         raise BadInput(
             f"A replay of {steps:,} steps would take about {needed / 1e9:,.1f} GB, and this learner may use "
@@ -52,12 +54,12 @@ def require_room(needed: int, steps: int) -> None:
         )
 
 
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """In a container, the CPU quota is often far below the count of cores that show."""
+def usable_cores() -> int:
+    """Returns the cores that this process may use. A container's quota is often far below those that show."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:
-            quota, period = map(int, " ".join((cgroup / name).read_text() for name in files).split())
+            quota, period = map(int, " ".join((_CGROUP / name).read_text() for name in files).split())
         except (OSError, ValueError):  # no such controller, or "max"
             continue
         if quota > 0:

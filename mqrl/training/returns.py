@@ -1,4 +1,4 @@
-"""Advantages and value targets. Every argument is [T, B].
+"""Advantages and value targets, as pure functions. An argument named for a time step is [T, B].
 
 `value_next` is the value of the observation that a step led to, even if the episode ended there.
 `discount_t` is 0 after a termination and gamma elsewhere; `continues_t` is false after any episode's end.
@@ -17,7 +17,7 @@ def gae(
     value_next: Tensor,
     decay: float,
 ) -> Tensor:
-    """Advantages, by Schulman et al. 2016, "High-dimensional continuous control using GAE"."""
+    """Returns the advantages of Schulman et al. 2016, "High-dimensional continuous control using GAE"."""
     _check_shapes(reward_t, discount_t, continues_t, value_t, value_next)
     error_t = reward_t + discount_t * value_next - value_t
     return discounted_sum(error_t, decay * discount_t * continues_t)
@@ -35,7 +35,7 @@ def vtrace(
     max_rho: float = 1.0,
     max_c: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """Value targets and policy-gradient advantages, by Espeholt et al. 2018, "IMPALA".
+    """Returns the value targets and the policy-gradient advantages of Espeholt et al. 2018, "IMPALA".
 
     `ratio_t` is the probability of each action now, over its probability when it was taken. `decay` is the
     paper's lambda; it also fades the later errors in the advantages, so that on-policy they equal GAE's.
@@ -50,7 +50,7 @@ def vtrace(
 
 
 def discounted_sum(x_t: Tensor, factor_t: Tensor) -> Tensor:
-    """y[t] = x[t] + factor[t] * y[t + 1], in log2(T) passes that each double the steps summed."""
+    """Returns y[t] = x[t] + factor[t] * y[t + 1], in log2(T) passes that each double the steps summed."""
     total, factor, reach = x_t.clone(), factor_t, 1
     while reach < len(total):
         total[:-reach] += factor[: len(total) - reach] * total[reach:]
@@ -65,9 +65,10 @@ def _check_shapes(*arrays: Tensor) -> None:
 
 
 def project(values: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
-    """Shares each of [N, atoms] values between its two neighbours on an even `support` [atoms].
+    """Returns the probabilities [N, atoms] on an even `support` [atoms], of distributions over `values`.
 
-    Bellemare et al. 2017, "A distributional perspective on reinforcement learning".
+    Each value's probability is shared between its two neighbours, as in Bellemare et al. 2017, "A
+    distributional perspective on reinforcement learning".
     """
     last = len(support) - 1
     place = ((values - support[0]) / (support[-1] - support[0]) * last).clamp(0, last)

@@ -23,6 +23,7 @@ class InputScaler(InputStatistics):
         self._inputs = inputs
 
     def add_segments(self, segments: Sequence[Tensors], ranks: ProcessGroup = ALONE) -> None:
+        """Counts the observations of trajectories, and those of the other ranks."""
         self.add(self.steps_of(segments), ranks)
 
     def add(self, leaves: Mapping[int, np.ndarray], ranks: ProcessGroup = ALONE) -> None:
@@ -33,25 +34,20 @@ class InputScaler(InputStatistics):
         summary = self.summarize(leaves) if count else self.blank_summary()
         gathered = {name: ranks.gather(array) for name, array in summary.items() if array.size}
         counts = ranks.gather(np.array([count]))[:, 0]
-        self.add_summaries(
-            [
-                {"steps": counts[rank], **{name: own[rank] for name, own in gathered.items()}}
-                for rank in counts.nonzero()[0]
-            ]
-        )
+        gathered["steps"] = counts
+        self.add_summaries([{n: own[rank] for n, own in gathered.items()} for rank in counts.nonzero()[0]])
 
     def add_summaries(self, summaries: Sequence[Tensors]) -> None:
-        """Each is what `summarize` gives, and its number of `steps`."""
+        """Counts summaries, each of which is what `summarize` gives and its number of `steps`."""
         for summary in summaries:
             self.merge(int(summary["steps"]), summary)
         if summaries and (buffers := self.buffers()):
-            for name, tensor in zip(
-                buffers, upload([*buffers.values()], self._inputs.mean.device), strict=True
-            ):
+            tensors = upload([*buffers.values()], self._inputs.mean.device)
+            for name, tensor in zip(buffers, tensors, strict=True):
                 self._inputs.get_buffer(name).copy_(tensor)
 
     def steps_of(self, segments: Sequence[Tensors]) -> dict[int, np.ndarray]:
-        """The observations at which trajectories took a step, for each leaf that is `needed`."""
+        """Returns the observations at which trajectories took a step, for each leaf that is `needed`."""
         return {n: _valid_steps(segments, f"obs.{n}") for n in self.needed if segments}
 
 
@@ -68,13 +64,16 @@ class ValueScale:
 
     @property
     def unit(self) -> float:
+        """The reward that a learned value of 1 stands for."""
         return float(self._unit) or 1.0
 
     def huber_threshold(self, settings: ReplaySettings) -> float:
-        """In the unit. The loss is squared as far as rewards reach, or rare ones would count too little."""
-        return (
-            1.0 if settings.reward_scale else max(float(np.abs(self.rewards.extremes).max()) / self.unit, 1.0)
-        )
+        """Returns the error, in the unit, beyond which the loss is linear.
+
+        The loss is squared as far as rewards reach, or rare ones would count too little.
+        """
+        largest = float(np.abs(self.rewards.extremes).max())
+        return 1.0 if settings.reward_scale else max(largest / self.unit, 1.0)
 
     def span(self, fixed: tuple[float, float] | None) -> np.ndarray:
         """Returns the lowest and highest atom, in the unit. A setting may have `fixed` them."""
@@ -83,7 +82,7 @@ class ValueScale:
 
     def add(
         self,
-        tables: Sequence[np.ndarray],
+        grids: Sequence[np.ndarray],
         steps: int,
         ends: int,
         settings: ReplaySettings,
@@ -91,26 +90,26 @@ class ValueScale:
     ) -> float | None:
         """Counts a batch, as `RewardStatistics.add` does. Returns the old unit over the new one.
 
-        That is None if the old one meant nothing, so that no value learned in it is worth keeping.
+        That is None if the old unit was not valid, so that no value learned in it is worth keeping.
         """
         before, rewards = self.unit, self.rewards
-        scaled = [np.float32(settings.reward_scale or 1) * table for table in tables]
-        if not (meant := rewards.add(scaled, steps, ends, ranks.gather)):
+        scaled = [np.float32(settings.reward_scale or 1) * grid for grid in grids]
+        if not (was_valid := rewards.add(scaled, steps, ends, ranks.gather)):
             self._unit[...] = self._span[:] = 0
         if rewards.known:
             self._unit[...] = 1.0 if settings.reward_scale else rewards.reward_size()
             # It only ever widens, since the replay still holds the past; and with room to spare, so seldom.
             outgrown = np.abs(rewards.return_range(settings.gamma)) > np.abs(self._span)
             self._span[outgrown] = rewards.return_range(settings.gamma, room=1.25)[outgrown]
-        return before / self.unit if meant else None
+        return before / self.unit if was_valid else None
 
     def for_actors(self) -> Tensors:
-        """What `acting.priorities.ValueUnits` reads from a version."""
+        """Returns the arrays that `acting.priorities.ValueUnits` reads from a version."""
         limit = self.rewards.limit if math.isfinite(self.rewards.limit) else 0.0
         return {"scale.unit": self._unit, "scale.span": self._span, "scale.limit": np.array(limit)}
 
     def arrays(self) -> Tensors:
-        """The live arrays, by name."""
+        """Returns the live arrays, by their stored names."""
         return {**self.rewards.arrays(), "scale.unit": self._unit, "scale.span": self._span}
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
@@ -119,13 +118,16 @@ class ValueScale:
 
 
 def huber(error: Tensor, threshold: Tensor) -> Tensor:
-    """Half the square, and a straight line past the threshold, which is a tensor for CUDA graphs' sake."""
+    """Returns half the squared error, and a straight line past the threshold.
+
+    The threshold is a tensor, so that it can change under a CUDA graph.
+    """
     slope = error.detach().clamp(-threshold, threshold)
     return slope * (error - slope / 2)
 
 
 def _valid_steps(segments: Sequence[Tensors], name: str) -> np.ndarray:
-    """[steps, ...]: one array of the segments, without resets."""
+    """Returns one array of the segments as [steps, ...], without the resets."""
     pieces = []
     for segment in segments:
         valid, values = segment["valid"].ravel(), segment[name][: len(segment["valid"])]

@@ -16,6 +16,7 @@ from tests.chaos.faults import Storm
 from tests.chaos.hosts import send
 from tests.chaos.rounds import crashes
 from tests.chaos.witness import Span
+from tests.support.parts import step_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -49,7 +50,7 @@ def survivors(objects):
     replay = Replay(record.net_spec, record.config.replay)
     Increments(record, objects, replay).restore(checkpoint.state)
     held = [decode(data.tobytes()) for name, data in checkpoint.tensors.items() if name.startswith("held.")]
-    return replay.at(replay.step_rows(), np.ones(replay.steps)), [span_of(each.arrays) for each in held]
+    return replay.at(step_rows(replay), np.ones(replay.steps)), [span_of(each.arrays) for each in held]
 
 
 def test_through_a_storm_each_step_reaches_the_replay_and_each_segment_the_archive_once(tmp_path):

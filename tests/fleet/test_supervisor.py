@@ -107,7 +107,8 @@ def test_a_cpu_quota_limits_the_usable_cores(tmp_path, monkeypatch, files, cores
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert usable_cores(tmp_path) == cores
+    monkeypatch.setattr("mqrl.training.host._CGROUP", tmp_path)
+    assert usable_cores() == cores
 
 
 def test_importing_mqrl_costs_nothing():

@@ -8,7 +8,7 @@ import pytest
 
 from mqrl.wire.trajectory import Rows
 from tests.gateway.table import Table, closing, opening, stepping
-from tests.support.parts import batch_of
+from tests.support.parts import batch_of, step_rows
 
 REPLAY = {"algo.replay_steps": 10_000, "algo.warmup_steps": 32, "algo.minibatch_size": 8}
 FLOATS = {"kind": "box", "shape": [2], "low": [10, -0.01], "high": [12, 0.03]}
@@ -115,7 +115,7 @@ def test_a_replay_forms_no_return_across_episodes_or_gaps(algo, more):
     table = Table(settings, action=None if algo in ("dqn", "rainbow") else FLOATS)
     segments, done, _ = play(table, [10, 5, 1], turns=300)
     table.trainer.update([arrays for _, arrays in segments], 0, 0)
-    rows = table.trainer.replay.step_rows()
+    rows = step_rows(table.trainer.replay)
     sample = table.trainer.replay.at(rows, np.ones(len(rows)))
     assert sorted(places_of(sample.obs[0])) == sorted(done)
     spans = []

@@ -59,9 +59,7 @@ def test_a_save_that_is_cut_short_loses_nothing_and_repeats_nothing(new_rig, cut
     assert remembered(rig.take_over(new).trainer) == up_to(8)
 
 
-def test_a_learner_that_goes_on_in_memory_writes_the_increment_that_its_last_epoch_could_not(
-    new_rig, caplog
-):
+def test_a_learner_that_goes_on_in_memory_writes_the_increment_that_its_last_epoch_could_not(new_rig, caplog):
     def refuse(*call):
         if is_put(call, "replay") and "in memory" not in caplog.text:
             refused.set()

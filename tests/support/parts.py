@@ -1,5 +1,6 @@
 """Single parts of a run, for tests that need no more of it."""
 
+import numpy as np
 import torch
 
 from mqrl import algorithms
@@ -39,3 +40,9 @@ def batch_of(segments, device=None, ranks=ALONE):
 
 def transitions_of(sample):
     return Transitions.named(Runner(torch.device("cpu")).tensors(sample.arrays()))
+
+
+def step_rows(replay):
+    """The rows of a replay that hold steps, oldest first."""
+    rows = np.arange(replay.tail, replay.head) % replay.rows
+    return rows[replay._columns["valid"][rows]]

@@ -12,7 +12,7 @@ from mqrl.run.configure import load_config
 from mqrl.run.record import Record
 from mqrl.wire.segment import Segment, decode, encode
 from mqrl.wire.tensors import dump_tensors, load_tensors
-from tests.support.parts import batch_of, trainer_for, transitions_of
+from tests.support.parts import batch_of, step_rows, trainer_for, transitions_of
 
 torch.set_num_threads(1)
 
@@ -126,7 +126,7 @@ class Pipeline:
 
     def remembered(self):
         """Every step in the replay, oldest first."""
-        rows = self.trainer.replay.step_rows()
+        rows = step_rows(self.trainer.replay)
         return transitions_of(self.trainer.replay.at(rows, np.ones(len(rows), np.float32)))
 
     def evaluate(self, *segments):

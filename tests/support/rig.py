@@ -32,7 +32,7 @@ from mqrl.store.layout import RunStore, put_segment
 from mqrl.training.interface import Trainable
 from mqrl.wire.segment import Segment, encode
 from mqrl.wire.tensors import load_tensors
-from tests.support.parts import trainer_for
+from tests.support.parts import step_rows, trainer_for
 from tests.support.servers import wait_until
 
 SEGMENT = 8  # steps
@@ -107,7 +107,7 @@ def up_to(last, first=1):
 def remembered(trainer):
     """The tags of the whole segments in a replay, oldest first."""
     replay = trainer.replay
-    rewards = replay._columns["reward"][replay.step_rows()].tolist()
+    rewards = replay._columns["reward"][step_rows(replay)].tolist()
     return [int(tag) for tag, steps in itertools.groupby(rewards) if len(list(steps)) == SEGMENT]
 
 

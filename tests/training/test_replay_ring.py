@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mqrl.training.replay.buffer import SumTree
+from tests.support.parts import step_rows
 from tests.support.pipeline import Pipeline, steps_of
 
 
@@ -45,7 +46,7 @@ def test_frequencies_and_importance_weights_follow_first_and_updated_priorities(
     rng, segment, replay = np.random.default_rng(0), dict(run.collect()), run.trainer.replay
     segment["priority"] = rng.uniform(0.1, 9, segment["valid"].shape).astype(np.float32)
     replay.add(segment)
-    rows, error = replay.step_rows(), np.zeros(replay.rows)
+    rows, error = step_rows(replay), np.zeros(replay.rows)
     error[rows] = steps_of([segment], "priority") if prioritized else 1
     if prioritized:
         error[rows[:5]] = 30
@@ -60,7 +61,7 @@ def test_an_error_of_zero_or_nan_leaves_sampling_sound():
     run = Pipeline("Counter", "dqn", collector__envs=1, collector__segment_steps=3)
     replay = run.trainer.replay
     replay.add(run.collect())
-    replay.reprioritize(replay.step_rows(), np.array([0, np.nan, 0]))
+    replay.reprioritize(step_rows(replay), np.array([0, np.nan, 0]))
     sample = replay.sample(3000, np.random.default_rng(0), 1.0)
     assert_frequencies(sample.row, np.ones(3))
     assert set(sample.weight) == {1}

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.support.parts import step_rows
 from tests.support.pipeline import Pipeline, assert_same_tensors, fitting_action
 
 
@@ -63,7 +64,7 @@ def test_without_the_oldest_increments_the_later_steps_are_whole():
     for name in ("choice", "reward", "discount"):
         np.testing.assert_array_equal(getattr(run.remembered(), name), getattr(before, name)[-16:])
     drawn = run.trainer.replay.sample(500, np.random.default_rng(0), 1.0).row
-    assert set(drawn) <= set(run.trainer.replay.step_rows())
+    assert set(drawn) <= set(step_rows(run.trainer.replay))
 
 
 def test_an_increments_size_does_not_depend_on_the_replays():

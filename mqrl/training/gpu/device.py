@@ -1,6 +1,6 @@
-"""Which device a learner trains on, and what it says when that cannot be had or is full.
+"""Chooses a learner's device, explains its failures, and sets up bfloat16, torch.compile and CUDA graphs.
 
-Decides where bfloat16, torch.compile and CUDA graphs pay. Weights, heads and losses stay float32.
+Weights, heads and losses always stay float32.
 """
 
 import contextlib
@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mqrl.config.algo import ActorCriticSettings
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 from mqrl.nets.encoders import Encoder, UserEncoder
@@ -32,6 +31,7 @@ _FULL = re.compile(r"CUDA (driver )?error: out of memory|CU(BLAS|DNN)_STATUS_\w*
 
 
 def choose_device(setting: str) -> torch.device:
+    """Returns the device that `learner.device` means on this host."""
     if setting != "cpu" and torch.cuda.is_available() and not _is_too_old():
         return torch.device("cuda")
     if setting == "cuda":
@@ -52,13 +52,13 @@ def announce_device(setting: str) -> str:
 
 
 def host_has_gpu() -> bool:
-    """Whether there is one that the user has not hidden. A container may lack all but its device file."""
+    """Returns whether there is a GPU that is not hidden. A container may show only its device file."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return not hidden and bool(shutil.which("nvidia-smi") or any(_DEVICES.glob("nvidia[0-9]*")))
 
 
 def why_no_gpu() -> str:
-    """Returns the cause and its fix, without the last full stop."""
+    """Returns why torch cannot use the GPU and how to fix that, without the last full stop."""
     build, cuda = f"torch {torch.__version__}", torch.version.cuda
     if not cuda:
         return f"{build} was built without CUDA. Install a CUDA build"
@@ -73,7 +73,7 @@ def why_no_gpu() -> str:
 
 
 def _is_too_old() -> bool:
-    """Whether the GPU predates every kernel in this build. Torch offers it anyway, and then fails on it."""
+    """Returns whether the GPU predates every kernel in this build. Torch offers it anyway, and then fails."""
     built = [int(found[1]) for arch in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", arch))]
     major, minor = torch.cuda.get_device_capability()
     return 10 * major + minor < min(built, default=0)
@@ -85,7 +85,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def explaining_memory(config: Config) -> Iterator[None]:
-    """As `BadInput`, which is not restarted: a new learner would repeat the same update from the log."""
+    """Turns a full GPU's error into `BadInput`, with the setting to lower.
+
+    That is not restarted, since a new learner would repeat the same update from the log.
+    """
     try:
         yield
     except RuntimeError as error:
@@ -101,16 +104,21 @@ def explaining_memory(config: Config) -> Iterator[None]:
 
 
 def _smaller_step(config: Config) -> str:
+    """Returns the advice that makes a gradient step smaller, by which settings the algorithm has."""
     if config.replay:
         return f"Lower algo.minibatch_size from {config.replay.minibatch_size:,}"
-    if not isinstance(config.algo, ActorCriticSettings) and ":" not in config.algo.name:
+    settings = dict(config.algo)
+    if "gradients" in settings or config.shares:  # collectors do the work on a batch, so its size is no help
         return "Set learner.device=cpu"
     fix = f"Lower algo.batch_steps from {config.batch_size:,}"
-    return f"{fix}, raise algo.minibatches" if hasattr(config.algo, "minibatches") else fix
+    return f"{fix}, raise algo.minibatches" if "minibatches" in settings else fix
 
 
 def tune(network: ActingNetwork, config: Config, device: torch.device) -> None:
-    """Call it after any `deepcopy`. It wraps `forward`, not the module, so that weights keep their names."""
+    """Runs a network's encoders in bfloat16, and compiles them, where the settings ask for it or it pays.
+
+    Call it after any `deepcopy`. It wraps `forward`, not the module, so that weights keep their names.
+    """
     encoders = [module for module in network.modules() if isinstance(module, Encoder | UserEncoder)]
     cnns = [cnn for encoder in encoders if isinstance(encoder, Encoder) for cnn in encoder.cnns]
     large = any(image.encoder in ("nature", "resnet") for image in network.inputs.net_spec.images)
@@ -130,25 +138,27 @@ def tune(network: ActingNetwork, config: Config, device: torch.device) -> None:
 
 
 def make_runner(config: Config, device: torch.device, *, custom: bool) -> Runner:
-    """`custom` code may do more in Python than launch kernels, and a graph would leave that out."""
+    """Returns a runner with CUDA graphs where they pay.
+
+    `custom` code gets none: it may do more in Python than launch kernels, and a graph would leave that out.
+    """
     graphs = None if custom else graphs_for(config, device)
     return Runner(device, graphs, cudnn_benchmark=not config.staleness.lockstep)
 
 
 def graphs_for(config: Config, device: torch.device) -> CudaGraphs | None:
-    if device.type != "cuda" or not _is_on(config, device):
-        return None
-    return CudaGraphs()
+    return CudaGraphs() if device.type == "cuda" and _is_on(config, device) else None
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is slower than float32."""
+    """Returns whether the hardware computes in bfloat16. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()
 
 
 def _is_on(config: Config, device: torch.device) -> bool:
+    """Returns whether to use graphs and the compiler. By default that is on a GPU, unless in lockstep."""
     if config.learner.compile is None:
         return device.type == "cuda" and not config.staleness.lockstep
     return config.learner.compile
@@ -164,7 +174,7 @@ def _in_bfloat16(forward: Callable[..., Tensor], device: torch.device) -> Callab
 
 
 def _compiled(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """It becomes `forward` itself if compiling fails, as it does on a host with no C compiler."""
+    """Returns `forward`, compiled on first use. If that fails, as with no C compiler, it runs plainly."""
     current: Callable[..., Tensor] | None = None
 
     def compiled(*inputs: Any) -> Tensor:

@@ -17,7 +17,7 @@ ALIGNMENT = 256  # bytes; cuBLAS and cuDNN have slower kernels for arrays that s
 
 @dataclass(frozen=True)
 class LazyConcat:
-    """Arrays end to end, and then zeros. They are joined where they are needed, so images are copied once."""
+    """Arrays end to end, and then zeros up to `rows`. Only `write` joins them, so images are copied once."""
 
     pieces: list[np.ndarray]
     rows: int
@@ -58,7 +58,7 @@ class BlockLayout:
         return cls(tuple(spans), max(start, ALIGNMENT))
 
     def send(self, sources: Sequence[Source], device: torch.device) -> Tensor:
-        """The block, on the device. Later kernels wait for it; the host and earlier kernels do not."""
+        """Packs the arrays, and returns the block on the device. Only later kernels wait for the copy."""
         block = torch.empty(self.size, dtype=torch.uint8, pin_memory=device.type == "cuda")
         memory = block.numpy()
         for source, (start, end, shape, dtype) in zip(sources, self.spans, strict=True):
@@ -78,18 +78,17 @@ class BlockLayout:
         return arrived
 
     def views(self, block: Tensor) -> list[Tensor]:
+        """Returns the arrays of a block, as tensors on its memory."""
         return [
             block[start:end].view(_in_torch(dtype)).view(shape) for start, end, shape, dtype in self.spans
         ]
 
 
 def upload(sources: Sequence[Source], device: torch.device) -> list[Tensor]:
-    """On a CPU the tensors share the arrays' memory."""
+    """Returns the arrays as tensors on the device. On a CPU those share the arrays' memory."""
     if device.type == "cpu":
-        return [
-            as_tensor(s.write(np.empty(s.shape, s.dtype)) if isinstance(s, LazyConcat) else s)
-            for s in sources
-        ]
+        arrays = (s.write(np.empty(s.shape, s.dtype)) if isinstance(s, LazyConcat) else s for s in sources)
+        return [as_tensor(array) for array in arrays]
     layout = BlockLayout.of(sources)
     return layout.views(layout.send(sources, device))
 
@@ -132,10 +131,12 @@ class Download:
 
 
 class Weights:
-    """A trainer's weights as the parts of a version."""
+    """Hands out a trainer's weights as the parts of a version.
+
+    `changing` says that `tensors` may give other ones each time, as a user's module can.
+    """
 
     def __init__(self, tensors: Callable[[], Mapping[str, Tensor]], *, changing: bool) -> None:
-        """`changing` says that `tensors` may give other ones each time, as a user's module can."""
         self._find, self._changing = tensors, changing
         self._tensors = tensors()
         self.overlaps = any(t.is_cuda for t in self._tensors.values())  # whether `later` is worth its copy
@@ -143,7 +144,7 @@ class Weights:
         self._views = {name: tensor.numpy() for name, tensor in self._tensors.items()} if viewable else None
 
     def now(self, arrange: Arrange) -> Parts:
-        """They may be views: use them before the next update."""
+        """Returns the parts. They may be views, so use them before the next update."""
         return self.later(arrange)() if self._views is None else arrange(self._views)
 
     def later(self, arrange: Arrange) -> Callable[[], Parts]:

@@ -1,1 +1,1 @@
-"""The replay: a ring of steps, their priorities and their frames. In NumPy."""
+"""Replay buffers, in NumPy, and their division between the ranks of a learner."""

@@ -1,8 +1,6 @@
-"""The replay buffer: a ring of steps, and the sum tree that samples them by priority.
+"""Replay buffers: `Replay` samples n-step transitions by priority, and `Window` samples rows uniformly.
 
-Images in the replay. Each plane is compressed once, and shared by all the stacks that show it.
-
-A replay of the latest rows of a table, sampled uniformly.
+Both are too large to save whole, so they are stored as increments: what has changed since the last one.
 """
 
 import math
@@ -22,10 +20,14 @@ from mqrl.wire.trajectory import Rows
 
 WIDTH = 16  # children a node
 MAX_ROOTS = 8192  # up to here, one running sum over a level is quicker than the levels above it
+MAX_STREAMS = 4096  # collectors whose last steps await their next segment
+MIN_ERROR = 1e-3  # so that every step can be sampled again
+RECENT_BYTES = 32 << 20  # of raw planes, among which a repeated one is looked for
+ASSUMED_SHRINKAGE = 16  # four frames a stack, each to a quarter; Pong's shrink far more
 
 
 class SumTree:
-    """A parent is always summed afresh from its children, so rounding never builds up."""
+    """Samples leaves by their values. Parents are always summed afresh, so rounding never builds up."""
 
     def __init__(self, size: int) -> None:
         self._levels: list[np.ndarray] = []  # [nodes, WIDTH] each, from the leaves up
@@ -47,25 +49,22 @@ class SumTree:
             parents[index] = children.take(index, axis=0).sum(axis=1)
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Leaves in proportion to their values, spread evenly over the whole."""
+        """Returns leaves in proportion to their values, spread evenly over the whole."""
         running = self._roots.cumsum()
         shares = (np.arange(count) + rng.random(count)) * (running[-1] / count)
         node = running.searchsorted(np.minimum(shares, np.nextafter(running[-1], 0)), side="right")
         # A fresh draw within each node: what is left of the first could round past its last child.
-        for level, draw in zip(
-            reversed(self._levels), rng.random((len(self._levels), count, 1)), strict=True
-        ):
+        draws = rng.random((len(self._levels), count, 1))
+        for level, draw in zip(reversed(self._levels), draws, strict=True):
             running = level.take(node, axis=0).cumsum(axis=1)
             node = node * WIDTH + (running > draw * running[:, -1:]).argmax(axis=1)
         return node
 
 
-MAX_STREAMS = 4096
-MIN_ERROR = 1e-3  # so that every step can be sampled again
-
-
 @dataclass(frozen=True)
 class Sample:
+    """A minibatch of N transitions, on the host."""
+
     row: np.ndarray  # [N]
     obs: list[np.ndarray]
     mask: np.ndarray | None
@@ -89,7 +88,7 @@ class Sample:
 
 
 class Replay:
-    """A step points at the row of the observation that it led to, which is always a newer row.
+    """A ring of steps. Each points at the row of the observation that it led to, which is a newer row.
 
     A segment's last steps point at its closing observations, until the same collector's very next segment
     comes and takes their place. So returns run across segments, and never across one that was dropped.
@@ -119,13 +118,13 @@ class Replay:
         return max(self.head - self.rows, 0)
 
     def add(self, segment: Tensors) -> None:
-        laid, (length, envs) = Rows.of(segment), segment["valid"].shape
-        at = (self.head + np.arange(len(laid.next))) % self.rows
-        values = {name: laid.padded(segment[name]) for name in ("choice", "terminated", "valid")}
-        values["reward"] = laid.padded(learned_rewards(segment["reward"], self._settings))
-        values |= {"real": laid.padded(segment["real"].clip(-1, 1)), "next": at[laid.next]}
-        values |= {f"obs.{n}": leaf for n, leaf in enumerate(laid.obs)}
-        values |= {} if laid.mask is None else {"mask": laid.mask}
+        flat, (length, envs) = Rows.of(segment), segment["valid"].shape
+        at = (self.head + np.arange(len(flat.next))) % self.rows
+        values = {name: flat.padded(segment[name]) for name in ("choice", "terminated", "valid")}
+        values["reward"] = flat.padded(learned_rewards(segment["reward"], self._settings))
+        values |= {"real": flat.padded(segment["real"].clip(-1, 1)), "next": at[flat.next]}
+        values |= {f"obs.{n}": leaf for n, leaf in enumerate(flat.obs)}
+        values |= {} if flat.mask is None else {"mask": flat.mask}
         self.steps += int(values["valid"].sum()) - int(self._columns["valid"][at].sum())
         for name, column in self._columns.items():
             column[at] = values[name]
@@ -133,7 +132,7 @@ class Replay:
             frames[at] = values[name]
         priority = np.full(len(at), self._top_priority)
         if self._settings.uses_priorities and "priority" in segment:
-            priority = self._priority(laid.padded(segment["priority"]))
+            priority = self._priority(flat.padded(segment["priority"]))
         self._tree.set(at, priority * values["valid"])
 
         stream, clock = segment["stream"].tolist()
@@ -154,6 +153,7 @@ class Replay:
         return self.at(row, ((priority.min() / priority) ** importance_exponent).astype(np.float32))
 
     def at(self, row: np.ndarray, weight: np.ndarray) -> Sample:
+        """Returns the transitions that start at these rows."""
         c = self._columns
         reward, discount, last = n_step_returns(
             row, self._reward_at, c["terminated"], c["valid"], c["next"], self._settings
@@ -165,17 +165,12 @@ class Replay:
             row, now, masks[0], c["choice"][row], c["real"][row], reward, discount, then, masks[1], weight
         )
 
-    def step_rows(self) -> np.ndarray:
-        """Oldest first."""
-        rows = np.arange(self.tail, self.head) % self.rows
-        return rows[self._columns["valid"][rows]]
-
     def reprioritize(self, row: np.ndarray, error: np.ndarray) -> None:
         self._tree.set(row, self._priority(error))
         self._changed[row] = True
 
     def take_increment(self) -> Tensors | None:
-        """What has changed since the last one. Its size follows from that alone, not from the ring's."""
+        """Returns what has changed since the last call. Its size follows from that, not from the ring's."""
         new = np.arange(max(self._saved_head, self.tail), self.head) % self.rows
         self._changed[new] = True
         if not len(changed := np.flatnonzero(self._changed)):
@@ -184,15 +179,11 @@ class Replay:
         tensors = {name: column[new] for name, column in self._columns.items() if name != "next"}
         for name, frames in self._frames.items():
             tensors |= {f"{name}.{part}": array for part, array in frames.dump(new).items()}
-        tensors |= {
-            "changed": changed,
-            "next": self._columns["next"][changed],
-            "priority": self._tree.leaves[changed],
-        }
-        return {**tensors, "head": np.array(self.head)}
+        tensors |= {"changed": changed, "next": self._columns["next"][changed]}
+        return {**tensors, "priority": self._tree.leaves[changed], "head": np.array(self.head)}
 
     def apply_increment(self, increment: Tensors) -> None:
-        """Oldest first. Any number of the oldest may be left out."""
+        """Puts an increment back. They come oldest first, and any number of the oldest may be left out."""
         c, changed = self._columns, increment["changed"]
         self.head = self._saved_head = int(increment["head"])
         new = np.arange(self.head - len(increment["valid"]), self.head) % self.rows
@@ -205,13 +196,10 @@ class Replay:
         self._tree.set(changed, increment["priority"] * c["valid"][changed])
 
     def save(self) -> Tensors:
-        """The little that is in no increment."""
+        """Returns the little that is in no increment."""
         streams = np.array([(stream, *place) for stream, place in self._streams.items()], np.int64)
-        return {
-            "streams": streams.reshape(-1, 3),
-            "top_priority": np.array(self._top_priority),
-            "head": np.array(self.head),
-        }
+        top = np.array(self._top_priority)
+        return {"streams": streams.reshape(-1, 3), "top_priority": top, "head": np.array(self.head)}
 
     def restore(self, saved: Tensors) -> None:
         self._streams = {stream: (clock, row) for stream, clock, row in saved["streams"].tolist()}
@@ -229,31 +217,26 @@ class Replay:
 
 
 def estimated_bytes(net_spec: NetworkSpec, settings: ReplaySettings) -> int:
-    """When full. It is exact but for compressed images."""
+    """Returns the memory that a full `Replay` takes. It is exact but for compressed images."""
     sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in _layout(net_spec).items()}
     for image in net_spec.images:
         if is_worth_compressing(image, net_spec.env.observation.leaves[image.index]):
-            sizes[f"obs.{image.index}"] = (
-                sizes[f"obs.{image.index}"] // ASSUMED_SHRINKAGE + 8 * image.shape[0]
-            )
+            name = f"obs.{image.index}"
+            sizes[name] = sizes[name] // ASSUMED_SHRINKAGE + 8 * image.shape[0]
     return _rows(settings) * (sum(sizes.values()) + 10)  # with its priority and its flag
 
 
 def _rows(settings: ReplaySettings) -> int:
-    """An eighth is for the observations that close segments and truncated episodes."""
+    """Returns the ring's size, with an eighth more for the observations that close segments and episodes."""
     return settings.replay_steps + settings.replay_steps // 8
 
 
 def _layout(net_spec: NetworkSpec) -> Layout:
     spec, f32, flag = net_spec.env, np.dtype(np.float32), np.dtype(bool)
     arrays: Layout = {
-        f"obs.{n}": (leaf.shape, leaf.wire_dtype) for n, leaf in enumerate(spec.observation.leaves)
-    }
-    arrays |= {
+        **{f"obs.{n}": (leaf.shape, leaf.wire_dtype) for n, leaf in enumerate(spec.observation.leaves)},
         "choice": ((len(spec.discrete_sizes),), np.dtype(np.int32)),
         "real": ((spec.continuous_size,), f32),
-    }
-    arrays |= {
         "reward": ((), f32),
         "terminated": ((), flag),
         "valid": ((), flag),
@@ -262,16 +245,15 @@ def _layout(net_spec: NetworkSpec) -> Layout:
     return arrays | ({"mask": ((spec.logits,), flag)} if spec.mask_in else {})
 
 
-RECENT_BYTES = 32 << 20
-ASSUMED_SHRINKAGE = 16  # four frames a stack, each to a quarter; Pong's shrink far more
-
-
 def is_worth_compressing(image: Image, leaf: Leaf) -> bool:
     return leaf.wire_dtype.itemsize == 1 and image.shape[1] * image.shape[2] >= 1024
 
 
 class Frames:
-    """A row holds references to its planes, so a plane is freed along with the last row that shows it."""
+    """A column of images. Each plane is compressed once, and shared by all the stacks that show it.
+
+    A row holds references to its planes, so a plane is freed along with the last row that shows it.
+    """
 
     def __init__(self, rows: int, image: Image, leaf: Leaf) -> None:
         self._image, self._leaf = image, leaf
@@ -294,14 +276,12 @@ class Frames:
         return np.moveaxis(pixels.reshape(len(rows), *shape[:-3], shape[-1], *shape[-3:-1]), -3, -1)
 
     def dump(self, rows: np.ndarray) -> Tensors:
+        """Returns the rows' distinct planes, still compressed, and the index that `load` needs."""
         numbers: dict[bytes, int] = {}
         index = [numbers.setdefault(plane, len(numbers)) for plane in self._planes[rows].flat]
         ends = np.cumsum([len(plane) for plane in numbers], dtype=np.int64)
-        return {
-            "index": np.array(index, np.int32),
-            "ends": ends,
-            "data": np.frombuffer(b"".join(numbers), np.uint8),
-        }
+        data = np.frombuffer(b"".join(numbers), np.uint8)
+        return {"index": np.array(index, np.int32), "ends": ends, "data": data}
 
     def load(self, rows: np.ndarray, dumped: Tensors) -> None:
         data, ends = dumped["data"].tobytes(), dumped["ends"].tolist()
@@ -319,12 +299,14 @@ class Frames:
 
 
 class Window:
+    """A ring of the latest rows of any named columns, sampled uniformly."""
+
     def __init__(self, columns: Layout, rows: int) -> None:
         self.head = 0  # rows ever written
         self._columns = {name: np.zeros((rows, *shape), dtype) for name, (shape, dtype) in columns.items()}
         self._rows, self._saved_head = rows, 0
         self._forgotten = 0  # the rows before this position
-        self._held_from = 0  # later, where the oldest increments were damaged
+        self._held_from = 0  # the first position that increments brought back; the oldest may be damaged
 
     @property
     def tail(self) -> int:
@@ -350,7 +332,7 @@ class Window:
         return self._at(rng.integers(self.tail, self.head, count))
 
     def forget(self) -> int:
-        """Everything. Returns how many rows that was."""
+        """Drops all its rows, and returns how many there were."""
         steps, self._forgotten = self.steps, self.head
         return steps
 
@@ -359,13 +341,13 @@ class Window:
         return {**self._at(new), "head": np.array(self.head)} if len(new) else None
 
     def apply_increment(self, increment: Tensors) -> None:
-        """Oldest first, after `restore`. Any number of the oldest may be left out."""
+        """Puts an increment back, after `restore`. They come oldest first; the oldest may be left out."""
         end, count = int(increment["head"]), len(increment[next(iter(self._columns))])
         self._write(increment, end, count)
         self._held_from = min(self._held_from, end - count)
 
     def save(self) -> Tensors:
-        """The little that is in no increment."""
+        """Returns the little that is in no increment."""
         return {"head": np.array(self.head), "forgotten": np.array(self._forgotten)}
 
     def restore(self, saved: Tensors) -> None:

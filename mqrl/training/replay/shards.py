@@ -1,8 +1,4 @@
-"""Deals a stored replay out to another number of ranks, an increment at a time.
-
-Every rank works out the same deal from the same increments, and keeps its own part.
-
-One rank's part of the replay. A learner on its own has the only shard.
+"""Divides a replay between the ranks of a learner, one shard each. A learner on its own has the only shard.
 
 Checkpoints and increments hold all the shards: the first under plain names, the others under `shard.N.`.
 """
@@ -23,24 +19,29 @@ _NOT_BY_ROW = ("changed", "next", "priority", "head")
 
 
 class Resharder:
+    """Divides a stored replay between another number of ranks, an increment at a time.
+
+    Every rank works out the same division from the same increments, and keeps its own part. `rows` is the
+    size of each new ring, and `start` its head.
+    """
+
     def __init__(self, stored_rows: Sequence[int], ranks: ProcessGroup, rows: int, start: int) -> None:
-        """`rows` is the size of each new ring, and `start` its head."""
         self.shards, self.start = len(stored_rows), start
         self._ranks, self._rows = ranks, rows
         self._heads = np.full(ranks.size, start)
         # For each stored row, the position in this rank's ring to which its step went, or -1.
-        self._went = [np.full(size, -1) for size in stored_rows]
+        self._moved_to = [np.full(size, -1) for size in stored_rows]
         self._next = np.zeros(rows, np.int64)
 
     def pieces(self, shard: int, increment: Tensors) -> Iterator[Tensors]:
-        """This rank's part of a stored shard's increment, as increments of its own ring."""
+        """Yields this rank's part of a stored shard's increment, as increments of its own ring."""
         if not increment:
             return
-        went, changed, count = self._went[shard], increment["changed"], len(increment["valid"])
+        moved_to, changed, count = self._moved_to[shard], increment["changed"], len(increment["valid"])
         first = int(increment["head"]) - count
-        new = (first + np.arange(count)) % len(went)
-        went[new] = -1
-        after = (increment["next"][changed.searchsorted(new)] - first) % len(went)  # counted from `first`
+        new = (first + np.arange(count)) % len(moved_to)
+        moved_to[new] = -1
+        after = (increment["next"][changed.searchsorted(new)] - first) % len(moved_to)  # counted from `first`
         size = self._rows // 8
         if (self._heads == self.start).any():  # however little there is, no shard may stay empty
             size = min(size, max(count // (2 * self._ranks.size), 1))
@@ -56,18 +57,19 @@ class Resharder:
             self._heads[rank] += len(taken)
             if rank == self._ranks.rank:
                 rows, is_step = positions % self._rows, np.isin(taken, steps)
-                went[new[steps]] = positions[is_step]
+                moved_to[new[steps]] = positions[is_step]
                 self._next[rows] = rows
                 self._next[rows[is_step]] = rows[taken.searchsorted(after[steps])]
                 yield {**self._increment(increment, taken, rows, np.zeros(len(rows))), "valid": is_step}
-        kept = went[changed] >= self._heads[self._ranks.rank] - self._rows
+        kept = moved_to[changed] >= self._heads[self._ranks.rank] - self._rows
         yield self._increment(
-            increment, new[:0], went[changed][kept] % self._rows, increment["priority"][kept]
+            increment, new[:0], moved_to[changed][kept] % self._rows, increment["priority"][kept]
         )
 
     def _increment(
         self, stored: Tensors, taken: np.ndarray, changed: np.ndarray, priority: np.ndarray
     ) -> Tensors:
+        """Returns an increment of the `taken` rows of a stored one, with new priorities for `changed`."""
         frames = [name.removesuffix("index") for name in stored if name.endswith(".index")]
         tensors = {n: a[taken] for n, a in stored.items() if not n.startswith((*frames, *_NOT_BY_ROW))}
         for name in frames:
@@ -78,21 +80,15 @@ class Resharder:
             tensors[name + "ends"] = np.cumsum([len(plane) for plane in packed], dtype=np.int64)
             tensors[name + "data"] = np.concatenate([data[:0], *packed])
         head = np.array(self._heads[self._ranks.rank])
-        return {
-            **tensors,
-            "changed": changed,
-            "next": self._next[changed],
-            "priority": priority,
-            "head": head,
-        }
+        return tensors | {"changed": changed, "next": self._next[changed], "priority": priority, "head": head}
 
 
 class Shard(Replay):
-    """`extend`, `sample` and `apply_increment` are called on every rank at once."""
+    """One rank's part of a replay. `extend`, `sample` and `apply_increment` run on every rank at once."""
 
     def __init__(self, net_spec: NetworkSpec, settings: ReplaySettings) -> None:
         super().__init__(net_spec, settings)
-        self._redeal: Resharder | None = None  # while a checkpoint of another number of ranks is restored
+        self._resharder: Resharder | None = None  # while a checkpoint of another number of ranks is restored
         self.join(ALONE)
 
     def join(self, ranks: ProcessGroup) -> None:
@@ -100,7 +96,7 @@ class Shard(Replay):
 
     @property
     def extents(self) -> np.ndarray:
-        """[ranks, 2]: each shard's `head` and `steps`."""
+        """Each shard's `head` and `steps`, as [ranks, 2]."""
         self._extents[self._ranks.rank] = self.head, self.steps
         return self._extents
 
@@ -115,14 +111,14 @@ class Shard(Replay):
         return bool(self.extents[:, 1].all())
 
     def extend(self, segments: Sequence[Tensors]) -> int:
-        """Returns how many steps all the shards were given."""
-        self._redeal = None
+        """Adds this rank's segments. Returns how many steps all the shards were given."""
+        self._resharder = None
         for segment in segments:
             self.add(segment)
-        return self._survey(sum(int(np.count_nonzero(segment["valid"])) for segment in segments))
+        return self._gather_extents(sum(int(np.count_nonzero(segment["valid"])) for segment in segments))
 
     def sample(self, count: int, rng: np.random.Generator, importance_exponent: float) -> Sample:
-        """Each shard gives as many samples. The weights make up for that, as if there were one replay."""
+        """Samples this shard. All shards give as many samples, and the weights make up for their sizes."""
         sample = super().sample(count, rng, importance_exponent)
         if (ranks := self._ranks).size == 1:
             return sample
@@ -148,7 +144,7 @@ class Shard(Replay):
             start = max(int(shard["head"]) for shard in stored) + self.rows
             top = np.max([shard["top_priority"] for shard in stored])
             super().restore({"streams": np.zeros((0, 3)), "top_priority": top, "head": np.array(start)})
-            self._redeal = Resharder([int(shard["rows"]) for shard in stored], ranks, self.rows, start)
+            self._resharder = Resharder([int(shard["rows"]) for shard in stored], ranks, self.rows, start)
             self._extents[:, 0] = start
 
     def take_increment(self) -> Tensors | None:
@@ -156,32 +152,33 @@ class Shard(Replay):
         return increment and self._named(increment)
 
     def apply_increment(self, increment: Tensors) -> None:
-        if redeal := self._redeal:
-            for shard in range(redeal.shards):
-                for piece in redeal.pieces(shard, part_of(increment, shard)):
+        if resharder := self._resharder:
+            for shard in range(resharder.shards):
+                for piece in resharder.pieces(shard, part_of(increment, shard)):
                     super().apply_increment(piece)
-            self._saved_head = redeal.start
+            self._saved_head = resharder.start
         elif own := part_of(increment, self._ranks.rank):
             super().apply_increment(own)
-        self._survey()
+        self._gather_extents()
 
     def needed_by(self, rank: int, increment: Tensors) -> Tensors:
-        """What another rank's `apply_increment` reads."""
-        wanted = "" if self._redeal else f"shard.{rank}."
+        """Returns the part of an increment that another rank's `apply_increment` reads."""
+        wanted = "" if self._resharder else f"shard.{rank}."
         return {name: array for name, array in increment.items() if name.startswith(wanted)}
 
     def _named(self, tensors: Tensors) -> Tensors:
         prefix = f"shard.{self._ranks.rank}." if self._ranks.rank else ""
         return {prefix + name: array for name, array in tensors.items()}
 
-    def _survey(self, added: int = 0) -> int:
+    def _gather_extents(self, added: int = 0) -> int:
+        """Updates `extents` from all the ranks, and returns the sum of their `added`."""
         found = self._ranks.gather(np.array([self.head, self.steps, added]))
         self._extents = found[:, :2]
         return int(found[:, 2].sum())
 
 
 def part_of(tensors: Tensors, rank: int) -> Tensors:
-    """One shard's, under plain names. It is empty if they have nothing for that shard."""
+    """Returns one shard's arrays, under plain names. It is empty if there is no such shard."""
     if rank:
         return under(f"shard.{rank}.", tensors)
     return {name: array for name, array in tensors.items() if not name.startswith("shard.")}

@@ -6,6 +6,7 @@ import pytest
 from mqrl.training.process_group import ProcessGroup
 from mqrl.training.replay.shards import Shard, part_of
 from mqrl.wire.tensors import dump_tensors, load_tensors
+from tests.support.parts import step_rows
 from tests.support.pipeline import Pipeline
 
 
@@ -47,7 +48,7 @@ class Shards:
         """Each as bytes: its observation, action, return, the observation after it, and its priority."""
         found = []
         for shard in self.all:
-            rows = shard.step_rows()
+            rows = step_rows(shard)
             assert len(rows) == shard.steps
             s = shard.at(rows, np.ones(len(rows)))
             masks = [] if s.mask is None else [s.mask, s.next_mask]
@@ -69,7 +70,7 @@ def filled(run, size, segments, every=2):
     for n in range(segments):
         shards.add(run.collect(n % 2))
         for shard in shards.all:  # of steps that earlier increments hold, too
-            rows = shard.step_rows()[::3]
+            rows = step_rows(shard)[::3]
             if len(rows):
                 shard.reprioritize(rows, rng.random(len(rows)))
         if n % every == every - 1:
@@ -100,7 +101,7 @@ def test_every_step_goes_to_one_new_shard_with_its_priority(before, after, env, 
 def test_returns_are_cut_short_but_never_run_into_another_step():
     run = Pipeline("Counter", "dqn", {"length": 1000}, algo__n_steps=5, collector__envs=2)
     for shard in Shards(run, 3, filled(run, 1, 8, every=4)).all:
-        rows = shard.step_rows()
+        rows = step_rows(shard)
         sample = shard.at(rows, np.ones(len(rows)))
         lengths = np.log(sample.discount) / np.log(0.9)
         np.testing.assert_allclose((sample.next_obs[0] - sample.obs[0]).ravel(), lengths, atol=1e-3)
@@ -115,7 +116,7 @@ def test_a_full_replay_stays_nearly_full_and_keeps_its_newest_steps(before, afte
     steps = new.steps()
     assert len(set(steps)) == len(steps) > 0.9 * len(old.steps())
     for shard in old.all:
-        newest = shard._columns["reward"][shard.step_rows()[-shard.steps // 2 :]]
-        assert np.isin(newest, np.concatenate([s._columns["reward"][s.step_rows()] for s in new.all])).all()
+        newest = shard._columns["reward"][step_rows(shard)[-shard.steps // 2 :]]
+        assert np.isin(newest, np.concatenate([s._columns["reward"][step_rows(s)] for s in new.all])).all()
     new.add(run.collect())
     assert Shards(run, after, new.checkpoint()).steps() == new.steps()
