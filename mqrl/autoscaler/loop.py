@@ -9,14 +9,7 @@ from typing import Any
 
 from mqrl.autoscaler.sizing import Reading, Sizer
 from mqrl.broker.connection import Broker
-from mqrl.broker.steering import (
-    Host,
-    announce_count,
-    announce_order,
-    look_at_scale,
-    read_hosts,
-    resign,
-)
+from mqrl.broker.steering import Host, announce_count, announce_order, look_at_scale, read_hosts, resign
 from mqrl.broker.view import View, read_view
 from mqrl.config.settings import Config
 from mqrl.errors import MqrlError
@@ -69,10 +62,8 @@ class Autoscaler:
         scale = look_at_scale(broker)
         if (order := self._orders.newest(scale)) != scale.order:
             announce_order(broker, order)
-        view, self._last_count = (
-            read_view(broker),
-            self._last_count if scale.collectors is None else scale.collectors,
-        )
+        view = read_view(broker)
+        self._last_count = self._last_count if scale.collectors is None else scale.collectors
         self._finished = view.finished(revision)
         if self._finished:
             return view

@@ -201,10 +201,7 @@ class Sizer:
         fleet, now = self._fleet(measured), self._now
         limits = [
             (self.limits.max, f"autoscale.max is {self.limits.max}"),
-            (
-                measured.credits,
-                f"{measured.credits_from} keep only {measured.credits} at work",
-            ),
+            (measured.credits, f"{measured.credits_from} keep only {measured.credits} at work"),
         ]
         if now.capacity is not None:
             limits.append((now.capacity, "the hosts have no cores or memory for another collector"))

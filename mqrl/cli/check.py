@@ -45,7 +45,7 @@ def check(
     as_json: o.Json = False,
 ) -> None:
     """Try the environment, Redis, the store and the GPU. With no TARGET, the environment is the run's."""
-    location = where.locate()
+    location = RunLocation.of(*where)
     overrides = o.Given(algo, settings=settings).overrides()
     report = _Report(as_json)
     config = None

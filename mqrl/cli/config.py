@@ -9,6 +9,7 @@ from mqrl.api.terminal import CONTROL
 from mqrl.cli import options as o
 from mqrl.cli.output import print_result
 from mqrl.errors import BadInput
+from mqrl.fleet.location import RunLocation
 from mqrl.fleet.revising import revise
 from mqrl.run.record import open_run, read_record
 from mqrl.store.layout import RunStore
@@ -17,7 +18,7 @@ from mqrl.store.layout import RunStore
 @o.grouped
 def config(target: o.Target = None, *, given: o.Given, where: o.Where, as_json: o.Json = False) -> None:
     """Print the config that `train` would use, or a run's own, as TOML that `train` accepts."""
-    location = where.locate()
+    location = RunLocation.of(*where)
     overrides = given.overrides()
     if target is not None:
         stored = read_record(RunStore(location.store, location.run)) if location.run else None

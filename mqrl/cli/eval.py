@@ -17,6 +17,7 @@ from mqrl.config.sections import EvalSettings
 from mqrl.config.settings import require_python_environment
 from mqrl.config.validation import validate
 from mqrl.errors import BadInput, MqrlError
+from mqrl.fleet.location import RunLocation
 from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.fleet.task import edited_files
 from mqrl.run.record import open_run
@@ -49,7 +50,7 @@ def eval_(
     as_json: o.Json = False,
 ) -> None:
     """Score a version on fixed seeds: the mean return and its 95% interval."""
-    location = where.locate()
+    location = RunLocation.of(*where)
     objects, record = open_run(location.store, location.run)
     config = record.config
     require_python_environment(config)
@@ -101,7 +102,7 @@ def export(
     as_json: o.Json = False,
 ) -> None:
     """Write a version as one ONNX file: raw observations in, the environment's actions out."""
-    location = where.locate()
+    location = RunLocation.of(*where)
     objects, record = open_run(location.store, location.run)
     entry = record.policy(policy)
     found, tensors = load_version(objects, version)

@@ -8,8 +8,7 @@ from mqrl.api.terminal import number, say
 from mqrl.broker.connection import Broker
 from mqrl.cli import options as o
 from mqrl.cli.output import print_result, table
-from mqrl.cli.snapshot import snapshot_for_reading, take_snapshot
-from mqrl.cli.status import WORKER_COLUMNS, show_status, worker_rows
+from mqrl.cli.status import WORKER_COLUMNS, show_status, snapshot_for_reading, take_snapshot, worker_rows
 from mqrl.errors import MqrlError, Unavailable
 from mqrl.fleet.location import READ_TIMEOUT_S, RunLocation
 from mqrl.run.catalog import find_run, run_names
@@ -24,7 +23,7 @@ def status(where: o.Where, as_json: o.Json = False) -> None:
 @o.grouped
 def workers(where: o.Where, as_json: o.Json = False) -> None:
     """List the living workers, with each collector's version, rate, share of waiting and dropped steps."""
-    snapshot = snapshot_for_reading(where.locate())
+    snapshot = snapshot_for_reading(RunLocation.of(*where))
     living = snapshot.status["workers"]
     nobody = [f"The run {snapshot.name!r} has no living worker."]
     print_result(
@@ -35,7 +34,7 @@ def workers(where: o.Where, as_json: o.Json = False) -> None:
 @o.grouped
 def runs(where: o.Where, as_json: o.Json = False) -> None:
     """List the store's runs."""
-    location = where.locate()
+    location = RunLocation.of(*where)
     names = run_names(location.store) if where.run is None else [find_run(location.store, location.run).run]
     if location.redis:
         try:  # once, and not a timeout for each run

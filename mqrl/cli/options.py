@@ -10,7 +10,6 @@ from typer import Argument, Context, Exit, Option
 from mqrl.algorithms import BUILT_IN, DEFAULT
 from mqrl.config.tables import parse_assignments, run_overrides
 from mqrl.errors import BadInput
-from mqrl.fleet.location import RunLocation
 
 _WHERE = "Where the run is"
 _OPERATING = "Metrics and logs"
@@ -42,9 +41,7 @@ Target = Annotated[str | None, Argument(metavar="[TARGET]", help=_TARGET, show_d
 Algo = Annotated[
     str | None,
     Option(
-        "--algo",
-        metavar="NAME",
-        help=f"{', '.join(BUILT_IN)}, or an import path. The default is {DEFAULT}.",
+        "--algo", metavar="NAME", help=f"{', '.join(BUILT_IN)}, or an import path. The default is {DEFAULT}."
     ),
 ]
 Set = Annotated[
@@ -71,9 +68,6 @@ class Where(NamedTuple):
     ] = None
     redis: Redis = None
     store: Store = None
-
-    def locate(self) -> RunLocation:
-        return RunLocation.of(*self)
 
 
 class Operating(NamedTuple):

@@ -17,6 +17,7 @@ from mqrl.envs.openspiel import OpenSpielEnv
 from mqrl.errors import BadInput
 from mqrl.evaluator.on_request import with_simulations
 from mqrl.evaluator.scoring import Scorer
+from mqrl.fleet.location import RunLocation
 from mqrl.multiagent.episode import MultiAgentEpisode
 from mqrl.multiagent.matches import MatchResult, Player
 from mqrl.run.record import Record, open_run, require_same_spaces
@@ -42,7 +43,7 @@ def play(
     as_json: o.Json = False,
 ) -> None:
     """Play a game against the champion. Type a move's number or name, or quit."""
-    location = where.locate()
+    location = RunLocation.of(*where)
     objects, record = open_run(location.store, location.run)
     record, yours = with_simulations(record, simulations), _find_agent(record, seat)
     found, tensors = load_version(objects, version or ("champion" if champions(objects) else "latest"))

@@ -12,9 +12,10 @@ from mqrl.broker.queue import START, last_entry, position
 from mqrl.broker.versions import cached_acting
 from mqrl.cli import options as o
 from mqrl.cli.output import confirm, counted, labelled, one_line, print_result, size, table
-from mqrl.cli.snapshot import RunSnapshot, snapshot_for_reading, snapshot_for_steering
+from mqrl.cli.status import RunSnapshot, snapshot_for_reading, snapshot_for_steering
 from mqrl.cli.steer import await_receipt, dropped_text, report_order
 from mqrl.errors import BadInput
+from mqrl.fleet.location import RunLocation
 from mqrl.run.pacing import queue_bytes
 from mqrl.run.record import record_of
 from mqrl.run.reports import audit as checks
@@ -33,7 +34,7 @@ def show(context: Context, where: o.Where, as_json: o.Json = False) -> None:
     """Show the queue's depth, bytes and age; or peek into it, purge it or audit it."""
     if o.has_subcommand(context):
         return
-    run = snapshot_for_reading(where.locate())
+    run = snapshot_for_reading(RunLocation.of(*where))
     status, view = run.status, run.view
     oldest = run.summary["held"]["oldest"] or (view.oldest_unread if view else None)
     result = {
@@ -71,7 +72,7 @@ def peek(
     wanted = entry_id and entry_id.strip()
     if wanted is not None and not re.fullmatch(r"[0-9]{1,18}-[0-9]{1,18}", wanted):
         raise BadInput(f"An entry's id looks like 1767225600000-0, not {wanted[:40]!r}.")
-    run = snapshot_for_reading(where.locate())
+    run = snapshot_for_reading(RunLocation.of(*where))
     if not (entry := find_entry(run.objects, run.broker, wanted)):
         if wanted:
             raise BadInput(f"The queue has no entry {wanted}. One that was consumed is soon trimmed.")
@@ -94,7 +95,7 @@ def peek(
 @o.grouped
 def dead(where: o.Where, as_json: o.Json = False) -> None:
     """List the last 100 quarantined entries, newest first, each with the reason."""
-    run = snapshot_for_reading(where.locate())
+    run = snapshot_for_reading(RunLocation.of(*where))
     notes = refusals(run.objects, run.broker)
     rows = [
         [note["id"], _age_text(_age_s(run, note["id"])), *(note[k] for k in ("sender", "steps", "reason"))]
@@ -112,7 +113,7 @@ def dead(where: o.Where, as_json: o.Json = False) -> None:
 @o.grouped
 def purge(yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
     """Drop all that is queued. The ledger counts it as dropped."""
-    run = snapshot_for_steering(where.locate())
+    run = snapshot_for_steering(RunLocation.of(*where))
     segments, steps = run.status["queue"]["segments"], run.status["steps"]["queued"]
     if not (segments or run.status["state"] == "running"):
         text = f"The queue of {run.name!r} is empty.{run.redis_hint}"
@@ -146,7 +147,7 @@ def audit(
     as_json: o.Json = False,
 ) -> None:
     """Check the ledger, sequence numbers, each segment, and that episodes continue. A fault exits 1."""
-    findings = findings_of(snapshot_for_reading(where.locate()), actions=actions)
+    findings = findings_of(snapshot_for_reading(RunLocation.of(*where)), actions=actions)
     lines = []
     for name, finding in findings.items():
         lines.append(f"{name:<9} {finding.result:<8} {finding.note}")

@@ -15,11 +15,10 @@ from mqrl.broker.steering import MAX_COLLECTORS, Scale, look_at_scale, mark_fini
 from mqrl.broker.view import View, read_view
 from mqrl.cli import options as o
 from mqrl.cli.output import confirm, counted, one_line, print_result
-from mqrl.cli.snapshot import RunSnapshot, snapshot_for_steering
+from mqrl.cli.status import RunSnapshot, snapshot_for_steering
 from mqrl.errors import BadInput, MqrlError, Unavailable, nearest
-from mqrl.run.home import require_own_store
+from mqrl.fleet.location import RunLocation
 from mqrl.run.pacing import paced
-from mqrl.run.record import open_run
 from mqrl.run.reports.status import PRODUCERS, Status, status_of
 from mqrl.run.stored.checkpoints import newest_state
 from mqrl.run.stored.orders import (
@@ -56,7 +55,7 @@ POLL_S = 0.1
 @o.grouped
 def pause(where: o.Where, as_json: o.Json = False) -> None:
     """Hold the run: the learner saves and waits, and collectors wait. It lasts until `resume`."""
-    run = _unfinished(snapshot_for_steering(where.locate()))
+    run = _unfinished(snapshot_for_steering(RunLocation.of(*where)))
     if read_orders(run.objects).paused:
         return report_order(run, "pause", {}, f"The run {run.name!r} is already paused.", as_json)
     receipt = await_receipt(run, give_order(run.objects, run.broker, "pause"))
@@ -67,7 +66,7 @@ def pause(where: o.Where, as_json: o.Json = False) -> None:
 @o.grouped
 def resume(where: o.Where, as_json: o.Json = False) -> None:
     """Let a paused run go on."""
-    run = snapshot_for_steering(where.locate())
+    run = snapshot_for_steering(RunLocation.of(*where))
     if not read_orders(run.objects).paused:
         _unfinished(run)
         text = f"The run {run.name!r} is not paused."
@@ -82,7 +81,7 @@ def resume(where: o.Where, as_json: o.Json = False) -> None:
 @o.grouped
 def stop(yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
     """Finish the run as a limit would: the learner saves, and every role on every host exits."""
-    run = snapshot_for_steering(where.locate())
+    run = snapshot_for_steering(RunLocation.of(*where))
     if run.status["state"] == "finished":
         return report_order(run, "stop", {}, f"The run {run.name!r} has already finished.", as_json)
     living = "workers" if run.may_be_live else counted(len(run.status["workers"]), "worker")
@@ -106,10 +105,14 @@ def scale(count: Count = None, *, where: o.Where, as_json: o.Json = False) -> No
 
     `train`, `collector --count auto` and /scale follow it. Collectors that leave send what they have first.
     """
+    # Imported here, since the other commands of this module start sooner without them.
+    from mqrl.run.home import require_own_store
+    from mqrl.run.record import open_run
+
     override = None if count is None else o.count_or_auto(count, "The count")
     if override is not None and override > MAX_COLLECTORS:
         raise BadInput(f"The count is from 0 to {MAX_COLLECTORS}, not {override}.")
-    location = where.locate()
+    location = RunLocation.of(*where)
     objects, record = open_run(location.store, location.run)
     config, broker = record.config, location.live_broker(objects, record)
     if (fixed := unscalable(config)) and override is not None:
@@ -141,7 +144,7 @@ def scale(count: Count = None, *, where: o.Where, as_json: o.Json = False) -> No
 @o.grouped
 def block(worker: Worker, yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
     """Take no more segments from a collector or a host, and drop those of its that are queued."""
-    run = _unfinished(snapshot_for_steering(where.locate()))
+    run = _unfinished(snapshot_for_steering(RunLocation.of(*where)))
     if worker in read_orders(run.objects).blocked:
         return report_order(run, "block", {"worker": worker}, f"{worker} is already blocked.", as_json)
     senders = _collectors_named(run, worker)
@@ -159,7 +162,7 @@ def block(worker: Worker, yes: o.Yes = False, *, where: o.Where, as_json: o.Json
 @o.grouped
 def unblock(worker: Worker, where: o.Where, as_json: o.Json = False) -> None:
     """Take segments from a blocked collector or host again."""
-    run = snapshot_for_steering(where.locate())
+    run = snapshot_for_steering(RunLocation.of(*where))
     if worker not in (blocked := read_orders(run.objects).blocked):
         raise BadInput(
             f"{worker[:80]!r} is not blocked. {nearest(worker, blocked) if blocked else 'Nothing is.'}"

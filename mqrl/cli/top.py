@@ -23,8 +23,7 @@ from mqrl.api.terminal import number, showing_logs
 from mqrl.broker.view import read_view
 from mqrl.cli import options as o
 from mqrl.cli.output import counted, one_line, print_result, table
-from mqrl.cli.snapshot import RunSnapshot, take_snapshot
-from mqrl.cli.status import WORKER_COLUMNS, status_rows, worker_rows
+from mqrl.cli.status import WORKER_COLUMNS, RunSnapshot, status_rows, take_snapshot, worker_rows
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.location import RunLocation
 from mqrl.run.reports.status import status_of
@@ -50,7 +49,7 @@ def top(
     """Watch the run: return curve, rates, queue, lag and workers. Off a terminal, print it once."""
     if not 0.1 <= every_s <= 3600:
         raise BadInput(f"--every is from 0.1 to 3600 seconds, not {every_s:g}.")
-    watch, console = Watch(where.locate()), Console(highlight=False)
+    watch, console = Watch(RunLocation.of(*where)), Console(highlight=False)
     if as_json:
         return print_result("", {**watch.snapshot.status, "curve": watch.points}, as_json=True)
     if not (sys.stdout.isatty() and console.is_terminal) or console.is_dumb_terminal:

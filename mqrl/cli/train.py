@@ -1,19 +1,20 @@
-"""The commands that record and run a run: `train`, `init`, one for each role, and the gateway's `keys`."""
+"""The commands that record and run a run: `train`, `init`, and one for each role."""
 
 import shlex
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 from mqrl.api import training
 from mqrl.api.logs import reporting_failure
 from mqrl.api.terminal import duration, number
 from mqrl.cli import STARTED_AT
 from mqrl.cli import options as o
-from mqrl.cli.output import print_result, user_path
+from mqrl.cli.output import print_result
 from mqrl.config.tables import parse_assignments
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet import torchrun
+from mqrl.fleet.location import RunLocation
 from mqrl.fleet.supervisor import Interrupted
 from mqrl.gateway.endpoint import DEFAULT_ADDRESS, Endpoint
 from mqrl.run.catalog import chosen_run
@@ -52,7 +53,9 @@ def train(
         if target is None and chosen_run(where.run) is None:
             raise BadInput("Give a TARGET, such as CartPole-v1, or --run NAME to resume a run.")
         try:
-            ending = training.train_run(where.locate(), target, given.overrides(), STARTED_AT, *operating)
+            ending = training.train_run(
+                RunLocation.of(*where), target, given.overrides(), STARTED_AT, *operating
+            )
         except Interrupted:
             raise MqrlError("Stopped before training had started. Nothing was recorded.") from None
     print_result(_ending_text(ending.result), ending.result, as_json=as_json)
@@ -63,7 +66,7 @@ def train(
 def init(target: o.Target = None, *, given: o.Given, where: o.Where, as_json: o.Json = False) -> None:
     """Record a run, or new settings for one, and start nothing. An existing run needs no TARGET."""
     try:
-        objects, record = training.init_run(where.locate(), target, given.overrides())
+        objects, record = training.init_run(RunLocation.of(*where), target, given.overrides())
     except (Interrupted, KeyboardInterrupt):
         raise MqrlError("Stopped. Nothing was recorded.") from None
     source = "gateway" if record.config.external else "collector"
@@ -77,7 +80,9 @@ def learner(where: o.Where, operating: o.Operating, as_json: o.Json = False) -> 
     with reporting_failure(operating.log_format):
         if rank := torchrun.rank_info():
             raise Exit(
-                training.serve_rank(where.locate(), rank, *operating, _print_json if as_json else None)
+                training.serve_rank(
+                    RunLocation.of(*where), rank, *operating, _print_json if as_json else None
+                )
             )
         _serve("learner", where, operating, as_json)
 
@@ -129,23 +134,6 @@ def autoscaler(where: o.Where, operating: o.Operating, as_json: o.Json = False) 
         _serve("autoscaler", where, operating, as_json)
 
 
-def keys(
-    folder: Annotated[str, Argument(metavar="FOLDER", help="Where the keys are kept.", show_default=False)],
-    clients: Annotated[
-        list[str] | None,
-        Argument(metavar="[CLIENT]...", help="Names to make keys for; by default, `client`."),
-    ] = None,
-    as_json: o.Json = False,
-) -> None:
-    """Make CURVE keys for a gateway and its clients, or add clients to a folder of them."""
-    from mqrl.gateway.keys import make_keys  # few commands need ZeroMQ
-
-    path = user_path(folder)
-    files = [str(file) for file in make_keys(path, clients or ["client"])]
-    text = f"Start gateways with --keys {path}, and give each client its own file:"
-    print_result("\n  ".join([text, *files]), {"folder": str(path), "clients": files}, as_json=as_json)
-
-
 def _ending_text(result: dict[str, Any]) -> str:
     """Puts the result of `train` into sentences."""
     verdicts = {True: "reached its target", False: "did not reach its target", None: result["state"]}
@@ -167,7 +155,7 @@ def _ending_text(result: dict[str, Any]) -> str:
 def _serve(role: str, where: o.Where, operating: o.Operating, as_json: bool, **more: Any) -> None:
     """Runs one role, and exits with its status."""
     on_end = _print_json if as_json else None
-    raise Exit(training.serve_role(where.locate(), role, *operating, on_end=on_end, **more))
+    raise Exit(training.serve_role(RunLocation.of(*where), role, *operating, on_end=on_end, **more))
 
 
 def _print_json(status: Status) -> None:

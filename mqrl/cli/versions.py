@@ -9,9 +9,10 @@ from mqrl.api.terminal import number
 from mqrl.broker.versions import announce_best
 from mqrl.cli import options as o
 from mqrl.cli.output import confirm, counted, print_result, table
-from mqrl.cli.snapshot import snapshot_for_reading, snapshot_for_steering
+from mqrl.cli.status import snapshot_for_reading, snapshot_for_steering
 from mqrl.cli.steer import await_receipt, dropped_text, report_order
 from mqrl.errors import BadInput, Unavailable
+from mqrl.fleet.location import RunLocation
 from mqrl.run.record import record_of
 from mqrl.run.reports.lineage import lineage
 from mqrl.run.stored import champions
@@ -52,7 +53,7 @@ def show(
     """List the versions with their lineage and scores; or pin, roll back, promote or remove them."""
     if o.has_subcommand(context):
         return
-    run = snapshot_for_reading(where.locate())
+    run = snapshot_for_reading(RunLocation.of(*where))
     result = lineage(run.objects, run.view.version if run.view else None, everything=everything)
     rows = [
         [
@@ -76,7 +77,7 @@ def show(
 @o.grouped
 def pin(version: V, where: o.Where, as_json: o.Json = False) -> None:
     """Keep a version until it is unpinned, with its optimiser's state if a checkpoint still has that."""
-    run = snapshot_for_steering(where.locate())
+    run = snapshot_for_steering(RunLocation.of(*where))
     copy = stored.copy_version(run.objects, run.broker, version)
     stored.pin(run.objects, copy)
     text = f"Version {copy.number} is pinned{', with its checkpoint' if copy.trainer else ''}."
@@ -87,7 +88,7 @@ def pin(version: V, where: o.Where, as_json: o.Json = False) -> None:
 @o.grouped
 def unpin(version: V, yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
     """Hand a pinned version back to retention. One that only the pin kept is gone at once."""
-    run = snapshot_for_steering(where.locate())
+    run = snapshot_for_steering(RunLocation.of(*where))
     wanted = find_version(run.objects, version.strip().lower()).number
     if wanted not in (pinned := sorted(bundle.number for bundle in run.objects.bundles("pins"))):
         others = f"These are: {', '.join(map(str, pinned))}." if pinned else "None is."
@@ -104,7 +105,7 @@ def unpin(version: V, yes: o.Yes = False, *, where: o.Where, as_json: o.Json = F
 @o.grouped
 def rollback(version: V, yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
     """Go on learning from an earlier version, which is published under a new number."""
-    run = snapshot_for_steering(where.locate())
+    run = snapshot_for_steering(RunLocation.of(*where))
     copy = stored.copy_version(run.objects, run.broker, version)
     what = "its checkpoint" if copy.trainer else "its weights alone, since no checkpoint of it is kept"
     data = "The replay stays" if record_of(run.raw_record).config.replay else "Queued segments are dropped"
@@ -124,7 +125,7 @@ def rollback(version: V, yes: o.Yes = False, *, where: o.Where, as_json: o.Json 
 @o.grouped
 def promote(version: V, yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None:
     """Make a version `best`, until a later one scores as much as any has so far. In self-play, champion."""
-    run = snapshot_for_steering(where.locate())
+    run = snapshot_for_steering(RunLocation.of(*where))
     copy, leader = stored.copy_version(run.objects, run.broker, version), best(run.objects)
     if run.raw_record.config["selfplay"]["enabled"]:
         confirm(f"This makes version {copy.number} the champion, without playing the gate.", yes=yes)
@@ -159,7 +160,7 @@ def gc(
     as_json: o.Json = False,
 ) -> None:
     """Remove old versions, and what killed processes left. Pins, champions and `best` are spared."""
-    run = snapshot_for_steering(where.locate())
+    run = snapshot_for_steering(RunLocation.of(*where))
     published = run.view.version.number if run.view and run.view.version else None
     garbage = find_garbage(run.objects, record_of(run.raw_record).config, keep, published)
     text = "There is nothing to remove."

@@ -27,11 +27,7 @@ class Spawned:
         self.tag = f"{supervisor_tag}.{self.worker}"
         self.socket, theirs = socket.socketpair()
         # One compute thread each: a library's pool is sized by the host's cores, whatever the quota is.
-        environment = {
-            **child_environment(),
-            **dict.fromkeys(_THREAD_VARIABLES, "1"),
-            TAG_VARIABLE: self.tag,
-        }
+        environment = {**child_environment(), **dict.fromkeys(_THREAD_VARIABLES, "1"), TAG_VARIABLE: self.tag}
         with theirs:
             # A group of its own, so that Ctrl-C reaches only the supervisor.
             self.process = subprocess.Popen(

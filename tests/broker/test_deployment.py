@@ -17,7 +17,7 @@ from mqrl.broker.view import read_view
 from mqrl.cli.check import try_redis
 from mqrl.cli.listings import runs
 from mqrl.cli.queue import findings_of
-from mqrl.cli.snapshot import snapshot_for_reading
+from mqrl.cli.status import snapshot_for_reading
 from mqrl.cli.steer import pause, scale
 from mqrl.errors import Unavailable
 from mqrl.fleet.location import RunLocation

@@ -8,7 +8,7 @@ from mqrl.broker.queue import last_entry
 from mqrl.broker.view import read_view
 from mqrl.checks.actions import ActionAudit
 from mqrl.cli.queue import findings_of
-from mqrl.cli.snapshot import snapshot_for_reading
+from mqrl.cli.status import snapshot_for_reading
 from mqrl.envs.make import make_batch
 from mqrl.fleet.location import RunLocation
 from mqrl.run.actors import make_actor
