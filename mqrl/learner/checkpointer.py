@@ -1,6 +1,6 @@
 """When and how the learner stores a checkpoint, and then trims and deletes what that covers."""
 
-import logging
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -22,8 +22,6 @@ from mqrl.run.stored.retention import expired_bundles, expired_segments
 from mqrl.run.worker import Job
 from mqrl.store.layout import Bundle, Reference, remove_segments, to_json
 from mqrl.wire.tensors import dump_tensors
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -78,10 +76,8 @@ class Checkpointer:
 
     def save_last(self, run_state: str) -> Draft:
         """Stores the epoch's last checkpoint, even if Redis is down. Returns the version in it."""
-        try:
+        with contextlib.suppress(Stopped):  # the one before may be cut short, as this one covers it
             self.collect(wait=True)
-        except Stopped:
-            log.debug("The checkpoint before the last one was cut short.")
         try:
             last = self._publisher.version_to_save(may_publish=False)
             self._start(run_state, last)

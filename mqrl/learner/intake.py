@@ -190,13 +190,9 @@ class Intake:
         self._report_loss(lost)
         return accounts
 
-    def take_new_drops(self) -> dict[str, int]:
-        """Returns the dropped steps of each sender that has had a drop since the last call."""
-        return self.ledger.take_new_drops()
-
-    def repeat_drops(self) -> None:
-        """Makes every sender's drops new again, for a Redis that may have lost them."""
-        self.ledger.unreported.update(name for name, sender in self.ledger.senders.items() if sender.dropped)
+    def take_drops(self, *, again: bool) -> dict[str, int]:
+        """Returns the dropped steps of each sender with a drop since the last call, or `again` with any."""
+        return self.ledger.take_drops(again)
 
     def summary(self) -> dict[str, Any]:
         """Returns its part of the run's status."""

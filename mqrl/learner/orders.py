@@ -105,8 +105,7 @@ class AdminOrders:
         if order.verb == "rollback":
             receipt = self._roll_back(details["version"])
         elif order.verb == "purge":
-            until = position(details["until"])
-            receipt = self._drop(lambda entry: position(entry.id) <= until)
+            receipt = self._drop(lambda entry: position(entry.id) <= position(details["until"]))
         elif order.verb == "block" and details["name"] in self._orders.blocked:
             receipt = self._drop(lambda entry: entry.sender in details["senders"])
         self._state.note_receipt(order.id, receipt)

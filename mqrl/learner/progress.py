@@ -30,18 +30,15 @@ class Progress:
     """The run's counts, recent episodes and clock. A checkpoint stores its public attributes by name."""
 
     def __init__(self, record: Record) -> None:
-        self._clock_from, self._stop = record.clock_from or record.revision, record.config.stop
+        self._clock_from, self._config = record.clock_from or record.revision, record.config
         self.task = ""  # the one that the returns are of
         self.task_from = 0  # the first version of the present task, whose episodes are the first to count
-        self._judged = record.config.judged  # by the evaluator, since training episodes explore
-        self.best_mean: float | None = None
+        self.best_mean: float | None = None  # the evaluator's
         self.revision = record.revision
-        self.updates = 0
-        self.episodes = 0
+        self.updates = self.episodes = self.max_lag = 0
         self.returns: deque[float] = deque(maxlen=WINDOW_EPISODES)
         self.lengths: deque[float] = deque(maxlen=WINDOW_EPISODES)
         self.lags: deque[int] = deque(maxlen=200)
-        self.max_lag = 0
         self.earlier_s = 0.0  # under earlier revisions
         self.first_batch_s: float | None = None
         self.last_update_s = 0.0
@@ -76,14 +73,14 @@ class Progress:
 
     def reached(self) -> bool | None:
         """Returns whether the target return is met, or None if the run has none."""
-        if (target := self._stop.target_return) is None:
+        if (target := self._config.stop.target_return) is None:
             return None
-        if self._judged:
+        if self._config.judged:  # by the evaluator, since training episodes explore
             return self.best_mean is not None and self.best_mean >= target
         return len(self.returns) == WINDOW_EPISODES and sum(self.returns) / WINDOW_EPISODES >= target
 
     def limit_met(self, consumed: int) -> bool:
-        stop = self._stop
+        stop = self._config.stop
         out_of_steps = stop.steps is not None and consumed >= stop.steps
         out_of_time = stop.minutes is not None and self.seconds >= 60 * stop.minutes
         return out_of_steps or out_of_time or bool(self.reached())
@@ -184,8 +181,7 @@ class Charts:
         self._info = np.zeros((len(info_fields), 2))
         self._training: Mapping[str, SupportsFloat] = {}
         self._stages = dict(self.stopwatch.totals)
-        self._row_at = -math.inf
-        self._skipped = 0.0
+        self._row_at, self._skipped = -math.inf, 0.0
 
     def observe(self, batch: Sequence[Accepted], training: Mapping[str, SupportsFloat]) -> None:
         """Notes an update's batch and its trainer's numbers, for the next row."""
@@ -195,8 +191,7 @@ class Charts:
 
     def add_row(self, ledger: Ledger, steps: int, *, force: bool = False) -> None:
         """Adds a row if one is due. They thin out as the run grows: from ten a second to one in ten."""
-        progress = self._progress
-        seconds = progress.earlier_s + progress.seconds
+        progress, seconds = self._progress, self._progress.earlier_s + self._progress.seconds
         if not self._training or not (force or seconds >= self._row_at + min(max(seconds / 200, 0.1), 10)):
             return
         spent = {stage: total - self._stages[stage] for stage, total in self.stopwatch.totals.items()}

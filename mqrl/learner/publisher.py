@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from mqrl.broker.connection import TooLarge
 from mqrl.broker.lease import IdleState, Lease, rules
@@ -22,8 +22,6 @@ from mqrl.wire.schema import all_finite
 from mqrl.wire.tensors import Tensors, dump_tensors
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 CACHED_VERSIONS = 4
 HASHED_AT_ONCE_BYTES = 1 << 20  # a larger version is hashed only if it is stored, which few are
@@ -82,7 +80,7 @@ class Publisher:
     @property
     def announcing(self) -> bool:
         """Whether a version is on its way to the version key, through the store."""
-        return self._uploader.announcing
+        return (announcement := self._uploader.announcement) is not None and not announcement.done()
 
     def inherit(self) -> int:
         """Adopts the version that an earlier learner published. Returns its update, or -1 with none."""
@@ -153,12 +151,12 @@ class Publisher:
             self.open_gate()  # again, as a failover may have undone it
 
     def open_gate(self) -> None:
-        """Gives Redis the rules by which it grants credits and accepts segments, and all the counts."""
-        self._intake.repeat_drops()
-        self.report(self._rules)
+        """Gives Redis the rules by which it grants credits and accepts segments."""
+        self.report(self._rules, all_drops=True)  # a failover may have lost earlier reports
 
-    def report(self, more: dict[str, Any] | None = None) -> None:
-        fields = {**self._fields("running"), **(more or {})}
+    def report(self, more: dict[str, Any] | None = None, *, all_drops: bool = False) -> None:
+        """Sends Redis the learner's counts, from which it grants credits, and any `more` fields."""
+        fields = {**self._fields("running", all_drops), **(more or {})}
         self._retrier.retry("Redis", lambda: self._lease.report(fields))
 
     def report_end(self, run_state: str, last: Draft) -> None:
@@ -215,9 +213,9 @@ class Publisher:
         self._uploader.publish(draft, self._fields("running"))
         return draft
 
-    def _fields(self, run_state: str) -> dict[str, Any]:
+    def _fields(self, run_state: str, all_drops: bool = False) -> dict[str, Any]:
         self._reported_at, self._reported_drops = time.monotonic(), self._intake.ledger.dropped
-        return self._state.report(run_state, self.version)
+        return self._state.report(run_state, self.version, all_drops=all_drops)
 
 
 class _Uploader:
@@ -225,13 +223,13 @@ class _Uploader:
 
     def __init__(self, job: Job, lease: Lease, epoch: Epoch) -> None:
         self.latest: Draft | None = None
+        self.announcement: Future[None] | None = None  # of the last version that went through the store
         self._objects, self._lease, self._retrier = job.objects, lease, job.retrier
         self._cache_bytes = int(job.config.publish.cache_mb * 1e6)
         self._epoch = self._reserving = epoch
         self._next_number = epoch.end_version - BLOCK
         self._thread = ThreadPoolExecutor(1, "upload")
         self._jobs: deque[Future[None]] = deque()
-        self._announcement: Future[None] | None = None
         self._stored_at = -math.inf
 
     def draft(self, weights: Mapping[str, Tensors], update: int) -> Draft:
@@ -265,7 +263,7 @@ class _Uploader:
         retry("Redis", lambda: self._lease.report(report))
         while len(self._jobs) >= WAITING_UPLOADS:
             self._wait_for_a_job()
-        draft.upload = self._announcement = self._submit(self._store_and_announce, draft)
+        draft.upload = self.announcement = self._submit(self._store_and_announce, draft)
 
     def store(self, draft: Draft) -> Future[None]:
         if draft.upload is None:
@@ -282,10 +280,6 @@ class _Uploader:
             if time.monotonic() > self._stored_at + every_s:
                 self.store(self.latest)
 
-    @property
-    def announcing(self) -> bool:
-        return self._announcement is not None and not self._announcement.done()
-
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
@@ -299,7 +293,7 @@ class _Uploader:
         self._next_number += 1
         return self._next_number - 1
 
-    def _submit(self, job: Callable[[T], None], argument: T) -> Future[None]:
+    def _submit(self, job: Callable[[Any], None], argument: Draft | Epoch) -> Future[None]:
         self._jobs.append(self._thread.submit(job, argument))
         return self._jobs[-1]
 

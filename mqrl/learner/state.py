@@ -160,7 +160,7 @@ class LearnerState:
             self._progress.resume_clock(seconds)
             self.charts.stopwatch.restart()
 
-    def report(self, run_state: str, version: int) -> dict[str, Any]:
+    def report(self, run_state: str, version: int, *, all_drops: bool) -> dict[str, Any]:
         """Returns the fields of Redis's `ctl:state` that change as the run goes on."""
         summary, intake = self._summary(run_state, version), self.intake
         return {
@@ -170,7 +170,7 @@ class LearnerState:
             "cursor": intake.ledger.cursor,
             "steps_per_s": summary["steps_per_s"],
             "summary": json.dumps(summary),
-            **{f"drops:{name}": steps for name, steps in intake.take_new_drops().items()},
+            **{f"drops:{name}": steps for name, steps in intake.take_drops(again=all_drops).items()},
         }
 
     def save(self, run_state: str, version: int) -> Checkpoint:

@@ -40,8 +40,9 @@ class Ledger:
         counts = {name: value for name, value in vars(self).items() if name != "unreported"}
         return {**counts, "senders": {name: vars(sender).copy() for name, sender in self.senders.items()}}
 
-    def take_new_drops(self) -> dict[str, int]:
-        names, self.unreported = self.unreported, set()
+    def take_drops(self, again: bool) -> dict[str, int]:
+        names = {name for name, sender in self.senders.items() if sender.dropped} if again else set()
+        names, self.unreported = names | self.unreported, set()
         return {name: self.senders[name].dropped for name in names if name in self.senders}
 
     def admit(self, entry: Entry) -> bool:

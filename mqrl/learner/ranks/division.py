@@ -75,9 +75,9 @@ def _batch_fault(config: Config, ranks: int) -> str | None:
             f"Set collector.count to {_multiples(count, ranks)}."
         )
     shorter, rest = divmod(batch, ranks * collector.envs)
-    other_way = f", or collector.segment_steps to {shorter}" if shorter and not rest else ""
-    if batch != config.algo.batch_steps:  # the batch is one segment, and would shrink along with it
-        other_way = ""
+    # A batch that is not algo.batch_steps is one segment, and would shrink along with it.
+    can_shorten = shorter and not rest and batch == config.algo.batch_steps
+    other_way = f", or collector.segment_steps to {shorter}" if can_shorten else ""
     return (
         f"A batch of {batch:,} steps does not divide among {ranks} ranks, which each take whole segments of "
         f"{segment:,}. Set algo.batch_steps to {_multiples(batch, ranks * segment)}{other_way}."
