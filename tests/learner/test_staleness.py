@@ -287,11 +287,8 @@ def test_the_store_does_not_claim_to_know_the_stale_segments(new_rig):
 class Choosy(Recorder):
     """It turns down the third and fourth segments, as alphazero does those of an earlier champion."""
 
-    def wants(self, segment):
+    def accepts_segment(self, segment):
         return segment["reward"][0, 0] not in (3, 4)
-
-    def about(self):
-        return {}
 
 
 def test_a_version_whose_segments_the_learner_no_longer_wants_is_replaced_without_an_update(new_rig):
