@@ -1,9 +1,8 @@
 """A connection to one run's keys, from a `redis://`, `rediss://`, `unix://` or `redis+sentinel://` URL.
 
-Every Redis key of a run. docs/formats.md says what each holds.
-
-A key is `mqrl:{RUN}:AREA:ID:NAME`. The braces are a cluster hash tag. ID is the random id in the run's
-record, so two runs that share a name never meet. Collectors write the area `in` and only read `ctl`.
+A key is `mqrl:{RUN}:AREA:ID:NAME`, and docs/formats.md says what each holds. The braces are a cluster hash
+tag. ID is the random id in the run's record, so two runs that share a name never meet. Collectors write the
+area `in` and only read `ctl`.
 """
 
 import functools
@@ -19,11 +18,18 @@ from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
 
-from mqrl.broker.lines import Lines
+from mqrl.broker.direct import DirectConnections
 from mqrl.errors import BadInput, MqrlError, NewerFormat, Refused, Unavailable
 
+PROTOCOL = 1  # of the keys' layout; no script touches keys of a later one
+
+_KEYS = {
+    "in": "stream tally senders credits expiries turns workers alive slots collectors hosts home members",
+    "ctl": "state version cache cached dead drops scale",
+}
+
 _LUA = Path(__file__).with_name("lua")
-_PLACE = re.compile(r"((\[[\w:.%]+\]|[\w.-]+)(:\d+)?(,|(?=/)|$))*(/[\w./%-]*)?")
+_ADDRESS = re.compile(r"((\[[\w:.%]+\]|[\w.-]+)(:\d+)?(,|(?=/)|$))*(/[\w./%-]*)?")
 _NO_PERMISSION = re.compile(r"permission|can't (access|run)|ACL failure", re.IGNORECASE)
 _CLUSTER_ERRORS = (redis.exceptions.AskError, redis.exceptions.ClusterCrossSlotError)  # MOVED is an ASK
 _CLUSTER = re.compile(r"cluster (mode|node|is down)|hash slot not served", re.IGNORECASE)
@@ -61,10 +67,11 @@ class TooLarge(MqrlError):
 
 
 class Broker:
-    """Thread-safe. It never retries: a failure is `Unavailable`, and every script is safe to repeat.
+    """Runs commands and scripts on one run's keys, and explains their failures. It is thread-safe.
 
-    For a `role`, a refusal is `Denied` instead, until a call has succeeded on that role's own keys.
-    After that it is `Refused`, which is retried for some minutes.
+    It never retries: a failure is `Unavailable`, and every script is safe to repeat. For a `role`, a refusal
+    is `Denied` instead, until a call has succeeded on that role's own keys. After that it is `Refused`, which
+    is retried for some minutes.
     """
 
     def __init__(
@@ -74,20 +81,21 @@ class Broker:
         self.run_id = run_id
         self.keys = run_keys(run, run_id)
         self._client = _open_client(url, timeout_s)
-        self._lines = Lines(self._client)
+        self._direct = DirectConnections(self._client)
         self._role, self._admitted = role, False
         self._hang_ups = 0
 
     def command(self, *words: Any) -> Any:
         try:
-            return self._lines.call(*words)
+            return self._direct.call(*words)
         except (redis.RedisError, OSError) as error:
             raise self._explain(error, words) from None
 
     def script(self, name: str, *args: Any) -> Any:
+        """Runs `lua/NAME.lua` and returns its reply."""
         source, digest = _script(name)
         try:
-            reply = self._lines.call("EVALSHA", digest, 1, self.keys["stream"], *args)
+            reply = self._direct.call("EVALSHA", digest, 1, self.keys["stream"], *args)
         except redis.exceptions.NoScriptError:
             reply = self.command("EVAL", source, 1, self.keys["stream"], *args)
         except (redis.RedisError, OSError) as error:
@@ -100,7 +108,7 @@ class Broker:
     def check(self) -> None:
         """Raises unless the server answers and, as far as it will tell, is fit to hold a log."""
         self.command("PING")
-        if fault := self._unfitness():
+        if fault := self._why_unfit():
             raise MqrlError(f"Redis at {self.address} {fault}")
         if self._role:
             # A write that changes nothing.
@@ -108,9 +116,9 @@ class Broker:
             self._admitted = True
 
     def check_steering(self) -> None:
-        """Orders go to the store first, where no ACL would stop them."""
+        """Raises Denied unless this user may give orders. They go to the store first, which has no ACL."""
         try:
-            self._lines.call("HDEL", self.keys["state"], "")
+            self._direct.call("HDEL", self.keys["state"], "")
         except (redis.RedisError, OSError) as error:
             if isinstance(error, redis.ResponseError) and _NO_PERMISSION.search(str(error)):
                 raise Denied(
@@ -121,7 +129,7 @@ class Broker:
     def close(self) -> None:
         self._client.close()
 
-    def _unfitness(self) -> str | None:
+    def _why_unfit(self) -> str | None:
         """Returns the end of a sentence that says why the server cannot hold a log, if it cannot."""
         try:
             about: dict[str, Any] = {**self._client.info("server"), **self._client.info("memory")}
@@ -146,13 +154,16 @@ class Broker:
         return None
 
     def _is_too_large(self, error: Exception, size: int) -> bool:
-        """Whether the server says so, or keeps hanging up on large requests while it answers small ones."""
+        """Returns whether the request is over the server's limit on size.
+
+        It is if the server says so, or keeps hanging up on large requests while it answers small ones.
+        """
         if isinstance(error, redis.ResponseError):
             return bool(_TOO_LARGE.search(str(error)))
         if type(error) is not redis.ConnectionError or size < _LARGE_BYTES:
             return False
         try:
-            self._lines.call("PING")
+            self._direct.call("PING")
         except (redis.RedisError, OSError):
             self._hang_ups = 0
         else:
@@ -160,6 +171,7 @@ class Broker:
         return self._hang_ups >= _HANG_UPS
 
     def _explain(self, error: Exception, words: Sequence[Any] = ()) -> MqrlError:
+        """Turns a failure of redis-py into an error that gives its cause and its fix."""
         # Redis quotes the arguments of a command that it does not know, and they may be a password.
         cause = str(error).partition(", with args")[0].rstrip(".")
         if isinstance(error, redis.sentinel.MasterNotFoundError):
@@ -228,20 +240,20 @@ class Broker:
 
 
 def without_secrets(url: str) -> str:
-    """The URL without its user, password and options, even if they were not percent-encoded."""
+    """Returns the URL without its user, password and options, even if they were not percent-encoded."""
     scheme, separator, rest = url.partition("://")
     if not (separator and re.fullmatch(r"\s*[a-zA-Z0-9+]+", scheme)):
         scheme, separator, rest = "", "", url
     if re.search(r"[?#].*@", rest, re.DOTALL):  # the secret could be on either side of the @
         return f"{scheme}{separator}..."
-    place = re.split(r"[?#&]", rest.rpartition("@")[2])[0]
-    if scheme.strip().lower() != "unix" and not _PLACE.fullmatch(place.strip()):
-        place = "..."  # a login with no host after it, perhaps
-    return f"{scheme}{separator}{place}"
+    address = re.split(r"[?#&]", rest.rpartition("@")[2])[0]
+    if scheme.strip().lower() != "unix" and not _ADDRESS.fullmatch(address.strip()):
+        address = "..."  # a login with no host after it, perhaps
+    return f"{scheme}{separator}{address}"
 
 
 def as_dict(flat: Sequence[bytes]) -> dict[str, str]:
-    """A script's [field, value, ...] reply."""
+    """Turns a script's [field, value, ...] reply into a dict of text."""
     words = [word.decode(errors="replace") for word in flat]
     return dict(zip(words[::2], words[1::2], strict=True))
 
@@ -252,6 +264,7 @@ def _size(words: Sequence[Any]) -> int:
 
 @functools.cache
 def _script(name: str) -> tuple[bytes, str]:
+    """Returns a script's source, with the prelude before it, and the SHA-1 by which Redis knows it."""
     source = b"local PROTOCOL = %d\n" % PROTOCOL
     source += (_LUA / "prelude.lua").read_bytes() + (_LUA / f"{name}.lua").read_bytes()
     return source, hashlib.sha1(source, usedforsecurity=False).hexdigest()
@@ -286,7 +299,10 @@ def _open_client(url: str, timeout_s: float) -> redis.Redis:
 
 
 def _through_sentinel(url: str, options: dict[str, Any]) -> redis.Redis:
-    """`redis[s]+sentinel://[USER:PASSWORD@]HOST:PORT[,HOST:PORT]/NAME[?sentinel_password=...]`"""
+    """Opens a client of the primary that the Sentinels name.
+
+    The URL is `redis[s]+sentinel://[USER:PASSWORD@]HOST:PORT[,HOST:PORT]/NAME[?sentinel_password=...]`.
+    """
     parts = urlsplit(url)
     login, at, hosts = parts.netloc.rpartition("@")
     addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
@@ -305,26 +321,6 @@ def _through_sentinel(url: str, options: dict[str, Any]) -> redis.Redis:
     return client
 
 
-PROTOCOL = 1
-
-INBOUND = (
-    "stream",
-    "tally",
-    "senders",
-    "credits",
-    "expiries",
-    "turns",
-    "workers",
-    "alive",
-    "slots",
-    "collectors",
-    "hosts",
-    "home",
-    "members",
-)
-CONTROL = ("state", "version", "cache", "cached", "dead", "drops", "scale")
-
-
 def run_keys(run: str, run_id: str) -> dict[str, str]:
-    areas = {**dict.fromkeys(INBOUND, "in"), **dict.fromkeys(CONTROL, "ctl")}
-    return {name: f"mqrl:{{{run}}}:{area}:{run_id}:{name}" for name, area in areas.items()}
+    """Returns every key of a run, by its short name."""
+    return {name: f"mqrl:{{{run}}}:{area}:{run_id}:{name}" for area in _KEYS for name in _KEYS[area].split()}

@@ -1,4 +1,8 @@
-"""Which store a run's keys belong to, and which supervisors of that store are alive."""
+"""Which store a run's keys belong to, and which supervisors of that store are alive.
+
+`mqrl.run.home` has the other half: the notes in the store, by which a supervisor proves that it has the same
+one.
+"""
 
 import secrets
 from dataclasses import dataclass
@@ -6,20 +10,20 @@ from dataclasses import dataclass
 from mqrl.broker.connection import Broker
 
 MEMBER_TTL_S = 5.0
-LISTED_MEMBERS = 16  # the most that `check_in.lua` replies with
+LISTED_MEMBERS = 16  # the most that `membership.lua` replies with
 
 
 @dataclass(frozen=True)
 class Admission:
-    """What a supervisor shows to be admitted again, even to a Redis that has lost its data."""
+    """A supervisor's proof that its store was admitted, good even on a Redis that has lost its data."""
 
-    redis_id: str = ""  # by which the store knows this Redis, whatever URL each host has for it
+    redis_id: str = ""  # the id by which the store knows this Redis, whatever URL each host has for it
     token: str = ""  # drawn anew whenever another store is admitted
 
 
 @dataclass(frozen=True)
 class CheckIn:
-    """`check_in.lua` explains the verdicts."""
+    """The reply to a supervisor that checks in. `membership.lua` explains the verdicts."""
 
     verdict: str
     now_ms: int
@@ -30,27 +34,34 @@ class CheckIn:
 
 
 def check_in(
-    broker: Broker, member: str, store: str, role: str, ticket: Admission, waited_s: float = 0.0
+    broker: Broker, member: str, store: str, role: str, admission: Admission, waited_s: float = 0.0
 ) -> CheckIn:
-    """`role` is learner, worker, reader (it cannot write to the store) or visitor (it does not stay)."""
+    """Says that a supervisor is alive, and asks whether its store is the run's.
+
+    `store` is that store's mark. `role` is learner, worker, reader (it cannot write to the store) or visitor
+    (a command that does not stay).
+    """
+    shown = (admission.redis_id, admission.token, secrets.token_hex(4))
     timing = (int(MEMBER_TTL_S * 1000), int(waited_s * 1000))
-    verdict, now_ms, redis_id, admission, noted_ms, pace_ms, members = broker.script(
-        "check_in", member, store, role, ticket.redis_id, ticket.token, secrets.token_hex(4), *timing
+    verdict, now_ms, redis_id, token, noted_ms, pace_ms, members = broker.script(
+        "membership", "check_in", member, store, role, *shown, *timing
     )
-    ticket, names = Admission(redis_id.decode(), admission.decode()), [name.decode() for name in members]
-    return CheckIn(verdict.decode(), int(now_ms), ticket, int(noted_ms), pace_ms / 1000, names)
+    admission, names = Admission(redis_id.decode(), token.decode()), [name.decode() for name in members]
+    return CheckIn(verdict.decode(), int(now_ms), admission, int(noted_ms), pace_ms / 1000, names)
 
 
 def confirm_note(broker: Broker, stamp_ms: int, every_s: float) -> None:
-    broker.script("noted", stamp_ms, int(every_s * 1000))
+    """Says that the note asked for at `stamp_ms` is in the store, and when the next is due."""
+    broker.script("membership", "confirm_note", stamp_ms, int(every_s * 1000))
 
 
 def check_out(broker: Broker, member: str) -> int:
-    """Returns the number of members that remain."""
-    return int(broker.script("check_out", member))
+    """Takes a supervisor off the list, and returns the number of members that remain."""
+    return int(broker.script("membership", "check_out", member))
 
 
 def redis_id(broker: Broker) -> str | None:
+    """Returns the id by which the store knows this Redis, or None if no store has been admitted."""
     found = broker.command("HGET", broker.keys["home"], "id")
     return found.decode(errors="replace") if found else None
 

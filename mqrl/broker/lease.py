@@ -17,19 +17,21 @@ Senders = dict[str, tuple[int, int]]  # collector id -> its last sequence number
 
 @dataclass(frozen=True)
 class IdleState:
-    """Why a learner that has read the whole log gets no more."""
+    """What Redis tells a learner that has read the whole log about why it gets no more."""
 
     produced: int
     promised: int  # steps that collectors are working on
     full: bool  # collectors wait for a trim
     stuck: bool  # collectors wait for a new version
-    open: bool  # the gate
+    open: bool  # whether the gate lets collectors claim and push
     update: int  # of the version key, or -1
-    revision: int  # the one that a collector wants a learner for, or 0
+    revision: int  # of the settings that a collector awaits a learner for, or 0
 
 
 @dataclass(frozen=True)
 class Accounts:
+    """Redis's list of senders, after it was reconciled with the learner's ledger."""
+
     senders: Senders
     alive: set[str]
     tail: str | None  # the id of the log's last entry, if it is after the cursor
@@ -39,6 +41,8 @@ class Accounts:
 
 @dataclass(frozen=True)
 class Lease:
+    """A learner's right to lead the run. `token` is its worker's id, and `epoch` rises with each takeover."""
+
     broker: Broker
     token: str
     epoch: int
@@ -46,15 +50,17 @@ class Lease:
 
     @classmethod
     def acquire(cls, broker: Broker, token: str, stored_epoch: int = 0) -> "Lease | None":
-        epoch = broker.script("acquire", token, int(LEASE_S * 1000), stored_epoch)
+        """Takes the lease, in an epoch after `stored_epoch`. Returns None while another learner holds it."""
+        epoch = broker.script("lease", token, "acquire", int(LEASE_S * 1000), stored_epoch)
         return cls(broker, token, int(epoch)) if epoch else None
 
     def renew(self) -> None:
-        """Never waits for the store, so it cannot revive a lease that has run out."""
-        self.broker.script("renew", self.token, int(LEASE_S * 1000), 0)
+        """Extends the lease. It never waits for the store, so it cannot revive one that has run out."""
+        self.broker.script("lease", self.token, "renew", int(LEASE_S * 1000))
 
     def confirm(self) -> None:
-        self._guarded("renew", int(LEASE_S * 1000), 0)
+        """Extends the lease, or revives one that nobody has taken. Otherwise it raises Deposed."""
+        self._guarded("lease", "renew", int(LEASE_S * 1000))
 
     def report(
         self,
@@ -66,20 +72,23 @@ class Lease:
         """Sets state fields and, if given, publishes a version, all at once. Returns the steps produced."""
         args: list[Any] = [2 * len(fields), *(word for field in fields.items() for word in field)]
         if version:
-            bundle = version.bundle
+            hashes = (version.bundle.hashes[part] for part in ("acting", "rest"))
             args += [
-                bundle.number,
-                bundle.epoch,
+                version.number,
+                version.bundle.epoch,
                 version.update,
-                bundle.hashes["acting"],
-                bundle.hashes["rest"],
+                *hashes,
+                keep_cached if parts else 0,
             ]
-            args.append(keep_cached if parts else 0)
             for data in (parts["acting"], parts["rest"]) if parts else ():
                 args += [memoryview(data), checksum(data)]
         return int(self._guarded("report", *args))
 
     def idle_state(self, cursor: str, missing_slots: Iterable[int] = ()) -> IdleState | None:
+        """Returns why nothing follows the cursor, or None if something does after all.
+
+        It also opens the turns in `missing_slots` again, so that collectors play them once more.
+        """
         reply = self._guarded("idle_state", cursor, *missing_slots)
         if not reply:
             return None
@@ -89,7 +98,10 @@ class Lease:
     def reconcile(
         self, cursor: str, senders: Senders, long_gone: Container[str], forgotten_steps: int
     ) -> Accounts:
-        """Redis forgets those of `long_gone` that have not come back."""
+        """Brings Redis's list of senders up to the learner's, and returns it.
+
+        Redis then forgets those of `long_gone` that have not come back.
+        """
         rows = [word for name, place in senders.items() for word in (name, *place, int(name in long_gone))]
         known, alive, tail, now_ms, forgotten = self._guarded("reconcile", cursor, forgotten_steps, *rows)
         positions = {sender: text.split(":") for sender, text in as_dict(known).items()}
@@ -102,14 +114,18 @@ class Lease:
         )
 
     def trim(self, cursor: str) -> int:
-        """Returns the number in the version key, or -1."""
+        """Removes the entries up to the cursor. Returns the number in the version key, or -1."""
         return int(self._guarded("trim", cursor))
 
     def quarantine(self, entry: Entry, reason: str) -> None:
+        """Keeps a note of an entry that the learner has refused."""
         self._guarded("quarantine", json.dumps(refusal(entry, reason)))
 
     def _guarded(self, script: str, *args: Any) -> Any:
-        """A lease that ran out is revived if nobody took it. Only the store can tell: Redis may forget."""
+        """Runs a script that needs the lease, and revives the lease if it ran out and nobody took it.
+
+        Only the store can tell whether somebody did, since Redis may have lost its data.
+        """
         while True:
             try:
                 return self.broker.script(script, self.token, *args)
@@ -117,11 +133,11 @@ class Lease:
                 holder = self.broker.command("HGET", self.broker.keys["state"], "holder")
                 if holder != self.token.encode() or self.stored_epoch() > self.epoch:
                     raise
-            self.broker.script("renew", self.token, int(LEASE_S * 1000), 1)
+            self.broker.script("lease", self.token, "revive", int(LEASE_S * 1000))
 
 
 def rules(config: Config, revision: int, max_bytes: int) -> dict[str, Any]:
-    """The state fields by which the scripts grant credits and accept pushes."""
+    """Returns the state fields by which the scripts grant credits and accept pushes."""
     staleness = config.staleness
     return {
         "gate": "open",

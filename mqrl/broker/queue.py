@@ -1,7 +1,4 @@
-"""A collector's side of the log: take a credit, then push.
-
-Reading the log by cursor.
-"""
+"""The log of segments, a Redis stream. A collector claims a credit and pushes; a reader follows a cursor."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,19 +9,27 @@ from mqrl.broker.registry import Member, Replaced
 from mqrl.broker.versions import Version
 from mqrl.errors import BadInput, MqrlError
 
+START = "0-0"
+
+_SEALED = (b"sender", b"seq", b"steps", b"end", b"update")
+
 
 @dataclass(frozen=True)
 class Credit:
+    """Permission to collect one segment, with the version to use for it."""
+
     version: Version
     fresh_s: float | None  # how much longer the version may be used
     stale: bool  # it is past a limit, and the run says to continue
-    rank: int  # of this collector, by slot; or of the share that it is to play
-    fleet: int  # collectors alive; or shares
+    rank: int  # this collector's place among the living ones, or the turn that it is to play
+    fleet: int  # the number of living collectors, or of turns
 
 
 class Producer:
+    """Claims credits and pushes segments for one worker. Each call is a single try."""
+
     def __init__(self, member: Member, revision: int) -> None:
-        self.last_lag = 0  # that the last segment will have when consumed
+        self.last_lag = 0  # the lag that the last segment will have when it is consumed
         self.pause_s = 0.0  # the least to wait after a refusal, which grows with the fleet
         self._member = member
         self._broker = member.broker
@@ -35,24 +40,14 @@ class Producer:
         return self._member.accepted[0] + 1
 
     def claim(self, steps: int, ttl_s: float, held: int = -1, uses: int = 0) -> Credit | str:
-        """A credit for `steps`, or the reason why not. The collector has made `uses` segments with `held`.
+        """Returns a credit for `steps`, or the reason why there is none.
 
-        The reasons: no_learner, no_credit, no_share, stale, full, turn, spare, vacancy, paused, blocked,
-        revised and finished.
+        The collector has made `uses` segments with the version `held`. The reasons are no_learner, no_credit,
+        no_share, stale, full, turn, spare, vacancy, paused, blocked, revised and finished.
         """
-        member, ttl_ms = self._member, int(ttl_s * 1000)
-        verdict, *details = self._broker.script(
-            "claim",
-            member.worker,
-            member.slot,
-            steps,
-            ttl_ms,
-            held,
-            uses,
-            self._revision,
-            PROTOCOL,
-            member.host,
-        )
+        member = self._member
+        request = (steps, int(ttl_s * 1000), held, uses, self._revision, PROTOCOL)
+        verdict, *details = self._broker.script("claim", member.worker, member.slot, *request, member.host)
         if verdict == b"protocol":
             raise BadInput(
                 f"The run's learner speaks protocol {details[0].decode()}, and this collector speaks "
@@ -68,27 +63,17 @@ class Producer:
     def push(
         self, payload: bytes, steps: int, update: int, ref: str | None = None, turn: int | None = None
     ) -> str:
-        """Replies accepted, full, blocked, no_learner or finished. Until accepted, push the same again.
+        """Appends a segment to the log. Returns accepted, full, blocked, no_learner or finished.
 
-        `turn` is the share that was played, where that and not the slot says which segment this is.
+        Until it is accepted, push the same segment again. With a `ref`, the log gets only that name of an
+        object in the store. `turn` is the turn that was played, which by default is the worker's slot.
         """
         member = self._member
         seq, end = self.next_seq, member.accepted[1] + steps
         body = ("ref", ref) if ref else ("data", memoryview(payload))
+        header = (seq, steps, end, update, len(payload), member.slot if turn is None else turn)
         try:
-            reply = self._broker.script(
-                "push",
-                member.worker,
-                seq,
-                steps,
-                end,
-                update,
-                len(payload),
-                member.slot if turn is None else turn,
-                member.heard_ms,
-                *body,
-                member.host,
-            )
+            reply = self._broker.script("push", member.worker, *header, member.heard_ms, *body, member.host)
         except OutOfMemory:
             self._broker.script("flag", "full", 1)
             raise
@@ -105,7 +90,7 @@ class Producer:
         return verdict
 
     def cannot_fetch(self, version: Version) -> None:
-        """Asks a starved learner for a new version."""
+        """Tells the learner that this version cannot be had, so that it publishes another when it is idle."""
         self._broker.script("flag", "stuck", version.number)
 
     def _refused(self, verdict: bytes, pause_ms: int = 0) -> str:
@@ -113,14 +98,12 @@ class Producer:
         return verdict.decode()
 
 
-START = "0-0"
-
-_SEALED = (b"sender", b"seq", b"steps", b"end", b"update")
-
-
 @dataclass(frozen=True)
 class Entry:
-    """`seq` is 0 for an entry that did not come through the push script. It counts no steps."""
+    """One entry of the log: a segment, or a reference to one in the store.
+
+    An entry that did not come through the push script has a `seq` of 0, and counts no steps.
+    """
 
     id: str
     sender: str
@@ -135,6 +118,7 @@ class Entry:
 
 
 def read_entries(broker: Broker, cursor: str, count: int, block_ms: int = 0) -> list[Entry]:
+    """Returns up to `count` entries after the cursor, and waits up to `block_ms` for the first."""
     block = ("BLOCK", block_ms) if block_ms else ()
     try:
         reply = broker.command("XREAD", "COUNT", count, *block, "STREAMS", broker.keys["stream"], cursor)
@@ -146,7 +130,7 @@ def read_entries(broker: Broker, cursor: str, count: int, block_ms: int = 0) -> 
 
 
 def entries_between(broker: Broker, first: str = "-", last: str = "+", page: int = 16) -> Iterator[Entry]:
-    """With both ends. A page at a time, so that a long log does not hold up Redis."""
+    """Yields the entries from `first` to `last`, inclusive, in pages so as not to hold up Redis."""
     while found := broker.command("XRANGE", broker.keys["stream"], first, last, "COUNT", page):
         yield from (_entry(broker.run_id, id.decode(), fields) for id, fields in found)
         first = f"({found[-1][0].decode()}"
@@ -158,18 +142,19 @@ def last_entry(broker: Broker) -> Entry | None:
 
 
 def refusal(entry: Entry, reason: str) -> dict[str, Any]:
-    """The note that is kept of a quarantined entry."""
+    """Returns the note that is kept of a quarantined entry."""
     note = {"id": entry.id, "sender": entry.sender, "seq": entry.seq, "steps": entry.steps}
     return note | {"bytes": entry.size, "reason": reason[:500], "first_bytes": entry.data[:256].hex()}
 
 
 def position(entry_id: str) -> tuple[int, int]:
-    """An id in a form that sorts as the log does."""
+    """Returns an entry's id in a form that sorts as the log does."""
     time_ms, _, serial = entry_id.partition("-")
     return int(time_ms), int(serial)
 
 
 def _entry(run_id: str, id: str, fields: dict[bytes, bytes]) -> Entry:
+    """Parses an entry's fields, which anything with access to Redis may have written."""
     sender, *numbers = sealed = [fields.get(name, b"") for name in _SEALED]
     name, data = sender[:32].decode(errors="replace") or "unknown", fields.get(b"data", b"")
     numbers.append(fields.get(b"size", b""))

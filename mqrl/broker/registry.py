@@ -1,4 +1,4 @@
-"""Who is alive, and which slot each has."""
+"""The registry of workers: which are alive, and which slot each has."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -8,6 +8,8 @@ from mqrl.broker.connection import Broker
 from mqrl.errors import MqrlError
 
 WORKER_TTL_S = 5.0  # or four heartbeats, in a fleet so large that they are further apart
+
+_WHY = {b"replaced": "its slot went to another worker", b"forgotten": "the run has closed its account"}
 
 
 class Replaced(MqrlError):
@@ -28,7 +30,11 @@ class Member:
         self._lowest_slot = -1 if lowest_slot is None else lowest_slot
 
     def beat(self, about: Mapping[str, Any]) -> None:
-        """Also repeats what Redis has accepted, which is how a loss of its data gets counted."""
+        """Registers the worker or keeps it alive, and raises Replaced if it is too late for that.
+
+        It also repeats what Redis has accepted from this worker, which is how a loss of Redis's data gets
+        counted.
+        """
         ttl_ms, slots = int(WORKER_TTL_S * 1000), (self.slot, self._lowest_slot)
         self.host = str(about.get("host", ""))
         verdict, slot, now_ms, pace_ms = self.broker.script(
@@ -39,13 +45,23 @@ class Member:
         self.slot, self.heard_ms, self.pace_s = slot, int(now_ms), pace_ms / 1000
 
 
+def parse_about(text: str | bytes) -> dict[str, Any]:
+    """Parses what a worker says of itself. Any collector can write that, so it may be anything."""
+    try:
+        about = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return about if isinstance(about, dict) else {}
+
+
 def keep_alive(broker: Broker, workers: Iterable[str]) -> float:
-    """Returns the seconds between a collector's heartbeats, which grow with the fleet."""
+    """Keeps a supervisor's running children registered, even while their own heartbeats are held up.
+
+    Returns the seconds between a collector's heartbeats, which grow with the fleet.
+    """
     return int(broker.script("keep_alive", int(WORKER_TTL_S * 1000), *workers)) / 1000
 
 
 def remove_worker(broker: Broker, worker: str) -> None:
+    """Frees a worker's slot and credit, and the lease if it holds that."""
     broker.script("leave", worker)
-
-
-_WHY = {b"replaced": "its slot went to another worker", b"forgotten": "the run has closed its account"}

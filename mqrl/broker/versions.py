@@ -1,4 +1,4 @@
-"""Reading the version key and the cache of recent versions."""
+"""The version key, which names the newest published version, and the cache of recent versions' bytes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from mqrl.store.layout import PARTS, Bundle
 
 @dataclass(frozen=True)
 class Version:
-    """What the version key says."""
+    """A published version, as the version key describes it."""
 
     bundle: Bundle
     update: int  # how many updates made these weights
@@ -22,7 +22,7 @@ class Version:
 
     @property
     def hashed(self) -> bool:
-        """A large version is published before its SHA-256 is known."""
+        """Whether its SHA-256 is known yet. A large version is published before that."""
         return all(self.bundle.hashes.values())
 
     @classmethod
@@ -39,29 +39,33 @@ def current_version(broker: Broker) -> Version | None:
 
 
 def cached_part(broker: Broker, version: Version, part: str) -> bytes | None:
-    """None if it is not there, or damaged."""
+    """Returns a version's part from the cache, or None if it is not there or is damaged."""
     field = f"{version.number}:{part}"
     data, expected = broker.command("HMGET", broker.keys["cache"], field, f"{field}:crc")
     return data if data is not None and checksum(data) == expected else None
 
 
 def checksum(data: bytes) -> bytes:
-    """Of a cached part. Every collector checks every version, and CRC-32C is ten times as fast as SHA-256."""
+    """Returns the CRC-32C of a cached part.
+
+    Every collector checks every version, and this is ten times as fast as SHA-256.
+    """
     return b"%08x" % google_crc32c.value(data)
 
 
 def cached_acting(broker: Broker) -> dict[int, bytes]:
-    """The acting part of each version in the cache."""
+    """Returns the acting part of each version in the cache, by number."""
     numbers = broker.command("LRANGE", broker.keys["cached"], 0, -1)
     parts = {int(n): broker.command("HGET", broker.keys["cache"], f"{int(n)}:acting") for n in numbers}
     return {number: data for number, data in parts.items() if data}
 
 
 def announce_best(broker: Broker, number: int) -> None:
+    """Tells those who watch the run that the store has a new `best` version."""
     broker.script("flag", "best", number)
 
 
 def announced_best(broker: Broker) -> bytes | None:
-    """A hint that the store is worth a look. The store has the score."""
+    """Returns the last announcement of `best`. A change means that the store has a new score to read."""
     number: bytes | None = broker.command("HGET", broker.keys["tally"], "best")
     return number

@@ -1,6 +1,7 @@
-"""Looking at a run in Redis, without disturbing it.
+"""Reads a run's state from Redis, without changing it.
 
-How one supervisor's workers stand in a run, at a cost that does not grow with the fleet.
+`read_view` reads all of it at one instant. The small queries at the end are for supervisors and learners, and
+their cost does not grow with the fleet.
 """
 
 import json
@@ -12,16 +13,17 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from mqrl.broker.connection import Broker, as_dict
+from mqrl.broker.registry import parse_about
 from mqrl.broker.versions import Version
 
 LARGE_FLEET = 100
 BEATS_PER_S = 200  # of a large fleet, all together
 
-_PLACE = re.compile(r"(\d{1,18}):(\d{1,18})")
+_POSITION = re.compile(r"(\d{1,18}):(\d{1,18})")
 
-PolicyMapping = tuple[dict[str, dict[str, Any]], dict[str, int]]  # workers, and dropped steps, by id
+_Workers = tuple[dict[str, dict[str, Any]], dict[str, int]]  # by id: the living workers, and dropped steps
 
-_rosters: WeakKeyDictionary[Broker, tuple[float, PolicyMapping]] = WeakKeyDictionary()  # with its expiry
+_known_workers: WeakKeyDictionary[Broker, tuple[float, _Workers]] = WeakKeyDictionary()  # with its expiry
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,11 @@ class View:
 
     @property
     def blocked(self) -> list[str]:
-        """Ids and hosts."""
+        """The worker ids and host names that are blocked."""
         return sorted(name.removeprefix("blocked:") for name in self.state if name.startswith("blocked:"))
 
     def finished(self, revision: int) -> bool:
+        """Returns whether the run has finished under this revision of its settings, or a later one."""
         return self.state.get("gate") == "finished" and int(self.state["revision"]) >= revision
 
 
@@ -65,58 +68,55 @@ class Totals:
 
 
 def read_view(broker: Broker) -> View:
-    """A large fleet's roster is read no more often than its workers beat, however often this is called."""
-    expiry, mapping = _rosters.get(broker, (0.0, ({}, {})))
-    reply = broker.script("view", int(time.monotonic() >= expiry))
+    """Returns the run's present state.
+
+    A large fleet's workers are read no more often than they beat, however often this is called.
+    """
+    expiry, workers = _known_workers.get(broker, (0.0, ({}, {})))
+    reply = broker.script("view", "workers" if time.monotonic() >= expiry else "summary")
     now_ms, state, counts, version, listed, read_entries, read_bytes, oldest = reply
     if listed:
-        mapping = _mapping(*listed)
-        if len(mapping[0]) > LARGE_FLEET:
-            _rosters[broker] = (time.monotonic() + len(mapping[0]) / BEATS_PER_S, mapping)
+        workers = _parse_workers(*listed)
+        if len(workers[0]) > LARGE_FLEET:
+            _known_workers[broker] = (time.monotonic() + len(workers[0]) / BEATS_PER_S, workers)
     tally = {name: int(value) for name, value in as_dict(counts).items() if value.lstrip("-").isdigit()}
     return View(
         int(now_ms),
         as_dict(state),
         tally,
         Version.from_fields(as_dict(version)) if version else None,
-        mapping[0],
+        workers[0],
         tally.get("entries", 0) - int(read_entries),
         tally.get("bytes", 0) - int(read_bytes),
         oldest.decode() or None,
-        mapping[1],
+        workers[1],
     )
 
 
 def read_totals(broker: Broker) -> Totals:
-    produced, senders, last_id = broker.script("books")
-    places = {name: _PLACE.fullmatch(text) for name, text in as_dict(senders).items()}
+    produced, senders, last_id = broker.script("view", "totals")
+    positions = {name: _POSITION.fullmatch(text) for name, text in as_dict(senders).items()}
     return Totals(
-        int(produced), {name: (int(at[1]), int(at[2])) for name, at in places.items() if at}, last_id.decode()
+        int(produced),
+        {name: (int(at[1]), int(at[2])) for name, at in positions.items() if at},
+        last_id.decode(),
     )
 
 
 def leading_revision(broker: Broker) -> int:
-    """Of the config that the last learner led the run with."""
+    """Returns the revision of the settings under which the last learner led the run."""
     return int(broker.command("HGET", broker.keys["state"], "revision") or 0)
 
 
 def quarantined(broker: Broker, count: int = 100) -> list[dict[str, Any]]:
-    """Newest first."""
+    """Returns the notes of the last quarantined entries, newest first."""
     return [json.loads(note) for note in broker.command("LRANGE", broker.keys["dead"], 0, count - 1)]
 
 
-def _mapping(workers: list[bytes], dead: list[bytes], drops: list[bytes]) -> PolicyMapping:
+def _parse_workers(workers: list[bytes], dead: list[bytes], drops: list[bytes]) -> _Workers:
     gone = {worker.decode(errors="replace") for worker in dead}
-    living = {worker: _about(text) for worker, text in as_dict(workers).items() if worker not in gone}
+    living = {worker: parse_about(text) for worker, text in as_dict(workers).items() if worker not in gone}
     return living, {worker: int(steps) for worker, steps in as_dict(drops).items()}
-
-
-def _about(text: str) -> dict[str, Any]:
-    try:
-        about = json.loads(text)
-    except (ValueError, RecursionError):
-        return {}
-    return about if isinstance(about, dict) else {}
 
 
 def lease_holder(broker: Broker) -> str | None:
@@ -134,7 +134,7 @@ def has_finished(broker: Broker, revision: int) -> bool:
 
 
 def has_whole_log(broker: Broker) -> bool:
-    """Whether the run began on this Redis, and nothing has been trimmed since."""
+    """Returns whether the run began on this Redis, and nothing has been trimmed since."""
     return bool(broker.command("HEXISTS", broker.keys["state"], "whole_log"))
 
 

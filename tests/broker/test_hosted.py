@@ -153,7 +153,7 @@ def test_segments_over_the_limit_go_through_the_store_and_count_once(new_rig, tm
 def test_a_reply_over_the_limit_is_asked_for_in_smaller_pieces(redis_server, monkeypatch):
     with connect(redis_server.url) as broker:
         ids = [broker.command("XADD", broker.keys["stream"], "*", "data", n).decode() for n in range(6)]
-        call = broker._lines.call
+        call = broker._direct.call
 
         def as_upstash(*words):
             if words[0] == "XREAD" and words[2] > 4:
@@ -162,5 +162,5 @@ def test_a_reply_over_the_limit_is_asked_for_in_smaller_pieces(redis_server, mon
                 )
             return call(*words)
 
-        monkeypatch.setattr(broker._lines, "call", as_upstash)
+        monkeypatch.setattr(broker._direct, "call", as_upstash)
         assert [entry.id for entry in read_entries(broker, START, 16)] == ids[:4]

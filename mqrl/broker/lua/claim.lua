@@ -1,5 +1,7 @@
--- A collector asks whether to collect, and with which version. Replies {verdict, detail, version key}.
--- The detail of a wait is how long it should be at least.
+-- A collector asks whether to collect, and with which version. The run's rules choose one of three ways to
+-- admit it: by credit, by a fixed turn, or by a share that it claims.
+-- A grant is {go or go_stale, how many milliseconds the version stays usable or -1, the version key, the
+-- collector's rank, the number of ranks}. A refusal is {its reason, the least milliseconds to wait}.
 local worker, slot, steps, ttl_ms = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 local held, uses, revision, protocol = ARGV[5], tonumber(ARGV[6]), tonumber(ARGV[7]), ARGV[8]
 local host = ARGV[9]
@@ -27,41 +29,19 @@ end
 if rules.paused == '1' then return wait('paused', steps) end
 if redis.call('HEXISTS', tally, 'full') == 1 then return wait('full', steps) end
 
--- The first share that nobody has taken; failing that, one whose player has gone, or has had it for
--- longer than this collector would need.
-local function open_share(shares)
-  local turns, overdue = as_table(redis.call('HGETALL', inbound('turns'))), nil
-  for share = 0, shares - 1 do
-    if turns[int(share)] ~= version.update then
-      local update, since, player = string.match(turns['taken:' .. int(share)] or '', '^(%d+):(%d+):(.*)$')
-      if update ~= version.update then return share end
-      if not overdue and (now - tonumber(since) > ttl_ms or not redis.call('HGET', inbound('credits'), player)) then
-        overdue = share
-      end
-    end
-  end
-  return overdue
+local function grant(verdict, fresh_ms, rank, ranks)
+  redis.call('HSET', inbound('credits'), worker, int(steps))
+  redis.call('ZADD', inbound('expiries'), int(now + ttl_ms), worker)
+  redis.call('HINCRBY', tally, 'promised', int(steps))
+  return { verdict, int(fresh_ms), flat_version, rank, ranks }
 end
 
-local verdict, fresh_ms = 'go', -1
-local rank, fleet = slot, tonumber(rules.slots)
-if tonumber(rules.shares) > 0 then
-  fleet = tonumber(rules.shares)
-  rank = tonumber(version.update) >= tonumber(rules.updates) and open_share(fleet)
-  if not rank then return wait('no_share', steps) end
-  redis.call('HSET', inbound('turns'), 'taken:' .. int(rank), version.update .. ':' .. int(now) .. ':' .. worker)
-elseif fleet > 0 then
-  if slot >= tonumber(rules.slots) then
-    -- Its environments were made for its slot, so it takes a vacant one by starting afresh.
-    local taken = redis.call('ZCOUNT', inbound('slots'), 0, '(' .. rules.slots)
-    return { taken < tonumber(rules.slots) and 'vacancy' or 'spare' }
-  end
-  if redis.call('HGET', inbound('turns'), int(slot)) == version.update then return { 'turn' } end
-  if tonumber(version.update) < tonumber(rules.updates) then return { 'turn' } end
-else
+-- Any collector may go whose segment the learner will reach within the allowed lag.
+local function admit_by_credit()
   local update = consuming_update(count(tally, 'promised'))
   if update - tonumber(version.update) > tonumber(rules.run_ahead) then return wait('no_credit', steps) end
 
+  local verdict, fresh_ms = 'go', -1
   local max_reuse, max_age_ms = tonumber(rules.max_reuse), tonumber(rules.max_age_ms)
   local left_ms = tonumber(version.at) + max_age_ms - now
   local used_up = max_reuse > 0 and held == version.number and uses >= max_reuse
@@ -75,13 +55,49 @@ else
   elseif max_age_ms > 0 and rules.on_stale == 'wait' then
     fresh_ms = left_ms
   end
-end
-redis.call('HSET', inbound('credits'), worker, int(steps))
-redis.call('ZADD', inbound('expiries'), int(now + ttl_ms), worker)
-redis.call('HINCRBY', tally, 'promised', int(steps))
-if fleet == 0 then
+
   local collectors = inbound('collectors')
   if redis.call('ZSCORE', inbound('alive'), worker) then redis.call('ZADD', collectors, slot, worker) end
-  rank, fleet = redis.call('ZRANK', collectors, worker) or 0, math.max(redis.call('ZCARD', collectors), 1)
+  local rank = redis.call('ZRANK', collectors, worker) or 0
+  return grant(verdict, fresh_ms, rank, math.max(redis.call('ZCARD', collectors), 1))
 end
-return { verdict, int(fresh_ms), flat_version, rank, fleet }
+
+-- In the other two ways, an update takes one segment for each of a fixed number of turns, and push.lua notes
+-- the update that a turn was last played for. It is open until then, while the version is the learner's own.
+local function is_open(played_for)
+  return played_for ~= version.update and tonumber(version.update) >= tonumber(rules.updates)
+end
+
+-- A turn belongs to the collector in the slot of that number.
+local function admit_by_turn(slots)
+  if slot >= slots then
+    -- Its environments were made for its slot, so it takes a vacant one by starting afresh.
+    return { redis.call('ZCOUNT', inbound('slots'), 0, '(' .. slots) < slots and 'vacancy' or 'spare' }
+  end
+  if not is_open(redis.call('HGET', inbound('turns'), int(slot))) then return { 'turn' } end
+  return grant('go', -1, slot, slots)
+end
+
+-- A share is a turn that any collector may take. It gets the first open one that nobody has taken; failing
+-- that, one whose taker has gone, or has had it for longer than this collector would need.
+local function admit_by_share(shares)
+  local turns, overdue = as_table(redis.call('HGETALL', inbound('turns'))), nil
+  local function take(share)
+    redis.call('HSET', inbound('turns'), 'taken:' .. int(share), version.update .. ':' .. int(now) .. ':' .. worker)
+    return grant('go', -1, share, shares)
+  end
+  for share = 0, shares - 1 do
+    if is_open(turns[int(share)]) then
+      local update, since, taker = string.match(turns['taken:' .. int(share)] or '', '^(%d+):(%d+):(.*)$')
+      if update ~= version.update then return take(share) end
+      if not overdue and (now - tonumber(since) > ttl_ms or not redis.call('HGET', inbound('credits'), taker)) then
+        overdue = share
+      end
+    end
+  end
+  return overdue and take(overdue) or wait('no_share', steps)
+end
+
+if tonumber(rules.shares) > 0 then return admit_by_share(tonumber(rules.shares)) end
+if tonumber(rules.slots) > 0 then return admit_by_turn(tonumber(rules.slots)) end
+return admit_by_credit()

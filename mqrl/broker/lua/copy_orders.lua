@@ -1,4 +1,5 @@
--- Copies what the store's orders come to. They are only ever added to, so their count tells which copy is newer.
+-- Copies the effect of the store's orders: the pause, and who is blocked. Orders are only ever added, so
+-- their count tells which copy is newer.
 local orders, paused = tonumber(ARGV[1]), ARGV[2]
 run_even_when_full()
 if orders < count(state, 'orders') then return end

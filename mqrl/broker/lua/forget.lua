@@ -2,10 +2,7 @@
 -- It does nothing, and replies 0, if a learner leads or if the field that showed this has changed since.
 local what, seen = ARGV[1], ARGV[2]
 run_even_when_full()
-if redis.call('HGET', state, 'holder') and count(state, 'until') > now_ms() then return 0 end
-local function empty(key)
-  for field in pairs(as_table(redis.call('HGETALL', key))) do redis.call('HDEL', key, field) end
-end
+if has_learner() then return 0 end
 
 if what == 'orders' then
   if redis.call('HGET', state, 'orders') ~= seen then return 0 end

@@ -1,5 +1,5 @@
--- A worker's heartbeat, and its first one: registers it, and keeps or finds its slot.
--- Replies {verdict, slot, the time, the milliseconds until the next one}.
+-- Registers a worker or keeps it alive, and keeps or finds its slot. Replies {verdict, slot, the time, the
+-- milliseconds until the next heartbeat}.
 local worker, about, ttl_ms = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local slot, lowest_slot = tonumber(ARGV[4]), tonumber(ARGV[5]) -- -1: none yet; none wanted
 local seq, steps, heard_ms = tonumber(ARGV[6]), tonumber(ARGV[7]), tonumber(ARGV[8])

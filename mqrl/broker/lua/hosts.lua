@@ -1,5 +1,5 @@
--- A supervisor of collectors reports, unless the name is empty. Replies with whether it was listed already,
--- and if asked, with the living hosts and with what the leading learner says of itself.
+-- Lists a supervisor of collectors, unless the name is empty. Replies with whether it was listed already, and
+-- if asked, with the living hosts and with the leading learner's entry in the registry.
 local name, entry, ttl_ms, asks = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4] == '1'
 local hosts, now = inbound('hosts'), now_ms()
 local function lives(text) return tonumber(string.match(text or '', '^%d+') or 0) > now end

@@ -1,5 +1,5 @@
--- An idle learner asks why nothing comes. Replies with the fields of `Hunger`, or with nothing if there is
--- something to read after all. In lockstep, the slots that it lacks get their turn again.
+-- An idle learner asks why nothing comes. Replies with the fields of `IdleState`, or with nothing if there is
+-- something to read after all. The turns that it lacks a segment for are opened again.
 if not holds_lease(ARGV[1]) then return DEPOSED end
 if has_entries_after(ARGV[2]) then return false end
 run_even_when_full()

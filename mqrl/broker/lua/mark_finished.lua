@@ -1,4 +1,4 @@
 -- Tells the other roles that the run is over, unless a learner is there to do that.
 run_even_when_full()
-if redis.call('HGET', state, 'holder') and count(state, 'until') > now_ms() then return end
+if has_learner() then return end
 redis.call('HSET', state, 'gate', 'finished', 'revision', ARGV[1])

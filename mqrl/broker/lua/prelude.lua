@@ -1,5 +1,6 @@
--- Goes before every script. A script declares the stream alone, which routes it to the run's cluster slot.
--- Redis demands write access to a declared key, so declaring a control key would lock collectors out.
+-- What all scripts share; it is put before each. A script declares only the stream, which routes it to
+-- the run's cluster slot. Redis demands write access to a declared key, so declaring a control key would
+-- lock collectors out.
 local head, run_id = string.match(KEYS[1], '^(.*):in:(%w+):stream$')
 local function inbound(name) return head .. ':in:' .. run_id .. ':' .. name end
 local function control(name) return head .. ':ctl:' .. run_id .. ':' .. name end
@@ -23,6 +24,7 @@ local function as_table(flat)
   return fields
 end
 
+-- The named fields of a hash, as a table.
 local function pick(key, ...)
   local fields, values = {}, redis.call('HMGET', key, ...)
   for i, name in ipairs({ ... }) do fields[name] = values[i] or nil end
@@ -30,6 +32,11 @@ local function pick(key, ...)
 end
 
 local function count(key, field) return tonumber(redis.call('HGET', key, field) or 0) end
+
+-- The ACLs grant no DEL.
+local function empty(key)
+  for field in pairs(as_table(redis.call('HGETALL', key))) do redis.call('HDEL', key, field) end
+end
 
 -- A full Redis lets a script finish once it has made a write that needs no memory.
 local function run_even_when_full() redis.call('HDEL', tally, '') end
@@ -51,6 +58,7 @@ local function remove_worker(worker)
   redis.call('ZREM', inbound('collectors'), worker)
 end
 
+-- Removes the workers whose heartbeat has stopped, and takes back the credits that have expired.
 local function reap(now)
   for _, worker in ipairs(redis.call('ZRANGEBYSCORE', inbound('alive'), '-inf', int(now))) do
     remove_worker(worker)
@@ -79,6 +87,7 @@ local function is_blocked(worker, host)
   return blocks[1] or blocks[2]
 end
 
+-- A sender's last accepted sequence number, and its steps up to that.
 local function sender_position(sender)
   local seq, steps = string.match(redis.call('HGET', inbound('senders'), sender) or '0:0', '(%d+):(%d+)')
   return tonumber(seq), tonumber(steps)
@@ -110,11 +119,12 @@ local function consuming_update(more)
   return tonumber(learner[1]) + math.floor(math.max(ahead, 0) / tonumber(learner[4]))
 end
 
+-- The field by which a reader knows that an entry came through the push script of this run.
 local function seal(sender, seq, steps, last, update)
   return table.concat({ run_id, sender, seq, steps, last, update }, ':')
 end
 
--- The entries and bytes that were pushed before the first proper entry after `cursor`, and its id.
+-- The entries and bytes that were pushed before the first valid entry after `cursor`, and its id.
 local function pushed_before(cursor)
   local entries, bytes = count(tally, 'entries'), count(tally, 'bytes')
   for _ = 1, 32 do
@@ -130,6 +140,10 @@ end
 
 local function has_entries_after(cursor)
   return #redis.call('XRANGE', stream, '(' .. cursor, '+', 'COUNT', 1) > 0
+end
+
+local function has_learner()
+  return redis.call('HGET', state, 'holder') and count(state, 'until') > now_ms()
 end
 
 local function holds_lease(token)

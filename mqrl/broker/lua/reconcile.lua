@@ -1,4 +1,5 @@
--- Brings Redis's list of senders up to the learner's, after either has lost something, and replies with it.
+-- Brings Redis's list of senders up to the learner's, after either has lost something. Replies with the
+-- fields of `Accounts`.
 if not holds_lease(ARGV[1]) then return DEPOSED end
 run_even_when_full()
 local cursor, produced, senders = ARGV[2], tonumber(ARGV[3]), inbound('senders')

@@ -1,6 +1,6 @@
 -- Reads or changes the collector count. Only the autoscaler that holds this key's own lease may set it.
 local action, key, now = ARGV[1], control('scale'), now_ms()
-if action == 'look' then return { int(now), redis.call('HGETALL', key) } end
+if action == 'read' then return { int(now), redis.call('HGETALL', key) } end
 run_even_when_full()
 
 if action == 'order' then

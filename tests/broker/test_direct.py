@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from mqrl.broker import lines
+from mqrl.broker import direct
 from mqrl.broker.connection import Broker
 from mqrl.errors import Unavailable
 from tests.support.servers import RedisServer
@@ -21,7 +21,7 @@ def broker(server):
         yield broker
 
 
-@pytest.mark.parametrize("size", [0, lines.COPIED_BYTES, lines.COPIED_BYTES + 1])
+@pytest.mark.parametrize("size", [0, direct.COPIED_BYTES, direct.COPIED_BYTES + 1])
 def test_a_value_arrives_whole_whether_it_is_copied_or_not(broker, size):
     value = (bytes(range(251)) * 2000)[:size]
     broker.command("HSET", "key", "é", memoryview(value), 7, 0.5)
@@ -45,7 +45,7 @@ def test_a_late_reply_is_not_taken_for_the_next_one(server, broker):
 
 
 def test_a_restart_goes_unnoticed_by_an_idle_connection(server, broker, monkeypatch):
-    monkeypatch.setattr(lines, "TRUSTED_S", 0)
+    monkeypatch.setattr(direct, "TRUSTED_S", 0)
     broker.command("PING")
     server.restart(keep_data=False)
     assert broker.command("ECHO", "again") == b"again"

@@ -1,13 +1,34 @@
--- A supervisor says that it is alive, or a command asks whether it may steer. Copies of a store share these
--- keys, so only one store is admitted at a time. Replies {verdict, the time, Redis's id for the run, the admission,
--- the time of the last note, the milliseconds until the next call, the members if it is to write a note}.
--- The verdicts: `in`; `free`, as no store is admitted; `prove`, by finding the next note in its own store;
--- `wait`, as the last store's members were cut off and may be back.
-local member, store, role, my_id, my_admission = ARGV[1], 'store:' .. ARGV[2], ARGV[3], ARGV[4], ARGV[5]
-local fresh, ttl_ms, waited_ms = ARGV[6], tonumber(ARGV[7]), tonumber(ARGV[8])
-local GRACE_MS, UNANSWERED_MS, YOUNG_MS, TURN_MS = 1500, 30000, 10000, 1000
+-- Keeps the list of a run's supervisors, and admits those of only one store at a time, since copies of a
+-- store share these keys. mqrl/run/home.py explains the notes by which a supervisor proves its store.
+local action, now, home, members = ARGV[1], now_ms(), inbound('home'), inbound('members')
 run_even_when_full()
-local now, home, members = now_ms(), inbound('home'), inbound('members')
+
+-- A supervisor is ending. Replies with the number of living members that remain.
+if action == 'check_out' then
+  redis.call('ZREM', members, ARGV[2])
+  return redis.call('ZCOUNT', members, int(now), '+inf')
+end
+
+-- A member has written the note that it was asked for at `stamp`. The next is due `every_ms` later, unless
+-- somebody has come or asked since.
+if action == 'confirm_note' then
+  local stamp, every_ms = tonumber(ARGV[2]), tonumber(ARGV[3])
+  if stamp < count(home, 'noted') then return end
+  redis.call('HSET', home, 'noted', int(stamp))
+  if count(home, 'asked') <= stamp then redis.call('HSET', home, 'due', int(stamp + every_ms)) end
+  return
+end
+
+-- check_in: a supervisor says that it is alive, or a command asks whether it may steer. Replies {verdict, the
+-- time, Redis's id for the run, the admission, the time of the last note, the milliseconds until the next
+-- call, the members if it is to write a note}. The verdicts:
+--   in     the caller's store is the admitted one
+--   free   no store is admitted
+--   prove  the caller must find the next note in its own store
+--   wait   the last store's members were cut off, and may be back
+local member, store, role, my_id, my_admission = ARGV[2], 'store:' .. ARGV[3], ARGV[4], ARGV[5], ARGV[6]
+local fresh, ttl_ms, waited_ms = ARGV[7], tonumber(ARGV[8]), tonumber(ARGV[9])
+local GRACE_MS, UNANSWERED_MS, YOUNG_MS, TURN_MS = 1500, 30000, 10000, 1000
 local known = pick(home, 'id', 'admission')
 
 local function reply(verdict, listed)
@@ -15,7 +36,7 @@ local function reply(verdict, listed)
 end
 
 local function admit_only(id, admission)
-  for field in pairs(as_table(redis.call('HGETALL', home))) do redis.call('HDEL', home, field) end
+  empty(home)
   for _, other in ipairs(redis.call('ZRANGEBYSCORE', members, '-inf', '+inf')) do redis.call('ZREM', members, other) end
   known.id, known.admission = id, admission
   redis.call('HSET', home, 'id', id, 'admission', admission)
@@ -25,7 +46,7 @@ local function ask_for_a_note()
   redis.call('HSET', home, 'due', int(math.min(count(home, 'due'), now)), 'asked', int(now))
 end
 
--- Redis has lost its data. Those who were here before it did go before any who have just come.
+-- Redis has lost its data. Members from before the loss take precedence over any that have just come.
 local function born(id) return tonumber(string.match(id, '^%d+')) end
 if my_id ~= '' and my_id ~= known.id then
   if not known.id or (born(my_id) < born(known.id) and born(known.id) > now - YOUNG_MS) then
@@ -34,10 +55,10 @@ if my_id ~= '' and my_id ~= known.id then
 end
 
 if my_admission ~= known.admission and redis.call('HEXISTS', home, store) == 0 then
-  local led = known.id and redis.call('HGET', state, 'holder') and count(state, 'until') > now
-  local attended = redis.call('ZCOUNT', members, int(now), '+inf') > 0
+  local led = known.id and has_learner()
+  local has_members = redis.call('ZCOUNT', members, int(now), '+inf') > 0
   -- Members that may only read the store cannot write a note, and must not lock a learner out.
-  if led or (attended and not (role == 'learner' and waited_ms > UNANSWERED_MS)) then
+  if led or (has_members and not (role == 'learner' and waited_ms > UNANSWERED_MS)) then
     ask_for_a_note()
     return reply('prove')
   end
