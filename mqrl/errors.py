@@ -39,15 +39,20 @@ class Refused(Unavailable):
         return cls(message, RETRY_REVOKED_S if worked_before else RETRY_NEVER_GRANTED_S)
 
 
+class Missing(MqrlError):
+    """The store answered, and has no object under that key."""
+
+
 class Corrupt(MqrlError):
-    """Bytes that are not what they claim to be."""
+    """The bytes are damaged, or are not what they claim to be."""
 
 
 class NewerFormat(MqrlError):
-    """What a later release wrote. It is not `Corrupt`, so that nothing passes over it or replaces it."""
+    """A later release wrote this. It is not `Corrupt`, so that nothing skips it or replaces it."""
 
 
 def require_format(found: object, newest: int, what: str) -> None:
+    """Raises NewerFormat unless `found` is a format number from 1 to `newest`."""
     if type(found) is not int or not 1 <= found <= newest:
         raise NewerFormat(
             f"{what} is in format {found!r:.20}, and this mqrl reads format {newest}. Upgrade mqrl."
@@ -55,7 +60,7 @@ def require_format(found: object, newest: int, what: str) -> None:
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the closest valid name, or else lists the choices."""
+    """Returns a sentence that offers the closest valid name, or else lists the choices."""
     by_lower = {choice.lower(): choice for choice in known}
     close = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.6)
     if close:
@@ -64,5 +69,5 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 
 def indented(lines: Iterable[str]) -> str:
-    """A list to end a sentence with, each item on a line of its own."""
+    """Returns a list to end a sentence with, each item on a line of its own."""
     return "".join(f"\n  {line[:400]}" for line in lines)

@@ -14,7 +14,7 @@ from mqrl.broker.queue import Credit
 from mqrl.broker.versions import Version
 from mqrl.broker.view import read_view
 from mqrl.errors import MqrlError
-from mqrl.run.queue_client import PARTING_S, QueueClient
+from mqrl.run.queue_client import STOP_GRACE_S, QueueClient
 from mqrl.run.retry import Retrier, Stopped
 from mqrl.run.stored.versions import load_version
 from mqrl.run.worker import Heartbeat, Job, Outcome
@@ -72,7 +72,7 @@ class BackgroundIO:
         """Sends these last, unless the run takes none for a while."""
         self._job.retrier.stop()
         self._todo.put(None)
-        self._thread.join(PARTING_S)
+        self._thread.join(STOP_GRACE_S)
         if not self._thread.is_alive():
             os.close(self.bell)
             os.close(self._rope)

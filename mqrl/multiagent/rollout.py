@@ -13,12 +13,12 @@ import numpy as np
 
 from mqrl.config.settings import Config
 from mqrl.envs.multiagent import MultiAgentBatch
+from mqrl.errors import Missing
 from mqrl.multiagent.episode import MultiAgentEpisode, PolicyId, choose_actions
 from mqrl.multiagent.league import points
 from mqrl.multiagent.mapping import PolicyMapping
 from mqrl.multiagent.policy_map import ActorCache
 from mqrl.multiagent.trajectories import Lane, Lanes, Scribe
-from mqrl.store import Missing
 from mqrl.wire.multiagent import JOINT
 from mqrl.wire.tensors import Tensors
 

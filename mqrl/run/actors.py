@@ -1,4 +1,4 @@
-"""Builds a run's actors, samplers and trainer, and chooses what runs each network's forward pass."""
+"""Builds a run's actors, samplers and trainer, by asking its algorithm."""
 
 from typing import TYPE_CHECKING
 
@@ -51,6 +51,7 @@ def make_actor(
     long_lived: bool = False,
     entry: PolicyEntry | None = None,
 ) -> Actor:
+    """Returns an actor without weights for the policy `entry`, or for the run's only policy."""
     run = run_of(record, objects, long_lived=long_lived)
     return record.algorithm.make_actor(run, entry or record.policy(), rng or np.random.default_rng())
 

@@ -1,4 +1,4 @@
-"""Finding a store's runs. It imports neither NumPy nor pydantic, so that looking at a run is quick."""
+"""Finds a store's runs. It imports neither NumPy nor pydantic, so that admin commands start quickly."""
 
 import os
 import re
@@ -35,18 +35,18 @@ class RawRecord:
     host: str | None = None
 
     def moved(self, move: "Move") -> "RawRecord":
-        """The same record, with its files where they are now."""
+        """Returns the same record, with its files where they are now."""
         code = self.code and [{**file, "path": move.of_path(file["path"])} for file in self.code]
         return replace(self, config=move.of_config(self.config), code=code)
 
 
 def chosen_store(url: str | os.PathLike[str] | None) -> Store:
-    """The one that is given, or else MQRL_STORE, or else `./runs`."""
+    """Opens the store that is given, or else MQRL_STORE, or else `./runs`."""
     return open_store((os.environ.get("MQRL_STORE") or "runs") if url is None else url)
 
 
 def chosen_run(name: str | None) -> str | None:
-    """The one that is given, or else MQRL_RUN. None stands for the store's only run."""
+    """Returns the name that is given, or else MQRL_RUN. None stands for the store's only run."""
     name = (os.environ.get("MQRL_RUN") or None) if name is None else name
     return None if name is None else checked_name(name.strip())
 
@@ -67,7 +67,7 @@ def run_names(store: Store) -> list[str]:
 
 
 def find_run(store: Store, name: str | None) -> RunStore:
-    """With no name, the store's only run."""
+    """Returns the objects of the named run, or with no name those of the store's only run."""
     if name is not None and RunStore(store, checked_name(name)).bundles("config"):
         return RunStore(store, name)
     known = run_names(store)
@@ -88,6 +88,7 @@ def latest_revision(objects: RunStore) -> int:
 
 
 def read_raw_record(objects: RunStore) -> RawRecord | None:
+    """Returns the newest record, with its paths adjusted if the store has moved; or None if it has none."""
     if not (bundles := objects.bundles("config")):
         return None
     try:
@@ -97,18 +98,19 @@ def read_raw_record(objects: RunStore) -> RawRecord | None:
             f"The run's record is damaged: {error}. Restore it, or delete it to use the one before."
         ) from None
     later = {key: data[key] for key in ("task", "code", "origins", "clock_from", "host") if key in data}
-    head = RawRecord(data["id"], bundles[-1].number, data["config"], data["spaces"], data["weights"], **later)
-    if not head.config.get("import_dirs"):
-        return head
+    raw = RawRecord(data["id"], bundles[-1].number, data["config"], data["spaces"], data["weights"], **later)
+    if not raw.config.get("import_dirs"):
+        return raw
     from mqrl.config.paths import move_with_store  # most runs import nothing of the user's
 
-    code = [file["path"] for file in head.code or ()]
-    move = move_with_store(head.config, code, data.get("store"), objects.store.path)
-    return head.moved(move) if move else head
+    code = [file["path"] for file in raw.code or ()]
+    move = move_with_store(raw.config, code, data.get("store"), objects.store.path)
+    return raw.moved(move) if move else raw
 
 
 def open_raw_run(store: Store, name: str | None) -> tuple[RunStore, RawRecord]:
+    """Finds a run, and returns its objects and its record as stored."""
     objects = find_run(store, name)
-    if not (head := read_raw_record(objects)):
+    if not (raw := read_raw_record(objects)):
         raise NoSuchRun(f"The run {objects.run!r} has just been removed from {store.url}.")
-    return objects, head
+    return objects, raw

@@ -1,4 +1,8 @@
-"""Builds a run's actors, samplers and trainer, and chooses what runs each network's forward pass."""
+"""Chooses what runs a network's forward pass: NumPy, ONNX Runtime or torch.
+
+ONNX Runtime needs graphs, which a learner exports to the store when a worker asks. A worker that can do
+without them starts at once, and switches when they come.
+"""
 
 import contextlib
 import importlib
@@ -7,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -24,9 +27,6 @@ from mqrl.store.layout import RunStore
 from mqrl.training.host import keep_freed_memory, return_large_blocks
 from mqrl.wire.tensors import Tensors
 
-if TYPE_CHECKING:
-    pass
-
 log = logging.getLogger(__name__)
 
 
@@ -39,7 +39,7 @@ def make_forward(
 ) -> Forward:
     """Returns the forward pass of one of `record.net_specs`. A `long_lived` process may tune its allocator.
 
-    It takes `objects` to use ONNX Runtime. A role that must not do without calls `await_graphs` first.
+    Without `objects`, it never uses ONNX Runtime. A role that may depend on that calls `await_graphs` first.
     """
 
     def without_graphs() -> Forward:
@@ -68,8 +68,8 @@ def make_forward(
 
     if objects is None or record.algorithm.runs_own_network or not _wants_graphs(record, net_spec):
         return without_graphs()
-    return _Switching(
-        _Lookout.of(objects, record, record.net_specs.index(net_spec)), with_graphs, without_graphs
+    return _SwitchingForward(
+        _ExportWatcher.of(objects, record, record.net_specs.index(net_spec)), with_graphs, without_graphs
     )
 
 
@@ -85,13 +85,13 @@ def await_graphs(job: Job, heartbeat: Heartbeat) -> Outcome | None:
         return None
     if job.config.collector.backend == "torch":
         require("torch", "collector.backend = torch")
-    for place, net_spec in enumerate(record.net_specs):
+    for index, net_spec in enumerate(record.net_specs):
         if not _wants_graphs(record, net_spec):
             continue
-        lookout, since = _Lookout.of(job.objects, record, place), time.monotonic()
-        lookout.asks, needed = True, _needs_graphs(record, net_spec)
-        lookout.try_look()
-        while needed and job.retrier.retry("The store", lookout.look) is None:
+        watcher, since = _ExportWatcher.of(job.objects, record, index), time.monotonic()
+        watcher.asks, needed = True, _needs_graphs(record, net_spec)
+        watcher.try_poll()
+        while needed and job.retrier.retry("The store", watcher.poll) is None:
             view = job.retrier.retry("Redis", lambda: read_view(job.broker))
             if view.finished(record.revision):
                 return Outcome.FINISHED
@@ -102,12 +102,12 @@ def await_graphs(job: Job, heartbeat: Heartbeat) -> Outcome | None:
             job.retrier.sleep(
                 min(0.1 + (time.monotonic() - since) / 20, paced(job.objects.store, 2.0, AWAITED_S))
             )
-        if isinstance(export := lookout.export, Refusal) and needed:
+        if isinstance(export := watcher.export, Refusal) and needed:
             fix = (
                 "Set collector.backend=auto" if _can_do_without(net_spec) else "Install mqrl with torch here"
             )
             raise BadInput(f"{export.reason}\n{fix}, or mend the cause and record the run again.")
-        if isinstance(export, Refusal):  # a later one is told by the learner
+        if isinstance(export, Refusal):  # the learner itself reports a refusal that comes later
             log.warning("Staying off ONNX Runtime. %s", export.reason)
         if not isinstance(export, Graphs) and not net_spec.is_mlp:
             importlib.import_module("mqrl.nets.network")  # while the learner starts, not after
@@ -115,6 +115,7 @@ def await_graphs(job: Job, heartbeat: Heartbeat) -> Outcome | None:
 
 
 def _wants_graphs(record: Record, net_spec: NetworkSpec) -> bool:
+    """Returns whether ONNX Runtime is the best choice for this network, or the one that the run has set."""
     if (backend := record.config.collector.backend) != "auto":
         return backend == "onnx"
     if record.config.staleness.lockstep:  # changing over at a moment of chance would change the results
@@ -130,63 +131,74 @@ def _can_do_without(net_spec: NetworkSpec) -> bool:
     return net_spec.is_mlp or is_installed("torch")
 
 
-class _Lookout:
-    """Watches the store for one network's export, for all of a process's copies of it."""
+class _ExportWatcher:
+    """Watches the store for one network's export, on behalf of all its forward passes in this process."""
 
-    def __init__(self, objects: RunStore, record: Record, place: int) -> None:
+    def __init__(self, objects: RunStore, record: Record, index: int) -> None:
         self.export: Export | None = None
         self.asks = False  # an evaluator takes what there is: it would save less than an export costs
-        self._objects, self._record, self._place = objects, record, place
+        self._objects, self._record, self._index = objects, record, index
         self._due = 0.0
 
     @staticmethod
-    def of(objects: RunStore, record: Record, place: int) -> "_Lookout":
-        return _lookouts.setdefault((id(objects), record.revision, place), _Lookout(objects, record, place))
+    def of(objects: RunStore, record: Record, index: int) -> "_ExportWatcher":
+        """Returns this process's one watcher of that network."""
+        return _watchers.setdefault(
+            (id(objects), record.revision, index), _ExportWatcher(objects, record, index)
+        )
 
-    def look(self) -> Export | None:
-        self.export = self.export or read_export(self._objects, self._record, self._place)
+    def poll(self) -> Export | None:
+        """Returns the export if the store has it. If not, and if it `asks`, it requests one."""
+        self.export = self.export or read_export(self._objects, self._record, self._index)
         if self.export is None and self.asks:
             ask_for_export(self._objects)
         return self.export
 
-    def try_look(self) -> None:
+    def try_poll(self) -> None:
+        """Polls, ignores any failure, and sets the time of the next poll."""
         try:
             with contextlib.suppress(MqrlError):
-                self.look()
+                self.poll()
         finally:
             self._due = time.monotonic() + paced(self._objects.store, LOOK_EVERY_S, AWAITED_S)
 
-    def look_aside(self) -> None:
-        """In a thread, since a store that hangs must not hold up a collector that Redis can serve."""
+    def poll_in_background(self) -> None:
+        """Polls in a thread if that is due, so that a store that hangs does not hold up a collector."""
         if self.export is None and time.monotonic() >= self._due:
             self._due = float("inf")
-            threading.Thread(target=self.try_look, name="lookout", daemon=True).start()
+            threading.Thread(target=self.try_poll, name="export-watcher", daemon=True).start()
 
 
-_lookouts: dict[tuple[int, int, int], _Lookout] = {}
+_watchers: dict[tuple[int, int, int], _ExportWatcher] = {}
 
 
-class _Switching:
-    """Builds nothing until it has weights, and changes to the graphs at the first `load` after they come."""
+class _SwitchingForward:
+    """A forward pass that changes to ONNX Runtime at the first `load` after the graphs have come.
+
+    It builds nothing until it has weights.
+    """
 
     _forward: Forward
 
     def __init__(
-        self, lookout: _Lookout, with_graphs: Callable[[Graphs], Forward], without: Callable[[], Forward]
+        self,
+        watcher: _ExportWatcher,
+        with_graphs: Callable[[Graphs], Forward],
+        without: Callable[[], Forward],
     ) -> None:
-        self._lookout, self._with_graphs, self._without = lookout, with_graphs, without
+        self._watcher, self._with_graphs, self._without = watcher, with_graphs, without
         self._started = self._switched = False
 
     def load(self, acting: Tensors) -> None:
-        lookout = self._lookout
-        if not self._started and not lookout.asks:
-            lookout.try_look()
-        if not self._switched and isinstance(lookout.export, Graphs):
-            self._forward, self._switched = self._with_graphs(lookout.export), True
+        watcher = self._watcher
+        if not self._started and not watcher.asks:
+            watcher.try_poll()
+        if not self._switched and isinstance(watcher.export, Graphs):
+            self._forward, self._switched = self._with_graphs(watcher.export), True
         elif not self._started:
             self._forward = self._without()
         self._started = True
-        lookout.look_aside()
+        watcher.poll_in_background()
         self._forward.load(acting)
 
     def __call__(self, obs: Sequence[np.ndarray], state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,9 +1,9 @@
-"""A live run has one home: one store, and one Redis.
+"""Keeps a live run in one home: one store, and one Redis.
 
-Neither can be told by its URL, which differs from host to host, and a copy of a store holds the same bytes as
-the original. So one of the run's supervisors writes a note to the store every few seconds, when Redis asks it
-to. A store in which that note turns up is the run's own, and a note that keeps changing shows that the run
-is alive on the Redis that the note names.
+Neither can be identified by its URL, which differs from host to host, and a copy of a store holds the same
+bytes as the original. So one of the run's supervisors writes a note to the store every few seconds, when
+Redis asks it to. A store in which that note turns up is the run's own, and a note that keeps changing shows
+that the run is alive on the Redis that the note names.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ from mqrl.store.layout import FORMAT, RunStore, to_json
 log = logging.getLogger(__name__)
 
 NOTE_EVERY_S = {"directory": 2.0, "s3": 10.0}
-SILENCE_S = {"directory": 6.0, "s3": 25.0}  # after which a run whose note stands still is taken for gone
+SILENCE_S = {"directory": 6.0, "s3": 25.0}  # a run whose note is unchanged for so long counts as ended
 CLOCK_SKEW_S = 30.0  # between two hosts, at most
 MISSED_NOTES = 2  # one may be overwritten by a slower writer
 PROOF_S = 45.0
@@ -46,7 +46,10 @@ def store_kind(objects: RunStore) -> str:
 
 
 def store_mark(objects: RunStore) -> str:
-    """Two processes with the same mark have the same store. With different marks, they still may."""
+    """Returns a fingerprint of the store, as this process sees it.
+
+    Two processes with the same mark have the same store. With different marks, they still may.
+    """
     if root := objects.store.path:
         try:
             folder = (root / objects.run).stat()
@@ -58,21 +61,22 @@ def store_mark(objects: RunStore) -> str:
 
 
 def member_name() -> str:
-    """It lets another process on this machine see at once that this one has ended."""
+    """Returns a supervisor's name, from which another process on this machine can tell if it has ended."""
     return f"{_process_table()}:{os.getpid()}:{psutil.Process().create_time():.0f}:{os.urandom(4).hex()}"
 
 
-def write_note(objects: RunStore, broker: Broker, turn: CheckIn, mark: str) -> None:
+def write_note(objects: RunStore, broker: Broker, reply: CheckIn, mark: str) -> None:
+    """Writes the note that Redis asked for in its reply to a check-in."""
     note = {
-        "stamp": turn.now_ms,
+        "stamp": reply.now_ms,
         "written_s": time.time(),
         "redis": broker.address,
         "host": socket.gethostname(),
         "machine": _machine(),
         "store": mark,
-        "members": turn.members,
+        "members": reply.members,
     }
-    objects.store.put(_key(objects, turn.admission.redis_id), to_json(note))
+    objects.store.put(_key(objects, reply.admission.redis_id), to_json(note))
 
 
 def remove_note(objects: RunStore, of_redis: str) -> None:
@@ -82,10 +86,13 @@ def remove_note(objects: RunStore, of_redis: str) -> None:
 def await_admission(
     objects: RunStore, broker: Broker, ask: Callable[[Admission, float], CheckIn], pause: Pause
 ) -> CheckIn:
-    """Raises BadInput if the run is live on this Redis from another store. `ask` makes one call to Redis."""
-    started, ticket, told = time.monotonic(), Admission(), False
+    """Checks in until Redis admits this store, or says that it has admitted none. `ask` is one check-in.
+
+    Raises BadInput if the run is live on this Redis from another store.
+    """
+    started, admission, told = time.monotonic(), Admission(), False
     asked_ms, missed = None, 0
-    while (answer := ask(ticket, time.monotonic() - started)).verdict not in ("in", "free"):
+    while (answer := ask(admission, time.monotonic() - started)).verdict not in ("in", "free"):
         if answer.verdict == "wait":
             if not told and time.monotonic() > started + 3:
                 log.info("Waiting for a learner, to make sure that it has the same store.")
@@ -95,7 +102,7 @@ def await_admission(
             asked_ms = answer.now_ms
         elif answer.noted_ms > asked_ms:
             if (note := _read_note(objects, answer.admission.redis_id)) and note["stamp"] > asked_ms:
-                ticket = answer.admission
+                admission = answer.admission
                 continue
             if (missed := missed + 1) == MISSED_NOTES:
                 raise BadInput(
@@ -114,10 +121,13 @@ def await_admission(
 
 
 def require_own_store(objects: RunStore, broker: Broker) -> None:
-    """For a command that steers, whose orders would otherwise reach the original of a copied store."""
+    """Raises BadInput if the run is live on this Redis from another store.
+
+    Otherwise, the orders of a command that is given a copy of the store would reach the original run.
+    """
     mark = store_mark(objects)
     await_admission(
-        objects, broker, lambda ticket, _: check_in(broker, "", mark, "visitor", ticket), time.sleep
+        objects, broker, lambda admission, _: check_in(broker, "", mark, "visitor", admission), time.sleep
     )
 
 
@@ -145,7 +155,8 @@ def require_own_redis(objects: RunStore, broker: Broker, epoch: Epoch | None, pa
 def forget_other_copies(objects: RunStore, broker: Broker) -> None:
     """Clears what a copy of this store has left on this Redis, whose weights and steps are not this run's.
 
-    Redis is read before the store, which always has an epoch or an order first.
+    An epoch or an order always reaches the store before Redis. So Redis is read first, and what it has beyond
+    the store must come from a copy.
     """
     version, orders = current_version(broker), copied_orders(broker)
     if (
@@ -174,13 +185,17 @@ def _live_elsewhere(objects: RunStore, note: dict[str, Any]) -> str:
 
 
 def _is_over(objects: RunStore, note: dict[str, Any]) -> bool:
-    """Whether this machine can tell without waiting: the note came with a copy, or its members have ended."""
+    """Returns whether this machine can tell, without waiting, that the note's writers do not use this store.
+
+    It can if the note came here with a copy of the store, or if all its members ran here and have ended.
+    """
     if objects.store.path and note["machine"] == _machine() and note["store"] != store_mark(objects):
         return True
     return len(note["members"]) < LISTED_MEMBERS and all(map(_has_ended_here, note["members"]))
 
 
 def _has_ended_here(member: str) -> bool:
+    """Returns whether the member was a process that this one could see, and has ended."""
     try:
         table, pid, started, _ = member.split(":")
         if table != _process_table():
@@ -208,13 +223,14 @@ def _key(objects: RunStore, of_redis: str) -> str:
 
 @functools.cache
 def _machine() -> str:
-    """Containers on one machine share this, though each has a host name of its own."""
+    """Returns an id of this machine. Its containers share it, though each has a host name of its own."""
     with contextlib.suppress(OSError):
         return _digest(Path("/proc/sys/kernel/random/boot_id").read_text())
     return _digest(socket.gethostname())
 
 
 def _process_table() -> str:
+    """Returns an id that is the same for processes that can see each other's pids."""
     with contextlib.suppress(OSError):
         return _digest(_machine(), Path("/proc/self/ns/pid").readlink())
     return _machine()

@@ -1,4 +1,4 @@
-"""How often a run turns to its store. A directory costs nothing to ask, while S3 bills every request.
+"""How often a run asks its store. A directory costs nothing to ask, while S3 bills every request.
 
 The figures here keep a small run on S3 under 2,000 requests an hour, as `benchmarks.s3_requests` counts.
 Waiting longer loses nothing: Redis keeps the log until a checkpoint covers it, and passes orders on at once.
@@ -17,9 +17,9 @@ if TYPE_CHECKING:  # status imports this module, and starts faster without pydan
 
 T = TypeVar("T")
 
-# On S3, the least time between two looks for each of these.
+# On S3, the least time between two polls for each of these.
 AWAITED_S = 5.0  # what a role is expecting: a champion, or the graphs that it asked for
-COMMANDS_S = 30.0  # new settings, and orders whose giver did not reach Redis
+COMMANDS_S = 30.0  # new settings, and orders that did not reach Redis
 BACKGROUND_S = 60.0  # all else
 
 CHECKPOINT_S = 60.0
@@ -40,7 +40,7 @@ def paced(store: Store, usual_s: float, billed_s: float = BACKGROUND_S) -> float
 
 
 def recently(store: Store, name: str, read: Callable[[], T]) -> T:
-    """Calls `read`. On S3, one who keeps asking gets the last answer under that name until it is old."""
+    """Returns what `read` does. On S3, the answer is cached under `name` for `COMMANDS_S`."""
     if not is_billed(store):
         return read()
     answers = _answers.setdefault(store, {})
@@ -65,6 +65,7 @@ def evaluation_pause_s(store: Store, config: "Config") -> float:
 
 
 def _default_pause_s(config: "Config") -> float:
+    """Returns the `eval.every_s` that this run would have if the user had not set it."""
     from mqrl.algorithms import BUILT_IN, DEFAULT
     from mqrl.run.configure import load_config
 

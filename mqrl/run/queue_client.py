@@ -1,4 +1,4 @@
-"""The dealings of a role that makes segments: credits, versions and pushes, each tried until it works."""
+"""The queue as collectors and gateways use it: claim a credit, fetch its version, and push the segment."""
 
 import logging
 import random
@@ -18,7 +18,7 @@ from mqrl.wire.tensors import Tensors, view_tensors
 
 log = logging.getLogger(__name__)
 
-PARTING_S = 2.0  # for sending the last segment, once told to stop
+STOP_GRACE_S = 2.0  # for sending the last segment, once told to stop
 WAITS = {
     "no_learner": "waiting for a learner",
     "no_credit": "waiting for credit",
@@ -35,6 +35,11 @@ _random = random.SystemRandom()
 
 
 class QueueClient:
+    """Repeats each call until it works, and shows what it waits for in the worker's heartbeat.
+
+    It calls `while_waiting` again and again for as long as Redis turns a claim or a push down.
+    """
+
     def __init__(
         self, job: Job, heartbeat: Heartbeat, while_waiting: Callable[[], None] = lambda: None
     ) -> None:
@@ -49,7 +54,10 @@ class QueueClient:
         return self._producer.last_lag > self._job.config.staleness.max_lag
 
     def claim(self, steps: int, ttl_s: float, held: Version | None, uses: int) -> Credit | Outcome:
-        """Waits for a credit. The caller has made `uses` segments with the version `held`."""
+        """Waits for a credit, or returns an outcome if the role is to end.
+
+        The caller has made `uses` segments with the version `held`.
+        """
         number, since = held.number if held else -1, time.monotonic()
         while True:
             self._heartbeat.check()
@@ -61,7 +69,7 @@ class QueueClient:
             self._wait(answer, since)
 
     def fetch(self, version: Version) -> Tensors | None:
-        """Its acting part, or None if the next credit must bring another version."""
+        """Returns a version's acting weights, or None if they cannot be had. Then claim again."""
         job = self._job
         try:
             return view_tensors(
@@ -77,6 +85,7 @@ class QueueClient:
             return None
 
     def push(self, arrays: Tensors, steps: int, version: Version, slot: int) -> None:
+        """Sends a segment, and returns once Redis has accepted it or the run has finished."""
         payload = encode(Segment(version.number, slot, arrays))
         try:
             self._send(payload, steps, version, slot)
@@ -88,14 +97,15 @@ class QueueClient:
         self._job.on_working()
 
     def _send(self, payload: bytes, steps: int, version: Version, slot: int) -> None:
+        """Pushes the payload, or if it is large, puts it in the store and pushes a reference."""
         job, producer, since, ref = self._job, self._producer, time.monotonic(), None
         if len(payload) > self._inline_bytes:
             upload = (job.worker, producer.next_seq, payload, int(time.time()))
-            ref = self._retrier.retry("The store", lambda: put_segment(job.objects, *upload), PARTING_S)
+            ref = self._retrier.retry("The store", lambda: put_segment(job.objects, *upload), STOP_GRACE_S)
         while True:
             self._heartbeat.check()
             answer = self._retrier.retry(
-                "Redis", lambda: producer.push(payload, steps, version.update, ref, slot), PARTING_S
+                "Redis", lambda: producer.push(payload, steps, version.update, ref, slot), STOP_GRACE_S
             )
             if answer not in WAITS:
                 return

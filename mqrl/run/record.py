@@ -25,22 +25,29 @@ from mqrl.wire.spaces import EnvSpec
 
 MAX_SEGMENT_MB = 1000
 
+SHOWN_POLICIES = 4
+
 
 @dataclass(frozen=True)
 class Record:
+    """What a run is. Its algorithm, its policies and its segments' schema all follow from these fields."""
+
     id: str
     revision: int  # rises with each `train` or `init`
     config: Config
     spec: EnvSpec
-    weights: int = 0  # of the network, where segments are gradients
+    weights: int = 0  # the network's number of weights, where segments are gradients
     task: str = ""  # a random id, drawn each time that the task changes; the first task has none
     code: tuple[SourceFile, ...] | None = None  # None if it was recorded before hashes were kept
-    origins: dict[str, Any] = field(default_factory=dict)  # of its settings, as `Origins` stores them
+    origins: dict[str, Any] = field(
+        default_factory=dict
+    )  # where each setting came from, as `Origins` stores it
     clock_from: int = 0  # the earlier revision since which `stop.minutes` counts, or 0 for this one
     host: str | None = None  # where the code was hashed
 
     @classmethod
     def first(cls, config: Config, spec: EnvSpec, weights: int = 0) -> "Record":
+        """Returns the first revision of a new run, with a new id."""
         return cls(secrets.token_hex(4), 1, config, spec, weights)
 
     @property
@@ -49,8 +56,8 @@ class Record:
         return [file for file in self.code or () if file.of_task]
 
     def moved(self, move: Move) -> "Record":
-        """The same record, with its files where they are now."""
-        return record_of(_head_of(self).moved(move))
+        """Returns the same record, with its files where they are now."""
+        return record_of(_raw_record_of(self).moved(move))
 
     @cached_property
     def algorithm(self) -> Algorithm:
@@ -62,11 +69,12 @@ class Record:
         return self.policies if self.spec.agents else {}
 
     def policy(self, name: str | None = None) -> PolicyEntry:
-        """The name may be left out where the run has one policy."""
+        """Returns the named policy. The name may be left out where the run has only one."""
         return find_policy(self.policies, name)
 
     @cached_property
     def policies(self) -> PolicyMapping:
+        """Its policies by name. A run of one agent has one policy."""
         self.algorithm.check_environment(self.spec)
         own = type(self.algorithm)
         return map_policies(
@@ -75,12 +83,12 @@ class Record:
 
     @property
     def net_spec(self) -> NetworkSpec:
-        """The first policy's."""
+        """The specification of the first policy's network."""
         return next(iter(self.policies.values())).net_spec
 
     @cached_property
     def shapes(self) -> dict[str, NetworkSpec]:
-        """The plan of the first policy of each shape."""
+        """For each shape of network, the specification of the first policy that has it."""
         shapes: dict[str, NetworkSpec] = {}
         for entry in self.policies.values():
             shapes.setdefault(entry.shape, entry.net_spec)
@@ -93,19 +101,22 @@ class Record:
 
     @cached_property
     def schema(self) -> Schema:
+        """What each of its segments must look like."""
         return self.algorithm.schema(self.spec, self.policies, self.weights)
 
     @cached_property
     def batch_bytes(self) -> int:
-        """Before compression."""
+        """The size of the segments in one batch, before compression."""
         return self.schema.nbytes() * -(-self.config.batch_size // self.config.segment_size)
 
     @cached_property
     def queue_bytes(self) -> int:
+        """The most that the queue may hold: `queue.max_mb`, or else 16 batches and at least 64 MB."""
         max_mb = self.config.queue.max_mb
         return int(max_mb * 1e6) if max_mb else max(16 * self.batch_bytes, 64_000_000)
 
     def check_sizes(self) -> None:
+        """Raises BadInput if a segment would be too large, or the queue too small."""
         # Again, since a factory's vector environment may have changed `collector.envs`.
         checked_config({**self.config.table(), "algo": self.config.algo})
         if (size_mb := self.schema.nbytes() / 1e6) > MAX_SEGMENT_MB:
@@ -120,6 +131,7 @@ class Record:
 
 
 def require_same_spaces(record: Record, found: EnvSpec) -> None:
+    """Raises BadInput if the environment that was `found` here differs from the run's."""
     if differences := record.spec.differences(found):
         raise BadInput(
             f"The environment here differs from the run's (run -> here):{indented(differences)}\n"
@@ -128,38 +140,38 @@ def require_same_spaces(record: Record, found: EnvSpec) -> None:
 
 
 def read_record(objects: RunStore) -> Record | None:
-    return record_of(head) if (head := read_raw_record(objects)) else None
+    return record_of(raw) if (raw := read_raw_record(objects)) else None
 
 
-def record_of(head: RawRecord) -> Record:
-    config, spec = stored_config(head.config), EnvSpec.from_json(head.spaces)
-    code = None if head.code is None else tuple(SourceFile(**file) for file in head.code)
-    rest = (head.weights, head.task, code, head.origins, head.clock_from, head.host)
-    return Record(head.id, head.revision, config, spec, *rest)
+def record_of(raw: RawRecord) -> Record:
+    """Parses a stored record's settings and spaces."""
+    config, spec = stored_config(raw.config), EnvSpec.from_json(raw.spaces)
+    code = None if raw.code is None else tuple(SourceFile(**file) for file in raw.code)
+    rest = (raw.weights, raw.task, code, raw.origins, raw.clock_from, raw.host)
+    return Record(raw.id, raw.revision, config, spec, *rest)
 
 
 def open_run(store: Store, name: str | None) -> tuple[RunStore, Record]:
-    objects, head = open_raw_run(store, name)
-    return objects, record_of(head)
+    """Finds a run, and returns its objects and its record."""
+    objects, raw = open_raw_run(store, name)
+    return objects, record_of(raw)
 
 
 def write_record(objects: RunStore, record: Record) -> None:
-    data = {key: value for key, value in vars(_head_of(record)).items() if key != "revision"}
+    data = {key: value for key, value in vars(_raw_record_of(record)).items() if key != "revision"}
     if record.config.import_dirs and objects.store.path:
         data["store"] = str(store_location(objects.store.path))
     objects.write_json("config", record.revision, 0, data)
 
 
-def _head_of(record: Record) -> RawRecord:
+def _raw_record_of(record: Record) -> RawRecord:
     code = None if record.code is None else [asdict(file) for file in record.code]
     rest = (record.weights, record.task, code, record.origins, record.clock_from, record.host)
     return RawRecord(record.id, record.revision, record.config.table(), record.spec.to_json(), *rest)
 
 
-SHOWN_POLICIES = 4
-
-
 def describe(objects: RunStore, record: Record) -> str:
+    """Returns the run in a few lines, as a command shows it at its start."""
     config, names = record.config, list(record.spec.agents)
     lines = [f"Run {objects.run!r} in {objects.store.url}: {config.algo.name} on {config.env.target}"]
     for entry in list(record.policies.values())[:SHOWN_POLICIES]:

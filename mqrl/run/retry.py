@@ -23,12 +23,12 @@ class Stopped(Exception):
 
 
 class Retrier:
-    """`stop` takes no lock, so a signal handler may call it."""
+    """Sleeps and retries until it is told to stop, or its `parent` is. Then its waits raise Stopped."""
 
     def __init__(self, parent: "Retrier | None" = None) -> None:
         self._parent = parent
         self._stopped_at = math.inf
-        self.problems: dict[str, str] = parent.problems if parent else {}  # by service
+        self.problems: dict[str, str] = parent.problems if parent else {}  # the present failures, by service
 
     @property
     def stopping(self) -> bool:
@@ -36,17 +36,19 @@ class Retrier:
 
     @property
     def stopped_at(self) -> float:
+        """When it was first told to stop, on the monotonic clock; until then, infinity."""
         return min(self._stopped_at, self._parent.stopped_at) if self._parent else self._stopped_at
 
     def stop(self) -> None:
+        """Ends every wait, once its grace is over. It takes no lock, so a signal handler may call it."""
         self._stopped_at = min(self._stopped_at, time.monotonic())
 
     def abandon(self) -> None:
-        """Stops with no grace."""
+        """Ends every wait at once, whatever its grace."""
         self._stopped_at = -math.inf
 
     def sleep(self, seconds: float, grace_s: float = 0.0) -> None:
-        """Raises Stopped once the process has been stopping for `grace_s`."""
+        """Sleeps, and raises Stopped once the process has been stopping for `grace_s`."""
         until = time.monotonic() + seconds
         while (now := time.monotonic()) < self.stopped_at + grace_s:
             if now >= until:
@@ -88,4 +90,5 @@ class Retrier:
 
 
 def jitter() -> float:
+    """Returns a random factor for a pause, so that many workers do not ask at the same moment."""
     return _random.uniform(0.5, 1.0)

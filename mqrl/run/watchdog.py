@@ -13,7 +13,11 @@ LAST_STEP_S = 0.5  # what a step still gets, once the process is stopping
 
 
 class Watchdog:
-    """faulthandler's timer needs no GIL, so it also catches a hang in C, and it prints where the hang is."""
+    """Ends the process if, while it is `watching`, `timeout_s` passes with no call of `progress`.
+
+    It uses faulthandler's timer, which needs no GIL. So it also catches a hang in C, and prints where the
+    hang is.
+    """
 
     def __init__(self, timeout_s: float, retrier: Retrier | None = None) -> None:
         self._timeout_s = timeout_s
@@ -23,14 +27,14 @@ class Watchdog:
         self._interruptible = False
         if self._retrier:
             signal.signal(signal.SIGUSR2, self._interrupt)
-        threading.Thread(target=self._wind, name="watchdog", daemon=True).start()
+        threading.Thread(target=self._keep_resetting, name="watchdog", daemon=True).start()
 
     def progress(self) -> None:
         self._progressed = True
 
     @contextmanager
     def watching(self, *, interruptible: bool = False) -> Iterator[None]:
-        """If `interruptible`, Stopped is raised from within a step that outlasts the order to stop."""
+        """Watches the block. If `interruptible`, a step that goes on after a stop is ended with Stopped."""
         self._progressed = self._watching = True
         self._interruptible = interruptible
         try:
@@ -38,7 +42,8 @@ class Watchdog:
         finally:
             self._watching = self._interruptible = False
 
-    def _wind(self) -> None:
+    def _keep_resetting(self) -> None:
+        """Restarts the timer while there is progress, and interrupts a step that outlasts a stop."""
         period_s = min(self._timeout_s / 4, 0.5)
         while True:
             if self._progressed or not self._watching:

@@ -1,7 +1,4 @@
-"""What every role starts with: the run, a place in the registry, and a heartbeat.
-
-A slot for a command that builds environments beside a live run.
-"""
+"""What every role starts with: the run, a place in the registry, and a heartbeat."""
 
 import contextlib
 import enum
@@ -44,6 +41,8 @@ class Outcome(enum.Enum):
 
 @dataclass(frozen=True)
 class Job:
+    """All that a role's loop is given: the run, and its connections to the store and to Redis."""
+
     worker: str  # a random id, new for each process
     objects: RunStore
     record: Record
@@ -56,19 +55,20 @@ class Job:
         return self.record.config
 
     def is_outdated(self, view: View) -> bool:
-        """Whether a learner has led the run under newer settings than this process has."""
+        """Returns whether a learner has led the run under newer settings than this process has."""
         return int(view.state.get("revision", 0)) > self.record.revision
 
 
-def open_job(role: str, orders: dict[str, Any], retrier: Retrier, tell_working: Callable[[], None]) -> Job:
-    store = open_store(orders["store"])
-    objects, record = retrier.retry("The store", lambda: open_run(store, orders["run"]))
-    if orders["overrides"]:
-        record = replace(record, config=with_local_settings(record.config, orders["overrides"]))
-    pin_sources(record.code or (), orders.get("sources", {}), objects.run, strict=role != "learner")
+def open_job(role: str, request: dict[str, Any], retrier: Retrier, tell_working: Callable[[], None]) -> Job:
+    """Opens the run that a supervisor's request names, and waits for the store if that is down."""
+    store = open_store(request["store"])
+    objects, record = retrier.retry("The store", lambda: open_run(store, request["run"]))
+    if request["overrides"]:
+        record = replace(record, config=with_local_settings(record.config, request["overrides"]))
+    pin_sources(record.code or (), request.get("sources", {}), objects.run, strict=role != "learner")
     # A learner must notice a dead Redis in time to save within honcho's five seconds.
-    broker = Broker(orders["redis"], objects.run, record.id, 2.0 if role == "learner" else 10.0, role)
-    return Job(orders["worker"], objects, record, broker, retrier, functools.cache(tell_working))
+    broker = Broker(request["redis"], objects.run, record.id, 2.0 if role == "learner" else 10.0, role)
+    return Job(request["worker"], objects, record, broker, retrier, functools.cache(tell_working))
 
 
 class Heartbeat:
@@ -77,18 +77,18 @@ class Heartbeat:
     def __init__(self, job: Job, role: str, lowest_slot: int | None = None) -> None:
         self.member = Member(job.broker, job.worker, lowest_slot)
         self.lease: Lease | None = None
-        self.gave_way = False
+        self.gave_way = False  # it has handed the lease to a standby
         self.state = "starting"
         self.version: int | None = None
-        self.waited_s = 0.0  # for a credit, in all
+        self.waited_s = 0.0  # the total time spent waiting for credits
         self.rate = 0.0  # steps a second while it collects, waits for credit aside
         self._job = job
         self._identity = {"role": role, "host": socket.gethostname(), "pid": os.getpid()}
         self._replaced: Replaced | None = None
-        self._store_failed_at: float | None = None  # with the lease held
+        self._store_failed_at: float | None = None  # since when the store has been down with the lease held
         self._done = threading.Event()
         self._beating = threading.Lock()
-        self._mark = (time.monotonic(), 0.0, 0.0)  # time, `waited_s` then, and the recent share of waiting
+        self._last_beat = (time.monotonic(), 0.0, 0.0)  # its time, `waited_s` then, and the share of waiting
 
     def __enter__(self) -> "Heartbeat":
         self._job.retrier.retry("Redis", self._beat)
@@ -102,12 +102,13 @@ class Heartbeat:
                 remove_worker(self._job.broker, self._job.worker)
 
     def check(self) -> None:
+        """Raises Replaced if the run has given this worker up."""
         if self._replaced:
             raise self._replaced
 
     def _keep_beating(self) -> None:
         while not self._done.wait(min(BEAT_S, LEASE_S / 4)):
-            # The loop meets these too.
+            # The role's own loop gets the same errors, and reports them.
             with self._beating, contextlib.suppress(Unavailable, Denied, Deposed, NewerFormat):
                 try:
                     if not self._done.is_set() and self._beat_is_due():
@@ -120,12 +121,15 @@ class Heartbeat:
                     lease.renew()
 
     def _beat_is_due(self) -> bool:
-        """In a large fleet, all but learners beat at the pace that Redis asks for."""
+        """Returns whether to beat now. In a large fleet, all but learners keep the pace that Redis sets."""
         slowed = self._identity["role"] != "learner" and self.member.pace_s > BEAT_S
-        return not slowed or time.monotonic() >= self._mark[0] + self.member.pace_s
+        return not slowed or time.monotonic() >= self._last_beat[0] + self.member.pace_s
 
     def _give_way_if_cut_off(self) -> None:
-        """Frees the lease, since one that only ran out would be revived by the loop's next report."""
+        """Hands the lease to a healthy standby, if this learner has long been without the store.
+
+        It frees the lease, since one that only ran out would be revived by the loop's next report.
+        """
         job, now = self._job, time.monotonic()
         if not self.lease or job.retrier.stopping or "The store" not in job.retrier.problems:
             self._store_failed_at = None
@@ -141,9 +145,9 @@ class Heartbeat:
             self._beat()
 
     def _beat(self) -> None:
-        now, (then, waited_s, share) = time.monotonic(), self._mark
+        now, (then, waited_s, share) = time.monotonic(), self._last_beat
         share += 0.3 * (min((self.waited_s - waited_s) / max(now - then, 1e-3), 1.0) - share)
-        self._mark = (now, self.waited_s, share)
+        self._last_beat = (now, self.waited_s, share)
         about: dict[str, Any] = {"state": self.state, "version": self.version, "waiting": round(share, 2)}
         about["rate"] = round(self.rate, 3)
         about["slot"] = self.member.slot if self.member.slot >= 0 else None
@@ -152,13 +156,17 @@ class Heartbeat:
 
 
 def lowest_spare_slot(config: Config) -> int:
-    """Lockstep needs the first slots for its collectors."""
+    """Returns the lowest slot for a worker that does not collect. Lockstep needs the first for collectors."""
     return (config.collector.count or 0) if config.staleness.lockstep else 0
 
 
 @contextlib.contextmanager
 def temporary_slot(broker: Broker | None, config: Config, role: str) -> Iterator[int]:
-    """Keeps a factory's `index` unique. Unlike a role, a guest never waits for Redis: it does without."""
+    """Holds a slot for a command that builds environments beside a live run.
+
+    That keeps the `index` that a factory gets unique. Unlike a role, a command never waits for Redis: it
+    takes slot 0 instead.
+    """
     about = {"role": role, "host": socket.gethostname(), "pid": os.getpid(), "state": "playing"}
     member = _join(broker, config, about) if broker else None
     if member is None:
@@ -184,6 +192,7 @@ def temporary_slot(broker: Broker | None, config: Config, role: str) -> Iterator
 
 
 def _join(broker: Broker, config: Config, about: dict[str, object]) -> Member | None:
+    """Registers a command with a live run. Returns None if the run has no workers, or Redis is down."""
     try:
         if not read_view(broker).workers:
             return None

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from mqrl.errors import BadInput
-from mqrl.store.backend import Missing, Store, is_key
+from mqrl.errors import BadInput, Missing
+from mqrl.store.backend import Store, is_key
 from mqrl.store.directory import DirectoryStore
 
 __all__ = ["Missing", "Store", "open_store"]
@@ -15,7 +15,7 @@ _FORMS = "Give a directory or s3://bucket/prefix."
 
 
 def open_store(url: str | os.PathLike[str]) -> Store:
-    """The store at a path or at `s3://bucket/prefix`. Does no I/O; `Store.check` does."""
+    """Returns the store at a path or at `s3://bucket/prefix`. It does no I/O; `Store.check` does."""
     # No message here repeats the value: a mistyped URL may hold a secret anywhere.
     text = os.fspath(url)
     if not text.strip():

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
-from mqrl.errors import BadInput, MqrlError
+from mqrl.errors import BadInput
 
 # Marks an object that is still being written. Reserved on every back end, so that runs can move.
 PARTIAL_PREFIX = ".partial-"
@@ -12,16 +12,12 @@ PARTIAL_PREFIX = ".partial-"
 _MAX_NAME_BYTES = 255
 
 
-class Missing(MqrlError):
-    """The store answered, and has no object under that key."""
-
-
 class Store(Protocol):
-    """Bytes under slash-separated keys. Thread-safe.
+    """Keeps bytes under slash-separated keys. It is thread-safe.
 
-    Every I/O failure is raised as `Unavailable` after little or no retrying: how long to keep trying
-    is the caller's choice, and `Refused` marks those that waiting will not end. A key that could leave
-    the store's root is `BadInput`.
+    Every I/O failure is raised as `Unavailable` after little or no retrying: how long to keep trying is the
+    caller's choice, and `Refused` marks those that waiting will not end. A key that could leave the store's
+    root is `BadInput`.
     """
 
     @property
@@ -33,22 +29,22 @@ class Store(Protocol):
         """The directory, or None on S3."""
 
     def put(self, key: str, data: bytes | memoryview) -> None:
-        """Write or overwrite an object durably. Readers see all of it or none of it."""
+        """Writes or overwrites an object durably. Readers see all of it or none of it."""
 
     def get(self, key: str) -> bytes:
-        """The object's bytes, or `Missing`."""
+        """Returns the object's bytes, or raises `Missing`."""
 
     def keys(self, prefix: str) -> list[str]:
-        """The full keys at any depth under a folder such as "run/versions/", sorted."""
+        """Returns the full keys at any depth under a folder such as "run/versions/", sorted."""
 
     def folders(self) -> list[str]:
-        """The names of the top-level folders, sorted."""
+        """Returns the names of the top-level folders, sorted."""
 
     def delete(self, keys: Iterable[str]) -> None:
-        """Remove those of the objects that exist."""
+        """Removes those of the objects that exist."""
 
     def check(self) -> None:
-        """Within a few seconds, raise if the store cannot be used. Leaves nothing behind."""
+        """Raises within a few seconds if the store cannot be used. It leaves nothing behind."""
 
 
 def is_key(key: str) -> bool:
@@ -62,7 +58,7 @@ def checked_key(key: str) -> str:
 
 
 def checked_folder(prefix: str) -> str:
-    """The prefix with its closing slash, so that "run" never matches "run2"; empty for the root."""
+    """Returns the prefix with its closing slash, so that "run" never matches "run2". The root's is empty."""
     return checked_key(prefix.removesuffix("/")) + "/" if prefix else ""
 
 

@@ -1,4 +1,4 @@
-"""A store in a directory, local or mounted: one file an object."""
+"""A store in a directory, local or mounted, with a file for each object."""
 
 import errno
 import os
@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mqrl.errors import BadInput, Refused, Unavailable
-from mqrl.store.backend import PARTIAL_PREFIX, Missing, checked_folder, checked_key, is_key
+from mqrl.errors import BadInput, Missing, Refused, Unavailable
+from mqrl.store.backend import PARTIAL_PREFIX, checked_folder, checked_key, is_key
 
 # A partial file untouched for this long has lost its writer. One that was only frozen fails and retries.
 ABANDONED_AFTER_S = 600.0
@@ -31,6 +31,8 @@ _PERMANENT = (errno.EFBIG, errno.ENAMETOOLONG)
 
 
 class DirectoryStore:
+    """Writes each object to a partial file, syncs it, and then renames it into place."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.url = str(path)
@@ -89,7 +91,7 @@ class DirectoryStore:
                 probe.write(b"\0")
 
     def _walk(self, folder: str) -> Iterator[str]:
-        """The keys under a folder. Removes the abandoned partial files that it passes."""
+        """Yields the keys under a folder, and removes the abandoned partial files that it passes."""
         for entry in _entries(self.path / folder):
             if entry.name.startswith(PARTIAL_PREFIX):
                 with suppress(OSError):
@@ -103,7 +105,7 @@ class DirectoryStore:
                 yield folder + entry.name
 
     def _sweep_if_due(self, top_folder: str) -> None:
-        """Reaches the partial files in folders that nobody ever lists."""
+        """Lists a whole run now and then, to remove partial files from folders that nobody else lists."""
         if time.monotonic() >= self._next_sweep_s:
             self._next_sweep_s = time.monotonic() + ABANDONED_AFTER_S
             with suppress(Unavailable):
@@ -111,6 +113,7 @@ class DirectoryStore:
 
     @contextmanager
     def _failing_to(self, action: str) -> Iterator[None]:
+        """Turns an OSError into an error that names the action, the cause and the fix."""
         try:
             yield
         except OSError as error:
@@ -139,6 +142,7 @@ def _make_folder(folder: Path) -> None:
 
 
 def _replace(file: Path, data: bytes | memoryview) -> None:
+    """Writes a file durably, so that a reader sees either its old bytes or all of its new ones."""
     partial = file.with_name(PARTIAL_PREFIX + uuid.uuid4().hex)
     try:
         with partial.open("xb") as stream:
@@ -154,7 +158,7 @@ def _replace(file: Path, data: bytes | memoryview) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
-    """A new name survives a power cut only once its folder is on disk too."""
+    """Flushes a folder to disk, without which a new name in it might not survive a power cut."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

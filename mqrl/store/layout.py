@@ -1,15 +1,10 @@
-"""Where a run's objects lie in the store.
+"""Where a run's objects lie in the store, and how they are written, listed and checked.
 
-Nearly everything is a bundle: a few immutable parts under `RUN/KIND/NUMBER-EPOCH.PART.SHA256.SUFFIX`.
-A bundle exists once all its parts do, and each read checks the hash in the key.
-docs/formats.md specifies what each holds.
+Nearly everything is a bundle: a few immutable parts under `RUN/KIND/NUMBER-EPOCH.PART.SHA256.SUFFIX`. A
+bundle exists once all its parts do, and each read checks the hash in the key. docs/formats.md specifies what
+each kind holds.
 
-Segments that travel by reference: `RUN/segments/SENDER-SEQ-SECONDS.SHA256.msgpack`.
-
-Copies of versions whose writer was killed part way. No reader sees them, but they take up room.
-
-Nothing tells one from a copy that is still being written. So a sweep removes only what has not changed
-since it was listed, and a writer that was swept all the same writes again.
+A segment that is too large for Redis lies under `RUN/segments/SENDER-SEQ-SECONDS.SHA256.msgpack`.
 """
 
 import hashlib
@@ -40,7 +35,7 @@ PARTS = {
     "orders": {"order": "json"},  # in the order of their epochs, which are times; the number is random
     # Numbered by version; the epoch is its place in the line of champions.
     "champions": {"acting": "safetensors", "rest": "safetensors", "record": "json"},
-    # A policy that waits outside the policy map. The epoch is a time, and the number is random.
+    # A policy that the policy map has moved out of memory. The epoch is a time, and the number is random.
     "policies": {"acting": "safetensors", "rest": "safetensors", "trainer": "safetensors"},
     "scores": {"score": "json"},  # numbered by version
     "best": {"acting": "safetensors", "rest": "safetensors", "score": "json"},
@@ -48,17 +43,24 @@ PARTS = {
 
 _NAME = re.compile(r"(\d+)-(\d+)\.([a-z]+)\.([0-9a-f]{64})\.([a-z]+)")
 
+_SEGMENT_NAME = re.compile(r"([0-9a-z]{1,32})-(\d{1,18})-(\d{1,18})\.([0-9a-f]{64})\.msgpack")
+
+COPIES = ("champions", "best", "pins", "trainers")  # the kinds that are copied from a version or checkpoint
+
 
 def sha256(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
 def to_json(fields: Mapping[str, Any]) -> bytes:
+    """Returns the fields as JSON, with the number of the format."""
     return json.dumps({"format": FORMAT, **fields}, allow_nan=False).encode()
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """Names a stored bundle. It holds the hashes of the parts, and not their bytes."""
+
     kind: str
     number: int
     epoch: int
@@ -66,6 +68,7 @@ class Bundle:
 
     @classmethod
     def of(cls, kind: str, number: int, epoch: int, parts: Mapping[str, bytes]) -> "Bundle":
+        """Returns the name that a bundle of these parts has."""
         return cls(kind, number, epoch, {part: sha256(data) for part, data in parts.items()})
 
     @property
@@ -74,9 +77,11 @@ class Bundle:
 
     @property
     def whole(self) -> bool:
+        """Whether it has every part of its kind, as opposed to being half written."""
         return self.hashes.keys() == PARTS[self.kind].keys()
 
     def verified(self, part: str, data: bytes) -> bytes:
+        """Returns `data`, or raises Corrupt if it does not match the part's hash."""
         if sha256(data) != self.hashes[part]:
             raise Corrupt(f"{self.kind}/{self.stem}.{part} does not match its SHA-256")
         return data
@@ -84,7 +89,7 @@ class Bundle:
 
 @dataclass(frozen=True)
 class RunStore:
-    """One run's prefix of a store."""
+    """Reads and writes the bundles under one run's prefix of a store."""
 
     store: Store
     run: str
@@ -94,6 +99,7 @@ class RunStore:
             self.store.put(self.key(bundle, part), parts[part])
 
     def write_json(self, kind: str, number: int, epoch: int, fields: Mapping[str, Any]) -> Bundle:
+        """Writes a bundle whose only part is JSON, and returns it."""
         parts = dict.fromkeys(PARTS[kind], to_json(fields))
         bundle = Bundle.of(kind, number, epoch, parts)
         self.write(bundle, parts)
@@ -108,7 +114,7 @@ class RunStore:
         return fields
 
     def bundles(self, kind: str, *, half_written: bool = False) -> list[Bundle]:
-        """Oldest first."""
+        """Lists the bundles of a kind, oldest first: by epoch, and then by number."""
         hashes: dict[tuple[int, int], dict[str, str]] = defaultdict(dict)
         for key in self.store.keys(f"{self.run}/{kind}/"):
             if name := _NAME.fullmatch(key.rpartition("/")[2]):
@@ -127,11 +133,10 @@ class RunStore:
         return f"{self.run}/{bundle.kind}/{bundle.stem}.{part}.{bundle.hashes[part]}.{suffix}"
 
 
-_SEGMENT_NAME = re.compile(r"([0-9a-z]{1,32})-(\d{1,18})-(\d{1,18})\.([0-9a-f]{64})\.msgpack")
-
-
 @dataclass(frozen=True)
 class Reference:
+    """The name of a segment in the store, with the fields that the name is made of."""
+
     name: str
     sender: str
     seq: int
@@ -139,39 +144,44 @@ class Reference:
 
 
 def put_segment(objects: RunStore, sender: str, seq: int, payload: bytes, written_s: int) -> str:
+    """Stores a segment, and returns the name by which a log entry refers to it."""
     name = f"{sender}-{seq}-{written_s}.{sha256(payload)}.msgpack"
-    objects.store.put(_key(objects, name), payload)
+    objects.store.put(_segment_key(objects, name), payload)
     return name
 
 
 def get_segment(objects: RunStore, name: str) -> bytes:
-    """Raises Missing or Corrupt."""
+    """Returns a stored segment's bytes, or raises Missing or Corrupt."""
     if not (parts := _SEGMENT_NAME.fullmatch(name)):
         raise Corrupt("its reference is not the name of a segment")
-    payload = objects.store.get(_key(objects, name))
+    payload = objects.store.get(_segment_key(objects, name))
     if sha256(payload) != parts[4]:
         raise Corrupt("the object that it refers to does not match its SHA-256")
     return payload
 
 
 def list_segments(objects: RunStore) -> list[Reference]:
-    names = (_SEGMENT_NAME.fullmatch(key.rpartition("/")[2]) for key in objects.store.keys(_key(objects, "")))
+    names = (
+        _SEGMENT_NAME.fullmatch(key.rpartition("/")[2])
+        for key in objects.store.keys(_segment_key(objects, ""))
+    )
     return [Reference(name[0], name[1], int(name[2]), int(name[3])) for name in names if name]
 
 
 def remove_segments(objects: RunStore, references: list[Reference]) -> None:
     if references:
-        objects.store.delete(_key(objects, reference.name) for reference in references)
+        objects.store.delete(_segment_key(objects, reference.name) for reference in references)
 
 
-def _key(objects: RunStore, name: str) -> str:
+def _segment_key(objects: RunStore, name: str) -> str:
     return f"{objects.run}/segments/{name}"
 
 
-COPIES = ("champions", "best", "pins", "trainers")
-
-
 def find_leftovers(objects: RunStore, kinds: Iterable[str] = COPIES) -> list[Bundle]:
+    """Lists the copies of versions that are unfinished. No reader sees them, but they take up room.
+
+    Their writer may have been killed, or may still be at work: nothing tells the two apart.
+    """
     found = []
     for kind in kinds:
         bundles = objects.bundles(kind, half_written=True)
@@ -184,12 +194,16 @@ def find_leftovers(objects: RunStore, kinds: Iterable[str] = COPIES) -> list[Bun
 
 
 def remove_leftovers(objects: RunStore, listed: list[Bundle]) -> None:
+    """Removes those of the listed leftovers that have not changed since."""
     still = find_leftovers(objects, {bundle.kind for bundle in listed})
     objects.remove(bundle for bundle in listed if bundle in still)
 
 
 def write_copy(objects: RunStore, bundle: Bundle, parts: Mapping[str, bytes]) -> None:
-    """It also sweeps its kind."""
+    """Writes a copy of a version, and removes the leftovers of its kind.
+
+    Another process may take this copy for a leftover while it is being written. Then it is written again.
+    """
     earlier = find_leftovers(objects, [bundle.kind])
     objects.write(bundle, parts)
     if bundle.stem not in {whole.stem for whole in objects.bundles(bundle.kind)}:

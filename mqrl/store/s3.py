@@ -14,7 +14,8 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
-from mqrl.store.backend import Missing, checked_folder, checked_key, is_key
+from mqrl.errors import Missing
+from mqrl.store.backend import checked_folder, checked_key, is_key
 from mqrl.store.s3_errors import FAILURES, explain, is_about_credentials, is_absent_key, is_outage
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ _DELETE_BATCH = 1000  # the most keys that S3 takes in one request
 
 
 class S3Store:
+    """Keeps objects under a prefix of a bucket. The endpoint and the keys come from the AWS settings."""
+
     path = None
 
     def __init__(self, bucket: str, prefix: str) -> None:
@@ -128,14 +131,17 @@ class S3Store:
                     )
 
     def _own_keys(self, names: Iterable[str]) -> list[str]:
-        """Leaves out what `put` cannot have written, such as a web console's folder markers."""
+        """Turns S3's names into keys, less any that `put` cannot have written, such as folder markers."""
         return sorted(filter(is_key, (name.removeprefix(self._root) for name in names)))
 
     @contextmanager
     def _client_to(
         self, action: str, config: Config = _TRANSFER, *, grants: bool = True
     ) -> Iterator["S3Client"]:
-        """`action` starts with its verb. If `grants`, a block that ends well proves the right to that."""
+        """Yields a client, and explains any failure as one to do `action`, which starts with its verb.
+
+        If `grants`, a block that ends well proves that this process has the right to that verb.
+        """
         client, verb = None, action.partition(" ")[0]
         try:
             with self._lock:
@@ -162,7 +168,7 @@ class S3Store:
 
 
 def _add_md5(request: "AWSRequest", **_: object) -> None:
-    """Servers that predate boto3's CRC-32 checksums take a batch of deletes only with this header."""
+    """Adds Content-MD5, which servers that predate boto3's CRC-32 checksums demand of a batch of deletes."""
     digest = hashlib.md5(cast(bytes, request.body), usedforsecurity=False).digest()
     request.headers["Content-MD5"] = base64.b64encode(digest).decode()
 

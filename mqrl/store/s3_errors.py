@@ -64,7 +64,7 @@ def explain(error: Exception, failure: str, verb: str, granted: Collection[str])
 
 
 def is_outage(error: exceptions.ClientError) -> bool:
-    """Whether the server is failing, busy or full, rather than against the request."""
+    """Returns whether the server is failing, busy or full, rather than against the request."""
     status, code = _status(error), _code(error)
     passing = status in _PASSING_STATUSES or code in _PASSING_CODES or "Throttl" in code or _is_full(error)
     return passing or (status >= 500 and status != 501) or status < 300  # an upload can fail after its 200

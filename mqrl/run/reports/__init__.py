@@ -1,1 +1,1 @@
-"""What can be said of a run from outside. Nothing here changes it."""
+"""Reports on a run from outside: its status, metrics, lineage and audit. Nothing here changes the run."""

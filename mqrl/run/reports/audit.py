@@ -1,9 +1,9 @@
-"""Checks a run's books and its log from outside, while it goes on.
+"""Inspects a run's queue and audits its ledger from outside, while the run goes on.
+
+The queue lies in two places: Redis's log, and the entries that the newest checkpoint holds.
 
 The learner may trim at any moment, but only what a stored checkpoint covers. So a checkpoint that is read
 before Redis is never ahead of it, and one that is read after the log covers all that the log lacked.
-
-Reading the queue from outside. It lies in two places: Redis's log, and the newest checkpoint.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ FIRST_VALUES = 6
 
 
 def held_entries(objects: RunStore) -> list[Entry]:
-    """Those that the learner had read and not yet consumed at its last checkpoint."""
+    """Returns the entries that the learner had read, and not yet consumed, at its last checkpoint."""
     for bundle in reversed(owned(objects, "checkpoints")):
         with contextlib.suppress(Missing, Corrupt):
             intake = objects.read_json(bundle, "state")["intake"]
@@ -39,7 +39,7 @@ def held_entries(objects: RunStore) -> list[Entry]:
 
 
 def find_entry(objects: RunStore, broker: Broker | None, wanted: str | None) -> Entry | None:
-    """By its id, or else the newest."""
+    """Returns the entry with the id `wanted`, or with no id the newest one."""
     if broker:
         found = next(entries_between(broker, wanted, wanted), None) if wanted else last_entry(broker)
         if found:
@@ -48,7 +48,10 @@ def find_entry(objects: RunStore, broker: Broker | None, wanted: str | None) -> 
 
 
 def refusals(objects: RunStore, broker: Broker | None) -> list[dict[str, Any]]:
-    """Newest first. Redis has the latest, and the store those from before it lost its data."""
+    """Returns the notes of quarantined entries, newest first.
+
+    Redis has the latest, and the store has those from before Redis lost its data.
+    """
     notes = {
         note["id"]: note for note in (*stored_refusals(objects), *(quarantined(broker) if broker else ()))
     }
@@ -56,13 +59,13 @@ def refusals(objects: RunStore, broker: Broker | None) -> list[dict[str, Any]]:
 
 
 def open_entry(objects: RunStore, record: Record, entry: Entry) -> Segment:
-    """Raises Missing or Corrupt."""
+    """Returns an entry's segment, or raises Missing or Corrupt."""
     payload = get_segment(objects, entry.ref) if entry.ref else entry.data
     return decode(payload, record.schema.nbytes(worst_case=True))
 
 
 def describe_entry(objects: RunStore, record: Record, entry: Entry) -> dict[str, Any]:
-    """Whatever its arrays stand for. `problem` is why the learner would refuse it."""
+    """Returns an entry's fields and a summary of each array. `problem` is why the learner would refuse it."""
     about = {key: getattr(entry, key) for key in ("id", "sender", "seq", "steps", "update", "ref")}
     about |= {"bytes": entry.size, "version": None, "slot": None, "arrays": {}, "problem": None}
     try:
@@ -91,7 +94,7 @@ def _describe_array(array: np.ndarray) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> float | None:
-    """JSON has no NaN."""
+    """Returns a NumPy number as JSON can hold it, with None for NaN and the infinities."""
     if value is None or not np.isfinite(value):
         return None
     return float(value) if value.dtype.kind == "f" else int(value)
@@ -99,7 +102,7 @@ def _plain(value: Any) -> float | None:
 
 @dataclass
 class Finding:
-    """One that has `checked` nothing has passed nothing, and its `note` says why."""
+    """The result of one check. If it has `checked` nothing, it was skipped, and its `note` says why."""
 
     checked: int = 0
     note: str = ""
@@ -112,25 +115,31 @@ class Finding:
 
 @dataclass(frozen=True)
 class Evidence:
-    """`before` and `after` are the `intake` of checkpoints. Without Redis there are no `books`."""
+    """What an audit reads, in this order. `before` and `after` are the `intake` of the newest checkpoint.
+
+    Without Redis there are no `totals`.
+    """
 
     before: dict[str, Any]
-    books: Totals | None
+    totals: Totals | None
     entries: list[Entry]  # oldest first
     after: dict[str, Any]
 
 
 def gather(objects: RunStore, broker: Broker | None) -> Evidence:
     held, before = held_entries(objects), _saved_intake(objects)
-    books = read_totals(broker) if broker else None
-    logged = list(entries_between(broker, last=books.last_id)) if broker and books else []
+    totals = read_totals(broker) if broker else None
+    logged = list(entries_between(broker, last=totals.last_id)) if broker and totals else []
     entries = sorted({entry.id: entry for entry in (*held, *logged)}.values(), key=lambda e: position(e.id))
-    return Evidence(before, books, entries, _saved_intake(objects))
+    return Evidence(before, totals, entries, _saved_intake(objects))
 
 
 def check_ledger(evidence: Evidence, steps: dict[str, int]) -> Finding:
-    """`steps` are the status's. The learner counts by fate, and Redis by sender."""
-    finding, ledger, books = Finding(1), evidence.before["ledger"], evidence.books
+    """Checks that the learner's count of steps by fate agrees with Redis's count by sender.
+
+    `steps` is that field of the status.
+    """
+    finding, ledger, totals = Finding(1), evidence.before["ledger"], evidence.totals
     fates = {fate: count for fate, count in steps.items() if fate != "produced"}
     finding.note = f"{steps['produced']:,} produced = " + " + ".join(f"{n:,} {f}" for f, n in fates.items())
     if steps["produced"] != sum(fates.values()) or min(fates.values()) < 0:
@@ -138,25 +147,25 @@ def check_ledger(evidence: Evidence, steps: dict[str, int]) -> Finding:
     saved = sum(ledger[fate] for fate in fates.keys() - {"queued"})
     if (saved := saved + sum(entry["steps"] for entry in evidence.before["held"])) != ledger["seen"]:
         finding.problems.append(f"The checkpoint gives a fate to {saved:,} steps of {ledger['seen']:,}.")
-    if books:
+    if totals:
         read = {name: sender["end"] for name, sender in ledger["senders"].items()}
-        since = sum(max(end - read.get(name, 0), 0) for name, (_, end) in books.senders.items())
-        if books.produced != ledger["seen"] + since:
+        since = sum(max(end - read.get(name, 0), 0) for name, (_, end) in totals.senders.items())
+        if totals.produced != ledger["seen"] + since:
             finding.problems.append(
-                f"Redis counts {books.produced:,} steps produced, but the checkpoint has {ledger['seen']:,} "
+                f"Redis counts {totals.produced:,} steps produced, but the checkpoint has {ledger['seen']:,} "
                 f"and collectors have sent {since:,} since."
             )
     return finding
 
 
 def check_sequences(evidence: Evidence) -> Finding:
-    """Each collector's numbers must lead from the checkpoint's, through the log, to Redis's last."""
+    """Checks that each collector's segment numbers lead from the checkpoint, through the log, to Redis's."""
     ledger = evidence.after["ledger"]
-    places = {name: (sender["seq"], sender["end"]) for name, sender in ledger["senders"].items()}
+    positions = {name: (sender["seq"], sender["end"]) for name, sender in ledger["senders"].items()}
     finding = Finding()
 
-    def arrive(sender: str, seq: int, end: int) -> None:
-        last_seq, last_end = places.get(sender, (0, 0))
+    def expect_no_gap(sender: str, seq: int, end: int) -> None:
+        last_seq, last_end = positions.get(sender, (0, 0))
         if seq > last_seq:
             numbers = f"segment {seq}" if seq == last_seq + 1 else f"segments {last_seq + 1} to {seq}"
             finding.problems.append(f"The log lacks {numbers} of {sender}: {end - last_end:,} steps.")
@@ -166,15 +175,15 @@ def check_sequences(evidence: Evidence) -> Finding:
             continue
         if not entry.seq:
             finding.problems.append(f"{entry.id} did not come through the push script.")
-        elif entry.seq <= places.get(entry.sender, (0, 0))[0]:
+        elif entry.seq <= positions.get(entry.sender, (0, 0))[0]:
             finding.problems.append(f"{entry.id} repeats number {entry.seq} of {entry.sender}.")
         else:
-            arrive(entry.sender, entry.seq - 1, entry.end - entry.steps)
-            places[entry.sender] = (entry.seq, entry.end)
-    for sender, (seq, end) in evidence.books.senders.items() if evidence.books else ():
-        arrive(sender, seq, end)
-    finding.checked = sum(seq for seq, _ in places.values())
-    finding.note = f"{finding.checked:,} segments, from {len(places):,} of the run's collectors"
+            expect_no_gap(entry.sender, entry.seq - 1, entry.end - entry.steps)
+            positions[entry.sender] = (entry.seq, entry.end)
+    for sender, (seq, end) in evidence.totals.senders.items() if evidence.totals else ():
+        expect_no_gap(sender, seq, end)
+    finding.checked = sum(seq for seq, _ in positions.values())
+    finding.note = f"{finding.checked:,} segments, from {len(positions):,} of the run's collectors"
     if ledger["lost"]:
         finding.note += f"; earlier gaps are in the ledger, as {ledger['lost']:,} lost steps"
     return finding
@@ -183,7 +192,10 @@ def check_sequences(evidence: Evidence) -> Finding:
 def valid_segments(
     objects: RunStore, record: Record, entries: Iterable[Entry], finding: Finding
 ) -> Iterator[tuple[Entry, Segment]]:
-    """One at a time, since they are many times larger unpacked. The others are noted in `finding`."""
+    """Yields the segments that decode and fit the schema, and notes the others in `finding`.
+
+    They come one at a time, since they are many times larger unpacked.
+    """
     saved = _saved_intake(objects)
     for entry in (entry for entry in entries if entry.seq):
         try:
@@ -202,7 +214,7 @@ def valid_segments(
 
 
 class Continuity:
-    """A segment must begin where its collector's last one ended."""
+    """Checks that each segment begins where its collector's last one ended."""
 
     def __init__(self, record: Record) -> None:
         self.finding = Finding(note="no two segments at hand follow each other")
@@ -236,6 +248,7 @@ class Continuity:
 
 
 def _ending(arrays: Tensors) -> Tensors:
+    """Returns the time, observations and mask on which a segment ends, and which episodes are over."""
     end = {name: array[-1].copy() for name, array in arrays.items() if name.startswith("obs.")}
     if "last_mask" in arrays:
         end["mask"] = arrays["last_mask"].copy()
@@ -249,5 +262,6 @@ def _saved_intake(objects: RunStore) -> dict[str, Any]:
 
 
 def _is_done_with(intake: dict[str, Any], entry: Entry) -> bool:
+    """Returns whether the learner had read the entry by that checkpoint, and no longer held it."""
     was_read = position(entry.id) <= position(intake["ledger"]["cursor"])
     return was_read and all(held["ref"] != entry.ref for held in intake["held"])

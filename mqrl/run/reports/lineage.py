@@ -15,7 +15,10 @@ from mqrl.store.layout import RunStore
 
 
 def lineage(objects: RunStore, published: Version | None, *, everything: bool) -> dict[str, Any]:
-    """With `everything`, also the versions of which only a score is left."""
+    """Returns the kept versions, and the branches that they lie on.
+
+    With `everything`, it also lists the versions of which only a score is left.
+    """
     state, leader = newest_state(objects), best(objects)
     history = History(**state["history"]) if state else History()
     kept, saved = kept_versions(objects), _checkpointed(objects)
@@ -49,7 +52,7 @@ def lineage(objects: RunStore, published: Version | None, *, everything: bool) -
 
 
 def _checkpointed(objects: RunStore) -> dict[int, int]:
-    """Steps, by version."""
+    """Returns the steps trained on at each kept checkpoint, by its version."""
     found = {}
     for bundle in owned(objects, "checkpoints"):
         with contextlib.suppress(Missing, Corrupt):

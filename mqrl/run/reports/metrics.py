@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
 from mqrl.run.reports.status import Status
@@ -57,6 +57,7 @@ Values = dict[str, float | Mapping[str, float] | None]  # None where there is no
 def supervisor_values(
     living: Mapping[str, list[str]], restarts: Mapping[str, int], *, redis_up: bool, leading: bool
 ) -> Values:
+    """Returns the values of the metrics that every supervisor serves about itself."""
     roles = [role for role in ROLES if role in living or role in restarts]
     return {
         "mqrl_processes": {role: len(living.get(role, ())) for role in roles},
@@ -67,7 +68,10 @@ def supervisor_values(
 
 
 def run_values(status: Status, summary: Mapping[str, Any]) -> Values:
-    """Only the leading learner's supervisor may serve these, so that a sum counts them once."""
+    """Returns the values of the run's metrics.
+
+    Only the leading learner's supervisor may serve them, so that a sum counts them once.
+    """
     workers, replay = status["workers"], status["replay"] or {}
     collectors = [worker for worker in workers if worker["role"] == "collector"]
     rates = sorted(worker["rate"] for worker in collectors if worker.get("rate"))
@@ -99,9 +103,8 @@ def run_values(status: Status, summary: Mapping[str, Any]) -> Values:
 
 
 def exposition(run: str, values: Values) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Scrape(run, values))
-    return generate_latest(registry)
+    """Returns the values in Prometheus's text format."""
+    return generate_latest(_Scrape(run, values))
 
 
 def _by_role(workers: Iterable[Mapping[str, Any]]) -> dict[str, float]:
@@ -113,6 +116,8 @@ def _by_role(workers: Iterable[Mapping[str, Any]]) -> dict[str, float]:
 
 @dataclass(eq=False)
 class _Scrape:
+    """Hands one set of values to prometheus_client, as a custom collector."""
+
     run: str
     values: Values
 

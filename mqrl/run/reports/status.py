@@ -1,6 +1,6 @@
-"""A run's status: from Redis while it knows the run, else from the newest checkpoint.
+"""A run's status, with what holds it back and what would help.
 
-What holds a running run back, and what would help.
+It comes from Redis while Redis knows the run, and otherwise from the newest checkpoint.
 """
 
 import contextlib
@@ -27,9 +27,11 @@ Status = dict[str, Any]
 
 BEST_KEPT_S = 300.0  # for a new `best` whose announcement did not reach Redis
 
-_best_means: WeakKeyDictionary[Broker, tuple[object, float | None]] = WeakKeyDictionary()  # with its occasion
+_best_means: WeakKeyDictionary[Broker, tuple[object, float | None]] = (
+    WeakKeyDictionary()
+)  # what caused the last read, and its result
 
-_BEFORE_THE_FIRST = {
+_EMPTY_SUMMARY = {
     "state": "created",
     "revision": 0,
     "version": 0,
@@ -60,9 +62,26 @@ _WORKER_FIELDS = {
     "problem": str,
 }
 
+BUSY_BELOW = 0.15  # the share of its time that a learner spends waiting
+HELD_ABOVE = 0.3  # the share of their time that collectors spend waiting
+
+PRODUCERS = ("collector", "gateway")
+
+# By the state that most producers wait in. `limit` is the setting that would let more of them work.
+_ADVICE_BY_WAIT = {
+    "waiting for credit": "These settings keep about {useful:,} collectors busy. Raise {limit}.",
+    "waiting for room in the queue": "The queue is full until the next checkpoint. Raise queue.max_mb, "
+    "or see why the store is slow.",
+    "waiting for a fresh version": "Collectors wait for new versions. Raise staleness.max_reuse or "
+    "staleness.max_age_s.",
+    "waiting for the next generation": "Every share of the generation is taken. Raise {limit}, or "
+    "lower collector.envs.",
+    "waiting for its turn": "In lockstep all wait for the slowest. Turn staleness.lockstep off.",
+}
+
 
 class Recorded(Protocol):
-    """A run's `Record`, or only its `Head`."""
+    """What status needs of a run's `Record`, which a `RawRecord` has too."""
 
     @property
     def id(self) -> str: ...
@@ -79,18 +98,19 @@ def read_status(objects: RunStore, record: Recorded, broker: Broker | None) -> S
 def read_status_and_summary(
     objects: RunStore, record: Recorded, broker: Broker | None
 ) -> tuple[Status, dict[str, Any]]:
-    """The summary is the learner's own last word, which the status is made from."""
+    """Returns the status, and the learner's latest summary, which the status is made from."""
     return status_of(objects, record, broker, read_view(broker) if broker else None)
 
 
 def status_of(
     objects: RunStore, record: Recorded, broker: Broker | None, view: View | None
 ) -> tuple[Status, dict[str, Any]]:
+    """Returns the status and the summary, given a view of Redis that the caller has already read."""
     live = view if view and "summary" in view.state else None
     if live:
         summary = json.loads(live.state["summary"])
     else:
-        summary = state["summary"] if (state := newest_state(objects)) else _BEFORE_THE_FIRST
+        summary = state["summary"] if (state := newest_state(objects)) else _EMPTY_SUMMARY
     if summary["revision"] < record.revision and summary.get("task", "") != record.task:
         summary = {**summary, "return_mean": None, "best_mean": None, "reached": None}
     held, counts, refused = summary["held"], summary["steps"], summary["quarantined_entries"]
@@ -142,15 +162,19 @@ def status_of(
 def _best_mean(
     objects: RunStore, record: Recorded, broker: Broker | None, live: View | None, summary: dict[str, Any]
 ) -> float | None:
-    """Those who watch a live run ask several times a second, so the store is read only on an occasion."""
+    """Returns the score of the version `best`.
+
+    Those who watch a live run ask several times a second, so then the store is read only when that score may
+    have changed.
+    """
     if not (broker and live):
         return best_mean(objects, record.task)
-    occasion = (live.tally.get("best"), summary["state"], record.task, time.monotonic() // BEST_KEPT_S)
+    trigger = (live.tally.get("best"), summary["state"], record.task, time.monotonic() // BEST_KEPT_S)
     before, mean = _best_means.get(broker, (None, summary["best_mean"]))
-    if occasion != before:
+    if trigger != before:
         with contextlib.suppress(Unavailable):  # status is most wanted while the store is down
             mean = best_mean(objects, record.task)
-        _best_means[broker] = (occasion, mean)
+        _best_means[broker] = (trigger, mean)
     return mean
 
 
@@ -172,21 +196,21 @@ def _league(objects: RunStore, about: dict[str, Any], *, running: bool) -> dict[
 
 
 def _waiting_side(summary: dict[str, Any]) -> str:
-    """To keep the ratio of samples to steps, whichever side is ahead waits for the other."""
+    """Returns which side waits. To keep the ratio of samples to steps, the one that is ahead does."""
     return "collectors" if summary["waiting"] < BUSY_BELOW else "learner"
 
 
 def _worker(name: str, view: View) -> dict[str, Any]:
-    """Any collector can write the registry, so only what has the right type is passed on."""
+    """Returns a worker's row, less values of the wrong type, since any collector can write the registry."""
     about = view.workers[name]
     fields = {
         key: about[key] if type(about.get(key)) is kind else None for key, kind in _WORKER_FIELDS.items()
     }
-    shares = {
+    figures = {
         key: about[key] if isinstance(about.get(key), float) and 0 <= about[key] < 1e15 else 0.0
         for key in ("rate", "waiting")
     }
-    return {"id": name, **fields, **shares, "dropped": view.drops.get(name, 0)}
+    return {"id": name, **fields, **figures, "dropped": view.drops.get(name, 0)}
 
 
 def _last_refused(objects: RunStore, broker: Broker | None, entries: int) -> dict[str, Any] | None:
@@ -194,26 +218,13 @@ def _last_refused(objects: RunStore, broker: Broker | None, entries: int) -> dic
     return {key: notes[0][key] for key in ("sender", "reason")} if notes else None
 
 
-BUSY_BELOW = 0.15  # the share of its time that a learner spends waiting
-HELD_ABOVE = 0.3  # the share of their time that collectors spend waiting
-
-PRODUCERS = ("collector", "gateway")
-
-_HOLDS = {
-    "waiting for room in the queue": "The queue is full until the next checkpoint. Raise queue.max_mb, "
-    "or see why the store is slow.",
-    "waiting for a fresh version": "Collectors wait for new versions. Raise staleness.max_reuse or "
-    "staleness.max_age_s.",
-    "waiting for the next generation": "Every share of the generation is taken. Raise algo.directions, or "
-    "lower collector.envs.",
-    "waiting for its turn": "In lockstep all wait for the slowest. Turn staleness.lockstep off.",
-}
-
-
 def diagnose(summary: dict[str, Any], workers: list[dict[str, Any]], useful: int) -> tuple[str, str]:
-    """`useful` is the most collectors that the staleness settings keep busy; offline, none."""
+    """Returns the bottleneck of a running run, and a sentence of advice.
+
+    `useful` is the most collectors that the staleness settings keep busy, which in an offline run is 0.
+    """
     producers = [w for w in workers if w["role"] in PRODUCERS and w["state"] != "blocked"]
-    own = summary.get("advice", {})  # of an algorithm that lacks the usual settings
+    own = summary.get("advice", {})  # an algorithm names its own settings where it lacks the usual ones
     if summary["waiting"] < BUSY_BELOW or not useful:
         work = own.get("learner", "a smaller network or fewer epochs")
         work = "a lower algo.samples_per_step" if summary["replay"] else work
@@ -222,11 +233,11 @@ def diagnose(summary: dict[str, Any], workers: list[dict[str, Any]], useful: int
         return "collectors", "None is working. Start some with `mqrl collector`."
     # The learner waits for data while collectors wait for credit: more of them would not help.
     if sum(worker["waiting"] for worker in producers) > HELD_ABOVE * len(producers):
-        waits = Counter(w["state"] for w in producers if w["state"] in (*_HOLDS, "waiting for credit"))
+        waits = Counter(w["state"] for w in producers if w["state"] in _ADVICE_BY_WAIT)
         limit = "algo.tolerance_steps" if summary["replay"] else "staleness.max_lag or algo.batch_steps"
         limit = own.get("credits", limit)
-        credit = f"These settings keep about {useful:,} collectors busy. Raise {limit}."
-        return "staleness", _HOLDS.get(max(waits, key=waits.__getitem__, default=""), credit)
+        advice = _ADVICE_BY_WAIT[max(waits, key=waits.__getitem__, default="waiting for credit")]
+        return "staleness", advice.format(useful=useful, limit=limit)
     idle = f"The learner waits {summary['waiting']:.0%} of the time."
     if any(worker["role"] == "gateway" for worker in producers):
         return "collectors", f"{idle} Connect more simulators."

@@ -1,1 +1,1 @@
-"""What a run keeps in the store, a module for each kind of object; and what it no longer needs."""
+"""What a run keeps in the store, with a module for each kind of object. `retention` finds what can go."""

@@ -1,4 +1,4 @@
-"""The evaluator's scores, and the version `best`, which is a copy of the one that leads them.
+"""The evaluator's scores, and the version `best`, which is a copy of the one with the highest score.
 
 Each score names its task, and only those of one task are ever compared. Where a function is given no task, it
 takes the present one from the run's record.
@@ -19,7 +19,7 @@ JUDGED_EPISODES = 20  # the fewest on which an evaluator may say that the target
 
 
 def best(objects: RunStore, task: str | None = None) -> tuple[Bundle, dict[str, Any]] | None:
-    """The kept version with the highest score, or the one that was promoted; of equals, the newest."""
+    """Returns `best` and its score. It is the promoted or highest scoring version; of equals, the newest."""
     kept = _kept(objects)
     task = _present_task(objects) if kept and task is None else task
     return _leader([pair for pair in kept if _task_of(pair[1]) == task])
@@ -30,7 +30,7 @@ def best_mean(objects: RunStore, task: str | None = None) -> float | None:
 
 
 def judged_mean(objects: RunStore, task: str) -> float | None:
-    """The best version's score, if it rests on enough episodes to end a run."""
+    """Returns the best version's score, if it rests on enough episodes to end a run."""
     leader = best(objects, task)
     return leader[1]["mean"] if leader and len(leader[1]["returns"]) >= JUDGED_EPISODES else None
 
@@ -50,12 +50,15 @@ def retire_best(objects: RunStore, task: str) -> list[int]:
 
 
 def record_score(objects: RunStore, version: Version, parts: dict[str, bytes], score: dict[str, Any]) -> bool:
-    """True if it is the new best. `best` has a copy of the bytes, so no retention can race with it."""
+    """Stores a version's score, and returns whether that makes it the new `best`.
+
+    `best` gets a copy of the bytes, so no retention can race with it.
+    """
     objects.write_json("scores", version.number, version.bundle.epoch, score)
     leader = best(objects, _task_of(score))
     reign, bar = _standing(leader[1]) if leader else (0, -math.inf)
     if leader and bar > score["mean"]:
-        if not _gives_way(objects, leader[1], score):
+        if not _yields_to(objects, leader[1], score):
             return False
         reign += 1
     if not (leader and leader[0].stem == version.bundle.stem):
@@ -64,7 +67,7 @@ def record_score(objects: RunStore, version: Version, parts: dict[str, bytes], s
 
 
 def make_best(objects: RunStore, bundle: Bundle, parts: dict[str, bytes]) -> None:
-    """By a person's choice. It stays until a later version scores as much as any has so far."""
+    """Makes a version `best` by a person's choice, until a later one scores as much as any has so far."""
     task = _present_task(objects)
     retire_best(objects, task)
     for _ in range(5):  # an evaluator may be replacing `best` at this moment
@@ -75,13 +78,13 @@ def make_best(objects: RunStore, bundle: Bundle, parts: dict[str, bytes]) -> Non
         score = scores(objects, {bundle.number}).get(bundle.number, {"mean": None, "returns": []})
         bar = max(bar, _standing(score)[1])
         objects.remove(b for b in objects.bundles("best", half_written=True) if b.stem == bundle.stem)
-        title = {"version": bundle.number, "reign": reign + 1, "bar": bar if bar > -math.inf else None}
-        _replace_best(objects, bundle, parts, {**score, **title, "task": task})
+        promotion = {"version": bundle.number, "reign": reign + 1, "bar": bar if bar > -math.inf else None}
+        _replace_best(objects, bundle, parts, {**score, **promotion, "task": task})
     raise MqrlError(f"The evaluator kept replacing version {bundle.number} as the best. Try again.")
 
 
 def scores(objects: RunStore, numbers: Container[int]) -> dict[int, dict[str, Any]]:
-    """The scores that these versions have on the present task."""
+    """Returns the scores that these versions have on the present task."""
     found, task = {}, _present_task(objects)
     for bundle in objects.bundles("scores"):
         with contextlib.suppress(Missing, Corrupt):
@@ -91,7 +94,7 @@ def scores(objects: RunStore, numbers: Container[int]) -> dict[int, dict[str, An
 
 
 def _present_task(objects: RunStore) -> str:
-    return head.task if (head := read_raw_record(objects)) else ""
+    return raw.task if (raw := read_raw_record(objects)) else ""
 
 
 def _task_of(score: dict[str, Any]) -> str:
@@ -99,6 +102,7 @@ def _task_of(score: dict[str, Any]) -> str:
 
 
 def _kept(objects: RunStore) -> list[tuple[Bundle, dict[str, Any]]]:
+    """Returns every copy under `best`, of any task, with its score."""
     kept = []
     for bundle in objects.bundles("best"):
         with contextlib.suppress(Missing, Corrupt):
@@ -111,12 +115,17 @@ def _leader(kept: list[tuple[Bundle, dict[str, Any]]]) -> tuple[Bundle, dict[str
 
 
 def _standing(score: dict[str, Any]) -> tuple[int, float]:
-    """A later reign beats any score. One begins when a version becomes `best` without the highest."""
+    """Returns what copies are ranked by: their `reign`, and then the score that a rival must reach.
+
+    A new reign begins when a version becomes `best` without the highest score, so a later reign beats any
+    score.
+    """
     bar = score.get("bar", score["mean"])
     return score.get("reign", 0), -math.inf if bar is None else bar
 
 
 def _replace_best(objects: RunStore, bundle: Bundle, parts: dict[str, bytes], score: dict[str, Any]) -> None:
+    """Writes a new copy under `best`, and removes all of its task but the one that then ranks highest."""
     parts = {**parts, "score": to_json(score)}
     write_copy(objects, Bundle.of("best", bundle.number, bundle.epoch, parts), parts)
     found, kept = objects.bundles("best"), _kept(objects)
@@ -125,8 +134,12 @@ def _replace_best(objects: RunStore, bundle: Bundle, parts: dict[str, bytes], sc
         objects.remove(b for b in found if b.stem not in spared)
 
 
-def _gives_way(objects: RunStore, leading: dict[str, Any], score: dict[str, Any]) -> bool:
-    """A lucky score of too few episodes, from before a resume, would hide every verdict from the learner."""
+def _yields_to(objects: RunStore, leading: dict[str, Any], score: dict[str, Any]) -> bool:
+    """Returns whether the present `best` is replaced by a lower score, on which the target can be judged.
+
+    Otherwise a lucky score of too few episodes, from before a resume, would hide every such score from the
+    learner. A promoted version is replaced only by one that meets the target.
+    """
     promoted = "bar" in leading
     if not (promoted or len(leading["returns"]) < JUDGED_EPISODES) or len(score["returns"]) < JUDGED_EPISODES:
         return False

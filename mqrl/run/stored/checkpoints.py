@@ -1,7 +1,4 @@
-"""Reading checkpoints. One is a bundle of `tensors` (the trainer, and held segments) and a JSON `state`.
-
-What a checkpoint remembers of the way there: the lineage of versions, and the orders carried out.
-"""
+"""Reads checkpoints. Each is a bundle of `tensors` (the trainer, and held segments) and a JSON `state`."""
 
 import logging
 from dataclasses import dataclass, field
@@ -13,10 +10,12 @@ from mqrl.run.stored.epochs import Epoch, owned
 from mqrl.store import Missing
 from mqrl.store.layout import Bundle, RunStore
 
-log = logging.getLogger(__name__)
-
 if TYPE_CHECKING:
     from mqrl.wire.tensors import Tensors
+
+log = logging.getLogger(__name__)
+
+MAX_BRANCHES = 200
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Checkpoint:
 
 
 def newest_checkpoint(objects: RunStore, epoch: Epoch | None) -> tuple[Checkpoint | None, list[Bundle]]:
-    """The newest one that is sound, and the bundles up to and including it."""
+    """Returns the newest checkpoint that is not damaged, and the bundles up to and including it."""
     from mqrl.wire.tensors import load_tensors  # NumPy, which `mqrl status` does without
 
     found = [b for b in objects.bundles("checkpoints", half_written=True) if epoch and epoch.owns(b)]
@@ -37,7 +36,9 @@ def newest_checkpoint(objects: RunStore, epoch: Epoch | None) -> tuple[Checkpoin
         try:
             if not bundle.whole:
                 raise Corrupt(f"checkpoints/{bundle.stem} is half written")
-            checkpoint = Checkpoint(_state(objects, bundle), load_tensors(objects.read(bundle, "tensors")))
+            checkpoint = Checkpoint(
+                objects.read_json(bundle, "state"), load_tensors(objects.read(bundle, "tensors"))
+            )
         except (Corrupt, Missing) as error:
             damaged.append(found.pop())
             causes.append(str(error).rstrip("."))
@@ -55,34 +56,32 @@ def newest_checkpoint(objects: RunStore, epoch: Epoch | None) -> tuple[Checkpoin
 
 
 def newest_state(objects: RunStore) -> dict[str, Any] | None:
+    """Returns the JSON state of the newest checkpoint that has a readable one, without its tensors."""
     for bundle in reversed(owned(objects, "checkpoints")):
         try:
-            return _state(objects, bundle)
+            state: dict[str, Any] = objects.read_json(bundle, "state")
+            return state
         except (Corrupt, Missing):
             continue
     return None
 
 
 def saved_entries(state: dict[str, Any], tensors: "Tensors") -> list[Entry]:
-    """Those that a checkpoint holds."""
+    """Returns the log entries that a checkpoint holds. `state` is its `intake`."""
     return [Entry(**{**e, "data": tensors[f"held.{n}"].tobytes()}) for n, e in enumerate(state["held"])]
 
 
 def stored_refusals(objects: RunStore) -> list[dict[str, Any]]:
-    """The notes of the last quarantined entries, newest first."""
+    """Returns the newest checkpoint's notes of quarantined entries, newest first."""
     return state["intake"]["refused"][::-1] if (state := newest_state(objects)) else []
 
 
-def _state(objects: RunStore, bundle: Bundle) -> dict[str, Any]:
-    state: dict[str, Any] = objects.read_json(bundle, "state")
-    return state
-
-
 def _cost(objects: RunStore, damaged: Bundle, fallback: Checkpoint) -> str:
+    """Returns a sentence that says what is lost by going back from a damaged checkpoint to `fallback`."""
     kept = fallback.state["summary"]
     sentence = f"Going back to the one at update {kept['updates']:,}"
     try:
-        gone = _state(objects, damaged)["summary"] if "state" in damaged.hashes else None
+        gone = objects.read_json(damaged, "state")["summary"] if "state" in damaged.hashes else None
     except (Corrupt, Missing):
         gone = None
     if gone is None:
@@ -92,23 +91,26 @@ def _cost(objects: RunStore, damaged: Bundle, fallback: Checkpoint) -> str:
     return f"{sentence} costs {cost}, which count as lost unless the log still has them."
 
 
-MAX_BRANCHES = 200
-
-
 @dataclass
 class History:
-    """Within a branch, each version comes from the one before."""
+    """What a checkpoint remembers of the run's past: the lineage of versions, and the orders carried out.
+
+    Within a branch, each version comes from the one before.
+    """
 
     branches: list[dict[str, Any]] = field(default_factory=list)
     receipts: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the order's id
     version: int | None = None  # the last one made
 
     def branch(self, how: str, first: int, epoch: int, parent: int | None, updates: int, steps: int) -> None:
-        """`how` is start, resume or rollback."""
+        """Begins a branch at the version `first`. `how` is start, resume or rollback."""
         where = {"how": how, "first": first, "epoch": epoch, "parent": parent}
         self.branches = [*self.branches, {**where, "updates": updates, "steps": steps}][-MAX_BRANCHES:]
 
     def parent(self, number: int, epoch: int) -> int | None:
-        """None for the very first, and for those of a learner that died before its first checkpoint."""
+        """Returns the number of the version that this one came from.
+
+        It is None for the very first, and for those of a learner that died before its first checkpoint.
+        """
         firsts = {branch["first"]: branch["parent"] for branch in self.branches if branch["epoch"] == epoch}
         return firsts.get(number, number - 1) if firsts else None

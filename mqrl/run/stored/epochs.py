@@ -17,17 +17,21 @@ BLOCK = 1000
 
 @dataclass(frozen=True)
 class Epoch:
+    """One learner's time as the leader, as its record in the store describes it."""
+
     number: int
     end_version: int  # the first number after its block
     inherited: dict[str, list[str]] | None  # stems by kind; None if the record is damaged or gone
     redis: str | None = None  # the id of the Redis that its learner led on
 
     def owns(self, bundle: Bundle) -> bool:
+        """Returns whether a version or checkpoint belongs to the run: it is of this epoch, or inherited."""
         if bundle.epoch >= self.number or self.inherited is None:
             return bundle.epoch <= self.number
         return bundle.stem in self.inherited[bundle.kind]
 
     def extended(self) -> "Epoch":
+        """Returns the same epoch with another block of version numbers."""
         return replace(self, end_version=self.end_version + BLOCK)
 
     def write(self, objects: RunStore) -> None:
@@ -36,6 +40,7 @@ class Epoch:
 
 
 def current_epoch(objects: RunStore) -> Epoch | None:
+    """Returns the newest learner's epoch, or None if no learner has led the run yet."""
     while records := objects.bundles("epochs"):
         try:
             data = objects.read_json(records[-1], "record")
@@ -56,7 +61,7 @@ def newest_epoch_number(objects: RunStore) -> int:
 
 
 def owned(objects: RunStore, kind: str, epoch: Epoch | None = None) -> list[Bundle]:
-    """The run's versions or checkpoints, oldest first."""
+    """Lists the versions or the checkpoints that belong to the run, oldest first."""
     epoch = epoch or current_epoch(objects)
     return [bundle for bundle in objects.bundles(kind) if epoch and epoch.owns(bundle)]
 
@@ -64,22 +69,22 @@ def owned(objects: RunStore, kind: str, epoch: Epoch | None = None) -> list[Bund
 def successor(
     objects: RunStore, before: Epoch | None, number: int, checkpoints: list[Bundle], redis: str | None
 ) -> Epoch:
-    """The epoch after `before`, not yet written. Call it with the lease held.
+    """Returns the epoch after `before`, not yet written. Call it with the lease held.
 
     `checkpoints` end with the one that the learner loaded. Listing them anew could find a late upload.
     """
     versions = owned(objects, "versions", before) if before else []
     inherited = {"checkpoints": [b.stem for b in checkpoints], "versions": [b.stem for b in versions]}
-    return Epoch(
-        number,
-        (before.end_version if before else 0) + BLOCK,
-        inherited,
-        redis or (before.redis if before else None),
-    )
+    if before is None:
+        return Epoch(number, BLOCK, inherited, redis or None)
+    return Epoch(number, before.end_version + BLOCK, inherited, redis or before.redis)
 
 
 def _inferred_epoch(objects: RunStore) -> Epoch | None:
-    """With no record, everything in the store belongs to the run. None if there is nothing."""
+    """Returns an epoch that owns all that is in the store, for a run whose epoch records are gone.
+
+    It is None if the store has nothing of a learner's.
+    """
     present = {key.split("/")[1] for key in objects.store.keys(objects.run)}
     kinds = present & {"checkpoints", "versions", "best", "pins", "champions", "scores"}
     if not (found := [bundle for kind in kinds for bundle in objects.bundles(kind, half_written=True)]):

@@ -1,6 +1,9 @@
 """TensorBoard event files in the store, under `RUN/tensorboard/`.
 
 An object cannot be appended to, so a run's charts are many small files, which TensorBoard reads in order.
+
+The TFRecord framing is done here, because TensorBoard's own `RecordWriter` takes 0.3 s to import, a sixth of
+the time to a run's first update. Its message classes alone take a tenth of that.
 """
 
 import struct
@@ -14,6 +17,8 @@ from mqrl.store.layout import RunStore
 
 
 class Row(TypedDict):
+    """The values of a role's charts at one step."""
+
     step: int  # env steps consumed
     time: float
     scalars: dict[str, float]
@@ -28,6 +33,7 @@ def event_keys(objects: RunStore, role: str = "") -> list[str]:
 
 
 def write_events(objects: RunStore, role: str, number: int, rows: Sequence[Row]) -> None:
+    """Writes the rows as a role's event file of that number."""
     event = _event_class()
     events = [event(wall_time=rows[0]["time"], file_version="brain.Event:2")]
     for row in rows:
@@ -39,7 +45,7 @@ def write_events(objects: RunStore, role: str, number: int, rows: Sequence[Row])
 
 
 def read_events(objects: RunStore, role: str) -> Iterator[Row]:
-    """In order. What is left of a damaged file is skipped."""
+    """Yields a role's rows in order. The rest of a file is skipped from where it is damaged."""
     for key in event_keys(objects, role):
         try:
             data = objects.store.get(key)
@@ -52,18 +58,20 @@ def read_events(objects: RunStore, role: str) -> Iterator[Row]:
 
 
 def _event_class() -> Any:
-    # TensorBoard's own writer takes 0.4 s to import; its message classes take a tenth of that.
+    """Imports TensorBoard's message class on first use, since the light install lacks it."""
     from tensorboard.compat.proto.event_pb2 import Event
 
     return Event
 
 
 def _frame(record: bytes) -> bytes:
+    """Returns a TFRecord: the length and the data, each followed by its checksum."""
     length = struct.pack("<Q", len(record))
     return length + _checksum(length) + record + _checksum(record)
 
 
 def _records(data: bytes) -> Iterator[bytes]:
+    """Yields the data of each TFRecord, up to the first that is damaged."""
     at = 0
     while at + 12 <= len(data):
         end = at + 12 + struct.unpack_from("<Q", data, at)[0]
@@ -75,6 +83,6 @@ def _records(data: bytes) -> Iterator[bytes]:
 
 
 def _checksum(data: bytes) -> bytes:
-    """The masked CRC-32C of the TFRecord format."""
+    """Returns the masked CRC-32C of the TFRecord format."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

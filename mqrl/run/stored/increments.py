@@ -3,7 +3,7 @@
 Each checkpoint adds one bundle to a chain, and names the newest. A bundle's `link` names the one before it.
 What a killed or deposed learner wrote after its last checkpoint is in no chain, so nothing counts twice.
 
-A run's archive: every segment that it consumed, in order, exactly once.
+The archive's chain thus has every segment that the run consumed, in order, exactly once.
 """
 
 import os
@@ -23,7 +23,7 @@ from mqrl.wire.tensors import Tensors, dump_tensors, load_tensors
 
 
 class Chain:
-    """The training thread appends, and the saver's thread writes."""
+    """The learner's end of a chain. The training thread appends, and the checkpointer's thread writes."""
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
@@ -32,7 +32,7 @@ class Chain:
         self._unwritten: deque[tuple[Bundle, dict[str, bytes]]] = deque()
 
     def append(self, tensors: Tensors, epoch: int, end: int = 0) -> None:
-        """`end` is the position that the data reaches, for `retire`."""
+        """Adds a bundle, to be written later. `end` is the position that its data reaches, for `retire`."""
         link = {"before": self._newest and asdict(self._newest), "end": end}
         parts = {"tensors": dump_tensors(tensors), "link": to_json(link)}
         self._newest = Bundle.of(self.kind, self._newest.number + 1 if self._newest else 0, epoch, parts)
@@ -41,16 +41,18 @@ class Chain:
             self._ends.append((self._newest.number, end))
 
     def retire(self, position: int) -> None:
-        """Those that end at or before `position` are no longer needed."""
+        """Drops the bundles that end at or before `position` from those that a checkpoint needs."""
         while self._ends and self._ends[0][1] <= position:
             self._ends.popleft()
 
     def write(self, objects: RunStore) -> None:
+        """Writes the bundles that were appended since the last call. After a failure, call it again."""
         while self._unwritten:
             objects.write(*self._unwritten[0])
             self._unwritten.popleft()
 
     def save(self) -> dict[str, Any]:
+        """Returns what a checkpoint keeps of the chain: its newest bundle, and the oldest that is needed."""
         return {
             "newest": self._newest and asdict(self._newest),
             "oldest": self._ends[0][0] if self._ends else 0,
@@ -62,7 +64,7 @@ class Chain:
 
 
 def newest_first(objects: RunStore, state: dict[str, Any]) -> Iterator[tuple[Bundle, int]]:
-    """The bundles of a saved chain, each with its `end`. Raises Missing or Corrupt at a broken link."""
+    """Yields the bundles of a saved chain, each with its `end`. A broken link raises Missing or Corrupt."""
     named = state["newest"]
     while named and named["number"] >= state["oldest"]:
         link = objects.read_json(bundle := Bundle(**named), "link")
@@ -79,6 +81,7 @@ def read_archive(run: str | None = None, store: str | os.PathLike[str] | None = 
 
 
 def segments(objects: RunStore) -> Iterator[Tensors]:
+    """Returns an iterator over a run's archived segments. It raises at once if the run has no archive."""
     state = newest_state(objects)
     if not (state and state["archive"]["newest"]):
         raise BadInput(f"The run {objects.run!r} has no archive. Train it with --set archive.enabled=true.")
@@ -96,27 +99,23 @@ def segments(objects: RunStore) -> Iterator[Tensors]:
 
 
 def starting_archive(store: Store, record: Record) -> Iterator[Tensors]:
-    """The segments that `start.archive` names. Refuses at once those that this run could not learn from."""
+    """Returns the segments that `start.archive` names. It raises at once if they do not fit this run."""
     start = record.config.start
     objects, source = open_run(open_store(start.store) if start.store else store, start.archive)
     changed = source.spec.differences(record.spec)
-    if not changed and any(
-        leaf.kind == "box" and not leaf.bounded.all() for leaf in record.spec.action.leaves
-    ):
-        # Actions are stored relative to their bounds, and an on-policy run's have none.
-        differ = source.net_spec.bounds != record.net_spec.bounds
-        changed = (
-            [f"algo.action_bounds: {source.net_spec.bounds} -> {record.net_spec.bounds}"] if differ else []
-        )
+    # Actions are stored relative to their bounds, and an on-policy run's have none.
+    unbounded = any(leaf.kind == "box" and not leaf.bounded.all() for leaf in record.spec.action.leaves)
+    if not changed and unbounded and source.net_spec.bounds != record.net_spec.bounds:
+        changed = [f"algo.action_bounds: {source.net_spec.bounds} -> {record.net_spec.bounds}"]
     theirs, ours = (own.algorithm.describe_segments(own.policies) for own in (source, record))
     if not changed and theirs != ours:
         changed = [f"segments: {theirs} -> {ours}"]
-    rows, room = 3 * source.config.segment_size, getattr(record.config.algo, "replay_steps", 0)
+    rows, replay = 3 * source.config.segment_size, record.config.replay
     if changed:
         raise BadInput(
             f"The archive of {start.archive!r} does not fit this run (there -> here):{indented(changed)}"
         )
-    if rows > room:
+    if not replay or rows > replay.replay_steps:
         raise BadInput(
             f"algo.replay_steps must be {rows:,} or more, to hold three of the archive's segments."
         )

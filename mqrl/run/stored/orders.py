@@ -1,4 +1,6 @@
-"""What people have told a run to do: a log in the store, which is only ever added to.
+"""What people have told a run to do. The store has each order, and Redis only spreads it sooner.
+
+Most orders form a log, which is only ever added to:
 
 | verb | details | |
 |---|---|---|
@@ -8,9 +10,8 @@
 | `purge` | `until`, the id of an entry | done once |
 | `rollback` | `version`, which is pinned | done once |
 
-The learner notes each order that it has carried out in its checkpoint, together with its effect.
-
-`mqrl scale N`. The store has the order, so that it outlasts Redis, which only spreads it sooner.
+The learner notes each of these that it has carried out in its checkpoint, together with its effect. That note
+is the order's receipt. The order of `mqrl scale` is kept apart, and each replaces the one before.
 """
 
 import contextlib
@@ -37,6 +38,8 @@ log = logging.getLogger(__name__)
 
 RECEIPTED = ("pause", "block", "purge", "rollback")
 
+REREAD_S = 10.0
+
 
 @dataclass(frozen=True)
 class Order:
@@ -47,6 +50,8 @@ class Order:
 
 @dataclass(frozen=True)
 class Orders:
+    """A run's log of orders, and what they come to."""
+
     given: tuple[Order, ...] = ()  # oldest first
 
     @property
@@ -60,9 +65,11 @@ class Orders:
         return sorted(name for name, verb in last.items() if verb == "block")
 
     def stop(self, revision: int) -> bool:
+        """Returns whether the run was told to stop under this revision of its settings, or a later one."""
         return any(order.verb == "stop" and order.details["revision"] >= revision for order in self.given)
 
     def pending(self, receipts: dict[str, Any]) -> list[Order]:
+        """Returns the orders that need a receipt and have none."""
         return [order for order in self.given if order.verb in RECEIPTED and order.id not in receipts]
 
     def copy_to(self, broker: Broker) -> None:
@@ -70,6 +77,7 @@ class Orders:
 
 
 def read_orders(objects: RunStore, known: Orders | None = None) -> Orders:
+    """Returns the run's orders. It reads only those that are not `known` already."""
     at_hand = {order.id: order for order in known.given} if known else {}
     for bundle in (bundles := objects.bundles("orders")):
         if bundle.stem not in at_hand:
@@ -82,13 +90,13 @@ def read_orders(objects: RunStore, known: Orders | None = None) -> Orders:
 
 
 def pending_orders(objects: RunStore) -> list[Order]:
-    """Those that the newest checkpoint has no receipt for."""
+    """Returns the orders that the newest checkpoint has no receipt for."""
     state = newest_state(objects)
     return read_orders(objects).pending(state["history"]["receipts"] if state else {})
 
 
 def give_order(objects: RunStore, broker: Broker | None, verb: str, **details: Any) -> Order:
-    """It holds once it is stored. Redis's copy only makes it take effect sooner."""
+    """Adds an order to the log. It holds once it is stored; Redis's copy only makes it take effect sooner."""
     last = max((bundle.epoch for bundle in objects.bundles("orders")), default=0)
     order = {"verb": verb, "details": details}
     bundle = objects.write_json(
@@ -102,11 +110,8 @@ def give_order(objects: RunStore, broker: Broker | None, verb: str, **details: A
     return Order(bundle.stem, verb, details)
 
 
-REREAD_S = 10.0
-
-
 def unscalable(config: "Config") -> tuple[int, str] | None:
-    """The count of a run that neither the autoscaler nor an order can change, and why."""
+    """Returns the collector count and its reason, if neither the autoscaler nor an order may change it."""
     if config.offline:
         return 0, "An offline run takes no collectors."
     if config.external:
@@ -117,12 +122,13 @@ def unscalable(config: "Config") -> tuple[int, str] | None:
 
 
 def configured(config: "Config") -> tuple[int, str] | None:
-    """A count in the settings, which only an order changes."""
+    """Returns the collector count and its reason, if the settings fix one. Only an order changes it."""
     count = config.collector.count
     return (count, "The run's collector.count is set, so it is not autoscaled.") if count else None
 
 
 def stored_order(objects: RunStore) -> ScaleOrder:
+    """Returns the store's newest `mqrl scale`, or auto if it has none."""
     for bundle in reversed(objects.bundles("scale")):
         with contextlib.suppress(Missing, Corrupt):
             return ScaleOrder(bundle.number, objects.read_json(bundle, "order")["override"])
@@ -130,6 +136,7 @@ def stored_order(objects: RunStore) -> ScaleOrder:
 
 
 def give_scale_order(objects: RunStore, broker: Broker | None, override: int | None) -> ScaleOrder:
+    """Orders `override` collectors, or with None leaves the count to the autoscaler again."""
     stored_order(objects)  # refuses to replace one in a newer format
     earlier = objects.bundles("scale")
     # The clock keeps two orders of nearly the same moment apart.
@@ -145,7 +152,7 @@ def give_scale_order(objects: RunStore, broker: Broker | None, override: int | N
 
 
 class ScaleOrders:
-    """Remembers the newest order that either Redis or the store has shown."""
+    """Remembers the newest `mqrl scale` that either Redis or the store has shown."""
 
     def __init__(self, objects: RunStore) -> None:
         self._objects = objects
@@ -153,6 +160,7 @@ class ScaleOrders:
         self._read_at = -math.inf
 
     def newest(self, scale: Scale, *, ask_store: bool = True) -> ScaleOrder:
+        """Returns the newest order, given what Redis says. It reads the store only now and then."""
         known = [self._newest, scale.order or ScaleOrder()]
         if ask_store and time.monotonic() >= self._read_at + paced(self._objects.store, REREAD_S):
             with contextlib.suppress(Unavailable):  # the roles report an outage

@@ -1,4 +1,8 @@
-"""The policies that wait in the store. A ticket is a bundle's epoch, number and hashes."""
+"""The policies that the policy map has moved out of memory and into the store.
+
+A version or a checkpoint has a pointer in place of each: its bundle's epoch, number and hashes, packed in an
+array.
+"""
 
 import contextlib
 import secrets
@@ -18,17 +22,20 @@ from mqrl.wire.tensors import Tensors, dump_tensors, load_tensors
 
 GRACE_S = 15.0  # for an update that is under way when its learner is told to stop
 
-_TICKET = struct.Struct("<QQ32s32s32s")
+_POINTER_FORMAT = struct.Struct("<QQ32s32s32s")
 
 
 class StoredPolicies:
+    """Implements `PolicyStore` over a run's store, and waits out its outages."""
+
     def __init__(self, objects: RunStore, retrier: Retrier) -> None:
         self._objects, self._retrier = objects, retrier
         self._last_ms: int | None = None
 
     def put(self, parts: dict[str, Tensors]) -> np.ndarray:
+        """Stores a policy's parts, and returns the pointer to them."""
         data = {part: dump_tensors(tensors) for part, tensors in parts.items()}
-        with _unbroken():
+        with _within_an_update():
             # Retention goes by these times, so they must rise even if this host's clock is behind.
             if self._last_ms is None:
                 stored = self._retrier.retry("The store", lambda: self._objects.bundles("policies"), GRACE_S)
@@ -37,15 +44,15 @@ class StoredPolicies:
             bundle = Bundle.of("policies", secrets.randbelow(10**9), self._last_ms, data)
             self._retrier.retry("The store", lambda: self._objects.write(bundle, data), GRACE_S)
         hashes = (bytes.fromhex(bundle.hashes[part]) for part in PARTS["policies"])
-        return np.frombuffer(_TICKET.pack(bundle.epoch, bundle.number, *hashes), np.uint8)
+        return np.frombuffer(_POINTER_FORMAT.pack(bundle.epoch, bundle.number, *hashes), np.uint8)
 
-    def get(self, ticket: np.ndarray, part: str) -> Tensors:
-        with _unbroken() if part == "trainer" else contextlib.nullcontext():
-            return self._retrier.retry("The store", lambda: _read(self._objects, ticket, part), GRACE_S)
+    def get(self, pointer: np.ndarray, part: str) -> Tensors:
+        with _within_an_update() if part == "trainer" else contextlib.nullcontext():
+            return self._retrier.retry("The store", lambda: _read(self._objects, pointer, part), GRACE_S)
 
 
 def with_stored_policies(objects: RunStore, data: bytes, part: str) -> bytes:
-    """A part of a version or a checkpoint, with the policies themselves in place of their tickets.
+    """Returns a part of a version or a checkpoint, with the policies themselves in place of their pointers.
 
     `part` is acting, rest or trainer. Whatever outlasts retention, such as `best`, is copied this way.
     """
@@ -59,28 +66,31 @@ def with_stored_policies(objects: RunStore, data: bytes, part: str) -> bytes:
 
 
 def expired_policies(objects: RunStore, epoch: Epoch) -> list[Bundle]:
-    """Those from before the oldest checkpoint that no kept checkpoint or version names."""
-    if not (shelved := objects.bundles("policies", half_written=True)):
+    """Lists the policies from before the oldest checkpoint that no kept checkpoint or version points to."""
+    if not (stored := objects.bundles("policies", half_written=True)):
         return []
     try:
-        kept = [_tickets(objects, bundle, "tensors") for bundle in owned(objects, "checkpoints", epoch)]
+        kept = [_pointers(objects, bundle, "tensors") for bundle in owned(objects, "checkpoints", epoch)]
         horizon = max((time_ms for time_ms, _ in kept[0]), default=0) if kept else 0
-        kept += [_tickets(objects, bundle, "acting") for bundle in owned(objects, "versions", epoch)]
+        kept += [_pointers(objects, bundle, "acting") for bundle in owned(objects, "versions", epoch)]
     except (Missing, Corrupt):
         return []  # until retention has removed what is damaged
     named = set[tuple[int, int]]().union(*kept)
-    return [b for b in shelved if b.epoch < horizon and (b.epoch, b.number) not in named]
+    return [b for b in stored if b.epoch < horizon and (b.epoch, b.number) not in named]
 
 
-def _tickets(objects: RunStore, bundle: Bundle, part: str) -> set[tuple[int, int]]:
+def _pointers(objects: RunStore, bundle: Bundle, part: str) -> set[tuple[int, int]]:
+    """Returns the epoch and number of each policy that a bundle's part points to."""
     tensors = load_tensors(objects.read(bundle, part))
     return {
-        _TICKET.unpack(array.tobytes())[:2] for key, array in tensors.items() if key.endswith(f"/{POINTER}")
+        _POINTER_FORMAT.unpack(array.tobytes())[:2]
+        for key, array in tensors.items()
+        if key.endswith(f"/{POINTER}")
     }
 
 
-def _read(objects: RunStore, ticket: np.ndarray, part: str) -> Tensors:
-    epoch, number, *hashes = _TICKET.unpack(ticket.tobytes())
+def _read(objects: RunStore, pointer: np.ndarray, part: str) -> Tensors:
+    epoch, number, *hashes = _POINTER_FORMAT.unpack(pointer.tobytes())
     bundle = Bundle(
         "policies", number, epoch, dict(zip(PARTS["policies"], map(bytes.hex, hashes), strict=True))
     )
@@ -88,8 +98,11 @@ def _read(objects: RunStore, ticket: np.ndarray, part: str) -> Tensors:
 
 
 @contextlib.contextmanager
-def _unbroken() -> Iterator[None]:
-    """Some policies have had their update and some have not, so there must be no last checkpoint."""
+def _within_an_update() -> Iterator[None]:
+    """Turns a stop into a failure, so that the learner writes no last checkpoint.
+
+    That would save some policies with their update and some without.
+    """
     try:
         yield
     except Stopped:

@@ -1,7 +1,4 @@
-"""What the store no longer needs.
-
-What `mqrl versions gc` removes: what retention would, and what killed processes left behind.
-"""
+"""Finds what the store no longer needs, for the learner after a checkpoint and for `mqrl versions gc`."""
 
 import contextlib
 import time
@@ -31,7 +28,7 @@ ORPHAN_AFTER_S = 3600
 
 
 def expired_bundles(objects: RunStore, epoch: Epoch, config: Config) -> list[Bundle]:
-    """Old epoch records, versions and checkpoints, and whatever earlier learners left half done or too late.
+    """Lists old epoch records, versions and checkpoints, and what earlier learners left unfinished or late.
 
     List them before proving the lease and remove them after: a learner that freezes in between then removes
     nothing that its successor needs.
@@ -49,7 +46,7 @@ def expired_bundles(objects: RunStore, epoch: Epoch, config: Config) -> list[Bun
 
 
 def expired_segments(objects: RunStore, intake: dict[str, Any]) -> list[Reference]:
-    """Referenced segments that a checkpoint with this `intake` covers, and those never pushed."""
+    """Lists the stored segments that a checkpoint with this `intake` covers, and old ones never pushed."""
     held, senders = {entry["ref"] for entry in intake["held"]}, intake["ledger"]["senders"]
 
     def is_expired(reference: Reference) -> bool:
@@ -66,6 +63,8 @@ def expired_segments(objects: RunStore, intake: dict[str, Any]) -> list[Referenc
 
 @dataclass(frozen=True)
 class Garbage:
+    """What `mqrl versions gc` removes: what retention would, and what killed processes left behind."""
+
     epoch: int
     bundles: list[Bundle]
     segments: list[Reference]
@@ -73,7 +72,7 @@ class Garbage:
 
     @property
     def counts(self) -> dict[str, int]:
-        """By kind."""
+        """The number of bundles and segments, by kind."""
         others = Counter(segments=len(self.segments), leftovers=len(self.leftovers))
         return dict(Counter(bundle.kind for bundle in self.bundles) + others)
 
@@ -86,7 +85,7 @@ class Garbage:
 
 
 def find_garbage(objects: RunStore, config: Config, keep: int | None, published: int | None) -> Garbage:
-    """Safe beside a living learner. `keep` stands in for `publish.keep`."""
+    """Returns what can be removed, even beside a living learner. `keep` stands in for `publish.keep`."""
     leftovers, epoch = find_leftovers(objects), current_epoch(objects)
     checkpoint, sound = newest_checkpoint(objects, epoch)
     if not (epoch and checkpoint):

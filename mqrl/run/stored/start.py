@@ -1,4 +1,4 @@
-"""The weights that a new run takes from others."""
+"""The weights that a new run starts from, when its settings name other runs."""
 
 import functools
 import logging
@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 
 
 def with_inherited_scales(store: Store, record: Record) -> Record:
-    """Weights that were trained under fixed scales mean nothing under others, so the new run keeps those."""
+    """Returns the record with the fixed scales of the runs that it starts from.
+
+    Weights that were trained under those scales mean nothing under others.
+    """
     config = record.config
     for _, _, theirs, _ in _sources(store, record):
         network = {"image_scale": "declared"} if any(image.scale for image in theirs.net_spec.images) else {}
@@ -40,7 +43,7 @@ def with_inherited_scales(store: Store, record: Record) -> Record:
 
 
 def starting_weights(store: Store, record: Record) -> tuple[Bundle, dict[str, bytes]]:
-    """A copy, so that the new run does not depend on the others' retention."""
+    """Returns a copy of the starting weights, so that the new run does not depend on others' retention."""
     versions: dict[tuple[str, int | str, str | None], tuple[int, Tensors]] = {}
     taken: Tensors = {}
     number = 0
@@ -58,11 +61,9 @@ def starting_weights(store: Store, record: Record) -> tuple[Bundle, dict[str, by
 def _sources(
     store: Store, record: Record
 ) -> Iterator[tuple[PolicyEntry, PolicyStart, PolicyEntry, RunStore]]:
-    """Each policy that starts from another run, with what it asks for, that run's policy and its objects."""
-    common, opened = (
-        record.config.start,
-        functools.cache(lambda run, url: open_run(open_store(url) if url else store, run)),
-    )
+    """Yields each policy that starts from another run, with its `start`, its source and their store."""
+    common = record.config.start
+    opened = functools.cache(lambda run, url: open_run(open_store(url) if url else store, run))
     for entry in record.policies.values():
         start = entry.start or (common.run and PolicyStart(**common.model_dump(exclude={"archive"})))
         if not start:
@@ -77,16 +78,17 @@ def _sources(
 
 
 def _require_fit(run: str, source: PolicyEntry, entry: PolicyEntry) -> None:
+    """Raises BadInput unless the weights of the policy `source` fit the policy `entry`."""
     free = {"log_std"} if entry.net_spec.images else {"log_std", "image_scale"}
     theirs, ours = (
-        {"network": e.config.network.model_dump(exclude=free), "algo": _head(e.config)}
+        {"network": e.config.network.model_dump(exclude=free), "algo": _network_settings(e.config)}
         for e in (source, entry)
     )
     if (family := algorithm_of(entry.config).family) != algorithm_of(source.config).family:
-        kin = names_where(lambda other: other.family == family)
+        same_family = names_where(lambda other: other.family == family)
         raise BadInput(
             f"The weights of {run!r} are {source.config.algo.name}'s, and {entry.config.algo.name} has "
-            f"another kind of network. It can start from those of {kin or 'its own kind'}. "
+            f"another kind of network. It can start from those of {same_family or 'its own kind'}. "
             "A run with a replay can learn from another's steps instead, with start.archive."
         )
     settings = [f"{key}: {text}" for key, text in differences(theirs, ours).items()]
@@ -96,8 +98,8 @@ def _require_fit(run: str, source: PolicyEntry, entry: PolicyEntry) -> None:
         raise BadInput(f"The weights of {run!r} do not fit {whom} (there -> here):{indented(changed)}")
 
 
-def _head(config: Config) -> dict[str, Any]:
-    """What an algorithm's settings say about the shape and meaning of its weights."""
+def _network_settings(config: Config) -> dict[str, Any]:
+    """Returns the algorithm's settings that decide the shape and meaning of its weights."""
     return config.algo.model_dump(
         mode="json", include={"reward_scale", *algorithm_of(config).network_settings}
     )

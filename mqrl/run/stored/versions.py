@@ -1,6 +1,6 @@
-"""Finding and fetching versions: by the version key, by number and by name.
+"""Finds, reads and pins versions: by the version key, by number, or as latest, best or champion.
 
-Pinned versions. A pin is a copy, so no retention can race with it.
+A pin is a copy of its version, so no retention can race with it.
 """
 
 import contextlib
@@ -21,12 +21,12 @@ READ_ATTEMPTS = 5  # a live run's retention may remove a version between the lis
 
 
 def fetch_part(broker: Broker, objects: RunStore, version: Version, part: str) -> bytes:
-    """From the cache or else the store, and checked. Raises Missing or Corrupt."""
+    """Returns a version's part, checked, from Redis's cache or else the store. Raises Missing or Corrupt."""
     return cached_part(broker, version, part) or objects.read(_stored(objects, version), part)
 
 
 def fetch_whole(broker: Broker, objects: RunStore, version: Version) -> dict[str, bytes]:
-    """Both parts, with any policies that wait in the store."""
+    """Returns both parts of a published version, with any stored policies that they point to."""
     return {
         p: with_stored_policies(objects, fetch_part(broker, objects, version, p), p)
         for p in PARTS["versions"]
@@ -34,12 +34,12 @@ def fetch_whole(broker: Broker, objects: RunStore, version: Version) -> dict[str
 
 
 def read_whole(objects: RunStore, bundle: Bundle, part: str) -> bytes:
-    """A stored version's part, with any policies that wait in the store."""
+    """Returns a stored version's part, with any stored policies that it points to."""
     return with_stored_policies(objects, objects.read(bundle, part), part)
 
 
 def read_version(objects: RunStore, wanted: int | str) -> tuple[Bundle, dict[str, bytes]]:
-    """Both parts of a named or numbered version, from the store alone."""
+    """Returns a named or numbered version's bundle and both its parts, from the store alone."""
     failure: Missing | None = None
     for _ in range(READ_ATTEMPTS):
         bundle = find_version(objects, str(wanted).strip().lower())
@@ -53,7 +53,7 @@ def read_version(objects: RunStore, wanted: int | str) -> tuple[Bundle, dict[str
 
 
 def load_version(objects: RunStore, wanted: int | str) -> tuple[int, Tensors]:
-    """Its number, and all its tensors."""
+    """Returns a named or numbered version's number, and all its tensors."""
     bundle, parts = read_version(objects, wanted)
     try:
         return bundle.number, {name: a for data in parts.values() for name, a in load_tensors(data).items()}
@@ -62,13 +62,14 @@ def load_version(objects: RunStore, wanted: int | str) -> tuple[int, Tensors]:
 
 
 def kept_versions(objects: RunStore) -> dict[int, Bundle]:
-    """All that the store has the bytes of, by number."""
+    """Returns every version that the store has the bytes of, by number."""
     copies = [bundle for kind in ("best", "champions", "pins") for bundle in objects.bundles(kind)]
     bundles = [*owned(objects, "versions"), *copies]
     return {bundle.number: bundle for bundle in bundles}
 
 
 def find_version(objects: RunStore, wanted: str) -> Bundle:
+    """Returns the bundle of latest, best, champion or a number, or raises BadInput that says what is kept."""
     if wanted == "best":
         if leader := best(objects):
             return leader[0]
@@ -99,6 +100,7 @@ def _damaged(bundle: Bundle, error: Corrupt) -> Corrupt:
 
 
 def _stored(objects: RunStore, version: Version) -> Bundle:
+    """Returns a published version's bundle. If the version key lacks its hashes, a listing gives them."""
     if version.hashed:
         return version.bundle
     for bundle in objects.bundles("versions"):
@@ -109,7 +111,7 @@ def _stored(objects: RunStore, version: Version) -> Bundle:
 
 @dataclass(frozen=True)
 class VersionCopy:
-    """A version in memory, where it lasts while a person is asked about it."""
+    """A version that is held in memory, so that retention cannot take it while a command asks to confirm."""
 
     bundle: Bundle
     parts: dict[str, bytes]
@@ -121,7 +123,7 @@ class VersionCopy:
 
 
 def copy_version(objects: RunStore, broker: Broker | None, wanted: str) -> VersionCopy:
-    """From the store, or from Redis's cache if it is too new for that."""
+    """Reads a version into memory: from the store, or from Redis's cache if it is too new for that."""
     if broker and (newest := current_version(broker)) and wanted.strip() == str(newest.number):
         with contextlib.suppress(Missing, Corrupt):
             return _copy(objects, newest.bundle, fetch_whole(broker, objects, newest))
@@ -129,6 +131,7 @@ def copy_version(objects: RunStore, broker: Broker | None, wanted: str) -> Versi
 
 
 def pin(objects: RunStore, copy: VersionCopy) -> None:
+    """Keeps a version until it is unpinned, with its trainer if the copy has one."""
     if copy.trainer and not _numbered(objects, "trainers", copy.number):
         parts = {"tensors": copy.trainer}
         objects.write(Bundle.of("trainers", copy.number, copy.bundle.epoch, parts), parts)
@@ -141,12 +144,13 @@ def unpin(objects: RunStore, number: int) -> None:
 
 
 def outlives_its_pin(objects: RunStore, number: int) -> bool:
+    """Returns whether the store keeps the version for another reason than its pin."""
     others = (*owned(objects, "versions"), *objects.bundles("best"), *objects.bundles("champions"))
     return any(bundle.number == number for bundle in others)
 
 
 def read_pinned(objects: RunStore, number: int) -> tuple[Tensors, Tensors | None]:
-    """Its weights, and its trainer if that was kept too."""
+    """Returns a pinned version's weights, and its trainer if that was kept too."""
     if not (pinned := _numbered(objects, "pins", number)):
         raise BadInput(f"Version {number} is no longer pinned.")
     parts = [load_tensors(objects.read(pinned, part)) for part in PARTS["pins"]]
@@ -156,7 +160,7 @@ def read_pinned(objects: RunStore, number: int) -> tuple[Tensors, Tensors | None
 
 
 def _copy(objects: RunStore, bundle: Bundle, parts: dict[str, bytes]) -> VersionCopy:
-    """Its hashes are those of the parts in hand, which differ where tickets were redeemed."""
+    """Returns a copy that is hashed afresh, since its parts may have policies in place of pointers."""
     whole = Bundle.of("versions", bundle.number, bundle.epoch, parts)
     return VersionCopy(whole, parts, _trainer(objects, bundle.number))
 
@@ -166,6 +170,7 @@ def _numbered(objects: RunStore, kind: str, number: int) -> Bundle | None:
 
 
 def _trainer(objects: RunStore, number: int) -> bytes | None:
+    """Returns the trainer's tensors at that version, if a pin or a checkpoint has them."""
     with contextlib.suppress(Missing, Corrupt):
         if kept := _numbered(objects, "trainers", number):
             return objects.read(kept, "tensors")

@@ -10,6 +10,7 @@ import termios
 import pytest
 from rich.cells import cell_len
 
+from mqrl.algorithms import built_in
 from mqrl.broker.registry import Member
 from mqrl.cli.app import plain_status
 from mqrl.cli.output import print_result
@@ -43,12 +44,21 @@ def test_the_bottleneck_comes_with_what_would_help(idle, workers, limit, advice)
     assert (found[0], advice in found[1]) == (limit, True)
 
 
+def summary_of(algo, idle):
+    return {"waiting": idle, "replay": None, "advice": built_in(algo).advice}
+
+
 @pytest.mark.parametrize(
     ("algo", "idle", "advice"),
     [("a3c", 0.05, "algo.gradients"), ("ars", 0.05, "algo.top_share"), ("ars", 0.5, "algo.directions")],
 )
 def test_advice_names_settings_that_the_algorithm_has(algo, idle, advice):
-    assert advice in diagnose({"waiting": idle, "replay": None, "algo": algo}, collectors(2), useful=2)[1]
+    assert advice in diagnose(summary_of(algo, idle), collectors(2), useful=2)[1]
+
+
+def test_collectors_that_wait_for_a_share_are_told_the_algorithms_own_setting():
+    waiting = collectors(2, 0.5, "waiting for the next generation")
+    assert "taken. Raise algo.directions, or lower" in diagnose(summary_of("ars", 0.5), waiting, useful=2)[1]
 
 
 def test_runs_lists_every_run_and_an_unknown_one_lists_the_known(new_rig, mqrl):
