@@ -14,7 +14,7 @@ from mqrl.run.worker import Heartbeat, Job, Outcome
 from mqrl.store import Missing
 from mqrl.store.layout import put_segment
 from mqrl.wire.segment import Segment, encode
-from mqrl.wire.tensors import Tensors, view_tensors
+from mqrl.wire.tensors import Tensors, load_tensors
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class QueueClient:
         """Returns a version's acting weights, or None if they cannot be had. Then claim again."""
         job = self._job
         try:
-            return view_tensors(
+            return load_tensors(
                 self._retrier.retry(
                     "Fetching", lambda: fetch_part(job.broker, job.objects, version, "acting")
                 )
