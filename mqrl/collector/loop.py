@@ -1,4 +1,12 @@
-"""The collector: take a credit, fetch its version, play a segment, push it."""
+"""The collector: plays the user's environments, and sends their steps to the learner through Redis.
+
+It repeats four steps. It claims a credit, which is the learner's leave to make one segment and names the
+version to make it with. It loads that version. Its algorithm's `Sampler` plays a segment. It pushes that onto
+the queue.
+
+A collector keeps nothing that the run needs, so it may be killed at any moment: the segment that it was
+playing never reaches Redis, and its credit expires.
+"""
 
 import logging
 import math
@@ -25,6 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def run(job: Job) -> Outcome:
+    """Joins the run, makes the environments, and collects until the run finishes or this process must end."""
     watchdog = Watchdog(job.config.collector.step_timeout_s, job.retrier)
     with Heartbeat(job, "collector", lowest_slot=0) as heartbeat:
         if outcome := await_graphs(job, heartbeat):
@@ -41,86 +50,95 @@ def run(job: Job) -> Outcome:
 
 
 class Collector:
+    """The collector's loop. The watchdog ends the process if an environment hangs."""
+
     def __init__(
         self, job: Job, heartbeat: Heartbeat, envs: EnvBatch | MultiAgentBatch, watchdog: Watchdog
     ) -> None:
         self.job, self.config, self.retrier = job, job.config, job.retrier
         self.heartbeat, self.envs, self.watchdog = heartbeat, envs, watchdog
         self.queue_client = QueueClient(job, heartbeat)
-        self.player = self._begin(int(job.worker, 16))
+        self.sampler = self._make_sampler(int(job.worker, 16))
         self.version: Version | None = None
-        self.uses = 0  # segments made with that version
-        self.timer_s = self.config.collector.segment_max_s
-        self.last_steps, self.last_s = self.config.segment_size, self.timer_s
+        self.uses = 0  # how many segments have been made with that version
+        self.time_limit_s = self.config.collector.segment_max_s
+        self.last_steps, self.last_s = self.config.segment_size, self.time_limit_s
 
     def collect(self) -> Outcome:
-        while not self.retrier.stopping and not self._worn_out():
-            credit = self.queue_client.claim(self.last_steps, 1 + 2 * self.last_s, self.version, self.uses)
-            if isinstance(credit, Outcome):
+        """Makes one segment for each credit. Returns FINISHED, or AGAIN if a fresh process is to go on."""
+        while not self.retrier.stopping and not self._should_restart():
+            ttl_s = 1 + 2 * self.last_s  # if this collector dies, its credit is freed after so long
+            credit = self.queue_client.claim(self.last_steps, ttl_s, self.version, self.uses)
+            if isinstance(credit, Outcome):  # the run has finished, or its record has changed
                 return credit
             expires = time.monotonic() + (math.inf if credit.fresh_s is None else credit.fresh_s)
-            if self._fetch(credit.version):
+            if self._load(credit.version):
                 self.heartbeat.state = "collecting, past a staleness limit" if credit.stale else "collecting"
-                self.player.begin(credit.rank, credit.fleet)
+                self.sampler.begin(credit.rank, credit.fleet)
                 if arrays := self._play(expires):
                     self._push(arrays, credit)
-                if self.player.failure:
-                    raise self.player.failure
+                if self.sampler.failure:
+                    raise self.sampler.failure  # only now, so that the steps before it are not lost
         return Outcome.AGAIN
 
-    def _begin(self, nonce: int) -> Sampler:
+    def _make_sampler(self, nonce: int) -> Sampler:
+        """Returns a sampler whose seeds follow from the run's seed, this collector's slot and `nonce`."""
         job, rng = self.job, np.random.default_rng([self.config.seed, self.heartbeat.member.slot, nonce])
         with self.watchdog.watching(interruptible=True):
-            player = make_sampler(job.record, self.envs, rng, job.objects, job.retrier)
+            sampler = make_sampler(job.record, self.envs, rng, job.objects, job.retrier)
         if self.envs.count != self.config.collector.envs:
             raise BadInput(
                 f"The vector environment here has {self.envs.count} copies, "
                 f"and the run's has {self.config.collector.envs}."
             )
-        return player
+        return sampler
 
-    def _fetch(self, version: Version) -> bool:
+    def _load(self, version: Version) -> bool:
+        """Loads the version into the sampler, unless it is there. Returns False if it cannot be fetched."""
         if version == self.version:
             return True
         if (acting := self.queue_client.fetch(version)) is None:
             return False
         if self.version is None and self.config.staleness.lockstep:
-            self.player = self._begin(version.update)  # seeds that are the same in every such run
-        self.player.load(acting)
+            self.sampler = self._make_sampler(version.update)  # seeded the same in every such run
+        self.sampler.load(acting)
         self.version, self.uses, self.heartbeat.version = version, 0, version.number
         return True
 
     def _play(self, expires: float) -> Tensors | None:
-        started, whole = time.monotonic(), self.config.turns  # a turn's segment is never cut short
-        deadline = math.inf if whole else min(started + self.timer_s, expires)
+        """Plays one segment. It is cut short by the time limit, a stop signal, or its version going stale."""
+        started, whole = time.monotonic(), self.config.turns  # in turns, only whole segments count
+        deadline = math.inf if whole else min(started + self.time_limit_s, expires)
         with self.watchdog.watching(interruptible=True):
-            arrays = self.player.record(lambda: self.retrier.stopping or time.monotonic() >= deadline)
+            arrays = self.sampler.record(lambda: self.retrier.stopping or time.monotonic() >= deadline)
         self.last_s, self.uses = time.monotonic() - started, self.uses + 1
         return None if whole and self.retrier.stopping else arrays
 
     def _push(self, arrays: Tensors, credit: Credit) -> None:
+        """Sends the segment, and then updates this collector's reported rate and its time limit."""
         self.last_steps = self.job.record.schema.steps(arrays)
         turn = credit.rank if self.config.turns else self.heartbeat.member.slot
         self.queue_client.push(arrays, self.last_steps, credit.version, turn)
         rate = self.last_steps / max(self.last_s, 1e-6)
         self.heartbeat.rate += (0.3 if self.heartbeat.rate else 1.0) * (rate - self.heartbeat.rate)
         # A collector that is too slow for the fleet's pace sends shorter segments, until they arrive in time.
-        longer_s = min(1.1 * self.timer_s, self.config.collector.segment_max_s)
-        self.timer_s = self.last_s / 2 if self.queue_client.too_late else longer_s
+        longer_s = min(1.1 * self.time_limit_s, self.config.collector.segment_max_s)
+        self.time_limit_s = self.last_s / 2 if self.queue_client.too_late else longer_s
 
-    def _worn_out(self) -> bool:
+    def _should_restart(self) -> bool:
+        """Whether a `collector.recycle_*` limit is reached. Those are for simulators that leak or degrade."""
         settings = self.config.collector
-        if settings.recycle_episodes and self.player.episodes >= settings.recycle_episodes:
-            log.info("Restarting after %d episodes.", self.player.episodes)
-        elif settings.recycle_mb and self.uses and (used_mb := _family_memory_mb()) > settings.recycle_mb:
+        if settings.recycle_episodes and self.sampler.episodes >= settings.recycle_episodes:
+            log.info("Restarting after %d episodes.", self.sampler.episodes)
+        elif settings.recycle_mb and self.uses and (used_mb := _memory_mb()) > settings.recycle_mb:
             log.info("Restarting at %.0f MB.", used_mb)
         else:
             return False
         return True
 
 
-def _family_memory_mb() -> float:
-    """With the environments' own processes."""
+def _memory_mb() -> float:
+    """Returns the resident memory of this process and its children, which environments may have started."""
     total = 0
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         try:

@@ -1,1 +1,1 @@
-"""Making environments, and stepping many of them as one batch."""
+"""Makes the user's environments, and steps many copies of one as a batch."""

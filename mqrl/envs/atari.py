@@ -20,7 +20,7 @@ def is_pixel_game(registration: Registration, kwargs: dict[str, Any]) -> bool:
 
 
 def fits_native(kwargs: dict[str, Any]) -> bool:
-    """ale-py's vector environment has no game modes, for one."""
+    """Whether ale-py's vector environment takes all of these arguments. It has no game modes, for example."""
     return kwargs.keys() <= {
         "repeat_action_probability",
         "full_action_space",
@@ -30,6 +30,7 @@ def fits_native(kwargs: dict[str, Any]) -> bool:
 
 
 def native_games(registration: Registration, kwargs: dict[str, Any], count: int) -> gym.vector.VectorEnv:
+    """Returns `count` copies in ale-py's C++ vector environment, which does the preprocessing itself."""
     from ale_py.vector_env import AtariVectorEnv
 
     return AtariVectorEnv(
@@ -43,12 +44,14 @@ def native_games(registration: Registration, kwargs: dict[str, Any], count: int)
 
 
 def python_game(registration: Registration, kwargs: dict[str, Any]) -> gym.Env:
+    """Returns one copy, preprocessed by Gymnasium's wrappers."""
     game = gym.make(registration, **{**kwargs, "frameskip": 1}, disable_env_checker=True)
     game = gym.wrappers.AtariPreprocessing(game, frame_skip=kwargs.get("frameskip", _FRAMES_A_STEP))
     return gym.wrappers.FrameStackObservation(game, 4, padding_type="zero")
 
 
 def quieten() -> None:
+    """Stops ale-py from logging anything but errors."""
     import ale_py
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)

@@ -1,7 +1,4 @@
-"""Many environments as one, with the same behaviour whatever they are underneath.
-
-Action masks, from the forms that environments give to one row of legal options.
-"""
+"""The interface of a batch of copies, and the checked conversion of their observations, rewards and masks."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -19,37 +16,42 @@ class Misbehaved(MqrlError):
 
 
 class Step(NamedTuple):
-    """After an episode's end, `obs` starts the next one, unless the next step is not `valid`."""
+    """The result of stepping every copy.
 
-    obs: list[np.ndarray]  # one [B, ...] a leaf; good until the next step
+    After an episode's end, `obs` starts the next episode, unless the next step is not `valid`.
+    """
+
+    obs: list[np.ndarray]  # one [B, ...] array for each leaf, which the next step may overwrite
     mask: np.ndarray | None  # [B, logits]
     reward: np.ndarray  # [B]
     terminated: np.ndarray  # [B]
     truncated: np.ndarray  # [B], false where terminated
     valid: np.ndarray  # [B], false where the step was spent on a reset
-    final: list[list[np.ndarray]]  # of each truncated environment: the last observation, then any mask
+    final: list[list[np.ndarray]]  # for each truncated copy: its last observation's leaves, then any mask
 
 
 class EnvBatch(Protocol):
+    """Copies of an environment with one agent, which step together and reset themselves."""
+
     count: int
     spec: EnvSpec  # known after the first reset
     info: "InfoTotals"
     metadata: Mapping[str, Any]  # Gymnasium's
 
     def reset(self, seed: int) -> tuple[list[np.ndarray], np.ndarray | None]:
-        """Observations and masks. Environment n gets `seed + n`."""
+        """Returns the first observations and masks. Copy n gets `seed + n`."""
 
     def step(self, actions: Sequence[np.ndarray]) -> Step:
-        """Takes one [B, ...] array a leaf, which the environments may overwrite."""
+        """Steps every copy, given one [B, ...] array for each leaf. The copies may overwrite those arrays."""
 
     def render(self) -> Any:
-        """The first environment's picture."""
+        """Returns a picture of the first copy."""
 
     def close(self) -> None: ...
 
 
 class InfoTotals:
-    """Sums and counts of the charted `info` fields. What is not a finite number is ignored."""
+    """The sums and counts of the charted `info` fields. What is not a finite number is ignored."""
 
     def __init__(self, fields: Sequence[str]) -> None:
         self.fields = fields
@@ -65,12 +67,16 @@ class InfoTotals:
                     self._totals[n] += (number, 1)
 
     def take(self) -> np.ndarray:
+        """Returns the sums and counts [fields, 2], and starts again from zero."""
         totals, self._totals = self._totals, np.zeros_like(self._totals)
         return totals
 
 
 def leaf_value(leaf: Leaf, obs: Any, rows: tuple[int, ...] = ()) -> np.ndarray:
-    """A copy of one leaf of an observation, in the shape that the space declares."""
+    """Returns a copy of one leaf of an observation, in its wire dtype and its declared shape.
+
+    `rows` are the leading dimensions of a batched observation.
+    """
     where = f"observation {leaf.name!r}" if leaf.path else "observation"
     try:
         given = leaf.pick(obs)
@@ -80,9 +86,7 @@ def leaf_value(leaf: Leaf, obs: Any, rows: tuple[int, ...] = ()) -> np.ndarray:
             given = given.astype(np.float64) if numbers else np.asarray(given.tolist())
         if given.dtype.kind not in "fiub":
             raise TypeError(f"{given.tolist()!r:.60} is not made of numbers")
-        with np.errstate(
-            over="ignore", invalid="ignore"
-        ):  # what does not fit is named below, or by the learner
+        with np.errstate(over="ignore", invalid="ignore"):  # named below, or by the learner
             value = given.astype(leaf.wire_dtype, order="C")
     except (LookupError, TypeError, ValueError, OverflowError) as error:
         raise Misbehaved(f"The {where} is missing, or does not fit its space: {error!r}.") from None
@@ -100,12 +104,12 @@ def leaf_value(leaf: Leaf, obs: Any, rows: tuple[int, ...] = ()) -> np.ndarray:
 
 
 def last_leaves(spec: EnvSpec, obs: Any) -> list[np.ndarray]:
-    """Of the observation with which an episode was truncated."""
+    """Returns the leaves of a truncated episode's last observation, with discrete values brought in range."""
     return [leaf.nearest(leaf_value(leaf, obs)) for leaf in spec.observation.leaves]
 
 
 def as_number(value: Any) -> float:
-    """The present value of a reward of any numeric type, or of an array, list or tensor of one."""
+    """Returns a reward as a float. It may be any kind of number, or an array, list or tensor of one."""
     if isinstance(value, float | int):
         return float(value)
     try:
@@ -118,7 +122,7 @@ def as_number(value: Any) -> float:
 
 
 def as_numbers(values: Any, count: int) -> np.ndarray:
-    """A copy of a vector environment's rewards, as [count] floats."""
+    """Returns a copy of a vector environment's rewards, as [count] floats."""
     if isinstance(values, np.ndarray) and values.dtype.kind in "fiub" and values.size == count:
         return values.astype(np.float64).reshape(count)
     numbers = [as_number(value) for value in (values if np.iterable(values) else [values])]
@@ -128,13 +132,19 @@ def as_numbers(values: Any, count: int) -> np.ndarray:
 
 
 def read_mask(spec: EnvSpec, obs: Any, info: Any) -> np.ndarray:
-    """[logits]. A method's answer comes in `info`. Where that has no mask this time, everything is legal."""
+    """Returns the legal options [logits]. If the environment gave no mask this time, all are legal.
+
+    A mask that comes from a method is passed in `info`, under the method's name.
+    """
     mask = obs[spec.mask_name] if spec.mask_in == "observation" else info.get(spec.mask_name)
     return np.ones(spec.logits, bool) if mask is None else flat_mask(spec, mask)
 
 
 def flat_mask(spec: EnvSpec, mask: Any) -> np.ndarray:
-    """Takes one flat array, or arrays nested as the action space is, with None for a part with no mask."""
+    """Returns a mask as [logits] flags.
+
+    It takes one flat array, or arrays nested as the action space is, with None for a part that has no mask.
+    """
     if isinstance(mask, np.ndarray) and mask.dtype != object and mask.size == spec.logits:
         return _flags(mask.reshape(-1))
     try:
@@ -156,6 +166,7 @@ def flat_mask(spec: EnvSpec, mask: Any) -> np.ndarray:
 
 
 def require_legal_actions(spec: EnvSpec, masks: np.ndarray) -> None:
+    """Raises Misbehaved unless every row of `masks` allows an option in each discrete part of the action."""
     if len(spec.discrete_sizes) == 1:
         legal = masks.any(axis=1)
     else:

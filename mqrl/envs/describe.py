@@ -1,8 +1,6 @@
-"""Turns Gymnasium's spaces into the description that the rest of mqrl works from.
+"""Describes an environment as an `EnvSpec`: its spaces, and where it keeps its action mask.
 
-The description of spaces that a config declares: the same that a Python environment with them gives.
-
-Finds where an environment keeps its action mask.
+The spaces come from Gymnasium's objects, or from a config that declares them. Both give the same description.
 """
 
 import inspect
@@ -24,15 +22,23 @@ from mqrl.wire.spaces import MASK_KEY, EnvSpec, Space, Tree, leaf_tree
 MAX_OPTIONS = 1_000_000
 MAX_LEAVES = 500
 MAX_DIMENSIONS = 6
+MAX_SIZE = 10**7  # of any number or shape in a space that a config declares
 
 MaskPlace = tuple[str, str]  # "info", "observation" or "method", and the name of the key or method
 IN_INFO: MaskPlace = ("info", MASK_KEY)
+
+# The names of masks that Gymnasium, PettingZoo, RLlib, sb3-contrib, Pgx and their tutorials use, in order.
+MASK_KEYS = (MASK_KEY, "action_masks", "legal_action_mask", "legal_actions_mask", "valid_action_mask")
+MASK_METHODS = ("action_masks", "action_mask", "valid_action_mask", "get_action_mask")
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 def describe(observation: Any, action: Any, mask: MaskPlace | None = None) -> EnvSpec:
-    """It leaves out of the observation its mask, and any part that no network can take."""
+    """Returns the description of these spaces, or raises BadInput if mqrl cannot learn with them.
+
+    The observation's description leaves out its mask, and any part that no network can take.
+    """
     mask_in, name = mask or (None, MASK_KEY)
     if mask_in == "observation":
         observation = spaces.Dict([item for item in observation.spaces.items() if item[0] != name])
@@ -63,7 +69,7 @@ def describe(observation: Any, action: Any, mask: MaskPlace | None = None) -> En
 
 
 def _usable(space: Any, label: str, left_out: list[str]) -> Tree | None:
-    """The tree without text, graphs, sequences and empty parts, which are added to `left_out`."""
+    """Returns the space's tree without text, graphs, sequences and empty parts. Those go to `left_out`."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         items = [[key, _usable(space[key], f"{label}[{key!r}]", left_out)] for key in _keys(space, label)]
         kept = [item for item in items if item[1]]
@@ -85,6 +91,7 @@ def _keys(space: spaces.Dict | spaces.Tuple, where: str) -> list[Any]:
 
 
 def _tree(space: Any, where: str) -> Tree:
+    """Returns the space as the JSON tree that `mqrl.wire.spaces` defines."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         items = [[key, _tree(space[key], f"{where}.{key}")] for key in _keys(space, where)]
         return {"kind": "dict" if isinstance(space, spaces.Dict) else "tuple", "items": items}
@@ -105,10 +112,8 @@ def _tree(space: Any, where: str) -> Tree:
     )
 
 
-MAX_SIZE = 10**7
-
-
 def declared_spec(config: Config) -> EnvSpec:
+    """Returns the description of the spaces in `env.observation` and `env.action`."""
     env = config.env
     observation, action = _space(env.observation, "env.observation"), _space(env.action, "env.action")
     if isinstance(observation, spaces.Dict) and MASK_KEY in observation.spaces:
@@ -117,6 +122,7 @@ def declared_spec(config: Config) -> EnvSpec:
 
 
 def _space(table: Any, where: str) -> spaces.Space:
+    """Builds Gymnasium's space from a config's table. `where` is its key, for messages."""
     match written.read_space(table, where):
         case written.Dict(spaces=items):
             return spaces.Dict({key: _space(item, f"{where}.spaces.{key}") for key, item in items.items()})
@@ -167,6 +173,7 @@ def _numbers(value: Any, where: str) -> np.ndarray:
 
 
 def _whole(value: Any, where: str, least: int) -> np.ndarray:
+    """Returns the value as an array of whole numbers from `least` to MAX_SIZE, or refuses it."""
     numbers = _numbers(value, where)
     if not numbers.size or ((numbers < least) | (numbers > MAX_SIZE) | (numbers != np.floor(numbers))).any():
         raise BadInput(f"{where} = {value!r:.80}: should be whole numbers from {least:,} to {MAX_SIZE:,}.")
@@ -174,34 +181,34 @@ def _whole(value: Any, where: str, least: int) -> np.ndarray:
 
 
 def _small(shape: list[int], where: str) -> tuple[int, ...]:
+    """Returns the shape, or refuses it if it is too large."""
     if len(shape) > MAX_DIMENSIONS or math.prod(shape) > MAX_SIZE:
         raise BadInput(f"{where} is over the limit of {MAX_DIMENSIONS} dimensions and {MAX_SIZE:,} numbers.")
     return tuple(shape)
 
 
 def _shaped(values: np.ndarray, shape: tuple[int, ...], where: str) -> np.ndarray:
+    """Returns one number spread over the shape, or an array that has the shape already."""
     if values.ndim and values.shape != shape:
         raise BadInput(f"{where} has shape {list(values.shape)}. Give one number, or shape {list(shape)}.")
     return np.broadcast_to(values, shape).copy()
 
 
-# The names that Gymnasium, PettingZoo, RLlib, sb3-contrib, Pgx and their tutorials use, in the order tried.
-KEYS = (MASK_KEY, "action_masks", "legal_action_mask", "legal_actions_mask", "valid_action_mask")
-METHODS = ("action_masks", "action_mask", "valid_action_mask", "get_action_mask")
-
-
 class MaskFinder:
-    """Looks where `env.mask` says."""
+    """Finds an environment's action mask, in the places that `env.mask` allows."""
 
     def __init__(self, setting: str) -> None:
         self._setting = setting = setting.strip()
         self._auto, none = setting.lower() == "auto", setting.lower() == "none"
-        self._keys = KEYS if self._auto else () if none or setting.endswith("()") else (setting,)
+        self._keys = MASK_KEYS if self._auto else () if none or setting.endswith("()") else (setting,)
         self._named = not (self._auto or none or setting == MASK_KEY)
-        self._methods = METHODS if self._auto else (setting.removesuffix("()"),) if self._named else ()
+        self._methods = MASK_METHODS if self._auto else (setting.removesuffix("()"),) if self._named else ()
 
     def find(self, observation: Any, action: Any, info: Any, has: Callable[[str], bool]) -> MaskPlace | None:
-        """`info` is that of a reset, and `has` says whether the environment has a method of some name."""
+        """Returns where the mask is, or None if there is none.
+
+        `info` is that of a reset, and `has` says whether the environment has a method of some name.
+        """
         parts = observation.spaces if isinstance(observation, spaces.Dict) else {}
         logits = describe(spaces.Discrete(1), action).logits
         places = [("observation", key) for key in self._keys if key in parts]
@@ -219,7 +226,7 @@ class MaskFinder:
         return place
 
     def refuse_late(self, info: Any) -> None:
-        """For a step of an environment that gave no mask from its reset."""
+        """Raises Misbehaved if a step's `info` has a mask, for an environment whose reset gave none."""
         for key in self._keys if isinstance(info, Mapping) else ():
             if key in info:
                 raise Misbehaved(
@@ -229,6 +236,7 @@ class MaskFinder:
 
 
 def takes(function: Any, *arguments: Any) -> bool:
+    """Whether the function can be called with these arguments."""
     try:
         inspect.signature(function).bind(*arguments)
     except TypeError:
@@ -242,7 +250,10 @@ def is_mask_source(found: Any) -> bool:
 
 
 def has_mask_method(env: gym.Env, name: str) -> bool:
-    """One under a wrapper that changes the actions is no mask of the actions that mqrl takes."""
+    """Whether the environment gives a mask under this name.
+
+    One that lies under a wrapper which changes the actions does not count, since it masks other actions.
+    """
     layer = env
     while not hasattr(layer, name) and isinstance(layer, gym.Wrapper):
         layer = layer.env
@@ -250,4 +261,5 @@ def has_mask_method(env: gym.Env, name: str) -> bool:
 
 
 def called(found: Any) -> Any:
+    """Returns the result of calling an attribute, or the attribute itself if it is not callable."""
     return found() if callable(found) else found

@@ -1,7 +1,4 @@
-"""Ordinary Gymnasium environments, stepped one after another and reset as soon as they end.
-
-A Gymnasium vector environment, in any of its autoreset modes.
-"""
+"""Adapts Gymnasium's environments to `EnvBatch`: a list of ordinary ones, or one vector environment."""
 
 import functools
 import math
@@ -24,11 +21,13 @@ from mqrl.envs.batch import (
     read_mask,
     require_legal_actions,
 )
-from mqrl.envs.describe import METHODS, MaskFinder, called, describe, has_mask_method, is_mask_source
+from mqrl.envs.describe import MASK_METHODS, MaskFinder, called, describe, has_mask_method, is_mask_source
 from mqrl.wire.spaces import EnvSpec
 
 
 class PythonBatch:
+    """Steps ordinary environments one after another, and resets each as soon as its episode ends."""
+
     spec: EnvSpec
 
     def __init__(self, envs: list[gym.Env], settings: EnvSettings, on_progress: Callable[[], None]) -> None:
@@ -38,8 +37,8 @@ class PythonBatch:
         self._envs = envs
         self._bare, self._limits = zip(*map(_unwrapped, envs), strict=True)
         self._steppers = [env.step for env in self._bare]
-        self._clock = 0
-        self._cut_at = list(self._limits)  # on that clock
+        self._clock = 0  # steps since the reset
+        self._cut_at = list(self._limits)  # when each copy's episode reaches its time limit
         self._on_progress = on_progress
         self._all_valid = np.ones(self.count, bool)
 
@@ -50,13 +49,9 @@ class PythonBatch:
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
                 raise Misbehaved("reset() must return (observation, info), as Gymnasium's does.")
             if n == 0:
-                both = env.observation_space, env.action_space
-                self._prepare(
-                    describe(
-                        *both, self._finder.find(*both, result[1], functools.partial(has_mask_method, env))
-                    )
-                )
-            self._keep(n, *result)
+                both, has = (env.observation_space, env.action_space), functools.partial(has_mask_method, env)
+                self._prepare(describe(*both, self._finder.find(*both, result[1], has)))
+            self._store(n, *result)
             self._on_progress()
         if self._mask is not None:
             require_legal_actions(self.spec, self._mask)
@@ -91,22 +86,14 @@ class PythonBatch:
             try:
                 row[:] = obs  # a memoryview takes only its own dtype and shape, and is quicker than NumPy
             except (TypeError, ValueError, BufferError):
-                self._keep(n, obs, info)
+                self._store(n, obs, info)
             else:
                 if info:
-                    self._keep_mask(n, obs, info)
+                    self._store_mask(n, obs, info)
             on_progress()
         if self._mask is not None:
             require_legal_actions(self.spec, self._mask)
-        return Step(
-            self._obs,
-            self._mask,
-            np.array(rewards),
-            terminated,
-            truncated,
-            self._all_valid,
-            final,
-        )
+        return Step(self._obs, self._mask, np.array(rewards), terminated, truncated, self._all_valid, final)
 
     def render(self) -> Any:
         return self._envs[0].render()
@@ -116,6 +103,7 @@ class PythonBatch:
             env.close()
 
     def _prepare(self, spec: EnvSpec) -> None:
+        """Allocates the arrays for all copies' observations and masks, once the spaces are known."""
         self.spec = spec
         leaves = spec.observation.leaves
         self._obs = [np.zeros((self.count, *leaf.shape), leaf.wire_dtype) for leaf in leaves]
@@ -126,16 +114,17 @@ class PythonBatch:
         # Only floats can be copied in unchecked: a cast to integers may lose values silently.
         self._plain_shape = first.shape if not first.path and first.dtype.kind == "f" else None
 
-    def _keep(self, n: int, obs: Any, info: Any) -> None:
+    def _store(self, n: int, obs: Any, info: Any) -> None:
+        """Checks copy n's observation and mask, and writes them into those arrays."""
         if type(obs) is np.ndarray and obs.shape == self._plain_shape and obs.dtype.kind == "f":
             with np.errstate(over="ignore"):  # the learner names what float32 cannot hold
                 self._obs[0][n] = obs
         else:
             for rows, leaf in zip(self._obs, self.spec.observation.leaves, strict=True):
                 rows[n] = leaf_value(leaf, obs)
-        self._keep_mask(n, obs, info)
+        self._store_mask(n, obs, info)
 
-    def _keep_mask(self, n: int, obs: Any, info: Any) -> None:
+    def _store_mask(self, n: int, obs: Any, info: Any) -> None:
         if self._mask is not None:
             self._mask[n] = self._read_mask(n, obs, info)
         elif self.spec.logits:
@@ -148,7 +137,10 @@ class PythonBatch:
 
 
 def _unwrapped(env: gym.Env) -> tuple[gym.Env, float]:
-    """Without the two wrappers that `gym.make` adds, and its time limit. They cost a tenth of CartPole."""
+    """Returns the environment without the two wrappers that `gym.make` adds, and its time limit.
+
+    Those wrappers cost a tenth of a step of CartPole, so the batch applies the limit itself.
+    """
     limit = math.inf
     if type(env) is gym.wrappers.TimeLimit:
         limit, env = env._max_episode_steps, env.env
@@ -156,6 +148,8 @@ def _unwrapped(env: gym.Env) -> tuple[gym.Env, float]:
 
 
 class VectorBatch:
+    """Steps a vector environment, in any of Gymnasium's autoreset modes."""
+
     spec: EnvSpec
 
     def __init__(
@@ -166,7 +160,7 @@ class VectorBatch:
         self.metadata: Mapping[str, Any] = env.metadata
         self._env = env
         self._on_progress = on_progress
-        # Instances may share their metadata, so the attribute is the better witness.
+        # Instances may share their metadata, so the attribute is more reliable.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self._resetting = np.zeros(self.count, bool)
@@ -175,7 +169,7 @@ class VectorBatch:
         obs, info = self._env.reset(seed=seed)
         both = self._env.single_observation_space, self._env.single_action_space
         self.spec = describe(*both, self._finder.find(*both, info, lambda name: bool(self._method(name))))
-        self._ask = self._method(self.spec.mask_name) if self.spec.mask_in == "method" else None
+        self._mask_method = self._method(self.spec.mask_name) if self.spec.mask_in == "method" else None
         self._resetting = np.zeros(self.count, bool)
         return self._leaves(obs), self._checked(self._masks(obs, info))
 
@@ -207,8 +201,8 @@ class VectorBatch:
             raw, info = self._env.reset(options={"reset_mask": done.copy()})
             for rows, fresh in zip(obs, self._leaves(raw), strict=True):
                 rows[done] = fresh[done]
-            if masks is not None:
-                masks[done] = self._masks(raw, info)[done]  # type: ignore[index]
+            if masks is not None and (fresh_masks := self._masks(raw, info)) is not None:
+                masks[done] = fresh_masks[done]
         return Step(obs, self._checked(masks), reward, terminated, truncated, valid, final)
 
     def render(self) -> Any:
@@ -222,17 +216,16 @@ class VectorBatch:
         return [leaf_value(leaf, obs, (self.count,)) for leaf in self.spec.observation.leaves]
 
     def _final(self, n: int, obs: list[np.ndarray], info: dict[str, Any]) -> list[np.ndarray]:
+        """Returns the last observation of copy n's truncated episode, and then any mask."""
         if self._mode is not AutoresetMode.SAME_STEP:
             return [rows[n].copy() for rows in obs]
         if "final_obs" not in info:
             raise Misbehaved('In same-step mode, a step that truncates must give info["final_obs"].')
         last = _row(info["final_obs"], n)
         leaves = last_leaves(self.spec, last)
-        return (
-            [*leaves, read_mask(self.spec, last, _row(info.get("final_info", {}), n))]
-            if self.spec.mask_in
-            else leaves
-        )
+        if self.spec.mask_in:
+            leaves.append(read_mask(self.spec, last, _row(info.get("final_info", {}), n)))
+        return leaves
 
     def _masks(self, obs: Any, info: dict[str, Any]) -> np.ndarray | None:
         if not self.spec.mask_in:
@@ -240,13 +233,13 @@ class VectorBatch:
                 self._finder.refuse_late(info)
             return None
         name, source = self.spec.mask_name, obs if self.spec.mask_in == "observation" else info
-        source = {name: list(self._ask())} if self._ask else source
+        source = {name: list(self._mask_method())} if self._mask_method else source
         given = {key: source[key] for key in (name, f"_{name}") if key in source}
         rows = [_row(given, n) for n in range(self.count)]
         return np.stack([read_mask(self.spec, row, row) for row in rows])
 
     def _method(self, name: str) -> Callable[[], Any] | None:
-        """What gives a mask for each copy: a method of the vector environment, or of each of its copies."""
+        """Returns a function that gives all masks, by the vector environment's method or by each copy's."""
         layer: Any = self._env
         while not hasattr(layer, name) and isinstance(layer, gym.vector.VectorWrapper):
             layer = layer.env
@@ -255,11 +248,12 @@ class VectorBatch:
         if isinstance(layer, gym.vector.SyncVectorEnv) and has_mask_method(layer.envs[0], name):
             return lambda: layer.call(name)
         # In another process, only sb3-contrib's method is known to take nothing, and a wrong call is fatal.
-        if isinstance(layer, gym.vector.AsyncVectorEnv) and name not in METHODS[1:]:
+        if isinstance(layer, gym.vector.AsyncVectorEnv) and name not in MASK_METHODS[1:]:
             return (lambda: layer.call(name)) if all(layer.call("has_wrapper_attr", name)) else None
         return None
 
     def _checked(self, masks: np.ndarray | None) -> np.ndarray | None:
+        """Returns the masks, once sure that every copy has a legal action."""
         if masks is not None:
             masks[self._resetting] = True  # the next action is ignored, and a last mask may be empty
             require_legal_actions(self.spec, masks)
@@ -267,14 +261,11 @@ class VectorBatch:
 
 
 def _row(batched: Any, n: int) -> Any:
-    """Environment n's share of a batched value. In an info, `_key` says which environments gave `key`."""
+    """Returns copy n's share of a batched value. In an info, `_key` says which copies gave `key`."""
     if isinstance(batched, Mapping):
         given = (key for key in batched if f"_{key}" not in batched or batched[f"_{key}"][n])
         return {key: _row(batched[key], n) for key in given}
     if isinstance(batched, tuple):
         return tuple(_row(item, n) for item in batched)
-    return (
-        batched[n]
-        if isinstance(batched, list) or (isinstance(batched, np.ndarray) and batched.ndim)
-        else None
-    )
+    has_rows = isinstance(batched, list) or (isinstance(batched, np.ndarray) and batched.ndim)
+    return batched[n] if has_rows else None

@@ -1,4 +1,4 @@
-"""Gymnasium ids: finding them, and naming the extra that one needs."""
+"""Looks Gymnasium ids up, and names the extra to install when one needs it."""
 
 import importlib
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _EXTRA_OF_MODULE = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "m
 
 
 def look_up(target: str, import_dirs: Sequence[str]) -> Registration:
-    """`module:Id-v0` imports the module first, so that it can register the id."""
+    """Returns an id's registration. `module:Id-v0` imports the module first, which can register the id."""
     source, _, env_id = target.rpartition(":")
     if source:
         load_module(source, import_dirs)
@@ -38,6 +38,7 @@ def look_up(target: str, import_dirs: Sequence[str]) -> Registration:
 
 
 def missing_extra(registration: Registration) -> BadInput | None:
+    """Returns the error that names the extra which this environment needs, if mqrl has one for it."""
     for module, extra in _EXTRA_OF_MODULE.items():
         if str(registration.entry_point).startswith(module):
             return needs_extra(registration.id, extra)
@@ -45,12 +46,14 @@ def missing_extra(registration: Registration) -> BadInput | None:
 
 
 def needs_extra(what: str, extra: str) -> BadInput:
+    """Returns an error with the command that installs the extra."""
     project = "." if is_installed("onnxscript") else "./light"  # a light host may have a torch of its own
     command = f'pip install "{project}[{extra}]"'
     return BadInput(f"{what} needs the {extra} extra. In the mqrl checkout, run: {command}")
 
 
 def _register_extras(env_id: str) -> None:
+    """Imports the package that may register this id: MinAtar, or else ale-py."""
     if env_id.lower().startswith("minatar"):
         try:
             minatar = importlib.import_module("minatar.gym")

@@ -37,10 +37,10 @@ def make_batch(
     first: int = 0,
     on_progress: Callable[[], None] = lambda: None,
 ) -> EnvBatch | MultiAgentBatch:
-    """`count` environments, or however many a factory's own vector environment has.
+    """Makes `count` copies, or however many a factory's own vector environment has.
 
-    A factory that takes `index` gets `slot * collector.envs + first + n` for copy n. A `sample` is the
-    least that shows the spaces, and that count.
+    A factory that takes `index` gets `slot * collector.envs + first + n` for copy n. With `sample`, it makes
+    only enough to show the spaces and the number of copies.
     """
     require_python_environment(config)
     if sample and not _is_factory(config.env.target):
@@ -82,7 +82,7 @@ def make_batch(
 
 
 def is_well_known(config: Config) -> bool:
-    """Whether it all comes from a library whose environments are known to behave. It imports the target."""
+    """Whether the environment and its wrappers come from libraries known to behave. Imports the target."""
     target = config.env.target
     if _is_factory(target):
         _load_factory(target, config)
@@ -94,7 +94,7 @@ def is_well_known(config: Config) -> bool:
 
 
 def copies_in_a_collector(config: Config, sample: EnvBatch | MultiAgentBatch) -> int:
-    """A factory's vector environment has the size that it has, whatever `collector.envs` says."""
+    """Returns `collector.envs`, or the size of a factory's vector environment, which overrides that."""
     own_size = isinstance(sample, VectorBatch) and _is_factory(config.env.target)
     return sample.count if own_size else config.collector.envs
 
@@ -102,6 +102,7 @@ def copies_in_a_collector(config: Config, sample: EnvBatch | MultiAgentBatch) ->
 def _maker(
     config: Config, kwargs: dict[str, Any], count: int, *, native_allowed: bool
 ) -> Callable[[int], Made]:
+    """Returns a function that makes the copy with a given index, or a vector environment of all `count`."""
     target = config.env.target
     if names_a_game(target):
         game = load_game(target, config.env.kwargs)
@@ -149,6 +150,7 @@ def _innermost(env: Made) -> Made:
 
 
 def _is_factory(target: str) -> bool:
+    """Whether the target is `module:function` or `file.py:function`, and not an id."""
     source, _, name = target.rpartition(":")
     return bool(source) and all(part.isidentifier() for part in name.split("."))
 
@@ -160,6 +162,7 @@ def _has_native(registration: Registration) -> bool:
 def _from_id(
     registration: Registration, kwargs: dict[str, Any], offered: dict[str, int], count: int | None
 ) -> Made:
+    """Makes a registered environment: a native vector of `count` if that is given and fits, else one copy."""
     if count and _accepts(_creator(registration.vector_entry_point), kwargs):
         return gym.make_vec(registration, count, vectorization_mode="vector_entry_point", **kwargs)
     extra = _id_arguments(registration, kwargs, offered)
@@ -189,6 +192,7 @@ def _from_factory(target: str, factory: Any, kwargs: dict[str, Any], offered: di
 
 
 def _wrapped(env: Made, config: Config) -> Made:
+    """Applies `env.wrappers`, each one of Gymnasium's or a `module:name` of the user's."""
     module = gym.wrappers.vector if isinstance(env, gym.vector.VectorEnv) else gym.wrappers
     for wrapper in config.env.wrappers:
         name = wrapper.name.removeprefix(f"{module.__name__}.")
@@ -207,7 +211,7 @@ def _wrapped(env: Made, config: Config) -> Made:
 
 
 def _without_lists(wrap: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """TOML has only lists, and Gymnasium's wrappers insist on tuples for shapes and arrays for bounds."""
+    """Converts TOML's lists for Gymnasium's wrappers, which want tuples for shapes and arrays for bounds."""
     parameters = inspect.signature(wrap).parameters
     arrays = {key for key, parameter in parameters.items() if "ndarray" in str(parameter.annotation)}
     lists = {key: value for key, value in kwargs.items() if isinstance(value, list)}
@@ -229,7 +233,7 @@ def _accepts(function: Any, kwargs: dict[str, Any]) -> bool:
 def _arguments(
     name: str, function: Any, kwargs: dict[str, Any], offered: dict[str, int], *args: Any
 ) -> dict[str, int]:
-    """Those of `offered` that the function asks for by name. Refuses `kwargs` that do not fit it."""
+    """Returns those of `offered` that the function asks for by name. Refuses `kwargs` that do not fit it."""
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):

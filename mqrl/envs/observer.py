@@ -1,4 +1,4 @@
-"""What a player sees of a state of one of OpenSpiel's games."""
+"""Turns a state of an OpenSpiel game into an observation. `mqrl.load` uses it, so it imports little."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from mqrl.errors import BadInput
 
 
 class Observer:
-    """A player's view of a state: the game's own tensor, and one more plane or number with its seat."""
+    """A player's view of a state: the game's own tensor, and one more plane or number for the player."""
 
     def __init__(self, game: Any) -> None:
         import pyspiel
@@ -30,12 +30,12 @@ class Observer:
         self.size = int(np.prod(self.shape))
 
     def write(self, row: np.ndarray, player: int) -> None:
-        """What was last looked at, into a flat row."""
+        """Writes the view from the last `look` into a flat row."""
         row[: self.tensor.size], row[self.tensor.size :] = self.tensor, player
 
 
 def observe_state(state: Any, observer: Observer | None = None) -> AgentObs:
-    """Of the player who is to move."""
+    """Returns the observation and the legal moves of the player who is to move."""
     if (player := state.current_player()) < 0:
         raise BadInput("No player is to move in this state.")
     observer = observer or Observer(state.get_game())

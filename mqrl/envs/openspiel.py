@@ -1,4 +1,4 @@
-"""OpenSpiel's games, as tables. A target names one as `OpenSpiel/NAME`."""
+"""Adapts OpenSpiel's games to `MultiAgentEnv`. A target names one as `OpenSpiel/NAME`."""
 
 import contextlib
 import os
@@ -24,11 +24,13 @@ def names_a_game(target: str) -> bool:
 
 
 def is_game(made: object) -> bool:
+    """Whether the object is one of OpenSpiel's games. This does not import OpenSpiel."""
     spiel = sys.modules.get("pyspiel")
     return spiel is not None and isinstance(made, spiel.Game)
 
 
 def load_game(target: str, kwargs: dict[str, Any]) -> Any:
+    """Returns the game that the target names, with these parameters, or raises BadInput."""
     try:
         import pyspiel
     except ImportError:
@@ -49,6 +51,8 @@ def load_game(target: str, kwargs: dict[str, Any]) -> Any:
 
 
 class OpenSpielEnv:
+    """Plays a game in turns, even one with simultaneous moves. Chance moves are drawn from its own seed."""
+
     def __init__(self, game: Any) -> None:
         import pyspiel
 
@@ -64,7 +68,7 @@ class OpenSpielEnv:
         except pyspiel.SpielError as error:
             raise BadInput(f"OpenSpiel cannot observe {kind.short_name}: {error!s:.300}") from None
         shape, self._rng = self.observer.shape, np.random.default_rng()
-        limit = 1.0 if len(shape) == 3 else np.inf  # bounds are what make it a board, and not a table
+        limit = 1.0 if len(shape) == 3 else np.inf  # a network takes it for an image only if it has bounds
         own = describe(
             spaces.Box(-limit, limit, shape), spaces.Discrete(game.num_distinct_actions()), IN_INFO
         )
@@ -88,6 +92,7 @@ class OpenSpielEnv:
         pass
 
     def _next_turn(self) -> MultiAgentStep:
+        """Plays any chance moves, and returns who moves next and each player's change in return."""
         state = self.state
         while state.is_chance_node():
             outcomes, odds = zip(*state.chance_outcomes(), strict=True)
@@ -100,6 +105,7 @@ class OpenSpielEnv:
 
 
 def _why_unsearchable(game: Any) -> str | None:
+    """Says why a two-player tree search cannot play the game, or returns None if it can."""
     kind = game.get_type()
     faults = {
         f"has {game.num_players()} players" if game.num_players() > 1 else "has one player": (
@@ -115,7 +121,7 @@ def _why_unsearchable(game: Any) -> str | None:
 
 @contextlib.contextmanager
 def _muted() -> Iterator[None]:
-    """OpenSpiel's C++ prints each error before it raises it."""
+    """Silences stderr meanwhile, since OpenSpiel's C++ prints each error before it raises it."""
     saved, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     try:
         os.dup2(null, 2)

@@ -1,4 +1,4 @@
-"""PettingZoo's two kinds of environment, as tables."""
+"""Adapts PettingZoo's parallel and turn-based environments to `MultiAgentEnv`."""
 
 import sys
 from collections.abc import Container, Mapping
@@ -30,7 +30,10 @@ def is_pettingzoo(env: object) -> bool:
 
 
 def pettingzoo_env(env: Any, info: InfoTotals, finder: MaskFinder, *, at_once: bool) -> MultiAgentEnv:
-    """With `at_once`, a turn-based environment that says it can be is played as a parallel one."""
+    """Returns the adapter for one of PettingZoo's environments.
+
+    With `at_once`, a turn-based environment is played as a parallel one if it says that it can be.
+    """
     from pettingzoo import AECEnv
     from pettingzoo.utils.conversions import aec_to_parallel
 
@@ -41,7 +44,9 @@ def pettingzoo_env(env: Any, info: InfoTotals, finder: MaskFinder, *, at_once: b
     return _TurnBased(env, info, finder)
 
 
-class _Zoo:
+class _Adapter:
+    """What the two adapters share: the agents' numbers, spaces, observations and masks."""
+
     spec: EnvSpec
 
     def __init__(self, env: Any, info: InfoTotals, finder: MaskFinder) -> None:
@@ -56,6 +61,7 @@ class _Zoo:
         self._env.close()
 
     def _describe(self, infos: Mapping[Any, Any], *, turn_based: bool) -> None:
+        """Finds each agent's spaces and mask, from the infos of the first reset."""
         env = self._env
         self._names = list(getattr(env, "possible_agents", ()))
         if not 0 < len(self._names) <= MAX_AGENTS or len(set(map(str, self._names))) < len(self._names):
@@ -64,7 +70,7 @@ class _Zoo:
                 "under a name of its own, those who join later too."
             )
         self._numbers = {name: n for n, name in enumerate(self._names)}
-        # One who joins later, or is not the first to move, may not have been given its mask yet.
+        # An agent that joins later, or is not the first to move, may not have been given its mask yet.
         given = {key: None for info in infos.values() if isinstance(info, Mapping) for key in info}
         starters = {env.agent_selection} if turn_based else set(env.agents)
         for name in self._names:
@@ -82,7 +88,8 @@ class _Zoo:
             raise Misbehaved(f"The agent {name!r:.80} is not in possible_agents. List every agent there.")
         return self._numbers[name]
 
-    def _sight(self, name: Any, obs: Any, info: Any, *, to_move: bool) -> AgentObs:
+    def _observe(self, name: Any, obs: Any, info: Any, *, to_move: bool) -> AgentObs:
+        """Returns an agent's checked observation and mask. If it is not `to_move`, these are its last."""
         spec = self._specs[self._number(name)]
         try:
             leaves = (
@@ -95,7 +102,7 @@ class _Zoo:
                     self._finder.refuse_late(info)
                 return AgentObs(leaves, None)
             if spec.mask_in == "method":  # it may know nothing of an agent that has left
-                info = {spec.mask_name: self._ask(spec.mask_name, name)} if to_move else {}
+                info = {spec.mask_name: self._mask_from_method(spec.mask_name, name)} if to_move else {}
             mask = read_mask(spec, obs, info or {})
             if to_move:
                 require_legal_actions(spec, mask[None])
@@ -104,6 +111,7 @@ class _Zoo:
         return AgentObs(leaves, mask)
 
     def _method(self, method: str) -> Any:
+        """Returns the attribute of this name from the outermost wrapper that has it, or None."""
         layer = self._env
         while not hasattr(layer, method) and (inner := vars(layer).get("env") or vars(layer).get("aec_env")):
             layer = inner
@@ -113,21 +121,26 @@ class _Zoo:
         found = self._method(method)
         return is_mask_source(found) or (callable(found) and takes(found, self._names[0]))
 
-    def _ask(self, method: str, agent: Any) -> Any:
-        """The method takes the agent, or gives all agents' masks, or that of the agent whose turn it is."""
+    def _mask_from_method(self, method: str, agent: Any) -> Any:
+        """Returns the agent's mask from a method of the environment.
+
+        The method takes the agent, or gives all agents' masks, or gives that of the agent whose turn it is.
+        """
         found = self._method(method)
         masks = found(agent) if callable(found) and takes(found, agent) else called(found)
         return masks[agent] if isinstance(masks, Mapping) and agent in masks else masks
 
 
-class _Parallel(_Zoo):
+class _Parallel(_Adapter):
+    """An environment in which all agents move at once."""
+
     def reset(self, seed: int | None = None) -> MultiAgentStep:
         result = self._env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise Misbehaved("reset() must return (observations, infos), as PettingZoo's does.")
         if not self._specs:
             self._describe(result[1], turn_based=False)
-        return MultiAgentStep(_somebody(self._to_move(*result, gone=())), {}, {})
+        return MultiAgentStep(_require_a_mover(self._to_move(*result, gone=())), {}, {})
 
     def step(self, actions: Mapping[int, Any]) -> MultiAgentStep:
         result = self._env.step({self._names[agent]: action for agent, action in actions.items()})
@@ -140,11 +153,11 @@ class _Parallel(_Zoo):
             if self._info.fields:
                 self._info.add(infos.get(name))
             if cut.get(name) and not ended.get(name):
-                left[agent] = self._sight(name, obs.get(name), infos.get(name), to_move=False)
+                left[agent] = self._observe(name, obs.get(name), infos.get(name), to_move=False)
             elif ended.get(name) or name not in present:
                 left[agent] = None
         earned = {self._number(name): as_number(reward) for name, reward in rewards.items()}
-        # Many environments leave those who have ended in `agents`, and go on flagging them.
+        # Many environments keep agents that have ended in `agents`, and go on flagging them.
         gone = {name for name in present if ended.get(name) or cut.get(name)}
         return MultiAgentStep(self._to_move(obs, infos, gone), earned, left)
 
@@ -152,45 +165,50 @@ class _Parallel(_Zoo):
         self, obs: Mapping[Any, Any], infos: Mapping[Any, Any], gone: Container[Any]
     ) -> dict[int, AgentObs]:
         return {
-            self._number(name): self._sight(name, obs.get(name), infos.get(name), to_move=True)
+            self._number(name): self._observe(name, obs.get(name), infos.get(name), to_move=True)
             for name in self._env.agents
             if name not in gone
         }
 
 
-class _TurnBased(_Zoo):
+class _TurnBased(_Adapter):
+    """An environment in which one agent moves at a time."""
+
     def reset(self, seed: int | None = None) -> MultiAgentStep:
         self._env.reset(seed=seed)
         if not self._specs:
             self._describe(self._env.infos, turn_based=True)
-        news = self._next_turn()
-        _somebody(news.to_move)
-        return news
+        result = self._next_turn()
+        _require_a_mover(result.to_move)
+        return result
 
     def step(self, actions: Mapping[int, Any]) -> MultiAgentStep:
         self._env.step(*actions.values())
         return self._next_turn()
 
     def _next_turn(self) -> MultiAgentStep:
-        """`last` gives all that an agent has earned since its own last move, on whoever's turn that was."""
-        env, news = self._env, MultiAgentStep({}, {}, {})
-        while env.agents and not news.to_move:
+        """Steps past the agents that have ended, up to the next that is to move.
+
+        `last()` gives all that an agent has earned since its own last move, on whoever's turn that was.
+        """
+        env, result = self._env, MultiAgentStep({}, {}, {})
+        while env.agents and not result.to_move:
             name = env.agent_selection
             agent, (obs, reward, ended, cut, info) = self._number(name), env.last()
-            news.rewards[agent] = news.rewards.get(agent, 0.0) + as_number(reward)
+            result.rewards[agent] = result.rewards.get(agent, 0.0) + as_number(reward)
             if self._info.fields:
                 self._info.add(info)
             if not (ended or cut):
-                news.to_move[agent] = self._sight(name, obs, info, to_move=True)
-            elif agent in news.left:
+                result.to_move[agent] = self._observe(name, obs, info, to_move=True)
+            elif agent in result.left:
                 raise Misbehaved(f"The agent {name!r:.80} has ended, but step(None) did not remove it.")
             else:
-                news.left[agent] = None if ended else self._sight(name, obs, info, to_move=False)
+                result.left[agent] = None if ended else self._observe(name, obs, info, to_move=False)
                 env.step(None)
-        return news
+        return result
 
 
-def _somebody(to_move: dict[int, AgentObs]) -> dict[int, AgentObs]:
+def _require_a_mover(to_move: dict[int, AgentObs]) -> dict[int, AgentObs]:
     if not to_move:
         raise Misbehaved("After reset(), no agent is to move. Put those who start in `agents`.")
     return to_move

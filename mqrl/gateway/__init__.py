@@ -1,1 +1,1 @@
-"""What a gateway does for outside simulators, apart from Redis and the store; and their client."""
+"""The gateway, which lets outside simulators play in a run over ZeroMQ, and its client."""

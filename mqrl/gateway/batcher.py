@@ -1,7 +1,4 @@
-"""The gateway's two actors: one keeps a credit's version, and the other follows the newest.
-
-Takes each request once, keeps it until there are actions for it, and replies.
-"""
+"""Takes each request once, holds it until it can be acted on, and answers many in one pass of the network."""
 
 import logging
 import math
@@ -33,48 +30,51 @@ from mqrl.wire.trajectory import TrajectorySchema
 
 log = logging.getLogger(__name__)
 
-LADDER_RUNGS = 1024
+Route = tuple[Hashable, ...]  # the way back to a client; the first part names its connection
+
+HURRY_S = 0.02  # a request with `wait` false still waits this long, which is the usual gap between credits
+ACTIVE_S = 0.02  # a client that has asked within this time is expected to ask again soon
+BURST_S = 1.0  # how far ahead of its rate limit a connection may get
+PENALTY_S_PER_BYTE = 1e-6  # nonsense is slow to parse, so it uses up more of a connection's rate
+SPARE_CLIENTS = 1024  # so many clients with no open episode are remembered
+MAX_MESSAGES = 16  # errors in one reply that carry a message; replies are kept, so they must stay small
+EXPLORATION_RANKS = 1024
+
+_FINISHED = Refusal("finished", "The run has finished.")
 
 
 class Actors:
+    """The gateway's two actors: `recording` plays the held credit's version, and `latest` the newest one."""
+
     def __init__(self, recording: Actor, latest: Actor) -> None:
         self.recording = recording
-        self.newest: int | None = None  # the follower's version
-        self._follower = latest
+        self.latest_number: int | None = None  # of the version that `latest` plays
+        self._latest = latest
         self._unloaded: Tensors | None = None
 
     @property
     def latest(self) -> Actor:
-        """It is loaded on use, since most gateways only train."""
+        """The actor for steps that are not recorded. It is loaded on use, as most gateways only train."""
         if self._unloaded:
-            self._follower.load(self._unloaded)
+            self._latest.load(self._unloaded)
             self._unloaded = None
-        return self._follower
+        return self._latest
 
     def follow(self, number: int, acting: Tensors) -> None:
-        self.newest, self._unloaded = number, acting
+        """Makes this version the latest."""
+        self.latest_number, self._unloaded = number, acting
 
     def begin(self, acting: Tensors | None) -> None:
-        """Before each credit's steps; `acting` if its version is another."""
+        """Prepares for a new credit. `acting` has its version's weights, or is None if those are loaded."""
         if acting:
             self.recording.load(acting)
-        # Batches are of any size, so a fixed rank would keep a lone client on one rung of the ladder.
-        self.recording.begin(int(self.recording.rng.integers(LADDER_RUNGS)), LADDER_RUNGS)
-
-
-Route = tuple[Hashable, ...]  # the way back to a client; the first part names its connection
-
-HURRY_S = 0.02  # what a request that cannot wait still waits: the usual gap between two credits
-BRISK_S = 0.02  # a client that has asked within this time will soon ask again
-BURST_S = 1.0
-PENALTY_S_PER_BYTE = 1e-6  # nonsense is slow to parse, so it uses up more of a connection's rate
-SPARE_CLIENTS = 1024  # remembered with no episode open
-EXPLAINED = 16  # errors of one reply that carry a message; replies are kept, so they must stay small
+        # Batches are of any size, so under a fixed rank a lone client would always get the same epsilon.
+        self.recording.begin(int(self.recording.rng.integers(EXPLORATION_RANKS)), EXPLORATION_RANKS)
 
 
 @dataclass(slots=True)
-class Call:
-    """A client's latest request."""
+class _Call:
+    """A client's latest request. Its reply is kept, so that a repeat of the request gets the same one."""
 
     seq: int
     checksum: int
@@ -83,30 +83,36 @@ class Call:
     asked_at: float
     results: list[dict[str, Any]] = field(default_factory=list)
     acting: list[tuple[OpenEpisode, dict[str, Any]]] = field(default_factory=list)  # each with its result
-    training: int = 0  # of those
+    training: int = 0  # how many of those episodes train
     reply: bytes | None = None
 
 
 class RequestBatcher:
+    """Holds the clients' requests and episodes. It knows no socket or clock: it is given `send` and `now`."""
+
     def __init__(
-        self, config: Config, schema: TrajectorySchema, players: Actors, send: Callable[[Any, bytes], None]
+        self, config: Config, schema: TrajectorySchema, actors: Actors, send: Callable[[Any, bytes], None]
     ) -> None:
-        self.credit: HeldCredit | None = None  # of the credit in hand
-        self.wanted_since = math.inf  # a credit
+        self.credit: HeldCredit | None = None
+        self.wanted_since = math.inf  # when a client began to wait for a credit
         self.finished = False
-        self._settings, self._players, self._send = config.gateway, players, send
-        self._observations, actor = Observations(schema.spec), players.recording
+        self._settings, self._actors, self._send = config.gateway, actors, send
+        self._observations, actor = Observations(schema.spec), actors.recording
         self.recorder = Recorder(schema, self._observations, config.env.info, int(actor.rng.integers(2**63)))
         self.episodes = Episodes(
             config.gateway, self._observations, self.recorder, actor.blank_state(1).tobytes()
         )
-        self._calls: dict[str, Call] = {}
-        self._waiting: dict[str, Call] = {}  # oldest first
-        self._paid_until: dict[Hashable, float] = {}  # by connection
-        self._brisk = 0  # clients, as of the last sweep
+        self._calls: dict[str, _Call] = {}
+        self._waiting: dict[str, _Call] = {}  # oldest first
+        self._paid_until: dict[Hashable, float] = {}  # by connection: the time that its requests have used
+        self._active = 0  # the number of active clients at the last sweep
         self._pack = msgpack.Packer().pack
         spaces = {"observation": schema.spec.observation.tree, "action": schema.spec.action.tree}
-        self._about = {**spaces, "masked": bool(schema.spec.mask_in), "limits": config.gateway.model_dump()}
+        self._description = {
+            **spaces,
+            "masked": bool(schema.spec.mask_in),
+            "limits": config.gateway.model_dump(),
+        }
 
     @property
     def has_waiting(self) -> bool:
@@ -114,14 +120,15 @@ class RequestBatcher:
 
     @property
     def expects_more(self) -> bool:
-        """Whether those who wait are few beside the clients that are stepping fast."""
-        return 0 < len(self._waiting) < self._brisk // 2
+        """Whether few clients wait, compared with how many are active."""
+        return 0 < len(self._waiting) < self._active // 2
 
     @property
     def has_clients(self) -> bool:
         return bool(self._calls)
 
     def accept(self, route: Route, message: bytes, now: float) -> None:
+        """Takes one message. It is refused or answered at once, or else held for `answer`."""
         try:
             self._meter(route[0], len(message), now)
             try:
@@ -134,9 +141,9 @@ class RequestBatcher:
             self._refuse(route, peek_seq(message), refusal)
 
     def answer(self, now: float, reason: Callable[[], str]) -> None:
-        """Acts for all that need not wait. `reason` says what the others wait for."""
-        recorded: list[Call] = []
-        others: list[Call] = []
+        """Acts for every held request that need not wait. `reason` tells the others what they wait for."""
+        recorded: list[_Call] = []
+        others: list[_Call] = []
         for client, call in list(self._waiting.items()):
             if call.training and self.credit and self.credit.admit(call.training, now):
                 recorded.append(self._waiting.pop(client))
@@ -144,7 +151,7 @@ class RequestBatcher:
             if call.training:
                 self.wanted_since = min(self.wanted_since, now)
             gives_up = not call.wait and now >= self.wanted_since + HURRY_S
-            if self._players.newest is not None and (gives_up or not call.training):
+            if self._actors.latest_number is not None and (gives_up or not call.training):
                 others.append(self._waiting.pop(client))
             elif call.route and now >= call.asked_at + HOLD_S:
                 self._refuse(call.route, call.seq, busy(reason()))
@@ -153,20 +160,22 @@ class RequestBatcher:
             self._act(recorded, others, now)
 
     def begin(self, credit: HeldCredit) -> None:
+        """Records the next training steps under this credit."""
         self.credit, self.wanted_since = credit, math.inf
 
     def sweep(self, now: float) -> None:
-        """Forgets whatever has fallen silent."""
+        """Forgets the episodes, clients and connections that have fallen silent."""
         for call in self._waiting.values():
             for episode, _ in call.acting:
                 episode.heard_at = now if call.route else call.asked_at + HOLD_S
         if cut := self.episodes.cut_silent(now):
             log.info("Cut %d episodes that were silent for gateway.max_idle_s.", cut)
-        self._brisk = sum(call.asked_at > now - BRISK_S for call in self._calls.values())
+        self._active = sum(call.asked_at > now - ACTIVE_S for call in self._calls.values())
         self._forget_idle(now - self._settings.max_idle_s)
         self._paid_until = {key: until for key, until in self._paid_until.items() if until > now}
 
     def finish(self) -> None:
+        """Tells all who wait, and all who ask from now on, that the run has finished."""
         self.finished = True
         for call in self._waiting.values():
             if call.route:
@@ -174,6 +183,7 @@ class RequestBatcher:
         self._waiting.clear()
 
     def _meter(self, connection: Hashable, size: int, now: float) -> None:
+        """Counts a message against its connection's rate. Raises Refusal if it is too fast or too large."""
         settings = self._settings
         until = max(self._paid_until.get(connection, now), now) + 1 / settings.max_requests_per_s
         if until > now + BURST_S:
@@ -188,12 +198,13 @@ class RequestBatcher:
         self._paid_until[connection] += size * PENALTY_S_PER_BYTE
 
     def _take(self, route: Route, request: Request, message: bytes, now: float) -> None:
+        """Applies a new request. A repeated one gets the reply to the first, now or when there is one."""
         client, seq = request.client, request.seq
         if self.finished:
             self._refuse(route, seq, _FINISHED)
             return
         if not request.envs:
-            self._send(route, self._pack({"v": PROTOCOL, "seq": seq, "envs": [], **self._about}))
+            self._send(route, self._pack({"v": PROTOCOL, "seq": seq, "envs": [], **self._description}))
             return
         checksum, last = zlib.crc32(message), self._calls.get(client)
         if last and seq <= last.seq:
@@ -209,7 +220,7 @@ class RequestBatcher:
             return
         if not last and len(self._calls) >= self._settings.max_episodes + SPARE_CLIENTS:
             self._forget_idle(math.inf)
-        call = self._calls[client] = Call(seq, checksum, request.wait, route, now)
+        call = self._calls[client] = _Call(seq, checksum, request.wait, route, now)
         self._waiting.pop(client, None)
         if self._apply(request, call, route[0], now):
             self._penalise(route[0], len(message))
@@ -218,8 +229,11 @@ class RequestBatcher:
         else:
             self._reply(call)
 
-    def _apply(self, request: Request, call: Call, connection: Hashable, now: float) -> bool:
-        """Takes rewards at once, since a draft waits for them. True if an entry could not be read."""
+    def _apply(self, request: Request, call: _Call, connection: Hashable, now: float) -> bool:
+        """Opens, steps and closes the request's episodes. Returns whether any entry could not be read.
+
+        Rewards are taken at once, even if the actions must wait, since the held credit waits for them.
+        """
         seen, errors, unread = set(), 0, len(request.envs)
         for fields in request.envs:
             try:
@@ -233,7 +247,7 @@ class RequestBatcher:
                     episode = self.episodes.report(entry, request.client, now)
             except Refusal as refusal:
                 errors += 1
-                call.results.append(_error(refusal) if errors <= EXPLAINED else {"error": refusal.code})
+                call.results.append(_error(refusal) if errors <= MAX_MESSAGES else {"error": refusal.code})
                 continue
             seen.add(episode.id)
             call.results.append({"episode": episode.id})
@@ -242,7 +256,8 @@ class RequestBatcher:
                 call.training += episode.train
         return bool(unread)
 
-    def _act(self, recorded: list[Call], others: list[Call], now: float) -> None:
+    def _act(self, recorded: list[_Call], others: list[_Call], now: float) -> None:
+        """Chooses the actions of these calls and replies. Only the steps of `recorded` are trained on."""
         groups: dict[tuple[HeldCredit | None, bool], list[tuple[OpenEpisode, dict[str, Any]]]] = {}
         for calls, credit in ((recorded, self.credit), (others, None)):
             for call in calls:
@@ -253,15 +268,15 @@ class RequestBatcher:
                         key = (credit, True) if episode.train else (None, False)
                         groups.setdefault(key, []).append((episode, result))
         for (credit, train), members in groups.items():
-            actor = self._players.recording if credit else self._players.latest
-            version = credit.version.number if credit else self._players.newest
+            actor = self._actors.recording if credit else self._actors.latest
+            version = credit.version.number if credit else self._actors.latest_number
             actions = self.episodes.act([each for each, _ in members], actor, credit, now, greedy=not train)
             for (_, result), action in zip(members, actions, strict=True):
                 result["action"], result["version"], result["recorded"] = action, version, bool(credit)
         for call in (*recorded, *others):
             self._reply(call)
 
-    def _reply(self, call: Call) -> None:
+    def _reply(self, call: _Call) -> None:
         call.reply = self._pack({"v": PROTOCOL, "seq": call.seq, "envs": call.results})
         call.results, call.acting = [], []
         if call.route:
@@ -275,9 +290,6 @@ class RequestBatcher:
         for client in [c for c, call in self._calls.items() if c not in owned and call.asked_at < before]:
             del self._calls[client]
             self._waiting.pop(client, None)
-
-
-_FINISHED = Refusal("finished", "The run has finished.")
 
 
 def _error(refusal: Refusal) -> dict[str, Any]:

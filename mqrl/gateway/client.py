@@ -28,7 +28,7 @@ _DONTWAIT = int(zmq.DONTWAIT)  # pyzmq's enums are slow
 
 
 class GatewayError(Exception):
-    """`code` is one of the protocol's, or no_answer."""
+    """An error from the gateway. `code` is one of the protocol's, or `no_answer`."""
 
     def __init__(self, code: str, message: str = "") -> None:
         super().__init__(f"{code}: {message}" if message else code)
@@ -40,8 +40,9 @@ class Finished(GatewayError):
 
 
 class Client:
-    """For one thread. It waits through a restart, and gives up after `timeout_s` without any reply.
+    """A connection to a gateway, for use by one thread.
 
+    It waits through a restart of the gateway, and gives up after `timeout_s` without any reply.
     `keys` is a `.key` file from `mqrl keys`. With `wait=False`, it gets its actions even while the run
     takes no data, and those steps are not trained on.
     """
@@ -83,21 +84,22 @@ class Client:
         self._socket.close()
 
     def open(self, obs: Any, *, mask: Any = None, train: bool = True) -> "Episode":
-        """Without `train`, actions are the policy's best, and nothing is recorded."""
+        """Opens an episode. Without `train`, actions are the policy's best, and nothing is recorded."""
         return Episode(
             self, train, _checked(self.send([{"op": "open", "obs": obs, "mask": mask, "train": train}]))
         )
 
     def send(self, envs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        """Many environments at once, as the protocol's entries. Any of the results may be an error."""
+        """Sends the protocol's entries for many environments at once. Any of the results may be an error."""
         results: list[dict[str, Any]] = self._ask(list(envs))["envs"]
         return results
 
     def describe(self) -> dict[str, Any]:
-        """The run's spaces, and the gateway's limits."""
+        """Returns the run's spaces and the gateway's limits."""
         return {key: value for key, value in self._ask([]).items() if key not in ("v", "seq", "envs")}
 
     def _ask(self, envs: list[Mapping[str, Any]]) -> dict[str, Any]:
+        """Sends a request, again and again if need be, and returns its reply."""
         seq = self._seq = self._seq + 1
         request = self._pack(
             {"v": PROTOCOL, "seq": seq, "client": self._name, "wait": self.wait, "envs": envs}
@@ -124,7 +126,7 @@ class Client:
             heard_at = time.monotonic()
 
     def _receive(self, seq: int) -> dict[str, Any] | None:
-        """Passes over the late replies to earlier requests."""
+        """Returns the reply to this request, or None on a timeout. Skips late replies to earlier ones."""
         while True:
             try:
                 reply: dict[str, Any] = msgpack.unpackb(self._socket.recv(), strict_map_key=False)
@@ -135,7 +137,10 @@ class Client:
 
 
 class Episode:
-    """If the gateway has cut or forgotten it, it goes on as a new one, whose return is not counted."""
+    """An open episode, whose next action is `action`.
+
+    If the gateway has cut or forgotten it, it goes on as a new one, whose return is not counted.
+    """
 
     def __init__(self, client: Client, train: bool, result: dict[str, Any]) -> None:
         self._client, self._train = client, train
@@ -152,7 +157,7 @@ class Episode:
         return self.action
 
     def close(self, obs: Any, reward: float, *, terminated: bool, mask: Any = None, info: Any = None) -> None:
-        """If not `terminated` it is truncated, and its value is estimated from `obs`."""
+        """Ends the episode. If not `terminated` it is truncated, and its value is estimated from `obs`."""
         last = {"obs": obs, "mask": mask, "end": "terminated" if terminated else "truncated"}
         results = self._client.send([{"op": "close", **self._report(reward, info), **last}])
         if results[0].get("error") != "unknown_episode":
@@ -179,7 +184,7 @@ def _checked(results: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _numbers(info: Mapping[Any, Any], depth: int = 8) -> dict[str, Any]:
-    """A Gymnasium `info` may hold anything, and only numbers are charted."""
+    """Returns the numbers in a Gymnasium `info`, which may hold anything. Only those are charted."""
     kept: dict[str, Any] = {}
     for key, value in info.items():
         if isinstance(value, np.ndarray | np.generic) and value.size == 1:
@@ -192,6 +197,7 @@ def _numbers(info: Mapping[Any, Any], depth: int = 8) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    """Converts what msgpack cannot pack by itself. Large arrays go as binary data."""
     if isinstance(value, np.ndarray) and value.size > 32 and value.dtype.kind in "biuf":
         data = value.astype(value.dtype.newbyteorder("<"), copy=False).tobytes()
         return {"dtype": value.dtype.name, "shape": value.shape, "data": data}

@@ -1,4 +1,4 @@
-"""Where a gateway listens, and whom it lets in. Like the URL of Redis, this belongs to a host, not a run."""
+"""Where a gateway listens, and whom it admits. Like the URL of Redis, this belongs to a host, not a run."""
 
 import ipaddress
 import os
@@ -18,32 +18,37 @@ _FLAGS = {"": False, "0": False, "false": False, "no": False, "1": True, "true":
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A gateway's address, and the keys that its clients need."""
+
     address: str
     keys: Path | None  # a folder that `mqrl keys` made
     insecure: bool
 
     @classmethod
     def of(cls, bind: str | None = None, keys: str | None = None, *, insecure: bool = False) -> "Endpoint":
-        """What is not given comes from the environment. Raises BadInput for an open door, unless allowed."""
+        """Builds an endpoint from flags, and from environment variables for those that are not given.
+
+        Raises BadInput if other machines could connect without keys, unless that is expressly allowed.
+        """
         address, loopback = _address(bind or os.environ.get("MQRL_GATEWAY") or DEFAULT_ADDRESS)
         keys = keys or os.environ.get("MQRL_GATEWAY_KEYS")
         if (flag := os.environ.get("MQRL_GATEWAY_INSECURE", "").strip().lower()) not in _FLAGS:
             raise BadInput(f"MQRL_GATEWAY_INSECURE is true or false, not {flag[:40]!r}.")
-        door = cls(address, expand_home(keys).absolute() if keys else None, insecure or _FLAGS[flag])
-        if not (loopback or door.keys or door.insecure):
+        endpoint = cls(address, expand_home(keys).absolute() if keys else None, insecure or _FLAGS[flag])
+        if not (loopback or endpoint.keys or endpoint.insecure):
             raise BadInput(
                 f"Other machines can reach {address}, so the gateway needs keys. Make them with `mqrl keys "
                 "FOLDER`, and give --keys FOLDER or MQRL_GATEWAY_KEYS. To let anyone in, unencrypted, "
                 "give --insecure or MQRL_GATEWAY_INSECURE=true."
             )
-        if door.keys:
+        if endpoint.keys:
             from mqrl.gateway.keys import gateway_secret  # few commands need ZeroMQ
 
-            gateway_secret(door.keys)
-        return door
+            gateway_secret(endpoint.keys)
+        return endpoint
 
     def export(self) -> None:
-        """To the processes that this one starts."""
+        """Sets the environment variables from which child processes build the same endpoint."""
         os.environ["MQRL_GATEWAY"] = self.address
         os.environ["MQRL_GATEWAY_KEYS"] = str(self.keys or "")
         os.environ["MQRL_GATEWAY_INSECURE"] = str(self.insecure)
@@ -53,7 +58,7 @@ class Endpoint:
 
 
 def _address(text: str) -> tuple[str, bool]:
-    """As ZeroMQ takes it, and whether only this machine can reach it."""
+    """Returns the address as ZeroMQ takes it, and whether only this machine can reach it."""
     try:
         if not (found := _ADDRESS.fullmatch(text.strip())) or not 0 < int(found[2]) < 65536:
             raise ValueError

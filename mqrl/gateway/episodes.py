@@ -1,25 +1,15 @@
-"""The open episodes: who owns each, its memory, and the action whose reward is yet to come.
+"""The episodes that clients have open, and the recorder that turns their completed steps into segments."""
 
-Lays out steps that came at any pace as segments.
-
-A strip is consecutive steps of one episode under one version. Strips lie end to end in a segment's columns.
-One that stops before its episode does is marked truncated, so the learner bootstraps there, and nothing
-flows from one strip into the next.
-
-Keeps the steps that clients have completed, each with the version that chose its action.
-"""
-
-import bisect
-import itertools
 import secrets
 from collections import Counter, deque
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from mqrl.acting.actor import Actor
+from mqrl.acting.trajectories import Fragment, Transition, pack_fragments
 from mqrl.broker.versions import Version
 from mqrl.config.sections import GatewaySettings
 from mqrl.envs.batch import InfoTotals
@@ -28,122 +18,23 @@ from mqrl.wire.tensors import Tensors
 from mqrl.wire.trajectory import TrajectorySchema
 
 
-class Step(NamedTuple):
-    obs: bytes  # a record of `Observations`
-    state: bytes  # the memory before the step
-    discrete: list[int]
-    continuous: list[float]
-    logp: float
-    reward: float
-    end: str | None
-    next_obs: bytes
-
-
-Strip = list[Step]
-Column = list[Strip]
-
-
-def lay_out(strips: list[Strip], schema: TrajectorySchema, observations: Observations) -> Iterator[Tensors]:
-    """As few segments as will do. `episodes`, `info` and `stream` are blank."""
-    length = min(max(*map(len, strips), -(-sum(map(len, strips)) // schema.envs)), schema.max_steps)
-    columns = _with_memory(strips, length) if schema.state_size else _end_to_end(strips, length)
-    columns += [[]] * (-len(columns) % schema.envs)
-    for first in range(0, len(columns), schema.envs):
-        yield _segment(columns[first : first + schema.envs], schema, observations)
-
-
-def _end_to_end(strips: list[Strip], length: int) -> list[Column]:
-    columns: list[Column] = []
-    room = 0
-    for strip in strips:
-        while strip:
-            if not room:
-                columns.append([])
-                room = length
-            piece, strip = strip[:room], strip[room:]
-            columns[-1].append(piece)
-            room -= len(piece)
-    return columns
-
-
-def _with_memory(strips: list[Strip], length: int) -> list[Column]:
-    """Only a column's first step has its memory stored, so all that may follow is an episode's start."""
-    pieces = [strip[at : at + length] for strip in strips for at in range(0, len(strip), length)]
-    columns = [[piece] for piece in pieces if any(piece[0].state)]
-    gaps = sorted((length - len(column[0]), n) for n, column in enumerate(columns))
-    for piece in sorted((piece for piece in pieces if not any(piece[0].state)), key=len, reverse=True):
-        if (tightest := bisect.bisect_left(gaps, (len(piece), 0))) == len(gaps):
-            gaps.append((length, len(columns)))
-            columns.append([])
-        room, n = gaps.pop(tightest)
-        columns[n].append(piece)
-        bisect.insort(gaps, (room - len(piece), n))
-    return columns
-
-
-def _segment(columns: list[Column], schema: TrajectorySchema, observations: Observations) -> Tensors:
-    width, length = len(columns), max(sum(map(len, column)) for column in columns)
-    grid = [observations.blank] * ((length + 1) * width)
-    cells: list[int] = []  # of each step, in the flattened [T, B]
-    terminated: list[int] = []
-    finals: dict[int, bytes] = {}
-    for n, column in enumerate(columns):
-        at = n
-        for piece in column:
-            own = slice(at, at + len(piece) * width, width)
-            grid[own] = [step.obs for step in piece]
-            cells += range(own.start, own.stop, width)
-            at, last = own.stop, piece[-1]
-            if at_the_edge := at >= length * width:
-                grid[at] = last.next_obs
-            if last.end == "terminated":
-                terminated.append(at - width)
-            elif last.end or not at_the_edge:
-                finals[at - width] = last.next_obs
-
-    layout = replace(schema, envs=width).layout(length, len(finals))
-    arrays = {name: np.zeros(*layout[name]) for name in layout if not name.startswith(("obs.", "final."))}
-    steps = itertools.chain.from_iterable(itertools.chain.from_iterable(columns))
-    values = dict(zip(Step._fields, zip(*steps, strict=True), strict=True))
-    where = np.divmod(cells, width)
-    for name, key in {
-        "choice": "discrete",
-        "real": "continuous",
-        "logp": "logp",
-        "reward": "reward",
-    }.items():
-        if arrays[name].size:
-            arrays[name][where] = values[key]
-    arrays["valid"][where] = True
-    arrays["terminated"].flat[terminated] = arrays["truncated"].flat[list(finals)] = True
-    if schema.state_size:
-        states = [np.frombuffer(column[0][0].state, np.float32) for column in columns if column]
-        arrays["state"][: len(states)] = states
-
-    rows, masks = observations.arrays(grid)
-    ends, final_mask = observations.arrays([finals[cell] for cell in sorted(finals)])
-    for n, (leaf, final) in enumerate(zip(rows, ends, strict=True)):
-        arrays[f"obs.{n}"], arrays[f"final.{n}"] = leaf.reshape(layout[f"obs.{n}"][0]), final
-    if masks is not None and final_mask is not None:
-        masks = masks.reshape(length + 1, width, -1)
-        arrays |= {"mask": masks[:-1], "last_mask": masks[-1], "final_mask": final_mask}
-    return arrays
-
-
 @dataclass(eq=False)
 class HeldCredit:
-    """The steps of one credit. An action's reward may come long after the next draft has begun."""
+    """A credit that the gateway has taken, and the steps played under it.
+
+    The reward of one of its actions may come long after the next credit has been taken.
+    """
 
     version: Version
-    size: int
+    size: int  # the most actions that it admits
     deadline: float
     actions: int = 0
     unanswered: int = 0  # actions whose reward has not come
     closed: bool = False
-    strips: list[Strip] = field(default_factory=list)
+    fragments: list[Fragment[bytes]] = field(default_factory=list)
 
     def admit(self, count: int, now: float) -> bool:
-        """Makes room for so many actions, or else closes. A request is never split between versions."""
+        """Admits all of a request's `count` actions, or else closes, so no request spans two versions."""
         if self.closed or (self.actions and (now >= self.deadline or self.actions + count > self.size)):
             self.closed = True
             return False
@@ -153,41 +44,47 @@ class HeldCredit:
 
 
 class Recorder:
+    """Keeps the steps that clients have completed, each with the version that chose its action."""
+
     def __init__(
         self, schema: TrajectorySchema, observations: Observations, info: list[str], stream: int
     ) -> None:
         self.info = InfoTotals(info)
         self.totals: deque[tuple[float, int]] = deque(maxlen=schema.max_steps * schema.envs)  # return, length
         self._schema, self._observations, self._stream = schema, observations, stream
-        self._drafts: list[HeldCredit] = []  # those with strips
+        self._credits: list[HeldCredit] = []  # those with fragments
 
     @property
     def has_steps(self) -> bool:
-        return bool(self._drafts)
+        return bool(self._credits)
 
-    def new_strip(self, draft: HeldCredit) -> Strip:
-        if not draft.strips:
-            self._drafts.append(draft)
-        draft.strips.append([])
-        return draft.strips[-1]
+    def new_fragment(self, credit: HeldCredit) -> Fragment[bytes]:
+        """Returns an empty fragment, for consecutive steps of one episode under this credit."""
+        if not credit.fragments:
+            self._credits.append(credit)
+        credit.fragments.append([])
+        return credit.fragments[-1]
 
     def take(self) -> list[tuple[Version, Tensors]]:
-        """Oldest version first. The last segment carries the returns, as the least likely to be dropped."""
-        by_number: dict[int, tuple[Version, list[Strip]]] = {}
-        for draft in sorted(self._drafts, key=lambda draft: draft.version.number):
-            by_number.setdefault(draft.version.number, (draft.version, []))[1].extend(draft.strips)
-            draft.strips = []
-        self._drafts = []
+        """Returns all completed steps as segments, the oldest version first.
+
+        The last segment carries the episodes' returns, since it is the least likely to be dropped.
+        """
+        by_number: dict[int, tuple[Version, list[Fragment[bytes]]]] = {}
+        for credit in sorted(self._credits, key=lambda credit: credit.version.number):
+            by_number.setdefault(credit.version.number, (credit.version, []))[1].extend(credit.fragments)
+            credit.fragments = []
+        self._credits = []
         segments = [
             (version, arrays)
-            for version, strips in by_number.values()
-            for arrays in lay_out(strips, self._schema, self._observations)
+            for version, fragments in by_number.values()
+            for arrays in pack_fragments(fragments, self._schema, self._observations.arrays)
         ]
-        for _, strips in by_number.values():
-            for strip in strips:
-                strip.clear()  # which tells its episode to begin another
+        for _, fragments in by_number.values():
+            for fragment in fragments:
+                fragment.clear()  # which tells its episode to begin another
         for _, arrays in segments:
-            # The clock stands still, so a replay never takes a column for the sequel of the last segment's.
+            # The step count stays 0, so a replay never takes a column to continue the last segment's.
             arrays["stream"][0] = self._stream
         if segments:
             episodes = np.array(self.totals, np.float64).reshape(-1, 2)
@@ -198,38 +95,42 @@ class Recorder:
 
 @dataclass(slots=True, eq=False)
 class OpenEpisode:
+    """An episode that a client has opened and not yet closed."""
+
     id: int
     client: str
-    connection: Hashable  # that opened it
+    connection: Hashable  # the one that opened it
     train: bool
-    partial: bool
-    obs: bytes  # the newest
-    state: bytes
+    partial: bool  # it was opened part way through, so its return is not counted
+    obs: bytes  # the newest, as a record of `Observations`
+    state: bytes  # the recurrent state
     heard_at: float
-    acted: bool = False  # on `obs`, so the next reward counts
-    draft: HeldCredit | None = None  # that the action belongs to, if it is recorded
-    action: tuple[bytes, list[int], list[float], float] = (b"", [], [], 0.0)  # as in a Step
-    strip: Strip | None = None
-    strip_draft: HeldCredit | None = None
+    acted: bool = False  # it has been given an action for `obs`, so the next reward counts
+    pending: tuple[HeldCredit, Transition[bytes]] | None = None  # a recorded action that awaits its reward
+    fragment: Fragment[bytes] | None = None  # its latest steps, all under `fragment_credit`
+    fragment_credit: HeldCredit | None = None
     total: float = 0.0
     length: int = 0
 
 
 class Episodes:
+    """The open episodes: who owns each, its recurrent state, and the action whose reward is yet to come."""
+
     def __init__(
         self, settings: GatewaySettings, observations: Observations, recorder: Recorder, blank_state: bytes
     ) -> None:
         self.open: dict[int, OpenEpisode] = {}
         self.owned = Counter[str]()  # by client
-        self._opened = Counter[Hashable]()  # by connection, which may speak under any number of names
+        self._by_connection = Counter[Hashable]()  # since one connection may use many client names
         self._settings, self._observations, self._recorder = settings, observations, recorder
         self._blank_state = blank_state
-        # No gateway takes another's id for its own, and a language with only doubles can hold them.
+        # Random, so that no gateway takes another's ids for its own, and small enough for a double.
         self._last_id = secrets.randbits(52)
 
     def begin(self, entry: Open, client: str, connection: Hashable, now: float) -> OpenEpisode:
+        """Opens an episode. Raises Refusal if the client or the gateway has too many."""
         settings = self._settings
-        if max(self.owned[client], self._opened[connection]) >= settings.max_client_episodes:
+        if max(self.owned[client], self._by_connection[connection]) >= settings.max_client_episodes:
             limit = f"gateway.max_client_episodes = {settings.max_client_episodes}"
             raise Refusal("too_many_episodes", f"This client or connection has {limit} open. Close some.")
         if len(self.open) >= settings.max_episodes:
@@ -237,7 +138,7 @@ class Episodes:
             raise Refusal("too_many_episodes", f"{limit} open. Try later, or use another gateway.")
         self._last_id += 1
         self.owned[client] += 1
-        self._opened[connection] += 1
+        self._by_connection[connection] += 1
         episode = OpenEpisode(
             self._last_id, client, connection, entry.train, entry.partial, entry.obs, self._blank_state, now
         )
@@ -245,22 +146,27 @@ class Episodes:
         return episode
 
     def report(self, entry: Report, client: str, now: float) -> OpenEpisode:
+        """Takes the outcome of an episode's last action, and completes that step. Raises Refusal."""
         episode = self.open.get(entry.episode)
         if episode is None or episode.client != client:
             raise unknown_episode(entry.episode)
-        if draft := episode.draft:
-            if not episode.strip or episode.strip_draft is not draft:
-                episode.strip, episode.strip_draft = self._recorder.new_strip(draft), draft
-            episode.strip.append(Step(episode.obs, *episode.action, entry.reward, entry.end, entry.obs))
-            draft.unanswered -= 1
+        if episode.pending:
+            credit, step = episode.pending
+            step.reward, step.next_obs = entry.reward, entry.obs
+            if entry.end:
+                step.terminated, step.truncated = entry.end == "terminated", entry.end == "truncated"
+            if not episode.fragment or episode.fragment_credit is not credit:
+                episode.fragment, episode.fragment_credit = self._recorder.new_fragment(credit), credit
+            episode.fragment.append(step)
+            credit.unanswered -= 1
         else:
-            episode.strip = None
+            episode.fragment = None
         if episode.acted:
             episode.total += entry.reward
             episode.length += 1
             if entry.info is not None and episode.train:
                 self._recorder.info.add(entry.info)
-        episode.obs, episode.heard_at, episode.acted, episode.draft = entry.obs, now, False, None
+        episode.obs, episode.heard_at, episode.acted, episode.pending = entry.obs, now, False, None
         if entry.end:
             self._remove(episode)
             if episode.train and episode.length and not episode.partial:
@@ -271,40 +177,50 @@ class Episodes:
         self,
         episodes: Sequence[OpenEpisode],
         actor: Actor,
-        draft: HeldCredit | None,
+        credit: HeldCredit | None,
         now: float,
         *,
         greedy: bool,
     ) -> list[Any]:
-        """One pass of the network. Returns each episode's action, as a client gets it."""
+        """Returns each episode's action as a client gets it, from one pass of the network.
+
+        With a `credit`, the steps are recorded under it.
+        """
         count, size = len(episodes), len(self._blank_state)
         obs, mask = self._observations.arrays([episode.obs for episode in episodes])
         memory = np.frombuffer(bytearray().join([episode.state for episode in episodes]), np.float32)
-        decision = actor.act(obs, mask, memory.reshape(count, size // 4), deterministic=greedy)
+        decision = actor.act(
+            [leaf.copy() for leaf in obs], mask, memory.reshape(count, size // 4), deterministic=greedy
+        )
         states = decision.state.astype(np.float32, copy=False).tobytes()
         chosen = (decision.discrete.tolist(), decision.continuous.tolist(), decision.logp.tolist())
         for n, (episode, discrete, continuous, logp) in enumerate(zip(episodes, *chosen, strict=True)):
-            episode.action = (episode.state, discrete, continuous, logp)
+            if credit:
+                episode.pending = credit, Transition(episode.obs, episode.state, discrete, continuous, logp)
             episode.state = states[n * size : (n + 1) * size]
-            episode.acted, episode.draft, episode.heard_at = True, draft, now
-        if draft:
-            draft.unanswered += count
+            episode.acted, episode.heard_at = True, now
+        if credit:
+            credit.unanswered += count
         space, leaves = actor.net_spec.env.action, [leaf.tolist() for leaf in decision.action]
         return list(map(space.join, zip(*leaves, strict=True))) if "items" in space.tree else leaves[0]
 
     def cut_silent(self, now: float) -> int:
-        """The last action is no step, as it has no reward. The strip before it bootstraps, like any other."""
+        """Closes the episodes that have been silent for too long, and returns how many there were.
+
+        An episode's last action is no step, since it has no reward. The learner bootstraps from the steps
+        before it.
+        """
         silent = [each for each in self.open.values() if now > each.heard_at + self._settings.max_idle_s]
         for episode in silent:
-            if episode.draft:
-                episode.draft.unanswered -= 1
+            if episode.pending:
+                episode.pending[0].unanswered -= 1
             self._remove(episode)
         return len(silent)
 
     def _remove(self, episode: OpenEpisode) -> None:
         del self.open[episode.id]
         _count_down(self.owned, episode.client)
-        _count_down(self._opened, episode.connection)
+        _count_down(self._by_connection, episode.connection)
 
 
 def _count_down(counts: Counter[Any], key: Hashable) -> None:

@@ -47,6 +47,7 @@ def make_keys(folder: Path, clients: Sequence[str]) -> list[Path]:
 
 
 def gateway_secret(folder: Path) -> bytes:
+    """Returns the gateway's secret key from the folder, or raises BadInput."""
     try:
         key = _read(folder / SECRET)
     except OSError as error:
@@ -60,7 +61,7 @@ def gateway_secret(folder: Path) -> bytes:
 
 
 def is_allowed(folder: Path, public: bytes) -> bool:
-    """The folder is read at each connection, so that clients come and go without a restart."""
+    """Whether the folder admits this key. It is read each time, so clients can change without a restart."""
     for file in folder.glob("*.allowed"):
         with contextlib.suppress(OSError):
             if _read(file) == public:

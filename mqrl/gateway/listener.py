@@ -1,7 +1,4 @@
-"""The gateway's ROUTER socket.
-
-Answers for a gateway that cannot act yet, so that its clients do not take it for dead.
-"""
+"""The gateway's ZeroMQ socket: binding it, admitting clients, and replying before the gateway is ready."""
 
 import contextlib
 import logging
@@ -28,6 +25,7 @@ Route = tuple[bytes, ...]  # the connection's id, then whatever frames a REQ soc
 QUEUED_MESSAGES = 4  # of one connection, each way; TCP holds back a client that sends more
 OVERSIZE_BYTES = 64 * 10**6  # a request so far over the limit is still answered; a larger ends its connection
 MAX_FRAMES = 4
+READ_S = 0.1  # the longest that `answering_busy` reads before it replies, however much is sent
 
 # Plain integers, since pyzmq's enums cost more than the calls that they are for.
 _NOW, _MORE_NOW, _HAS_MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE), int(zmq.RCVMORE)
@@ -35,16 +33,21 @@ _send, _get = zmq.backend.Socket.send, zmq.backend.Socket.get
 
 
 class AddressTaken(BadInput):
-    """Another process listens there."""
+    """Another process listens on the gateway's address."""
 
 
 class Router:
+    """Receives and sends whole messages, each with the route back to its client."""
+
     def __init__(self, socket: zmq.Socket, max_request_bytes: int) -> None:
         self.socket = socket
         self._buffer = memoryview(mmap.mmap(-1, max_request_bytes + 1))  # takes memory only as it is used
 
     def receive(self) -> tuple[Route, bytes] | None:
-        """Does not wait. A message that is too large is cut short, and one of too many frames is emptied."""
+        """Returns the next message and its route, or None at once if there is none.
+
+        A message that is too large is cut short, and one of too many frames is emptied.
+        """
         socket = self.socket
         try:
             route: Route = (socket.recv(_NOW),)
@@ -60,7 +63,7 @@ class Router:
         return route, message
 
     def send(self, route: Route, message: bytes) -> None:
-        """A ROUTER drops what a client is not there for, or does not read, so this never waits."""
+        """Sends without waiting, since a ROUTER drops messages for a client that is gone or does not read."""
         for frame in route:
             _send(self.socket, frame, _MORE_NOW)
         _send(self.socket, message, _NOW)
@@ -70,25 +73,25 @@ class Router:
 
 
 @contextlib.contextmanager
-def listening(door: Endpoint, max_request_bytes: int, patience_s: float = 0.0) -> Iterator[Router]:
-    """`patience_s` is for a predecessor to let go of the port."""
+def listening(endpoint: Endpoint, max_request_bytes: int, retry_s: float = 0.0) -> Iterator[Router]:
+    """Binds the endpoint and yields its router. It tries for `retry_s` if a predecessor holds the port."""
     with contextlib.ExitStack() as resources:
         context = resources.enter_context(zmq.Context())
-        if door.keys:
+        if endpoint.keys:
             from zmq.auth.thread import ThreadAuthenticator  # slow to import
 
             authenticator = ThreadAuthenticator(context)
             authenticator.start()
             resources.callback(authenticator.stop)
-            authenticator.configure_curve_callback("*", _AllowList(door.keys))
+            authenticator.configure_curve_callback("*", _AllowList(endpoint.keys))
         socket = resources.enter_context(context.socket(zmq.ROUTER))
-        socket.linger, socket.backlog, socket.ipv6 = 200, 1024, "[" in door.address
+        socket.linger, socket.backlog, socket.ipv6 = 200, 1024, "[" in endpoint.address
         socket.rcvhwm, socket.sndhwm = QUEUED_MESSAGES, 4 * QUEUED_MESSAGES
         socket.maxmsgsize = max_request_bytes + OVERSIZE_BYTES
         socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 60  # frees the connections of lost machines
-        if door.keys:
-            socket.curve_secretkey, socket.curve_server = gateway_secret(door.keys), True
-        _bind(socket, door.address, time.monotonic() + patience_s)
+        if endpoint.keys:
+            socket.curve_secretkey, socket.curve_server = gateway_secret(endpoint.keys), True
+        _bind(socket, endpoint.address, time.monotonic() + retry_s)
         yield Router(socket, max_request_bytes)
 
 
@@ -109,6 +112,8 @@ def _bind(socket: zmq.Socket, address: str, deadline: float) -> None:
 
 
 class _AllowList:
+    """Tells ZeroMQ's authenticator whether a client's key is in the folder."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._warned_at = -math.inf
@@ -121,12 +126,12 @@ class _AllowList:
         return allowed
 
 
-READ_S = 0.1  # of each round at most, however much is sent
-
-
 @contextlib.contextmanager
 def answering_busy(router: Router, reason: Callable[[], str]) -> Iterator[None]:
-    """Meanwhile the socket belongs to a thread. `reason` says what the gateway is doing."""
+    """Answers every request with `busy` meanwhile, so that clients do not take a starting gateway for dead.
+
+    The socket belongs to a thread for that time. `reason` says what the gateway is doing.
+    """
     done = threading.Event()
 
     def serve() -> None:
@@ -138,7 +143,7 @@ def answering_busy(router: Router, reason: Callable[[], str]) -> Iterator[None]:
             for route, seq in owed.items():
                 router.send(route, msgpack.packb(refused(seq, busy(reason()))))
 
-    thread = threading.Thread(target=serve, name="lobby", daemon=True)
+    thread = threading.Thread(target=serve, name="not-ready", daemon=True)
     thread.start()
     try:
         yield

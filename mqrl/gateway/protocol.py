@@ -1,11 +1,4 @@
-"""The parser of requests. docs/gateway-protocol.md specifies them.
-
-An error that goes to a client. docs/gateway-protocol.md lists the codes.
-
-Between a client's observation and mask, a record of their bytes, and the arrays of many such records.
-
-Whether a run's observations fit through a gateway.
-"""
+"""Parses and checks what clients send. docs/gateway-protocol.md specifies the requests and error codes."""
 
 import math
 import struct
@@ -19,8 +12,25 @@ from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 from mqrl.wire.spaces import EnvSpec, Leaf, Space, Tree, leaf_tree
 
+PROTOCOL = 1
+HOLD_S = 0.5  # a client that has waited so long is told `busy`, so it knows that the gateway is alive
+
+MAX_NAME = 64
+ENVELOPE_BYTES = 300  # allowed for the framing of a request, and of each array in it
+MAX_REWARD = 3.4e38  # it travels as a float32
+
+_REQUEST_KEYS = {"v", "client", "seq", "wait", "envs"}
+_ENTRY_KEYS = {
+    "open": {"op", "obs", "mask", "train", "partial"},
+    "step": {"op", "episode", "obs", "mask", "reward", "info"},
+    "close": {"op", "episode", "obs", "mask", "reward", "info", "end"},
+}
+_DTYPES = {np.dtype(code).name: np.dtype(f"<{code}") for code in "?bBhHiIqQefd"}
+
 
 class Refusal(Exception):
+    """An error that is sent to a client, with one of the protocol's codes."""
+
     def __init__(self, code: str, message: str) -> None:
         self.code, self.message = code, message
 
@@ -30,7 +40,7 @@ def busy(reason: str) -> Refusal:
 
 
 def shown(value: Any) -> str:
-    """A client's value in few words, however large or deep it is."""
+    """Describes a client's value in few words, however large or deep it is."""
     if isinstance(value, str):
         return repr(value[:40])
     if isinstance(value, int | float):
@@ -39,26 +49,27 @@ def shown(value: Any) -> str:
     return kinds.get(type(value), "an extension type")
 
 
-_DTYPES = {np.dtype(code).name: np.dtype(f"<{code}") for code in "?bBhHiIqQefd"}
-
-
 class Observations:
-    """A record holds each leaf in its wire dtype, and then the mask if the run has masks."""
+    """Packs a client's observation into a record of bytes, and unpacks many records into arrays.
+
+    A record holds each leaf in its wire dtype, and then the mask if the run has masks.
+    """
 
     def __init__(self, spec: EnvSpec) -> None:
         self._spec, leaves = spec, spec.observation.leaves
-        self._readers = [_Reader(leaf, _name(leaf.path)) for leaf in leaves]
+        self._readers = [_LeafReader(leaf, _name(leaf.path)) for leaf in leaves]
         [mask] = Space(leaf_tree("multi_binary", [spec.logits or 1], bool, 0, 1)).leaves
-        self._mask, self._all_legal = _Reader(mask, "mask"), b"\1" * spec.logits if spec.mask_in else b""
+        self._mask, self._all_legal = _LeafReader(mask, "mask"), b"\1" * spec.logits if spec.mask_in else b""
         ends = np.cumsum(spec.discrete_sizes).tolist()
         self._choices = list(zip([0, *ends], ends, strict=False))
         fields = [(f"f{n}", leaf.wire_dtype, leaf.shape) for n, leaf in enumerate(leaves)]
         self._dtype = np.dtype([*fields, ("mask", bool, (len(self._all_legal),))])
-        zeros = (np.clip(0, leaf.low, leaf.high).astype(leaf.wire_dtype) for leaf in leaves)
-        self.blank = b"".join(leaf.tobytes() for leaf in zeros) + self._all_legal  # fit for padding
 
     def read(self, obs: Any, mask: Any, *, last: bool) -> bytes:
-        """Raises Refusal. An episode's `last` mask may be empty, and its discrete values out of range."""
+        """Returns the record of an observation and its mask, or raises Refusal.
+
+        An episode's `last` mask may be empty, and its last discrete values may be out of range.
+        """
         tree = self._spec.observation.tree
         if "items" in tree:
             values = _leaf_values(tree, obs, ())
@@ -77,14 +88,14 @@ class Observations:
         return record + flags
 
     def arrays(self, records: Sequence[bytes]) -> tuple[list[np.ndarray], np.ndarray | None]:
-        """One [records, ...] a leaf, and the masks."""
+        """Returns a read-only [records, ...] view for each leaf, and the masks if the run has any."""
         table = np.frombuffer(b"".join(records), self._dtype)
-        leaves = [table[f"f{n}"].copy() for n in range(len(self._readers))]
+        leaves = [table[f"f{n}"] for n in range(len(self._readers))]
         return leaves, table["mask"].copy() if self._spec.mask_in else None
 
 
-class _Reader:
-    """Takes a number, nested arrays, one flat array, or a map of dtype, shape and data."""
+class _LeafReader:
+    """Reads one leaf, given as a number, nested arrays, one flat array, or a map of dtype, shape and data."""
 
     def __init__(self, leaf: Leaf, name: str) -> None:
         self._leaf, self._name, self._size, self._dtype = leaf, name, leaf.size, leaf.wire_dtype
@@ -95,10 +106,8 @@ class _Reader:
         self._high: Any = leaf.high
         if leaf.kind == "box" and self._dtype.kind in "iu":  # as in a collector, it may leave its bounds
             self._low, self._high = np.iinfo(self._dtype).min, np.iinfo(self._dtype).max
-        self._least, self._most = (
-            float(np.max(self._low)),
-            float(np.min(self._high)),
-        )  # safe for every element
+        # Values between these two are within the bounds of every element.
+        self._least, self._most = float(np.max(self._low)), float(np.min(self._high))
 
     def read(self, value: Any, *, last: bool = False) -> bytes:
         if type(value) is dict:
@@ -112,7 +121,7 @@ class _Reader:
             elif self._least <= min(numbers) and max(numbers) <= self._most:
                 return packed
         except (TypeError, OverflowError, struct.error):
-            pass  # the slow way says what is wrong
+            pass  # the slower path below says what is wrong
         for number in numbers:
             if type(number) not in (int, float, bool):
                 code = "bad_shape" if type(number) is list else "bad_request"
@@ -120,6 +129,7 @@ class _Reader:
         return self._cast(np.array(numbers), last=last)
 
     def _flat(self, value: Any) -> list[Any]:
+        """Returns the elements of a number or of nested arrays, which must have the leaf's shape."""
         if type(value) is not list:
             if self._size == 1 or type(value) not in (int, float, bool):
                 return [value]
@@ -133,6 +143,7 @@ class _Reader:
         return rows
 
     def _unpacked(self, value: dict[Any, Any]) -> np.ndarray:
+        """Returns the flat array that a map of dtype, shape and data holds."""
         match value:
             case {"dtype": str(name), "shape": list(shape), "data": bytes(data), **more} if not more:
                 if name not in _DTYPES:
@@ -147,6 +158,7 @@ class _Reader:
         raise Refusal("bad_request", f"As a map, {self._name} has a dtype, a shape and binary data, only.")
 
     def _cast(self, given: np.ndarray, *, last: bool) -> bytes:
+        """Returns the values' bytes in the wire dtype. Refuses any that are not finite or out of range."""
         if given.dtype == self._dtype and given.dtype.kind != "f" and self._leaf.kind == "box":
             return given.tobytes()
         with np.errstate(all="ignore"):
@@ -173,6 +185,7 @@ class _Reader:
 
 
 def _leaf_values(tree: Tree, value: Any, path: tuple[str | int, ...]) -> list[Any]:
+    """Splits a nested observation into its leaves' values, in the space's order."""
     if "items" not in tree:
         return [value]
     keys = [key for key, _ in tree["items"]]
@@ -196,11 +209,9 @@ def _name(path: tuple[str | int, ...]) -> str:
     return ".".join(map(str, ("obs", *path)))
 
 
-ENVELOPE_BYTES = 300  # of a request, and of each array in it
-
-
 def external_spec(config: Config) -> EnvSpec:
-    from mqrl.envs.describe import declared_spec  # Gymnasium is slow to import, and a gateway needs none
+    """Returns the spaces that the config of a run with outside simulators declares."""
+    from mqrl.envs.describe import declared_spec  # a running gateway is spared Gymnasium's slow import
 
     spec = declared_spec(config)
     require_fit(config, spec)
@@ -208,6 +219,7 @@ def external_spec(config: Config) -> EnvSpec:
 
 
 def require_fit(config: Config, spec: EnvSpec) -> None:
+    """Refuses a config under which not even one observation fits into a request."""
     arrays = sum(leaf.size * leaf.wire_dtype.itemsize + ENVELOPE_BYTES for leaf in spec.observation.leaves)
     least = ENVELOPE_BYTES + arrays + (spec.logits if spec.mask_in else 0)
     if least > config.gateway.max_request_mb * 1e6:
@@ -217,28 +229,16 @@ def require_fit(config: Config, spec: EnvSpec) -> None:
         )
 
 
-PROTOCOL = 1
-HOLD_S = 0.5  # after which a waiting client is told so, and can tell that from a dead gateway
-
-MAX_NAME = 64
-MAX_REWARD = 3.4e38  # it travels as a float32
-
-_REQUEST_KEYS = {"v", "client", "seq", "wait", "envs"}
-_ENTRY_KEYS = {
-    "open": {"op", "obs", "mask", "train", "partial"},
-    "step": {"op", "episode", "obs", "mask", "reward", "info"},
-    "close": {"op", "episode", "obs", "mask", "reward", "info", "end"},
-}
-
-
 class Open(NamedTuple):
+    """An entry that opens an episode."""
+
     obs: bytes  # a record of `Observations`
     train: bool
     partial: bool
 
 
 class Report(NamedTuple):
-    """What came of the last action."""
+    """An entry that reports what came of an episode's last action."""
 
     episode: int
     obs: bytes
@@ -248,14 +248,16 @@ class Report(NamedTuple):
 
 
 class Request(NamedTuple):
+    """A request's envelope, with its entries still unread."""
+
     client: str
     seq: int
     wait: bool
-    envs: list[Any]  # each for `read_entry`, which a repeated request is spared
+    envs: list[Any]  # left for `read_entry`, so that a repeated request's entries are not parsed again
 
 
 def read_request(message: bytes, max_entries: int) -> Request:
-    """Raises Refusal."""
+    """Parses a request's envelope, or raises Refusal."""
     try:
         fields = msgpack.unpackb(message, strict_map_key=False, max_map_len=1024)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException):
@@ -283,7 +285,7 @@ def read_request(message: bytes, max_entries: int) -> Request:
 
 
 def read_entry(fields: Any, observations: Observations) -> Open | Report:
-    """Raises Refusal."""
+    """Parses one entry of a request's `envs`, or raises Refusal."""
     if type(fields) is not dict:
         raise _wrong("An entry of envs", fields, "a map")
     if type(op := fields.get("op")) is not str or op not in _ENTRY_KEYS:
@@ -296,7 +298,7 @@ def read_entry(fields: Any, observations: Observations) -> Open | Report:
     if obs is not None:
         record = observations.read(obs, fields.get("mask"), last=op == "close")
     elif end == "terminated":
-        record = observations.blank
+        record = b""  # nothing is learned from the observation after a termination
     else:
         raise Refusal("bad_request", "obs is missing. Only a terminated episode's last may be left out.")
     if op == "open":
@@ -313,7 +315,7 @@ def read_entry(fields: Any, observations: Observations) -> Open | Report:
 
 
 def peek_seq(message: bytes) -> int | None:
-    """For the reply to a request that is not read whole. It finds a `seq` that comes before `envs`."""
+    """Returns the `seq` of a request that is refused unread, if that comes before its `envs`."""
     reader = msgpack.Unpacker(max_buffer_size=512)
     reader.feed(message[:512])
     try:
@@ -327,7 +329,7 @@ def peek_seq(message: bytes) -> int | None:
 
 
 def refused(seq: int | None, refusal: Refusal) -> dict[str, Any]:
-    """The reply to a request that is refused as a whole."""
+    """Returns the reply to a request that is refused as a whole."""
     return {"v": PROTOCOL, "seq": seq, "error": refusal.code, "message": refusal.message}
 
 

@@ -1,4 +1,4 @@
-"""An agent's place at a table, and how one actor moves for many of them at once."""
+"""One episode with several agents: each agent's state, and how an actor chooses actions for many at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,84 +7,96 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mqrl.acting.actor import Actor
+from mqrl.acting.trajectories import Transition
 from mqrl.envs.multiagent import AgentObs, MultiAgentEnv, MultiAgentStep
+
+# An agent's move. Its reward is all that came before the agent's next turn.
+AgentStep = Transition[AgentObs]
 
 
 class PolicyId(NamedTuple):
-    """Whose weights play a seat."""
+    """Identifies the weights that play an agent."""
 
     policy: str
     member: int = 0  # of an ensemble
     champion: int = -1  # a past version; -1 is the present one
 
 
-@dataclass(slots=True)
-class AgentStep:
-    obs: AgentObs
-    memory: np.ndarray  # before it
-    discrete: np.ndarray
-    continuous: np.ndarray
-    logp: float
-    reward: float = 0.0  # all that came before this agent's next turn
-    next_obs: AgentObs | None = None  # None if it terminated the agent
-    done: bool = False
+class Assignment(NamedTuple):
+    """Who plays each agent in one episode, and where its moves are recorded. Both lists go by agent."""
+
+    players: list[PolicyId]
+    columns: list[
+        tuple[str, int] | None
+    ]  # a part of the segment and a column of it; None if it does not learn
 
 
 @dataclass(slots=True)
 class AgentState:
-    obs: AgentObs | None = None  # while it is to move
-    memory: np.ndarray | None = None
-    move: AgentStep | None = None  # its latest, until the outcome of that is known
-    total: float = 0.0
+    """What an episode remembers about one agent."""
+
+    obs: AgentObs | None = None  # only while it is to move
+    memory: np.ndarray | None = None  # its recurrent state
+    move: AgentStep | None = None  # its latest move, until the outcome of that is known
+    total: float = 0.0  # its return so far
     played: bool = False
 
 
 class MultiAgentEpisode:
-    """One table's episode. It books each reward to the move that earned it."""
+    """An episode of one copy, which credits each reward to the move that earned it.
 
-    def __init__(self, table: MultiAgentEnv, opening: MultiAgentStep) -> None:
-        self.env, self.length = table, 0
-        self.agents = [AgentState() for _ in table.spec.agents]
-        self._hear(opening)
+    `to_move` lists the agents whose turn it is, and is empty once the episode is over.
+    """
+
+    def __init__(self, env: MultiAgentEnv, first: MultiAgentStep) -> None:
+        self.env, self.length = env, 0
+        self.agents = [AgentState() for _ in env.spec.agents]
+        self._apply(first)
 
     def step(self, actions: dict[int, Any]) -> dict[int, AgentStep]:
-        """Returns the moves whose outcome is now known, by agent."""
-        news = self.env.step(actions)
+        """Steps the environment, and returns the moves whose outcome is now known, by agent."""
+        result = self.env.step(actions)
         self.length += 1
-        return self._hear(news)
+        return self._apply(result)
 
     def mean_return(self, agents: Sequence[int]) -> float | None:
-        """Of those that took part."""
+        """Returns the mean return of those of `agents` that took part, or None if none did."""
         totals = [self.agents[agent].total for agent in agents if self.agents[agent].played]
         return sum(totals) / len(totals) if totals else None
 
-    def _hear(self, news: MultiAgentStep) -> dict[int, AgentStep]:
-        self.to_move, seats, closed = list(news.to_move), self.agents, {}
-        for agent, reward in news.rewards.items():
-            seats[agent].total += reward
-            if move := seats[agent].move:
+    def _apply(self, result: MultiAgentStep) -> dict[int, AgentStep]:
+        """Updates the agents' states from a step's result, and returns the moves that it completes."""
+        self.to_move, agents, completed = list(result.to_move), self.agents, {}
+        for agent, reward in result.rewards.items():
+            agents[agent].total += reward
+            if move := agents[agent].move:
                 move.reward += reward
-        left = news.left if news.to_move else dict.fromkeys(range(len(seats))) | news.left
-        for agent, sight in left.items():
-            if move := seats[agent].move:
-                move.next_obs, move.done, closed[agent] = sight, True, move
-            seats[agent].move = seats[agent].memory = seats[agent].obs = None
-            seats[agent].played |= agent in news.left
-        for agent, sight in news.to_move.items():
-            if move := seats[agent].move:
-                move.next_obs, closed[agent] = sight, move
-            seats[agent].move, seats[agent].obs, seats[agent].played = None, sight, True
-        return closed
+        left = result.left if result.to_move else dict.fromkeys(range(len(agents))) | result.left
+        for agent, obs in left.items():
+            if move := agents[agent].move:
+                move.next_obs, completed[agent] = obs, move
+                move.terminated, move.truncated = obs is None, obs is not None
+            agents[agent].move = agents[agent].memory = agents[agent].obs = None
+            agents[agent].played |= agent in result.left
+        for agent, obs in result.to_move.items():
+            if move := agents[agent].move:
+                move.next_obs, completed[agent] = obs, move
+            agents[agent].move, agents[agent].obs, agents[agent].played = None, obs, True
+        return completed
 
 
-def choose_actions(actor: Actor, seats: Sequence[AgentState], *, deterministic: bool = False) -> list[Any]:
-    """Notes a move in each seat, and returns the actions as the environment takes them."""
-    sights, blank = [seat.obs for seat in seats if seat.obs], actor.blank_state(1)[0]
-    obs = [np.stack(leaves) for leaves in zip(*(sight.leaves for sight in sights), strict=True)]
-    mask = None if sights[0].mask is None else np.stack([sight.mask for sight in sights])  # type: ignore[misc]
-    memory = np.array([blank if seat.memory is None else seat.memory for seat in seats], np.float32)
-    decision = actor.act(obs, mask, memory, deterministic=deterministic)
-    moves = map(AgentStep, sights, memory, decision.discrete, decision.continuous, decision.logp.tolist())
-    for seat, move, state in zip(seats, moves, decision.state, strict=True):
-        seat.obs, seat.move, seat.memory = None, move, state
+def stack_observations(seen: Sequence[AgentObs]) -> tuple[list[np.ndarray], np.ndarray | None]:
+    """Returns one [N, ...] array for each leaf, and the masks [N, logits] if there are any."""
+    leaves = [np.array(rows) for rows in zip(*(obs.leaves for obs in seen), strict=True)]
+    return leaves, None if seen[0].mask is None else np.array([obs.mask for obs in seen])
+
+
+def choose_actions(actor: Actor, agents: Sequence[AgentState], *, deterministic: bool = False) -> list[Any]:
+    """Starts a move for each agent in one forward pass. Returns the actions as the environment takes them."""
+    seen, blank = [agent.obs for agent in agents if agent.obs], actor.blank_state(1)[0]
+    memory = np.array([blank if agent.memory is None else agent.memory for agent in agents], np.float32)
+    decision = actor.act(*stack_observations(seen), memory, deterministic=deterministic)
+    moves = map(Transition, seen, memory, decision.discrete, decision.continuous, decision.logp.tolist())
+    for agent, move, state in zip(agents, moves, decision.state, strict=True):
+        agent.obs, agent.move, agent.memory = None, move, state
     return list(actor.net_spec.env.action.each(decision.action))

@@ -1,4 +1,4 @@
-"""Which policy plays which agents: the config's map, laid over the environment's agents."""
+"""Maps the environment's agents to the policies that the config names."""
 
 import fnmatch
 import json
@@ -17,7 +17,7 @@ from mqrl.wire.spaces import EnvSpec
 
 @dataclass(frozen=True)
 class PolicyEntry:
-    """One policy, as if it had a run to itself."""
+    """One policy and its agents, with the config and spaces that it would have in a run of its own."""
 
     number: int
     name: str  # empty if the config has no map
@@ -30,12 +30,15 @@ class PolicyEntry:
 
     @property
     def prefix(self) -> str:
-        """Of its tensors, in versions and checkpoints. With no dot, it is never taken for `replay.`."""
+        """The prefix of its tensors in versions and checkpoints.
+
+        Dots are escaped, so that a policy's name is never taken for `replay.`.
+        """
         return self.name and f"{quote(self.name, safe='').replace('.', '%2E')}/"
 
     @cached_property
     def shape(self) -> str:
-        """Policies of one shape fit the same modules."""
+        """A key that is equal for policies whose weights fit the same modules."""
         return json.dumps(
             [self.spec.to_json(), self.config.network.model_dump(mode="json"), self.net_spec.variant]
         )
@@ -90,6 +93,7 @@ def map_policies(
 
 
 def find_policy(mapping: PolicyMapping, name: str | None) -> PolicyEntry:
+    """Returns the policy of this name, or the run's only one. Otherwise it says what to name."""
     if name is None and len(mapping) == 1:
         return next(iter(mapping.values()))
     if name is None:
@@ -103,13 +107,17 @@ def find_policy(mapping: PolicyMapping, name: str | None) -> PolicyEntry:
 
 
 def listed(names: list[str]) -> str:
+    """Returns the first few names, quoted, for a message."""
     return ", ".join(f"{name!r:.60}" for name in names[:12]) + (
         f" and {len(names) - 12:,} more" if len(names) > 12 else ""
     )
 
 
 def matching(patterns: list[str], names: list[str], key: str) -> tuple[int, ...]:
-    """The numbers of the agents that fit any pattern. `key` is the setting, for a pattern that fits none."""
+    """Returns the numbers of the agents that fit any pattern.
+
+    A pattern that fits none is refused, with `key` as the name of its setting.
+    """
     found: set[int] = set()
     for pattern in patterns:
         literal = pattern.replace("[", "[[]")  # brackets are common in names
@@ -121,6 +129,7 @@ def matching(patterns: list[str], names: list[str], key: str) -> tuple[int, ...]
 
 
 def _groups(config: Config, names: list[str]) -> list[tuple[str, tuple[int, ...], PolicySettings]]:
+    """Returns each policy's name, agents and settings. Every agent must be in exactly one."""
     if not config.policies:
         return [("", tuple(range(len(names))), PolicySettings())]
     groups: list[tuple[str, tuple[int, ...], PolicySettings]] = []
@@ -135,7 +144,7 @@ def _groups(config: Config, names: list[str]) -> list[tuple[str, tuple[int, ...]
         )
     if left_out := [name for n, name in enumerate(names) if n not in owners]:
         raise BadInput(f"No policy plays {listed(left_out)}. Add to the `agents` of one of [policies].")
-    # By agent, so that the order of a file's tables does not matter.
+    # Sorted by agent, so that the order of a config file's tables does not matter.
     return sorted(groups, key=lambda group: group[1])
 
 

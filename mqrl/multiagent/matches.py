@@ -1,11 +1,12 @@
-"""Whole episodes at tables, on fixed seeds, between any players: for scores, the gate and `mqrl eval`.
+"""Plays whole episodes on fixed seeds between any two players, for scores, the gate and `mqrl eval`.
 
-The players of a contest: a version, with or without search, and the opponents to measure it by.
+A player is a version of the run's policies, or an opponent to measure it by: random, perfect or a tree
+search.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -19,23 +20,32 @@ from mqrl.multiagent.mapping import PolicyMapping
 from mqrl.multiagent.policy_map import ActorCache
 from mqrl.wire.tensors import Tensors
 
-Turn = tuple[MultiAgentEpisode, int]  # and the agent that is to move
+if TYPE_CHECKING:
+    from mqrl.envs.openspiel import OpenSpielEnv
+
+MAX_SOLVED_POSITIONS = 200_000
+
+Turn = tuple[MultiAgentEpisode, int]  # an episode, and an agent that is to move in it
 
 
 class Player(Protocol):
+    """Anything that can move for agents in many episodes at once."""
+
     def moves(self, turns: Sequence[Turn]) -> list[Any]:
-        """An action for each, as the environment takes it."""
+        """Returns an action for each turn, as the environment takes it."""
 
 
 class VersionPlayer(Player, Protocol):
-    """A contestant that plays with a version's weights."""
+    """A player that plays with a version's weights."""
 
     def load(self, acting: Tensors) -> None: ...
 
 
 class MatchResult(NamedTuple):
+    """One episode, from the first player's point of view."""
+
     episode: MultiAgentEpisode
-    ours: tuple[int, ...]  # agents
+    ours: tuple[int, ...]  # the agents that the first player played
 
     @property
     def our_return(self) -> float:
@@ -43,37 +53,40 @@ class MatchResult(NamedTuple):
 
     @property
     def points(self) -> float:
+        """The first player's points: 1 for a win, a half for a draw and 0 for a loss."""
         others = [agent for agent in range(len(self.episode.agents)) if agent not in self.ours]
         return points(self.our_return, self.episode.mean_return(others) or 0.0)
 
 
 def play_rounds(
     envs: MultiAgentBatch,
-    sides: tuple[Player, Player],
+    players: tuple[Player, Player],
     ours: Sequence[tuple[int, ...]],
     episodes: int,
     max_steps: int,
     on_step: Callable[[], None],
     first_seed: int = FIRST_SEED,
 ) -> Iterator[list[MatchResult]]:
-    """A round is an episode at every table: stopping after the first few to end would favour short ones.
+    """Plays `episodes` episodes, and yields their results in rounds of one episode in every copy.
 
-    The first side plays the agents `ours[0]` in the first episode, `ours[1]` in the next, and so round.
+    A round is always played out, since stopping after the first few episodes to end would favour short ones.
+    The first player has the agents `ours[0]` in the first episode, `ours[1]` in the next, and so on in a
+    cycle.
     """
     for first in range(0, episodes, envs.count):
         numbers = range(first, min(first + envs.count, episodes))
         results = [
-            MatchResult(MultiAgentEpisode(table, table.reset(first_seed + n)), ours[n % len(ours)])
-            for n, table in zip(numbers, envs.copies, strict=False)
+            MatchResult(MultiAgentEpisode(env, env.reset(first_seed + n)), ours[n % len(ours)])
+            for n, env in zip(numbers, envs.copies, strict=False)
         ]
         while playing := [r for r in results if r.episode.to_move and r.episode.length < max_steps]:
             on_step()
             actions: dict[MultiAgentEpisode, dict[int, Any]] = defaultdict(dict)
-            for side, is_ours in zip(sides, (True, False), strict=True):
+            for player, is_ours in zip(players, (True, False), strict=True):
                 turns = [
                     (r.episode, n) for r in playing for n in r.episode.to_move if (n in r.ours) == is_ours
                 ]
-                for (episode, agent), action in zip(turns, side.moves(turns) if turns else (), strict=True):
+                for (episode, agent), action in zip(turns, player.moves(turns) if turns else (), strict=True):
                     actions[episode][agent] = action
             for episode, own in actions.items():
                 episode.step(own)
@@ -82,6 +95,7 @@ def play_rounds(
 
 
 def score_of(results: Sequence[MatchResult]) -> Score:
+    """Returns the first player's score. An episode in which someone is still to move was cut short."""
     return Score(
         [result.our_return for result in results],
         [result.episode.length for result in results],
@@ -89,41 +103,46 @@ def score_of(results: Sequence[MatchResult]) -> Score:
     )
 
 
-MAX_SOLVED_POSITIONS = 200_000
-
-
 class PolicyPlayer:
-    """Each agent moves by its policy. Against a player with no chance in it, `varied` makes games differ."""
+    """Moves each agent by its own policy.
 
-    def __init__(self, mapping: PolicyMapping, cast: ActorCache, *, varied: bool) -> None:
-        self._cast, self._varied = cast, varied
-        self._sides = {agent: PolicyId(name) for name, entry in mapping.items() for agent in entry.agents}
+    With `varied` it samples its actions, so that its games against a deterministic player differ.
+    """
+
+    def __init__(self, mapping: PolicyMapping, actors: ActorCache, *, varied: bool) -> None:
+        self._actors, self._varied = actors, varied
+        self._players = {agent: PolicyId(name) for name, entry in mapping.items() for agent in entry.agents}
 
     def load(self, acting: Tensors) -> None:
-        self._cast.load(acting)
+        self._actors.load(acting)
 
     def moves(self, turns: Sequence[Turn]) -> list[Any]:
         movers: dict[PolicyId, list[Turn]] = defaultdict(list)
         for turn in turns:
-            movers[self._sides[turn[1]]].append(turn)
-        self._cast.make_room_for(len(movers))
+            movers[self._players[turn[1]]].append(turn)
+        self._actors.make_room_for(len(movers))
         actions: dict[Turn, Any] = {}
-        for side, own in movers.items():
-            seats = [episode.agents[agent] for episode, agent in own]
+        for player, own in movers.items():
+            agents = [episode.agents[agent] for episode, agent in own]
             actions.update(
-                zip(own, choose_actions(self._cast[side], seats, deterministic=not self._varied), strict=True)
+                zip(
+                    own,
+                    choose_actions(self._actors[player], agents, deterministic=not self._varied),
+                    strict=True,
+                )
             )
         return [actions[turn] for turn in turns]
 
 
 def random_player(mapping: PolicyMapping, rng: np.random.Generator) -> PolicyPlayer:
-    cast = ActorCache(mapping, lambda entry: RandomActor(entry.spec, rng), len(mapping))
-    cast.load({})
-    return PolicyPlayer(mapping, cast, varied=True)
+    """Returns a player that picks any legal action."""
+    actors = ActorCache(mapping, lambda entry: RandomActor(entry.spec, rng), len(mapping))
+    actors.load({})
+    return PolicyPlayer(mapping, actors, varied=True)
 
 
 class PerfectPlayer:
-    """Knows the value of every position of a small game, and picks at random among the best moves."""
+    """Solves a small game by minimax, and picks at random among the best moves."""
 
     def __init__(self, game: Any, rng: np.random.Generator) -> None:
         self._rng, self._name = rng, game.get_type().short_name
@@ -141,7 +160,7 @@ class PerfectPlayer:
         return chosen
 
     def _value(self, state: Any) -> float:
-        """The first player's."""
+        """Returns the position's value for the player who moves first in the game."""
         if state.is_terminal():
             return float(state.returns()[0])
         if (key := (str(state), state.current_player())) not in self._values:
@@ -159,7 +178,7 @@ class PerfectPlayer:
 
 
 class MctsPlayer:
-    """OpenSpiel's own tree search, as its examples set it: one random playout a leaf, and its solver."""
+    """Plays by OpenSpiel's tree search, set as in its examples: one random playout a leaf, and its solver."""
 
     def __init__(self, game: Any, simulations: int, seed: int, on_progress: Callable[[], None]) -> None:
         import pyspiel
@@ -177,4 +196,5 @@ class MctsPlayer:
 
 
 def game_states(turns: Sequence[Turn]) -> list[Any]:
-    return [episode.table.state for episode, _ in turns]  # type: ignore[attr-defined]
+    """Returns OpenSpiel's state for each turn. The episodes must be of its games."""
+    return [cast("OpenSpielEnv", episode.env).state for episode, _ in turns]

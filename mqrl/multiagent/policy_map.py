@@ -1,8 +1,7 @@
-"""Where policies wait in the store. A version or a checkpoint then holds only a ticket for each.
+"""Keeps a few of many policies in modules that are ready to run, and swaps the others in as they are needed.
 
-Holds a few of many policies in modules that are ready to run, and swaps the others in as needed.
-
-The actors of a process that plays several policies: those of the present version, and past champions.
+The learner caches trainers this way, and a process that plays caches actors. A policy that is swapped out may
+wait in the store, and a version or a checkpoint then holds only a pointer to it.
 """
 
 from collections import OrderedDict
@@ -17,14 +16,17 @@ from mqrl.multiagent.league import Champions
 from mqrl.multiagent.mapping import PolicyEntry, PolicyMapping
 from mqrl.wire.tensors import Tensors, under
 
-POINTER = "ticket"  # the one tensor of a policy that is on the shelf
+POINTER = "ticket"  # the name of the one tensor that stands for a policy which is kept in the store
 
 
 class PolicyStore(Protocol):
-    def put(self, parts: dict[str, Tensors]) -> np.ndarray:
-        """Stores the parts `acting`, `rest` and `trainer`, and returns their ticket."""
+    """Keeps policies in the store, each under a pointer."""
 
-    def get(self, ticket: np.ndarray, part: str) -> Tensors: ...
+    def put(self, parts: dict[str, Tensors]) -> np.ndarray:
+        """Stores a policy's parts `acting`, `rest` and `trainer`, and returns the pointer to them."""
+
+    def get(self, pointer: np.ndarray, part: str) -> Tensors:
+        """Returns one part of the policy that the pointer names."""
 
 
 Key = TypeVar("Key", bound=Hashable)
@@ -33,19 +35,20 @@ Module = TypeVar("Module")
 
 
 class Keeper(Protocol[Asked, Module]):
-    """Knows what the modules are, and where a policy is while it has none."""
+    """Moves policies into and out of modules for a `PolicyMap`."""
 
     def shape(self, key: Asked) -> Hashable:
-        """Policies of one shape fit each other's modules."""
+        """Returns a key that is equal for policies that fit each other's modules."""
 
     def take_in(self, key: Asked, spare: Module | None) -> Module:
-        """Puts the policy into `spare`, or else into a new module."""
+        """Loads the policy into `spare`, or else into a new module, and returns that."""
 
-    def put_away(self, key: Asked, module: Module) -> None: ...
+    def put_away(self, key: Asked, module: Module) -> None:
+        """Saves whatever must outlast the policy's time in this module."""
 
 
 class PolicyMap(Generic[Key, Module]):
-    """When it is full, the least recently used policy makes room."""
+    """A cache of modules by policy. When it is full, the least recently used policy makes room."""
 
     def __init__(self, capacity: int, keeper: Keeper[Key, Module]) -> None:
         self.capacity = capacity
@@ -54,7 +57,7 @@ class PolicyMap(Generic[Key, Module]):
         self._keeper = keeper
 
     def __getitem__(self, key: Key) -> Module:
-        """Good until the next look-up, which may give its module to another policy."""
+        """Returns the policy's module. The next look-up may give that module to another policy."""
         if key in self.resident:
             self.resident.move_to_end(key)
         else:
@@ -62,6 +65,7 @@ class PolicyMap(Generic[Key, Module]):
         return self.resident[key]
 
     def _make_room(self, key: Key) -> Module | None:
+        """Evicts a policy if the map is full, and returns its module if that fits `key`."""
         if len(self.resident) < self.capacity:
             return None
         oldest, module = next(iter(self.resident.items()))
@@ -72,13 +76,16 @@ class PolicyMap(Generic[Key, Module]):
 
 
 def weights_of(tensors: Tensors, entry: PolicyEntry, member: int = 0) -> Tensors:
-    """One policy's part of a version, under the names that it would have in a run of its own."""
+    """Returns one policy's part of a version, under the names that it would have in a run of its own."""
     own = under(entry.prefix, tensors)
     return own | under(f"member.{member}.", own) if member else own
 
 
 class ActorCache:
-    """Weights are loaded when a side is first to move, so a policy that does not play costs nothing."""
+    """The actors of a process that plays several policies: those of the present version, and past champions.
+
+    Weights are loaded when a policy is first to move, so one that does not play costs nothing.
+    """
 
     def __init__(
         self,
@@ -88,32 +95,28 @@ class ActorCache:
         policy_store: PolicyStore | None = None,
         champions: Champions | None = None,
     ) -> None:
-        self._mapping, self._make_actor, self._policy_store, self._champions = (
-            mapping,
-            make_actor,
-            policy_store,
-            champions,
-        )
+        self._mapping, self._make_actor = mapping, make_actor
+        self._policy_store, self._champions = policy_store, champions
         self._map = PolicyMap[PolicyId, Actor](capacity, self)
         self._outdated: set[PolicyId] = set()
-        self._place = (0, 1)
+        self._rank_and_fleet = (0, 1)
 
     def load(self, acting: Tensors) -> None:
         self._acting = acting
-        self._outdated = {side for side in self._map.resident if side.champion < 0}
+        self._outdated = {player for player in self._map.resident if player.champion < 0}
 
     def begin(self, rank: int, fleet: int) -> None:
-        self._place = (rank, fleet)
-        for side, actor in self._map.resident.items():
-            if side not in self._outdated:
+        self._rank_and_fleet = (rank, fleet)
+        for player, actor in self._map.resident.items():
+            if player not in self._outdated:
                 actor.begin(rank, fleet)
 
-    def make_room_for(self, sides: int) -> None:
-        """All who move in one step are kept, since they would otherwise be swapped at every step."""
-        self._map.capacity = max(self._map.capacity, sides)
+    def make_room_for(self, players: int) -> None:
+        """Grows to hold all who move in one step, since they would otherwise be swapped at every step."""
+        self._map.capacity = max(self._map.capacity, players)
 
-    def __getitem__(self, side: PolicyId) -> Actor:
-        return self.take_in(side, self._map[side]) if side in self._outdated else self._map[side]
+    def __getitem__(self, player: PolicyId) -> Actor:
+        return self.take_in(player, self._map[player]) if player in self._outdated else self._map[player]
 
     def shape(self, key: PolicyId) -> Hashable:
         return self._mapping[key.policy].shape
@@ -128,7 +131,7 @@ class ActorCache:
         actor = spare or self._make_actor(entry)
         actor.settings = entry.config.algo
         actor.load(weights)
-        actor.begin(*self._place)
+        actor.begin(*self._rank_and_fleet)
         self._outdated.discard(key)
         return actor
 

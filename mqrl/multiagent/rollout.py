@@ -1,175 +1,233 @@
-"""Who plays each agent in a collector's next episode, and whose moves are learned from.
-
-The collecting half of a run with several agents: plays its tables, and records segments.
-"""
+"""The sampler of a run with several agents: who plays each agent, and how their moves become a segment."""
 
 import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from mqrl.acting.trajectories import build_trajectory
 from mqrl.config.settings import Config
 from mqrl.envs.multiagent import MultiAgentBatch
-from mqrl.errors import Missing
-from mqrl.multiagent.episode import MultiAgentEpisode, PolicyId, choose_actions
+from mqrl.multiagent.episode import (
+    AgentStep,
+    Assignment,
+    MultiAgentEpisode,
+    PolicyId,
+    choose_actions,
+    stack_observations,
+)
 from mqrl.multiagent.league import points
 from mqrl.multiagent.mapping import PolicyMapping
 from mqrl.multiagent.policy_map import ActorCache
-from mqrl.multiagent.trajectories import Lane, Lanes, Scribe
+from mqrl.store import Missing
 from mqrl.wire.multiagent import JOINT
 from mqrl.wire.tensors import Tensors
+from mqrl.wire.trajectory import TrajectorySchema
 
-HAND = 4  # opponents drawn for a segment's new games; each more is one more forward pass a step
-
-
-class Lineup(NamedTuple):
-    """By agent."""
-
-    sides: list[PolicyId]
-    lanes: list[Lane | None]  # None for one who does not learn
+OPPONENTS_A_SEGMENT = 4  # drawn for a segment's new games; each one adds a forward pass to every step
 
 
-class Seating(Protocol):
+class Matchmaker(Protocol):
+    """Decides who plays each agent in a collector's next episode, and whose moves are learned from."""
+
     def begin(self, acting: Tensors) -> None:
-        """Before each segment."""
+        """Prepares for a segment with the acting part of the present version."""
 
-    def deal(self, table: int) -> Lineup: ...
+    def assign(self, copy: int) -> Assignment:
+        """Returns the assignment for the next episode of this copy."""
 
 
 class MappedPolicies:
-    """Each agent has its policy. Of an ensemble, it draws one member for each episode."""
+    """Gives each agent its mapped policy. Of an ensemble, it draws one member for each episode."""
 
     def __init__(self, mapping: PolicyMapping, ensemble: int, rng: np.random.Generator) -> None:
-        places = {agent: (entry, n) for entry in mapping.values() for n, agent in enumerate(entry.agents)}
-        self._places, self._ensemble, self._rng = [places[n] for n in range(len(places))], ensemble, rng
+        owners = {agent: (entry, n) for entry in mapping.values() for n, agent in enumerate(entry.agents)}
+        self._owners, self._ensemble, self._rng = [owners[n] for n in range(len(owners))], ensemble, rng
 
     def begin(self, acting: Tensors) -> None:
         pass
 
-    def deal(self, table: int) -> Lineup:
-        members = self._rng.integers(self._ensemble, size=len(self._places)).tolist()
-        return Lineup(
-            [PolicyId(entry.name, member) for (entry, _), member in zip(self._places, members, strict=True)],
-            [None if e.frozen else (str(e.number), table * len(e.agents) + n) for e, n in self._places],
+    def assign(self, copy: int) -> Assignment:
+        members = self._rng.integers(self._ensemble, size=len(self._owners)).tolist()
+        return Assignment(
+            [PolicyId(entry.name, member) for (entry, _), member in zip(self._owners, members, strict=True)],
+            [None if e.frozen else (str(e.number), copy * len(e.agents) + n) for e, n in self._owners],
         )
 
 
 class PoolOpponents:
-    """The learner's policy has one seat, the other from game to game, and one opponent for a whole game."""
+    """Matches the learner's policy with an opponent from the pool, who stays for a whole game.
 
-    def __init__(self, policy: str, tables: int, rng: np.random.Generator) -> None:
+    The two swap agents from game to game.
+    """
+
+    def __init__(self, policy: str, copies: int, rng: np.random.Generator) -> None:
         self._policy, self._rng = policy, rng
-        self._games = list(range(tables))  # so that half of the tables start with either seat
+        self._games = list(range(copies))  # so that half of the copies start as either agent
 
     def begin(self, acting: Tensors) -> None:
-        """Until there is a champion, the opponent is the present version."""
+        """Draws the segment's opponents. Until there is a champion, the opponent is the present version."""
         pool, odds = acting["orders.opponents"], acting["orders.odds"]
-        self._hand = self._rng.choice(pool, HAND, p=odds).tolist() if len(pool) else [-1]
+        self._opponents = self._rng.choice(pool, OPPONENTS_A_SEGMENT, p=odds).tolist() if len(pool) else [-1]
 
-    def deal(self, table: int) -> Lineup:
-        self._games[table] += 1
-        sides = [PolicyId(self._policy), PolicyId(self._policy, champion=int(self._rng.choice(self._hand)))]
-        lanes: list[Lane | None] = [("0", table), None]
-        return Lineup(sides, lanes) if self._games[table] % 2 else Lineup(sides[::-1], lanes[::-1])
+    def assign(self, copy: int) -> Assignment:
+        self._games[copy] += 1
+        players = [
+            PolicyId(self._policy),
+            PolicyId(self._policy, champion=int(self._rng.choice(self._opponents))),
+        ]
+        columns: list[tuple[str, int] | None] = [("0", copy), None]
+        return (
+            Assignment(players, columns)
+            if self._games[copy] % 2
+            else Assignment(players[::-1], columns[::-1])
+        )
+
+
+class StepRecorder(Protocol):
+    """Turns the steps of many copies into the parts of a segment."""
+
+    def add(
+        self, episode: MultiAgentEpisode, completed: dict[int, AgentStep], assignment: Assignment
+    ) -> None:
+        """Records one step of a copy. `completed` has the moves whose outcome that step showed."""
+
+    def take(self) -> dict[str, Tensors]:
+        """Returns the parts of a segment, made of all that was added since the last call."""
+
+
+class TrajectoryRecorder:
+    """Records a trajectory for each policy that learns, with a column for each of its agents in each copy.
+
+    A move joins its column once its outcome is known, which in a turn-based game may be a segment later.
+    """
+
+    def __init__(self, schemas: dict[str, TrajectorySchema]) -> None:
+        self._schemas = schemas
+        self._columns: dict[str, list[list[AgentStep]]] = {}  # by part
+
+    def add(
+        self, episode: MultiAgentEpisode, completed: dict[int, AgentStep], assignment: Assignment
+    ) -> None:
+        for agent, move in completed.items():
+            if place := assignment.columns[agent]:
+                part, column = place
+                if part not in self._columns:
+                    self._columns[part] = [[] for _ in range(self._schemas[part].envs)]
+                self._columns[part][column].append(move)
+
+    def take(self) -> dict[str, Tensors]:
+        parts, self._columns = self._columns, {}
+        return {
+            part: build_trajectory(parts[part], self._schemas[part], stack_observations) for part in parts
+        }
 
 
 class MultiAgentRollout:
-    """Episodes, memories and moves whose outcome is still open carry over from one segment to the next."""
+    """Steps each copy up to `length` times for a segment.
+
+    Episodes, recurrent state and moves whose outcome is still open carry over from one segment to the next.
+    """
 
     def __init__(
         self,
         envs: MultiAgentBatch,
         mapping: PolicyMapping,
-        cast: ActorCache,
-        seating: Seating,
-        scribe: Scribe,
-        ticks: int,
+        actors: ActorCache,
+        matchmaker: Matchmaker,
+        recorder: StepRecorder,
+        length: int,
     ) -> None:
         self.episodes = 0
         self.failure: Exception | None = None
-        self._envs, self._mapping, self._ticks = envs, mapping, ticks
-        self._cast, self._seating, self._scribe = cast, seating, scribe
-        self._playing = [MultiAgentEpisode(table, table.reset()) for table in envs.copies]
-        self._lineups: list[Lineup] = []
+        self._envs, self._mapping, self._length = envs, mapping, length
+        self._actors, self._matchmaker, self._recorder = actors, matchmaker, recorder
+        self._episodes = [MultiAgentEpisode(env, env.reset()) for env in envs.copies]
+        self._assignments: list[Assignment] = []
 
     def load(self, acting: Tensors) -> None:
         self._acting = acting
-        self._cast.load(acting)
+        self._actors.load(acting)
 
     def begin(self, rank: int, fleet: int) -> None:
-        self._cast.begin(rank, fleet)
-        self._seating.begin(self._acting)
-        self._lineups = self._lineups or [self._seating.deal(n) for n in range(self._envs.count)]
+        self._actors.begin(rank, fleet)
+        self._matchmaker.begin(self._acting)
+        self._assignments = self._assignments or [self._matchmaker.assign(n) for n in range(self._envs.count)]
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
         self._steps = 0
         self._reports: dict[str, list[tuple[float, float]]] = {"episodes": [], "returns": [], "outcomes": []}
-        for tick in range(self._ticks):
-            if tick and should_end():
+        for step in range(self._length):
+            if step and should_end():
                 break
             try:
-                actions = self._decide()
-            except Missing:  # a shelved policy that the learner has long since replaced
+                actions = self._choose_actions()
+            except Missing:  # a stored policy that the learner has long since replaced
                 break
             try:
-                for table, own in enumerate(actions):
-                    self._step(table, own)
+                for copy, own in enumerate(actions):
+                    self._step(copy, own)
             except Exception as error:
                 self.failure = error
                 break
         return self._segment() if self._steps else None
 
-    def _decide(self) -> list[dict[int, Any]]:
-        """One forward pass for each side that is to move anywhere."""
+    def _choose_actions(self) -> list[dict[int, Any]]:
+        """Returns each copy's actions by agent, with one forward pass for each policy that is to move."""
         movers: dict[PolicyId, list[tuple[int, int]]] = defaultdict(list)
-        for table, (episode, lineup) in enumerate(zip(self._playing, self._lineups, strict=True)):
+        for copy, (episode, assignment) in enumerate(zip(self._episodes, self._assignments, strict=True)):
             for agent in episode.to_move:
-                movers[lineup.sides[agent]].append((table, agent))
-        self._cast.make_room_for(len(movers))
-        actors = [self._cast[side] for side in movers]  # all of them first, as fetching one may fail
-        actions: list[dict[int, Any]] = [{} for _ in self._playing]
+                movers[assignment.players[agent]].append((copy, agent))
+        self._actors.make_room_for(len(movers))
+        actors = [
+            self._actors[player] for player in movers
+        ]  # all before any moves, since fetching one may fail
+        actions: list[dict[int, Any]] = [{} for _ in self._episodes]
         for actor, places in zip(actors, movers.values(), strict=True):
-            chosen = choose_actions(actor, [self._playing[table].agents[agent] for table, agent in places])
-            for (table, agent), action in zip(places, chosen, strict=True):
-                actions[table][agent] = action
+            chosen = choose_actions(actor, [self._episodes[copy].agents[agent] for copy, agent in places])
+            for (copy, agent), action in zip(places, chosen, strict=True):
+                actions[copy][agent] = action
         return actions
 
-    def _step(self, table: int, actions: dict[int, Any]) -> None:
-        episode, lineup = self._playing[table], self._lineups[table]
-        self._scribe.note(episode, episode.step(actions), *lineup)
+    def _step(self, copy: int, actions: dict[int, Any]) -> None:
+        """Steps one copy and records that. If its episode ends, starts the next."""
+        episode, assignment = self._episodes[copy], self._assignments[copy]
+        self._recorder.add(episode, episode.step(actions), assignment)
         self._steps += 1
         self._envs.on_progress()
         if not episode.to_move:
-            self._report(episode, lineup)
-            self._playing[table] = MultiAgentEpisode(episode.env, episode.env.reset())
-            self._lineups[table] = self._seating.deal(table)
+            self._report(episode, assignment)
+            self._episodes[copy] = MultiAgentEpisode(episode.env, episode.env.reset())
+            self._assignments[copy] = self._matchmaker.assign(copy)
 
-    def _report(self, episode: MultiAgentEpisode, lineup: Lineup) -> None:
+    def _report(self, episode: MultiAgentEpisode, assignment: Assignment) -> None:
+        """Notes a finished episode's returns, and its outcome against any champion."""
         self.episodes += 1
         # An infinite reward costs its own segment, not also the later one in which its episode ends.
-        if not math.isfinite(sum(seat.total for seat in episode.agents)):
+        if not math.isfinite(sum(state.total for state in episode.agents)):
             return
-        ours = episode.mean_return([agent for agent, lane in enumerate(lineup.lanes) if lane])
+        ours = episode.mean_return([agent for agent, column in enumerate(assignment.columns) if column])
         if ours is not None:
             self._reports["episodes"].append((ours, episode.length))
-        for seat, side, lane in zip(episode.agents, *lineup, strict=True):
-            entry = self._mapping[side.policy]
-            if side.champion >= 0:
-                self._reports["outcomes"].append((side.champion, points(ours or 0.0, seat.total)))
-            elif seat.played and (lane or entry.frozen):
-                self._reports["returns"].append((entry.number, seat.total))
+        for state, player, column in zip(episode.agents, *assignment, strict=True):
+            entry = self._mapping[player.policy]
+            if player.champion >= 0:
+                self._reports["outcomes"].append((player.champion, points(ours or 0.0, state.total)))
+            elif state.played and (column or entry.frozen):
+                self._reports["returns"].append((entry.number, state.total))
 
     def _segment(self) -> Tensors:
+        """Returns the recorder's parts and the reports as one segment."""
         arrays = {name: np.array(rows, np.float64).reshape(-1, 2) for name, rows in self._reports.items()}
         arrays |= {"steps": np.array(self._steps, np.int64), "info": self._envs.info.take()}
         names = list(self._mapping)
-        for part, own in self._scribe.take().items():
+        for part, own in self._recorder.take().items():
             if part != JOINT and "priority" in own:
                 with contextlib.suppress(Missing):  # then the learner's first look sets them
-                    self._cast[PolicyId(names[int(part)])].annotate(own)
+                    self._actors[PolicyId(names[int(part)])].annotate(own)
             arrays |= {f"{part}/{name}": array for name, array in own.items()}
         return arrays
 
@@ -183,9 +241,11 @@ def make_rollout(
     rng: np.random.Generator,
 ) -> MultiAgentRollout:
     """Returns a rollout that records a trajectory for each policy that learns, in these `schemas`."""
-    seating = (
+    matchmaker = (
         PoolOpponents(next(iter(mapping)), envs.count, rng)
         if config.selfplay.enabled
         else MappedPolicies(mapping, 1, rng)
     )
-    return MultiAgentRollout(envs, mapping, actors, seating, Lanes(schemas), config.collector.segment_steps)
+    return MultiAgentRollout(
+        envs, mapping, actors, matchmaker, TrajectoryRecorder(schemas), config.collector.segment_steps
+    )

@@ -1,1 +1,1 @@
-"""What travels between processes: segments and space descriptions. NumPy and msgpack only."""
+"""What travels between processes: segments, tensors and descriptions of spaces. It imports no torch."""

@@ -1,8 +1,6 @@
-"""A segment from environments with several agents: a trajectory for each policy that learns.
+"""The schemas of segments from environments with several agents. docs/formats.md says what each array holds.
 
-A step is one of an environment, however many agents move. docs/formats.md says what each array holds.
-
-A segment that is a table, with a row for each step: the moves of finished games, or joint steps.
+A step is one step of an environment, however many agents move in it.
 """
 
 from collections import defaultdict
@@ -27,11 +25,13 @@ from mqrl.wire.schema import (
 )
 from mqrl.wire.tensors import Tensors
 
-JOINT = "joint"
+JOINT = "joint"  # the name of a part that has all agents' steps side by side
+
+Bounds = dict[str, tuple[np.ndarray | float, np.ndarray | float]]
 
 
 def by_part(arrays: Arrays) -> dict[str, Tensors]:
-    """`PART/NAME` as {PART: {NAME: ...}}. What has no part is under ""."""
+    """Groups arrays named `PART/NAME` as {PART: {NAME: array}}. Those with no part have an empty PART."""
     parts: dict[str, Tensors] = defaultdict(dict)
     for key, array in arrays.items():
         part, _, name = key.partition("/") if key.find("/") > 0 else ("", "", key)
@@ -41,6 +41,8 @@ def by_part(arrays: Arrays) -> dict[str, Tensors]:
 
 @dataclass(frozen=True)
 class MultiAgentSchema:
+    """A segment of parts: a trajectory for each policy that learns, under its number, or one joint table."""
+
     parts: dict[str, Schema]
     policies: list[str]  # by number
     agents: int
@@ -88,17 +90,16 @@ class MultiAgentSchema:
             raise Corrupt("the field 'outcomes' has points outside 0 to 1")
 
 
-Bounds = dict[str, tuple[np.ndarray | float, np.ndarray | float]]
-
-
 @dataclass(frozen=True)
 class TableSchema:
+    """A segment with a row for each step: the moves of finished games, or the joint steps of agents."""
+
     columns: Layout  # of one row
     bounds: Bounds  # of a column's values, inclusive
     full_rows: int
     max_rows: int
     info_fields: int = 0
-    header: Layout = field(default_factory=dict)
+    header: Layout = field(default_factory=dict)  # the arrays that a segment has once
 
     @property
     def shape(self) -> list[int]:

@@ -22,15 +22,17 @@ MAX_TOTAL = 1e100
 
 
 class Schema(Protocol):
+    """The arrays that one run's segments must have."""
+
     @property
     def shape(self) -> list[int]:
-        """The numbers that a resume may change. Segments made under others no longer fit."""
+        """The sizes that a resume may change. Segments that were made with other sizes no longer fit."""
 
     def nbytes(self, *, worst_case: bool = False) -> int:
-        """A full segment's size before compression."""
+        """Returns a full segment's size before compression."""
 
     def steps(self, arrays: Arrays) -> int:
-        """The env steps that a sound segment stands for."""
+        """Returns how many env steps a valid segment stands for."""
 
     def check(self, arrays: Arrays, steps: int) -> None:
         """Raises Corrupt, naming the field, unless the arrays are safe to learn from."""
@@ -44,7 +46,7 @@ class SummarySchema:
     max_steps: int
     max_episodes: int
     info_fields: int
-    optional: frozenset[str] = frozenset()  # the fields that the first release did not send
+    optional: frozenset[str] = frozenset()  # the fields that segments of 0.1.0 lack
 
     @property
     def shape(self) -> list[int]:
@@ -76,6 +78,7 @@ class SummarySchema:
 
 
 def reports(episodes: int, info_fields: int) -> Layout:
+    """Returns the layout of `episodes` and `info`, which every kind of segment has."""
     return {"episodes": ((episodes, 2), F64), "info": ((info_fields, 2), F64)}
 
 
@@ -84,6 +87,7 @@ def size_of(layout: Layout) -> int:
 
 
 def check_names(layout: Layout, arrays: Arrays) -> None:
+    """Raises Corrupt unless the arrays have exactly the layout's names."""
     if missing := layout.keys() ^ arrays.keys():
         raise Corrupt(f"the array {min(missing)[:40]!r} is missing or unexpected")
 
@@ -91,6 +95,7 @@ def check_names(layout: Layout, arrays: Arrays) -> None:
 def check_layout(
     layout: Layout, arrays: Arrays, field: Callable[[str], str] = "the field {!r}".format
 ) -> None:
+    """Raises Corrupt unless each array has its shape and dtype, with finite numbers and proper bools."""
     for name, (shape, dtype) in layout.items():
         array = arrays[name]
         if array.shape != shape or array.dtype != dtype:
@@ -104,11 +109,16 @@ def check_layout(
 
 
 def all_finite(array: np.ndarray) -> bool:
-    """The sum of squares takes one pass and no memory, but it may also overflow."""
+    """Whether no value is NaN or infinite.
+
+    The sum of squares shows that in one pass and with no memory. It may also overflow, so a failure is
+    checked again.
+    """
     return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
 
 
 def check_reports(arrays: Arrays) -> None:
+    """Raises Corrupt if `episodes` or `info` has a negative count or a huge total."""
     for name in ("episodes", "info"):
         array = arrays[name]
         # These are summed again for charts, where they must stay finite.
@@ -117,5 +127,6 @@ def check_reports(arrays: Arrays) -> None:
 
 
 def check_steps(found: int, claimed: int, most: int) -> None:
+    """Raises Corrupt unless a segment has the steps that its queue entry claims, and no more than `most`."""
     if found != claimed or not 0 < found <= most:
         raise Corrupt(f"it has {found} steps where its entry says {claimed}, and the run allows 1 to {most}")

@@ -1,13 +1,12 @@
-"""The segment and its codec.
+"""Encodes a segment as bytes, and decodes one without trusting it.
 
 A segment is one msgpack map: `format`, `version`, `slot`, `arrays`, and last `data`. `arrays` lists
 [name, dtype, shape, packing, bytes] for each array. `data` holds them in that order, each starting a
 multiple of 8 bytes from the start of the message, so that they can be read in place.
 
-How one array is laid out in a segment: raw, with zstd, or as a stack of frames with zstd.
-
-A frame stack [T, B, ...] repeats all but one frame from the step before. It is packed as a [T, B] map of
-the steps that do so, then the whole observations of the others, then the new frame of each that does.
+An array's packing is raw, zstd, or a frame stack under zstd. A frame stack [T, B, ...] repeats all but one
+frame from the step before. It is packed as a [T, B] map of the steps that do so, then the whole observations
+of the others, then the new frame of each step that does.
 """
 
 import io
@@ -36,9 +35,19 @@ _DTYPES = {
 _BIN32 = struct.Struct(">BI")
 _HEADER_KEYS = ("format", "version", "slot", "arrays")
 
+# The axis that frames are stacked along, and how many of its channels make one frame.
+STACKS = {"stack_first": (2, 1), "stack_last": (-1, 1), "rgb_first": (2, 3), "rgb_last": (-1, 3)}
+
+# Floats rarely shrink, so only large arrays of them are worth a trial.
+_MIN_BYTES = {True: 8 << 10, False: 512 << 10}  # by whether the elements are single bytes
+_TRIAL_BYTES = 32 << 10
+_WORTH_IT = 0.75  # the trial must shrink to this share of its size
+
 
 @dataclass(frozen=True)
 class Segment:
+    """What a collector sends for one credit."""
+
     version: int  # whose weights chose the actions
     slot: int  # of the collector that made it
     arrays: dict[str, np.ndarray]
@@ -62,7 +71,7 @@ def encode(segment: Segment) -> bytes:
 
 
 def decode(message: bytes, max_bytes: int = MAX_BYTES) -> Segment:
-    """Raises Corrupt for anything but a whole segment whose arrays take at most `max_bytes` unpacked."""
+    """Returns the segment. Raises Corrupt if it is damaged, or its arrays unpack to over `max_bytes`."""
     header, offset = _read_header(message)
     table = [_read_row(row) for row in header["arrays"]]
     unpacked = sum(math.prod(shape) * dtype.itemsize for _, dtype, shape, _, _ in table)
@@ -84,7 +93,7 @@ def decode(message: bytes, max_bytes: int = MAX_BYTES) -> Segment:
 
 
 def _read_header(message: bytes) -> tuple[dict[str, Any], int]:
-    """The header, and where the arrays start."""
+    """Returns the header, and the offset at which the arrays start."""
     source = io.BytesIO(message)
     reader = msgpack.Unpacker(_Limited(source), read_size=2048, max_array_len=MAX_ARRAYS, max_map_len=16)
     header = {}
@@ -113,6 +122,7 @@ def _read_header(message: bytes) -> tuple[dict[str, Any], int]:
 
 
 def _read_row(row: Any) -> tuple[str, np.dtype, tuple[int, ...], str, int]:
+    """Returns one array's name, dtype, shape, packing and packed size, once they are checked."""
     match row:
         case [str(name), str(dtype), list(shape), str(packing), nbytes] if _is_count(nbytes):
             if dtype not in _DTYPES:
@@ -138,17 +148,8 @@ class _Limited:
         return self.source.read(min(size, MAX_HEADER_BYTES - self.source.tell()))
 
 
-# The axis that frames are stacked along, and how many of its channels make one frame.
-STACKS = {"stack_first": (2, 1), "stack_last": (-1, 1), "rgb_first": (2, 3), "rgb_last": (-1, 3)}
-
-# Floats rarely shrink, so only large arrays of them are worth a trial.
-_MIN_BYTES = {True: 8 << 10, False: 512 << 10}
-_TRIAL_BYTES = 32 << 10
-_WORTH_IT = 0.75
-
-
 def pack(array: np.ndarray) -> tuple[str, Any]:
-    """(packing, bytes). The array is C-contiguous."""
+    """Returns the packing that suits a C-contiguous array, and the packed bytes."""
     raw = array.reshape(-1).view(np.uint8).data
     if array.nbytes < _MIN_BYTES[array.itemsize == 1]:
         return "raw", raw
@@ -163,7 +164,7 @@ def pack(array: np.ndarray) -> tuple[str, Any]:
 
 
 def unpack(packing: str, data: memoryview, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-    """A raw array is a read-only view of `data`."""
+    """Returns the array, or raises Corrupt. A raw array is a read-only view of `data`."""
     nbytes = math.prod(shape) * dtype.itemsize
     if packing in STACKS and _is_stack(shape, packing) and nbytes:
         frames = _decompress(data, nbytes + shape[0] * shape[1])
@@ -192,7 +193,7 @@ def _is_stack(shape: tuple[int, ...], packing: str) -> bool:
 
 
 def _by_frame(array: np.ndarray, packing: str) -> np.ndarray:
-    """A [T, B, frames, pixels, channels] view of a C-contiguous array."""
+    """Returns a [T, B, frames, pixels, channels] view of a C-contiguous array."""
     axis, channels = STACKS[packing]
     grid, depth = array.shape[:2], array.shape[axis] // channels
     if axis == 2:
@@ -201,6 +202,7 @@ def _by_frame(array: np.ndarray, packing: str) -> np.ndarray:
 
 
 def _without_repeats(array: np.ndarray, packing: str) -> bytes | None:
+    """Packs a frame stack, or returns None if too few of its steps repeat frames."""
     stack = _as_words(_by_frame(array, packing))
     repeats = np.zeros(array.shape[:2], bool)
     for t in range(1, len(array)):  # a step at a time stays in the CPU's cache
@@ -214,13 +216,14 @@ def _without_repeats(array: np.ndarray, packing: str) -> bytes | None:
 
 
 def _as_words(stack: np.ndarray) -> np.ndarray:
-    """Bits, so that -0.0 and NaN come back as they went in, and eight bytes at a time where frames allow."""
+    """Views frames as integers, of eight bytes where they allow, so that -0.0 and NaN compare by bits."""
     if stack.flags.c_contiguous and stack[0, 0, 0].nbytes % 8 == 0:
         return stack.reshape(*stack.shape[:3], -1).view(np.uint64)
     return stack.view(f"u{stack.itemsize}")
 
 
 def _with_repeats(data: bytes, dtype: np.dtype, shape: tuple[int, ...], packing: str) -> np.ndarray:
+    """Rebuilds the frame stack that `_without_repeats` packed."""
     axis, channels = STACKS[packing]
     cells, depth = shape[0] * shape[1], shape[axis] // channels
     frame_size = math.prod(shape[2:]) // depth

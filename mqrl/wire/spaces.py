@@ -42,18 +42,21 @@ class Leaf:
 
     @property
     def counts(self) -> np.ndarray:
-        """How many values each element of a discrete leaf can take."""
+        """The number of values that each element of a discrete leaf can take."""
         return (self.high - self.low + 1).astype(np.int64)
 
     @property
     def bounded(self) -> np.ndarray:
-        """[size]. "No bound" is often written as the largest float, and always as the largest integer."""
+        """Whether each element [size] has real bounds.
+
+        "No bound" is often written as the largest float, and always as the largest integer.
+        """
         limit = 1e30 if self.dtype.kind == "f" else 2**31 - 1
         bounded: np.ndarray = (self.low > -limit) & (self.high < limit)
         return bounded
 
     def label(self, element: int | None = None) -> str:
-        """As a user's code would index it: `observation['arm'][2]`. `element` counts in its flat array."""
+        """Names the leaf, or one `element` of its flat array, as in `observation['arm'][2]`."""
         label = "observation" + "".join(f"[{key!r}]" for key in self.path)
         if element is None or not self.shape:
             return label
@@ -78,13 +81,14 @@ class Leaf:
         return f"{found}, outside [{low[n]:g}, {high[n]:g}]" if np.isfinite(rows[row, n]) else found
 
     def nearest(self, values: np.ndarray) -> np.ndarray:
-        """Discrete values, brought inside their bounds. At an episode's end, a counter is often one over."""
+        """Clips discrete values to their bounds, since at an episode's end a counter is often one over."""
         if self.kind == "box":
             return values
         inside = values.reshape(-1, self.size).clip(self.low, self.high)
         return inside.astype(values.dtype).reshape(values.shape)
 
     def pick(self, value: Any) -> Any:
+        """Returns this leaf's part of a nested value."""
         for key in self.path:
             value = value[key]
         return value
@@ -92,6 +96,8 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Space:
+    """An observation or action space, as its JSON tree."""
+
     tree: Tree
 
     @cached_property
@@ -99,11 +105,11 @@ class Space:
         return tuple(_leaves(self.tree, ()))
 
     def join(self, values: Sequence[Any]) -> Any:
-        """One value a leaf, as the dicts and tuples that the environment expects."""
+        """Nests one value for each leaf into the dicts and tuples that the environment expects."""
         return _join(self.tree, iter(values))
 
     def each(self, arrays: Sequence[np.ndarray]) -> Sequence[Any]:
-        """One [B, ...] array a leaf, as B values in their declared form."""
+        """Splits one [B, ...] array for each leaf into B values, each in the form that the space declares."""
         columns = []
         for leaf, array in zip(self.leaves, arrays, strict=True):
             if leaf.kind == "discrete":
@@ -136,7 +142,7 @@ class EnvSpec:
 
     @property
     def mask_source(self) -> str:
-        """As a user's code would get the mask."""
+        """Where the mask comes from, written as a user's code would get it."""
         if self.mask_in == "method":
             return f"{self.mask_name}()"
         return f"{self.mask_in}[{self.mask_name!r}]" if self.mask_in else "none"
@@ -149,16 +155,17 @@ class EnvSpec:
 
     @cached_property
     def logits(self) -> int:
+        """The number of options in all the discrete parts of an action together."""
         return int(self.discrete_sizes.sum())
 
     @cached_property
     def continuous_size(self) -> int:
-        """How many continuous numbers an action has."""
+        """The number of continuous values in an action."""
         return sum(leaf.size for leaf in self.action.leaves if leaf.kind == "box")
 
     @cached_property
     def discrete_columns(self) -> np.ndarray:
-        """[choices, widest]: each option's column among the logits, or `logits` where there is none."""
+        """Each option's column among the logits, as [parts, widest part]. Unused places hold `logits`."""
         options = np.arange(self.discrete_sizes.max(initial=1))
         starts = np.cumsum(self.discrete_sizes) - self.discrete_sizes
         return np.where(options < self.discrete_sizes[:, None], starts[:, None] + options, self.logits)
@@ -185,6 +192,7 @@ class EnvSpec:
         return cls(*spaces, agents, data.get("turn_based", False), data.get("game"), *found)
 
     def differences(self, other: "EnvSpec") -> list[str]:
+        """Returns a line of text for each way in which the other description differs."""
         if list(self.agents) != list(other.agents):
             return [f"agents: {', '.join(self.agents) or 'one'} -> {', '.join(other.agents) or 'one'}"]
         if (self.turn_based, self.game) != (other.turn_based, other.game):
@@ -213,6 +221,7 @@ class EnvSpec:
 
 
 def leaf_tree(kind: str, shape: Sequence[int], dtype: Any, low: Any, high: Any) -> Tree:
+    """Returns the JSON tree of one leaf. A bound that all its elements share is written once."""
     bounds = {}
     for key, bound in (("low", low), ("high", high)):
         flat = np.asarray(bound, np.float64).ravel()

@@ -1,4 +1,4 @@
-"""The arrays of a segment of experience: T steps of B environments. docs/formats.md says what each holds."""
+"""The usual segment, a trajectory: T steps of B copies. docs/formats.md says what each array holds."""
 
 from dataclasses import dataclass
 
@@ -22,6 +22,8 @@ from mqrl.wire.spaces import EnvSpec
 
 @dataclass(frozen=True)
 class TrajectorySchema:
+    """The arrays of a trajectory of up to `max_steps` steps in each of `envs` columns."""
+
     spec: EnvSpec
     max_steps: int
     envs: int
@@ -34,6 +36,7 @@ class TrajectorySchema:
         return [self.max_steps, self.envs, self.info_fields]
 
     def layout(self, steps: int, truncations: int = 0, episodes: int = 0) -> Layout:
+        """Returns each array's shape and dtype, for so many steps, truncations and finished episodes."""
         spec, grid = self.spec, (steps, self.envs)
         arrays: Layout = {}
         for n, leaf in enumerate(spec.observation.leaves):
@@ -57,7 +60,7 @@ class TrajectorySchema:
         return arrays
 
     def nbytes(self, *, worst_case: bool = False) -> int:
-        """A full segment's size before compression. At worst every step ends an episode."""
+        """Returns a full segment's size before compression. In the worst case, every step ends an episode."""
         ends = self.max_steps * self.envs if worst_case else 0
         return size_of(self.layout(self.max_steps, ends, ends))
 
@@ -97,6 +100,7 @@ class TrajectorySchema:
                     )
 
     def _field(self, name: str) -> str:
+        """Names an array for a message, in the user's terms."""
         kind, _, n = name.partition(".")
         if not n:
             return f"the field {name!r}"
@@ -106,9 +110,13 @@ class TrajectorySchema:
 
 @dataclass(frozen=True)
 class Rows:
-    """A segment as one row an observation: its steps in time order, then the last, then the final ones."""
+    """A trajectory with one row for each observation.
 
-    obs: list[np.ndarray]  # [rows, ...] a leaf
+    Those of the steps come first, in time order. Then come the last ones, and then the final ones of
+    truncated steps.
+    """
+
+    obs: list[np.ndarray]  # [rows, ...] for each leaf
     mask: np.ndarray | None  # [rows, logits]
     next: np.ndarray  # [rows], the row that a step led to; any other row names itself
 
@@ -131,7 +139,7 @@ class Rows:
         return cls(obs, mask, after)
 
     def padded(self, per_step: np.ndarray) -> np.ndarray:
-        """[T, B, ...] -> [rows, ...], with zeros in the rows that are no steps."""
+        """Turns [T, B, ...] into [rows, ...], with zeros in the rows that are not steps."""
         cells = per_step.shape[0] * per_step.shape[1]
         rows = np.zeros((len(self.next), *per_step.shape[2:]), per_step.dtype)
         rows[:cells] = per_step.reshape(cells, *per_step.shape[2:])

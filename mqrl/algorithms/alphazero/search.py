@@ -20,15 +20,17 @@ _NO_MOVE = -2.0  # a certain value below all others, for the unused places in a 
 
 
 class Search:
+    """Searches positions of one game with a network, whose outputs it caches by position."""
+
     def __init__(
-        self, table: OpenSpielEnv, forward: Forward, settings: AlphaZeroSettings, rng: np.random.Generator
+        self, env: OpenSpielEnv, forward: Forward, settings: AlphaZeroSettings, rng: np.random.Generator
     ) -> None:
         self._forward, self._settings, self._rng = forward, settings, rng
-        self._observer, self._moves = table.observer, table.spec.logits
-        self._max_return = table.game.max_utility()
+        self._observer, self._moves = env.observer, env.spec.logits
+        self._max_return = env.game.max_utility()
         # The same positions come up in the next move's search, and in the openings of all games.
         self._rows: dict[tuple[int, int], int] = {}
-        self._room = min(CACHED_POSITIONS, CACHED_NUMBERS // self._moves)
+        self._cache_size = min(CACHED_POSITIONS, CACHED_NUMBERS // self._moves)
         self._outputs = np.zeros((0, self._moves + 1), np.float32)
 
     def load(self, acting: Tensors) -> None:
@@ -38,7 +40,10 @@ class Search:
     def run(
         self, states: Sequence[Any], simulations: int, *, noise: bool, on_progress: Callable[[], None]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each move's share of the visits [G, moves], and the mover's value of the position [G]."""
+        """Returns each move's share of the visits [G, moves], and the value for the player to move [G].
+
+        With `noise`, Dirichlet noise is mixed into the roots' priors.
+        """
         s, games = self._settings, len(states)
         tree, roots = _Forest(games * (simulations + 1)), np.arange(games)
         self._expand(tree, roots, list(states))
@@ -51,11 +56,12 @@ class Search:
                 break
             self._simulate(tree, open_roots, simulation * games)
             on_progress()
-        return tree.verdict(roots, self._moves)
+        return tree.results(roots, self._moves)
 
     def _simulate(self, tree: "_Forest", roots: np.ndarray, first_node: int) -> None:
+        """Follows one path from each root, expands or proves its leaf, and backs the value up."""
         node, edge = tree.descend(roots, self._settings.exploration)
-        value = tree.certain[node, edge] * tree.sign[node]  # the first player's; NaN at a new position
+        value = tree.certain[node, edge] * tree.sign[node]  # for the first player; NaN if the position is new
         new = np.flatnonzero(np.isnan(value))
         moves = zip(node[new].tolist(), tree.move[node[new], edge[new]].tolist(), strict=True)
         states = [tree.states[parent].child(move) for parent, move in moves]
@@ -72,8 +78,9 @@ class Search:
         tree.back_up(node, edge, value)
 
     def _expand(self, tree: "_Forest", nodes: np.ndarray, states: list[Any]) -> None:
+        """Fills in new nodes: their legal moves, and the network's priors and value."""
         players, legal = [state.current_player() for state in states], [s.legal_actions() for s in states]
-        out = self._judge(states, players)
+        out = self._evaluate(states, players)
         counts = np.array([len(moves) for moves in legal])
         tree.widen(counts.max())
         used = np.arange(tree.move.shape[1]) < counts[:, None]
@@ -86,12 +93,12 @@ class Search:
         tree.sign[nodes], tree.value[nodes] = 1 - 2 * np.array(players), np.tanh(out[:, -1])
         tree.states.update(zip(nodes.tolist(), states, strict=True))
 
-    def _judge(self, states: list[Any], players: list[int]) -> np.ndarray:
-        """The network's logits and value [N, moves + 1]."""
+    def _evaluate(self, states: list[Any], players: list[int]) -> np.ndarray:
+        """Returns the network's logits and value [N, moves + 1], from the cache where it can."""
         observer, known = self._observer, self._rows
         if len(known) + len(states) > len(self._outputs):
             known.clear()
-            self._outputs = np.zeros((max(self._room, len(states)), self._moves + 1), np.float32)
+            self._outputs = np.zeros((max(self._cache_size, len(states)), self._moves + 1), np.float32)
         first, rows, obs = len(known), [], np.empty((len(states), observer.size), np.float32)
         for state, player in zip(states, players, strict=True):
             observer.look(state, player)
@@ -107,7 +114,10 @@ class Search:
 
 
 class _Forest:
-    """The trees of all games. A node is a row, with a column for each legal move; values are its mover's."""
+    """The trees of all games. A node is a row, with a column for each legal move.
+
+    Values are those of the player who moves at the node. `certain` holds a move's proven value, or NaN.
+    """
 
     def __init__(self, nodes: int) -> None:
         self.states: dict[int, Any] = {}
@@ -118,14 +128,18 @@ class _Forest:
         self.prior, self.visits, self.total, self.certain = np.zeros((4, nodes, 0), np.float32)
 
     def widen(self, moves: int) -> None:
-        """Games such as chess have thousands of moves, and few of them legal."""
+        """Makes room for so many legal moves in a node.
+
+        Columns are added only on need, since games such as chess have thousands of moves, and few of them
+        legal.
+        """
         if (more := moves - self.move.shape[1]) > 0:
             for name in ("move", "child", "prior", "visits", "total", "certain"):
                 filler = _NO_MOVE if name == "certain" else 0
                 setattr(self, name, np.pad(getattr(self, name), ((0, 0), (0, more)), constant_values=filler))
 
     def descend(self, roots: np.ndarray, exploration: float) -> tuple[np.ndarray, np.ndarray]:
-        """From each root to a move that is untried, or whose result is certain."""
+        """Returns the node and edge at which each root's best path meets an untried or a proven move."""
         nodes, edges, going = roots.copy(), np.zeros_like(roots), np.arange(len(roots))
         while len(going):
             node = nodes[going]
@@ -140,13 +154,17 @@ class _Forest:
         return nodes, edges
 
     def back_up(self, node: np.ndarray, edge: np.ndarray, value: np.ndarray) -> None:
+        """Adds a visit and the first player's value to each edge from these up to the roots."""
         while len(node):
             self.visits[node, edge] += 1
             self.total[node, edge] += value * self.sign[node]
             node, edge, value = self._up(node, value)
 
     def prove(self, node: np.ndarray, edge: np.ndarray, value: np.ndarray) -> None:
-        """A position is solved once one move wins, or the results of all are certain."""
+        """Records the certain values of moves, and passes up what that solves.
+
+        A position is solved once one move wins, or the results of all are certain.
+        """
         while len(node):
             self.certain[node, edge] = value * self.sign[node]
             best = np.nanmax(self.certain[node], axis=1)
@@ -154,7 +172,8 @@ class _Forest:
             self.solved[node[solved]] = True
             node, edge, value = self._up(node[solved], (best * self.sign[node])[solved])
 
-    def verdict(self, roots: np.ndarray, moves: int) -> tuple[np.ndarray, np.ndarray]:
+    def results(self, roots: np.ndarray, moves: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each root's visit shares and its best move's value. Moves proven worse get no share."""
         visits, certain = self.visits[roots], self.certain[roots]
         best = np.nan_to_num(certain, nan=_NO_MOVE).max(axis=1, keepdims=True)
         worth_playing = np.where(self.solved[roots, None], certain == best, ~(certain <= -1))
@@ -164,11 +183,13 @@ class _Forest:
         return shares, self._q(roots, visits, certain)[roots, weight.argmax(axis=1)].clip(-1, 1)
 
     def _q(self, node: np.ndarray, visits: np.ndarray, certain: np.ndarray) -> np.ndarray:
+        """Returns each move's value: the proven one, else the mean of its visits, else a guess."""
         untried = self.value[node, None] - UNTRIED_PENALTY
         mean = np.where(visits > 0, self.total[node] / np.maximum(visits, 1), untried)
         return np.where(np.isnan(certain), mean, certain)
 
     def _up(self, node: np.ndarray, value: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the parents of the nodes that are no roots, with the edges from them and the values."""
         inner = self.parent[node] >= 0
         return self.parent[node[inner]], self.edge[node[inner]], value[inner]
 
@@ -176,7 +197,11 @@ class _Forest:
 def choose_moves(
     shares: np.ndarray, played: Sequence[int], settings: AlphaZeroSettings, rng: np.random.Generator
 ) -> list[int]:
-    """Early in a game, by the visits at a temperature; after `opening_moves`, the most visited."""
+    """Returns a move for each game, given its visit shares and how many moves it has had.
+
+    Early in a game, the move is drawn by the visits at a temperature. After `opening_moves`, it is the most
+    visited.
+    """
     with np.errstate(divide="ignore"):
         scores = np.log(shares)
     heat = settings.move_temperature * (np.array(played) < settings.opening_moves)

@@ -13,11 +13,15 @@ from mqrl.multiagent.matches import Turn, game_states
 from mqrl.wire.multiagent import TableSchema
 from mqrl.wire.tensors import Tensors
 
-_Position = tuple[int, AgentObs, np.ndarray, float]  # the mover, its view, and the search's visits and value
+_Position = tuple[int, AgentObs, np.ndarray, float]  # who moves, its view, the search's visits and value
+_Game = tuple[list[_Position], list[float]]  # a finished game's positions, and the players' returns
 
 
 class SelfPlay:
-    """Unfinished games carry over to the next segment. `champion` gives a past version's weights, or None."""
+    """A `Sampler` in which the champion plays itself. Unfinished games carry over to the next segment.
+
+    `champion` returns a past version's weights, or None if they are damaged.
+    """
 
     failure = None
 
@@ -32,14 +36,15 @@ class SelfPlay:
     ) -> None:
         self.episodes = 0
         self._envs, self._search, self._schema, self._settings = envs, search, schema, settings
-        self._tables = cast(Sequence[OpenSpielEnv], envs.copies)
+        self._copies = cast(Sequence[OpenSpielEnv], envs.copies)
         self._fetch, self._rng, self._champion = champion, rng, -1
-        self._start_afresh()
+        self._reset_games()
 
     def load(self, acting: Tensors) -> None:
+        """Loads the champion that the version names, or the version itself while there is none."""
         wanted = int(acting["orders.champion"])
         if wanted != self._champion and self._settings.earlier_games == "drop":
-            self._start_afresh()  # so that no game is played by two champions
+            self._reset_games()  # so that no game is played by two champions
         if wanted < 0 or wanted != self._champion:
             self._search.load((self._fetch(wanted) if wanted >= 0 else None) or acting)
         self._champion = wanted
@@ -48,7 +53,7 @@ class SelfPlay:
         pass
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
-        games: list[tuple[list[_Position], list[float]]] = []
+        games: list[_Game] = []
         while sum(len(game) for game, _ in games) < self._schema.full_rows:
             games += self._move()
             if should_end():
@@ -56,42 +61,43 @@ class SelfPlay:
         self.episodes += len(games)
         return self._segment(games) if games else None
 
-    def _move(self) -> list[tuple[list[_Position], list[float]]]:
-        """One in every game. Returns those that it ended, each with the players' returns."""
+    def _move(self) -> list[_Game]:
+        """Makes one move in every game, and returns the games that this ended."""
         s, ended = self._settings, []
         shares, values = self._search.run(
-            [table.state for table in self._tables],
+            [env.state for env in self._copies],
             s.simulations,
             noise=True,
             on_progress=self._envs.on_progress,
         )
         moves = choose_moves(shares, [len(game) for game in self._games], s, self._rng)
-        for n, (table, move) in enumerate(zip(self._tables, moves, strict=True)):
-            ((player, sight),) = self._news[n].to_move.items()
-            self._games[n].append((player, sight, shares[n], values[n]))
-            self._news[n] = table.step({player: move})
-            if not self._news[n].to_move:
-                ended.append((self._games[n], table.state.returns()))
-                self._games[n], self._news[n] = [], table.reset()
+        for n, (env, move) in enumerate(zip(self._copies, moves, strict=True)):
+            ((player, obs),) = self._turns[n].to_move.items()
+            self._games[n].append((player, obs, shares[n], values[n]))
+            self._turns[n] = env.step({player: move})
+            if not self._turns[n].to_move:
+                ended.append((self._games[n], env.state.returns()))
+                self._games[n], self._turns[n] = [], env.reset()
         return ended
 
-    def _segment(self, games: list[tuple[list[_Position], list[float]]]) -> Tensors:
-        _, sights, visits, searched = zip(*(position for game, _ in games for position in game), strict=True)
+    def _segment(self, games: list[_Game]) -> Tensors:
+        """Returns a row for each position, with the game's outcome for the player who moved there."""
+        _, seen, visits, searched = zip(*(position for game, _ in games for position in game), strict=True)
         outcomes = [returns[position[0]] for game, returns in games for position in game]
         return {
-            "obs.0": np.stack([sight.leaves[0] for sight in sights]),
-            "mask": np.stack([sight.mask for sight in sights]),
+            "obs.0": np.stack([obs.leaves[0] for obs in seen]),
+            "mask": np.stack([obs.mask for obs in seen]),
             "visits": np.stack(visits),
             "searched": np.array(searched, np.float32),
-            "outcome": (np.array(outcomes) / self._tables[0].game.max_utility()).astype(np.float32),
+            "outcome": (np.array(outcomes) / self._copies[0].game.max_utility()).astype(np.float32),
             "champion": np.array(self._champion, np.int64),
             "episodes": np.array([(returns[0], len(game)) for game, returns in games], np.float64),
             "info": np.zeros((0, 2)),
         }
 
-    def _start_afresh(self) -> None:
-        self._news = [table.reset() for table in self._tables]
-        self._games: list[list[_Position]] = [[] for _ in self._tables]
+    def _reset_games(self) -> None:
+        self._turns = [env.reset() for env in self._copies]
+        self._games: list[list[_Position]] = [[] for _ in self._copies]
 
 
 class Searcher:

@@ -21,21 +21,22 @@ from mqrl.wire.tensors import Tensors
 log = logging.getLogger(__name__)
 
 SUMMARY_ROWS = 4096
-LARGEST = 1e38  # of a feature or reward. Totals of larger ones would be refused, whoever played the share.
+LARGEST = 1e38  # of a feature or reward; the learner would refuse totals of larger ones, whoever sent them
 
 
 def searched(names: Iterable[str]) -> list[str]:
-    """The tensors that a direction moves, in the order in which it lists them."""
+    """Returns the names of the tensors that a direction moves, in the order in which it lists them."""
     return sorted(name for name in names if name.startswith(("encoder.", "policy.")))
 
 
 def direction(seed: int, size: int) -> np.ndarray:
+    """Returns the random direction with this seed, which is the same on every host."""
     # NumPy promises this older generator's stream for ever, so hosts with other versions agree on it.
     return np.random.RandomState(seed).standard_normal(size).astype(np.float32)
 
 
 class GreedyActor(Actor):
-    """It has no noise of its own: `ars` explores with its weights."""
+    """Always takes the best action, since `ars` explores with its weights."""
 
     def act(
         self,
@@ -49,6 +50,8 @@ class GreedyActor(Actor):
 
 
 class PerturbationRollout:
+    """A `Sampler` that scores a share of a generation's directions. Each sign of a direction is one trial."""
+
     def __init__(
         self, envs: EnvBatch, net_spec: NetworkSpec, settings: Any, rng: np.random.Generator
     ) -> None:
@@ -64,17 +67,20 @@ class PerturbationRollout:
 
     def load(self, acting: Tensors) -> None:
         self._acting = acting
-        self._statistics.load(self._statistics.arrays() | acting)  # the first release's have them elsewhere
+        self._statistics.load(self._statistics.arrays() | acting)  # versions of 0.1.0 have them elsewhere
 
     def begin(self, rank: int, fleet: int) -> None:
-        self._first = rank * self._at_once  # of the generation's directions
+        self._first = rank * self._at_once  # its first among the generation's directions
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
-        """Whole or not at all. It depends on the version alone, so whoever plays a share sends the same."""
+        """Returns the scores of the whole share, or None if it was cut short.
+
+        The result depends on the version alone, so whoever plays a share sends the same.
+        """
         seed = int(self._acting["orders.seed"])
         trials = [(seed + self._first + n, sign) for n in range(self._at_once) for sign in (1, -1)]
         env_seed = (seed + 2 * self._first + self._false_starts) % SEEDS_BELOW
-        count, seen, results = self._envs.count, _Seen(self._net_spec, self._statistics), []
+        count, seen, results = self._envs.count, _ObservationMoments(self._net_spec, self._statistics), []
         for first in range(0, len(trials), count):  # twice, if there is only one environment
             if (played := self._play(trials[first : first + count], env_seed, seen, should_end)) is None:
                 return None
@@ -96,17 +102,22 @@ class PerturbationRollout:
         }
 
     def _play(
-        self, trials: list[tuple[int, int]], seed: int, seen: "_Seen", should_end: Callable[[], bool]
+        self,
+        trials: list[tuple[int, int]],
+        seed: int,
+        seen: "_ObservationMoments",
+        should_end: Callable[[], bool],
     ) -> np.ndarray | None:
-        """[4, trials]: the score to learn from, and each first episode's return, length and whether it ended.
+        """Plays one episode for each trial. Returns [4, trials]: score, return, length and whether it ended.
 
-        A fault cuts a trial short. Giving the share up would only hand the same fault to the next collector.
+        The score is what the learner learns from. An error in the environment only cuts the trials short,
+        since giving the share up would hand the same error to the next collector.
         """
         envs, s, limit = self._envs, self._settings, self._settings.clip_rewards or np.inf
         totals = np.zeros((4, envs.count))
         if self.failure:
             return totals[:, : len(trials)]
-        self._actor.load(self._moved(trials))
+        self._actor.load(self._perturbed(trials))
         obs, mask = envs.reset(seed)
         state, playing = self._actor.blank_state(envs.count), np.arange(envs.count) < len(trials)
         for clock in range(s.max_episode_steps):
@@ -132,14 +143,15 @@ class PerturbationRollout:
         return totals[:, : len(trials)]
 
     def _finite(self, values: np.ndarray, playing: np.ndarray, what: str) -> np.ndarray:
+        """Returns which rows are usable, and warns once if one that is still playing is not."""
         finite: np.ndarray = (np.abs(values) < LARGEST).all(axis=1)
         if what not in self._warned and not finite[playing].all():
             self._warned.add(what)
             log.warning("The environment gave %s that is NaN or past 1e38. Its trial leaves it out.", what)
         return finite
 
-    def _moved(self, trials: list[tuple[int, int]]) -> Tensors:
-        """The version's tensors, those that are searched as [environments, ...]."""
+    def _perturbed(self, trials: list[tuple[int, int]]) -> Tensors:
+        """Returns the version's tensors, with the searched ones moved for each trial, as [copies, ...]."""
         acting, names = self._acting, searched(self._acting)
         sizes = [acting[name].size for name in names]
         directions = {seed: direction(seed, sum(sizes)) for seed in dict(trials)}
@@ -150,7 +162,7 @@ class PerturbationRollout:
 
 
 class _ManyNetworks(NumpyForward):
-    """An MLP with other weights for each row of the batch."""
+    """An MLP that has its own weights for each row of the batch."""
 
     def load(self, acting: Tensors) -> None:
         layers = [*(f"encoder.mlp.{2 * n}" for n in range(len(self._net_spec.settings.hidden))), "policy"]
@@ -164,7 +176,7 @@ class _ManyNetworks(NumpyForward):
         return x, state
 
 
-class _Seen:
+class _ObservationMoments:
     """The mean and variance of a share's observations, winsorised by the version's statistics."""
 
     def __init__(self, net_spec: NetworkSpec, statistics: InputStatistics) -> None:
