@@ -52,10 +52,17 @@ class TrajectoryBuilder:
             self._masks[cells] = mask
 
     def set_actions(self, cells: Any, discrete: Any, continuous: Any, logp: Any) -> None:
+        """Sets the actions' discrete and continuous parts, and their log-probabilities."""
         arrays = self._arrays
-        arrays["choice"][cells], arrays["real"][cells], arrays["logp"][cells] = discrete, continuous, logp
+        arrays["logp"][cells] = logp
+        # Most action spaces lack one of the two kinds, and converting a list of empty lists is slow.
+        if arrays["choice"].size:
+            arrays["choice"][cells] = discrete
+        if arrays["real"].size:
+            arrays["real"][cells] = continuous
 
     def set_outcomes(self, cells: Any, reward: Any, terminated: Any, truncated: Any, valid: Any) -> None:
+        """Sets what came of the actions. Each truncated step also needs a row in `set_finals`."""
         arrays = self._arrays
         self.reward[cells], arrays["valid"][cells] = reward, valid
         arrays["terminated"][cells], arrays["truncated"][cells] = terminated, truncated
