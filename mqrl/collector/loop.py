@@ -1,13 +1,14 @@
 """The collector: plays the user's environments, and sends their steps to the learner through Redis.
 
-It repeats four steps. It claims a credit, which is the learner's leave to make one segment and names the
-version to make it with. It loads that version. Its algorithm's `Sampler` plays a segment. It pushes that onto
-the queue.
+It claims a credit, which is permission to make one segment and names the version to make it with. It loads
+that version, has its algorithm's `Sampler` play the segment, and pushes the segment onto the queue. Then it
+claims the next credit.
 
 A collector keeps nothing that the run needs, so it may be killed at any moment: the segment that it was
 playing never reaches Redis, and its credit expires.
 """
 
+import contextlib
 import logging
 import math
 import time
@@ -141,8 +142,6 @@ def _memory_mb() -> float:
     """Returns the resident memory of this process and its children, which environments may have started."""
     total = 0
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-        try:
+        with contextlib.suppress(psutil.Error):  # it has just ended
             total += process.memory_info().rss
-        except psutil.Error:
-            continue
     return total / 1e6

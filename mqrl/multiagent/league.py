@@ -71,7 +71,7 @@ class OpponentPool:
         """Returns the learner's recent share of the points against each opponent that it has played."""
         return {version: share for version, (games, share) in self._records.items() if games}
 
-    def orders(self) -> Tensors:
+    def exploration(self) -> Tensors:
         """Returns the opponents and their probabilities, as tensors to publish with a version.
 
         `hard` sampling is the prioritised fictitious self-play of Vinyals et al. 2019, "AlphaStar".

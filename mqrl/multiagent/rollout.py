@@ -11,6 +11,7 @@ import numpy as np
 from mqrl.acting.trajectories import build_trajectory
 from mqrl.config.settings import Config
 from mqrl.envs.multiagent import MultiAgentBatch
+from mqrl.errors import Missing
 from mqrl.multiagent.episode import (
     AgentStep,
     Assignment,
@@ -22,7 +23,6 @@ from mqrl.multiagent.episode import (
 from mqrl.multiagent.league import points
 from mqrl.multiagent.mapping import PolicyMapping
 from mqrl.multiagent.policy_map import ActorCache
-from mqrl.store import Missing
 from mqrl.wire.multiagent import JOINT
 from mqrl.wire.tensors import Tensors
 from mqrl.wire.trajectory import TrajectorySchema
@@ -75,16 +75,11 @@ class PoolOpponents:
 
     def assign(self, copy: int) -> Assignment:
         self._games[copy] += 1
-        players = [
-            PolicyId(self._policy),
-            PolicyId(self._policy, champion=int(self._rng.choice(self._opponents))),
-        ]
-        columns: list[tuple[str, int] | None] = [("0", copy), None]
-        return (
-            Assignment(players, columns)
-            if self._games[copy] % 2
-            else Assignment(players[::-1], columns[::-1])
-        )
+        champion = int(self._rng.choice(self._opponents))
+        ours, theirs = PolicyId(self._policy), PolicyId(self._policy, champion=champion)
+        if self._games[copy] % 2:
+            return Assignment([ours, theirs], [("0", copy), None])
+        return Assignment([theirs, ours], [None, ("0", copy)])
 
 
 class StepRecorder(Protocol):

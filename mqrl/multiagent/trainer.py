@@ -282,7 +282,7 @@ class MultiAgentTrainer(Trainable):
         return {name: sum(own) / len(own) if own else None for name, own in named}
 
     def _opponents(self) -> Tensors:
-        return self._pool.orders() if self._pool else {}
+        return self._pool.exploration() if self._pool else {}
 
 
 def _with_acting(parts: Parts, more: Tensors) -> Parts:

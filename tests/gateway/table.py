@@ -1,4 +1,4 @@
-"""A gateway's desk with no socket, no Redis and a clock that the test moves."""
+"""A gateway's request batcher with no socket, no Redis and a clock that the test moves."""
 
 import itertools
 import math

@@ -97,7 +97,7 @@ def test_a_collector_holds_the_policies_that_move_together_and_no_more(arena):
     settings = {"policies": SEPARATE, "policy_map__capacity": 1, "collector__envs": 1}
     run = arena("Cues", kwargs={"count": 12, "playing": 2}, **settings)
     run.train(3)
-    held = run.player._cast._map
+    held = run.player._actors._map
     assert len(held.resident) == 2
     assert held.swaps > 10
 
