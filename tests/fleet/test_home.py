@@ -178,7 +178,7 @@ def test_after_redis_has_lost_its_data_the_original_goes_before_a_copy_that_came
     known_as = redis_id(original.broker)
     with monkeypatch.context() as patch:
         asleep = []
-        patch.setattr(original, "_attend", asleep.append)
+        patch.setattr(original, "_check_in", asleep.append)
         wait_until(lambda: asleep)
         original.broker.command("FLUSHALL")
         copy = member("copy", learns=True)
