@@ -75,6 +75,7 @@ def test_hidden_velocity_shows_position_and_angle_and_trains_with_memory(cli):
         ("your-own-environment", "docking.toml"),
         ("extending", "fourier_encoder.py"),
         ("extending", "a2c.py"),
+        ("extending", "dpg.py"),
     ],
 )
 def test_the_docs_show_the_examples_as_they_are(page, example):

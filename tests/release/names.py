@@ -19,9 +19,15 @@ from mqrl.training.on_policy import Evaluation
 from tests.support.parts import SETTINGS as BUILT_IN
 from tests.support.shell import CHECKOUT
 
-# These two have other members, which are the learner's. All of any other class is public.
+# These have other members, which are mqrl's own. All of any other class is public.
 FOR_EXTENSIONS = {
     "Trainer": "Settings learn evaluate value_loss descend settings network steps rng",
+    "OffPolicyTrainer": "Settings Network learn network target value_loss descend exploration keep_values "
+    "settings steps rng",
+    "BoundedPolicy": "add_heads features new_encoder policy greedy action_vector action_size width settings",
+    "Transitions": "obs next_obs mask next_mask discrete continuous reward discount weight",
+    "OffPolicyAlgorithm": "Settings Actor trainer_class outputs check_spaces network_settings settings",
+    "OffPolicyActor": "choose exploration settings rng",
     "Batch": "reward terminated truncated logp valid mean standardize discount continues split",
 }
 PRIVATE_VARIABLES = {"MQRL_FAMILY"}  # from a supervisor to its children
@@ -121,7 +127,7 @@ def _tables(path, table):
     found = {f"[{path}]" if path else "a config": _keys(table)}
     for name, field in table.model_fields.items():
         inner = [kind for kind in _kinds(field.annotation) if _is_table(kind)]
-        if inner and name != "algo":
+        if inner and name not in ("algo", "plugin"):
             named = ".NAME" if typing.get_origin(field.annotation) is dict else ""
             found |= _tables(f"{path}.{name}{named}".lstrip("."), inner[0])
     return found
@@ -131,7 +137,7 @@ def _keys(table):
     """One word for each form that a value may take, so that another form is no break."""
     keys = []
     for name, field in table.model_fields.items():
-        keys += [f"{name}={schema}" for schema in _schemas(field.annotation)]
+        keys += [f"{name}={schema}" for schema in _schemas(field.annotation) if name != "plugin"]
     return keys
 
 

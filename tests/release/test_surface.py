@@ -139,8 +139,12 @@ def test_the_manual_and_the_examples_use_only_public_python():
         for name in re.findall(r"(?<![\w/.-])mqrl\.([A-Z]\w+|\w+(?=\())", text):
             assert re.search(rf"mqrl\.{name}\b", listed), f"{file.name} uses mqrl.{name}"
     extending = (CHECKOUT / "docs" / "extending.md").read_text()
-    for owner, pattern in (("Trainer", r"`self\.(\w+)"), ("Batch", r"\bbatch\.(\w+)")):
-        assert set(re.findall(pattern, extending)) <= set(names.FOR_EXTENSIONS[owner].split())
+    for owner, pattern in (
+        (("Trainer", "OffPolicyTrainer"), r"`self\.(\w+)"),
+        (("Batch", "Transitions"), r"\bbatch\.(\w+)"),
+    ):
+        public = {member for name in owner for member in names.FOR_EXTENSIONS[name].split()}
+        assert set(re.findall(pattern, extending)) <= public
 
 
 @pytest.mark.parametrize(
