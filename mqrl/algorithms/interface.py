@@ -65,6 +65,8 @@ class Run:
 
 
 class Algorithm:
+    """One algorithm under one config. Its attributes say what it can do, and its methods make its parts."""
+
     Settings: ClassVar[type[LearningSettings]] = AlgoSettings
     Actor: ClassVar[type[acting.Actor]] = acting.Actor
 

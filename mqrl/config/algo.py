@@ -10,6 +10,8 @@ from mqrl.config.section import Settings
 
 
 class LearningSettings(Settings):
+    """What every algorithm has."""
+
     model_config = ConfigDict(defer_build=True)  # a process needs the validator of only one algorithm
 
     defaults: ClassVar[dict[str, Any]] = {}
@@ -29,6 +31,7 @@ class LearningSettings(Settings):
     clip_rewards: float | None = Field(None, gt=0, description="Learn from rewards cut to ± this.")
 
     def least_batch(self, segment_size: int) -> int:
+        """Returns the fewest steps that make a batch."""
         return max(self.batch_steps, segment_size)
 
     def _shares(self, envs: int) -> int:
@@ -36,7 +39,7 @@ class LearningSettings(Settings):
 
 
 def redefault(parent: type[Settings], name: str, default: Any) -> Any:
-    """The parent's field, with its limits and help, under another default."""
+    """Returns the parent's field, with its limits and help, under another default."""
     field = copy.copy(parent.model_fields[name])
     field.default = default
     return field
@@ -69,6 +72,8 @@ class RateSettings(LearningSettings):
 
 
 class ReplaySettings(RateSettings):
+    """The settings of a replay of single steps. Subclass it to give your off-policy algorithm its own."""
+
     defaults: ClassVar[dict[str, Any]] = {
         "staleness": {"max_lag": 10**6, "max_age_s": None},
         "collector": {"envs": 8, "segment_steps": 16},
@@ -99,7 +104,7 @@ class ReplaySettings(RateSettings):
 
 
 class CriticSettings(ReplaySettings):
-    """An actor that climbs its critics. `lr` is the actor's."""
+    """The settings of an actor that climbs its critics. `lr` is the actor's."""
 
     loss: Literal["huber", "mse"] = redefault(ReplaySettings, "loss", "mse")
     critic_lr: Schedule = Field(
@@ -123,6 +128,8 @@ class AlgoSettings(LearningSettings):
 
 
 class ActorCriticSettings(AlgoSettings):
+    """The settings of policy gradients that make several passes over a batch."""
+
     epochs: int = Field(1, ge=1, le=1000, description="Passes over each batch.")
     minibatches: int = Field(1, ge=1, le=4096, description="Gradient steps a pass.")
     gae_lambda: float = Field(0.95, ge=0, le=1, description="The decay of GAE and of V-trace.")

@@ -20,7 +20,7 @@ from mqrl.wire.tensors import Tensors, under
 
 
 class Replays:
-    """They stay in the learner's memory, wherever the rest of a policy is."""
+    """The replays of all policies, stored as one. They stay in memory, even while a policy is swapped out."""
 
     def __init__(self, entries: list[PolicyEntry]) -> None:
         own = {e.prefix: (e.net_spec, s) for e in entries if isinstance(s := e.config.algo, ReplaySettings)}
@@ -38,7 +38,7 @@ class Replays:
 
     @property
     def tail(self) -> int:
-        """The head at the last increment of which no replay needs anything."""
+        """The sum of the heads at the newest increment that no replay needs any more."""
         tails = [replay.tail for replay in self.by_prefix.values()]
         while self._marks and all(head <= tail for head, tail in zip(self._marks[0], tails, strict=True)):
             self._tail = sum(self._marks.popleft())
@@ -95,13 +95,13 @@ class Population(Trainable):
 
     def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> dict[str, Any]:
         charts: dict[str, Any] = {}
-        for name, own in self._shares(segments):
+        for name, own in self._trajectories(segments):
             numbers = self.map[name].update(own, updates, steps)
             charts |= {f"policies/{name}/{key}" if name else key: value for key, value in numbers.items()}
         return charts | {"swaps": self.map.swaps}
 
     def remember(self, segments: Sequence[Tensors]) -> None:
-        for name, own in self._shares(segments):
+        for name, own in self._trajectories(segments):
             if own:
                 self.map[name].remember(own)
 
@@ -110,7 +110,8 @@ class Population(Trainable):
 
     def weights(self) -> Parts:
         own = {
-            name: self._frozen_if_so(name, trainer.weights()) for name, trainer in self._resident().items()
+            name: self._without_exploration_if_frozen(name, trainer.weights())
+            for name, trainer in self._resident().items()
         }
         return self._joined(self._away | own, "acting", "rest")
 
@@ -120,17 +121,21 @@ class Population(Trainable):
             return None
         away = dict(self._away)
         return lambda: self._joined(
-            away | {name: self._frozen_if_so(name, wait()) for name, wait in copies.items()}, "acting", "rest"
+            away | {name: self._without_exploration_if_frozen(name, wait()) for name, wait in copies.items()},
+            "acting",
+            "rest",
         )
 
     def load_weights(self, arrays: Tensors) -> None:
-        """Of the policies that it has."""
+        """Loads each policy that has weights in `arrays`, and leaves the others as they are."""
         for name, entry in self._mapping.items():
             if own := under(entry.prefix, arrays):
                 self.map[name].load_weights(own)
 
     def save(self) -> Tensors:
-        resident = {name: {"trainer": _its_own(trainer.save())} for name, trainer in self._resident().items()}
+        resident = {
+            name: {"trainer": _swapped_state(trainer.save())} for name, trainer in self._resident().items()
+        }
         arrays = self._joined(self._away | resident, "trainer")["trainer"]
         for name, own in self._counts.items():
             arrays |= {
@@ -143,7 +148,7 @@ class Population(Trainable):
             self.replay.restore(arrays)
         self.map.resident.clear()
         for name, entry in self._mapping.items():
-            own = _its_own(under(entry.prefix, arrays))
+            own = _swapped_state(under(entry.prefix, arrays))
             self._counts[name] = {k: a.copy() for k, a in under(f"counts.{entry.prefix}", arrays).items()}
             self._away[name] = dict.fromkeys(("acting", "rest", "trainer"), own)
             if POINTER not in own or entry.frozen:  # its version is known only once it has been in a trainer
@@ -167,15 +172,17 @@ class Population(Trainable):
         return trainer
 
     def put_away(self, key: str, module: Any) -> None:
-        parts = self._frozen_if_so(key, module.weights()) | {"trainer": _its_own(module.save())}
+        parts = self._without_exploration_if_frozen(key, module.weights()) | {
+            "trainer": _swapped_state(module.save())
+        }
         if self._config.policy_map.spill == "store":
             ticket = self._policy_store.put(parts)
             self._away[key] = {part: {POINTER: ticket} for part in parts}
         else:
             self._away[key] = {part: {n: a.copy() for n, a in own.items()} for part, own in parts.items()}
 
-    def _shares(self, segments: Sequence[Tensors]) -> list[tuple[str, list[Tensors]]]:
-        """Each policy's trajectories. Those in the map come first, or each would leave before its turn."""
+    def _trajectories(self, segments: Sequence[Tensors]) -> list[tuple[str, list[Tensors]]]:
+        """Returns each policy's trajectories. Resident policies come first, which saves swaps."""
         split = [by_part(segment) for segment in segments]
         shares = {
             name: [parts[str(entry.number)] for parts in split if str(entry.number) in parts]
@@ -200,7 +207,7 @@ class Population(Trainable):
                 joined[part] |= prefixed(entry.prefix, by_policy[name][part])
         return joined
 
-    def _frozen_if_so(self, name: str, parts: Parts) -> Parts:
+    def _without_exploration_if_frozen(self, name: str, parts: Parts) -> Parts:
         """Zeroes the exploration of a frozen policy, which has nothing to explore for."""
         if not self._mapping[name].frozen:
             return parts
@@ -208,8 +215,8 @@ class Population(Trainable):
         return parts | {"acting": parts["acting"] | still}
 
 
-def _its_own(state: Tensors) -> Tensors:
-    """What is swapped: all but the replay and its counts."""
+def _swapped_state(state: Tensors) -> Tensors:
+    """Returns the part of a trainer's state that is swapped: all but the replay and its counts."""
     return {name: array for name, array in state.items() if not name.startswith(("replay.", "counts."))}
 
 
@@ -277,7 +284,7 @@ class MultiAgentTrainer(Trainable):
             self._pool.restore(arrays["league.pool"])
 
     def _means(self) -> dict[str, float | None]:
-        """Of the policies that have names."""
+        """Returns the mean recent return of each policy that has a name."""
         named = ((name, own) for name, own in zip(self._names, self._returns, strict=True) if name)
         return {name: sum(own) / len(own) if own else None for name, own in named}
 

@@ -69,13 +69,16 @@ class Given:
 
 
 def load_config(target: str, overrides: Mapping[str, Any], stored: Config | None = None) -> Config:
-    """`overrides` has dotted keys. With `stored`, what is not mentioned stays as it was, limits aside."""
+    """Builds a target's config. `overrides` has dotted keys.
+
+    With `stored`, each setting that is not mentioned stays as it was, but for the limits in `[stop]`.
+    """
     kept = {**stored.table(), "stop": {}} if stored else None
     return build_config(read_given(target, overrides), stored, kept)
 
 
 def read_given(target: str | None, overrides: Mapping[str, Any]) -> Given:
-    """With no `target`, the settings are for a stored run."""
+    """Reads a command's config file and options. With no `target`, they are for a stored run."""
     target = target and target.strip()
     path = expand_home(target) if target and target.lower().endswith(".toml") else None
     file, typed = read_toml(path) if path else None, nest(_plain(overrides))
@@ -100,7 +103,7 @@ def read_given(target: str | None, overrides: Mapping[str, Any]) -> Given:
 
 
 def build_config(given: Given, stored: Config | None = None, kept: Table | None = None) -> Config:
-    """For a stored run, `kept` is the part of its table that holds unless `given` says otherwise."""
+    """Lays `given` over the preset or, for a stored run, over the part of its table that is `kept`."""
     before = kept["algo"]["name"] if kept else DEFAULT
     name = _algorithm_name(given.table.get("algo", {}).get("name", before))
     if stored and kept:
@@ -124,7 +127,7 @@ def build_config(given: Given, stored: Config | None = None, kept: Table | None 
 
 
 def default_table(config: Config) -> Table:
-    """What the defaults and the preset give a run of this environment and algorithm."""
+    """Returns what the defaults and the preset give a run of this environment and algorithm."""
     table = {**_defaults(Config), "env": _defaults(EnvSettings), "algo": _defaults(type(config.algo))}
     layers = [
         table,
@@ -175,12 +178,12 @@ def validate(model: type[validation.Model], table: Table, prefix: str = "") -> v
 
 
 def of_any_policy(key: str) -> str:
-    """`policies.NAME.algo.lr` as `algo.lr`."""
+    """Strips a key of its policy: `policies.NAME.algo.lr` becomes `algo.lr`."""
     return key.split(".", 2)[-1] if key.startswith("policies.") else key
 
 
 def with_local_settings(config: Config, overrides: Mapping[str, Any]) -> Config:
-    """One host's collectors may differ from the run in how they work, but not in what they make."""
+    """Applies one host's overrides. They may change how its collectors work, but not what they make."""
     given = nest(_plain(overrides))
     _require_plain_values(given)
     table = merge(config.table(), given)
@@ -232,7 +235,7 @@ def _checked_network(network: NetworkSettings, import_dirs: list[str], prefix: s
 
 
 def _checked_policy(config: Config, policy: PolicySettings, prefix: str) -> PolicySettings:
-    """With the settings that it changes in their clean form."""
+    """Validates a policy's own settings, and returns it with them as they will be stored."""
     given = {"algo": {key: _with_horizon(value, config.stop.steps) for key, value in policy.algo.items()}}
     table = merge({**config.table(), "policies": {}}, {**given, "network": policy.network})
     algo = validate(type(config.algo), table["algo"], f"{prefix}algo.")
@@ -250,7 +253,7 @@ def _defaults(model: type[Settings]) -> Table:
 
 
 def _declare_spaces(given: Table) -> None:
-    """Spaces stand in for a target."""
+    """Gives the target `external` to a config that declares its spaces and names no environment."""
     env = given.get("env")
     for key in _SPACES if isinstance(env, dict) else ():
         if env and isinstance(env.get(key), dict):
@@ -259,7 +262,7 @@ def _declare_spaces(given: Table) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's and torch's numbers and arrays, tuples and paths, as the values that a TOML file would give."""
+    """Turns NumPy's and torch's numbers and arrays, tuples and paths into values that TOML has."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, os.PathLike):
@@ -290,7 +293,10 @@ def _algorithm_name(name: Any) -> str:
 
 
 def _preset(target: str, algorithm: str) -> Table:
-    """A preset file has `match` patterns, an `all` table, and one for each algorithm or group of them."""
+    """Returns the preset of a target.
+
+    A preset file has `match` patterns, an `all` table, and a table for each algorithm or group of them.
+    """
     for file in sorted(PRESETS.glob("*.toml")):
         preset = read_toml(file)
         # A pattern for Gymnasium's ids must not catch a factory.
@@ -320,7 +326,7 @@ def _require_plain_values(given: Table) -> None:
 
 
 def _refuse_changes(old: Table, new: Table, *fixed: str) -> None:
-    """A file or a store may lie in another folder than before, since projects move."""
+    """Refuses a change of a fixed setting. A file or a store may have moved, as projects do."""
     old, new = copy.deepcopy(old), copy.deepcopy(new)
     for owner, key in (*importable(old), *importable(new)):
         owner[key] = without_folder(owner[key])

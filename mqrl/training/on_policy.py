@@ -1,4 +1,4 @@
-"""What every on-policy algorithm has: a network, its optimiser and statistics, and saving them."""
+"""The trainer of an on-policy actor-critic, which makes one update from each batch of fresh segments."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -62,7 +62,7 @@ class Trainer(Trainable):
         self._runner.stop_capturing()  # a graph holds the settings that it was captured with
 
     def join(self, ranks: ProcessGroup) -> None:
-        """From now on, `update` is given this rank's part of each batch."""
+        """Makes it one of several ranks, whose `update` is given its own part of each batch."""
         self._ranks = ranks
         self._optimizer.join(ranks)
         self._runner.stop_capturing()  # ranks talk during a step
@@ -72,6 +72,7 @@ class Trainer(Trainable):
         """Calls `descend` once or more, and returns the numbers to chart."""
 
     def evaluate(self, batch: Batch) -> Evaluation:
+        """Runs the present network on a batch, with its masks and memory."""
         net = self.network
         inputs = net.inputs(batch.obs)
         features = net.encoder(*inputs)
@@ -90,11 +91,11 @@ class Trainer(Trainable):
         return Evaluation(logp, entropy, value, next_value)
 
     def value_loss(self, value: Tensor, target: Tensor) -> Tensor:
-        """Half the squared error of each step, in the units in which values are learned."""
+        """Returns half the squared error of each step, in the units in which values are learned."""
         return 0.5 * ((value - target) / self.network.value_scale).square()
 
     def descend(self, loss: Tensor) -> None:
-        """One step of the optimiser, clipped. It is skipped and counted if the gradient is not finite."""
+        """Makes one clipped step of the optimiser. It is skipped if the gradient is not finite."""
         self._optimizer.step(loss, self._runner.at(self.settings.lr, self.steps))
 
     def update(self, segments: Sequence[Arrays], updates: int, steps: int) -> dict[str, Tensor | float]:
@@ -147,7 +148,7 @@ class Trainer(Trainable):
 
     @torch.no_grad()
     def _rescale_values(self, keep: bool) -> None:
-        """With `keep`, values stay what they were (van Hasselt et al. 2016, "PopArt")."""
+        """Follows the size of returns. With `keep`, values stay as they were (van Hasselt et al. 2016)."""
         if self.settings.scale_rewards and self._rewards.known:
             net, scale = self.network, self._rewards.return_size(self.settings.gamma)
             for tensor in (net.value.weight, net.value.bias) if keep else ():

@@ -9,6 +9,7 @@ import pytest
 import mqrl
 from mqrl.run.configure import load_config
 from mqrl.run.stored.versions import load_version
+from tests.support.in_process import InProcessRun
 from tests.support.runs import EXAMPLES
 from tests.support.shell import settings
 
@@ -83,7 +84,7 @@ def test_it_survives_a_kill_bit_for_bit_and_only_its_own_actor_needs_its_file(
 
 
 @pytest.mark.parametrize(("worst_share", "action"), [(1.0, 1), (0.25, 0)])
-def test_its_own_actor_decides_how_it_acts(loop, tmp_path, worst_share, action):
+def test_its_own_actor_decides_how_it_acts(tmp_path, worst_share, action):
     gamble = """
 import gymnasium as gym
 
@@ -104,7 +105,7 @@ class Gamble(gym.Env):
         "algo.lr": 0.01,
         "network.hidden": [16],
     }
-    run = loop(f"{file}:Gamble", f"{file}:QrDqn", given).train(1200)
+    run = InProcessRun(load_config(f"{file}:Gamble", {"algo.name": f"{file}:QrDqn", **given})).train_to(1200)
     assert run.policy().act(0)[0] == action
     with pytest.raises(mqrl.BadInput, match="Only its trainer knows the values"):
         run.policy().value(0)
@@ -137,10 +138,12 @@ def test_an_export_acts_as_its_own_actor_or_is_refused(cli, tmp_path):
         (("self.critic", "self.judge"), "no module named `critic`"),
     ],
 )
-def test_a_mistake_in_it_is_named(loop, tmp_path, change, complaint):
+def test_a_mistake_in_it_is_named(tmp_path, change, complaint):
     file = write(tmp_path, "dpg", "", change)
     with pytest.raises(mqrl.BadInput, match=complaint):
-        loop("Pendulum-v1", f"{file}:Dpg", {"algo.warmup_steps": 0}).train(1)
+        InProcessRun(load_config("Pendulum-v1", {"algo.name": f"{file}:Dpg", "algo.warmup_steps": 0})).train(
+            1
+        )
 
 
 def test_a_run_cannot_change_the_kind_of_its_algorithm(tmp_path):
@@ -149,3 +152,28 @@ def test_a_run_cannot_change_the_kind_of_its_algorithm(tmp_path):
     plain = stored.model_copy(update={"plugin": None})
     with pytest.raises(mqrl.BadInput, match="cannot change when a run resumes:\n  plugin"):
         load_config("Pendulum-v1", {}, plain)
+
+
+def test_several_agents_swap_its_policies_and_repeat_after_a_restart():
+    given = {"algo.name": f"{EXAMPLES}/qr_dqn.py:QrDqn", "algo.warmup_steps": 0, "algo.samples_per_step": 2}
+    given |= {"policies.all.agents": "*", "policies.all.separate": True, "policy_map.capacity": 1}
+    run = InProcessRun(load_config("tests.support.multiagent_envs:Cues", given))
+    assert run.train(2)["swaps"] > 0
+    checkpoint, segment = run.checkpoint(), run.collect()
+    run.update(segment)
+    expected = run.version()
+    run.restart(checkpoint)
+    run.update(segment)
+    np.testing.assert_equal(run.version(), expected)
+
+
+def test_an_on_policy_trainer_that_draws_from_torch_repeats_after_a_restart(tmp_path):
+    file = write(tmp_path, "a2c", "import torch", ("- s.entropy * entropy", "- torch.rand(()) * entropy"))
+    run = InProcessRun(load_config("CartPole-v1", {"algo.name": f"{file}:A2c"}))
+    run.train(1)
+    checkpoint, segment = run.checkpoint(), run.collect()
+    run.update(segment)
+    expected = run.version()
+    run.restart(checkpoint)
+    run.update(segment)
+    np.testing.assert_equal(run.version(), expected)

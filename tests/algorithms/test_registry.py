@@ -12,6 +12,7 @@ import pytest
 import mqrl
 from mqrl import algorithms
 from mqrl.run.configure import load_config, stored_config
+from tests.support.in_process import InProcessRun
 from tests.support.runs import EXAMPLES
 
 PACKAGE = Path(mqrl.__file__).parent
@@ -69,13 +70,15 @@ def test_a_folder_and_a_line_of_the_registry_add_a_built_in_off_policy_algorithm
     )
 
 
-def test_a_stored_maddpg_keeps_the_whole_squared_error_and_a_new_one_has_half(loop):
+def test_a_stored_maddpg_keeps_the_whole_squared_error_and_a_new_one_has_half():
     table = load_config("Own-v0", {"algo.name": "maddpg"}).table()
     assert table["algo"].pop("mse_weight") == 0.5
     assert stored_config(table).algo.mse_weight == 1
 
     def first_loss(**algo):
         settings = {"algo": {"name": "maddpg", "warmup_steps": 0, "samples_per_step": 1, **algo}}
-        return float(loop("several:Pair", "maddpg", settings).train(1).charts["value_loss"])
+        return InProcessRun(load_config("tests.support.multiagent_envs:Cues", settings)).train(1)[
+            "value_loss"
+        ]
 
     np.testing.assert_allclose(first_loss(mse_weight=1), 2 * first_loss(), rtol=1e-6)

@@ -20,7 +20,7 @@ CHARTS = ("policy_loss", "value_loss", "entropy")
 
 
 class A3cTrainer(Trainer):
-    """A collector has one too, which only ever calls `digest`."""
+    """The learner calls `update`. Each collector has one too, and calls only `gradient_segment`."""
 
     Settings = A3cSettings
     settings: A3cSettings
@@ -38,11 +38,11 @@ class A3cTrainer(Trainer):
         return dict(zip(CHARTS, (policy_loss, value_loss, entropy), strict=True))
 
     def descend(self, loss: Tensor) -> None:
-        """The step itself is the learner's."""
+        """Keeps the gradient, since the step itself is the learner's."""
         self._gradient = self._optimizer.flat_gradient(loss)
 
-    def digest(self, rollout: Tensors) -> Tensors:
-        """On a collector: a trajectory, as the segment that is sent for it."""
+    def gradient_segment(self, rollout: Tensors) -> Tensors:
+        """Returns the segment that a collector sends in place of this trajectory."""
         tables, steps, ends = reward_grids([rollout], self.settings.clip_rewards)
         rewards, peaks = self._rewards, peaks_of(tables)
         before = {name: array.copy() for name, array in rewards.arrays().items()}
@@ -64,7 +64,7 @@ class A3cTrainer(Trainer):
         }
 
     def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> dict[str, Tensor | float]:
-        """On the learner. A short segment's gradient weighs less, by its steps."""
+        """Applies the mean of the segments' gradients, each weighted by its number of steps."""
         sizes = np.array([segment["steps"] for segment in segments])
 
         def mean(name: str) -> np.ndarray:
@@ -117,4 +117,4 @@ class GradientSampler:
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
         rollout = self._rollout.record(should_end)
-        return rollout and self._trainer.digest(rollout)
+        return rollout and self._trainer.gradient_segment(rollout)

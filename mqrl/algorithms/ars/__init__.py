@@ -82,7 +82,7 @@ class ArsSettings(LearningSettings):
         return deviation
 
     def at_once(self, envs: int) -> int:
-        """The directions in one share: a collector plays both signs of each, side by side."""
+        """Returns the directions in one share. A collector plays both signs of each, side by side."""
         return max(envs // 2, 1)
 
     def _shares(self, envs: int) -> int:

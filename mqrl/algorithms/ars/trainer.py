@@ -27,7 +27,7 @@ DISASTER = 10.0  # a direction is followed too if its signs differ by so many ti
 
 
 def direction_weights(scores: np.ndarray, top: int, least_deviation: float = 0.0) -> np.ndarray:
-    """Scores along and against each direction [N, 2] -> how much of each the step takes [N]."""
+    """Turns the scores along and against each direction [N, 2] into its weight in the step [N]."""
     best = np.argsort(-scores.max(axis=1), kind="stable")[:top]
     gain = scores[:, 0] - scores[:, 1]
     # Ranking by the better sign alone would never see a rare disaster, and so would favour gambles.
@@ -57,7 +57,7 @@ class ArsTrainer(Trainable):
         self._weights = Weights(self.network.state_dict, changing=False)
 
     def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> dict[str, Tensor | float]:
-        """The segments are the generation's shares, in order."""
+        """Steps along the best directions. The segments are the generation's shares, in order."""
         s, sizes = self.settings, [tensor.numel() for tensor in self._moved.values()]
         scores = np.concatenate([segment["scores"] for segment in segments])
         centred = scores - np.median(scores)

@@ -15,14 +15,14 @@ from mqrl.nets.network import ILLEGAL, ActingNetwork
 
 
 class QNetwork(ActingNetwork):
-    """Its head gives `atoms` numbers for the state, if dueling, and then for each action."""
+    """Gives each action's Q, or with several `atoms`, a distribution over its return."""
 
     support: Tensor
 
     def __init__(self, net_spec: NetworkSpec) -> None:
         super().__init__(net_spec)
         settings = self._settings = net_spec.algo
-        # Its trainer sets it. Any rising, even one has the same best action, which is all that others ask.
+        # The trainer sets it. Others ask only for the best action, which any evenly rising one gives.
         self.register_buffer("support", torch.linspace(-1, 1, settings.atoms), persistent=False)
         if settings.noisy:
             self.policy = NoisyLinear(self.policy)
@@ -33,7 +33,7 @@ class QNetwork(ActingNetwork):
         self._noisy = [layer for layer in self.modules() if isinstance(layer, NoisyLinear)]
 
     def atoms(self, obs: Sequence[Tensor]) -> Tensor:
-        """[N, actions, atoms]: with one atom Q itself, and otherwise the logits of its distribution."""
+        """Returns [N, actions, atoms]: with one atom Q itself, and otherwise its distribution's logits."""
         return self._by_action(self.policy(self.features(obs)))
 
     def expected(self, atoms: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class QNetwork(ActingNetwork):
         return [factor_noise(rng, size) for layer in self._noisy for size in layer.weight.shape]
 
     def set_noise(self, noise: Sequence[Tensor]) -> None:
-        """What `draw_noise` gave, on the device."""
+        """Takes what `draw_noise` gave, once it is on the device."""
         for n, layer in enumerate(self._noisy):
             layer.noise = noise[2 * n : 2 * n + 2]
 
@@ -76,7 +76,7 @@ class QNetwork(ActingNetwork):
 
 
 class NoisyLinear(nn.Linear):
-    """Fortunato et al. 2018. It is a plain layer until it is given noise."""
+    """A layer with learned noise (Fortunato et al. 2018). It is a plain one until it is given `noise`."""
 
     def __init__(self, plain: nn.Linear) -> None:
         super().__init__(plain.in_features, plain.out_features)

@@ -45,7 +45,7 @@ class DqnTrainer(OffPolicyTrainer):
 
     @torch.no_grad()
     def targets(self, batch: Transitions) -> Tensor:
-        """[N, atoms]: the value to learn, or the probabilities of its distribution."""
+        """Returns the value to learn [N, 1], or the probabilities of its distribution [N, atoms]."""
         after = self.target.atoms(batch.next_obs)
         best = self.network.best(
             self.network.atoms(batch.next_obs) if self.settings.double else after, batch.next_mask

@@ -99,7 +99,7 @@ class MaddpgTrainer(ReplayTrainer):
         return sum(map(self.replay.add, tables))
 
     def load_weights(self, arrays: Tensors) -> None:
-        """The actors of the policies that it has. A critic is in no version, as it fits only its own run."""
+        """Loads the actors that `arrays` has. A critic is in no version, as it fits only its own run."""
         for policy in self.policies:
             if own := under(policy.entry.prefix, arrays):
                 policy.scaler.load(own)
@@ -141,7 +141,7 @@ class MaddpgTrainer(ReplayTrainer):
         return parts
 
     def _by_agent(self, views: list[View]) -> dict[int, Tensor]:
-        """What a critic is shown of each agent. Of one who is not in the episode, that is zeros."""
+        """Returns what critics see of each agent: its features and action, or zeros while it is absent."""
         shown: dict[int, Tensor] = {}
         for policy, view in zip(self.policies, views, strict=True):
             both = torch.cat([view.features, view.action], dim=1) * view.present[:, None]
@@ -150,6 +150,8 @@ class MaddpgTrainer(ReplayTrainer):
 
 
 class _Policy:
+    """One policy's actors, critics, target networks and optimisers."""
+
     def __init__(self, entry: PolicyEntry, runner: Runner) -> None:
         self.entry, self._runner, device = entry, runner, runner.device
         assert isinstance(entry.config.algo, MaddpgSettings)
@@ -180,19 +182,20 @@ class _Policy:
         }
 
     def due(self, gradient_steps: int) -> tuple[bool, bool]:
-        """Whether the next step trains the actors, and whether it moves the target."""
+        """Returns whether the next step trains the actors, and whether it moves the target."""
         s = self.settings
         return not gradient_steps % s.actor_every_minibatches, not (
             gradient_steps + 1
         ) % s.target_every_minibatches
 
     def now(self, rows: Numbers) -> View:
+        """Returns the observations before the step, with the actions that were taken."""
         action = self.actors[0].action_vector(self._stack(rows, "choice").long(), self._stack(rows, "real"))
         return self._view(rows, "obs", "mask", "acts")._replace(action=action)
 
     @torch.no_grad()
     def then(self, rows: Numbers, rng: np.random.Generator) -> View:
-        """With the actions that the target actors would take."""
+        """Returns the observations after the step, with the actions that the target actors would take."""
         view = self._view(rows, "next", "next_mask", "goes_on")
         discrete, continuous = self.actors[0].greedy(_outputs(self.target["actors"], view), view.mask)
         if scale := self.settings.target_noise:
@@ -202,7 +205,7 @@ class _Policy:
         return view._replace(action=self.actors[0].action_vector(discrete, continuous))
 
     def surroundings(self, view: View, shown: dict[int, Tensor]) -> Tensor:
-        """All that the critic is given but the agent's own action."""
+        """Returns the critic's input, all but the agent's own action."""
         blank = view.features.new_zeros(len(view.features) // len(self._others), 0)
         rows = [torch.cat([blank, *(shown[other] for other in others)], dim=1) for others in self._others]
         padded = [nn.functional.pad(row, (0, self._others_width - row.shape[1])) for row in rows]
@@ -255,7 +258,7 @@ class _Policy:
         self._huber_threshold.fill_(self.scale.huber_threshold(self.settings))
 
     def of_agents(self, table: Tensor) -> Tensor:
-        """[N, all agents] -> [agents x N]"""
+        """Picks this policy's agents from [N, all agents], and lays them end to end as [agents x N]."""
         return torch.cat([table[:, agent] for agent in self.entry.agents])
 
     def saved_state(self) -> dict[str, Any]:

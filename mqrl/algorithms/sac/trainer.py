@@ -57,7 +57,7 @@ class SacTrainer(CriticTrainer):
         }
 
     def sample_action(self, seen: Seen) -> tuple[Tensor, Tensor]:
-        """A Gaussian through tanh [N, reals], and its log-density [N]."""
+        """Returns a Gaussian draw squashed by tanh [N, floats], and its log-density [N]."""
         mean, log_std = self.network.policy(self.network.encoder(*seen)).chunk(2, dim=1)
         log_std, noise = log_std.clamp(*LOG_STD_RANGE), self.normal(mean)
         raw = torch.addcmul(mean, log_std.exp(), noise)
