@@ -17,6 +17,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,13 +58,10 @@ class EmbeddedServer:
         self.folder = folder
         with self._explaining():
             self._hold = lock(folder / USERS, fcntl.LOCK_SH)
-        self._process: subprocess.Popen[bytes] | None = None
         self._address: dict[str, Any] | None = None  # as last seen, for when the folder is removed
 
     def ensure(self) -> str:
         """Returns the server's URL. A server that has died is started again, empty, at the same address."""
-        if self._process:
-            self._process.poll()  # leaves no zombie
         if self._is_removed():
             raise MqrlError(
                 f"The run's folder {self.folder} was removed or moved while the run was going on."
@@ -84,8 +82,6 @@ class EmbeddedServer:
             _stop(self._address)
         os.close(self._hold)
         stop_if_unused(self.folder)
-        if self._process:
-            self._process.poll()
 
     def _is_removed(self) -> bool:
         return os.fstat(self._hold).st_nlink == 0 or not os.path.lexists(self.folder / USERS)
@@ -141,7 +137,7 @@ class EmbeddedServer:
         path.unlink(missing_ok=True)
         with (path.parent / "output").open("wb") as output:
             # In a session of its own, since it must outlast the signal that stops the roles.
-            process = self._process = subprocess.Popen(
+            process = subprocess.Popen(
                 command,
                 cwd=path.parent,
                 stdin=subprocess.DEVNULL,
@@ -165,6 +161,7 @@ class EmbeddedServer:
         deadline = time.monotonic() + START_S
         while process.poll() is None and time.monotonic() < deadline:
             if answers(path):
+                threading.Thread(target=process.wait, name="server", daemon=True).start()  # leaves no zombie
                 return True
             time.sleep(0.003)
         process.kill()

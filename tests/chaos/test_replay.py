@@ -49,7 +49,8 @@ def survivors(objects):
     record, (checkpoint, _) = read_record(objects), newest_checkpoint(objects, current_epoch(objects))
     replay = Replay(record.net_spec, record.config.replay)
     Increments(record, objects, replay).restore(checkpoint.state)
-    held = [decode(data.tobytes()) for name, data in checkpoint.tensors.items() if name.startswith("held.")]
+    count = len(checkpoint.state["intake"]["held"])  # tensors are loaded in no fixed order
+    held = [decode(checkpoint.tensors[f"held.{n}"].tobytes()) for n in range(count)]
     return replay.at(step_rows(replay), np.ones(replay.steps)), [span_of(each.arrays) for each in held]
 
 

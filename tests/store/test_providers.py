@@ -160,9 +160,11 @@ def test_a_run_that_cannot_save_ends_with_the_fix_and_resumes_with_every_step(
 
     shell.env |= {"MQRL_STORE": minio_url, "MQRL_REDIS": redis_url}
     with in_front_of(minio, monkeypatch, limited):
+        too_small = False
+        words = ("train", "CartPole-v1", "--run", "r", *NO_EVALUATOR, *settings("checkpoint.every_s=0.2"))
+        shell.trains(refused := shell.start(*words))
         too_small = True
-        words = ("train", "CartPole-v1", *NO_EVALUATOR, *settings("checkpoint.every_s=0.2"))
-        refused = shell.run(*words, status=1)
+        refused.ends(1)
         assert ("take 70 MB" in refused.err, "Traceback" in refused.err) == (True, False)
         produced = shell.status()["steps"]["produced"]
         too_small = False
