@@ -146,7 +146,17 @@ def test_the_readme_lists_every_page():
 def test_the_architecture_page_maps_every_package_and_no_other():
     layers = (ROOT / "docs/architecture.md").read_text().partition("## Layers")[2].partition("\n## ")[0]
     packages = {file.parent.relative_to(ROOT / "mqrl").as_posix() for file in ROOT.glob("mqrl/*/**/*.py")}
+    packages = {package for package in packages if not package.startswith("algorithms/")}
     assert set(re.findall(r"^\| `([\w/]+)`", layers, re.MULTILINE)) == packages
+
+
+def test_the_architecture_page_names_only_files_and_classes_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    files = re.findall(r"`([\w/]+\.(?:py|lua))`", page)
+    assert len(files) > 30
+    assert [file for file in files if not (ROOT / "mqrl" / file).is_file()] == []
+    source = "".join(file.read_text() for file in ROOT.glob("mqrl/**/*.py"))
+    assert [name for name in re.findall(r"`([A-Z][a-z0-9]\w+)`", page) if f"class {name}" not in source] == []
 
 
 @pytest.mark.slow  # they import torch
