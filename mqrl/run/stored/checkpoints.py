@@ -20,6 +20,8 @@ MAX_BRANCHES = 200
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint that has been read and checked."""
+
     state: dict[str, Any]
     tensors: "Tensors"
 

@@ -43,6 +43,8 @@ REREAD_S = 10.0
 
 @dataclass(frozen=True)
 class Order:
+    """One entry of the log. Its `id` is the stem of its bundle."""
+
     id: str
     verb: str
     details: dict[str, Any] = field(default_factory=dict)
