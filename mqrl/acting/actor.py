@@ -15,6 +15,9 @@ from mqrl.wire.schema import all_finite
 from mqrl.wire.spaces import EnvSpec
 from mqrl.wire.tensors import Tensors
 
+Leaves = Sequence[np.ndarray]  # an observation's arrays, each [B, ...]
+Mask = np.ndarray | None  # [B, options], true for the legal ones
+
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -67,14 +70,7 @@ class Actor:
         """Returns the memory [count, H] with which episodes start."""
         return np.zeros((count, self.net_spec.state_size), np.float32)
 
-    def act(
-        self,
-        obs: Sequence[np.ndarray],
-        mask: np.ndarray | None,
-        state: np.ndarray,
-        *,
-        deterministic: bool = False,
-    ) -> Decision:
+    def act(self, obs: Leaves, mask: Mask, state: np.ndarray, *, deterministic: bool = False) -> Decision:
         """Chooses actions for raw leaves [B, ...]. `mask` is true for the legal options."""
         out, state = self.forward(obs, state)
         if not all_finite(out):
@@ -100,7 +96,7 @@ class Actor:
         same = np.isclose(logp, arrays["logp"], self.TOLERANCE, self.TOLERANCE)
         return Misfits(~same, 0, "have another probability under it")
 
-    def _any_legal(self, count: int, mask: np.ndarray | None) -> np.ndarray:
+    def _any_legal(self, count: int, mask: Mask) -> np.ndarray:
         """Returns a uniformly drawn legal option [count, parts] for each discrete part."""
         return self._sample(np.zeros((count, self._spec.logits), np.float32), mask, False)[0]
 
@@ -114,9 +110,7 @@ class Actor:
         logp = np.zeros(count, np.float32)
         return Decision(to_env(self._actions, discrete, floats), discrete, floats, logp, state)
 
-    def _sample(
-        self, logits: np.ndarray, mask: np.ndarray | None, deterministic: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _sample(self, logits: np.ndarray, mask: Mask, deterministic: bool) -> tuple[np.ndarray, np.ndarray]:
         """Returns an option [B, parts] for each discrete part, and their joint log-probability [B]."""
         count = len(logits)
         if not self._spec.logits:
@@ -150,14 +144,7 @@ class RandomActor(Actor):
     def load(self, acting: Tensors) -> None:
         pass
 
-    def act(
-        self,
-        obs: Sequence[np.ndarray],
-        mask: np.ndarray | None,
-        state: np.ndarray,
-        *,
-        deterministic: bool = False,
-    ) -> Decision:
+    def act(self, obs: Leaves, mask: Mask, state: np.ndarray, *, deterministic: bool = False) -> Decision:
         discrete = self._any_legal(len(state), mask)
         continuous = self.rng.uniform(-1, 1, (len(state), self._spec.continuous_size))
         return self._decision(discrete, continuous, state)

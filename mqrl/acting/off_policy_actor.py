@@ -1,10 +1,8 @@
 """The actors of algorithms with a replay. They record no probabilities, and their floats lie in [-1, 1]."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from mqrl.acting.actor import Actor, Decision, Misfits
+from mqrl.acting.actor import Actor, Decision, Leaves, Mask, Misfits
 from mqrl.acting.priorities import ValueUnits, first_priorities
 from mqrl.errors import BadInput
 from mqrl.wire.schema import all_finite
@@ -24,20 +22,13 @@ class OffPolicyActor(Actor):
         self.units = ValueUnits.of(acting)
         self.exploration = {name: float(x) for name, x in under("orders.", acting).items() if not x.ndim}
 
-    def act(
-        self,
-        obs: Sequence[np.ndarray],
-        mask: np.ndarray | None,
-        state: np.ndarray,
-        *,
-        deterministic: bool = False,
-    ) -> Decision:
+    def act(self, obs: Leaves, mask: Mask, state: np.ndarray, *, deterministic: bool = False) -> Decision:
         if self.exploration.get("warming_up") and not deterministic:
             continuous = self.rng.uniform(-1, 1, (len(state), self._spec.continuous_size))
             return self._decision(self._any_legal(len(state), mask), continuous, state)
         return self._decision(*self.choose(self._head(obs), mask, deterministic), state)
 
-    def choose(self, out: np.ndarray, mask: np.ndarray | None, deterministic: bool) -> Action:
+    def choose(self, out: np.ndarray, mask: Mask, deterministic: bool) -> Action:
         """Turns the head's output [B, outputs] into actions. `mask` is true for the legal options."""
         scores, floats = out[:, self._logit_columns], np.tanh(out[:, self._continuous_columns])
         if not deterministic:
@@ -46,9 +37,7 @@ class OffPolicyActor(Actor):
             floats = floats + self.exploration.get("noise_scale", 0) * self.rng.standard_normal(floats.shape)
         return self._sample(scores, mask, True)[0], floats.clip(-1, 1)
 
-    def value(
-        self, obs: Sequence[np.ndarray], mask: np.ndarray | None, action: Action | None = None
-    ) -> np.ndarray:
+    def value(self, obs: Leaves, mask: Mask, action: Action | None = None) -> np.ndarray:
         """Returns Q [B] of the given action, or else of the actor's own, in `units`."""
         raise BadInput(f"Only its trainer knows the values of {self.settings.name}, so this policy has none.")
 
@@ -59,7 +48,7 @@ class OffPolicyActor(Actor):
     def misfits(self, arrays: Tensors, out: np.ndarray, deviations: float) -> Misfits | str:
         return "this run's exploration is not recorded"
 
-    def _head(self, obs: Sequence[np.ndarray]) -> np.ndarray:
+    def _head(self, obs: Leaves) -> np.ndarray:
         out = self.forward(obs, np.zeros((len(obs[0]), 0), np.float32))[0]
         return out if all_finite(out) else np.nan_to_num(out, posinf=0, neginf=0)
 
@@ -67,9 +56,7 @@ class OffPolicyActor(Actor):
 class CriticActor(OffPolicyActor):
     """The parent of actors whose network has critics of whole actions."""
 
-    def value(
-        self, obs: Sequence[np.ndarray], mask: np.ndarray | None, action: Action | None = None
-    ) -> np.ndarray:
+    def value(self, obs: Leaves, mask: Mask, action: Action | None = None) -> np.ndarray:
         count = len(obs[0])
         discrete, continuous = action or self.act(obs, mask, self.blank_state(count), deterministic=True)[1:3]
         one_hot = np.zeros((count, self._spec.logits), np.float32)

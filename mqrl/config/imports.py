@@ -17,9 +17,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from mqrl.config.paths import (
-    find_file,
-)
+from mqrl.config.paths import find_file
 from mqrl.errors import BadInput, nearest
 
 

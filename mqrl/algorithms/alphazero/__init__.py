@@ -6,36 +6,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from mqrl.acting.actor import Actor as Actor
-from mqrl.acting.input_statistics import InputStatistics as InputStatistics
 from mqrl.acting.network_spec import NetworkSpec
-from mqrl.acting.rollout import Rollout as Rollout
 from mqrl.acting.rollout import Sampler
 from mqrl.algorithms.interface import Algorithm, Run, ValueFunction
-from mqrl.algorithms.interface import OffPolicyAlgorithm as OffPolicyAlgorithm
-from mqrl.config.algo import ActorCriticSettings as ActorCriticSettings
-from mqrl.config.algo import AlgoSettings as AlgoSettings
-from mqrl.config.algo import CriticSettings as CriticSettings
-from mqrl.config.algo import LearningSettings as LearningSettings
-from mqrl.config.algo import (
-    RateSettings,
-    ReplaySettings,
-    redefault,
-)
-from mqrl.config.packages import require as require
+from mqrl.config.algo import RateSettings, ReplaySettings, redefault
 from mqrl.config.schedule import Schedule
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.errors import BadInput
 from mqrl.multiagent.mapping import PolicyMapping
-from mqrl.multiagent.mapping import matching as matching
-from mqrl.wire.multiagent import JOINT as JOINT
 from mqrl.wire.multiagent import Bounds, TableSchema
-from mqrl.wire.multiagent import MultiAgentSchema as MultiAgentSchema
 from mqrl.wire.schema import BOOL, F32, I64, Schema, size_of
-from mqrl.wire.schema import F64 as F64
-from mqrl.wire.schema import Layout as Layout
-from mqrl.wire.schema import SummarySchema as SummarySchema
 from mqrl.wire.spaces import EnvSpec
 from mqrl.wire.tensors import Tensors
 
@@ -45,8 +26,6 @@ if TYPE_CHECKING:
     from mqrl.multiagent.matches import VersionPlayer
     from mqrl.nets.network import ActingNetwork
     from mqrl.training.interface import Trainable
-    from mqrl.training.off_policy import OffPolicyTrainer as OffPolicyTrainer
-    from mqrl.training.on_policy import Trainer as Trainer
 
 
 class AlphaZeroSettings(RateSettings):

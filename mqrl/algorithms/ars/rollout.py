@@ -5,12 +5,12 @@ when a resume changes the number of directions.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from mqrl.acting.actor import Actor, Decision
+from mqrl.acting.actor import Actor, Decision, Leaves, Mask
 from mqrl.acting.forward import NumpyForward
 from mqrl.acting.input_statistics import InputStatistics, Normalizer
 from mqrl.acting.network_spec import NetworkSpec
@@ -38,14 +38,7 @@ def direction(seed: int, size: int) -> np.ndarray:
 class GreedyActor(Actor):
     """Always takes the best action, since `ars` explores with its weights."""
 
-    def act(
-        self,
-        obs: Sequence[np.ndarray],
-        mask: np.ndarray | None,
-        state: np.ndarray,
-        *,
-        deterministic: bool = False,
-    ) -> Decision:
+    def act(self, obs: Leaves, mask: Mask, state: np.ndarray, *, deterministic: bool = False) -> Decision:
         return super().act(obs, mask, state, deterministic=True)
 
 
@@ -169,7 +162,7 @@ class _ManyNetworks(NumpyForward):
         self._mean, self._scale = acting["inputs.mean"], acting["inputs.scale"]
         self._layers = [(acting[f"{name}.weight"], acting[f"{name}.bias"]) for name in layers]
 
-    def __call__(self, obs: Sequence[np.ndarray], state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, obs: Leaves, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         x = self._features(obs, len(state))
         for n, (weight, bias) in enumerate(self._layers):
             x = (weight @ (self._activate(x) if n else x)[..., None])[..., 0] + bias

@@ -1,11 +1,10 @@
 """The actor of `ddpg` and `td3`: a deterministic policy, with noise added to its floats."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from mqrl.acting.actor import Decision
+from mqrl.acting.actor import Decision, Leaves, Mask
 from mqrl.acting.off_policy_actor import Action, CriticActor
 
 OU_PULL = 0.15  # how fast Ornstein-Uhlenbeck noise returns to 0
@@ -16,19 +15,12 @@ class NoisyActor(CriticActor):
         """Ornstein-Uhlenbeck noise is the actor's state, so that it starts from rest in each episode."""
         return np.zeros((count, self._spec.continuous_size if self.settings.noise == "ou" else 0), np.float32)
 
-    def act(
-        self,
-        obs: Sequence[np.ndarray],
-        mask: np.ndarray | None,
-        state: np.ndarray,
-        *,
-        deterministic: bool = False,
-    ) -> Decision:
+    def act(self, obs: Leaves, mask: Mask, state: np.ndarray, *, deterministic: bool = False) -> Decision:
         self._noise = state
         decision = super().act(obs, mask, state, deterministic=deterministic)
         return decision._replace(state=self._noise) if state.size else decision
 
-    def choose(self, out: np.ndarray, mask: np.ndarray | None, deterministic: bool) -> Action:
+    def choose(self, out: np.ndarray, mask: Mask, deterministic: bool) -> Action:
         continuous = np.tanh(out[:, self._continuous_columns])
         if not deterministic:
             self._noise = self._next_noise(continuous.shape)

@@ -1,11 +1,10 @@
 """The actor of `dqn` and `rainbow`: greedy on Q, with an epsilon ladder or noisy weights."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from mqrl.acting.actor import Misfits
+from mqrl.acting.actor import Leaves, Mask, Misfits
 from mqrl.acting.off_policy_actor import Action, OffPolicyActor
 from mqrl.wire.tensors import Tensors
 
@@ -34,16 +33,14 @@ class QActor(OffPolicyActor):
         powers: np.ndarray = self.exploration["epsilon"] ** (1 + self.settings.epsilon_ladder * rungs)
         return powers
 
-    def choose(self, out: np.ndarray, mask: np.ndarray | None, deterministic: bool) -> Action:
+    def choose(self, out: np.ndarray, mask: Mask, deterministic: bool) -> Action:
         scores = self._q(out)
         if not deterministic:
             at_random = self.rng.random(len(out)) < self.epsilons(len(out))
             scores = np.where(at_random[:, None], self.rng.random(scores.shape), scores)
         return _legal(scores, mask).argmax(axis=1), None
 
-    def value(
-        self, obs: Sequence[np.ndarray], mask: np.ndarray | None, action: Action | None = None
-    ) -> np.ndarray:
+    def value(self, obs: Leaves, mask: Mask, action: Action | None = None) -> np.ndarray:
         return _of_action(self._q(self._head(obs)), mask, action and action[0])
 
     def misfits(self, arrays: Tensors, out: np.ndarray, deviations: float) -> Misfits | str:
@@ -86,12 +83,12 @@ def factor_noise(rng: np.random.Generator, size: int) -> np.ndarray:
     return noise
 
 
-def _of_action(q: np.ndarray, mask: np.ndarray | None, action: np.ndarray | None) -> np.ndarray:
+def _of_action(q: np.ndarray, mask: Mask, action: np.ndarray | None) -> np.ndarray:
     """Returns Q of each action [..., 1], or with none given, of the best legal one."""
     if action is None:
         return np.asarray(_legal(q, mask).max(axis=-1))
     return np.take_along_axis(q, action.astype(np.int64), axis=-1)[..., 0]
 
 
-def _legal(scores: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+def _legal(scores: np.ndarray, mask: Mask) -> np.ndarray:
     return scores if mask is None else np.where(mask, scores, -np.inf)

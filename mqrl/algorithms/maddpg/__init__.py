@@ -5,38 +5,18 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from pydantic import Field, field_validator, model_validator
 
-from mqrl.acting.actor import Actor as Actor
-from mqrl.acting.input_statistics import InputStatistics as InputStatistics
 from mqrl.acting.network_spec import NetworkSpec
-from mqrl.acting.rollout import Rollout as Rollout
 from mqrl.acting.rollout import Sampler
 from mqrl.algorithms.ddpg import Ddpg, DdpgSettings
-from mqrl.algorithms.interface import Algorithm as Algorithm
-from mqrl.algorithms.interface import OffPolicyAlgorithm as OffPolicyAlgorithm
 from mqrl.algorithms.interface import Run, ValueFunction
 from mqrl.algorithms.maddpg.rollout import JointRows, joint_schema
-from mqrl.config.algo import ActorCriticSettings as ActorCriticSettings
-from mqrl.config.algo import AlgoSettings as AlgoSettings
-from mqrl.config.algo import CriticSettings as CriticSettings
-from mqrl.config.algo import LearningSettings as LearningSettings
-from mqrl.config.algo import RateSettings as RateSettings
-from mqrl.config.algo import ReplaySettings as ReplaySettings
 from mqrl.config.algo import redefault
-from mqrl.config.packages import require as require
-from mqrl.config.schedule import Schedule as Schedule
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.errors import BadInput
 from mqrl.multiagent.mapping import PolicyMapping, matching
 from mqrl.wire.multiagent import JOINT, MultiAgentSchema, TableSchema
-from mqrl.wire.multiagent import Bounds as Bounds
-from mqrl.wire.schema import BOOL as BOOL
-from mqrl.wire.schema import F32 as F32
-from mqrl.wire.schema import F64 as F64
-from mqrl.wire.schema import I64 as I64
-from mqrl.wire.schema import Layout as Layout
 from mqrl.wire.schema import Schema, size_of
-from mqrl.wire.schema import SummarySchema as SummarySchema
 from mqrl.wire.spaces import EnvSpec
 from mqrl.wire.tensors import Tensors
 
@@ -45,8 +25,6 @@ if TYPE_CHECKING:
 
     from mqrl.nets.network import ActingNetwork
     from mqrl.training.interface import Trainable
-    from mqrl.training.off_policy import OffPolicyTrainer as OffPolicyTrainer
-    from mqrl.training.on_policy import Trainer as Trainer
 
 
 # There is one replay, and all policies are trained on the same minibatches.
