@@ -1,7 +1,7 @@
 """Measures transport's share of the CPU time of collectors and the learner, on W1 and W4 after warm-up.
 
 Each process samples its main thread's stack for every 4 ms of CPU time that it uses, user and system.
-A sample is transport if its stack passes through the courier, the intake, the publisher, the
+A sample is transport if its stack passes through the queue's client, the intake, the publisher, the
 broker or a codec: claiming and waiting for credit, fetching, encoding, compressing, pushing, reading,
 decoding, checking and publishing. All the time of the Python threads beside the main one is transport too:
 heartbeats, uploads and orders.
@@ -38,7 +38,7 @@ WORKLOADS = {
 KINDS = {
     "checkpoints": ("learner/checkpointer.py:_start", "thread checkpoint"),
     "transport": (
-        "roles/courier.py:",
+        "run/queue_client.py:",
         "learner/intake.py:",
         "learner/publisher.py:",
         "learner/checkpointer.py:",
@@ -46,11 +46,10 @@ KINDS = {
         "learner/loop.py:_unblock",
         "broker/",
         "wire/segment.py:",
-        "wire/packing.py:",
         "wire/tensors.py:",
         "thread ",
     ),
-    "loading weights": ("roles/collector.py:_fetch",),
+    "loading weights": ("collector/loop.py:_load",),
 }
 
 
@@ -93,7 +92,7 @@ def _read(folder: Path) -> dict[str, Counter[str]]:
     for file in folder.glob("*.json"):
         spent = json.loads(file.read_text())
         for role in ROLES:
-            if any(f"roles/{role}.py:run" in stack for stack in spent):
+            if any(f"{role}/loop.py:run" in stack for stack in spent):
                 by_role[role].update(spent)
     return by_role
 

@@ -89,7 +89,7 @@ class Population(Trainable):
         self.map = PolicyMap[str, Any](config.policy_map.capacity, self)
         self.replay = Replays(list(mapping.values())) if config.replay else None
         self._mapping, self._config, self._policy_store = mapping, config, policy_store
-        self._away: dict[str, Parts] = {}  # `acting`, `rest` and `trainer`; each may be only a ticket
+        self._away: dict[str, Parts] = {}  # `acting`, `rest` and `trainer`; each may be only a pointer
         # What paces each replay. It stays here with the replay, where status and a rollback find it.
         self._counts: dict[str, Tensors] = {}
 
@@ -176,8 +176,8 @@ class Population(Trainable):
             "trainer": _swapped_state(module.save())
         }
         if self._config.policy_map.spill == "store":
-            ticket = self._policy_store.put(parts)
-            self._away[key] = {part: {POINTER: ticket} for part in parts}
+            pointer = self._policy_store.put(parts)
+            self._away[key] = {part: {POINTER: pointer} for part in parts}
         else:
             self._away[key] = {part: {n: a.copy() for n, a in own.items()} for part, own in parts.items()}
 

@@ -43,11 +43,11 @@ class A3cTrainer(Trainer):
 
     def gradient_segment(self, rollout: Tensors) -> Tensors:
         """Returns the segment that a collector sends in place of this trajectory."""
-        tables, steps, ends = reward_grids([rollout], self.settings.clip_rewards)
-        rewards, peaks = self._rewards, peaks_of(tables)
+        grids, steps, ends = reward_grids([rollout], self.settings.clip_rewards)
+        rewards, peaks = self._rewards, peaks_of(grids)
         before = {name: array.copy() for name, array in rewards.arrays().items()}
         known = rewards.add_peaks(peaks, 0)
-        means = np.array([*rewards.totals(tables)[:2], ends]) / steps
+        means = np.array([*rewards.totals(grids)[:2], ends]) / steps
         rewards.add_means(means)
         if not known:  # until the learner has a scale, this segment's own stands in
             self._rescale_values(keep=False)

@@ -92,11 +92,11 @@ class MaddpgTrainer(ReplayTrainer):
         return {**charts, "skipped": sum(own.skipped for p in self.policies for own in p.optimizers.values())}
 
     def add_to_replay(self, segments: Sequence[Tensors]) -> int:
-        tables = [parts[JOINT] for parts in map(by_part, segments) if JOINT in parts]
+        joint = [parts[JOINT] for parts in map(by_part, segments) if JOINT in parts]
         for policy in self.policies:
-            if tables and not policy.entry.frozen:
-                policy.observe(tables, trained=self.gradient_steps > 0)
-        return sum(map(self.replay.add, tables))
+            if joint and not policy.entry.frozen:
+                policy.observe(joint, trained=self.gradient_steps > 0)
+        return sum(map(self.replay.add, joint))
 
     def load_weights(self, arrays: Tensors) -> None:
         """Loads the actors that `arrays` has. A critic is in no version, as it fits only its own run."""
@@ -246,8 +246,8 @@ class _Policy:
         acts, goes_on = (
             np.concatenate([s[name][:, agents] for s in segments]) for name in ("acts", "goes_on")
         )
-        tables = [s["reward"][:, agents].clip(-limit, limit) for s in segments]
-        ratio = self.scale.add(tables, int(acts.sum()), int((acts & ~goes_on).sum()), self.settings)
+        grids = [s["reward"][:, agents].clip(-limit, limit) for s in segments]
+        ratio = self.scale.add(grids, int(acts.sum()), int((acts & ~goes_on).sum()), self.settings)
         if ratio and trained:  # values stay what they were
             with torch.no_grad():
                 torch._foreach_mul_(self.critic.head + self.target["critic"].head, ratio)
