@@ -115,18 +115,11 @@ def replay_algo(request):
 
 
 @pytest.fixture
-def loop(tmp_path, monkeypatch):
-    from tests.support.loop import Loop
+def default_run(tmp_path, monkeypatch):
+    from tests.support.small_runs import run_with_defaults
 
     monkeypatch.chdir(tmp_path)  # where a glitch leaves its file
-    return functools.partial(Loop, tmp_path / "runs")
-
-
-@pytest.fixture
-def arena(tmp_path_factory):
-    from tests.support.league_arena import Arena
-
-    return lambda *arguments, **settings: Arena(tmp_path_factory.mktemp("arena"), *arguments, **settings)
+    return run_with_defaults
 
 
 @pytest.fixture

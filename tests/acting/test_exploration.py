@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.pipeline import Pipeline
+from tests.support.small_runs import small_run
 
 
 def play(actor, count, mask=None, state=None, **options):
@@ -14,7 +14,7 @@ def play(actor, count, mask=None, state=None, **options):
 
 @pytest.mark.parametrize(("fleet", "envs"), [(1, 1), (1, 8), (3, 4), (5, 1)])
 def test_a_fleet_fills_each_rung_of_the_ladder_once(fleet, envs):
-    actor, found = Pipeline("Counter", "dqn").actor(), []
+    actor, found = small_run("Counter", "dqn").actor(), []
     for rank in range(fleet):
         actor.begin(rank, fleet)
         found += actor.epsilons(envs).tolist()
@@ -25,7 +25,7 @@ def test_a_fleet_fills_each_rung_of_the_ladder_once(fleet, envs):
 
 
 def test_each_environment_strays_as_often_as_its_rung_says():
-    actor = Pipeline("Counter", "dqn", {"action": "discrete of 300"}, algo__epsilon_ladder=2).actor()
+    actor = small_run("Counter", "dqn", {"action": "discrete of 300"}, algo__epsilon_ladder=2).actor()
     best = play(actor, 3, deterministic=True).discrete
     strayed = np.mean([play(actor, 3).discrete != best for _ in range(1500)], axis=0)
     assert strayed[:, 0] == pytest.approx([0.4, 0.16, 0.064], abs=0.03)
@@ -33,7 +33,7 @@ def test_each_environment_strays_as_often_as_its_rung_says():
 
 def test_a_flat_ladder_gives_everyone_one_decaying_epsilon():
     schedule = {"kind": "linear", "start": 1, "end": 0.2, "steps": 256}
-    run = Pipeline(
+    run = small_run(
         "Counter", "dqn", algo__epsilon=schedule, algo__epsilon_ladder=0, algo__samples_per_step=0.1
     )
     for expected in (1, 0.6, 0.2, 0.2):
@@ -43,7 +43,7 @@ def test_a_flat_ladder_gives_everyone_one_decaying_epsilon():
 
 @pytest.mark.parametrize("algo", ["dqn", "rainbow", "ddpg", "td3"])
 def test_warm_up_choices_are_uniform_among_the_legal_ones(algo):
-    run = Pipeline("Rota", algo, algo__warmup_steps=1)
+    run = small_run("Rota", algo, algo__warmup_steps=1)
     run.trainer.network.policy.bias.data[-1] = 50
     choice = play(run.actor(), 4000, np.tile([True, False, True], (4000, 1))).discrete[:, 0]
     assert np.bincount(choice) / 4000 == pytest.approx([0.5, 0, 0.5], abs=0.03)
@@ -51,7 +51,7 @@ def test_warm_up_choices_are_uniform_among_the_legal_ones(algo):
 
 @pytest.mark.parametrize("algo", ["ddpg", "td3", "sac"])
 def test_warm_up_floats_are_uniform_over_their_ranges(algo):
-    (action,) = play(Pipeline("Target", algo, algo__warmup_steps=1).actor(), 8000).action
+    (action,) = play(small_run("Target", algo, algo__warmup_steps=1).actor(), 8000).action
     shares = np.quantile((action[:, :2] - [10, -0.01]) / [2, 0.04], np.linspace(0, 1, 5), axis=0)
     np.testing.assert_allclose(shares.T, [np.linspace(0, 1, 5)] * 2, atol=0.03)
 
@@ -61,7 +61,7 @@ def test_warm_up_floats_are_uniform_over_their_ranges(algo):
     [("normal", 1, None, 0), ("clipped", 0.9594, 2, 0), ("uniform", 3**-0.5, 1, 0), ("ou", 1, None, 0.85)],
 )
 def test_each_noise_has_its_deviation_reach_and_memory(kind, deviation, reach, memory):
-    actor = Pipeline(
+    actor = small_run(
         "Counter", "ddpg", {"action": "one float"}, algo__noise=kind, algo__noise_scale=0.1
     ).actor()
     centre, state, noise = play(actor, 1, deterministic=True).continuous, None, []
@@ -76,7 +76,7 @@ def test_each_noise_has_its_deviation_reach_and_memory(kind, deviation, reach, m
 
 
 def test_drifting_noise_carries_across_segments_and_rests_at_each_episodes_start():
-    run = Pipeline(
+    run = small_run(
         "Constant", "ddpg", {"action": "one float"}, collector__envs=400, collector__segment_steps=3,
         algo__noise="ou", algo__noise_scale=0.1,
     )  # fmt: skip
@@ -87,7 +87,7 @@ def test_drifting_noise_carries_across_segments_and_rests_at_each_episodes_start
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_noisy_layers_change_each_segment_as_the_learners_do_and_rest_in_evaluation(backend):
-    run = Pipeline("Counter", "rainbow", collector__backend=backend)
+    run = small_run("Counter", "rainbow", collector__backend=backend)
     network, actor, obs = (
         run.trainer.network,
         run.actor(seed=5),

@@ -4,8 +4,7 @@ import torch
 from torch.distributions import Categorical, Normal
 
 from mqrl.errors import Corrupt
-from tests.support.digests import DigestPipeline
-from tests.support.pipeline import assert_same_tensors
+from tests.support.small_runs import assert_same_tensors, small_run
 
 # Plain steps, so that the gradient can be read off the weights.
 SGD = {"algo__optimizer": "sgd", "algo__max_grad_norm": 1e9, "algo__value_lr_ratio": 1, "algo__entropy": 0.1}
@@ -13,7 +12,7 @@ SMALL = {"collector__envs": 3, "collector__segment_steps": 12, "collector__vecto
 
 
 def a3c(env, kwargs=None, **settings):
-    return DigestPipeline(env, "a3c", kwargs, **{**SMALL, **settings})
+    return small_run(env, "a3c", kwargs, **{**SMALL, **settings})
 
 
 class Obvious:
@@ -73,7 +72,7 @@ class Obvious:
 
 
 def segment_and_local_gradient(run, slot=0, steps=None):
-    rollout, kept = run.player(slot)._rollout, []
+    rollout, kept = run.sampler(slot)._rollout, []
     record = rollout.record
     rollout.record = lambda should_end: kept.append(record(should_end)) or kept[0]
     segment = run.collect(slot, steps)

@@ -4,17 +4,14 @@ import pytest
 
 from mqrl.algorithms.ars.trainer import direction_weights
 from mqrl.errors import BadInput
-from tests.support.digests import DigestPipeline
 from tests.support.known_answers import Counter
-from tests.support.pipeline import assert_same_tensors
+from tests.support.small_runs import assert_same_tensors, small_run
 
 SHORT = {"max_episode_steps": 20}
 
 
 def ars(env, kwargs=None, **settings):
-    return DigestPipeline(
-        env, "ars", kwargs, **{"network__hidden": [], "collector__vector": "python", **settings}
-    )
+    return small_run(env, "ars", kwargs, **{"network__hidden": [], "collector__vector": "python", **settings})
 
 
 def obvious_generation(env, acting, algo, at_once):
@@ -118,19 +115,19 @@ def test_a_generation_keeps_its_directions_when_a_resume_changes_the_seed():
 @pytest.mark.parametrize("vector", ["python", "native"])
 def test_a_share_is_the_same_whoever_plays_it_and_whatever_they_played_before(vector):
     run = ars("CartPole-v1", collector__vector=vector)
-    first = run.record(slot=0, share=0)
-    assert run.record(slot=1, share=1) != first
-    assert run.record(slot=1, share=0) == first
+    first = run.message(slot=0, share=0)
+    assert run.message(slot=1, share=1) != first
+    assert run.message(slot=1, share=0) == first
 
 
 def test_a_share_that_is_interrupted_sends_nothing():
-    assert ars("CartPole-v1").record(steps=3) is None
+    assert ars("CartPole-v1").message(steps=3) is None
 
 
 def test_upward_bytes_do_not_grow_with_the_network():
     """The manual gives this figure."""
     runs = [ars("CartPole-v1", network__hidden=h, collector__envs=16) for h in ([], [512, 512])]
-    assert [len(run.record()) / 16 for run in runs] == [38, 38]
+    assert [len(run.message()) / 16 for run in runs] == [38, 38]
 
 
 @pytest.mark.parametrize("mode", ["NEXT_STEP", "SAME_STEP", "DISABLED"])
@@ -153,9 +150,9 @@ def test_an_endless_episode_is_cut():
 )
 def test_a_fault_shortens_its_trial_and_the_share_is_still_sent(fault, envs, scores, episodes):
     run = ars("Poisoned", {"fault": fault}, collector__envs=envs)
-    share = run.collect()
+    share = run.accept(run.message())
     assert (share["scores"].tolist(), len(share["episodes"])) == ([scores], episodes)
-    assert bool(run.player().failure) == (fault == "raise")
+    assert bool(run.sampler().failure) == (fault == "raise")
 
 
 class Vast(Counter):
@@ -181,7 +178,7 @@ def test_a_reward_that_the_learner_would_refuse_for_ever_is_left_out(caplog):
 
 def test_a_share_whose_trials_cannot_start_is_played_from_another_start():
     run = ars(f"{__file__}:BadStart", collector__envs=1)
-    assert run.record() is None
+    assert run.message() is None
     assert run.collect()["scores"].tolist() == [[5, 5]]
 
 
@@ -202,7 +199,7 @@ def test_features_near_5000_and_near_a_thousandth_keep_their_deviation():
 def test_masks_and_odd_spaces_get_valid_actions(env, kwargs, settings):
     run = ars(env, kwargs, **settings)
     assert run.train(2)["grad_norm"] > 0
-    assert run.player().failure is None
+    assert run.sampler().failure is None
 
 
 def test_it_finds_the_best_of_box_actions_of_unlike_ranges():

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.support.pipeline import Pipeline, assert_learner_agrees, assert_same_tensors
+from tests.support.small_runs import assert_learner_agrees, assert_same_tensors, small_run
 
 MODES = ["NEXT_STEP", "SAME_STEP", "DISABLED"]
 
@@ -28,7 +28,7 @@ def decay(start, steps):
 # Without a bootstrap, the one value is the mean over an episode of the returns 1, 1.9, 2.71, 3.44 and 4.1.
 @pytest.mark.parametrize(("end", "value"), [("truncated", 10), ("terminated", 2.63), ("both", 2.63)])
 def test_only_a_truncated_episode_bootstraps(algo, end, value):
-    run = Pipeline(
+    run = small_run(
         "Constant", algo, {"end": end},
         collector__envs=2, collector__segment_steps=10, algo__gae_lambda=1, algo__lr=decay(0.05, 2000),
     )  # fmt: skip
@@ -37,7 +37,7 @@ def test_only_a_truncated_episode_bootstraps(algo, end, value):
 
 
 def test_the_bootstrap_uses_the_last_observation_and_the_next_action_the_first(algo):
-    run = Pipeline("Counter", algo, collector__envs=1, collector__segment_steps=10)
+    run = small_run("Counter", algo, collector__envs=1, collector__segment_steps=10)
     run.train(3)
     segment = run.collect()
     batch, seen = run.evaluate(segment)
@@ -52,7 +52,7 @@ def test_the_bootstrap_uses_the_last_observation_and_the_next_action_the_first(a
 def test_with_memory_a_truncation_bootstraps_as_if_the_episode_went_on(algo, memory):
     values = []
     for length in (5, 100):
-        run = Pipeline("Counter", algo, {"length": length}, network__memory=memory)
+        run = small_run("Counter", algo, {"length": length}, network__memory=memory)
         values.append(run.evaluate(run.collect())[1])
     np.testing.assert_allclose(values[0].next_value[:5], values[1].value[1:6], atol=1e-6)
     np.testing.assert_allclose(values[0].value[5:10], values[0].value[:5], atol=1e-6)
@@ -64,7 +64,7 @@ def test_with_memory_a_truncation_bootstraps_as_if_the_episode_went_on(algo, mem
 def test_every_autoreset_mode_gives_the_same_transitions_and_returns(algo, mode, masks, end):
     kwargs = {"end": end} | ({"masks": masks} if masks else {})
     env, kwargs = ("uneven_copy", kwargs) if mode == "python" else ("uneven", {"mode": mode, **kwargs})
-    run = Pipeline(env, algo, kwargs, collector__envs=3, collector__segment_steps=11, network__memory="gru")
+    run = small_run(env, algo, kwargs, collector__envs=3, collector__segment_steps=11, network__memory="gru")
     seen, episodes = [[], [], []], []
     for _ in range(2):
         segment = run.collect()
@@ -94,7 +94,7 @@ def test_every_autoreset_mode_gives_the_same_transitions_and_returns(algo, mode,
 def test_the_reset_step_reaches_no_loss(algo, memory, minibatches):
     saved = []
     for junk in (False, True):
-        run = Pipeline(
+        run = small_run(
             "uneven", algo, {"mode": "NEXT_STEP"},
             collector__envs=3, network__memory=memory, algo__minibatches=minibatches, algo__epochs=2,
         )  # fmt: skip
@@ -112,7 +112,7 @@ def test_the_reset_step_reaches_no_loss(algo, memory, minibatches):
 
 @pytest.mark.parametrize("memory", ["none", "gru", "lstm"])
 def test_segments_of_unequal_length_mean_in_a_batch_what_they_mean_alone(algo, memory):
-    run = Pipeline("Strict", algo, {"action": "nested"}, network__memory=memory, collector__envs=2)
+    run = small_run("Strict", algo, {"action": "nested"}, network__memory=memory, collector__envs=2)
     run.train(2)
     segments = [run.collect(slot, steps) for slot, steps in enumerate([4, 16, 1])]
     batch, together = run.evaluate(*segments)
@@ -126,18 +126,18 @@ def test_segments_of_unequal_length_mean_in_a_batch_what_they_mean_alone(algo, m
 
 
 def test_short_segments_teach_the_same_value(algo):
-    run = Pipeline("Constant", algo, collector__envs=1, algo__lr=decay(0.05, 2000), algo__minibatches=2)
+    run = small_run("Constant", algo, collector__envs=1, algo__lr=decay(0.05, 2000), algo__minibatches=2)
     for _ in range(90):
         run.update(run.collect(0, 3), run.collect(1), run.collect(2, 1))
     assert run.evaluate(run.collect())[1].value.mean() == pytest.approx(10, rel=0.03)
 
 
 def test_an_episode_that_never_ends_reports_no_return_and_keeps_memory_flat(algo):
-    run = Pipeline("Counter", algo, {"length": -1}, collector__envs=2, network__memory="gru")
+    run = small_run("Counter", algo, {"length": -1}, collector__envs=2, network__memory="gru")
     assert all(np.isfinite(list(run.train(1).values())))
     assert run.collect()["episodes"].shape == (0, 2)
     sizes = []
     for _ in range(2):
         run.train(20)
-        sizes.append(size_of([run.rollout, run.trainer]))
+        sizes.append(size_of([run.sampler(), run.trainer]))
     assert sizes[1] - sizes[0] < 20 * 16  # a byte a step

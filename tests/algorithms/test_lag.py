@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.pipeline import Pipeline
+from tests.support.small_runs import small_run
 
 
 def test_vtrace_learns_the_value_of_the_present_policy_from_anothers_data():
-    run = Pipeline(
+    run = small_run(
         "Arms", "impala", collector__envs=64,
         algo__max_rho=100, algo__lr={"kind": "linear", "start": 0.03, "steps": 100 * 1024},
     )  # fmt: skip
@@ -23,7 +23,7 @@ def test_vtrace_learns_the_value_of_the_present_policy_from_anothers_data():
 
 
 def test_the_better_arm_is_found_from_data_that_is_three_updates_old(algo):
-    run = Pipeline("Arms", algo, algo__lr=0.03)
+    run = small_run("Arms", algo, algo__lr=0.03)
     queue = [run.collect() for _ in range(3)]
     for _ in range(20):
         queue.append(run.collect())
@@ -33,7 +33,7 @@ def test_the_better_arm_is_found_from_data_that_is_three_updates_old(algo):
 
 def test_ppos_clip_holds_an_update_near_where_it_started():
     def share_after_many_epochs(clip):
-        run = Pipeline("Arms", algo__clip=clip, algo__epochs=150, algo__lr=0.003)
+        run = small_run("Arms", algo__clip=clip, algo__epochs=150, algo__lr=0.003)
         run.update(segment := run.collect())
         batch, seen = run.evaluate(segment)
         return seen.logp[batch.reward == 1].exp().mean()
@@ -45,7 +45,7 @@ def test_ppos_clip_holds_an_update_near_where_it_started():
 def test_the_size_of_rewards_does_not_change_what_is_learned(algo):
     policies = []
     for prize in (1e-4, 1, 1e4):
-        run = Pipeline("Arms", algo, {"prize": prize})
+        run = small_run("Arms", algo, {"prize": prize})
         run.train(5)
         policies.append(run.trainer.save()["policy.bias"])
     assert policies[1][1] > 0.02
@@ -53,7 +53,7 @@ def test_the_size_of_rewards_does_not_change_what_is_learned(algo):
 
 
 def test_clipped_rewards_are_learned_from_but_returns_stay_whole(algo):
-    run = Pipeline("Arms", algo, {"prize": 50}, algo__clip_rewards=1)
+    run = small_run("Arms", algo, {"prize": 50}, algo__clip_rewards=1)
     run.train(60)
     segment = run.collect()
     assert segment["episodes"][:, 0].max() == 50

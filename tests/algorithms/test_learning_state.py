@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from mqrl.errors import BadInput
-from tests.support.pipeline import Pipeline, assert_learner_agrees, assert_same_tensors
+from tests.support.small_runs import assert_learner_agrees, assert_same_tensors, small_run
 
 NETWORKS = {
     "mlp": {"observation": "nested"},
@@ -14,7 +14,7 @@ NETWORKS = {
 
 def scheduled(algo, network, **more):
     settings = dict(NETWORKS[network])
-    return Pipeline(
+    return small_run(
         "Strict", algo, {"observation": settings.pop("observation"), "action": "nested"},
         collector__envs=4, collector__segment_steps=4, algo__minibatches=2, algo__epochs=2,
         algo__lr={"kind": "cosine", "start": 1e-3, "steps": 400},
@@ -24,7 +24,7 @@ def scheduled(algo, network, **more):
 
 
 def test_collectors_with_different_seeds_share_no_random_stream(algo):
-    run = Pipeline("Features", algo)
+    run = small_run("Features", algo)
     segments = [run.collect(slot) for slot in range(3)]
     for name in ("obs.0", "real"):
         streams = {segment[name][:, n].tobytes() for segment in segments for n in range(8)}
@@ -32,7 +32,7 @@ def test_collectors_with_different_seeds_share_no_random_stream(algo):
 
 
 def test_the_normaliser_counts_each_sample_once_and_everyone_acts_alike(algo):
-    run = Pipeline("Features", algo, collector__envs=10, collector__segment_steps=10)
+    run = small_run("Features", algo, collector__envs=10, collector__segment_steps=10)
     seen = []
     for _ in range(10):
         segments = [run.collect(slot) for slot in range(3)]
@@ -58,7 +58,7 @@ def test_the_normaliser_counts_each_sample_once_and_everyone_acts_alike(algo):
 
 def recall(algo, memory):
     """Segments of 12 steps cut through episodes of 9, and one in seven is dropped."""
-    run = Pipeline(
+    run = small_run(
         "Recall", algo, network__memory=memory, collector__envs=16, collector__segment_steps=12,
         algo__gamma=0.99, algo__entropy=0.02, algo__minibatches=2,
     )  # fmt: skip
@@ -102,11 +102,11 @@ def test_a_checkpoint_is_not_changed_by_later_updates(algo):
 
 
 def test_the_learning_rate_follows_the_steps_consumed(algo):
-    run = Pipeline("Counter", algo, algo__lr={"kind": "linear", "start": 0.04, "steps": 256})
+    run = small_run("Counter", algo, algo__lr={"kind": "linear", "start": 0.04, "steps": 256})
     assert [run.train(1)["lr"] for _ in range(4)] == pytest.approx([0.04, 0.02, 0, 0])
 
 
 def test_weights_of_another_shape_are_refused_by_name(algo):
-    other = Pipeline("Counter", algo, network__hidden=[8]).trainer.save()
+    other = small_run("Counter", algo, network__hidden=[8]).trainer.save()
     with pytest.raises(BadInput, match=r"weight is \[8, 1\], not \[16, 1\]"):
-        Pipeline("Counter", algo).restart(other)
+        small_run("Counter", algo).restart(other)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mqrl.errors import BadInput
-from tests.support.pipeline import Pipeline, fitting_action, steps_of
+from tests.support.small_runs import fitting_action, small_run, steps_of
 
 CRITICS = ["ddpg", "td3", "sac"]
 MASKING = ["dqn", "rainbow", "ddpg", "td3"]
@@ -16,7 +16,7 @@ def decaying(updates):
 
 def trained(env, algo, updates, kwargs=None, **settings):
     rates = ("algo__lr", "algo__critic_lr") if algo in CRITICS else ("algo__lr",)
-    run = Pipeline(env, algo, kwargs, **{**dict.fromkeys(rates, decaying(updates)), **settings})
+    run = small_run(env, algo, kwargs, **{**dict.fromkeys(rates, decaying(updates)), **settings})
     assert run.train(updates)["skipped"] == 0
     return run
 
@@ -58,15 +58,15 @@ def test_the_optimum_is_found_in_ranges_that_differ_fifty_fold(algo):
 @pytest.mark.parametrize("algo", CRITICS)
 def test_unbounded_actions_need_a_setting_and_then_work(algo):
     with pytest.raises(BadInput, match=r"algo\.action_bounds.*--algo ppo"):
-        Pipeline("UnboundedTarget", algo)
+        small_run("UnboundedTarget", algo)
     run = optimised("UnboundedTarget", algo, 30, algo__action_bounds=[-1, 3])
     assert run.best_action([1.0])[0] == pytest.approx(2, abs=0.3)
 
 
 def test_bounds_that_leave_an_action_no_room_are_refused():
     with pytest.raises(BadInput, match=r"algo\.action_bounds = \[-1, 1\] .* \[5, inf\]"):
-        Pipeline("Strict", "sac", {"action": "one bound"}, algo__action_bounds=[-1, 1])
-    run = Pipeline(
+        small_run("Strict", "sac", {"action": "one bound"}, algo__action_bounds=[-1, 1])
+    run = small_run(
         "Strict", "sac", {"action": "one bound"}, algo__action_bounds=[-9, 9], algo__warmup_steps=999
     )
     actor = run.actor()
@@ -95,7 +95,7 @@ def test_choices_are_learned_from_a_picture_and_a_symbol():
 
 @pytest.mark.parametrize("algo", MASKING)
 def test_one_legal_action_of_500_is_all_that_is_played_in_warm_up_and_after(algo):
-    run = Pipeline("OneLegal", algo, algo__warmup_steps=128, algo__samples_per_step=0.5)
+    run = small_run("OneLegal", algo, algo__warmup_steps=128, algo__samples_per_step=0.5)
     charts = run.train(3)
     assert (charts["gradient_steps"], charts["skipped"]) == (4, 0)
     assert all(np.isfinite(array).all() for array in run.trainer.save().values())
@@ -104,7 +104,7 @@ def test_one_legal_action_of_500_is_all_that_is_played_in_warm_up_and_after(algo
 
 @pytest.mark.parametrize("mask_in", ["info", "observation"])
 def test_mixed_actions_train_where_the_last_mask_is_empty(mask_in):
-    charts = Pipeline("MaskedCounter", "ddpg", {"mask_in": mask_in}).train(2)
+    charts = small_run("MaskedCounter", "ddpg", {"mask_in": mask_in}).train(2)
     assert charts["skipped"] == 0
     assert np.isfinite(list(charts.values())).all()
 
@@ -120,7 +120,7 @@ def test_mixed_actions_train_where_the_last_mask_is_empty(mask_in):
 )
 def test_the_environment_gets_actions_in_their_declared_form(algo, action):
     more = {"algo__action_bounds": [-2.5, 4]} if "unbounded" in action else {}
-    run = Pipeline("Strict", algo, {"action": action}, collector__envs=2, algo__warmup_steps=32, **more)
+    run = small_run("Strict", algo, {"action": action}, collector__envs=2, algo__warmup_steps=32, **more)
     assert run.train(3)["skipped"] == 0
     run.score(2)
 
@@ -128,7 +128,7 @@ def test_the_environment_gets_actions_in_their_declared_form(algo, action):
 @pytest.mark.parametrize("observation", ["nested", "10x10x4", "camera and joints"])
 def test_any_observation_is_trained_on_in_the_dtype_that_it_came_in(replay_algo, observation):
     kwargs = {"observation": observation, "action": fitting_action(replay_algo)}
-    run = Pipeline(
+    run = small_run(
         "Strict", replay_algo, kwargs, collector__envs=2, collector__segment_steps=4, algo__minibatch_size=8
     )
     before, segment = run.trainer.save(), run.collect()
@@ -152,8 +152,8 @@ def test_any_observation_is_trained_on_in_the_dtype_that_it_came_in(replay_algo,
 )
 def test_a_refusal_names_an_algorithm_that_can(algo, action, other):
     with pytest.raises(BadInput, match=f"{algo} needs .* Use --algo {other}"):
-        Pipeline("Strict", algo, {"action": action})
-    Pipeline("Strict", other, {"action": action}, collector__envs=1).train(1)
+        small_run("Strict", algo, {"action": action})
+    small_run("Strict", other, {"action": action}, collector__envs=1).train(1)
 
 
 @pytest.mark.parametrize(
@@ -169,11 +169,11 @@ def test_a_refusal_names_an_algorithm_that_can(algo, action, other):
 )
 def test_settings_that_cannot_work_are_refused(algo, settings, complaint):
     with pytest.raises(BadInput, match=complaint):
-        Pipeline("Counter", algo, **settings)
+        small_run("Counter", algo, **settings)
 
 
 def test_a_replay_too_large_for_memory_is_refused_with_its_size(monkeypatch):
     monkeypatch.setattr("mqrl.training.host.memory_bytes", lambda: 2e9)
     # 9e8 rows, of 4 bytes each for observation, choice and reward, 8 for a link, 2 of flags and 10 besides.
     with pytest.raises(BadInput, match=r"about 28\.8 GB.* 2\.0 GB.*algo\.replay_steps below 44,444,444"):
-        Pipeline("Counter", "dqn", algo__replay_steps=800_000_000)
+        small_run("Counter", "dqn", algo__replay_steps=800_000_000)

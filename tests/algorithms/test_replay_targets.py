@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.pipeline import Pipeline, fitting_action, steps_of
+from tests.support.small_runs import fitting_action, small_run, steps_of
 
 MODES = ["NEXT_STEP", "SAME_STEP", "DISABLED", "python"]
 # By the rewards summed, with gamma 0.5, rewards of 1 and Q fixed at 8.
@@ -17,7 +17,7 @@ def uneven(algo, mode, kwargs, **settings):
     settings = {"collector__envs": 3, "collector__segment_steps": 4, "network__hidden": [], **settings}
     if algo in ("dqn", "rainbow"):
         settings["algo__dueling"] = False
-    return Pipeline(env, algo, {**kwargs, **more}, algo__gamma=0.5, **settings)
+    return small_run(env, algo, {**kwargs, **more}, algo__gamma=0.5, **settings)
 
 
 @torch.no_grad()
@@ -147,7 +147,7 @@ def test_the_lower_critic_makes_the_target_from_clipped_and_scaled_rewards(algo)
 )
 def test_first_priorities_are_the_learners_errors_with_equal_weights(algo, action, settings, backend):
     kwargs = {"observation": "nested", "action": action, "length": 5}
-    run = Pipeline("Strict", algo, kwargs, collector__backend=backend, **settings)
+    run = small_run("Strict", algo, kwargs, collector__backend=backend, **settings)
     run.train(2)
     run.trainer.load_weights(run.trainer.save())
     segment = run.collect(slot=1)
@@ -157,7 +157,7 @@ def test_first_priorities_are_the_learners_errors_with_equal_weights(algo, actio
 
 
 def test_sacs_log_density_is_that_of_a_gaussian_through_tanh():
-    run = Pipeline("Features", "sac")
+    run = small_run("Features", "sac")
     run.train(2)
     trainer, batch = run.trainer, run.remembered()
     with torch.no_grad():

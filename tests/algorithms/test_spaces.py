@@ -4,7 +4,7 @@ import torch
 
 from mqrl.envs.batch import Misbehaved
 from tests.support.known_answers import SPACES
-from tests.support.pipeline import Pipeline, assert_learner_agrees
+from tests.support.small_runs import assert_learner_agrees, small_run
 
 SMALL = list(SPACES)[: list(SPACES).index("text")]
 FEW = {"collector__envs": 2, "collector__segment_steps": 4}
@@ -25,7 +25,7 @@ def assert_it_trains_and_plays(run):
 
 @pytest.mark.parametrize("space", SMALL)
 def test_a_space_works_for_observations_and_actions_in_its_declared_form(algo, space):
-    run = Pipeline("Strict", algo, {"observation": space, "action": space}, algo__minibatches=2, **FEW)
+    run = small_run("Strict", algo, {"observation": space, "action": space}, algo__minibatches=2, **FEW)
     assert_it_trains_and_plays(run)
 
 
@@ -43,15 +43,15 @@ def test_a_space_works_for_observations_and_actions_in_its_declared_form(algo, s
     ],
 )
 def test_an_image_gets_a_fitting_encoder_and_keeps_its_dtype(algo, space, encoder, printed):
-    run = Pipeline("Strict", algo, {"observation": space}, network__encoder=encoder, algo__lr=1e-4, **FEW)
-    assert str(run.net_spec) == printed
+    run = small_run("Strict", algo, {"observation": space}, network__encoder=encoder, algo__lr=1e-4, **FEW)
+    assert str(run.record.net_spec) == printed
     segment = assert_it_trains_and_plays(run)
     dtype = SPACES[space].dtype or np.uint8
     assert segment["obs.0"].dtype == run.evaluate(segment)[0].obs[0].numpy().dtype == dtype
 
 
 def lamp(algo, encoder, lr):
-    return Pipeline(
+    return small_run(
         "Lamp", algo, network__encoder=encoder, collector__segment_steps=6,
         algo__lr=lr, algo__entropy=0.05, network__hidden=[64], network__activation="relu",
     )  # fmt: skip
@@ -71,7 +71,7 @@ def test_the_resnet_learns_to_see(algo):
 
 
 def test_keys_are_matched_by_name_and_a_choice_with_two_floats_is_learned(algo):
-    run = Pipeline("Shuffled", algo, algo__lr={"kind": "linear", "start": 0.02, "steps": 128 * 60})
+    run = small_run("Shuffled", algo, algo__lr={"kind": "linear", "start": 0.02, "steps": 128 * 60})
     run.train(60)
     for cue, decoy in np.ndindex(2, 2):
         choice, push = run.best_action(cue, decoy)
@@ -80,7 +80,7 @@ def test_keys_are_matched_by_name_and_a_choice_with_two_floats_is_learned(algo):
 
 
 def test_noise_is_scaled_to_each_dimension_and_the_optimum_is_found(algo):
-    run = Pipeline("Target", algo, network__log_std=-1.5, algo__lr=0.02)
+    run = small_run("Target", algo, network__log_std=-1.5, algo__lr=0.02)
     actor = run.actor()
     (actions,) = actor.act([np.ones((4000, 1), np.float32)], None, actor.blank_state(4000)).action
     assert actions.std(axis=0) == pytest.approx(np.exp(-1.5) * np.array([1, 0.02, 0]), rel=0.05)
@@ -90,14 +90,14 @@ def test_noise_is_scaled_to_each_dimension_and_the_optimum_is_found(algo):
 
 
 def test_an_optimum_outside_the_unit_range_is_found_without_bounds(algo):
-    run = Pipeline("UnboundedTarget", algo, algo__lr={"kind": "linear", "start": 0.03, "steps": 128 * 50})
+    run = small_run("UnboundedTarget", algo, algo__lr={"kind": "linear", "start": 0.03, "steps": 128 * 50})
     run.train(50)
     assert run.best_action([1.0])[0] == pytest.approx([2], abs=0.15)
 
 
 @pytest.mark.parametrize("form", ["int", "float", "scalar", "array", "mixed"])
 def test_rewards_come_in_any_form(algo, form):
-    run = Pipeline("Paying", algo, {"form": form})
+    run = small_run("Paying", algo, {"form": form})
     segment = run.collect()
     assert (segment["reward"] == 2).all()
     assert (segment["episodes"] == [10, 5]).all()
@@ -106,11 +106,11 @@ def test_rewards_come_in_any_form(algo, form):
 
 def test_a_reward_of_two_numbers_is_refused():
     with pytest.raises(Misbehaved, match="Each reward must be one number"):
-        Pipeline("Paying", kwargs={"form": "pair"}).collect()
+        small_run("Paying", kwargs={"form": "pair"}).collect()
 
 
 def test_one_legal_action_of_500_is_always_taken_and_gradients_stay_finite(algo):
-    run = Pipeline("OneLegal", algo, algo__entropy=0.1, algo__minibatches=2)
+    run = small_run("OneLegal", algo, algo__entropy=0.1, algo__minibatches=2)
     for _ in range(3):
         # The short segment's padding has masks in which nothing is legal.
         segments = run.collect(0), run.collect(1, steps=3)
@@ -125,4 +125,4 @@ def test_one_legal_action_of_500_is_always_taken_and_gradients_stay_finite(algo)
 
 def test_an_empty_mask_before_the_end_is_a_named_error(algo):
     with pytest.raises(Misbehaved, match="action_mask is empty, but the episode has not ended"):
-        Pipeline("OneLegal", algo, {"empty_at": 3}).collect()
+        small_run("OneLegal", algo, {"empty_at": 3}).collect()

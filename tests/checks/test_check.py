@@ -7,7 +7,7 @@ from mqrl.checks.learner import try_gpu
 from mqrl.cli.check import try_redis, try_store
 from mqrl.fleet.location import RunLocation
 from mqrl.fleet.supervisor import Supervisor
-from tests.support.loop import probed
+from tests.support.probing import probed
 from tests.support.runs import ENVS, dice_run
 from tests.support.servers import free_port
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import awkward_envs as faults
-from tests.support.loop import probed
+from tests.support.probing import probed
 from tests.support.shell import balances, settings
 
 FAULTS = faults.__file__

@@ -9,8 +9,8 @@ from mqrl.envs.openspiel import OpenSpielEnv
 from mqrl.multiagent.episode import MultiAgentEpisode
 from mqrl.run.record import write_record
 from mqrl.run.stored.epochs import Epoch
+from tests.support.games import PPO, game_run
 from tests.support.runs import store_version
-from tests.support.selfplay_arena import PPO, Arena
 
 
 def type_in(monkeypatch, typed):
@@ -33,11 +33,11 @@ def test_the_move_that_is_played_is_the_one_that_was_typed(monkeypatch, typed, p
     assert table.state.action_to_string(you, move) == played
 
 
-def test_with_no_champion_a_person_plays_the_latest_version(tmp_path, monkeypatch, capsys):
-    arena = Arena(tmp_path, PPO)
-    write_record(arena.objects, arena.record)
-    Epoch(1, 1000, {"checkpoints": [], "versions": []}).write(arena.objects)
-    store_version(arena.objects, 5, arena.coach.weights()["acting"])
+def test_with_no_champion_a_person_plays_the_latest_version(monkeypatch, capsys):
+    run = game_run(PPO)
+    write_record(run.objects, run.record)
+    Epoch(1, 1000, {"checkpoints": [], "versions": []}).write(run.objects)
+    store_version(run.objects, 5, run.trainer.weights()["acting"])
     type_in(monkeypatch, "quit\n")
-    play(run="arena", store=str(tmp_path), as_json=True)
+    play(run=run.objects.run, store=run.folder, as_json=True)
     assert json.loads(capsys.readouterr().out)["version"] == 5

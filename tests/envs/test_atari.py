@@ -6,7 +6,7 @@ import pytest
 from mqrl.envs.gymnasium import PythonBatch, VectorBatch
 from mqrl.envs.make import make_batch
 from mqrl.run.configure import load_config
-from tests.support.pipeline import Pipeline
+from tests.support.small_runs import small_run
 
 pytest.importorskip("ale_py", reason="the atari extra is not installed")
 
@@ -52,9 +52,9 @@ def test_a_game_that_is_cut_gives_its_last_frames_and_starts_afresh(vector):
 
 @both_kinds
 def test_pong_takes_under_two_kilobytes_a_step_on_the_wire(vector):
-    run = Pipeline("ALE/Pong-v5", collector__vector=vector, collector__envs=2, collector__segment_steps=32)
+    run = small_run("ALE/Pong-v5", collector__vector=vector, collector__envs=2, collector__segment_steps=32)
     for _ in range(3):
-        message = run.record()
+        message = run.message()
         assert len(message) / 64 < 2000
     assert run.accept(message)["obs.0"].shape == (33, 2, 4, 84, 84)
 

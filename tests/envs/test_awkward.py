@@ -26,6 +26,7 @@ from tests.support.parts import net_spec_for, network_for
 
 pytestmark = pytest.mark.filterwarnings("error")
 
+PAIR = "tests.support.awkward_multiagent_envs:Pair"
 LEGAL = np.array([True, True, False])
 
 
@@ -114,8 +115,8 @@ def test_masks_can_be_turned_off_and_a_name_that_is_not_there_is_refused():
     [("MethodMask", algo) for algo in ("ppo", "impala", "a3c", "ars", "dqn", "rainbow")]
     + [("MaskedPair", "ppo")],
 )
-def test_no_illegal_action_is_taken_in_training_evaluation_or_by_a_loaded_policy(loop, env, algo):
-    run, mask = loop(env, algo).train(2000), getattr(faults, env)().action_masks()
+def test_no_illegal_action_is_taken_in_training_evaluation_or_by_a_loaded_policy(default_run, env, algo):
+    run, mask = default_run(env, algo).train_to(2000), getattr(faults, env)().action_masks()
     assert run.score() == 10
     policy = run.policy()
     assert {int(np.ravel(policy.act([1, 0], mask=mask, deterministic=False)[0])[0]) for _ in range(200)} <= {
@@ -126,8 +127,8 @@ def test_no_illegal_action_is_taken_in_training_evaluation_or_by_a_loaded_policy
         policy.act([1, 0])
 
 
-def test_an_export_takes_the_mask_of_a_method(loop):
-    run = loop("MaskedPair").train(2000)
+def test_an_export_takes_the_mask_of_a_method(default_run):
+    run = default_run("MaskedPair").train_to(2000)
     network = network_for(run.record.net_spec)
     network.load_arrays(run.version())
     inputs = {
@@ -142,9 +143,9 @@ def test_an_export_takes_the_mask_of_a_method(loop):
 
 @pytest.mark.parametrize("mode", ["NEXT_STEP", "SAME_STEP", "DISABLED"])
 @pytest.mark.parametrize("kind", ["MethodMask", "Counted", "TextBeside"])
-def test_a_vector_environment_is_taken_alike(loop, kind, mode):
-    run = loop("test_environments:vector", "ppo", {"collector.envs": 4}, kind=kind, mode=mode)
-    assert run.train(5000).score(4) == 10
+def test_a_vector_environment_is_taken_alike(default_run, kind, mode):
+    run = default_run("tests.envs.test_awkward:vector", "ppo", {"collector.envs": 4}, kind=kind, mode=mode)
+    assert run.train_to(5000).score(4) == 10
 
 
 def test_masks_are_fetched_from_the_processes_of_a_vector_environment():
@@ -157,23 +158,23 @@ def test_masks_are_fetched_from_the_processes_of_a_vector_environment():
 
 
 @pytest.mark.parametrize("kind", ["MethodMask", "Counted", "TextBeside", "LooseTable", "ClearedReward"])
-def test_several_agents_are_taken_alike(loop, kind):
-    assert loop("several:Pair", kind=kind).train(3000).score() == 10
+def test_several_agents_are_taken_alike(default_run, kind):
+    assert default_run(PAIR, kind=kind).train_to(3000).score() == 10
 
 
 @pytest.mark.parametrize("kind", ["Counted", "TextBeside", "LooseTable", "ClearedReward"])
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
-def test_an_ordinary_environment_is_learned_with_no_settings(loop, kind, algo):
-    run = loop(kind, algo).train(5000 if algo == "ppo" else 2000)
+def test_an_ordinary_environment_is_learned_with_no_settings(default_run, kind, algo):
+    run = default_run(kind, algo).train_to(5000 if algo == "ppo" else 2000)
     assert run.score() == 10
     env = getattr(faults, kind)()
     assert run.policy().act(env.reset(seed=0)[0])[0] == env.cue or kind == "ClearedReward"
 
 
 @pytest.mark.parametrize("algo", ["ars", "maddpg"])
-def test_an_algorithm_that_has_no_cnn_takes_a_board_as_a_table(loop, algo):
-    run = loop("several:Pair", algo, kind="LooseTable") if algo == "maddpg" else loop("LooseTable", algo)
-    assert run.train(3000).score() == 10
+def test_an_algorithm_that_has_no_cnn_takes_a_board_as_a_table(default_run, algo):
+    run = default_run(PAIR, algo, kind="LooseTable") if algo == "maddpg" else default_run("LooseTable", algo)
+    assert run.train_to(3000).score() == 10
 
 
 def test_a_picture_of_floats_with_no_bounds_gets_a_cnn():
@@ -243,11 +244,13 @@ def test_a_reward_that_is_no_number_is_refused(reward):
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
 @pytest.mark.parametrize("field", ["observation", "reward"])
 @pytest.mark.parametrize("size", [1e300, -1e300])
-def test_a_number_that_float32_cannot_hold_costs_its_segment_and_causes_no_warning(loop, algo, field, size):
-    run = loop("OnceWild", algo, field=field, size=size)
+def test_a_number_that_float32_cannot_hold_costs_its_segment_and_causes_no_warning(
+    default_run, algo, field, size
+):
+    run = default_run("OnceWild", algo, field=field, size=size)
     with pytest.raises(Corrupt, match="NaN or infinite value: -?inf"):
-        run.train(2000)
-    assert run.train(2500).score() == 10
+        run.train_to(2000)
+    assert run.train_to(2500).score() == 10
 
 
 def test_one_host_cannot_ask_for_a_process_a_copy():

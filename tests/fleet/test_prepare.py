@@ -14,10 +14,10 @@ from mqrl.run.record import open_run
 from mqrl.run.retry import Retrier
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
-from tests.support import selfplay_arena as selfplay
-from tests.support.league_arena import record_of
-from tests.support.loop import cartpole_probed
+from tests.support.games import ALPHAZERO, DQN, TIC_TAC_TOE, game_record
+from tests.support.probing import cartpole_probed
 from tests.support.servers import wait_until
+from tests.support.small_runs import multiagent_record
 
 
 def record(place, on_probe=lambda: None, overrides=None, pause=lambda _: None, **options):
@@ -112,14 +112,14 @@ def test_a_target_that_was_asked_for_is_not_ignored_in_silence(
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: selfplay.record_of(selfplay.TIC_TAC_TOE, selfplay.ALPHAZERO),
-        lambda: selfplay.record_of(selfplay.TIC_TAC_TOE, selfplay.DQN),
-        lambda: record_of("Shifts", "maddpg"),
+        lambda: game_record(TIC_TAC_TOE, ALPHAZERO),
+        lambda: game_record(TIC_TAC_TOE, DQN),
+        lambda: multiagent_record("Shifts", "maddpg"),
     ],
 )
 def test_a_replay_is_sized_as_its_learner_will_size_it(tmp_path, monkeypatch, make):
     run = make()
-    needed = run.algorithm.replay_bytes(run.policies, run.schema)
+    needed = run.algorithm.replay_bytes(run.policies, run.record.schema)
     build = functools.partial(make_trainer, run, RunStore(open_store(tmp_path), "run"), Retrier())
     monkeypatch.setattr("mqrl.training.host.memory_bytes", lambda: needed)
     build()

@@ -16,7 +16,7 @@ from mqrl.run import configure as loading
 from mqrl.run.configure import load_config
 from mqrl.run.record import open_run, write_record
 from mqrl.run.stored.versions import load_version
-from tests.support.loop import cartpole_probed
+from tests.support.probing import cartpole_probed
 from tests.support.shell import NO_EVALUATOR, SMALL, settings
 
 HEAD = 'env.target = "Plain-v0"\n'

@@ -12,9 +12,9 @@ from mqrl.broker.queue import Credit
 from mqrl.broker.view import read_view
 from mqrl.wire.segment import Segment, encode
 from tests.support.parts import trainer_for
-from tests.support.pipeline import assert_same_tensors
 from tests.support.rig import SEGMENT
 from tests.support.servers import wait_until
+from tests.support.small_runs import assert_same_tensors
 
 ARS = {"algo.name": "ars", "algo.directions": 3, "algo.top_share": 1}  # three shares of one direction
 A3C = {"algo.name": "a3c", "algo.batch_steps": 1, "staleness.max_lag": 2}

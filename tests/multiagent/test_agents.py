@@ -6,8 +6,7 @@ import pytest
 from mqrl.envs.batch import Misbehaved
 from mqrl.errors import Corrupt
 from mqrl.wire.tensors import under
-from tests.support.league_arena import SEPARATE, moves_of
-from tests.support.pipeline import assert_same_tensors
+from tests.support.small_runs import SEPARATE, assert_same_tensors, moves_of, multiagent_run
 
 EARLY = [(0, 0, 1), (1, 1, 2), (2, 2, None)]
 LATE = [(2, 12, 3), (3, 13, 4), (4, 14, 5), (5, 15, 6)]
@@ -16,8 +15,8 @@ ONE, ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
 
 @pytest.mark.parametrize("length", [1, 4, 12])
 @pytest.mark.parametrize("tidy", [True, False])
-def test_agents_join_and_leave_wherever_segments_are_cut(arena, length, tidy):
-    run = arena("Shifts", kwargs={"tidy": tidy}, collector__envs=2, collector__segment_steps=length)
+def test_agents_join_and_leave_wherever_segments_are_cut(length, tidy):
+    run = multiagent_run("Shifts", kwargs={"tidy": tidy}, collector__envs=2, collector__segment_steps=length)
     segments = [run.collect() for _ in range(12 // length)]
     assert [moves_of(segments, column=n) for n in range(4)] == [EARLY * 2, LATE * 2] * 2
     assert sum(segment["steps"] for segment in segments) == 24
@@ -26,9 +25,9 @@ def test_agents_join_and_leave_wherever_segments_are_cut(arena, length, tidy):
 
 @pytest.mark.parametrize("length", [1, 2, 3, 10])
 @pytest.mark.parametrize("truncates", [False, True])
-def test_a_reward_on_anothers_turn_goes_to_the_move_that_earned_it(arena, length, truncates):
+def test_a_reward_on_anothers_turn_goes_to_the_move_that_earned_it(length, truncates):
     sizes = {"collector__envs": 1, "collector__segment_steps": length}
-    run = arena("Turns", kwargs={"truncates": truncates}, policies=SEPARATE, **sizes)
+    run = multiagent_run("Turns", kwargs={"truncates": truncates}, policies=SEPARATE, **sizes)
     segments, end = [run.collect() for _ in range(30 // length)], 5 if truncates else None
     leaf = [leaf.name for leaf in run.record.spec.observation.leaves].index("observation")
     assert moves_of(segments, "0", leaf=leaf) == [(0, 100, 2), (2, 302, 4), (4, 4, end)] * 6
@@ -38,8 +37,8 @@ def test_a_reward_on_anothers_turn_goes_to_the_move_that_earned_it(arena, length
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
 @pytest.mark.parametrize(("truncates", "low", "high"), [(True, 9, 11), (False, 2, 4.5)])
-def test_only_a_truncation_bootstraps(arena, algo, truncates, low, high):
-    run = arena("Steady", algo, {"truncates": truncates}, collector__envs=2, algo__lr=0.03)
+def test_only_a_truncation_bootstraps(algo, truncates, low, high):
+    run = multiagent_run("Steady", algo, {"truncates": truncates}, collector__envs=2, algo__lr=0.03)
     run.train(120 if algo == "ppo" else 40)
     assert low < run.policy().value(ZERO) < high  # for ever, 1 a step is worth 1 / (1 - 0.9)
 
@@ -49,10 +48,10 @@ def test_only_a_truncation_bootstraps(arena, algo, truncates, low, high):
     ("env", "kwargs", "policies"),
     [("Turns", {}, {}), ("Shifts", {}, {}), ("Cues", {"count": 3, "playing": 2, "floats": ["p1"]}, SEPARATE)],
 )
-def test_the_learner_finds_the_log_probabilities_that_collectors_recorded(
-    arena, memory, env, kwargs, policies
-):
-    run = arena(env, kwargs=kwargs, policies=policies, network__memory=memory, collector__segment_steps=7)
+def test_the_learner_finds_the_log_probabilities_that_collectors_recorded(memory, env, kwargs, policies):
+    run = multiagent_run(
+        env, kwargs=kwargs, policies=policies, network__memory=memory, collector__segment_steps=7
+    )
     run.train(5)
     segments = [run.collect() for _ in range(3)]
     for name in run.record.mapping:
@@ -63,8 +62,8 @@ def test_the_learner_finds_the_log_probabilities_that_collectors_recorded(
 
 
 @pytest.mark.parametrize("algo", ["ppo", "impala", "dqn", "td3", "maddpg"])
-def test_masks_hold_for_an_agent_that_joins_later(arena, algo):
-    run = arena("Shifts", algo, {"masked": ["early", "late"]}, collector__segment_steps=5)
+def test_masks_hold_for_an_agent_that_joins_later(algo):
+    run = multiagent_run("Shifts", algo, {"masked": ["early", "late"]}, collector__segment_steps=5)
     run.train(4)  # the environment asserts that each action is legal
     assert all(np.isfinite(array).all() for array in run.state().values())
     assert [run.policy().act(ONE, mask=np.arange(3) == n)[0] for n in range(3)] == [0, 1, 2]
@@ -77,16 +76,16 @@ def test_masks_hold_for_an_agent_that_joins_later(arena, algo):
         ("Shifts", {"stranger": True}, "'stranger' is not in possible_agents"),
     ],
 )
-def test_an_environment_that_breaks_the_rules_is_told_which_agent(arena, env, kwargs, complaint):
+def test_an_environment_that_breaks_the_rules_is_told_which_agent(env, kwargs, complaint):
     with pytest.raises(Misbehaved, match=complaint):
-        arena(env, kwargs=kwargs).collect()
+        multiagent_run(env, kwargs=kwargs).collect()
 
 
 @pytest.mark.parametrize(
     ("algo", "floats"), [("ppo", ["p1"]), ("impala", ["p1"]), ("dqn", []), ("sac", ["p0", "p1"])]
 )
-def test_separate_policies_learn_opposite_answers(arena, algo, floats):
-    run = arena("Cues", algo, {"floats": floats}, policies=SEPARATE, algo__gamma=0.1)
+def test_separate_policies_learn_opposite_answers(algo, floats):
+    run = multiagent_run("Cues", algo, {"floats": floats}, policies=SEPARATE, algo__gamma=0.1)
     charts = run.train(20)
     for name, answers in (("p0", [False, True]), ("p1", [True, False])):
         cues = (0, 1) if name in floats else (ZERO, ONE)
@@ -94,9 +93,9 @@ def test_separate_policies_learn_opposite_answers(arena, algo, floats):
         assert charts[f"policies/{name}/return"] > 2.2  # chance is 1.5
 
 
-def test_a_shared_policy_learns_from_all_its_agents_and_no_others(arena):
+def test_a_shared_policy_learns_from_all_its_agents_and_no_others():
     policies = {"even": {"agents": ["p0", "p2"]}, "odd": {"agents": "p1"}}
-    run = arena("Cues", kwargs={"count": 3}, policies=policies)
+    run = multiagent_run("Cues", kwargs={"count": 3}, policies=policies)
     run.train(20)
     state = run.state()
     assert (state["even/normalizer.count"], state["odd/normalizer.count"]) == (2 * run.steps, run.steps)
@@ -104,9 +103,9 @@ def test_a_shared_policy_learns_from_all_its_agents_and_no_others(arena):
 
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn", "maddpg"])
-def test_each_policy_has_its_own_settings_and_curves(arena, algo):
+def test_each_policy_has_its_own_settings_and_curves(algo):
     policies = {"p0": {"algo": {"lr": 1e-9}}, "p1": {"network": {"hidden": [5]}}}
-    run = arena("Cues", algo, policies=policies)
+    run = multiagent_run("Cues", algo, policies=policies)
     before, charts, after = run.version(), run.train(2), run.version()
     moved = [np.abs(after[f"{p}/policy.weight"] - before[f"{p}/policy.weight"]).max() for p in policies]
     assert moved[0] < 1e-6 < 1e-3 < moved[1]
@@ -115,9 +114,9 @@ def test_each_policy_has_its_own_settings_and_curves(arena, algo):
 
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn", "maddpg"])
-def test_a_frozen_policy_plays_and_never_changes(arena, algo):
+def test_a_frozen_policy_plays_and_never_changes(algo):
     policies = {"p0": {}, "p1": {"frozen": True}}
-    run = arena("Cues", algo, policies=policies, policy_map={"capacity": 1, "spill": "store"})
+    run = multiagent_run("Cues", algo, policies=policies, policy_map={"capacity": 1, "spill": "store"})
     before = run.version()
     run.train(3)
     run.restart()
@@ -128,9 +127,9 @@ def test_a_frozen_policy_plays_and_never_changes(arena, algo):
     assert segment["episodes"][:, 0].tolist() == segment["returns"][::2, 1].tolist()  # the learners' alone
 
 
-def test_a_policy_that_seldom_plays_is_trained_when_it_has(arena):
+def test_a_policy_that_seldom_plays_is_trained_when_it_has():
     sizes = {"collector__envs": 1, "collector__segment_steps": 1, "algo__minibatches": 4}
-    run = arena("Cues", kwargs={"count": 4, "playing": 1}, policies=SEPARATE, **sizes)
+    run = multiagent_run("Cues", kwargs={"count": 4, "playing": 1}, policies=SEPARATE, **sizes)
     run.train(30)
     state = run.state()
     assert sum(state[f"p{n}/normalizer.count"] for n in range(4)) == 30
@@ -167,7 +166,7 @@ def without(segment, name):
         ("maddpg", lambda s: {**s, "joint/acts": s["joint/acts"][1:]}, "'acts' is bool"),
     ],
 )
-def test_a_corrupt_segment_is_refused_by_name(arena, algo, spoil, complaint):
-    run = arena("Cues", algo, policies={"p0": {}, "p1": {"frozen": True}})
+def test_a_corrupt_segment_is_refused_by_name(algo, spoil, complaint):
+    run = multiagent_run("Cues", algo, policies={"p0": {}, "p1": {"frozen": True}})
     with pytest.raises(Corrupt, match=complaint):
-        run.schema.check(spoil(run.collect()), 128)
+        run.record.schema.check(spoil(run.collect()), 128)

@@ -15,9 +15,8 @@ from mqrl.run.stored.start import starting_weights
 from mqrl.run.stored.versions import load_version
 from mqrl.store import open_store
 from mqrl.wire.tensors import under
-from tests.support.league_arena import record_of
-from tests.support.pipeline import assert_same_tensors
 from tests.support.runs import EXAMPLES
+from tests.support.small_runs import assert_same_tensors, multiagent_record
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]  # three trainings, and an export
 
@@ -97,6 +96,6 @@ def test_a_frozen_policy_from_another_run_teaches_a_new_partner_its_words(store,
     [({}, "The run 'signals' has no policy 'p0'"), ({"policy": "scout"}, "do not fit the policy 'p0'")],
 )
 def test_a_start_that_does_not_fit_names_the_other_run(store, start, complaint):
-    record = record_of("Cues", policies={"p0": {"start": {"run": "signals", **start}}, "p1": {}})
+    record = multiagent_record("Cues", policies={"p0": {"start": {"run": "signals", **start}}, "p1": {}})
     with pytest.raises(BadInput, match=complaint):
         starting_weights(open_store(store), record)

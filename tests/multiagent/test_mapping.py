@@ -8,9 +8,9 @@ from mqrl.envs.pettingzoo import pettingzoo_env
 from mqrl.errors import BadInput
 from mqrl.run.configure import load_config
 from mqrl.wire.tensors import under
-from tests.support.league_arena import SEPARATE, configure, record_of
-from tests.support.loop import probed
 from tests.support.multiagent_envs import Cues
+from tests.support.probing import probed
+from tests.support.small_runs import SEPARATE, multiagent_config, multiagent_record, multiagent_run
 
 THREE = {"count": 3}
 
@@ -20,7 +20,7 @@ def agents_of(record):
 
 
 def test_with_no_map_all_agents_share_a_policy_that_has_no_name():
-    record = record_of("Cues", kwargs=THREE)
+    record = multiagent_record("Cues", kwargs=THREE)
     assert record.policy().agents == (0, 1, 2)
     with pytest.raises(BadInput, match="has no name"):
         record.policy("p0")
@@ -29,7 +29,7 @@ def test_with_no_map_all_agents_share_a_policy_that_has_no_name():
 def test_patterns_names_and_separate_policies_mix_in_any_order():
     names = ["red[0]", "red[1]", "blue_a", "blue_b", "judge"]
     policies = {"judge": {}, "blue": {"agents": "blue_?", "separate": True}, "red": {"agents": ["red[*]"]}}
-    record = record_of("Cues", kwargs={"names": names}, policies=policies)
+    record = multiagent_record("Cues", kwargs={"names": names}, policies=policies)
     assert list(agents_of(record).items()) == [
         ("red", (0, 1)),
         ("blue_a", (2,)),
@@ -42,9 +42,9 @@ def test_patterns_names_and_separate_policies_mix_in_any_order():
         record.policy("juge")
 
 
-def test_an_agents_name_stays_text(arena):
+def test_an_agents_name_stays_text():
     names = ["a", "a/b", "replay.x", "counts.", "é ü"]
-    run = arena(
+    run = multiagent_run(
         "Cues", "dqn", {"names": names}, policies=SEPARATE, policy_map={"capacity": 2, "spill": "store"}
     )
     run.train(2)
@@ -102,11 +102,11 @@ def test_one_agent_may_have_a_mask_and_another_none():
 )
 def test_a_map_that_does_not_fit_is_refused_with_its_cause(settings, complaint):
     with pytest.raises(BadInput, match=complaint):
-        record_of(**{"env": "Cues", "kwargs": THREE, **settings})
+        multiagent_record(**{"env": "Cues", "kwargs": THREE, **settings})
 
 
 def test_a_resume_may_change_how_a_policy_learns_but_not_whom_it_plays():
-    stored = configure("Cues", policies={"p0": {"algo": {"lr": "3e-4"}}, "p1": {}})
+    stored = multiagent_config("Cues", policies={"p0": {"algo": {"lr": "3e-4"}}, "p1": {}})
     changes = {"policies.p1.frozen": True, "policies.p1.algo.gamma": 0.5, "policy_map.capacity": 1}
     resumed = load_config(stored.env.target, changes, stored)
     assert resumed.of_policy(resumed.policies["p0"], 0).algo.lr.at(0) == 3e-4

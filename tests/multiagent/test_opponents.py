@@ -8,7 +8,7 @@ import pytest
 from mqrl.errors import BadInput
 from mqrl.run.stored.champions import champions, promote, read_league
 from mqrl.run.stored.versions import load_version
-from tests.support.selfplay_arena import DQN, PPO, Arena, record_of
+from tests.support.games import DQN, PPO, game_record, game_run, make_champion, watch_games
 
 pytestmark = pytest.mark.usefixtures("champions_seen_at_once")
 
@@ -31,12 +31,12 @@ def first_players_return(moves):
     return state.returns()[0]
 
 
-def test_a_game_has_one_opponent_seats_alternate_and_each_result_is_reported_against_the_right_one(tmp_path):
-    arena = Arena(tmp_path, PPO | {"collector.segment_steps": 3, "policy_map.capacity": 1})
-    arena.crown(10, LOWEST)
-    arena.crown(20, HIGHEST)
-    games = arena.watch_games()
-    outcomes = np.concatenate([arena.collect()["outcomes"] for _ in range(80)])
+def test_a_game_has_one_opponent_seats_alternate_and_each_result_is_reported_against_the_right_one():
+    run = game_run(PPO | {"collector.segment_steps": 3, "policy_map.capacity": 1})
+    make_champion(run, 10, LOWEST)
+    make_champion(run, 20, HIGHEST)
+    games = watch_games(run)
+    outcomes = np.concatenate([run.collect()["outcomes"] for _ in range(80)])
 
     assert set(outcomes[:, 0]) == {10, 20}
     played = defaultdict(int)
@@ -47,11 +47,11 @@ def test_a_game_has_one_opponent_seats_alternate_and_each_result_is_reported_aga
         assert 2 * points - 1 == first_players_return(moves) * (1 - 2 * learner)
 
 
-def test_only_the_learners_moves_are_sent_and_its_last_one_gets_the_loss_that_came_a_turn_later(tmp_path):
-    arena = Arena(tmp_path, PPO | {"collector.envs": 1, "collector.segment_steps": 3})
-    arena.crown(10, LOWEST)
-    games = arena.watch_games()
-    segments = [segment for _ in range(60) if "0/valid" in (segment := arena.collect())]
+def test_only_the_learners_moves_are_sent_and_its_last_one_gets_the_loss_that_came_a_turn_later():
+    run = game_run(PPO | {"collector.envs": 1, "collector.segment_steps": 3})
+    make_champion(run, 10, LOWEST)
+    games = watch_games(run)
+    segments = [segment for _ in range(60) if "0/valid" in (segment := run.collect())]
     choice, reward, ended = (
         np.concatenate([s[f"0/{name}"] for s in segments]).ravel()
         for name in ("choice", "reward", "terminated")
@@ -65,50 +65,50 @@ def test_only_the_learners_moves_are_sent_and_its_last_one_gets_the_loss_that_ca
     assert not reward[~ended].any()
 
 
-def test_with_no_champion_yet_it_plays_itself_and_reports_no_outcome(tmp_path):
-    segment = Arena(tmp_path, PPO).collect()
+def test_with_no_champion_yet_it_plays_itself_and_reports_no_outcome():
+    segment = game_run(PPO).collect()
     assert len(segment["episodes"]) > 5
     assert len(segment["outcomes"]) == 0
 
 
 @pytest.mark.parametrize(("sampling", "odds"), [("uniform", [0.3, 0.3, 0.4]), ("hard", [0.006, 0.594, 0.4])])
-def test_the_champion_has_its_share_and_the_rest_of_the_pool_is_drawn_as_set(tmp_path, sampling, odds):
+def test_the_champion_has_its_share_and_the_rest_of_the_pool_is_drawn_as_set(sampling, odds):
     settings = {"selfplay.pool_size": 3, "selfplay.champion_share": 0.4, "selfplay.sampling": sampling}
-    arena = Arena(tmp_path, PPO | settings)
+    run = game_run(PPO | settings)
     for number in (1, 2, 3, 4):
-        arena.crown(number)
-    arena.update(arena.collect() | {"outcomes": np.array([(2, 1.0), (3, 0.0), (99, 1.0)] * 500)})
-    arena.restart()
+        make_champion(run, number)
+    run.update(run.collect() | {"outcomes": np.array([(2, 1.0), (3, 0.0), (99, 1.0)] * 500)})
+    run.restart()
 
-    orders = arena.coach.weights()["acting"]
+    orders = run.trainer.weights()["acting"]
     assert orders["orders.opponents"].tolist() == [2, 3, 4]
     np.testing.assert_allclose(orders["orders.odds"], odds, atol=1e-3)
-    assert arena.coach.status_fields()["league"]["scores"] == pytest.approx({"2": 1, "3": 0}, abs=1e-3)
+    assert run.trainer.status_fields()["league"]["scores"] == pytest.approx({"2": 1, "3": 0}, abs=1e-3)
 
 
-def test_ratings_add_up_along_the_line_and_an_old_champion_can_return(tmp_path):
-    arena = Arena(tmp_path, PPO)
-    arena.crown(5, LOWEST)
-    parts = {part: arena.objects.read(champions(arena.objects)[0], part) for part in ("acting", "rest")}
-    promote(arena.objects, 9, parts, 100)
-    promote(arena.objects, 12, parts, 35.5)
-    promote(arena.objects, 9, parts)
+def test_ratings_add_up_along_the_line_and_an_old_champion_can_return():
+    run = game_run(PPO)
+    make_champion(run, 5, LOWEST)
+    parts = {part: run.objects.read(champions(run.objects)[0], part) for part in ("acting", "rest")}
+    promote(run.objects, 9, parts, 100)
+    promote(run.objects, 12, parts, 35.5)
+    promote(run.objects, 9, parts)
 
-    league = read_league(arena.objects, {"scores": {"12": 0.6}})
+    league = read_league(run.objects, {"scores": {"12": 0.6}})
     assert [tuple(entry.values()) for entry in league["pool"]] == [
         (5, 0, None),
         (12, 135.5, 0.6),
         (9, 135.5, None),
     ]
-    assert league["champion"] == load_version(arena.objects, " Champion")[0] == 9
+    assert league["champion"] == load_version(run.objects, " Champion")[0] == 9
 
 
-def test_a_damaged_champion_is_named_once_and_play_goes_on(tmp_path, caplog):
-    arena = Arena(tmp_path, PPO)
-    arena.crown(7)
-    arena.objects.store.put(arena.objects.key(champions(arena.objects)[0], "acting"), b"rot")
+def test_a_damaged_champion_is_named_once_and_play_goes_on(caplog):
+    run = game_run(PPO)
+    make_champion(run, 7)
+    run.objects.store.put(run.objects.key(champions(run.objects)[0], "acting"), b"rot")
     with caplog.at_level(logging.WARNING):
-        assert all(len(arena.collect()["episodes"]) for _ in range(3))
+        assert all(len(run.collect()["episodes"]) for _ in range(3))
     assert caplog.text.count("Champion 7 is damaged") == 1
 
 
@@ -133,24 +133,24 @@ def test_a_damaged_champion_is_named_once_and_play_goes_on(tmp_path, caplog):
 )
 def test_a_run_that_cannot_play_itself_is_refused_with_the_reason(target, settings, complaint):
     with pytest.raises(BadInput, match=complaint):
-        record_of(target, PPO | settings)
+        game_record(target, PPO | settings)
 
 
 @pytest.mark.parametrize("target", ["OpenSpiel/kuhn_poker", "openspiel/Matrix-RPS", "OpenSpiel/pig"])
-def test_games_with_chance_hidden_cards_or_simultaneous_moves_train_with_ppo(tmp_path, target):
-    arena = Arena(tmp_path, PPO, target)
-    arena.crown(1)
-    assert np.isfinite(float(arena.update(arena.collect())["policy_loss"]))
+def test_games_with_chance_hidden_cards_or_simultaneous_moves_train_with_ppo(target):
+    run = game_run(PPO, target)
+    make_champion(run, 1)
+    assert np.isfinite(float(run.update(run.collect())["policy_loss"]))
 
 
 @pytest.mark.parametrize("settings", [PPO | {"network.memory": "gru"}, DQN, DQN | {"algo.name": "rainbow"}])
-def test_a_memory_or_a_replay_algorithm_trains_against_a_champion_also_after_a_restart(tmp_path, settings):
-    arena = Arena(tmp_path, settings)
-    arena.crown(1)
-    first = arena.coach.weights()["acting"]["policy.bias"].copy()
+def test_a_memory_or_a_replay_algorithm_trains_against_a_champion_also_after_a_restart(settings):
+    run = game_run(settings)
+    make_champion(run, 1)
+    first = run.trainer.weights()["acting"]["policy.bias"].copy()
     for _ in range(3):
-        arena.update(arena.collect())
-        arena.restart()
-    assert set(arena.coach.status_fields()["league"]["scores"]) == {"1"}
-    assert np.isfinite(bias := arena.coach.weights()["acting"]["policy.bias"]).all()
+        run.update(run.collect())
+        run.restart()
+    assert set(run.trainer.status_fields()["league"]["scores"]) == {"1"}
+    assert np.isfinite(bias := run.trainer.weights()["acting"]["policy.bias"]).all()
     assert not np.array_equal(bias, first)

@@ -5,8 +5,7 @@ import pytest
 
 from mqrl.multiagent.policy_map import PolicyMap
 from mqrl.run.configure import load_config
-from tests.support.league_arena import SEPARATE
-from tests.support.pipeline import assert_same_tensors
+from tests.support.small_runs import SEPARATE, assert_same_tensors, multiagent_run
 
 FIVE = {"count": 5, "playing": 3}
 DECAY = {"kind": "linear", "start": 0.02, "end": 0.001, "steps": 300}
@@ -41,11 +40,13 @@ def test_the_least_recently_used_policy_leaves_its_module_to_one_of_its_shape():
 
 
 @pytest.mark.parametrize("spill", ["memory", "store"])
-def test_a_swap_builds_nothing(arena, monkeypatch, spill):
-    run = arena("Cues", kwargs={"count": 5}, policies=SEPARATE, policy_map={"capacity": 2, "spill": spill})
-    first, held = run.train(1)["swaps"], run.coach.trainer.map.resident
+def test_a_swap_builds_nothing(monkeypatch, spill):
+    run = multiagent_run(
+        "Cues", kwargs={"count": 5}, policies=SEPARATE, policy_map={"capacity": 2, "spill": spill}
+    )
+    first, held = run.train(1)["swaps"], run.trainer.trainer.map.resident
     modules = set(held.values())
-    monkeypatch.setattr(run.coach.trainer, "_make_trainer", None)
+    monkeypatch.setattr(run.trainer.trainer, "_make_trainer", None)
     assert run.train(4)["swaps"] == first + 4 * 3  # the two that are there go first
     assert set(held.values()) == modules
     assert len(held) == 2
@@ -61,7 +62,7 @@ def test_a_swap_builds_nothing(arena, monkeypatch, spill):
         ("sac", {"temperature": 0.5, "critic_lr": DECAY, "target_tau": 0.1}),
     ],
 )
-def test_swapped_policies_are_exactly_what_they_would_have_been(arena, algo, own, capacity, spill):
+def test_swapped_policies_are_exactly_what_they_would_have_been(algo, own, capacity, spill):
     policies = {
         "p0": {"algo": {"lr": DECAY, "gamma": 0.5, "max_grad_norm": 0.01}},
         "p1": {"algo": own},
@@ -70,55 +71,59 @@ def test_swapped_policies_are_exactly_what_they_would_have_been(arena, algo, own
     }
     kwargs = {**FIVE, "floats": [f"p{n}" for n in range(5)] * (algo == "sac")}
     settings = {"policies": policies, "collector": {"envs": 2, "segment_steps": 12}}
-    plain = arena("Cues", algo, kwargs, **settings)
-    swapped = arena("Cues", algo, kwargs, policy_map={"capacity": capacity, "spill": spill}, **settings)
+    plain = multiagent_run("Cues", algo, kwargs, **settings)
+    swapped = multiagent_run(
+        "Cues", algo, kwargs, policy_map={"capacity": capacity, "spill": spill}, **settings
+    )
     for update in range(6):
         segment = plain.collect()
         assert_same_tensors(swapped.collect(), segment)  # the outputs, as collectors see them
         swaps = plain.update(segment)["swaps"], swapped.update(segment)["swaps"]
         if update == 3:
             swapped.restart()
-        assert swapped.coach.status_fields()["replay"] == plain.coach.status_fields()["replay"]
+        assert swapped.trainer.status_fields()["replay"] == plain.trainer.status_fields()["replay"]
     assert swaps[0] == 0 < swaps[1]
     assert any(".optimizer." in name or "/optimizer." in name for name in plain.state())
     assert_same_tensors(swapped.state(), plain.state())
     assert_same_tensors(swapped.version(), plain.version())
 
 
-def test_a_version_holds_only_a_ticket_for_a_policy_in_the_store(arena):
-    run = arena("Cues", kwargs=FIVE, policies=SEPARATE, policy_map={"capacity": 2, "spill": "store"})
+def test_a_version_holds_only_a_ticket_for_a_policy_in_the_store():
+    run = multiagent_run("Cues", kwargs=FIVE, policies=SEPARATE, policy_map={"capacity": 2, "spill": "store"})
     run.train(1)
-    for tensors in (*run.coach.weights().values(), run.coach.save()):
+    for tensors in (*run.trainer.weights().values(), run.trainer.save()):
         assert sum(name.endswith("/ticket") for name in tensors) == 3
         assert len({name.partition("/")[0] for name in tensors if "/" in name and "ticket" not in name}) == 2
 
 
-def test_a_collector_holds_the_policies_that_move_together_and_no_more(arena):
+def test_a_collector_holds_the_policies_that_move_together_and_no_more():
     settings = {"policies": SEPARATE, "policy_map__capacity": 1, "collector__envs": 1}
-    run = arena("Cues", kwargs={"count": 12, "playing": 2}, **settings)
+    run = multiagent_run("Cues", kwargs={"count": 12, "playing": 2}, **settings)
     run.train(3)
-    held = run.player._actors._map
+    held = run.sampler()._actors._map
     assert len(held.resident) == 2
     assert held.swaps > 10
 
 
-def test_a_collector_whose_version_has_left_the_shelf_waits_for_a_newer_one(arena):
-    run = arena("Cues", kwargs=FIVE, policies=SEPARATE, policy_map={"capacity": 1, "spill": "store"})
-    run.player.load(run.coach.weights()["acting"])
+def test_a_collector_whose_version_has_left_the_shelf_waits_for_a_newer_one():
+    run = multiagent_run("Cues", kwargs=FIVE, policies=SEPARATE, policy_map={"capacity": 1, "spill": "store"})
+    run.sampler().load(run.trainer.weights()["acting"])
     run.objects.remove(run.objects.bundles("policies"))
-    run.player.begin(0, 1)
-    assert (run.player.record(lambda: False), run.player.failure) == (None, None)
-    run.player.load(arena("Cues", kwargs=FIVE, policies=SEPARATE).coach.weights()["acting"])
+    run.sampler().begin(0, 1)
+    assert (run.sampler().record(lambda: False), run.sampler().failure) == (None, None)
+    run.sampler().load(multiagent_run("Cues", kwargs=FIVE, policies=SEPARATE).trainer.weights()["acting"])
     assert run.collect(refresh=False)["steps"] == 128
 
 
-def test_a_resume_may_change_the_map_and_freeze_a_policy_in_the_store(arena):
+def test_a_resume_may_change_the_map_and_freeze_a_policy_in_the_store():
     shelved = {"capacity": 1, "spill": "store"}
-    run = arena("Cues", "dqn", {"count": 3}, policies={"p0": {}, "p1": {}, "p2": {}}, policy_map=shelved)
+    run = multiagent_run(
+        "Cues", "dqn", {"count": 3}, policies={"p0": {}, "p1": {}, "p2": {}}, policy_map=shelved
+    )
     run.train(3)
     before, config = run.state(), run.record.config
     changes = {"policy_map.capacity": 2, "policy_map.spill": "memory", "policies.p1.frozen": True}
-    run.restart(replace(run.record, config=load_config(config.env.target, changes, config)))
+    run.restart(record=replace(run.record, config=load_config(config.env.target, changes, config)))
     assert_same_tensors(run.state(), before)
     epsilons = [run.version()[f"p{n}/orders.epsilon"] for n in range(3)]
     np.testing.assert_allclose(epsilons, [0.4, 0, 0.4])

@@ -15,10 +15,9 @@ from mqrl.run.stored.policies import with_stored_policies
 from mqrl.run.stored.versions import load_version
 from mqrl.wire.tensors import dump_tensors, load_tensors
 from tests.cli.admin.conftest import mqrl, new_rig  # noqa: F401
-from tests.support.league_arena import SEPARATE, record_of
-from tests.support.pipeline import assert_same_tensors
 from tests.support.rig import BATCH, Recorder, Sender
 from tests.support.servers import wait_until
+from tests.support.small_runs import SEPARATE, assert_same_tensors, multiagent_record
 
 SETTINGS = {
     "policies": SEPARATE,
@@ -50,7 +49,9 @@ class Playing(Sender):
 def shelved(new_rig):  # noqa: F811
     def start(algo="ppo"):
         rig = new_rig()
-        rig.record = replace(record_of("Cues", algo, {"count": 4}, **SETTINGS), id=rig.record.id, revision=2)
+        rig.record = replace(
+            multiagent_record("Cues", algo, {"count": 4}, **SETTINGS), id=rig.record.id, revision=2
+        )
         write_record(rig.objects, rig.record)
         return rig, rig.learner(Recorder()), Playing(rig)
 

@@ -5,7 +5,7 @@ import pytest
 
 from mqrl.training.replay.buffer import SumTree
 from tests.support.parts import step_rows
-from tests.support.pipeline import Pipeline, steps_of
+from tests.support.small_runs import small_run, steps_of
 
 
 def assert_frequencies(drawn, weights):
@@ -42,7 +42,7 @@ def test_rounding_never_lands_on_an_empty_leaf(draw, size):
 
 @pytest.mark.parametrize("prioritized", [True, False])
 def test_frequencies_and_importance_weights_follow_first_and_updated_priorities(prioritized):
-    run = Pipeline("uneven", "dqn", {"mode": "NEXT_STEP"}, collector__envs=3, algo__prioritized=prioritized)
+    run = small_run("uneven", "dqn", {"mode": "NEXT_STEP"}, collector__envs=3, algo__prioritized=prioritized)
     rng, segment, replay = np.random.default_rng(0), dict(run.collect()), run.trainer.replay
     segment["priority"] = rng.uniform(0.1, 9, segment["valid"].shape).astype(np.float32)
     replay.add(segment)
@@ -58,7 +58,7 @@ def test_frequencies_and_importance_weights_follow_first_and_updated_priorities(
 
 
 def test_an_error_of_zero_or_nan_leaves_sampling_sound():
-    run = Pipeline("Counter", "dqn", collector__envs=1, collector__segment_steps=3)
+    run = small_run("Counter", "dqn", collector__envs=1, collector__segment_steps=3)
     replay = run.trainer.replay
     replay.add(run.collect())
     replay.reprioritize(step_rows(replay), np.array([0, np.nan, 0]))
@@ -69,7 +69,7 @@ def test_an_error_of_zero_or_nan_leaves_sampling_sound():
 
 @pytest.mark.parametrize("n", [1, 2, 5, 20])
 def test_n_step_returns_are_the_plain_sums(n):
-    run = Pipeline(
+    run = small_run(
         "Strict", "dqn", {"length": 11}, collector__envs=2, collector__segment_steps=4, algo__n_steps=n
     )
     rng, segments = np.random.default_rng(n), [dict(run.collect(steps=1 + k % 4)) for k in range(12)]
@@ -92,7 +92,7 @@ def test_n_step_returns_are_the_plain_sums(n):
 
 @pytest.mark.parametrize("observation", ["48x64x3", "3x48x64", "4x48x64x3"])
 def test_images_come_back_exact_after_a_wrap_and_a_restart(observation):
-    run = Pipeline(
+    run = small_run(
         "Strict", "dqn", {"observation": observation}, collector__envs=2, collector__segment_steps=2,
         algo__replay_steps=16, algo__n_steps=1, algo__prioritized=False,
     )  # fmt: skip
@@ -112,7 +112,7 @@ def test_images_come_back_exact_after_a_wrap_and_a_restart(observation):
 
 @pytest.mark.parametrize("axis", [0, -1])
 def test_a_frame_that_four_stacks_show_is_stored_once(axis):
-    run = Pipeline("Film", "dqn", {"axis": axis}, collector__envs=2, algo__prioritized=False)
+    run = small_run("Film", "dqn", {"axis": axis}, collector__envs=2, algo__prioritized=False)
     run.trainer.remember([run.collect() for _ in range(3)])
     frames = 2 * (4 + 3 * 16)
     planes = run.trainer.replay._frames["obs.0"]._planes

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from tests.support.parts import step_rows
-from tests.support.pipeline import Pipeline, assert_same_tensors, fitting_action
+from tests.support.small_runs import assert_same_tensors, fitting_action, small_run
 
 
 def scheduled(algo, observation="nested", **more):
-    return Pipeline(
+    return small_run(
         "Strict", algo, {"observation": observation, "action": fitting_action(algo), "length": 7},
         collector__envs=2, collector__segment_steps=4, algo__replay_steps=64, algo__warmup_steps=12,
         algo__minibatch_size=7, algo__samples_per_step=1.3, algo__prioritized=True,
@@ -70,7 +70,7 @@ def test_without_the_oldest_increments_the_later_steps_are_whole():
 def test_an_increments_size_does_not_depend_on_the_replays():
     sizes = []
     for capacity, filled in ((1000, 10), (200_000, 400)):
-        run = Pipeline("Counter", "dqn", algo__replay_steps=capacity, algo__prioritized=False)
+        run = small_run("Counter", "dqn", algo__replay_steps=capacity, algo__prioritized=False)
         run.trainer.remember([run.collect()] * filled)
         run.checkpoint()
         run.train(1)
@@ -83,7 +83,7 @@ def test_an_increments_size_does_not_depend_on_the_replays():
 @pytest.mark.parametrize("collectors", [1, 16])
 @pytest.mark.parametrize("ratio", [0.25, 3])
 def test_samples_per_step_are_exact_after_the_warm_up(collectors, ratio):
-    run = Pipeline(
+    run = small_run(
         "Counter", "dqn", collector__envs=2, collector__segment_steps=4, algo__warmup_steps=20,
         algo__samples_per_step=ratio, algo__minibatch_size=27,
     )  # fmt: skip
@@ -96,7 +96,7 @@ def test_samples_per_step_are_exact_after_the_warm_up(collectors, ratio):
 
 @pytest.mark.parametrize(("tau", "every"), [(1, 3), (0.25, 1)])
 def test_targets_follow_hard_or_softly(replay_algo, tau, every):
-    run = Pipeline(
+    run = small_run(
         "Counter", replay_algo, {"action": fitting_action(replay_algo)}, collector__envs=2,
         algo__samples_per_step=1, algo__target_tau=tau, algo__target_every_minibatches=every,
     )  # fmt: skip
@@ -111,7 +111,7 @@ def test_targets_follow_hard_or_softly(replay_algo, tau, every):
 
 
 def test_td3s_actor_is_slower_and_has_a_rate_of_its_own():
-    run = Pipeline("Features", "td3", collector__envs=2, algo__samples_per_step=1, algo__lr=0.002)
+    run = small_run("Features", "td3", collector__envs=2, algo__samples_per_step=1, algo__lr=0.002)
     saved = [run.trainer.save(), *(run.trainer.save() for _ in range(3) if run.train(1))]
     actor, critic = (
         abs(np.diff([arrays[name] for arrays in saved], axis=0)).reshape(3, -1).max(axis=1)
@@ -123,4 +123,4 @@ def test_td3s_actor_is_slower_and_has_a_rate_of_its_own():
 
 @pytest.mark.parametrize(("wanted", "rises"), [(5, True), (-20, False)])
 def test_the_temperature_moves_towards_the_target_entropy(wanted, rises):
-    assert (Pipeline("Features", "sac", algo__target_entropy=wanted).train(1)["temperature"] > 0.01) == rises
+    assert (small_run("Features", "sac", algo__target_entropy=wanted).train(1)["temperature"] > 0.01) == rises

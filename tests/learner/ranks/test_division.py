@@ -8,14 +8,14 @@ from mqrl.learner.ranks.division import make_rank_trainer, require_divisible
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record
 from mqrl.training.replay.buffer import estimated_bytes
-from tests.support.pipeline import Pipeline
 from tests.support.shell import CHECKOUT
+from tests.support.small_runs import small_run
 
 
 def check(ranks, algo="ppo", **settings):
     overrides = {"algo.name": algo, **{key.replace("__", "."): value for key, value in settings.items()}}
     config = load_config("CartPole-v1", overrides)
-    require_divisible(Record.first(config, Pipeline("CartPole-v1").spec), ranks)
+    require_divisible(Record.first(config, small_run("CartPole-v1").record.spec), ranks)
 
 
 @pytest.mark.parametrize("algo", ["ppo", "impala", "dqn", "rainbow"])
@@ -64,8 +64,8 @@ def test_a_command_that_only_inherits_a_ranks_variables_keeps_its_exit_status(sh
 
 
 def test_the_shards_of_one_host_must_fit_its_memory_together(monkeypatch):
-    run = Pipeline("CartPole-v1", "dqn", algo__replay_steps=100_000)
-    record, whole = Record.first(run.config, run.spec), estimated_bytes(run.net_spec, run.config.replay)
+    run = small_run("CartPole-v1", "dqn", algo__replay_steps=100_000)
+    record, whole = run.record, estimated_bytes(run.record.net_spec, run.config.replay)
     monkeypatch.setattr("mqrl.training.host.memory_bytes", lambda: 0.6 * whole)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert make_rank_trainer(record, 4).replay.rows == run.trainer.replay.rows // 4

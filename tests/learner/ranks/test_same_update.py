@@ -12,13 +12,12 @@ import torch.distributed as dist
 
 from mqrl.errors import BadInput
 from mqrl.learner.ranks.calls import Leader, dismiss
-from mqrl.run.record import Record
 from mqrl.training.replay.buffer import Sample
 from mqrl.training.replay.shards import part_of
 from mqrl.wire.tensors import under
 from tests.learner.ranks.follower import join
-from tests.support.pipeline import Pipeline, assert_same_tensors
 from tests.support.shell import CHECKOUT
+from tests.support.small_runs import assert_same_tensors, small_run
 
 # Adam would hide a gradient of the wrong size, and so would clipping.
 PLAIN = {"algo__optimizer": "sgd", "algo__max_grad_norm": 1e6}
@@ -44,7 +43,7 @@ def group(request, tmp_path_factory):
 
 
 def lead(group, run):
-    return Leader(group, Record.first(run.config, run.spec))
+    return Leader(group, run.record)
 
 
 def confessions(group):
@@ -98,7 +97,7 @@ def joined(samples):
     ids=["sgd", "adam", "minibatches", "memory"],
 )
 def test_ranks_make_the_same_updates_as_one_learner_on_the_joined_batch(group, algo, env, settings):
-    run = Pipeline(env, algo, **ON_POLICY | settings)
+    run = small_run(env, algo, **ON_POLICY | settings)
     leader, start = lead(group, run), run.trainer.save()
     # Shares of unequal size and length, and a batch that leaves ranks without a segment.
     for lengths in ([16, 16, 5, 9], [3, 16, 16], [16]):
@@ -121,7 +120,7 @@ def test_ranks_make_the_same_updates_as_one_learner_on_the_joined_batch(group, a
     ],
 )
 def test_ranks_make_the_same_updates_as_one_learner_on_the_joined_samples(group, algo, env, settings):
-    run = Pipeline(env, algo, **REPLAY | settings)
+    run = small_run(env, algo, **REPLAY | settings)
     leader, start = lead(group, run), run.trainer.save()
     drawn = spy_on_samples(group, leader)
     batches = [[run.collect(slot) for slot in range(count)] for count in (3, 1)]
@@ -143,7 +142,7 @@ def test_ranks_make_the_same_updates_as_one_learner_on_the_joined_samples(group,
 @pytest.mark.parametrize("prioritized", [True, False])
 def test_a_samples_weight_is_what_one_replay_would_give_it_times_its_shards_share(group, prioritized):
     settings = {"algo__prioritized": prioritized, "algo__samples_per_step": 6}
-    run = Pipeline("Pendulum-v1", "ddpg", **REPLAY | settings)
+    run = small_run("Pendulum-v1", "ddpg", **REPLAY | settings)
     leader = lead(group, run)
     segments = [run.collect(0, steps) for steps in (16, 3, 7, 1)]
     leader.remember(segments[:3])
@@ -165,7 +164,7 @@ def test_a_samples_weight_is_what_one_replay_would_give_it_times_its_shards_shar
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
 def test_a_restored_group_repeats_its_updates(group, algo):
-    run = Pipeline("CartPole-v1", algo, **(REPLAY if algo == "dqn" else ON_POLICY))
+    run = small_run("CartPole-v1", algo, **(REPLAY if algo == "dqn" else ON_POLICY))
     leader, increments = lead(group, run), []
     batches = [[run.collect(slot) for slot in range(3)] for _ in range(9)]  # the rings go round
     for number, batch in enumerate(batches[:7]):
@@ -191,7 +190,7 @@ def test_a_restored_group_repeats_its_updates(group, algo):
 
 
 def test_each_segment_goes_to_one_shard_and_the_shards_fill_evenly(group):
-    run = Pipeline("Pendulum-v1", "td3", **REPLAY)
+    run = small_run("Pendulum-v1", "td3", **REPLAY)
     leader, segments = lead(group, run), [run.collect(0) for _ in range(6)]
     for segment in segments:
         leader.remember([segment])
@@ -203,7 +202,7 @@ def test_each_segment_goes_to_one_shard_and_the_shards_fill_evenly(group):
 
 
 def test_weights_that_do_not_fit_leave_the_group_in_step(group):
-    run = Pipeline("CartPole-v1", "ppo", **ON_POLICY)
+    run = small_run("CartPole-v1", "ppo", **ON_POLICY)
     leader, start = lead(group, run), run.trainer.save()
     with pytest.raises(BadInput, match="another network"):
         leader.restore({})
@@ -214,13 +213,13 @@ def test_weights_that_do_not_fit_leave_the_group_in_step(group):
 
 
 def test_ranks_train_offline_from_an_archive_that_fills_every_shard(group):
-    run = Pipeline("Pendulum-v1", "td3", **REPLAY, algo__offline=True, start__archive="source")
+    run = small_run("Pendulum-v1", "td3", **REPLAY, algo__offline=True, start__archive="source")
     leader = lead(group, run)
     leader.remember([run.collect()])
     with pytest.raises(BadInput, match=f"too few segments for {group.size} ranks"):
         leader.update([], 0, 0)
     with pytest.raises(BadInput, match="does not fit one rank's shard"):
-        leader.remember([Pipeline("Pendulum-v1", "td3", collector__envs=64).collect()])
+        leader.remember([small_run("Pendulum-v1", "td3", collector__envs=64).collect()])
 
     leader.remember([run.collect() for _ in range(2)])
     assert leader.update([], 0, 0)["gradient_steps"] == 2 * run.config.batch_size // 48

@@ -7,7 +7,7 @@ from mqrl.training.process_group import ProcessGroup
 from mqrl.training.replay.shards import Shard, part_of
 from mqrl.wire.tensors import dump_tensors, load_tensors
 from tests.support.parts import step_rows
-from tests.support.pipeline import Pipeline
+from tests.support.small_runs import small_run
 
 
 class Seat(ProcessGroup):
@@ -25,7 +25,7 @@ class Shards:
 
     def __init__(self, run, size, stored=None):
         shard = run.config.algo.model_copy(update={"replay_steps": run.config.algo.replay_steps // size})
-        self.all = [Shard(run.net_spec, shard) for _ in range(size)]
+        self.all = [Shard(run.record.net_spec, shard) for _ in range(size)]
         self.chain = list(stored.chain) if stored else []
         for rank, shard in enumerate(self.all):
             shard.join(Seat(rank, size))
@@ -85,7 +85,7 @@ def filled(run, size, segments, every=2):
     ids=["resets", "masks", "frames"],
 )
 def test_every_step_goes_to_one_new_shard_with_its_priority(before, after, env, kwargs):
-    run = Pipeline(env, "ddpg", kwargs, algo__n_steps=1, collector__envs=2, algo__replay_steps=1500)
+    run = small_run(env, "ddpg", kwargs, algo__n_steps=1, collector__envs=2, algo__replay_steps=1500)
     old = filled(run, before, 6)
     new = Shards(run, after, old)
     assert new.steps() == old.steps()
@@ -99,7 +99,7 @@ def test_every_step_goes_to_one_new_shard_with_its_priority(before, after, env, 
 
 
 def test_returns_are_cut_short_but_never_run_into_another_step():
-    run = Pipeline("Counter", "dqn", {"length": 1000}, algo__n_steps=5, collector__envs=2)
+    run = small_run("Counter", "dqn", {"length": 1000}, algo__n_steps=5, collector__envs=2)
     for shard in Shards(run, 3, filled(run, 1, 8, every=4)).all:
         rows = step_rows(shard)
         sample = shard.at(rows, np.ones(len(rows)))
@@ -110,7 +110,7 @@ def test_returns_are_cut_short_but_never_run_into_another_step():
 
 @pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 1), (2, 3)])
 def test_a_full_replay_stays_nearly_full_and_keeps_its_newest_steps(before, after):
-    run = Pipeline("Pendulum-v1", "ddpg", algo__n_steps=1, collector__envs=2, algo__replay_steps=1200)
+    run = small_run("Pendulum-v1", "ddpg", algo__n_steps=1, collector__envs=2, algo__replay_steps=1200)
     old = filled(run, before, 90, every=3)
     new = Shards(run, after, old)
     steps = new.steps()

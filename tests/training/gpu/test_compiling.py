@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from mqrl.training.gpu import device as tuning
-from tests.support.pipeline import Pipeline, assert_same_tensors
+from tests.support.small_runs import assert_same_tensors, small_run
 from tests.training.gpu.runs import make_run, pixels
 
 
 def trained_alike(name, atol):
-    plain, compiled = make_run(name, None), make_run(name, None, learner__compile=True)
+    plain, compiled = make_run(name), make_run(name, learner__compile=True)
     for _ in range(3):
         segment = plain.collect()
         assert compiled.update(segment) == pytest.approx(plain.update(segment), rel=1e-3, abs=1e-4)
@@ -61,7 +61,7 @@ def test_a_compiler_that_fails_costs_only_speed(monkeypatch, caplog):
     ],
 )
 def test_auto_compiles_on_a_gpu_unless_the_run_must_repeat(device, settings, on):
-    assert tuning._is_on(Pipeline("Counter", **settings).config, torch.device(device)) == on
+    assert tuning._is_on(small_run("Counter", **settings).config, torch.device(device)) == on
 
 
 def test_a_learner_on_a_cpu_never_imports_the_compiler():
@@ -69,7 +69,7 @@ def test_a_learner_on_a_cpu_never_imports_the_compiler():
     script = (
         "import sys, mqrl.learner.loop\n"
         "from tests.training.gpu.runs import make_run\n"
-        "for name in ('ppo with an lstm', 'rainbow', 'sac'): make_run(name, None).train(2)\n"
+        "for name in ('ppo with an lstm', 'rainbow', 'sac'): make_run(name).train(2)\n"
         "print([name for name in ('torch._dynamo', 'torch._inductor', 'sympy') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mqrl.training.gpu.transfer import ALIGNMENT, BlockLayout, Download, LazyConcat, upload
-from tests.support.pipeline import assert_same_tensors
+from tests.support.small_runs import assert_same_tensors
 from tests.training.gpu.runs import make_run
 
 CPU = torch.device("cpu")
@@ -50,7 +50,7 @@ def test_a_download_keeps_dtypes_and_shapes_and_is_a_copy():
 
 @pytest.mark.parametrize("name", ["ppo with an lstm", "ppo", "dqn", "sac"])
 def test_weights_that_are_collected_later_are_those_of_their_own_update(name):
-    run = make_run(name, None)
+    run = make_run(name)
     run.train(2)
     assert run.trainer.weights_later() is None
     run.trainer._weights.overlaps = True
@@ -63,7 +63,7 @@ def test_weights_that_are_collected_later_are_those_of_their_own_update(name):
 
 
 def test_a_trainer_that_is_let_go_frees_its_replay_at_once():
-    run = make_run("sac", None)
+    run = make_run("sac")
     run.train(1)
     replay, run.trainer = weakref.ref(run.trainer.replay), None
     assert replay() is None

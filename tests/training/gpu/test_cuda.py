@@ -8,7 +8,7 @@ from mqrl.errors import BadInput
 from mqrl.training import off_policy
 from mqrl.training.gpu.device import explaining_memory
 from mqrl.training.gpu.transfer import Download, upload
-from tests.support.pipeline import Pipeline, assert_learner_agrees, assert_same_tensors
+from tests.support.small_runs import assert_learner_agrees, assert_same_tensors, small_run
 from tests.training.gpu.runs import NAMES, make_run, pixels, trainer_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU here")
@@ -16,12 +16,12 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 
 @pytest.mark.parametrize("graphs", [None, False], ids=["graphs", "plain"])
 @pytest.mark.parametrize("name", NAMES)
-def test_updates_on_a_gpu_are_the_cpus_within_rounding(name, graphs, tmp_path_factory, monkeypatch):
+def test_updates_on_a_gpu_are_the_cpus_within_rounding(name, graphs, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr(off_policy, "PRIORITY_DELAY", 0)
     # SGD, as Adam's first step is the gradient's sign, which rounding can flip.
     cpu, gpu = (
-        make_run(name, tmp_path_factory.mktemp("run"), algo__optimizer="sgd", **more)
+        make_run(name, algo__optimizer="sgd", **more)
         for more in ({}, {"learner__device": "cuda", "learner__compile": "auto" if graphs is None else False})
     )
     for _ in range(10):
@@ -34,7 +34,7 @@ def test_updates_on_a_gpu_are_the_cpus_within_rounding(name, graphs, tmp_path_fa
 
 @pytest.mark.parametrize("name", ["ppo", "ppo with an lstm"])
 def test_a_checkpoint_from_a_gpu_loads_on_a_cpu(name):
-    cpu, gpu = make_run(name, None), make_run(name, None, learner__device="cuda")
+    cpu, gpu = make_run(name), make_run(name, learner__device="cuda")
     gpu.train(5)
     cpu.restart(gpu.trainer.save())
     assert_same_tensors(cpu.trainer.save(), gpu.trainer.save())
@@ -71,6 +71,6 @@ def test_copies_in_flight_do_not_overwrite_one_another():
 def test_running_out_of_memory_is_explained():
     with (
         pytest.raises(BadInput, match="GPU ran out of memory"),
-        explaining_memory(Pipeline("Counter").config),
+        explaining_memory(small_run("Counter").config),
     ):
         torch.empty(1 << 44, dtype=torch.uint8, device="cuda")

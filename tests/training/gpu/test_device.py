@@ -6,7 +6,7 @@ import torch
 from mqrl.errors import BadInput
 from mqrl.training.gpu import device
 from mqrl.training.gpu.device import announce_device, choose_device, explaining_memory
-from tests.support.pipeline import Pipeline
+from tests.support.small_runs import small_run
 
 # In torch's words.
 FULL = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of")
@@ -78,10 +78,10 @@ def test_the_device_is_in_the_log_and_in_status_also_after_the_run(shell):
     ],
 )
 def test_a_full_gpu_names_the_setting_to_lower(algo, error, message):
-    with pytest.raises(BadInput, match=message), explaining_memory(Pipeline("Features", algo).config):
+    with pytest.raises(BadInput, match=message), explaining_memory(small_run("Features", algo).config):
         raise error
 
 
 def test_other_faults_stay_what_they_are():
-    with pytest.raises(RuntimeError, match="illegal"), explaining_memory(Pipeline("Features").config):
+    with pytest.raises(RuntimeError, match="illegal"), explaining_memory(small_run("Features").config):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")

@@ -7,20 +7,20 @@ from mqrl.nets import encoders
 from mqrl.training.gpu import device as tuning
 from mqrl.training.gpu import runner
 from mqrl.training.process_group import ALONE
-from tests.support.pipeline import Pipeline, assert_same_tensors
+from tests.support.small_runs import assert_same_tensors, small_run
 from tests.training.gpu.runs import NAMES, make_run, trainer_of
 from tests.training.gpu.tape import TapeGraphs
 
 
 @pytest.fixture
-def pair(tmp_path_factory, monkeypatch):
+def pair(monkeypatch):
     """A plain run, and one with graphs."""
     monkeypatch.setattr(encoders._Tanh, "forward", lambda self, x: x.tanh())  # as on a GPU
 
     def make(name, **settings):
-        plain = make_run(name, tmp_path_factory.mktemp("plain"), **settings)
+        plain = make_run(name, **settings)
         monkeypatch.setattr(tuning, "graphs_for", lambda *_: TapeGraphs())
-        return plain, make_run(name, tmp_path_factory.mktemp("graphed"), **settings)
+        return plain, make_run(name, **settings)
 
     return make
 
@@ -87,7 +87,7 @@ def test_shapes_beyond_the_limit_run_plainly(pair, monkeypatch):
 def test_a_trainer_that_takes_another_policys_settings_leaves_its_graphs(pair):
     plain, graphed = pair("sac")
     assert_in_step(plain, graphed, (plain.collect() for _ in range(5)))
-    config = make_run("sac", None, algo__critic_lr=0.005).config
+    config = make_run("sac", algo__critic_lr=0.005).config
     for run in (plain, graphed):
         run.trainer.adopt(config)
     assert_in_step(plain, graphed, [plain.collect()])
@@ -100,9 +100,9 @@ def test_a_trainer_that_takes_another_policys_settings_leaves_its_graphs(pair):
 )
 def test_a_users_code_is_never_captured(monkeypatch, own):
     monkeypatch.setattr(tuning, "graphs_for", lambda *_: TapeGraphs())
-    monkeypatch.setattr("tests.support.pipeline._ON_POLICY", {})
-    assert Pipeline("Features", **own).trainer._runner.graphs is None
-    assert Pipeline("Features").trainer._runner.graphs is not None
+    monkeypatch.setattr("tests.support.small_runs._ON_POLICY", {})
+    assert small_run("Features", **own).trainer._runner.graphs is None
+    assert small_run("Features").trainer._runner.graphs is not None
 
 
 @pytest.mark.parametrize("name", ["ppo", "sac"])
@@ -122,7 +122,7 @@ def test_cudnn_searches_for_kernels_only_while_batches_are_padded(pair, monkeypa
 
 
 def test_late_priorities_have_all_arrived_when_an_update_ends():
-    run = Pipeline("Features", "sac", algo__prioritized=True, algo__samples_per_step=1)
+    run = small_run("Features", "sac", algo__prioritized=True, algo__samples_per_step=1)
     trainer, seen = run.trainer, []
     trainer._priority_delay = 2
     sample, reprioritize = trainer.replay.sample, trainer.replay.reprioritize

@@ -7,9 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from mqrl.run.actors import make_trainer
 from mqrl.run.retry import Retrier
-from tests.support.digests import DigestPipeline
-from tests.support.parts import trainer_for
-from tests.support.pipeline import Pipeline
+from tests.support.small_runs import small_run
 from tests.training.gpu.runs import NAMES, make_run
 
 META = torch.device("meta")
@@ -44,15 +42,12 @@ def on_meta(monkeypatch):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_an_update_never_waits_for_the_device(name, tmp_path, on_meta):
+def test_an_update_never_waits_for_the_device(name, on_meta):
     uniform = {"algo__prioritized": False} if name in ("dqn", "rainbow", "ddpg") else {}
-    run = make_run(name, tmp_path, **uniform)
+    run = make_run(name, **uniform)
     segments = [run.collect() for _ in range(4)]
     on_meta()
-    if isinstance(run, Pipeline):
-        trainer = trainer_for(run.config, run.spec)
-    else:
-        trainer = make_trainer(run.record, run.objects, Retrier())
+    trainer = make_trainer(run.record, run.objects, Retrier())
     with Crossings():
         charts = [trainer.update([segment], n, 16 * n) for n, segment in enumerate(segments)]
     assert any(isinstance(value, torch.Tensor) and value.is_meta for value in charts[-1].values())
@@ -60,19 +55,19 @@ def test_an_update_never_waits_for_the_device(name, tmp_path, on_meta):
 
 @pytest.mark.parametrize("algo", ["a3c", "ars"])
 def test_applying_what_collectors_worked_out_never_waits_either(algo, on_meta):
-    run = DigestPipeline("Features", algo)
+    run = small_run("Features", algo)
     segments = run.batch()
     on_meta()
-    trainer = trainer_for(run.config, run.spec)
+    trainer = make_trainer(run.record)
     with Crossings():
         assert trainer.update(segments, 0, 0)["grad_norm"].is_meta
 
 
 def test_a_batch_crosses_as_one_block_with_its_images_as_bytes(on_meta):
-    run = Pipeline("Strict", "ppo", {"observation": "3x48x64", "action": "two"}, collector__envs=2)
+    run = small_run("Strict", "ppo", {"observation": "3x48x64", "action": "two"}, collector__envs=2)
     segment = run.collect()
     on_meta()
-    trainer = trainer_for(run.config, run.spec)
+    trainer = make_trainer(run.record)
     with Crossings() as crossings:
         trainer.update([segment], 0, 0)
     pixels = segment["obs.0"].size + segment["final.0"].size
