@@ -13,7 +13,7 @@ train: setup
 	$(BIN)/mqrl train CartPole-v1 --target-return 475 $(ARGS)
 
 test: setup
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -n auto -m "not slow" $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

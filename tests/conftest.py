@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.scheduling import pytest_collection_modifyitems, pytest_xdist_auto_num_workers  # noqa: F401
 from tests.support.servers import Minio, MissingServer, Moto, RedisServer
 
 # Done at import, so that no test or child process can reach the developer's own runs or cloud account.
@@ -19,9 +20,14 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     AWS_EC2_METADATA_DISABLED="true",
     BOTO_CONFIG=os.devnull,
+    OPENBLAS_NUM_THREADS="1",  # NumPy would start a thread a core in every process, and they spin
     ORT_DISABLE_TELEMETRY="1",
     PATH=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
 )
+
+# Tests start hundreds of processes, and each would compile the package anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 settings.register_profile("quick", max_examples=50, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

@@ -194,7 +194,8 @@ def test_a_collector_with_other_spaces_is_refused_with_the_difference(shell, sen
 @pytest.mark.parametrize(("count", "backend", "torch"), [(8, "auto", None), (1, "torch", 1)])
 def test_collectors_get_one_compute_thread_each(shell, count, backend, torch):
     words = ["--count", count, *settings(f"collector.backend={backend}")]
-    collectors = shell.start("collector", *words, SIMULATOR_FAULTS="threads", OMP_NUM_THREADS="8")
+    pools = {"OMP_NUM_THREADS": "8", "OPENBLAS_NUM_THREADS": "8"}
+    collectors = shell.start("collector", *words, SIMULATOR_FAULTS="threads", **pools)
     collectors.until(lambda: len(shell.notes("threads")) == count, "all at work")
     assert [(note["pools"], note["torch"]) for note in shell.notes("threads")] == [(["1"] * 3, torch)] * count
     collectors.stop()
