@@ -5,7 +5,7 @@ import pytest
 
 from mqrl.learner.state import Increments
 from mqrl.run.record import read_record
-from mqrl.run.stored.checkpoints import newest_checkpoint
+from mqrl.run.stored.checkpoints import newest_checkpoint, saved_entries
 from mqrl.run.stored.epochs import current_epoch
 from mqrl.run.stored.increments import segments
 from mqrl.training.replay.buffer import Replay
@@ -49,8 +49,7 @@ def survivors(objects):
     record, (checkpoint, _) = read_record(objects), newest_checkpoint(objects, current_epoch(objects))
     replay = Replay(record.net_spec, record.config.replay)
     Increments(record, objects, replay).restore(checkpoint.state)
-    count = len(checkpoint.state["intake"]["held"])  # tensors are loaded in no fixed order
-    held = [decode(checkpoint.tensors[f"held.{n}"].tobytes()) for n in range(count)]
+    held = [decode(entry.data) for entry in saved_entries(checkpoint.state["intake"], checkpoint.tensors)]
     return replay.at(step_rows(replay), np.ones(replay.steps)), [span_of(each.arrays) for each in held]
 
 

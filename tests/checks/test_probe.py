@@ -65,7 +65,7 @@ def test_a_typo_in_step_shows_its_traceback_and_a_mended_file_gets_its_copies_ba
         ("1.0 * (action == self.cue)", 0, 16),
     ):
         parent = "Cue" if copies == 16 else "SharedWorld"
-        text = f"import faults\nclass Own(faults.{parent}):\n    def pay(self, action): return {body}\n"
+        text = f"import awkward_envs as faults\nclass Own(faults.{parent}):\n    def pay(self, action): return {body}\n"
         (shell.folder / "own.py").write_text(text)
         ended = shell.run("init", "own.py:Own", "--run", "r", "--algo", "a3c", status=status)
         if status:
@@ -126,7 +126,7 @@ def test_the_command_trains_it_to_the_best_return_says_why_once_and_shows_no_war
     assert "Warning" not in ended.err
     assert shell.run("eval", "--json").json["mean"] == 10
     assert (shell.status()["steps"]["quarantined"] > 0) == (kind == "OneNan")
-    assert "Probed" not in shell.run("init", f"{FAULTS}:{kind}", "--run", "faults").err
+    assert "Probed" not in shell.run("init", f"{FAULTS}:{kind}", "--run", "awkward_envs").err
 
 
 def test_resuming_from_a_file_that_asks_for_more_copies_keeps_the_probes_choice(shell):
@@ -150,7 +150,7 @@ def test_a_copy_that_is_filmed_gets_a_process_of_its_own_too(shell):
 def test_a_file_that_parses_arguments_as_it_is_imported_and_as_it_is_called_trains(shell):
     shutil.copy(FAULTS, shell.folder)
     (shell.folder / "script.py").write_text(
-        "import argparse\nfrom faults import Cue\nparse = argparse.ArgumentParser().parse_args\nparse()\n"
+        "import argparse\nfrom awkward_envs import Cue\nparse = argparse.ArgumentParser().parse_args\nparse()\n"
         "def make():\n    parse()\n    return Cue()\n"
     )
     shell.run("check", "script.py:make")
@@ -176,6 +176,8 @@ def test_cartpole_is_learned_after_one_wild_value_reaches_the_learner(shell, wha
 )
 def test_self_play_gets_a_large_entropy_bonus_only_for_choices(shell, continuous, given, entropy):
     kwargs = ("env.kwargs.kind=Units", f"env.kwargs.continuous={continuous}", "selfplay.enabled=true")
-    shell.run("init", f"{Path(FAULTS).with_name('several.py')}:Pair", *settings(*kwargs, *given))
+    shell.run(
+        "init", f"{Path(FAULTS).with_name('awkward_multiagent_envs.py')}:Pair", *settings(*kwargs, *given)
+    )
     config = shell.open()[1].config
     assert (config.algo.entropy.at(0), config.selfplay.champion_share) == (entropy, 0.2)
