@@ -107,6 +107,6 @@ def test_the_learning_rate_follows_the_steps_consumed(algo):
 
 
 def test_weights_of_another_shape_are_refused_by_name(algo):
-    other = small_run("Counter", algo, network__hidden=[8]).trainer.save()
+    other = small_run("Counter", algo, network__hidden=[8]).checkpoint()
     with pytest.raises(BadInput, match=r"weight is \[8, 1\], not \[16, 1\]"):
         small_run("Counter", algo).restart(other)

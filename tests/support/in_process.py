@@ -1,9 +1,10 @@
-"""A run in this process that a test moves by hand, from the real sampler, trainer and scorer.
+"""A run in this process that a test moves by hand, from the real sampler, learner's state and scorer.
 
 It has no Redis. `rig` has, and runs the roles' loops in threads.
 """
 
 import itertools
+import json
 import shutil
 import tempfile
 import weakref
@@ -13,15 +14,20 @@ import numpy as np
 import torch
 
 from mqrl.api.policy import Policy
+from mqrl.broker.queue import Entry
 from mqrl.checks import probe
 from mqrl.envs.make import make_batch
 from mqrl.evaluator.scoring import Scorer
+from mqrl.learner.intake import Accepted
+from mqrl.learner.state import LearnerState
 from mqrl.run.actors import make_actor, make_sampler, make_trainer
 from mqrl.run.record import Record
 from mqrl.run.retry import Retrier
+from mqrl.run.stored.checkpoints import Checkpoint
 from mqrl.run.stored.policies import with_stored_policies
+from mqrl.run.worker import Job
 from mqrl.store import open_store
-from mqrl.store.layout import RunStore
+from mqrl.store.layout import RunStore, to_json
 from mqrl.wire.multiagent import by_part
 from mqrl.wire.segment import Segment, decode, encode
 from mqrl.wire.tensors import dump_tensors, load_tensors
@@ -42,19 +48,30 @@ def first_record(config):
 
 
 class InProcessRun:
-    """One trainer, and a sampler with environments of its own for each slot that the test collects from."""
+    """One learner, and a sampler with environments of its own for each slot that the test collects from."""
 
     def __init__(self, config):
         self.folder = tempfile.mkdtemp(prefix="mqrl-test-")
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
         self.record, self.objects = first_record(config), RunStore(open_store(self.folder), "run")
-        self.trainer = make_trainer(self.record, self.objects, Retrier())
-        self.updates = self.steps = 0
-        self.increments, self._envs, self._samplers = [], {}, {}
+        self.charts, self._envs, self._samplers = {}, {}, {}
+        self._start_learner()
 
     @property
     def config(self):
         return self.record.config
+
+    @property
+    def trainer(self):
+        return self.learner.trainer
+
+    @property
+    def updates(self):
+        return self.learner.updates
+
+    @property
+    def steps(self):
+        return self.learner.steps
 
     def envs(self, slot=0):
         if slot not in self._envs:
@@ -100,16 +117,19 @@ class InProcessRun:
         return segments
 
     def update(self, *segments):
-        charts = self.trainer.update(segments, self.updates, self.steps)
-        self.updates, self.steps = self.updates + 1, self.steps + self._steps_in(segments)
-        self.charts = {name: float(value) for name, value in charts.items()}
-        return self.charts
+        """Trains on these, whatever their lag and the batch's size. Returns the trainer's charts."""
+        batch = []
+        for slot, arrays in enumerate(segments):
+            entry = Entry("0-0", "test", 1, self.record.schema.steps(arrays), 0, self.updates, 0, None, b"")
+            batch.append(Accepted(entry, Segment(self.updates, slot, arrays), 0))
+            self.learner.intake.ledger.consumed += entry.steps
+        self.charts.clear()
+        self.learner.update(batch)
+        return {name: float(value) for name, value in self.charts.items()}
 
     def train(self, updates):
         """Makes so many updates, and returns the charts of the last."""
-        for _ in range(updates):
-            self.update(*self.generation())
-        return self.charts
+        return [self.update(*self.generation()) for _ in range(updates)][-1]
 
     def train_to(self, steps):
         """Trains on whole batches until the run has consumed so many steps in all."""
@@ -118,17 +138,16 @@ class InProcessRun:
         return self
 
     def checkpoint(self):
-        if self.trainer.replay and (increment := self.trainer.replay.take_increment()):
-            self.increments.append(dump_tensors(increment))
-        return self.trainer.save()
+        """Stores the replay's increment, and returns the checkpoint as it would be read back."""
+        saved = self.learner.save("running", self.updates)
+        self.learner.increments.write()
+        return Checkpoint(json.loads(to_json(saved.state)), load_tensors(dump_tensors(saved.tensors)))
 
     def restart(self, checkpoint=None, record=None):
-        """Goes on with a new trainer from a checkpoint, as after a kill or, with `record`, a resume."""
-        saved, self.record = dump_tensors(checkpoint or self.checkpoint()), record or self.record
-        self.trainer = make_trainer(self.record, self.objects, Retrier())
-        self.trainer.restore(load_tensors(saved))
-        for increment in self.increments:
-            self.trainer.replay.apply_increment(load_tensors(increment))
+        """Goes on with a new learner from a checkpoint, as after a kill or, with `record`, a resume."""
+        checkpoint, self.record = checkpoint or self.checkpoint(), record or self.record
+        self._start_learner()
+        self.learner.restore(checkpoint)
 
     def acting(self):
         """Returns the weights as collectors receive them."""
@@ -178,6 +197,12 @@ class InProcessRun:
         batch = batch_of(segments)
         with torch.no_grad():
             return batch, trainer.evaluate(batch)
+
+    def _start_learner(self):
+        job, charts = Job("0", self.objects, self.record, None, Retrier(), lambda: None), self.charts
+        self.learner = LearnerState(job, make_trainer(self.record, self.objects, job.retrier), None)
+        self.learner.begin_epoch(1)
+        self.learner.charts.observe = lambda _, numbers: charts.update(numbers)  # in place of TensorBoard
 
     def _steps_in(self, segments):
         return sum(map(self.record.schema.steps, segments))

@@ -58,7 +58,7 @@ def test_without_the_oldest_increments_the_later_steps_are_whole():
         run.train(1)
         run.checkpoint()
     before = run.remembered()
-    del run.increments[:2]
+    run.objects.remove(run.objects.bundles("replay")[:2])
     run.restart()
     assert run.trainer.replay.steps == 16
     for name in ("choice", "reward", "discount"):
@@ -74,8 +74,9 @@ def test_an_increments_size_does_not_depend_on_the_replays():
         run.trainer.remember([run.collect()] * filled)
         run.checkpoint()
         run.train(1)
-        saved = run.checkpoint()
-        sizes.append((len(run.increments[-1]), sum(array.nbytes for array in saved.values())))
+        saved = run.checkpoint().tensors
+        increment = run.objects.read(run.objects.bundles("replay")[-1], "tensors")
+        sizes.append((len(increment), sum(array.nbytes for array in saved.values())))
         assert run.trainer.replay.take_increment() is None
     assert sizes[0] == sizes[1]
 

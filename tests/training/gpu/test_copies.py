@@ -65,5 +65,5 @@ def test_weights_that_are_collected_later_are_those_of_their_own_update(name):
 def test_a_trainer_that_is_let_go_frees_its_replay_at_once():
     run = make_run("sac")
     run.train(1)
-    replay, run.trainer = weakref.ref(run.trainer.replay), None
+    replay, run.learner = weakref.ref(run.trainer.replay), None
     assert replay() is None

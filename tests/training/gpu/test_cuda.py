@@ -36,7 +36,7 @@ def test_updates_on_a_gpu_are_the_cpus_within_rounding(name, graphs, monkeypatch
 def test_a_checkpoint_from_a_gpu_loads_on_a_cpu(name):
     cpu, gpu = make_run(name), make_run(name, learner__device="cuda")
     gpu.train(5)
-    cpu.restart(gpu.trainer.save())
+    cpu.restart(gpu.checkpoint())
     assert_same_tensors(cpu.trainer.save(), gpu.trainer.save())
     assert_learner_agrees(cpu, gpu.collect())
     assert cpu.train(1)["skipped"] == 0

@@ -61,8 +61,7 @@ def test_a_restored_checkpoint_reaches_a_graph_that_was_captured_before(pair):
     segment = plain.collect()
     for _ in range(5):
         graphed.update(segment)
-    graphed.trainer.restore(plain.trainer.save())
-    graphed.updates = graphed.steps = 0
+    graphed.learner.restore(plain.checkpoint())
     assert_in_step(plain, graphed, [segment])
 
 
