@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import awkward_envs as faults
+from tests.support import awkward_multiagent_envs
 from tests.support.probing import probed
 from tests.support.shell import balances, settings
 
@@ -61,11 +62,11 @@ def test_a_typo_in_step_shows_its_traceback_and_a_mended_file_gets_its_copies_ba
     shutil.copy(FAULTS, shell.folder)
     for body, status, copies in (
         ("self.typo", 1, None),
-        ("faults.SharedWorld.pay(self, action)", 0, 1),
+        ("SharedWorld.pay(self, action)", 0, 1),
         ("1.0 * (action == self.cue)", 0, 16),
     ):
         parent = "Cue" if copies == 16 else "SharedWorld"
-        text = f"import awkward_envs as faults\nclass Own(faults.{parent}):\n    def pay(self, action): return {body}\n"
+        text = f"from awkward_envs import *\nclass Own({parent}):\n    def pay(self, action): return {body}\n"
         (shell.folder / "own.py").write_text(text)
         ended = shell.run("init", "own.py:Own", "--run", "r", "--algo", "a3c", status=status)
         if status:
@@ -150,7 +151,8 @@ def test_a_copy_that_is_filmed_gets_a_process_of_its_own_too(shell):
 def test_a_file_that_parses_arguments_as_it_is_imported_and_as_it_is_called_trains(shell):
     shutil.copy(FAULTS, shell.folder)
     (shell.folder / "script.py").write_text(
-        "import argparse\nfrom awkward_envs import Cue\nparse = argparse.ArgumentParser().parse_args\nparse()\n"
+        "import argparse\nfrom awkward_envs import Cue\n"
+        "parse = argparse.ArgumentParser().parse_args\nparse()\n"
         "def make():\n    parse()\n    return Cue()\n"
     )
     shell.run("check", "script.py:make")
@@ -176,8 +178,6 @@ def test_cartpole_is_learned_after_one_wild_value_reaches_the_learner(shell, wha
 )
 def test_self_play_gets_a_large_entropy_bonus_only_for_choices(shell, continuous, given, entropy):
     kwargs = ("env.kwargs.kind=Units", f"env.kwargs.continuous={continuous}", "selfplay.enabled=true")
-    shell.run(
-        "init", f"{Path(FAULTS).with_name('awkward_multiagent_envs.py')}:Pair", *settings(*kwargs, *given)
-    )
+    shell.run("init", f"{awkward_multiagent_envs.__file__}:Pair", *settings(*kwargs, *given))
     config = shell.open()[1].config
     assert (config.algo.entropy.at(0), config.selfplay.champion_share) == (entropy, 0.2)
