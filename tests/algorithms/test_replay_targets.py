@@ -152,7 +152,7 @@ def test_first_priorities_are_the_learners_errors_with_equal_weights(algo, actio
     run.trainer.load_weights(run.trainer.save())
     segment = run.collect(slot=1)
     run.trainer.replay.add(segment)
-    errors = run.trainer.learn(run.remembered())["error"]
+    errors = run.trainer.learn(run.remembered())["error"].detach().abs()
     np.testing.assert_allclose(segment["priority"].ravel(), errors[-128:], atol=1e-4)
 
 

@@ -119,7 +119,7 @@ def test_a_target_that_was_asked_for_is_not_ignored_in_silence(
 )
 def test_a_replay_is_sized_as_its_learner_will_size_it(tmp_path, monkeypatch, make):
     run = make()
-    needed = run.algorithm.replay_bytes(run.policies, run.record.schema)
+    needed = run.algorithm.replay_bytes(run.policies, run.schema)
     build = functools.partial(make_trainer, run, RunStore(open_store(tmp_path), "run"), Retrier())
     monkeypatch.setattr("mqrl.training.host.memory_bytes", lambda: needed)
     build()

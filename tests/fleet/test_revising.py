@@ -213,5 +213,5 @@ def test_weights_go_only_to_an_algorithm_with_the_same_kind_of_network(shell):
     start = ("Pendulum-v1", *settings("start.run=first"))
     refusal = shell.run("init", *start, "--algo", "sac", status=2).err
     assert "The weights of 'first' are ppo's, and sac has another kind of network" in refusal
-    assert "Weights carry over among ppo, impala, a3c" in refusal
+    assert "It can start from those of sac." in refusal
     assert "Starting from version" in shell.run("init", *start, "--algo", "impala").err

@@ -15,7 +15,7 @@ from mqrl.run.stored.policies import with_stored_policies
 from mqrl.run.stored.versions import load_version
 from mqrl.wire.tensors import dump_tensors, load_tensors
 from tests.cli.admin.conftest import mqrl, new_rig  # noqa: F401
-from tests.support.rig import BATCH, Recorder, Sender
+from tests.support.rig import BATCH, Sender
 from tests.support.servers import wait_until
 from tests.support.small_runs import SEPARATE, assert_same_tensors, multiagent_record
 
@@ -53,7 +53,7 @@ def shelved(new_rig):  # noqa: F811
             multiagent_record("Cues", algo, {"count": 4}, **SETTINGS), id=rig.record.id, revision=2
         )
         write_record(rig.objects, rig.record)
-        return rig, rig.learner(Recorder()), Playing(rig)
+        return rig, rig.learner(), Playing(rig)
 
     return start
 

@@ -20,6 +20,7 @@ from mqrl.envs.make import make_batch
 from mqrl.errors import Unavailable
 from mqrl.evaluator import loop as evaluator
 from mqrl.learner import loop as learner
+from mqrl.run.actors import make_trainer
 from mqrl.run.configure import load_config
 from mqrl.run.record import Record, write_record
 from mqrl.run.reports.status import read_status
@@ -279,7 +280,7 @@ class Rig:
         # However loaded the machine is, nobody is taken for dead unless the test says so.
         monkeypatch.setattr("mqrl.broker.lease.LEASE_S", 600)
         monkeypatch.setattr("mqrl.broker.registry.WORKER_TTL_S", 600)
-        monkeypatch.setattr(learner, "make_trainer", lambda *_: self._trainers[threading.get_ident()])
+        monkeypatch.setattr(learner, "make_trainer", self._make_trainer)
         monkeypatch.setattr(evaluator, "Watchdog", lambda *_: _NoWatchdog())
 
     def connect(self, url=None):
@@ -293,8 +294,9 @@ class Rig:
 
     def learner(self, trainer=None, url=None, on_call=None):
         worker = self._worker(url)
-        config = self.record.config
-        worker.trainer = trainer or (trainer_for(config, self.record.spec) if config.replay else Recorder())
+        if trainer is None and not self.record.spec.agents:  # several agents' trainer needs its job's store
+            trainer = make_trainer(self.record) if self.record.config.replay else Recorder()
+        worker.trainer = trainer
         worker.on_call = on_call or worker.on_call
 
         def note_version(*call):
@@ -411,6 +413,9 @@ class Rig:
                 stack.callback(broker.close)
             for worker in self._workers:
                 stack.callback(worker.kill)
+
+    def _make_trainer(self, *arguments):
+        return self._trainers[threading.get_ident()] or make_trainer(*arguments)
 
     def _worker(self, url):
         self._workers.append(Worker(self, url))

@@ -21,7 +21,7 @@ def scheduled(algo, observation="nested", **more):
 def replay_contents(run):
     batch, replay = vars(run.remembered()), run.trainer.replay
     arrays = {f"{name}.{n}": leaf for name in ("obs", "next_obs") for n, leaf in enumerate(batch[name])}
-    arrays |= {name: batch[name] for name in ("choice", "real", "reward", "discount")}
+    arrays |= {name: batch[name] for name in ("discrete", "continuous", "reward", "discount")}
     drawn = replay.sample(2000, np.random.default_rng(0), 1.0)
     return {**arrays, "steps": replay.steps, "rows": drawn.row, "weights": drawn.weight}
 
@@ -61,7 +61,7 @@ def test_without_the_oldest_increments_the_later_steps_are_whole():
     run.objects.remove(run.objects.bundles("replay")[:2])
     run.restart()
     assert run.trainer.replay.steps == 16
-    for name in ("choice", "reward", "discount"):
+    for name in ("discrete", "reward", "discount"):
         np.testing.assert_array_equal(getattr(run.remembered(), name), getattr(before, name)[-16:])
     drawn = run.trainer.replay.sample(500, np.random.default_rng(0), 1.0).row
     assert set(drawn) <= set(step_rows(run.trainer.replay))

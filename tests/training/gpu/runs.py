@@ -33,7 +33,7 @@ def make_run(name, **settings):
 
 
 def trainer_of(run):
-    return run.trainer.trainer if run.record.spec.agents else run.trainer
+    return getattr(run.trainer, "trainer", run.trainer)
 
 
 def pixels(precision, observation="3x48x64", **settings):
