@@ -25,6 +25,11 @@ class Dpg(mqrl.OffPolicyTrainer):
         def q(self, obs: list[Tensor], action: Tensor) -> Tensor:
             return self.critic.head(torch.cat([self.features(obs, self.critic.encoder), action], dim=1))[:, 0]
 
+    @staticmethod
+    def check_spaces(spec) -> None:
+        if len(spec.discrete_sizes):
+            raise mqrl.BadInput("Dpg needs Box actions.")
+
     def exploration(self) -> dict[str, float]:
         return super().exploration() | {"noise_scale": self.settings.noise}
 

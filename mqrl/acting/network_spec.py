@@ -40,6 +40,7 @@ class NetworkSpec:
     vectors: tuple[int, ...] = ()  # Box leaves that are flattened and normalised
     categoricals: tuple[int, ...] = ()  # discrete leaves, which become one-hot vectors or stay bits
     import_dirs: tuple[str, ...] = ()  # where a user's encoder is looked for
+    own_network: bool = False  # whether the network's class is the user's, and may compute anything
     variant: str = ""  # the algorithm's settings that decide which tensors its trainer has
 
     @classmethod
@@ -63,7 +64,8 @@ class NetworkSpec:
         rest = [n for n in range(len(leaves)) if n not in {image.index for image in images}]
         vectors = tuple(n for n in rest if leaves[n].kind == "box")
         categoricals, folders = tuple(n for n in rest if n not in vectors), tuple(config.import_dirs)
-        return cls(spec, settings, config.algo, outputs, images, vectors, categoricals, folders, variant)
+        own = bool(config.plugin and config.plugin.acts)
+        return cls(spec, settings, config.algo, outputs, images, vectors, categoricals, folders, own, variant)
 
     @property
     def runs_critics(self) -> bool:
@@ -83,6 +85,10 @@ class NetworkSpec:
     @property
     def is_mlp(self) -> bool:
         return not self.images and not self.custom
+
+    @property
+    def runs_in_numpy(self) -> bool:
+        return self.is_mlp and not self.own_network
 
     @property
     def shares_trunk(self) -> bool:

@@ -49,7 +49,7 @@ ValueFunction = Callable[[list[np.ndarray], Any, np.ndarray, Any], float]
 
 @dataclass(frozen=True)
 class Run:
-    """A run as its algorithm sees it, with no Redis and no store in sight."""
+    """A run as its algorithm sees it, with no Redis and no store."""
 
     spec: EnvSpec
     policies: PolicyMapping
@@ -119,6 +119,10 @@ class Algorithm:
         if config.staleness.lockstep:
             return "a gateway cannot keep staleness.lockstep, since its clients set their own pace"
         return "a run with algo.offline collects nothing" if config.offline else None
+
+    def fixed_keys(self) -> tuple[str, ...]:
+        """Returns the names of all its settings that a resume may not change."""
+        return (*self.network_settings, *self.fixed_settings)
 
     def require_one_agent(self, spec: EnvSpec) -> None:
         if spec.agents:
@@ -289,11 +293,9 @@ class OffPolicyAlgorithm(Algorithm):
                 )
 
     def make_network(self, net_spec: NetworkSpec) -> "ActingNetwork":
-        from mqrl.training.off_policy import OffPolicyTrainer
-
-        if not issubclass(trainer := self.trainer_class(), OffPolicyTrainer):
-            raise BadInput(f"The trainer of {self.name} must be a subclass of mqrl.OffPolicyTrainer.")
-        return trainer.Network(net_spec)
+        trainer: Any = self.trainer_class()
+        network: ActingNetwork = trainer.Network(net_spec)
+        return network
 
     def value_function(self, spec: EnvSpec, actor: Any, weights: Tensors) -> ValueFunction:
         unit = (actor.units.unit or 1) / (actor.settings.reward_scale or 1)

@@ -5,6 +5,7 @@ file. Or it names an `Algorithm`, which every process that acts must import.
 """
 
 import inspect
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,23 +17,25 @@ from mqrl.config.algo import AlgoSettings, LearningSettings, ReplaySettings
 from mqrl.config.imports import load_object
 from mqrl.config.sections import PluginSettings
 from mqrl.config.settings import Config
+from mqrl.config.validation import validate
 from mqrl.errors import BadInput
+from mqrl.multiagent.mapping import PolicyMapping
 
 if TYPE_CHECKING:
     from mqrl.nets.network import ActingNetwork
 
 
-class _UnopenedSettings(AlgoSettings):
+class _StoredSettings(AlgoSettings):
     model_config = ConfigDict(extra="allow")
 
 
-class _UnopenedReplaySettings(ReplaySettings):
+class _StoredReplaySettings(ReplaySettings):
     model_config = ConfigDict(extra="allow")
 
 
-def unopened_settings(plugin: dict[str, bool] | None) -> type[LearningSettings]:
+def settings_without_the_file(plugin: dict[str, bool] | None) -> type[LearningSettings]:
     """Returns the class that reads a user's stored `[algo]` table, with no need for the user's file."""
-    return _UnopenedReplaySettings if plugin and plugin["replay"] else _UnopenedSettings
+    return _StoredReplaySettings if plugin and plugin["replay"] else _StoredSettings
 
 
 def open_plugin(name: str, import_dirs: list[str]) -> tuple[type[LearningSettings], PluginSettings | None]:
@@ -53,7 +56,37 @@ def users_algorithm(config: Config) -> Algorithm:
     if not (config.plugin and config.plugin.acts):
         return (_OffPolicyTrainerAlone if config.replay else _TrainerAlone)(config)
     found: type[Algorithm] = load_object(config.algo.name, config.import_dirs)
-    return found(config.model_copy(update={"algo": found.Settings.model_validate(config.algo.model_dump())}))
+    try:
+        settings = validate(found.Settings, config.algo.model_dump(), "algo.")
+    except BadInput as error:
+        raise BadInput(f"The run's settings do not fit {config.algo.name} as it is now. {error}") from None
+    return found(config.model_copy(update={"algo": settings}))
+
+
+def check_trainer(algorithm: Algorithm, policies: PolicyMapping) -> None:
+    """Refuses a user's off-policy trainer for what can be told before a run is recorded."""
+    from mqrl.training.off_policy import OffPolicyTrainer
+
+    trainer = _require_trainer(algorithm.trainer_class(), algorithm.name, OffPolicyTrainer)
+    for entry in {entry.shape: entry for entry in policies.values()}.values():
+        trainer.check_spaces(entry.spec)
+        if entry.net_spec.own_network:
+            continue
+        settings = trainer.Settings.model_validate(entry.config.algo.model_dump())
+        own, plain = (
+            trainer.Network(replace(entry.net_spec, algo=settings)),
+            algorithm.make_network(entry.net_spec),
+        )
+        overrides = any(
+            getattr(type(own), n) is not getattr(type(plain), n) for n in ("forward", "features", "greedy")
+        )
+        if overrides or any(
+            repr(own.get_submodule(name)) != repr(part) for name, part in plain.named_children()
+        ):
+            raise BadInput(
+                f"The network of {algorithm.name} acts in a way of its own, which collectors would not "
+                "know of. Name a subclass of mqrl.OffPolicyAlgorithm in place of the trainer."
+            )
 
 
 def check_greedy(actor: Any, network: "ActingNetwork") -> None:
@@ -78,24 +111,22 @@ def check_greedy(actor: Any, network: "ActingNetwork") -> None:
 
 
 class _TrainerAlone(Algorithm):
+    """Stands for a `mqrl.Trainer` that the config names by itself."""
+
     def trainer_class(self) -> Any:
         from mqrl.training.on_policy import Trainer
 
-        return _opened_trainer(self.config, Trainer)
+        return _require_trainer(load_object(self.name, self.config.import_dirs), self.name, Trainer)
 
 
 class _OffPolicyTrainerAlone(OffPolicyAlgorithm):
-    def trainer_class(self) -> Any:
-        from mqrl.nets.critics import BoundedPolicy
-        from mqrl.training.off_policy import OffPolicyTrainer
+    """Stands for a `mqrl.OffPolicyTrainer` that the config names by itself."""
 
-        trainer = _opened_trainer(self.config, OffPolicyTrainer)
-        if any(getattr(trainer.Network, n) is not getattr(BoundedPolicy, n) for n in ("forward", "greedy")):
-            raise BadInput(
-                f"The network of {self.name} acts in a way of its own, which collectors would not know of. "
-                "Name a subclass of mqrl.OffPolicyAlgorithm in place of the trainer."
-            )
-        return trainer
+    def trainer_class(self) -> Any:
+        return load_object(self.name, self.config.import_dirs)
+
+    def fixed_keys(self) -> tuple[str, ...]:
+        return (*super().fixed_keys(), *self.trainer_class().network_settings)
 
     def make_network(self, net_spec: NetworkSpec) -> "ActingNetwork":
         from mqrl.nets.critics import BoundedPolicy
@@ -109,8 +140,9 @@ def _is_off_policy_trainer(found: Any) -> bool:
     return isinstance(found, type) and issubclass(found, OffPolicyTrainer)
 
 
-def _opened_trainer(config: Config, parent: type) -> Any:
-    trainer = load_object(name := config.algo.name, config.import_dirs)
+def _require_trainer(trainer: Any, name: str, parent: type) -> Any:
     if not (isinstance(trainer, type) and issubclass(trainer, parent)) or inspect.isabstract(trainer):
-        raise BadInput(f"{name} must be a subclass of mqrl.{parent.__name__} with a `learn` method.")
+        raise BadInput(
+            f"The trainer of {name} must be a subclass of mqrl.{parent.__name__} with a `learn` method."
+        )
     return trainer

@@ -114,7 +114,7 @@ def _lead(
     http: str | None,
 ) -> int:
     """Runs rank 0, which alone talks to Redis and the store, and returns its exit status."""
-    make = (lambda job: Leader(group, job.record)) if group else learner.alone
+    make = (lambda job: Leader(group, job.record)) if group else learner.single_trainer
     with contextlib.ExitStack() as resources:
         http = http or os.environ.get("MQRL_HTTP")
         endpoint = resources.enter_context(Endpoint(http, stop)) if http else None

@@ -55,7 +55,7 @@ class Checkpointer:
 
     def save_if_due(self) -> None:
         """Starts a checkpoint when its time has come, or sooner if the queue needs the room."""
-        if self._saving or self._publisher.replaying:
+        if self._saving or self._publisher.catching_up:
             return
         intake = self._intake
         crowded = self._queue_is_full or intake.bytes_read - self._bytes_covered >= self._queue_bytes / 2

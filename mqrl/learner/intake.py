@@ -70,7 +70,7 @@ class Intake:
         self._fetcher = ThreadPoolExecutor(2, "fetch")
         self._fetches: dict[str, Future[bytes]] = {}
         self._warned_at = self._streak_began = self._reconciled_at = -np.inf
-        self.hopeless: str | None = None  # why no collector's data can be used
+        self.fatal_error: str | None = None  # why no collector's data can be used
         self._streak: Counter[str] = Counter()  # unfit segments since the last fit one, by sender
         self._fit = self._unfit = 0  # segments that this process has checked, before the streak
         self._reconciled_ms = 0  # on Redis's clock
@@ -298,7 +298,7 @@ class Intake:
             workers = self._retrier.retry("Redis", lambda: read_view(self.lease.broker)).workers
             sources = {name for name, w in workers.items() if w.get("role") in ("collector", "gateway")}
             if sources and sources <= self._streak.keys():
-                self.hopeless = (
+                self.fatal_error = (
                     f"The run has stopped, as it could use none of the last {count:,} segments. In the last, "
                     f"{reason}. Mend the environment, which `mqrl check` helps with, and resume the run."
                 )

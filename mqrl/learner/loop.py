@@ -40,12 +40,12 @@ REST_S = 0.05  # between two looks at the orders, while the run is paused
 STANDBY_TURN_S = 2.0
 
 
-def alone(job: Job) -> Trainable:
+def single_trainer(job: Job) -> Trainable:
     """Returns the trainer of a learner that has no other ranks."""
     return make_trainer(job.record, job.objects, job.retrier)
 
 
-def run(job: Job, make: Callable[[Job], Trainable] = alone) -> Outcome:
+def run(job: Job, make: Callable[[Job], Trainable] = single_trainer) -> Outcome:
     """Leads the run whenever this process can get the lease, and stands by while it cannot."""
     with Heartbeat(job, "learner") as heartbeat, explaining_memory(job.config):
         torch.set_num_threads(threads(job.record))
@@ -99,8 +99,8 @@ class Learner:
         self._heartbeat.state = "saving"
         run_state = "finished" if self._state.is_finished else "stopped"
         self._conclude(run_state)
-        if self._intake.hopeless:
-            raise MqrlError(self._intake.hopeless)
+        if self._intake.fatal_error:
+            raise MqrlError(self._intake.fatal_error)
         return Outcome.FINISHED if run_state == "finished" else Outcome.AGAIN
 
     def close(self) -> None:
@@ -116,7 +116,7 @@ class Learner:
         published_update = self._publisher.inherit()
         self._state.begin_task_if_new(self._publisher.first_version, published_update)
         self._intake.mark_backlog()
-        self._publisher.begin_replay()  # the backlog repeats updates that are published already
+        self._publisher.begin_catching_up()  # the backlog repeats updates that are published already
         self._target.poll()
         self._publisher.open_gate()
 
@@ -124,7 +124,9 @@ class Learner:
         state, intake, publisher, orders = self._state, self._intake, self._publisher, self._orders
         heartbeat, retrier, lap = self._heartbeat, self._job.retrier, state.charts.stopwatch.lap
         idle_since = time.monotonic()
-        while not (orders.run_is_over or retrier.stopping or self._checkpointer.revised or intake.hopeless):
+        while not (
+            orders.run_is_over or retrier.stopping or self._checkpointer.revised or intake.fatal_error
+        ):
             if orders.hold_back():
                 if orders.paused:
                     self._rest()
@@ -133,8 +135,8 @@ class Learner:
             batch = state.next_batch()  # from the segments that the intake has read
             lap("decode")
             if batch is not None:
-                heartbeat.state = "replaying" if publisher.replaying else "learning"
-                state.update(batch)
+                heartbeat.state = "replaying" if publisher.catching_up else "learning"
+                state.update(batch)  # the trainer learns from it
                 lap("update")
                 if publisher.publish_if_due():
                     self._job.on_working()
@@ -168,8 +170,8 @@ class Learner:
         announcing = publisher.announcing  # read first, as a version may arrive just after Redis answers
         if (idle := intake.idle_state()) is None:
             return "learning"
-        if publisher.replaying:
-            publisher.end_replay()
+        if publisher.catching_up:
+            publisher.end_catching_up()
             return "learning"
         # A failover can take Redis back to any earlier state of this epoch, with the lease intact.
         if idle.produced != intake.ledger.seen or not idle.open:

@@ -66,7 +66,7 @@ class AdminOrders:
         """Carries out any new orders. Returns True if the run is paused or over, and so must not update."""
         self._listen()
         # The updates that an earlier learner published are repeated first, from the same data.
-        if not (self._pending or self._halted) or not self._publisher.end_replay_if_level():
+        if not (self._pending or self._halted) or not self._publisher.end_catching_up_if_level():
             return False
         while self._pending:
             self._carry_out(self._pending.pop(0))

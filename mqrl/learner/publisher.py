@@ -54,14 +54,14 @@ class Draft:
 class Publisher:
     """Decides when the weights become a version, and reports the learner's progress to Redis.
 
-    A learner that has taken over first replays the log. Those updates repeat what an earlier learner
+    A learner that has taken over first catches up on the log. Those updates repeat what an earlier learner
     published, so it publishes nothing until it has passed that learner's last version or used the log up.
     """
 
     def __init__(self, job: Job, state: LearnerState, lease: Lease, epoch: Epoch) -> None:
         self.version = 0  # the last one published, by this learner or an earlier one
         self.first_version = epoch.end_version - BLOCK
-        self.replaying = False
+        self.catching_up = False
         self._state, self._intake, self._lease, self._retrier = state, state.intake, lease, job.retrier
         self._rules = rules(job.config, job.record.revision, queue_bytes(job.objects.store, job.record))
         self._every_updates = job.config.publish.every_updates
@@ -88,27 +88,27 @@ class Publisher:
             self.version, self._inherited_update = published.number, published.update
         return self._inherited_update
 
-    def begin_replay(self) -> None:
-        self.replaying = True
+    def begin_catching_up(self) -> None:
+        self.catching_up = True
 
-    def end_replay(self) -> None:
+    def end_catching_up(self) -> None:
         """Publishes this learner's weights, unless the collectors have the same update already."""
-        self.replaying = False
+        self.catching_up = False
         if self._state.updates != self._inherited_update:
             self._publish()
 
-    def end_replay_if_level(self) -> bool:
+    def end_catching_up_if_level(self) -> bool:
         """Returns False while an earlier learner's last published update is still ahead."""
-        if self.replaying and self._state.updates >= self._inherited_update:
-            self.end_replay()
-        return not self.replaying
+        if self.catching_up and self._state.updates >= self._inherited_update:
+            self.end_catching_up()
+        return not self.catching_up
 
     def publish_if_due(self) -> bool:
         """After an update, publishes a version or only reports. Returns whether a version was due."""
         updates = self._state.updates
         if updates > self._inherited_update:
-            self.replaying = False
-        due = not (self.replaying or updates % self._every_updates)
+            self.catching_up = False
+        due = not (self.catching_up or updates % self._every_updates)
         if due and not (copy := self._state.trainer.weights_later()):
             self._publish()
             return True
@@ -130,9 +130,9 @@ class Publisher:
     def before_waiting(self) -> None:
         """Gives the collectors what they need to send more, when the learner has no batch."""
         intake, quiet_s = self._intake, time.monotonic() - self._reported_at
-        if self.replaying and intake.has_read_backlog:
-            self.end_replay()
-        elif intake.unwanted_version == self.version and not self.replaying:
+        if self.catching_up and intake.has_read_backlog:
+            self.end_catching_up()
+        elif intake.unwanted_version == self.version and not self.catching_up:
             self._publish()  # it names an earlier champion, so no update would ever come of it
         elif quiet_s > WAITING_REPORT_S or intake.ledger.dropped != self._reported_drops:
             self.report()  # what was dropped frees credits
@@ -171,7 +171,7 @@ class Publisher:
         updates, latest = self._state.updates, self._uploader.latest
         if latest and latest.version.update == updates:
             return latest
-        is_news = not self.replaying and updates != self._inherited_update
+        is_news = not self.catching_up and updates != self._inherited_update
         return self._publish() if is_news and may_publish else self._draft()
 
     def hold_back_version(self) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mqrl.broker.view import Totals
-from mqrl.errors import Corrupt
+from mqrl.errors import BadInput, Corrupt
 from mqrl.learner.intake import Accepted, Intake
 from mqrl.learner.progress import Charts, Progress
 from mqrl.run.record import Record
@@ -120,7 +120,7 @@ class LearnerState:
                 self.trainer.restore(back | {k: v for k, v in present.items() if k.startswith(_KEPT)})
             else:
                 self.trainer.load_weights(weights)
-        except (KeyError, ValueError, RuntimeError) as error:
+        except (BadInput, KeyError, ValueError, RuntimeError) as error:
             self.trainer.restore(present)
             return f"It does not fit the run's present settings ({error!r:.200})."
         self._progress.updates += 1

@@ -76,10 +76,11 @@ def to_onnx(net_spec: NetworkSpec, network: ActingNetwork, about: Mapping[str, s
             session = open_session(data)
             _check(lambda arrays: session.run(None, arrays), module, sample, 1e-2)  # actions may be float16
     except Exception as error:
-        if not net_spec.custom:
+        if not (net_spec.custom or net_spec.own_network):
             raise MqrlError(f"torch {torch.__version__} cannot export this network: {gist(error)}") from None
+        what = f"encoder {net_spec.settings.encoder}" if net_spec.custom else "network"
         raise BadInput(
-            f"The encoder {net_spec.settings.encoder} cannot be exported: {gist(error)}\n"
+            f"The {what} cannot be exported: {gist(error)}\n"
             "Its forward must use only torch operations that ONNX has, and must not branch on a tensor's "
             "values, convert one to NumPy, or fix the batch size (write x.shape[0], not len(x)). "
             "mqrl.load runs it as it is."
@@ -112,7 +113,7 @@ def export_graphs(net_spec: NetworkSpec, network: ActingNetwork) -> Graphs:
 
     with _quietly():
         # Tracing is ten times as fast, but it is deprecated, and blind to a branch on a tensor's values.
-        if not net_spec.custom:
+        if not (net_spec.custom or net_spec.own_network):
             with contextlib.suppress(Exception):
                 return export_both(_by_tracing)
         return export_both(_by_capture)

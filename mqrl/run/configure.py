@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 
 from mqrl.algorithms import BUILT_IN, DEFAULT, algorithm_of, built_in
 from mqrl.config import validation
-from mqrl.config.algo import AlgoSettings
+from mqrl.config.algo import AlgoSettings, LearningSettings, ReplaySettings
 from mqrl.config.paths import (
     anchor_paths,
     expand_home,
@@ -120,8 +120,7 @@ def build_config(given: Given, stored: Config | None = None, kept: Table | None 
 
     config = _validate(table, name)
     if stored:
-        algorithm = algorithm_of(config)
-        fixed = [f"algo.{key}" for key in (*algorithm.network_settings, *algorithm.fixed_settings)]
+        fixed = [f"algo.{key}" for key in algorithm_of(config).fixed_keys()]
         _refuse_changes(stored.table(), config.table(), *fixed)
     return config
 
@@ -132,7 +131,7 @@ def default_table(config: Config) -> Table:
     layers = [
         table,
         self_play_defaults(config.algo.name) if config.selfplay.enabled else {},
-        config.algo.defaults,
+        _other_defaults(type(config.algo)),
     ]
     layers += [_preset(config.env.target, config.algo.name), {"algo": {"name": DEFAULT}}]
     return functools.reduce(merge, layers)
@@ -151,9 +150,9 @@ def stored_config(table: Table) -> Config:
     if name in BUILT_IN:
         settings, before = built_in(name).Settings, built_in(name).before_the_setting
     elif ":" in name:
-        from mqrl.algorithms.plugins import unopened_settings
+        from mqrl.algorithms.plugins import settings_without_the_file
 
-        settings, before = unopened_settings(table.get("plugin")), {}
+        settings, before = settings_without_the_file(table.get("plugin")), {}
     else:
         raise _from_a_later_release(f"the algorithm {name!r}")
     try:
@@ -212,7 +211,7 @@ def _validate(table: Table, name: str) -> Config:
 
         settings, plugin = open_plugin(name, import_dirs)
     stop = validate(StopSettings, table.get("stop", {}), "stop.")
-    algo, table = table["algo"], merge(settings.defaults, table)
+    algo, table = table["algo"], merge(_other_defaults(settings), table)
     selfplay = validate(SelfPlaySettings, table.get("selfplay", {}), "selfplay.")
     if selfplay.enabled:
         table = merge(self_play_defaults(name), table)
@@ -244,6 +243,11 @@ def _checked_policy(config: Config, policy: PolicySettings, prefix: str) -> Poli
     own = checked_config({**table, "algo": algo, "network": network}).table()
     changed = {part: {key: own[part][key] for key in getattr(policy, part)} for part in ("algo", "network")}
     return policy.model_copy(update=changed)
+
+
+def _other_defaults(settings: type[LearningSettings]) -> Table:
+    """Returns an algorithm's defaults for other tables. A replay's hold where a subclass gives no others."""
+    return merge(ReplaySettings.defaults if issubclass(settings, ReplaySettings) else {}, settings.defaults)
 
 
 def _defaults(model: type[Settings]) -> Table:

@@ -43,10 +43,10 @@ def make_forward(
     """
 
     def without_graphs() -> Forward:
-        if net_spec.is_mlp and record.config.collector.backend != "torch":
+        if net_spec.runs_in_numpy and record.config.collector.backend != "torch":
             return NumpyForward(net_spec)
         require("torch", "Running this network")
-        if long_lived and not net_spec.is_mlp:
+        if long_lived and not net_spec.runs_in_numpy:
             return_large_blocks()
 
         from mqrl.nets.network import TorchForward
@@ -109,7 +109,7 @@ def await_graphs(job: Job, heartbeat: Heartbeat) -> Outcome | None:
             raise BadInput(f"{export.reason}\n{fix}, or mend the cause and record the run again.")
         if isinstance(export, Refusal):  # the learner itself reports a refusal that comes later
             log.warning("Staying off ONNX Runtime. %s", export.reason)
-        if not isinstance(export, Graphs) and not net_spec.is_mlp:
+        if not isinstance(export, Graphs) and not net_spec.runs_in_numpy:
             importlib.import_module("mqrl.nets.network")  # while the learner starts, not after
     return None
 
@@ -120,7 +120,7 @@ def _wants_graphs(record: Record, net_spec: NetworkSpec) -> bool:
         return backend == "onnx"
     if record.config.staleness.lockstep:  # changing over at a moment of chance would change the results
         return not _can_do_without(net_spec)
-    return not net_spec.is_mlp or sum(a * b for a, b in pairwise(net_spec.settings.hidden)) >= WIDE_MLP
+    return not net_spec.runs_in_numpy or sum(a * b for a, b in pairwise(net_spec.settings.hidden)) >= WIDE_MLP
 
 
 def _needs_graphs(record: Record, net_spec: NetworkSpec) -> bool:
@@ -128,7 +128,7 @@ def _needs_graphs(record: Record, net_spec: NetworkSpec) -> bool:
 
 
 def _can_do_without(net_spec: NetworkSpec) -> bool:
-    return net_spec.is_mlp or is_installed("torch")
+    return net_spec.runs_in_numpy or is_installed("torch")
 
 
 class _ExportWatcher:

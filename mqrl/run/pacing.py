@@ -67,8 +67,11 @@ def evaluation_pause_s(store: Store, config: "Config") -> float:
 def _default_pause_s(config: "Config") -> float:
     """Returns the `eval.every_s` that this run would have if the user had not set it."""
     from mqrl.algorithms import BUILT_IN, DEFAULT
+    from mqrl.config.algo import ReplaySettings
     from mqrl.run.configure import load_config
 
+    if config.plugin and config.plugin.replay:
+        return float(ReplaySettings.defaults["eval"]["every_s"])
     # No preset is for the user's own files, so stand-ins spare finding and importing them.
     target = "own" if ".py:" in config.env.target else config.env.target
     name = config.algo.name if config.algo.name in BUILT_IN else DEFAULT

@@ -1,7 +1,4 @@
-"""A run's record in the store: its id, its config, its environment's spaces, and the hashes of its code.
-
-A run in a few lines, as a command shows it at its start.
-"""
+"""A run's record in the store: its id, its config, its environment's spaces, and the hashes of its code."""
 
 import secrets
 from dataclasses import asdict, dataclass, field
@@ -116,9 +113,13 @@ class Record:
         return int(max_mb * 1e6) if max_mb else max(16 * self.batch_bytes, 64_000_000)
 
     def check_sizes(self) -> None:
-        """Raises BadInput if a segment would be too large, or the queue too small."""
+        """Raises BadInput if a segment would be too large, the queue too small, or a user's trainer unfit."""
         # Again, since a factory's vector environment may have changed `collector.envs`.
         checked_config({**self.config.table(), "algo": self.config.algo})
+        if self.config.plugin and self.config.plugin.replay:
+            from mqrl.algorithms.plugins import check_trainer
+
+            check_trainer(self.algorithm, self.policies)
         if (size_mb := self.schema.nbytes() / 1e6) > MAX_SEGMENT_MB:
             raise BadInput(
                 f"A segment would take {size_mb:,.0f} MB, over the limit of {MAX_SEGMENT_MB:,} MB. "

@@ -14,6 +14,7 @@ from torch import Tensor
 from mqrl.acting.network_spec import NetworkSpec
 from mqrl.acting.reward_statistics import reward_grids
 from mqrl.config.algo import ReplaySettings
+from mqrl.config.schedule import Schedule
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 from mqrl.nets.critics import BoundedPolicy
@@ -26,6 +27,7 @@ from mqrl.training.process_group import ProcessGroup
 from mqrl.training.replay.shards import Shard
 from mqrl.training.replay_trainer import Numbers, ReplayTrainer
 from mqrl.training.scales import InputScaler, ValueScale, huber
+from mqrl.wire.spaces import EnvSpec
 from mqrl.wire.tensors import Tensors
 
 PRIORITY_DELAY = 2  # gradient steps that a GPU is given before the errors of an earlier one are asked for
@@ -59,10 +61,16 @@ class Transitions:
 
 
 class OffPolicyTrainer(ReplayTrainer):
-    """Subclass it, and write `learn`. All else is saved and restored here, so keep no state of your own."""
+    """Subclass it, and write `learn`, which `ReplayTrainer.update` calls for each minibatch.
+
+    All else is saved and restored here, so keep no state of your own.
+    """
 
     Settings: ClassVar[type[ReplaySettings]] = ReplaySettings
     Network: ClassVar[type[ActingNetwork]] = BoundedPolicy
+    network_settings: ClassVar[
+        tuple[str, ...]
+    ] = ()  # of a user's trainer: those that a resume may not change
     _policy_optimizer: ClassVar[str] = "actor"  # its name in checkpoints
 
     replay: Shard
@@ -93,6 +101,10 @@ class OffPolicyTrainer(ReplayTrainer):
         self._priority_delay = PRIORITY_DELAY if device.type == "cuda" else 0
         self.use_scale()
 
+    @staticmethod
+    def check_spaces(spec: EnvSpec) -> None:
+        """Lets a user's trainer refuse actions that it cannot take, before a run is recorded."""
+
     @abstractmethod
     def learn(self, batch: Transitions) -> Numbers:
         """Makes one gradient step. Returns the numbers to chart, and each sample's `error` for priorities."""
@@ -113,13 +125,13 @@ class OffPolicyTrainer(ReplayTrainer):
             return 0.5 * (weight * error.square()).mean()
         return (weight * huber(error, self._huber_threshold)).mean()
 
-    def descend(self, loss: Tensor, *, critic: bool = False, lr: Any = None) -> None:
+    def descend(self, loss: Tensor, *, critic: bool = False, lr: Schedule | float | None = None) -> None:
         """Makes one clipped step: on the network's `critic` module, or else on all the rest of it."""
         if critic and "critic" not in self.optimizers:
             raise BadInput(f"The network of {self.settings.name} has no module named `critic` to train.")
-        self.optimizers["critic" if critic else self._policy_optimizer].step(
-            loss, self.at(lr or self.settings.lr)
-        )
+        rate = self.settings.lr if lr is None else lr
+        optimizer = self.optimizers["critic" if critic else self._policy_optimizer]
+        optimizer.step(loss, self.at(rate) if isinstance(rate, Schedule) else rate)
 
     def normal(self, like: Tensor) -> Tensor:
         """Returns standard normal noise: this rank's part of a draw for the whole minibatch."""

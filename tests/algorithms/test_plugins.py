@@ -7,9 +7,11 @@ import onnxruntime
 import pytest
 
 import mqrl
-from mqrl.run.configure import load_config
+from mqrl.algorithms import algorithm_of
+from mqrl.run.configure import load_config, stored_config
+from mqrl.run.stored.start import _require_fit
 from mqrl.run.stored.versions import load_version
-from tests.support.in_process import InProcessRun
+from tests.support.in_process import InProcessRun, first_record
 from tests.support.runs import EXAMPLES
 from tests.support.shell import settings
 
@@ -134,6 +136,9 @@ def test_an_export_acts_as_its_own_actor_or_is_refused(cli, tmp_path):
         (("(mqrl.ReplaySettings)", "(mqrl.AlgoSettings)"), "mqrl.ReplaySettings as Settings"),
         (("def learn(", "def train("), "with a `learn` method"),
         (("def act(", "def greedy("), "Name a subclass of mqrl.OffPolicyAlgorithm"),
+        (("def act(", "def features("), "Name a subclass of mqrl.OffPolicyAlgorithm"),
+        (("head = nn", "self.policy = head = nn"), "Name a subclass of mqrl.OffPolicyAlgorithm"),
+        (("len(spec.discrete_sizes)", "spec.continuous_size"), "Dpg needs Box actions"),
         (('"error": error, ', ""), "must return an `error` for each sample"),
         (("self.critic", "self.judge"), "no module named `critic`"),
     ],
@@ -177,3 +182,49 @@ def test_an_on_policy_trainer_that_draws_from_torch_repeats_after_a_restart(tmp_
     run.restart(checkpoint)
     run.update(segment)
     np.testing.assert_equal(run.version(), expected)
+
+
+def test_collectors_run_the_forward_pass_of_an_algorithms_own_network(tmp_path):
+    own = "def forward(self, obs, state):\n            out, state = super().forward(obs, state)\n"
+    own += "            return out + 100 * (torch.arange(out.shape[1]) >= self.settings.quantiles), state\n\n"
+    file = write(tmp_path, "qr_dqn", "", ("def greedy(", f"{own}        def greedy("))
+    policy = InProcessRun(load_config("CartPole-v1", {"algo.name": f"{file}:QrDqn"})).policy()
+    assert {int(policy.act(obs)[0]) for obs in np.random.default_rng(0).normal(0, 1, (30, 4))} == {1}
+
+
+def test_its_own_defaults_rate_and_fixed_settings_are_heeded(tmp_path):
+    more = 'Dpg.Settings.defaults = {"network": {"hidden": [8]}}\nDpg.network_settings = ("noise",)\n'
+    file = write(tmp_path, "dpg", more, ("critic=True", "critic=True, lr=0.0"))
+    config = load_config("Pendulum-v1", {"algo.name": f"{file}:Dpg", "algo.warmup_steps": 0})
+    assert (config.network.hidden, config.network.activation, config.staleness.max_lag) == (
+        [8],
+        "relu",
+        10**6,
+    )
+    before = (run := InProcessRun(config)).state()
+    run.train(1)
+    moved = {name for name, array in run.state().items() if not np.array_equal(array, before[name])}
+    assert ("policy.weight" in moved, "critic.head.0.weight" in moved) == (True, False)
+    with pytest.raises(mqrl.BadInput, match="cannot change when a run resumes:\n  algo.noise"):
+        load_config("Pendulum-v1", {"algo.noise": 0.5}, config)
+
+
+def test_a_file_that_no_longer_has_a_setting_of_the_run_is_named(tmp_path):
+    table = load_config("CartPole-v1", {"algo.name": f"{EXAMPLES}/qr_dqn.py:QrDqn"}).table()
+    table["algo"]["removed"] = 1
+    with pytest.raises(
+        mqrl.BadInput, match="do not fit .*QrDqn as it is now. There is no setting 'algo.removed'"
+    ):
+        algorithm_of(stored_config(table))
+
+
+def test_only_a_replay_ties_starting_weights_to_a_reward_scale_and_a_users_algorithm_to_itself(tmp_path):
+    def policy(algo):
+        return first_record(load_config("Pendulum-v1", {"algo.name": algo})).policy()
+
+    scaled = write(tmp_path, "a2c", "", ("decay: float", "reward_scale: float = 0.1\n        decay: float"))
+    _require_fit("there", policy("ppo"), policy(f"{scaled}:A2c"))
+    file = write(tmp_path, "dpg", "class Other(Dpg): ...")
+    _require_fit("there", policy(f"{EXAMPLES}/dpg.py:Dpg"), policy(f"{file}:Dpg"))
+    with pytest.raises(mqrl.BadInput, match="another kind of network"):
+        _require_fit("there", policy(f"{file}:Other"), policy(f"{file}:Dpg"))

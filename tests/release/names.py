@@ -23,7 +23,7 @@ from tests.support.shell import CHECKOUT
 FOR_EXTENSIONS = {
     "Trainer": "Settings learn evaluate value_loss descend settings network steps rng",
     "OffPolicyTrainer": "Settings Network learn network target value_loss descend exploration keep_values "
-    "settings steps rng",
+    "settings steps rng check_spaces network_settings",
     "BoundedPolicy": "add_heads features new_encoder policy greedy action_vector action_size width settings",
     "Transitions": "obs next_obs mask next_mask discrete continuous reward discount weight",
     "OffPolicyAlgorithm": "Settings Actor trainer_class outputs check_spaces network_settings settings",

@@ -107,12 +107,12 @@ class Maddpg(Ddpg):
         from mqrl.multiagent.rollout import MappedPolicies, MultiAgentRollout
 
         assert isinstance(envs, MultiAgentBatch)
-        seating, rows = (
+        matchmaker, rows = (
             MappedPolicies(run.policies, self.settings.ensemble, rng),
             JointRows(_joint(run.schema), run.spec),
         )
         steps = self.config.collector.segment_steps
-        return MultiAgentRollout(envs, run.policies, self.actors(run, rng), seating, rows, steps)
+        return MultiAgentRollout(envs, run.policies, self.actors(run, rng), matchmaker, rows, steps)
 
     def make_trainer(self, run: Run, device: "torch.device") -> "Trainable":
         from mqrl.algorithms.maddpg.trainer import MaddpgTrainer

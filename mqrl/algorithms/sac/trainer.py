@@ -1,4 +1,7 @@
-"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018, "Algorithms and applications")."""
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018, "Algorithms and applications").
+
+`training/replay_trainer.py` puts each segment in the replay, and then has `learn` called on minibatches.
+"""
 
 import math
 

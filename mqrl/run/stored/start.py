@@ -4,9 +4,9 @@ import functools
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from mqrl.algorithms import algorithm_of, names_where
+from mqrl.config.paths import without_folder
 from mqrl.config.sections import PolicyStart
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
@@ -80,11 +80,15 @@ def _sources(
 def _require_fit(run: str, source: PolicyEntry, entry: PolicyEntry) -> None:
     """Raises BadInput unless the weights of the policy `source` fit the policy `entry`."""
     free = {"log_std"} if entry.net_spec.images else {"log_std", "image_scale"}
+    keys = {"reward_scale", *algorithm_of(entry.config).network_settings} if entry.config.replay else set()
     theirs, ours = (
-        {"network": e.config.network.model_dump(exclude=free), "algo": _network_settings(e.config)}
-        for e in (source, entry)
+        {
+            "network": own.network.model_dump(exclude=free),
+            "algo": own.algo.model_dump(mode="json", include=keys),
+        }
+        for own in (source.config, entry.config)
     )
-    if (family := algorithm_of(entry.config).family) != algorithm_of(source.config).family:
+    if (family := _family(entry.config)) != _family(source.config):
         same_family = names_where(lambda other: other.family == family)
         raise BadInput(
             f"The weights of {run!r} are {source.config.algo.name}'s, and {entry.config.algo.name} has "
@@ -98,8 +102,6 @@ def _require_fit(run: str, source: PolicyEntry, entry: PolicyEntry) -> None:
         raise BadInput(f"The weights of {run!r} do not fit {whom} (there -> here):{indented(changed)}")
 
 
-def _network_settings(config: Config) -> dict[str, Any]:
-    """Returns the algorithm's settings that decide the shape and meaning of its weights."""
-    return config.algo.model_dump(
-        mode="json", include={"reward_scale", *algorithm_of(config).network_settings}
-    )
+def _family(config: Config) -> str:
+    """Returns a name that algorithms share if they have one kind of network. A user's has its own."""
+    return without_folder(config.algo.name) if config.plugin else algorithm_of(config).family

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mqrl.training.gpu.transfer import ALIGNMENT, BlockLayout, Download, LazyConcat, upload
-from tests.support.small_runs import assert_same_tensors
+from tests.support.small_runs import SEPARATE, assert_same_tensors, multiagent_run
 from tests.training.gpu.runs import make_run
 
 CPU = torch.device("cpu")
@@ -60,6 +60,20 @@ def test_weights_that_are_collected_later_are_those_of_their_own_update(name):
     for part in ("acting", "rest"):
         assert_same_tensors(later()[part], expected[part])
     assert (run.trainer.weights()["acting"]["policy.bias"] != expected["acting"]["policy.bias"]).any()
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn", "maddpg"])
+def test_the_weights_of_several_policies_are_collected_later_too(algo):
+    run = multiagent_run("Cues", algo, {"count": 3}, policies=SEPARATE, policy_map={"capacity": 2})
+    run.train(2)
+    assert run.trainer.weights_later() is None
+    inner = run.trainer.trainer
+    for trainer in [inner] if algo == "maddpg" else inner.map.resident.values():
+        trainer._weights.overlaps = True
+    expected, later = run.version(), run.trainer.weights_later()
+    run.train(2)
+    assert_same_tensors(later()["acting"] | later()["rest"], expected)
+    assert (run.version()["p0/policy.bias"] != expected["p0/policy.bias"]).any()
 
 
 def test_a_trainer_that_is_let_go_frees_its_replay_at_once():
