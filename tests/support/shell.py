@@ -15,6 +15,7 @@ import psutil
 from mqrl.fleet.location import RunLocation
 from mqrl.run.record import open_run
 from mqrl.run.reports.status import read_status
+from tests.support.fork_server import Forked
 from tests.support.servers import wait_until
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -33,11 +34,12 @@ SMALL = settings("collector.count=1", "collector.envs=1", "collector.segment_ste
 
 
 class Command:
-    def __init__(self, words, cwd, env, files, stderr=None):
+    def __init__(self, words, cwd, env, files, stderr=None, forked=False):
+        words = [str(word) for word in words]
         self._out, self._err = files.with_suffix(".out"), files.with_suffix(".err")
         with self._out.open("wb") as out, self._err.open("wb") as err:
-            self.process = subprocess.Popen(
-                [str(word) for word in words], cwd=cwd, env=env, start_new_session=True,
+            self.process = Forked(words, cwd, env, self._out, self._err) if forked else subprocess.Popen(
+                words, cwd=cwd, env=env, start_new_session=True,
                 stdin=subprocess.DEVNULL, stdout=out, stderr=stderr or err,
             )  # fmt: skip
 
@@ -100,16 +102,19 @@ class Shell:
             with suppress(psutil.Error):
                 process.kill()
 
-    def spawn(self, *words, cwd=None, stderr=None, **env):
+    def spawn(self, *words, cwd=None, stderr=None, forked=False, **env):
         files = self._root / f"command-{len(self._commands)}"
-        self._commands.append(Command(words, cwd or self.folder, os.environ | self.env | env, files, stderr))
+        env = os.environ | self.env | env
+        self._commands.append(Command(words, cwd or self.folder, env, files, stderr, forked))
         return self._commands[-1]
 
     def start(self, *words, **options):
         return self.spawn(MQRL, *words, **options)
 
     def run(self, *words, status=0, **options):
-        return self.start(*words, **options).ends(status)
+        """Runs a command to its end: in a fork, unless it sets a variable that Python reads as it starts."""
+        forked = not any(name.startswith("PYTHON") for name in self.env | options)
+        return self.start(*words, forked=forked, **options).ends(status)
 
     def open(self, run=None):
         """The objects, record and broker of a run. In this process, since a command costs a second."""
