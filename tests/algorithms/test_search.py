@@ -16,8 +16,8 @@ SETTINGS = AlphaZeroSettings()
 class Arbitrary:
     """A fixed random linear network, which notes the size of each batch."""
 
-    def __init__(self, table, scale):
-        size = (table.observer.size, table.spec.logits + 1)
+    def __init__(self, env, scale):
+        size = (env.observer.size, env.spec.logits + 1)
         self.weights, self.batches = scale * np.random.default_rng(0).standard_normal(size), []
 
     def load(self, acting):
@@ -29,11 +29,11 @@ class Arbitrary:
 
 
 def searcher(name, scale=0.1, settings=SETTINGS):
-    table = OpenSpielEnv(pyspiel.load_game(name))
-    network = Arbitrary(table, scale)
-    search = Search(table, network, settings, np.random.default_rng(0))
+    env = OpenSpielEnv(pyspiel.load_game(name))
+    network = Arbitrary(env, scale)
+    search = Search(env, network, settings, np.random.default_rng(0))
     run = functools.partial(search.run, noise=False, on_progress=lambda: None)
-    return table.game, network, run, search
+    return env.game, network, run, search
 
 
 def after(game, *moves):

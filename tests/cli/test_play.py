@@ -23,14 +23,14 @@ def type_in(monkeypatch, typed):
     ids=["pawn", "bishop", "either", "long"],
 )
 def test_the_move_that_is_played_is_the_one_that_was_typed(monkeypatch, typed, played):
-    table = OpenSpielEnv(pyspiel.load_game("chess"))
-    table.reset()
-    table.state = table.game.new_initial_state("4k3/8/8/8/8/2n5/1P1B4/4K3 w - - 0 1")
-    episode = MultiAgentEpisode(table, table._next_turn())
+    env = OpenSpielEnv(pyspiel.load_game("chess"))
+    env.reset()
+    env.state = env.game.new_initial_state("4k3/8/8/8/8/2n5/1P1B4/4K3 w - - 0 1")
+    episode = MultiAgentEpisode(env, env._next_turn())
     (you,) = episode.to_move
     type_in(monkeypatch, typed)
     move = _Game(episode, you, print)._ask(episode.agents[you].obs)
-    assert table.state.action_to_string(you, move) == played
+    assert env.state.action_to_string(you, move) == played
 
 
 def test_with_no_champion_a_person_plays_the_latest_version(monkeypatch, capsys):

@@ -52,23 +52,23 @@ def closing(episode, obs=(0, 0), reward=1, end="terminated", **more):
     return {**stepping(episode, obs, reward, **more), "op": "close", "end": end}
 
 
-class Table:
+class OfflineGateway:
     def __init__(self, settings=None, observation=PAIR, action=None):
         spaces = {"env.observation": observation, "env.action": action or {"kind": "discrete", "n": 3}}
         config = load_config("external", SETTINGS | spaces | (settings or {}))
         self.record = Record.first(config, external_spec(config))
         self.trainer = trainer_for(config, self.record.spec)
-        self.players = Actors(*(make_actor(self.record, np.random.default_rng(0)) for _ in range(2)))
+        self.actors = Actors(*(make_actor(self.record, np.random.default_rng(0)) for _ in range(2)))
         self.sent, self.now, self.version = [], 0.0, 0
-        self.batcher = RequestBatcher(config, self.record.schema, self.players, self._note)
+        self.batcher = RequestBatcher(config, self.record.schema, self.actors, self._note)
         self._seqs = itertools.count(1)
 
     def grant(self, size=math.inf, *, newer=True):
         """A credit."""
         self.version += newer
         acting = {name: array.copy() for name, array in self.trainer.weights()["acting"].items()}
-        self.players.begin(acting)
-        self.players.follow(self.version, acting)
+        self.actors.begin(acting)
+        self.actors.follow(self.version, acting)
         self.batcher.begin(
             HeldCredit(Version(Bundle("versions", self.version, 0, {}), self.version), size, math.inf)
         )
@@ -97,7 +97,7 @@ class Table:
         """(version, arrays), as the learner gets and checks them."""
         schema, taken = self.record.schema, []
         for version, arrays in self.batcher.recorder.take():
-            self.players.recording.annotate(arrays)
+            self.actors.recording.annotate(arrays)
             arrays = decode(encode(Segment(version.number, 0, arrays)), schema.nbytes(worst_case=True)).arrays
             schema.check(arrays, arrays["valid"].sum())
             taken.append((version.number, arrays))

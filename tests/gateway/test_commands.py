@@ -11,8 +11,8 @@ import pytest
 
 import mqrl
 from mqrl.gateway.client import Client, Finished
+from tests.gateway.offline import closing, opening
 from tests.gateway.simulator import CONFIG, SOURCE, build
-from tests.gateway.table import closing, opening
 from tests.support.servers import free_port
 from tests.support.shell import CHECKOUT, PATIENCE_S, Shell, balances, has_learned_cartpole
 
@@ -49,9 +49,9 @@ def shell(tmp_path):
 def test_what_needs_a_python_environment_points_to_the_gateway(shell):
     assert "mqrl gateway" in shell.run("init", CONFIG).out
     refused = [shell.start(*words) for words in (["collector"], ["evaluator"], ["eval"])]
-    open_door, check = shell.start("gateway", "--bind", "tcp://*:5555"), shell.start("check", "--json")
+    exposed, check = shell.start("gateway", "--bind", "tcp://*:5555"), shell.start("check", "--json")
     assert all("no Python environment" in command.ends(2).err for command in refused)
-    assert "mqrl keys" in open_door.ends(2).err
+    assert "mqrl keys" in exposed.ends(2).err
     found = {line["name"]: line["status"] for line in check.ends().json["checks"]}
     assert (found["environment"], found["gateway"], found["network"]) == ("ok", "ok", "ok")
     (shell.folder / "again.toml").write_text(shell.run("config").out)

@@ -8,8 +8,8 @@ import msgpack
 import numpy as np
 import pytest
 
+from tests.gateway.offline import MIXED, MIXED_OBS, OfflineGateway, closing, opening, stepping
 from tests.gateway.simulator import CHECKOUT
-from tests.gateway.table import MIXED, MIXED_OBS, Table, closing, opening, stepping
 
 PAGE = CHECKOUT / "docs" / "gateway-protocol.md"
 TWO_CHOICES = {"kind": "multi_discrete", "nvec": [2, 3]}
@@ -20,8 +20,8 @@ CODES = {
 
 
 @pytest.fixture
-def table():
-    return Table({"env.masked": True, "env.info": ["speed"]}, MIXED, TWO_CHOICES).grant()
+def gateway():
+    return OfflineGateway({"env.masked": True, "env.info": ["speed"]}, MIXED, TWO_CHOICES).grant()
 
 
 def binary(values, dtype):
@@ -39,10 +39,10 @@ def binary(values, dtype):
         {"level": [2], "parts": [binary([0, 1], "bool"), binary(0.5, "float16")]},
     ],
 )
-def test_every_form_of_an_observation_gives_the_same_arrays(table, change):
+def test_every_form_of_an_observation_gives_the_same_arrays(gateway, change):
     obs = dict(reversed((MIXED_OBS | change).items()))
-    table.ask(closing(table.open(obs), None))
-    [(_, arrays)] = table.segments()
+    gateway.ask(closing(gateway.open(obs), None))
+    [(_, arrays)] = gateway.segments()
     found = [arrays[f"obs.{n}"][0, 0].tolist() for n in range(5)]
     assert found == [[[1, 2, 3], [4, 5, 6]], 2, [0, 1], 0.5, [0, 7, 255]]
 
@@ -80,15 +80,15 @@ def test_every_form_of_an_observation_gives_the_same_arrays(table, change):
     ],
 )
 def test_a_wrong_entry_is_named_and_costs_neither_its_episode_nor_its_neighbour(
-    table, obs, fields, code, words
+    gateway, obs, fields, code, words
 ):
-    first, second = table.open(MIXED_OBS), table.open(MIXED_OBS)
-    wrong, right = table.ask(stepping(first, MIXED_OBS | obs, 9) | fields, stepping(second, MIXED_OBS, 2))
+    first, second = gateway.open(MIXED_OBS), gateway.open(MIXED_OBS)
+    wrong, right = gateway.ask(stepping(first, MIXED_OBS | obs, 9) | fields, stepping(second, MIXED_OBS, 2))
     assert wrong["error"] == code
     assert words in wrong["message"]
     assert right["episode"] == second
-    assert "action" in table.ask(stepping(first, MIXED_OBS, 1))[0]
-    assert table.rewards() == [1, 2]
+    assert "action" in gateway.ask(stepping(first, MIXED_OBS, 1))[0]
+    assert gateway.rewards() == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -104,8 +104,8 @@ def test_a_wrong_entry_is_named_and_costs_neither_its_episode_nor_its_neighbour(
         ({"envs": [bytes(10**6)]}, "too_large", "gateway.max_request_mb = 1"),
     ],
 )
-def test_a_wrong_request_is_named_in_a_reply_with_its_seq(table, change, code, words):
-    reply = table.send(msgpack.packb({"v": 1, "seq": 7, "client": "a", "envs": []} | change))
+def test_a_wrong_request_is_named_in_a_reply_with_its_seq(gateway, change, code, words):
+    reply = gateway.send(msgpack.packb({"v": 1, "seq": 7, "client": "a", "envs": []} | change))
     assert (reply["v"], reply["seq"], reply["error"]) == (1, 7, code)
     assert words in reply["message"]
 
@@ -113,24 +113,24 @@ def test_a_wrong_request_is_named_in_a_reply_with_its_seq(table, change, code, w
 @pytest.mark.parametrize(
     "message", [b"", b'{"v": 1}', b"\x91" * 5000, b"\xdd\xff\xff\xff\xff", b"\x81\x90\x01"]
 )
-def test_what_is_not_a_msgpack_map_is_a_bad_request(table, message):
-    reply = table.send(message)
+def test_what_is_not_a_msgpack_map_is_a_bad_request(gateway, message):
+    reply = gateway.send(message)
     assert (reply["seq"], reply["error"]) == (None, "bad_request")
 
 
-def test_an_episode_may_end_with_an_empty_mask_but_not_appear_twice_in_a_request(table):
-    episode = table.open(MIXED_OBS)
-    assert "twice" in table.ask(stepping(episode, MIXED_OBS), stepping(episode, MIXED_OBS))[1]["message"]
-    assert table.ask(closing(episode, MIXED_OBS, end="truncated", mask=[0] * 5)) == [{"episode": episode}]
-    assert table.rewards() == [1, 1]
+def test_an_episode_may_end_with_an_empty_mask_but_not_appear_twice_in_a_request(gateway):
+    episode = gateway.open(MIXED_OBS)
+    assert "twice" in gateway.ask(stepping(episode, MIXED_OBS), stepping(episode, MIXED_OBS))[1]["message"]
+    assert gateway.ask(closing(episode, MIXED_OBS, end="truncated", mask=[0] * 5)) == [{"episode": episode}]
+    assert gateway.rewards() == [1, 1]
 
 
 def test_a_mask_is_refused_on_a_run_without_masks():
-    assert "env.masked" in Table().grant().ask(opening(mask=[1, 1, 1]))[0]["message"]
+    assert "env.masked" in OfflineGateway().grant().ask(opening(mask=[1, 1, 1]))[0]["message"]
 
 
-def test_an_empty_request_gets_the_spaces_and_limits(table):
-    reply = table.send(table.request())
+def test_an_empty_request_gets_the_spaces_and_limits(gateway):
+    reply = gateway.send(gateway.request())
     assert reply["action"] == {
         "kind": "multi_discrete",
         "shape": [2],
@@ -177,9 +177,9 @@ def mutated(request, draw):
 
 @pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
 @pytest.mark.parametrize("seed", [0, 1])
-def test_fuzzed_requests_each_get_one_reply_and_spoil_nothing(table, seed):
+def test_fuzzed_requests_each_get_one_reply_and_spoil_nothing(gateway, seed):
     draw, codes, own, rewards = random.Random(seed), set(), [], []
-    bystander = table.open(MIXED_OBS, client="b")
+    bystander = gateway.open(MIXED_OBS, client="b")
     for n in range(4000):
         obs = MIXED_OBS | draw.choice([{}, {"grid": binary(np.ones(6), "float32")}])
         mask, episode = [1, 0, 0, 1, 1], own[-1] if own else 0
@@ -187,15 +187,15 @@ def test_fuzzed_requests_each_get_one_reply_and_spoil_nothing(table, seed):
             [stepping(episode, obs, 0, info={"speed": 1}), closing(episode, obs, 0, "truncated")]
         )
         request = {"v": 1, "seq": n, "client": f"c{n // 20}", "envs": [entry, opening(obs, mask=mask)]}
-        reply = table.send(mutated(request, draw), n)
-        assert not table.sent
+        reply = gateway.send(mutated(request, draw), n)
+        assert not gateway.sent
         results = reply.get("envs", [reply])
         codes |= {result["error"] for result in results if "error" in result}
         own += [result["episode"] for result in results if "action" in result]
         assert all(len(result.get("message", "")) < 400 for result in results)
         if n % 50 == 0:
-            assert "action" in table.ask(stepping(bystander, MIXED_OBS, 0.125), client="b")[0]
-            rewards += table.rewards()  # which checks each segment as the learner does
+            assert "action" in gateway.ask(stepping(bystander, MIXED_OBS, 0.125), client="b")[0]
+            rewards += gateway.rewards()  # which checks each segment as the learner does
     assert rewards.count(0.125) == 80 < len(rewards) / 4
     assert CODES >= codes >= CODES - {"too_large", "too_many_episodes", "empty_mask"}
 
@@ -206,12 +206,12 @@ def test_the_protocols_page_lists_every_error_code():
 
 
 def test_the_exchange_on_the_protocols_page_is_what_a_gateway_does():
-    table = Table(observation={"kind": "box", "shape": [4]}).grant()
+    gateway = OfflineGateway(observation={"kind": "box", "shape": [4]}).grant()
     lines = re.findall(r"^[<>] (.*)", PAGE.read_text(), re.MULTILINE)
     assert len(lines) == 6
     episode = 0
     for request, shown in zip(lines[::2], map(json.loads, lines[1::2]), strict=True):
-        reply = table.send(msgpack.packb(json.loads(request.replace("77", str(episode)))))
+        reply = gateway.send(msgpack.packb(json.loads(request.replace("77", str(episode)))))
         assert (reply.keys(), reply["envs"][0].keys()) == (shown.keys(), shown["envs"][0].keys())
         episode = reply["envs"][0]["episode"]
-    assert table.rewards() == [0, 1]
+    assert gateway.rewards() == [0, 1]

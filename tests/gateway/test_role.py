@@ -23,8 +23,8 @@ from mqrl.run.stored.graphs import write_export
 from mqrl.run.stored.orders import give_order
 from mqrl.run.stored.versions import copy_version, pin
 from mqrl.run.worker import Outcome
+from tests.gateway.offline import opening
 from tests.gateway.simulator import CHECKOUT
-from tests.gateway.table import opening
 from tests.support.parts import network_for
 from tests.support.rig import BATCH, OFTEN, SEGMENT, Recorder
 from tests.support.servers import free_port

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mqrl.wire.trajectory import Rows
-from tests.gateway.table import Table, closing, opening, stepping
+from tests.gateway.offline import OfflineGateway, closing, opening, stepping
 from tests.support.parts import batch_of, step_rows
 
 REPLAY = {"algo.replay_steps": 10_000, "algo.warmup_steps": 32, "algo.minibatch_size": 8}
@@ -18,15 +18,15 @@ def legal(tag, t):
     return [int(n != (tag + t) % 3) for n in range(3)]
 
 
-def play(table, speeds, turns=600):
+def play(gateway, speeds, turns=600):
     """Returns the segments, what was done at each (episode, step), and the finished episodes' totals."""
-    draw, tags, masked = random.Random(0), itertools.count(1), table.record.spec.mask_in
+    draw, tags, masked = random.Random(0), itertools.count(1), gateway.record.spec.mask_in
     places, done, totals, segments = {}, {}, [], []
-    table.grant(size=32)
+    gateway.grant(size=32)
     for client in draw.choices(range(len(speeds)), speeds, k=turns):
-        if table.batcher.credit.closed:
-            segments += table.segments()
-            table.grant(size=32, newer=draw.random() < 0.7)
+        if gateway.batcher.credit.closed:
+            segments += gateway.segments()
+            gateway.grant(size=32, newer=draw.random() < 0.7)
         tag, t, result = places.pop(client, None) or (next(tags), -1, None)
         obs, mask = (tag / 64, (t + 1) / 64), {"mask": legal(tag, t + 1)} if masked else {}
         entry, end = opening(obs, **mask), None
@@ -37,10 +37,10 @@ def play(table, speeds, turns=600):
         if end:
             entry = closing(result["episode"], obs, t, end, **mask)
             totals.append([t * (t + 1) / 2, t + 1])
-        [result] = table.ask(entry, client=str(client))
+        [result] = gateway.ask(entry, client=str(client))
         if not end:
             places[client] = (tag, t + 1, result)
-    return segments + table.segments(), done, totals
+    return segments + gateway.segments(), done, totals
 
 
 def places_of(obs):
@@ -50,7 +50,7 @@ def places_of(obs):
 @pytest.mark.parametrize("memory", ["none", "gru"])
 @pytest.mark.parametrize("speeds", [[1], [1] * 4, [100, 30, 10, 3, 1, 1], [1] * 40])
 def test_each_step_arrives_once_with_its_version_its_sequel_and_its_ending(speeds, memory):
-    segments, done, totals = play(Table({"network.memory": memory, "env.masked": True}), speeds)
+    segments, done, totals = play(OfflineGateway({"network.memory": memory, "env.masked": True}), speeds)
     for version, arrays in segments:
         rows, cells = Rows.of(arrays), np.flatnonzero(arrays["valid"])
         continues = batch_of([arrays]).continues.flatten()
@@ -71,33 +71,33 @@ def test_each_step_arrives_once_with_its_version_its_sequel_and_its_ending(speed
 @pytest.mark.parametrize("memory", ["none", "gru", "lstm"])
 def test_the_learner_gives_each_action_the_probability_that_it_was_drawn_with(memory):
     action = {"kind": "tuple", "spaces": [{"kind": "discrete", "n": 3}, FLOATS]}
-    table = Table({"network.memory": memory, "env.masked": True}, action=action)
-    table.trainer.network.policy.weight.data *= 300  # so that a wrong memory would show
-    segments, done, _ = play(table, [30, 10, 10, 3, 1, 1])
+    gateway = OfflineGateway({"network.memory": memory, "env.masked": True}, action=action)
+    gateway.trainer.network.policy.weight.data *= 300  # so that a wrong memory would show
+    segments, done, _ = play(gateway, [30, 10, 10, 3, 1, 1])
     batch = batch_of([arrays for _, arrays in segments])
-    logp = table.trainer.evaluate(batch).logp.detach()
+    logp = gateway.trainer.evaluate(batch).logp.detach()
     assert logp[batch.valid].numpy() == pytest.approx(batch.logp[batch.valid].numpy(), abs=1e-3)
     assert all(10 <= step["action"][1][0] <= 12 for step in done.values())
 
 
 def test_the_reward_of_an_action_goes_with_the_version_that_chose_it():
-    table = Table().grant()
-    slow, fast = table.open(), table.open(client="b")
-    table.grant()
+    gateway = OfflineGateway().grant()
+    slow, fast = gateway.open(), gateway.open(client="b")
+    gateway.grant()
     for reward in (1, 2):
-        table.ask(stepping(fast, reward=reward), client="b")
-    table.grant().ask(stepping(slow, reward=3))
-    found = [(version, arrays["reward"][arrays["valid"]].tolist()) for version, arrays in table.segments()]
+        gateway.ask(stepping(fast, reward=reward), client="b")
+    gateway.grant().ask(stepping(slow, reward=3))
+    found = [(version, arrays["reward"][arrays["valid"]].tolist()) for version, arrays in gateway.segments()]
     assert found == [(1, [1, 3]), (2, [2])]
 
 
 def test_one_client_fills_whole_segments_and_a_slow_one_keeps_its_steps_in_a_row():
-    table = Table().grant()
-    episode = table.open()
+    gateway = OfflineGateway().grant()
+    episode = gateway.open()
     for steps, shape in ((32, (8, 4)), (5, (5, 4))):
         for _ in range(steps):
-            table.ask(stepping(episode))
-        assert [arrays["valid"].shape for _, arrays in table.segments()] == [shape]
+            gateway.ask(stepping(episode))
+        assert [arrays["valid"].shape for _, arrays in gateway.segments()] == [shape]
 
 
 @pytest.mark.parametrize(
@@ -112,11 +112,11 @@ def test_one_client_fills_whole_segments_and_a_slow_one_keeps_its_steps_in_a_row
 )
 def test_a_replay_forms_no_return_across_episodes_or_gaps(algo, more):
     settings = {"algo.name": algo, "algo.n_steps": 3, "algo.gamma": 0.5, **REPLAY, **more}
-    table = Table(settings, action=None if algo in ("dqn", "rainbow") else FLOATS)
-    segments, done, _ = play(table, [10, 5, 1], turns=300)
-    table.trainer.update([arrays for _, arrays in segments], 0, 0)
-    rows = step_rows(table.trainer.replay)
-    sample = table.trainer.replay.at(rows, np.ones(len(rows)))
+    gateway = OfflineGateway(settings, action=None if algo in ("dqn", "rainbow") else FLOATS)
+    segments, done, _ = play(gateway, [10, 5, 1], turns=300)
+    gateway.trainer.update([arrays for _, arrays in segments], 0, 0)
+    rows = step_rows(gateway.trainer.replay)
+    sample = gateway.trainer.replay.at(rows, np.ones(len(rows)))
     assert sorted(places_of(sample.obs[0])) == sorted(done)
     spans = []
     for n, (tag, t) in enumerate(places_of(sample.obs[0])):
@@ -125,6 +125,6 @@ def test_a_replay_forms_no_return_across_episodes_or_gaps(algo, more):
             assert places_of(sample.next_obs[0][[n]]) == [(tag, t + span)]
         else:
             span = next(k + 1 for k in range(3) if done[tag, t + k]["end"] == "terminated")
-        reward = sample.reward[n] * table.trainer.scale.unit
+        reward = sample.reward[n] * gateway.trainer.scale.unit
         assert reward == pytest.approx(sum((t + k) / 2**k for k in range(span)))
     assert spans.count(3) > len(spans) / 3

@@ -98,7 +98,7 @@ def test_a_nan_gradient_is_quarantined_before_it_reaches_the_weights(start):
     assert rig.trainer.batches == [[2]]
 
 
-def test_each_share_goes_to_one_player_and_the_update_has_them_in_order(start):
+def test_each_share_goes_to_one_collector_and_the_update_has_them_in_order(start):
     rig = start(ARS)
     senders = players(rig)
     assert rig.sender().claim() == "no_share"
@@ -120,7 +120,7 @@ def test_the_autoscaler_allows_a_collector_for_each_share_however_long_its_episo
     assert measure([first, *later]).credits == 3
 
 
-def test_the_share_of_a_dead_player_goes_to_another(start):
+def test_the_share_of_a_dead_collector_goes_to_another(start):
     rig = start(ARS)
     first, dead, third = players(rig)
     push(first, 0, 0)

@@ -60,9 +60,9 @@ def test_one_agent_may_have_a_mask_and_another_none():
         def info(self, name):
             return {"action_mask": [1, 0]} if name == "p0" else {}
 
-    table = pettingzoo_env(Half(), InfoTotals([]), MaskFinder("auto"), at_once=False)
-    sights = table.reset(0).to_move
-    assert (sights[0].mask.tolist(), sights[1].mask) == ([True, False], None)
+    env = pettingzoo_env(Half(), InfoTotals([]), MaskFinder("auto"), at_once=False)
+    observations = env.reset(0).to_move
+    assert (observations[0].mask.tolist(), observations[1].mask) == ([True, False], None)
 
 
 @pytest.mark.parametrize(

@@ -40,9 +40,9 @@ def test_a_game_has_one_opponent_seats_alternate_and_each_result_is_reported_aga
 
     assert set(outcomes[:, 0]) == {10, 20}
     played = defaultdict(int)
-    for (table, moves), (opponent, points) in zip(games, outcomes, strict=True):
-        learner = (table + played[table]) % 2
-        played[table] += 1
+    for (copy, moves), (opponent, points) in zip(games, outcomes, strict=True):
+        learner = (copy + played[copy]) % 2
+        played[copy] += 1
         assert {10: min, 20: max}[opponent] in habit(moves, 1 - learner)
         assert 2 * points - 1 == first_players_return(moves) * (1 - 2 * learner)
 

@@ -88,7 +88,7 @@ def test_swapped_policies_are_exactly_what_they_would_have_been(algo, own, capac
     assert_same_tensors(swapped.version(), plain.version())
 
 
-def test_a_version_holds_only_a_ticket_for_a_policy_in_the_store():
+def test_a_version_holds_only_a_pointer_for_a_policy_in_the_store():
     run = multiagent_run("Cues", kwargs=FIVE, policies=SEPARATE, policy_map={"capacity": 2, "spill": "store"})
     run.train(1)
     for tensors in (*run.trainer.weights().values(), run.trainer.save()):
@@ -105,7 +105,7 @@ def test_a_collector_holds_the_policies_that_move_together_and_no_more():
     assert held.swaps > 10
 
 
-def test_a_collector_whose_version_has_left_the_shelf_waits_for_a_newer_one():
+def test_a_collector_whose_version_has_left_the_store_waits_for_a_newer_one():
     run = multiagent_run("Cues", kwargs=FIVE, policies=SEPARATE, policy_map={"capacity": 1, "spill": "store"})
     run.sampler().load(run.trainer.weights()["acting"])
     run.objects.remove(run.objects.bundles("policies"))
@@ -116,9 +116,9 @@ def test_a_collector_whose_version_has_left_the_shelf_waits_for_a_newer_one():
 
 
 def test_a_resume_may_change_the_map_and_freeze_a_policy_in_the_store():
-    shelved = {"capacity": 1, "spill": "store"}
+    spilling = {"capacity": 1, "spill": "store"}
     run = multiagent_run(
-        "Cues", "dqn", {"count": 3}, policies={"p0": {}, "p1": {}, "p2": {}}, policy_map=shelved
+        "Cues", "dqn", {"count": 3}, policies={"p0": {}, "p1": {}, "p2": {}}, policy_map=spilling
     )
     run.train(3)
     before, config = run.state(), run.record.config

@@ -30,23 +30,23 @@ SETTINGS = {
 
 
 class Playing(Sender):
-    """It plays the published version, and so fetches the shelved policies as a collector does."""
+    """It plays the published version, and so fetches the stored policies as a collector does."""
 
     def __init__(self, rig):
         super().__init__(rig, None)
         envs = make_batch(rig.record.config, 2)
-        self.player = make_sampler(rig.record, envs, np.random.default_rng(0), rig.objects, Retrier())
+        self.sampler = make_sampler(rig.record, envs, np.random.default_rng(0), rig.objects, Retrier())
 
     def send(self, segments=1):
         for _ in range(segments):
             version = self.credit().version
-            self.player.load(self.rig.fetch(version, "acting"))
-            self.player.begin(0, 1)
-            self.push(version.update, self.payload(self.player.record(lambda: False)))
+            self.sampler.load(self.rig.fetch(version, "acting"))
+            self.sampler.begin(0, 1)
+            self.push(version.update, self.payload(self.sampler.record(lambda: False)))
 
 
 @pytest.fixture
-def shelved(new_rig):  # noqa: F811
+def spilling(new_rig):  # noqa: F811
     def start(algo="ppo"):
         rig = new_rig()
         rig.record = replace(
@@ -72,12 +72,12 @@ def assert_all_that_is_kept_can_be_read(rig):
 
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
-def test_kills_in_the_middle_of_an_update_change_nothing_and_the_shelf_stays_small(shelved, algo):
-    steady, learner, sender = shelved(algo)
+def test_kills_in_the_middle_of_an_update_change_nothing_and_the_store_stays_small(spilling, algo):
+    steady, learner, sender = spilling(algo)
     sender.train_and_save(9)
     learner.stop()
 
-    rig, learner, sender = shelved(algo)
+    rig, learner, sender = spilling(algo)
     for done in (3, 6, 9):
         sender.train_and_save(2)
         learner.freeze_at_puts(*[r"/policies/.*\.trainer\."] * 2)  # one policy is stored, and one half so
@@ -94,8 +94,8 @@ def test_kills_in_the_middle_of_an_update_change_nothing_and_the_shelf_stays_sma
 
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
-def test_a_pin_outlasts_the_shelf_and_a_rollback_brings_every_policy_back(shelved, mqrl, algo):  # noqa: F811
-    rig, learner, sender = shelved(algo)
+def test_a_pin_outlasts_retention_and_a_rollback_brings_every_policy_back(spilling, mqrl, algo):  # noqa: F811
+    rig, learner, sender = spilling(algo)
     sender.train_and_save(2)
     number, then, tickets = rig.version().number, saved(rig), rig.objects.bundles("policies")
     mqrl("versions", "pin", number)

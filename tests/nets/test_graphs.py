@@ -40,7 +40,7 @@ class Normalised(torch.nn.Module):
         return self.again(self.first(self.norm(inputs["obs"] @ self.mix)).sin())
 
 
-def plan_of(space, action=MIXED, algo="ppo", **settings):
+def net_spec_of(space, action=MIXED, algo="ppo", **settings):
     network = {"hidden": [8, 5], "memory_size": 6, **settings.pop("network", {})}
     config = load_config("Own-v0", {"algo": {"name": algo, **settings}, "network": network})
     return algorithm_of(config).network_spec(describe(SPACES[space], action))
@@ -81,7 +81,7 @@ def observations(net_spec, space, count):
     ids=lambda value: str(value).replace(__file__, ""),
 )
 def test_log_probabilities_are_torchs_for_each_version_mask_and_batch_size(space, network, monkeypatch):
-    net_spec, rng = plan_of(space, network=network), np.random.default_rng(0)
+    net_spec, rng = net_spec_of(space, network=network), np.random.default_rng(0)
     if not net_spec.custom:
         monkeypatch.setattr(exporter, "_by_capture", None)  # it would hide a fault of the quick way
     graphs = export_graphs(net_spec, network_for(net_spec))
@@ -106,7 +106,7 @@ def test_log_probabilities_are_torchs_for_each_version_mask_and_batch_size(space
     ("algo", "space"), [("dqn", "nested"), ("rainbow", "nested"), ("rainbow", "10x10x4")]
 )
 def test_q_values_are_torchs_under_each_segments_noise(algo, space):
-    net_spec = plan_of(space, spaces.Discrete(4), algo)
+    net_spec = net_spec_of(space, spaces.Discrete(4), algo)
     forwards = (exported(net_spec), TorchForward(network_for(net_spec)))
     actors = [QActor(net_spec, forward, np.random.default_rng(0)) for forward in forwards]
     obs, seen = observations(net_spec, space, 3), []
@@ -126,7 +126,7 @@ def test_q_values_are_torchs_under_each_segments_noise(algo, space):
     [("sac", "unbounded", MIXED[1]), ("td3", "camera and joints", MIXED), ("ddpg", "nested", MIXED)],
 )
 def test_critics_give_torchs_values_for_first_priorities(algo, space, action):
-    net_spec = plan_of(space, action, algo, prioritized=True)
+    net_spec = net_spec_of(space, action, algo, prioritized=True)
     forward, (net, acting) = exported(net_spec), version(net_spec, 1)
     forward.load(acting)
     obs, state = observations(net_spec, space, 4), np.zeros((4, 0), np.float32)
@@ -150,21 +150,21 @@ def test_a_search_gets_torchs_logits_and_value_from_a_tower():
 
 
 def test_a_critics_graph_needs_only_what_its_collectors_are_sent():
-    net_spec = plan_of("unbounded", MIXED[1], "sac", prioritized=False)
+    net_spec = net_spec_of("unbounded", MIXED[1], "sac", prioritized=False)
     graphs = export_graphs(net_spec, network_for(net_spec))
     assert graphs.q is None
     assert not [name for name in graphs.act.weights if name.startswith("critic")]
 
 
 def test_a_graph_holds_no_weights_and_no_path():
-    net_spec = plan_of("48x64x3")
+    net_spec = net_spec_of("48x64x3")
     act = export_graphs(net_spec, network_for(net_spec)).act
     assert len(act.fed + act.fixed) < 20_000
     assert b"site-packages" not in act.fed + act.fixed
 
 
 def test_weights_are_fixed_only_once_they_have_lasted(monkeypatch):
-    net_spec = plan_of("unbounded")
+    net_spec = net_spec_of("unbounded")
     forward, acting = exported(net_spec), version(net_spec, 1)[1]
     inputs, sessions, clock = (
         (observations(net_spec, "unbounded", 2), np.zeros((2, 0))),
@@ -188,7 +188,7 @@ def test_weights_are_fixed_only_once_they_have_lasted(monkeypatch):
 
 def test_a_built_in_network_is_exported_by_a_torch_that_no_longer_traces(monkeypatch):
     monkeypatch.setattr(exporter, "_by_tracing", None)
-    net_spec = plan_of("camera and joints", network={"memory": "lstm"})
+    net_spec = net_spec_of("camera and joints", network={"memory": "lstm"})
     forward, (net, acting) = exported(net_spec), version(net_spec, 1)
     forward.load(acting)
     inputs = observations(net_spec, "camera and joints", 4), np.ones((4, net_spec.state_size), np.float32)
@@ -196,7 +196,7 @@ def test_a_built_in_network_is_exported_by_a_torch_that_no_longer_traces(monkeyp
 
 
 def test_a_branch_on_values_is_refused_and_not_frozen_into_the_graph():
-    net_spec = plan_of("unbounded", network={"encoder": "tests.nets.branching:Branching"})
+    net_spec = net_spec_of("unbounded", network={"encoder": "tests.nets.branching:Branching"})
     with pytest.raises(Exception, match="data-dependent"):
         export_graphs(net_spec, network_for(net_spec))
 
@@ -210,7 +210,7 @@ def test_a_graph_that_differs_from_torch_is_refused(monkeypatch):
     for name in ("_by_tracing", "_by_capture"):
         monkeypatch.setattr(exporter, name, with_another_activation)
     with pytest.raises(ValueError, match="different results"):
-        exported(plan_of("unbounded"))
+        exported(net_spec_of("unbounded"))
 
 
 @pytest.mark.parametrize(
@@ -223,6 +223,6 @@ def test_a_whole_policy_that_differs_from_torch_is_refused(action, operator, wro
         return model
 
     monkeypatch.setattr(exporter, "_by_capture", with_another_operator)
-    net_spec = plan_of("unbounded", action)
+    net_spec = net_spec_of("unbounded", action)
     with pytest.raises(MqrlError, match="different results"):
         exporter.to_onnx(net_spec, version(net_spec, 1)[0], {})

@@ -18,7 +18,7 @@ torch.set_num_threads(1)
 ACTION = spaces.Tuple([spaces.MultiDiscrete([2, 3]), box(2)])
 
 
-def plan_of(observation, **settings):
+def net_spec_of(observation, **settings):
     settings = {"hidden": [8, 5], "memory_size": 6, **settings}
     return net_spec_for(describe(observation, ACTION), **settings)
 
@@ -63,7 +63,7 @@ def assert_same_steps(forward, network, net_spec, space):
 )
 @pytest.mark.parametrize("space", ["unbounded", "scalar", "multi-discrete 2x2", "nested", "10x10x4"])
 def test_numpy_computes_what_torch_does(space, settings, memory):
-    net_spec = plan_of(SPACES[space], memory=memory, encoder="mlp", **settings)
+    net_spec = net_spec_of(SPACES[space], memory=memory, encoder="mlp", **settings)
     assert_same_steps(NumpyForward(net_spec), scrambled(net_spec), net_spec, SPACES[space])
 
 
@@ -71,12 +71,12 @@ def test_numpy_computes_what_torch_does(space, settings, memory):
     ("space", "encoder"), [("camera and joints", "auto"), ("10x10x4", "resnet"), ("5x5x12", "auto")]
 )
 def test_the_acting_part_is_all_that_a_torch_collector_needs(space, encoder):
-    net_spec = plan_of(SPACES[space], encoder=encoder, memory="lstm")
+    net_spec = net_spec_of(SPACES[space], encoder=encoder, memory="lstm")
     assert_same_steps(TorchForward(ActorCritic(net_spec)), scrambled(net_spec), net_spec, SPACES[space])
 
 
 def test_images_are_scaled_and_read_channels_first_and_symbols_become_one_hot():
-    net_spec = plan_of(spaces.Tuple([SPACES["4x48x64x3"], SPACES["multi-discrete with starts"]]))
+    net_spec = net_spec_of(spaces.Tuple([SPACES["4x48x64x3"], SPACES["multi-discrete with starts"]]))
     pixels = torch.zeros(1, 4, 48, 64, 3, dtype=torch.uint8)
     pixels[0, 2, 10, 20, 1] = 51
     inputs = Inputs(net_spec)
@@ -139,7 +139,9 @@ class OwnEncoder(torch.nn.Module):
 
 
 def test_a_users_encoder_gets_its_settings_and_its_inputs_by_name():
-    net_spec = plan_of(SPACES["camera and joints"], encoder=f"{__file__}:OwnEncoder", options={"width": 9})
+    net_spec = net_spec_of(
+        SPACES["camera and joints"], encoder=f"{__file__}:OwnEncoder", options={"width": 9}
+    )
     network = ActorCritic(net_spec)
     camera = torch.full((1, 40, 40, 1), 255, dtype=torch.uint8)
     network([camera, torch.tensor([2]), torch.tensor([[1.0, 2, 3]])], torch.zeros(1, 0))

@@ -24,7 +24,7 @@ def main(folder, rank, size):
         return samples[-1]
 
     def answer_tests(source):
-        while (message := receive(source)) == ["confess"]:
+        while (message := receive(source)) == ["report"]:
             group.send(0, trainers[0].save(), [dataclasses.asdict(found) for found in samples])
             samples.clear()
         return message

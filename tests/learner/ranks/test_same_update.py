@@ -46,17 +46,17 @@ def lead(group, run):
     return Leader(group, run.record)
 
 
-def confessions(group):
+def follower_reports(group):
     """Of each follower: its trainer's state, and the samples that it drew since it was last asked."""
     for rank in range(1, group.size):
-        group.send(rank, "confess")
+        group.send(rank, "report")
         state, samples = group.receive(rank)
         yield state, [Sample(**sample) for sample in samples]
 
 
 def spy_on_samples(group, leader):
     """A list that gets rank 0's from now on. The followers forget their earlier ones."""
-    list(confessions(group))
+    list(follower_reports(group))
     drawn, sample = [], leader._own.replay.sample
     leader._own.replay.sample = lambda *arguments: drawn.append(sample(*arguments)) or drawn[-1]
     return drawn
@@ -106,7 +106,7 @@ def test_ranks_make_the_same_updates_as_one_learner_on_the_joined_batch(group, a
         expected = run.update(*segments)
         assert {name: float(value) for name, value in charts.items()} == pytest.approx(expected, 1e-3, 1e-4)
     assert leader.save()["normalizer.count"] == run.steps
-    assert_same_learning(leader, confessions(group), run, start)
+    assert_same_learning(leader, follower_reports(group), run, start)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_ranks_make_the_same_updates_as_one_learner_on_the_joined_samples(group,
     steps = np.cumsum([0, *(sum(segment["valid"].sum() for segment in batch) for batch in batches)]).tolist()
     for number, batch in enumerate(batches):
         leader.update(batch, number, steps[number])
-    others = list(confessions(group))
+    others = list(follower_reports(group))
     minibatches = [joined(shares) for shares in zip(drawn, *(samples for _, samples in others), strict=True)]
     assert [len(minibatch.row) for minibatch in minibatches] == [48] * (2 * steps[-1] // 48)
 
@@ -148,7 +148,7 @@ def test_a_samples_weight_is_what_one_replay_would_give_it_times_its_shards_shar
     leader.remember(segments[:3])
     drawn = spy_on_samples(group, leader)
     leader.update(segments[3:], 0, 0)  # 8 steps earn one minibatch
-    shares = [*drawn, *(samples[0] for _, samples in confessions(group))]
+    shares = [*drawn, *(samples[0] for _, samples in follower_reports(group))]
 
     twin = lead(group, run)  # for the priorities as they were before that minibatch
     twin.remember(segments)
@@ -209,7 +209,7 @@ def test_weights_that_do_not_fit_leave_the_group_in_step(group):
     segments = [run.collect(slot) for slot in range(3)]
     leader.update(segments, 0, 0)
     run.update(*segments)
-    assert_same_learning(leader, confessions(group), run, start)
+    assert_same_learning(leader, follower_reports(group), run, start)
 
 
 def test_ranks_train_offline_from_an_archive_that_fills_every_shard(group):
@@ -223,5 +223,5 @@ def test_ranks_train_offline_from_an_archive_that_fills_every_shard(group):
 
     leader.remember([run.collect() for _ in range(2)])
     assert leader.update([], 0, 0)["gradient_steps"] == 2 * run.config.batch_size // 48
-    for state, _ in confessions(group):
+    for state, _ in follower_reports(group):
         assert_same_tensors(without_replay(state), without_replay(leader.save()))

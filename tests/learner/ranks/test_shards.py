@@ -10,7 +10,7 @@ from tests.support.parts import step_rows
 from tests.support.small_runs import small_run
 
 
-class Seat(ProcessGroup):
+class LoneRank(ProcessGroup):
     """Dealing needs no word from the other ranks."""
 
     def __init__(self, rank, size):
@@ -28,7 +28,7 @@ class Shards:
         self.all = [Shard(run.record.net_spec, shard) for _ in range(size)]
         self.chain = list(stored.chain) if stored else []
         for rank, shard in enumerate(self.all):
-            shard.join(Seat(rank, size))
+            shard.join(LoneRank(rank, size))
             if stored:
                 shard.restore(stored.saved)
                 for increment, _ in self.chain:

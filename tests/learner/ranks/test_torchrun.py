@@ -135,12 +135,12 @@ def test_a_failure_that_would_end_a_supervisor_ends_torchrun_too(shell):
 
 def test_rank_0_serves_http_and_waits_out_an_outage_at_its_start(shell, redis_server):
     """Alone and with only torchrun's variables, as nothing here can reach into torchrun's own network."""
-    seat = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "1"}
+    variables = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "1"}
     shell.run("init", "CartPole-v1")
     url = f"http://127.0.0.1:{(port := free_port())}"
     redis_server.kill()
     words = ("learner", "--http", port, "--redis", redis_server.url)
-    rank = shell.start(*words, TORCHELASTIC_RESTART_COUNT="3", **seat)
+    rank = shell.start(*words, TORCHELASTIC_RESTART_COUNT="3", **variables)
     rank.says("Retrying")
     assert (get(f"{url}/healthz")[0], get(f"{url}/readyz")[0]) == (200, 503)
     redis_server.restart(keep_data=False)
