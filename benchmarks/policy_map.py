@@ -1,6 +1,7 @@
 """Measures the policy map: memory as the policies grow in number, and a swap beside a rebuild."""
 
 import contextlib
+import functools
 import re
 import statistics
 import sys
@@ -76,10 +77,12 @@ def swap_ms(spill: str, repeats: int = 100) -> list[float]:
     }
     config = load_config(TARGET, SETTINGS | own)
     (envs := make_batch(config, 1)).reset(0)
-    mapping, times = Record.first(config, envs.spec).mapping, ([], [])  # type: ignore[var-annotated]
+    record, times = Record.first(config, envs.spec), ([], [])
+    mapping = record.policies
+    make = functools.partial(record.algorithm.make_policy_trainer, device=torch.device("cpu"))
     with tempfile.TemporaryDirectory(prefix="mqrl-benchmark-") as store:
         policy_store = StoredPolicies(RunStore(open_store(store), "swaps"), Retrier())
-        maps = [kind(mapping, config, policy_store).map for kind in (Population, Rebuilding)]
+        maps = [kind(mapping, config, policy_store, make).map for kind in (Population, Rebuilding)]
         for name in list(mapping) * (repeats // 2):
             for held, taken in zip(maps, times, strict=True):
                 started = time.process_time()
