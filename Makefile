@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup train test lint servers
+.PHONY: setup train test test-slow lint servers
 
 setup: .venv/.ready
 
@@ -14,6 +14,9 @@ train: setup
 
 test: setup
 	$(BIN)/pytest -n auto -m "not slow" $(ARGS)
+
+test-slow: servers
+	$(BIN)/pytest -n auto -m slow $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -4,10 +4,11 @@ import pytest
 from mqrl.errors import BadInput
 from mqrl.wire.multiagent import JOINT, by_part
 from mqrl.wire.tensors import under
+from tests.support.scheduling import slow_except
 from tests.support.small_runs import SEPARATE, assert_same_tensors, multiagent_run
 
 
-@pytest.mark.parametrize("continuous", [False, True])
+@pytest.mark.parametrize("continuous", slow_except([False, True], False))
 @pytest.mark.parametrize(("sees", "stake"), [("*", 1), ([], 0)])
 def test_only_a_critic_that_sees_the_worker_learns_that_a_stake_pays(continuous, sees, stake):
     rate = {

@@ -7,6 +7,7 @@ import torch
 from mqrl.acting.forward import open_session
 from mqrl.nets.export import to_onnx
 from tests.support.parts import network_for
+from tests.support.scheduling import slow_except
 from tests.support.small_runs import CONTINUOUS, DISCRETE, assert_same_tensors
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -29,7 +30,7 @@ def answers(run, shift=0.0, spread=1.0, **_):
     return [np.ravel(run.policy().act(np.resize(shift + spread * cue, shape))[0])[0] for cue in CUES]
 
 
-@pytest.mark.parametrize("algo", [*DISCRETE, *CONTINUOUS, "maddpg"])
+@pytest.mark.parametrize("algo", slow_except([*DISCRETE, *CONTINUOUS, "maddpg"], "ppo", "dqn"))
 def test_the_policy_is_the_same_in_any_units_and_values_read_in_the_users(default_run, algo):
     continuous = algo not in DISCRETE
     env, kind = (PAIR, {"kind": "Units"}) if algo == "maddpg" else ("Units", {})
@@ -61,6 +62,7 @@ def test_alphazero_finds_the_same_moves_in_any_units(default_run):
         assert 0.2 < policy.value(seen[0]) / own["reward"] <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo", "a3c", "dqn"])
 def test_a_board_in_any_units_is_learned_and_exported_alike(default_run, algo):
     *_, own = units(algo)
@@ -78,17 +80,20 @@ def test_a_board_in_any_units_is_learned_and_exported_alike(default_run, algo):
     assert seen.abs().max() == pytest.approx(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e3, 1e6, 1e-4])
 def test_sac_earns_nearly_the_best_at_any_scale(default_run, scale):
     assert default_run("Scaled", "sac", scale=scale).train_to(2500).score() > 9.4 * scale
 
 
+@pytest.mark.slow
 def test_a_categorical_critics_range_follows_the_returns(default_run):
     run = default_run("Jackpot", "rainbow").train_to(3000)
     assert run.score() == 1000
     assert 400 < run.policy().value(CUES[0]) < 1000
 
 
+@pytest.mark.slow
 def test_an_explicit_range_and_scale_keep_their_meaning(default_run):
     run = default_run("Jackpot", "rainbow", {"algo.value_range": [0, 50]}).train_to(1500)
     assert 45 < run.policy().value(CUES[0]) <= 50.001
@@ -129,13 +134,13 @@ def test_play_stays_random_until_the_first_reward(default_run, algo):
     assert float(run.charts["entropy"]) == pytest.approx(np.log(2), abs=1e-3)
 
 
-@pytest.mark.parametrize("algo", [*ON_POLICY, "dqn"])
+@pytest.mark.parametrize("algo", slow_except([*ON_POLICY, "dqn"], "ppo"))
 def test_a_feature_that_grows_a_thousandfold_is_followed(default_run, algo):
     policy = default_run("Growing", algo).train_to(25_000 if algo in ON_POLICY else 5000).policy()
     assert [policy.act([x])[0] for x in (1000, 2000)] == [0, 1]
 
 
-@pytest.mark.parametrize("algo", [*DISCRETE, "sac", "maddpg"])
+@pytest.mark.parametrize("algo", slow_except([*DISCRETE, "sac", "maddpg"], "ppo", "dqn"))
 @pytest.mark.parametrize(("field", "size"), [("observation", 1e6), ("reward", -1e9)])
 def test_a_wild_value_is_named_and_spoils_no_algorithm(default_run, algo, field, size, caplog):
     env, kind = (PAIR, {"kind": "OnceWild"}) if algo == "maddpg" else ("OnceWild", {})

@@ -80,6 +80,7 @@ def test_a_choice_and_floats_are_learned_together(algo):
     assert run.score(64) > 0.9
 
 
+@pytest.mark.slow
 def test_choices_are_learned_from_a_picture_and_a_symbol():
     run = optimised(
         "Lamp",

@@ -62,6 +62,7 @@ def test_a_picture_and_a_symbol_are_learned_together(algo):
     assert any(run.train(20) and run.score(32) == 2 for _ in range(25))
 
 
+@pytest.mark.slow
 def test_the_resnet_learns_to_see(algo):
     run = lamp(algo, "resnet", 0.001)
     run.train(30)

@@ -20,6 +20,7 @@ def test_the_craft_learns_to_dock(cli, docking):
     assert result["mean"] > -10  # random play scores about -48
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)  # five processes import torch, and it exports
 def test_an_own_encoder_and_algorithm_train_resume_and_go_home(cli):
     train = ["train", "CartPole-v1", "--run", "own", *OWN, *REPEATABLE, "--set", "collector.envs=8", "--json"]
@@ -55,6 +56,7 @@ def test_own_settings_are_checked_before_anything_starts(cli, setting, complaint
     assert complaint in ended.err
 
 
+@pytest.mark.slow
 def test_hidden_velocity_shows_position_and_angle_and_trains_with_memory(cli):
     hidden, whole = load_object(f"{EXAMPLES}/hidden_velocity.py:make")(), gym.make("CartPole-v1")
     hidden.reset(seed=1), whole.reset(seed=1)

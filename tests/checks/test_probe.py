@@ -58,6 +58,7 @@ def test_a_simulator_that_fails_in_the_probes_play_is_still_recorded(shell, faul
     ) in ended.err
 
 
+@pytest.mark.slow
 def test_a_typo_in_step_shows_its_traceback_and_a_mended_file_gets_its_copies_back(shell):
     shutil.copy(FAULTS, shell.folder)
     for body, status, copies in (
@@ -98,6 +99,7 @@ def test_an_environment_whose_steps_are_never_fit_is_refused_before_a_run_is_rec
     assert not list(shell.folder.glob("runs/*/config"))
 
 
+@pytest.mark.slow
 def test_a_run_whose_data_turns_unfit_saves_and_stops_with_the_reason(shell):
     ended = shell.run("train", f"{FAULTS}:LateNan", "--collectors", 1, status=1)
     assert "could use none of the last" in ended.err

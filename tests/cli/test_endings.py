@@ -42,6 +42,7 @@ def test_a_live_run_follows_new_counts_and_a_new_target(shell):
     assert train.stop(signal.SIGINT, status=3).json["reached"] is False
 
 
+@pytest.mark.slow
 def test_the_python_call_saves_on_sigterm_and_then_exits(shell):
     call = f"import mqrl; mqrl.train({SIMULATOR!r}, collectors=1, settings={{'eval.enabled': False}})"
     script = shell.spawn(sys.executable, "-c", f"{call}; print('went on')")
@@ -65,6 +66,7 @@ def test_a_signal_before_the_run_is_recorded_is_no_success(shell, words, number,
     assert not (shell.folder / "runs").exists()
 
 
+@pytest.mark.slow
 def test_serve_reports_a_missed_target_for_the_learner_alone(tmp_path):
     where = {"run": "run", "store": tmp_path}
     mqrl.train(

@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 import mqrl
 from tests.support.runs import ENVS, dice_run, random_weights, record_run, store_version
+from tests.support.scheduling import slow_except
 
 ODD_BOX = Box(np.float32([10, -0.01, 3, -np.inf, 2]), np.float32([12, 0.03, 3, np.inf, np.inf]))
 NESTED = Dict(
@@ -62,7 +63,9 @@ def named(prefix, value):
     return {name: leaf for key, item in items for name, leaf in named(f"{prefix}.{key}", item).items()}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", slow_except(CASES, "MLP with a mask in info", "GRU from shape () to Box", "sac")
+)
 def test_the_export_acts_as_the_loaded_policy_does(cli, case):
     observation, action, settings, masked = CASES[case]
     info = {"action_mask": []} if masked else {}

@@ -7,6 +7,7 @@ from tests.support.shell import NO_EVALUATOR, SMALL, balances, settings
 DQN = ["--algo", "dqn", *SMALL, *settings("algo.warmup_steps=64", "algo.samples_per_step=2")]
 
 
+@pytest.mark.slow
 def test_a_run_keeps_an_archive_from_which_only_a_run_of_the_same_spaces_trains_offline(shell):
     keep = settings("archive.enabled=true")
     words = ["train", "CartPole-v1", *DQN, *NO_EVALUATOR, "--json"]
@@ -67,6 +68,7 @@ def test_an_archive_of_unbounded_actions_does_not_fit_a_run_that_bounds_them(she
     assert "algo.action_bounds: None -> (-1.0, 1.0)" in refusal
 
 
+@pytest.mark.slow
 def test_a_target_that_only_the_last_version_is_scored_on_counts_as_reached(shell):
     late = settings("eval.every_s=1000")
     result = shell.run(

@@ -160,6 +160,7 @@ def test_a_collector_on_sigterm_sends_what_it_has_and_leaves_even_from_a_long_st
     assert shell.workers("collector") == []
 
 
+@pytest.mark.slow
 def test_living_copies_have_their_own_index_and_every_life_its_own_random_streams(shell, sent):
     collectors = shell.start("collector", "--count", 3)
     shell.start("evaluator")

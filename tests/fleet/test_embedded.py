@@ -73,6 +73,7 @@ def test_another_host_on_a_shared_disk_is_told_to_use_a_common_redis(tmp_path, m
         server.release()
 
 
+@pytest.mark.slow
 def test_roles_started_apart_share_a_server_that_survives_a_kill_and_ends_after_the_last(shell):
     shell.run("init", SIMULATOR, *SMALL, "--run", "apart")
     collector, learner = shell.start("collector"), shell.start("learner")

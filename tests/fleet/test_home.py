@@ -35,6 +35,7 @@ def has_saved(shell):
     return bool(shell.open()[0].bundles("checkpoints"))
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_live_store_trains_on_a_private_server_of_its_own(shell):
     original = shell.start(*TRAIN)
     shell.trains(original)
@@ -54,6 +55,7 @@ def test_a_copy_of_a_live_store_trains_on_a_private_server_of_its_own(shell):
     assert "has died" not in original.err
 
 
+@pytest.mark.slow
 def test_on_one_redis_a_copy_can_neither_feed_nor_stop_the_original_and_a_stray_learner_is_refused(
     shell, redis_url, tmp_path
 ):
@@ -89,6 +91,7 @@ def test_on_one_redis_a_copy_can_neither_feed_nor_stop_the_original_and_a_stray_
     assert balances(back.json)
 
 
+@pytest.mark.slow
 def test_a_run_whose_redis_is_gone_moves_on_and_its_old_learner_does_not_take_it_back(
     shell, redis_server, tmp_path
 ):
@@ -122,6 +125,7 @@ def test_a_run_that_was_killed_on_this_machine_resumes_without_waiting_for_its_o
     assert not (shell.folder / "runs/r/homes").exists()
 
 
+@pytest.mark.slow
 def test_a_private_server_that_dies_on_a_full_disk_ends_the_run_with_a_message_and_leaves_nothing(shell):
     train = shell.start(*TRAIN)
     shell.trains(train)

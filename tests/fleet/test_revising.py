@@ -188,6 +188,7 @@ def test_numpys_values_tuples_and_paths_are_settings_like_any_other():
         load_config("Plain-v0", {"algo.lr": np.float32("nan")})
 
 
+@pytest.mark.slow
 def test_a_run_resumes_by_its_name_alone_and_first_does_the_rollback_that_was_ordered(shell):
     first = shell.run(
         "train", "CartPole-v1", *SMALL, *NO_EVALUATOR, "--run", "r", "--steps", 128, "--json"

@@ -16,6 +16,7 @@ from tests.support.servers import HOST, RedisServer
 from tests.support.shell import NO_EVALUATOR, SIMULATOR, SMALL, is_alive, settings
 
 
+@pytest.mark.slow
 def test_nothing_is_left_ten_seconds_after_the_supervisor_is_killed(shell):
     train = shell.start("train", SIMULATOR, *SMALL, *NO_EVALUATOR, SIMULATOR_FAULTS="children blocks_in_c")
     train.until(lambda: shell.notes("blocked"), "a collector that hears nothing")
@@ -42,6 +43,7 @@ def test_a_script_that_trains_on_import_is_told_to_guard_the_call(shell):
     assert shell.processes() == []
 
 
+@pytest.mark.slow
 def test_secrets_reach_no_log_status_stored_object_or_command_line(shell, tmp_path, moto, s3_url):
     password, aws_secret = "swordfish-7", os.environ["AWS_SECRET_ACCESS_KEY"]
     with RedisServer(tmp_path, args=["--requirepass", password]) as server:
@@ -137,6 +139,7 @@ def test_a_commands_first_child_waits_for_no_large_import():
     assert not {"psutil", "logging", "typer", "redis", "numpy", "pydantic"} & set(loaded)
 
 
+@pytest.mark.slow
 def test_the_evaluator_of_a_run_of_one_update_starts_late_and_still_scores_it(shell):
     shell.run("train", "CartPole-v1", "--steps", 1)
     assert shell.open()[0].bundles("scores")

@@ -68,6 +68,7 @@ def test_after_an_edit_the_target_must_be_reached_again_and_the_old_best_is_pinn
     assert mqrl.load("r", copy / "runs", before["version"]).act([0.0])[0] == 1
 
 
+@pytest.mark.slow
 def test_with_other_kwargs_neither_the_target_nor_best_rests_on_the_old_returns(original, copy, shell):
     steps = original[1]["steps"]["consumed"] + 500
     limits = ("--target-return", 0.9, "--steps", steps)
@@ -109,6 +110,7 @@ def test_an_older_record_adopts_its_hashes_and_notices_the_next_edit(copy, shell
     assert "rules/goal.py was edited" in shell.run("init", TARGET, "--run", "r").err
 
 
+@pytest.mark.slow
 def test_a_moved_project_resumes_with_its_own_environment_encoder_and_algorithm(shell, tmp_path):
     first = write_project(tmp_path / "first")
     examples = CHECKOUT / "examples"
@@ -126,6 +128,7 @@ def test_a_moved_project_resumes_with_its_own_environment_encoder_and_algorithm(
     assert str(first) not in json.dumps(open_run(open_store(moved / "runs"), "r")[1].config.table())
 
 
+@pytest.mark.slow
 def test_a_copy_that_is_on_pythons_path_counts_with_its_own_code(shell, tmp_path):
     first = write_project(tmp_path / "first")
     shell.run("init", "pick:Pick", "--run", "r", PYTHONPATH=str(first))
@@ -135,6 +138,7 @@ def test_a_copy_that_is_on_pythons_path_counts_with_its_own_code(shell, tmp_path
     assert "rules/goal.py was edited" in shell.run("init", PYTHONPATH=str(second)).err
 
 
+@pytest.mark.slow
 def test_an_edit_during_a_run_reaches_no_restarted_collector_until_it_is_recorded(shell):
     def replace_the_collector():
         (old,) = train.until(lambda: shell.workers("collector"), "a collector")

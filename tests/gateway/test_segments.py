@@ -111,7 +111,14 @@ def test_one_client_fills_whole_segments_and_a_slow_one_keeps_its_steps_in_a_row
     ],
 )
 def test_a_replay_forms_no_return_across_episodes_or_gaps(algo, more):
-    settings = {"algo.name": algo, "algo.n_steps": 3, "algo.gamma": 0.5, **REPLAY, **more}
+    settings = {
+        "algo.name": algo,
+        "algo.n_steps": 3,
+        "algo.gamma": 0.5,
+        "algo.samples_per_step": 0.5,
+        **REPLAY,
+        **more,
+    }
     gateway = OfflineGateway(settings, action=None if algo in ("dqn", "rainbow") else FLOATS)
     segments, done, _ = play(gateway, [10, 5, 1], turns=300)
     gateway.trainer.update([arrays for _, arrays in segments], 0, 0)

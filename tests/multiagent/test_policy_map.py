@@ -5,6 +5,7 @@ import pytest
 
 from mqrl.multiagent.policy_map import PolicyMap
 from mqrl.run.configure import load_config
+from tests.support.scheduling import slow_except
 from tests.support.small_runs import SEPARATE, assert_same_tensors, multiagent_run
 
 FIVE = {"count": 5, "playing": 3}
@@ -52,7 +53,10 @@ def test_a_swap_builds_nothing(monkeypatch, spill):
     assert len(held) == 2
 
 
-@pytest.mark.parametrize(("capacity", "spill"), [(1, "memory"), (2, "memory"), (1, "store"), (2, "store")])
+@pytest.mark.parametrize(
+    ("capacity", "spill"),
+    slow_except([(1, "memory"), (2, "memory"), (1, "store"), (2, "store")], (2, "store")),
+)
 @pytest.mark.parametrize(
     ("algo", "own"),
     [

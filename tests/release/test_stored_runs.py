@@ -35,6 +35,7 @@ from tests.release.stored_runs import (
     recorded,
 )
 from tests.support.parts import trainer_for
+from tests.support.scheduling import slow_except
 from tests.support.shell import balances
 
 each_run = pytest.mark.parametrize(("release", "run"), RUNS)
@@ -95,7 +96,7 @@ def test_a_stored_policy_gives_the_same_actions_and_values(release, run, store):
             np.testing.assert_allclose(now[key], then[key], rtol=1e-4, atol=1e-5)
 
 
-@each_run
+@pytest.mark.parametrize(("release", "run"), slow_except(RUNS, (RELEASES[0], "replay")))
 def test_a_stored_run_is_evaluated_and_resumes_with_nothing_lost(release, run, store):
     facts, where = recorded(release, run), ("--run", run, "--store", store)
     before = facts["status"]

@@ -121,6 +121,7 @@ def test_a_run_whose_starting_weights_are_gone_does_not_start_from_random_ones(n
     assert not rig.objects.bundles("versions")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "kinds"),
     [("two-policies", ["checkpoints"]), ("self-play", ["champions", "best", "scores", "replay", "epochs"])],
@@ -148,6 +149,7 @@ def test_a_new_run_is_not_recorded_over_one_that_has_lost_its_record(shell, tmp_
     assert mqrl.load("on-policy", store).version == recorded(RELEASES[0], "on-policy")["status"]["version"]
 
 
+@pytest.mark.slow
 def test_a_run_whose_waiting_policies_are_gone_stops_and_keeps_its_versions(shell):
     spilling = assignments("policy_map.capacity=1", "policy_map.spill=store", "eval.enabled=false")
     shell.run("train", CHECKOUT / "examples" / "signals.toml", *spilling, "--run", "r", "--steps", 512)

@@ -41,3 +41,14 @@ def _shared_fixtures(item):
     """Returns the scope of each costly fixture that outlives the test, by name."""
     scopes = {name: found[-1].scope for name, found in item._fixtureinfo.name2fixturedefs.items()}
     return {name: scope for name, scope in scopes.items() if scope != "function" and name not in _CHEAP}
+
+
+def slow_except(cases, *quick):
+    """Marks the cases of a costly test as slow, but for those that `make test` should still run."""
+    assert all(case in cases for case in quick)
+    return [
+        case
+        if case in quick
+        else pytest.param(*case if type(case) is tuple else [case], marks=pytest.mark.slow)
+        for case in cases
+    ]

@@ -1,6 +1,8 @@
 """Real servers on loopback, which can be killed, frozen and cut off. Benchmarks use them too."""
 
+import itertools
 import os
+import random
 import shutil
 import signal
 import socket
@@ -27,6 +29,11 @@ T = TypeVar("T")
 HOST = "127.0.0.1"
 _INSTALLED = Path(__file__).resolve().parents[2] / ".venv" / "servers" / "bin"
 
+# Below those that the kernel hands out. Each of pytest-xdist's workers has its own.
+_WORKER, _WORKERS = (os.environ.get(f"PYTEST_XDIST_{name}") for name in ("WORKER", "WORKER_COUNT"))
+_OWN_PORTS = range(10_000 + int((_WORKER or "gw0").removeprefix("gw")), 32_000, int(_WORKERS or 1))
+_PORTS = itertools.cycle(random.sample(_OWN_PORTS, len(_OWN_PORTS)))
+
 
 class MissingServer(Exception):
     pass
@@ -45,8 +52,10 @@ def wait_until(condition: Callable[[], T | None], timeout_s: float = 30, what: s
 
 
 def free_port() -> int:
-    with socket.create_server((HOST, 0)) as probe:
-        return probe.getsockname()[1]
+    """Returns a port that no other worker's server will take, not even while its own is down."""
+    while True:
+        with suppress(OSError), socket.create_server((HOST, port := next(_PORTS))):
+            return port
 
 
 @cache

@@ -62,6 +62,7 @@ def test_a_gpu_whose_driver_is_out_of_reach_is_not_left_idle_in_silence(
     assert ("driver 580 or later" in caplog.text, "LD_LIBRARY_PATH" in caplog.text) == (warned, warned)
 
 
+@pytest.mark.slow
 def test_the_device_is_in_the_log_and_in_status_also_after_the_run(shell):
     shell.run("init", "CartPole-v1", "--set", "learner.device=cpu", "--set", "eval.enabled=false")
     assert shell.status()["device"] is None
