@@ -129,7 +129,7 @@ def test_the_command_trains_it_to_the_best_return_says_why_once_and_shows_no_war
     assert "Warning" not in ended.err
     assert shell.run("eval", "--json").json["mean"] == 10
     assert (shell.status()["steps"]["quarantined"] > 0) == (kind == "OneNan")
-    assert "Probed" not in shell.run("init", f"{FAULTS}:{kind}", "--run", "awkward_envs").err
+    assert "Probed" not in shell.run("init", f"{FAULTS}:{kind}", "--run", shell.open()[0].run).err
 
 
 def test_resuming_from_a_file_that_asks_for_more_copies_keeps_the_probes_choice(shell):
