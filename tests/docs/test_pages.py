@@ -123,7 +123,7 @@ def test_the_files_and_make_targets_that_a_page_names_exist(page):
     named = re.findall(rf"(?<![\w./:-])(?:{folders})/[\w./-]*[\w/]", page.read_text())
     made = ("deploy/secrets", "deploy/.env", "benchmarks/.peers")
     assert [path for path in named if not (path.startswith(made) or (ROOT / path).exists())] == []
-    targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     typed = command_lines(page)
     assert [words for words in typed if words[0] == "make" and words[1:] and words[1] not in targets] == []
 
