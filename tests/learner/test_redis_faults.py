@@ -169,7 +169,8 @@ def test_a_run_rides_out_a_sentinel_failover(new_rig, tmp_path, caplog):
         learner, _ = rig.learner(), rig.collector()
         goes_on(rig)
         primary.kill()
-        wait_until(lambda: admin.info("replication")["role"] == "master", 60)
+        # Sentinel is asked, as it drops every connection to a replica that it promotes.
+        wait_until(lambda: watcher.sentinel_master("main")["port"] == replica.port, 60)
         updates = learner.trainer.updates
         status = rig.wait(lambda status: status["updates"] > updates + 20)
         learner.stop()
