@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mqrl.acting.network_spec import NORMALIZED_LIMIT, NetworkSpec, one_hot_offsets
+from mqrl.acting.network_spec import NORM_EPSILON, NORMALIZED_LIMIT, NetworkSpec, one_hot_offsets
 from mqrl.wire.tensors import Tensors
 
 
@@ -74,7 +74,9 @@ class NumpyForward:
         return lowest
 
     def _activate(self, x: np.ndarray) -> np.ndarray:
-        """Applies the activation in place."""
+        """Applies the activation in place, after any layer normalisation."""
+        if self._net_spec.settings.layer_norm:
+            standardize(x)
         np.tanh(x, out=x) if self._net_spec.settings.activation == "tanh" else np.maximum(x, 0, out=x)
         return x
 
@@ -111,6 +113,12 @@ class NumpyForward:
         cell = keep * state[:, size:] + admit * np.tanh(new[:, 3 * size :])
         hidden = show * np.tanh(cell)
         return hidden, np.concatenate([hidden, cell], axis=1)
+
+
+def standardize(x: np.ndarray) -> None:
+    """Gives each row a mean of 0 and a variance of 1, in place (Ba et al. 2016, "Layer normalization")."""
+    x -= np.add.reduce(x, -1, keepdims=True) / x.shape[-1]
+    x /= np.sqrt(np.add.reduce(x * x, -1, keepdims=True) / x.shape[-1] + NORM_EPSILON)
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:

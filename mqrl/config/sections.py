@@ -57,6 +57,7 @@ class NetworkSettings(Settings):
         [64, 64], max_length=32, description="The widths of the MLP's layers."
     )
     activation: Literal["tanh", "relu"] = Field("tanh", description="The MLP's activation.")
+    layer_norm: bool = Field(False, description="Standardise each of its layers before the activation.")
     blocks: int = Field(2, ge=0, le=64, description="The residual blocks of `tower`.")
     filters: int = Field(32, ge=1, le=1024, description="Their channels.")
     memory: Literal["none", "gru", "lstm"] = Field("none", description="A recurrent core after the encoder.")

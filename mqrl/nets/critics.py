@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mqrl.acting.network_spec import NetworkSpec
+from mqrl.acting.network_spec import NORM_EPSILON, NetworkSpec
+from mqrl.config.sections import NetworkSettings
 from mqrl.nets.network import ActingNetwork
 
 
@@ -70,8 +71,8 @@ class CriticNetwork(BoundedPolicy):
         net_spec = self.inputs.net_spec
         encoder = None if net_spec.is_mlp else self.new_encoder()
         width = (encoder.width if encoder else sum(self.inputs.widths.values())) + self.action_size
-        hidden, activation = net_spec.settings.hidden, net_spec.settings.activation
-        self.critic = Critics(encoder, [width, *hidden, 1], self.settings.critics, activation)
+        widths = [width, *net_spec.settings.hidden, 1]
+        self.critic = Critics(encoder, widths, self.settings.critics, net_spec.settings)
 
     def q(self, obs: Sequence[Tensor], action: Tensor) -> Tensor:
         """Returns the lowest critic's value [N] of an `action_vector`."""
@@ -82,7 +83,9 @@ class CriticNetwork(BoundedPolicy):
 class Critics(nn.Module):
     """Several MLPs of one shape, run as one batched product a layer. They share the encoder, if any."""
 
-    def __init__(self, encoder: nn.Module | None, widths: list[int], count: int, activation: str) -> None:
+    def __init__(
+        self, encoder: nn.Module | None, widths: list[int], count: int, settings: NetworkSettings
+    ) -> None:
         super().__init__()
         self.encoder = encoder
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
@@ -90,7 +93,8 @@ class Critics(nn.Module):
             limit = 1 / math.sqrt(inputs)
             self.weights.append(torch.empty(count, inputs, outputs).uniform_(-limit, limit))
             self.biases.append(torch.empty(count, 1, outputs).uniform_(-limit, limit))
-        self._count, self._activate = count, torch.tanh if activation == "tanh" else torch.relu
+        self._count, self._activate = count, torch.tanh if settings.activation == "tanh" else torch.relu
+        self._layer_norm = settings.layer_norm
 
     @property
     def head(self) -> list[Tensor]:
@@ -109,5 +113,7 @@ class Critics(nn.Module):
         # ParameterList's own iteration is slow enough to show at these sizes.
         layers: Any = zip(self.weights._parameters.values(), self.biases._parameters.values(), strict=True)
         for n, (weight, bias) in enumerate(layers):
+            if n and self._layer_norm:
+                x = nn.functional.layer_norm(x, x.shape[-1:], eps=NORM_EPSILON)
             x = torch.baddbmm(bias, self._activate(x) if n else x, weight)
         return x.squeeze(-1)

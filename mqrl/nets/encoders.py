@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mqrl.acting.network_spec import Image, NetworkSpec
+from mqrl.acting.network_spec import NORM_EPSILON, Image, NetworkSpec
 from mqrl.config.imports import load_object
 from mqrl.config.sections import NetworkSettings
 from mqrl.config.settings import encoder_settings
@@ -31,7 +31,10 @@ class Encoder(nn.Module):
         self.width = (_WIDENED if widens else flat_width) + sum(width for _, width in cnns)
         self.mlp = nn.Sequential()
         for width in net_spec.settings.hidden if flat_width or len(cnns) > 1 else ():
-            activation = _Tanh() if net_spec.settings.activation == "tanh" else nn.ReLU()
+            activation: nn.Module = _Tanh() if net_spec.settings.activation == "tanh" else nn.ReLU()
+            if net_spec.settings.layer_norm:  # with no gain or bias, so that weights keep their names
+                norm = nn.LayerNorm(width, NORM_EPSILON, elementwise_affine=False)
+                activation = nn.Sequential(norm, activation)
             self.mlp.extend([nn.Linear(self.width, width), activation])
             self.width = width
         for layer in self.modules():

@@ -58,7 +58,13 @@ def assert_same_steps(forward, network, net_spec, space):
 @pytest.mark.parametrize("memory", ["none", "gru", "lstm"])
 @pytest.mark.parametrize(
     "settings",
-    [{"activation": "tanh"}, {"activation": "relu"}, {"normalize_obs": False}, {"hidden": []}],
+    [
+        {"activation": "tanh"},
+        {"activation": "relu"},
+        {"normalize_obs": False},
+        {"hidden": []},
+        {"layer_norm": True},
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("space", ["unbounded", "scalar", "multi-discrete 2x2", "nested", "10x10x4"])

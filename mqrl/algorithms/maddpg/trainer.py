@@ -172,7 +172,7 @@ class _Policy:
         self._others = [[other for other in seen if other != agent] for agent in self.entry.agents]
         self._others_width = max(sum(widths[other] for other in others) for others in self._others)
         sizes = [self.width + self._others_width, *network.hidden, 1]
-        self.critic = Critics(None, sizes, s.critics, network.activation).to(self._runner.device)
+        self.critic = Critics(None, sizes, s.critics, network).to(self._runner.device)
         self.online = nn.ModuleDict({"actors": nn.ModuleList(self.actors), "critic": self.critic})
         self.target: Any = copy.deepcopy(self.online).requires_grad_(False)
         self._pairs: Any = list(self.target.parameters()), list(self.online.parameters())
