@@ -10,7 +10,7 @@ from mqrl.cli import options as o
 from mqrl.cli.output import print_result
 from mqrl.errors import BadInput
 from mqrl.fleet.location import RunLocation
-from mqrl.fleet.revising import revise
+from mqrl.fleet.revising import implied_lengths, revise
 from mqrl.run.record import open_run, read_record
 from mqrl.store.layout import RunStore
 
@@ -22,7 +22,8 @@ def config(target: o.Target = None, *, given: o.Given, where: o.Where, as_json: 
     overrides = given.overrides()
     if target is not None:
         stored = read_record(RunStore(location.store, location.run)) if location.run else None
-        effective = revise(target, overrides, stored).config
+        revised = revise(target, overrides, stored)
+        effective, implied = revised.config, implied_lengths(revised)
         if effective.external:
             from mqrl.gateway.protocol import external_spec
 
@@ -36,10 +37,12 @@ def config(target: o.Target = None, *, given: o.Given, where: o.Where, as_json: 
             "Settings need a TARGET to apply to, as in: mqrl config CartPole-v1 --set algo.lr=1e-3"
         )
     else:
-        effective = open_run(location.store, location.run)[1].config
-    table = effective.table()
+        effective, implied = open_run(location.store, location.run)[1].config, []
+    table, written = effective.table(), effective.table()
+    for name in implied:  # so that the file's decays follow another --steps, as the defaults do
+        del written["algo"][name]["steps"]
     # Control codes can only be inside strings there, where TOML has an escape of its own for them.
-    toml = CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", tomli_w.dumps(_without_nulls(table)))
+    toml = CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", tomli_w.dumps(_without_nulls(written)))
     print_result(toml.rstrip(), table, as_json=as_json)
 
 

@@ -7,6 +7,9 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, model_serializer, model_validator
 
 from mqrl.config.section import Settings, means_unset
+from mqrl.config.tables import Table
+
+OPEN_ENDED_STEPS = 1_000_000  # the length of a preset's decay where nothing else gives it one
 
 
 class Schedule(Settings):
@@ -64,3 +67,49 @@ class Schedule(Settings):
         if self.kind == "cosine":
             done = (1 - math.cos(math.pi * done)) / 2
         return self.start + (self.end - self.start) * done
+
+
+def default_decays(settings: type[Settings]) -> dict[str, Schedule]:
+    """Returns, by name, the defaults of these settings that are linear or cosine schedules."""
+    defaults = {name: field.default for name, field in settings.model_fields.items()}
+    return {name: value for name, value in defaults.items() if isinstance(value, Schedule) and value.steps}
+
+
+def with_length(value: Any, steps: int | None) -> Any:
+    """Gives this length to a decay that has none of its own. Any other value is left as it is."""
+    return {"steps": steps, **value} if steps and _is_decay(value) else value
+
+
+def with_decays(algo: Table, settings: type[Settings], preset: Table, steps: int | None) -> Table:
+    """Returns a new run's `[algo]` with the default decays in it, and with a length for each decay.
+
+    That length is `steps`, the run's. Without them, a decay that ends above 0 is as long as the default one.
+    `preset` is the preset's part of `algo`.
+    """
+    defaults = default_decays(settings)
+    lengths = dict.fromkeys((name for name, value in preset.items() if _is_decay(value)), OPEN_ENDED_STEPS)
+    lengths |= {name: default.steps or OPEN_ENDED_STEPS for name, default in defaults.items()}
+    algo = algo | {name: _laid_over(default, algo.get(name, {})) for name, default in defaults.items()}
+    return {
+        name: with_length(
+            value, steps or (lengths.get(name) if _is_decay(value) and value.get("end") else None)
+        )
+        for name, value in algo.items()
+    }
+
+
+def _is_decay(value: Any) -> bool:
+    return isinstance(value, dict) and str(value.get("kind")).strip().lower() in ("linear", "cosine")
+
+
+def _laid_over(default: Schedule, value: Any) -> Any:
+    """Completes a part of a decay, such as a `start` alone, from the default. A whole schedule stays."""
+    if not isinstance(value, dict) or "points" in value:
+        return value
+    if "kind" in value and ("start" in value or not _is_decay(value)):
+        return value
+    start, end = value.get("start"), default.end
+    if isinstance(start, int | float) and default.start is not None:
+        # A start beyond the default's end must not turn a fall into a rise, or a rise into a fall.
+        end = min(start, end) if end < default.start else max(start, end)
+    return {"kind": default.kind, "start": default.start, "end": end, **value}

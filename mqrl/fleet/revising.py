@@ -3,12 +3,12 @@
 import copy
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mqrl.config.paths import move_to_command
-from mqrl.config.schedule import Schedule
+from mqrl.config.schedule import Schedule, default_decays
 from mqrl.config.settings import Config
 from mqrl.config.tables import Table, merge, nest
 from mqrl.errors import BadInput
@@ -48,15 +48,21 @@ class Origins:
         """Whether the user wrote that key, as opposed to mqrl filling it in."""
         return key in self.from_file or key in self.typed
 
-    def reverted(self, stored: Table, file: Table) -> Table:
-        """Returns the stored settings, with each key that the file has since lost back at its default."""
+    def reverted(self, stored: Table, file: Table, decays: Collection[str]) -> Table:
+        """Returns the stored settings, with each key that the file has since lost back at its default.
+
+        `decays` names the algorithm's default decays, whose `end` a whole schedule in the file does not take.
+        """
+        written = set(_keys(file))
+        whole = [name for name in decays if {("algo", name, "kind"), ("algo", name, "start")} <= written]
         table = copy.deepcopy(stored)
         for key in sorted(self.from_file):
             if _at(file, key) is _ABSENT:
                 *parents, last = unit = self._unit(key, file)
                 if isinstance(owner := _at(table, tuple(parents)), dict):
                     owner.pop(last, None)
-                    if (default := _at(self.defaults, unit)) is not _ABSENT:
+                    default = _at(self.defaults, unit)
+                    if default is not _ABSENT and unit not in [("algo", name, "end") for name in whole]:
                         owner[last] = copy.deepcopy(default)
         return table
 
@@ -108,13 +114,26 @@ def revise(
             typed=frozenset(chosen_lengths(stored.config)), defaults=default_table(stored.config)
         )
     if given.file is not None:
-        kept = before.reverted(kept, given.file)
+        kept = before.reverted(kept, given.file, default_decays(type(stored.config.algo)))
     if (training or finished) and (target is not None or "stop" in given.table):
         kept["stop"] = {}
     config, origins = build_config(given, stored.config, kept), before.after(given.file, given.typed)
     if longer := stretched(config, origins):
         config = build_config(replace(given, table=merge(given.table, nest(longer))), stored.config, kept)
     return Revised(config, origins, stored, given)
+
+
+def implied_lengths(revised: Revised) -> list[str]:
+    """Returns the settings of a new run's `[algo]` whose decays would be as long if they named no length."""
+    config = revised.config
+    return [
+        name
+        for name, default in default_decays(type(config.algo)).items()
+        if not revised.stored
+        and (schedule := getattr(config.algo, name)).end
+        and schedule.steps == (config.stop.steps or default.steps)
+        and not revised.origins.gave(("algo", name, "steps"))
+    ]
 
 
 def check_rates(config: Config, steps: int) -> None:

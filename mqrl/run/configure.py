@@ -25,6 +25,7 @@ from mqrl.config.paths import (
     note_import_dirs,
     without_folder,
 )
+from mqrl.config.schedule import default_decays, with_decays, with_length
 from mqrl.config.section import Settings
 from mqrl.config.sections import (
     SELF_PLAY_DEFAULTS,
@@ -112,13 +113,15 @@ def build_config(given: Given, stored: Config | None = None, kept: Table | None 
         env = given.table.get("env", {})
         anew = {key: None for key in _SPACES if isinstance(env.get(key), dict) and "kind" in env[key]}
         table = merge(merge(kept, {"env": anew}), given.table)
+        preset = None
     else:
-        table = merge(_preset(str(given.table["env"]["target"]), name), given.table)
+        preset = _preset(str(given.table["env"]["target"]), name)
+        table = merge(preset, given.table)
     table = merge(table, {"algo": {"name": name}})
     if not stored or imports_anything(given.table) or "import_dirs" in given.table:
         note_import_dirs(table, given.folders)
 
-    config = _validate(table, name)
+    config = _validate(table, name, preset)
     if stored:
         fixed = [f"algo.{key}" for key in algorithm_of(config).fixed_keys()]
         _refuse_changes(stored.table(), config.table(), *fixed)
@@ -133,8 +136,11 @@ def default_table(config: Config) -> Table:
         self_play_defaults(config.algo.name) if config.selfplay.enabled else {},
         _other_defaults(type(config.algo)),
     ]
-    layers += [_preset(config.env.target, config.algo.name), {"algo": {"name": DEFAULT}}]
-    return functools.reduce(merge, layers)
+    preset, settings = _preset(config.env.target, config.algo.name), type(config.algo)
+    for name in default_decays(settings):
+        del table["algo"][name]["steps"]
+    table = functools.reduce(merge, [*layers, preset, {"algo": {"name": DEFAULT}}])
+    return table | {"algo": with_decays(table["algo"], settings, preset.get("algo", {}), config.stop.steps)}
 
 
 def self_play_defaults(algorithm: str) -> Table:
@@ -202,7 +208,8 @@ def _from_a_later_release(what: str) -> NewerFormat:
     return NewerFormat(f"The run has {what}, which this mqrl does not know. Upgrade mqrl.")
 
 
-def _validate(table: Table, name: str) -> Config:
+def _validate(table: Table, name: str, preset: Table | None) -> Config:
+    """Validates a config's whole table. `preset` is that of a new run, and None for a stored one."""
     import_dirs = table.get("import_dirs", [])
     if name in BUILT_IN:
         settings, plugin = built_in(name).Settings, None
@@ -216,7 +223,10 @@ def _validate(table: Table, name: str) -> Config:
     if selfplay.enabled:
         table = merge(self_play_defaults(name), table)
         algo = {**self_play_defaults(name).get("algo", {}), **algo}
-    algo = {key: _with_horizon(value, stop.steps) for key, value in algo.items()}
+    if preset is None:
+        algo = {key: with_length(value, stop.steps) for key, value in algo.items()}
+    else:
+        algo = with_decays(algo, settings, preset.get("algo", {}), stop.steps)
     config = checked_config({**table, "algo": validate(settings, algo, "algo."), "plugin": plugin})
     config = config.model_copy(update={"network": _checked_network(config.network, import_dirs, "")})
     policies = {
@@ -235,7 +245,7 @@ def _checked_network(network: NetworkSettings, import_dirs: list[str], prefix: s
 
 def _checked_policy(config: Config, policy: PolicySettings, prefix: str) -> PolicySettings:
     """Validates a policy's own settings, and returns it with them as they will be stored."""
-    given = {"algo": {key: _with_horizon(value, config.stop.steps) for key, value in policy.algo.items()}}
+    given = {"algo": {key: with_length(value, config.stop.steps) for key, value in policy.algo.items()}}
     table = merge({**config.table(), "policies": {}}, {**given, "network": policy.network})
     algo = validate(type(config.algo), table["algo"], f"{prefix}algo.")
     network = validate(NetworkSettings, table["network"], f"{prefix}network.")
@@ -277,13 +287,6 @@ def _plain(value: Any) -> Any:
         return float(str(value)) if isinstance(item, float) and isinstance(value, Real) else item
     if isinstance(value, list | tuple) or (hasattr(value, "dtype") and hasattr(value, "tolist")):
         return [_plain(item) for item in value]
-    return value
-
-
-def _with_horizon(value: Any, steps: int | None) -> Any:
-    """A decay with no length of its own lasts for `--steps`. The length is stored, so a resume keeps it."""
-    if isinstance(value, dict) and str(value.get("kind")).lower() in ("linear", "cosine"):
-        return {"steps": steps, **value}
     return value
 
 

@@ -78,7 +78,11 @@ def changes(before, after):
             "algo.lr = { kind = 'linear', start = 1, steps = 9 }",
         ),
         ("algo.name = 'impala'\nstaleness.max_lag = 77\ncollector.count = 2", "algo.name = 'impala'"),
-        ("algo.name = 'dqn'\nalgo.importance_exponent = 1\nstop.steps = 5", "algo.name = 'dqn'"),
+        ("algo.name = 'dqn'\nalgo.importance_exponent = 1\nstop.minutes = 5", "algo.name = 'dqn'"),
+        (
+            "[algo]\nname = 'dqn'\nimportance_exponent = { kind = 'linear', start = 1, end = 2, steps = 9 }",
+            "[algo]\nname = 'dqn'\nimportance_exponent = { kind = 'linear', start = 1, steps = 9 }",
+        ),
     ],
 )
 @pytest.mark.parametrize("training", [True, False], ids=["train", "init"])
@@ -216,3 +220,10 @@ def test_weights_go_only_to_an_algorithm_with_the_same_kind_of_network(shell):
     assert "The weights of 'first' are ppo's, and sac has another kind of network" in refusal
     assert "It can start from those of sac." in refusal
     assert "Starting from version" in shell.run("init", *start, "--algo", "impala").err
+
+
+def test_a_dropped_schedule_goes_back_to_a_default_decay_as_long_as_the_first_run(run):
+    head = 'algo.name = "dqn"\n'
+    run(head + "algo.importance_exponent = 0.5", {"stop.steps": 5000})
+    schedule = run(head, {"stop.steps": 9000}).config.algo.importance_exponent
+    assert (schedule.kind, schedule.steps) == ("linear", 5000)
