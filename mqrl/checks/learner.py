@@ -9,7 +9,8 @@ from mqrl.errors import BadInput
 from mqrl.run.configure import stored_config
 from mqrl.run.record import Record
 from mqrl.run.retry import Retrier
-from mqrl.training.gpu.device import choose_device, host_has_gpu, why_no_gpu
+from mqrl.training.gpu.device import choose_device, why_no_gpu
+from mqrl.training.host import host_has_gpu
 from mqrl.wire.spaces import EnvSpec
 
 

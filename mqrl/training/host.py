@@ -1,9 +1,10 @@
-"""The host's resources: how much memory and how many cores a process may use, and how malloc is tuned."""
+"""The host's resources: the memory, the cores and the GPU that a process may use, and how malloc is tuned."""
 
 import contextlib
 import ctypes
 import math
 import os
+import shutil
 from pathlib import Path
 
 import psutil
@@ -11,6 +12,7 @@ import psutil
 from mqrl.errors import BadInput
 
 _CGROUP = Path("/sys/fs/cgroup")
+_DEVICES = Path("/dev")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -52,6 +54,12 @@ def require_room(needed: int, steps: int) -> None:
             f"{room / 1e9:,.1f} GB. "
             f"Set algo.replay_steps below {int(0.8 * steps * room / needed):,}."
         )
+
+
+def host_has_gpu() -> bool:
+    """Returns whether there is a GPU that is not hidden. A container may show only its device file."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and bool(shutil.which("nvidia-smi") or any(_DEVICES.glob("nvidia[0-9]*")))
 
 
 def usable_cores() -> int:

@@ -5,11 +5,8 @@ Weights, heads and losses always stay float32.
 
 import contextlib
 import logging
-import os
 import re
-import shutil
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,11 +17,10 @@ from mqrl.errors import BadInput
 from mqrl.nets.encoders import Encoder, UserEncoder
 from mqrl.nets.network import ActingNetwork
 from mqrl.training.gpu.runner import CudaGraphs, Runner, first_line
+from mqrl.training.host import host_has_gpu
 
 log = logging.getLogger(__name__)
 
-
-_DEVICES = Path("/dev")
 
 # Only torch's own allocator raises OutOfMemoryError. The driver and the libraries have their own words.
 _FULL = re.compile(r"CUDA (driver )?error: out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC\w*_FAILED")
@@ -49,12 +45,6 @@ def announce_device(setting: str) -> str:
     else:
         log.info("Training on the CPU.")
     return device.type
-
-
-def host_has_gpu() -> bool:
-    """Returns whether there is a GPU that is not hidden. A container may show only its device file."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and bool(shutil.which("nvidia-smi") or any(_DEVICES.glob("nvidia[0-9]*")))
 
 
 def why_no_gpu() -> str:

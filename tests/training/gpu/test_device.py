@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from mqrl.errors import BadInput
-from mqrl.training.gpu import device
 from mqrl.training.gpu.device import announce_device, choose_device, explaining_memory
 from tests.support.small_runs import small_run
 
@@ -54,7 +53,7 @@ def test_a_gpu_whose_driver_is_out_of_reach_is_not_left_idle_in_silence(
     monkeypatch, tmp_path, caplog, visible, warned
 ):
     (tmp_path / "nvidia3").touch()
-    monkeypatch.setattr(device, "_DEVICES", tmp_path)
+    monkeypatch.setattr("mqrl.training.host._DEVICES", tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
