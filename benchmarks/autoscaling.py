@@ -43,7 +43,7 @@ class Sample:
 
 def train(collectors: str, settings: Sequence[str], enough: Callable[[list[Sample]], bool]) -> list[Sample]:
     samples: list[Sample] = []
-    arguments = [SLEEPY, "--collectors", collectors, *assignments(*settings)]
+    arguments = [SLEEPY, "--algo", "ppo", "--collectors", collectors, *assignments(*settings)]
     with (
         train_words(arguments, 1) as (words, folder),
         running([*MQRL_COMMAND, *words], environment()) as tree,

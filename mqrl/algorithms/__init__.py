@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from mqrl.algorithms.interface import Algorithm
     from mqrl.config.settings import Config
 
-DEFAULT = "ppo"
+AUTO = "auto"  # in place of a name, leaves the choice to mqrl
+DEFAULT = "ppo"  # what it chooses unless it has a reason for another
 BUILT_IN = {
     "ppo": "ppo:Ppo",
     "impala": "impala:Impala",

@@ -7,7 +7,7 @@ subclass overrides what differs. Methods that need torch import it themselves, a
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -64,6 +64,33 @@ class Run:
         return next(iter(self.policies.values()))
 
 
+class StepCost(NamedTuple):
+    """What a step of one copy usually takes."""
+
+    wall_s: float
+    cpu_s: float  # the part of that in which the copy's own process computes
+
+    def __str__(self) -> str:
+        return f"{1000 * self.wall_s:.3g} ms each" if self.wall_s < 1 else f"{self.wall_s:.3g} s each"
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What is known of a new run before it is recorded."""
+
+    spec: EnvSpec  # with several agents, their spaces are in `spec.agents`
+    step: StepCost | None  # None for a well-known id and for an outside simulator, which are not timed
+    steps: int | None  # the budget, `--steps`
+    gpu: bool  # whether the learner is expected to have one
+
+
+class Fitted(NamedTuple):
+    """A default that follows from facts. It is printed as "Chose KEY = VALUE, as WHY."."""
+
+    value: Any
+    why: str
+
+
 class Algorithm:
     """One algorithm under one config. Its attributes say what it can do, and its methods make its parts."""
 
@@ -87,6 +114,13 @@ class Algorithm:
     def __init__(self, config: Config) -> None:
         self.config, self.name = config, config.algo.name
         self.settings: Any = config.algo
+
+    def fitted_defaults(self, facts: Facts) -> dict[str, Fitted]:
+        """Returns, by dotted key, the defaults of a new run that follow from the facts.
+
+        They are asked for once, and recorded. A preset and the user's settings lie over them.
+        """
+        return {}
 
     # What it accepts. Each check raises `BadInput`.
 

@@ -25,7 +25,7 @@ from mqrl.checks.random_play import PlaySummary, random_play, seed_globals
 from mqrl.config.settings import Config
 from mqrl.envs.batch import EnvBatch, Misbehaved
 from mqrl.envs.gymnasium import VectorBatch
-from mqrl.envs.make import copies_in_a_collector, is_well_known, make_batch
+from mqrl.envs.make import copies_in_a_collector, has_own_size, is_well_known, make_batch
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.run.configure import stored_config
 from mqrl.run.retry import Retrier
@@ -36,6 +36,7 @@ BRIEF = 200, 1.5  # the most steps and seconds of a play, before a run
 THOROUGH = 2000, 5.0  # and for `mqrl check`, whose sharing trial is still the brief one
 LIMIT_S = 10.0  # for the first play, and again for the sharing trial, beside the time to make its copies
 LEAST_STEPS = 10  # that the sharing trial must compare
+TIMED_AFTER = 1, 8  # the steps after which it answers, so that a crash leaves their cost known
 _NO_STATE = ("gymnasium.", "logging")  # spaces and loggers keep caches
 
 Answer = dict[str, Any]
@@ -66,6 +67,7 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
             needs_trial = not (known or isinstance(envs, VectorBatch) or envs.spec.game)
             needs_trial = needs_trial and config.collector.vector == "auto" and config.collector.envs > 1
             found: Answer = {"spaces": envs.spec.to_json(), "envs": copies_in_a_collector(config, envs)}
+            found["fixes_envs"] = has_own_size(config, envs)
             found["weights"] = _weights(config, envs.spec) if algorithm_of(config).sends_gradients else 0
             found["vectorized"] = isinstance(envs, VectorBatch)
 
@@ -73,23 +75,26 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
                 return (
                     found
                     | _measurements(summary)
+                    # If no step has ended, this is the last answer only where the first takes too long.
+                    | {"usual_step_s": None if known else summary.usual_step_s or [LIMIT_S, 0.0]}
                     | {"apart": apart, "findings": [*summary.spaces(), *findings]}
                 )
 
             if known and not thorough:
                 yield answer(), LIMIT_S
                 return
+            cut_short = "it crashed or stalled in the probe's play" if needs_trial else None
             if not thorough:  # collectors bear a simulator that fails now and then, so this must too
-                yield answer("it crashed or stalled in the probe's play" if needs_trial else None), LIMIT_S
+                yield answer(cut_short), LIMIT_S
             brief = 1  # the timesteps that a brief play would have had
             most, seconds = THOROUGH if thorough else BRIEF
             started = time.monotonic()
             try:
-                while summary.steps < most and (
-                    summary.steps < 1 + thorough or time.monotonic() < started + seconds
-                ):
+                while summary.steps < most and (summary.steps < 2 or time.monotonic() < started + seconds):
                     summary.add(next(timesteps))
                     brief += summary.steps <= BRIEF[0] and time.monotonic() < started + BRIEF[1]
+                    if not thorough and summary.steps in TIMED_AFTER:
+                        yield answer(cut_short), LIMIT_S
             except Exception as error:
                 if thorough and isinstance(error, Misbehaved):
                     yield answer(None, failed("steps", f"Step {summary.steps + 1}: {error}")), LIMIT_S

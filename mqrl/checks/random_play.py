@@ -137,7 +137,8 @@ class PlaySummary:
         self._unfit_steps = self._unfit_streaks = 0  # a streak lasts until a fit step, or an episode's end
         self._in_a_streak = False
         self._spec, self._copies = spec, copies
-        self._seconds = np.zeros(2)
+        self._seconds: list[tuple[float, float]] = []  # of each step
+        self._ended: list[bool] = []  # whether it ended an episode, and so includes a reset
         self._distinct_obs: set[int] = set()
         self._returns: list[float] = []
         self._legal: list[float] = []
@@ -145,8 +146,23 @@ class PlaySummary:
     @property
     def step_s(self) -> list[float]:
         """The seconds that one copy's step takes: on the clock, and of this process's CPU time."""
-        seconds: list[float] = (self._seconds / max(self.steps * self._copies, 1)).tolist()
+        seconds: list[float] = (np.sum(self._seconds, axis=0) / max(self.steps * self._copies, 1)).tolist()
         return seconds
+
+    @property
+    def usual_step_s(self) -> list[float] | None:
+        """The same two figures without what a busy host or a first call adds, or None before any step.
+
+        A busy host delays a few steps by much, so the clock's is a median. Steps that end an episode have a
+        median of their own, since a reset may cost more than all the rest.
+        """
+        if self.steps < 1:
+            return None
+        first = min(self.steps, 2)  # the reset is no step, and the first step may compile or connect
+        (wall, cpu), ended = np.transpose(self._seconds[first:]), np.array(self._ended[first:])
+        wall_s = sum(np.median(wall[kind]) * kind.mean() for kind in (ended, ~ended) if kind.any())
+        cpu_s = np.minimum(cpu, wall).mean()
+        return [float(seconds) / self._copies for seconds in (max(wall_s, cpu_s), cpu_s)]
 
     @property
     def unfit_share(self) -> float:
@@ -158,7 +174,8 @@ class PlaySummary:
     def add(self, timestep: Timestep) -> None:
         self.steps += 1
         self.digests.append(timestep.digest)
-        self._seconds += timestep.seconds
+        self._seconds.append(timestep.seconds)
+        self._ended.append(bool(timestep.returns))
         self._returns += timestep.returns
         self.rewards.update(filter(math.isfinite, timestep.rewards))
         unfit = [

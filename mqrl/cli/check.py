@@ -20,9 +20,10 @@ from mqrl.cli.output import print_result
 from mqrl.config.packages import is_installed
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput, MqrlError
+from mqrl.fleet.choosing import answer_for, choice_lines, choose
 from mqrl.fleet.embedded import EmbeddedServer
 from mqrl.fleet.location import READ_TIMEOUT_S, RunLocation
-from mqrl.fleet.revising import revise
+from mqrl.fleet.revising import Revised, revise
 from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.fleet.task import with_choices
 from mqrl.gateway.endpoint import Endpoint
@@ -48,9 +49,10 @@ def check(
     location = RunLocation.of(*where)
     overrides = o.Given(algo, settings=settings).overrides()
     report = _Report(as_json)
-    config = None
+    revised = config = None
     if target is not None and location.run is None:
-        config = _load(target, overrides, None)  # a mistake in it should not wait for a slow store
+        # A mistake in it should not wait for a slow store.
+        revised = revise(target, overrides, None, store=location.store)
 
     stored = None
     with report.trying("store"):
@@ -61,15 +63,16 @@ def check(
     if location.run and target is None and not report.status:
         # As it stands if nothing changes: this host may keep the run's files in another folder.
         config = (stored or open_run(location.store, location.run)[1]).config
-        config = _load(config.env.target, overrides, stored) if overrides else config
+        revised = revise(config.env.target, overrides, stored) if overrides else None
     elif location.run and target is not None:
-        config = _load(target, overrides, stored)
+        revised = revise(target, overrides, stored, store=location.store)
     elif overrides and target is None and not report.status:
         raise BadInput("Settings need a TARGET to apply to, as in: mqrl check CartPole-v1 --set algo.lr=1e-3")
     with report.trying("redis"):
         report.add(try_redis(location))
     try:
-        _try_roles(report, location, config, stored)
+        new = revised if revised and not revised.stored else None
+        _try_roles(report, location, revised.config if revised else config, stored, new)
     except Interrupted:
         raise MqrlError("Stopped before the checks had ended.") from None
     report.finish()
@@ -107,20 +110,20 @@ class _Report:
         raise typer.Exit(self.status)
 
 
-def _load(target: str, overrides: dict[str, Any], stored: Record | None) -> Config:
-    return revise(target, overrides, stored).config
+def _try_roles(
+    report: _Report, location: RunLocation, config: Config | None, stored: Record | None, new: Revised | None
+) -> None:
+    """Tries the environment and the learner, each in a child process, or a gateway's address.
 
-
-def _try_roles(report: _Report, location: RunLocation, config: Config | None, stored: Record | None) -> None:
-    """Tries the environment and the learner, each in a child process, or a gateway's address."""
-    request = {"config": config and config.table(), "device": config.learner.device if config else "auto"}
+    `new` has the settings of a run that does not exist yet, for which the choices of `train` are made.
+    """
     spaces = None
     with Supervisor() as supervisor:
         if config and config.external:
             with report.trying("environment"):
                 spec = external_spec(config)
                 report.add(ok("environment", f"outside: {spec.observation!s:.200} -> {spec.action!s:.200}"))
-                spaces = spec.to_json()
+                spaces, config = spec.to_json(), _chosen(report, new, None) if new else config
                 _check_fit(location, config, spec, stored)
             with report.trying("gateway"):
                 report.add(try_gateway(Endpoint.of()))
@@ -132,19 +135,32 @@ def _try_roles(report: _Report, location: RunLocation, config: Config | None, st
                     else None
                 )
                 with temporary_slot(broker, config, "check") as slot:
-                    found = supervisor.ask("probe", {**request, "slot": slot, "thorough": True}, "")
+                    found = supervisor.ask(
+                        "probe", {"config": config.table(), "slot": slot, "thorough": True}, ""
+                    )
                 report.add(*found["findings"])
-                spaces = found["spaces"]
-                _check_fit(location, *with_choices(config, found), stored)
+                spaces, config = found["spaces"], _chosen(report, new, found) if new else config
+                _check_fit(location, *with_choices(config, answer_for(config, found)), stored)
         else:
             report.add(warning("environment", "Not tried. Name one, as in: mqrl check CartPole-v1"))
         if is_installed("torch"):
+            request = {
+                "config": config and config.table(),
+                "device": config.learner.device if config else "auto",
+            }
             with report.trying("learner"):
                 report.add(*supervisor.ask("learner_trial", {**request, "spaces": spaces}, ""))
         else:
             report.add(
                 warning("learner", "There is no torch, so this host can run collectors, but no learner.")
             )
+
+
+def _chosen(report: _Report, new: Revised, found: dict[str, Any] | None) -> Config:
+    """Reports what `train` would choose for a new run, and returns the config with those choices."""
+    chosen = choose(new, found)
+    report.add(*(ok("choice", line) for line in choice_lines(chosen)))
+    return chosen.config
 
 
 def _check_fit(location: RunLocation, config: Config, spec: EnvSpec, stored: Record | None) -> None:

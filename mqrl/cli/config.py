@@ -1,5 +1,6 @@
 """`mqrl config`, which prints the effective settings as TOML."""
 
+import logging
 from typing import Any
 
 import tomli_w
@@ -8,11 +9,16 @@ from mqrl.algorithms import BUILT_IN
 from mqrl.api.terminal import CONTROL
 from mqrl.cli import options as o
 from mqrl.cli.output import print_result
-from mqrl.errors import BadInput
+from mqrl.errors import BadInput, MqrlError
+from mqrl.fleet.choosing import choice_lines, needs_probe, probe_and_choose
 from mqrl.fleet.location import RunLocation
-from mqrl.fleet.revising import implied_lengths, revise
+from mqrl.fleet.revising import Revised, implied_lengths, revise
+from mqrl.fleet.supervisor import Interrupted, Supervisor
+from mqrl.gateway.protocol import external_spec
 from mqrl.run.record import open_run, read_record
 from mqrl.store.layout import RunStore
+
+log = logging.getLogger(__name__)
 
 
 @o.grouped
@@ -22,16 +28,15 @@ def config(target: o.Target = None, *, given: o.Given, where: o.Where, as_json: 
     overrides = given.overrides()
     if target is not None:
         stored = read_record(RunStore(location.store, location.run)) if location.run else None
-        revised = revise(target, overrides, stored)
-        effective, implied = revised.config, implied_lengths(revised)
-        if effective.external:
-            from mqrl.gateway.protocol import external_spec
-
-            external_spec(effective)
-        elif ":" not in effective.env.target:
+        revised = revise(target, overrides, stored, store=location.store)
+        if revised.config.external:
+            external_spec(revised.config)
+        elif ":" not in revised.config.env.target:
             from mqrl.envs.ids import look_up
 
-            look_up(effective.env.target, ())
+            look_up(revised.config.env.target, ())
+        revised = _with_choices(revised) if not stored and needs_probe(revised) else revised
+        effective, implied = revised.config, implied_lengths(revised)
     elif overrides:
         raise BadInput(
             "Settings need a TARGET to apply to, as in: mqrl config CartPole-v1 --set algo.lr=1e-3"
@@ -44,6 +49,20 @@ def config(target: o.Target = None, *, given: o.Given, where: o.Where, as_json: 
     # Control codes can only be inside strings there, where TOML has an escape of its own for them.
     toml = CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", tomli_w.dumps(_without_nulls(written)))
     print_result(toml.rstrip(), table, as_json=as_json)
+
+
+def _with_choices(revised: Revised) -> Revised:
+    """Makes the choices of `train`. A host that cannot run the environment still gets a config."""
+    try:
+        with Supervisor() as supervisor:
+            revised = probe_and_choose(revised, supervisor)[0]
+    except Interrupted:
+        raise MqrlError("Stopped before the probe had ended.") from None
+    except MqrlError as error:
+        log.warning("These settings lack the choices that follow from the probe. %s", error)
+    for line in choice_lines(revised):
+        log.info("%s", line)
+    return revised
 
 
 def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Context, Exit, Option
 
-from mqrl.algorithms import BUILT_IN, DEFAULT
+from mqrl.algorithms import AUTO, BUILT_IN
 from mqrl.config.tables import parse_assignments, run_overrides
 from mqrl.errors import BadInput
 
@@ -41,7 +41,9 @@ Target = Annotated[str | None, Argument(metavar="[TARGET]", help=_TARGET, show_d
 Algo = Annotated[
     str | None,
     Option(
-        "--algo", metavar="NAME", help=f"{', '.join(BUILT_IN)}, or an import path. The default is {DEFAULT}."
+        "--algo",
+        metavar="NAME",
+        help=f"{', '.join(BUILT_IN)}, or an import path. The default, {AUTO}, chooses by the cost of a step.",
     ),
 ]
 Set = Annotated[

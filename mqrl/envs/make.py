@@ -95,8 +95,11 @@ def is_well_known(config: Config) -> bool:
 
 def copies_in_a_collector(config: Config, sample: EnvBatch | MultiAgentBatch) -> int:
     """Returns `collector.envs`, or the size of a factory's vector environment, which overrides that."""
-    own_size = isinstance(sample, VectorBatch) and _is_factory(config.env.target)
-    return sample.count if own_size else config.collector.envs
+    return sample.count if has_own_size(config, sample) else config.collector.envs
+
+
+def has_own_size(config: Config, sample: EnvBatch | MultiAgentBatch) -> bool:
+    return isinstance(sample, VectorBatch) and _is_factory(config.env.target)
 
 
 def _maker(

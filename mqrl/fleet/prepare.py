@@ -19,6 +19,7 @@ from mqrl.config.paths import entry_files
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
 from mqrl.errors import BadInput, Unavailable, indented
+from mqrl.fleet.choosing import choice_lines, probe_and_choose
 from mqrl.fleet.embedded import lock
 from mqrl.fleet.location import RunLocation
 from mqrl.fleet.revising import Origins, Revised, check_rates, revise
@@ -81,7 +82,7 @@ def prepare(
     state = newest_state(existing) if existing and stored else None
     summary = state["summary"] if state else _UNTRAINED
     finished = bool(stored and summary["state"] == "finished" and summary["revision"] >= stored.revision)
-    revised = revise(target, overrides, stored, training=training, finished=finished)
+    revised = revise(target, overrides, stored, training=training, finished=finished, store=location.store)
     on_config()
     # Whoever only changes a setting does not mean to bring in an edit as well.
     takes_edits = training or target is not None or not overrides
@@ -203,6 +204,7 @@ def _record_revision(objects: RunStore, stored: Record, record: Record) -> Recor
 
 def _with_code(revised: Revised, supervisor: Supervisor, *, training: bool, takes_edits: bool) -> Record:
     """Returns the record, with what the probe finds out and with the hashes of the user's files."""
+    revised, found = (revised, None) if revised.stored else probe_and_choose(revised, supervisor)
     config, stored, probe_again = revised.config, revised.stored, False
     if stored and takes_edits and imports_code(config):
         # `mqrl init` may change a setting from a host that has none of the code.
@@ -211,7 +213,11 @@ def _with_code(revised: Revised, supervisor: Supervisor, *, training: bool, take
         probe_again = files_here and bool(
             stored.code is None or edited_files(stored) or imports_another_copy(stored)
         )
-    config, spec, weights, imported = with_environment(config, stored, supervisor, code_changed=probe_again)
+    config, spec, weights, imported = with_environment(
+        config, stored, supervisor, code_changed=probe_again, found=found
+    )
+    for line in () if stored else choice_lines(revised):
+        log.info("%s", line)
     if not stored and config.selfplay.enabled and spec.continuous_size:
         config = _with_usual_entropy(config, revised.origins)
     record = replace(

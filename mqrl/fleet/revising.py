@@ -12,8 +12,10 @@ from mqrl.config.schedule import Schedule, default_decays
 from mqrl.config.settings import Config
 from mqrl.config.tables import Table, merge, nest
 from mqrl.errors import BadInput
-from mqrl.run.configure import Given, build_config, default_table, read_given
+from mqrl.run.configure import NAME, Given, build_config, default_table, read_given
 from mqrl.run.record import Record
+from mqrl.run.stored.start import inherited_defaults
+from mqrl.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -29,20 +31,24 @@ class Origins:
     from_file: frozenset[Key] = frozenset()  # the keys whose present value a config file gave
     typed: frozenset[Key] = frozenset()  # those whose present value an option or `--set` gave
     defaults: Table = field(default_factory=dict)  # the defaults and the preset, as the run was created
+    chosen: dict[str, str] = field(default_factory=dict)  # by dotted key, why mqrl chose its first value
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Origins":
         from_file, typed = (frozenset(map(tuple, data.get(name, ()))) for name in ("from_file", "typed"))
-        return cls(from_file, typed, data.get("defaults", {}))
+        return cls(from_file, typed, data.get("defaults", {}), data.get("chosen", {}))
 
     def to_json(self) -> dict[str, Any]:
-        return {"from_file": sorted(self.from_file), "typed": sorted(self.typed), "defaults": self.defaults}
+        keys = {"from_file": sorted(self.from_file), "typed": sorted(self.typed)}
+        return {**keys, "defaults": self.defaults, "chosen": self.chosen}
 
     def after(self, file: Table | None, typed: Table) -> "Origins":
         """Returns the origins once a command has given these settings. `file` is None if it read none."""
         typed_now = set(_keys(typed))
         from_file = _without(self.from_file if file is None else frozenset(_keys(file)), typed_now)
-        return Origins(from_file, _without(self.typed, {*from_file, *typed_now}) | typed_now, self.defaults)
+        return replace(
+            self, from_file=from_file, typed=_without(self.typed, {*from_file, *typed_now}) | typed_now
+        )
 
     def gave(self, key: Key) -> bool:
         """Whether the user wrote that key, as opposed to mqrl filling it in."""
@@ -95,17 +101,16 @@ def revise(
     *,
     training: bool = True,
     finished: bool = False,
+    store: Store | None = None,
 ) -> Revised:
     """Lays a command's settings over those of the stored run, or over the defaults for a new one.
 
-    With no `target`, the stored run's own is meant. `training` is False for `mqrl init`.
+    With no `target`, the stored run's own is meant. `training` is False for `mqrl init`. In `store`, a new
+    run finds the run that it starts from.
     """
     given = read_given(target, overrides)
     if stored is None:
-        config = build_config(given)
-        return Revised(
-            config, Origins(defaults=default_table(config)).after(given.file, given.typed), None, given
-        )
+        return new_run(replace(given, fitted=inherited_defaults(store, given)) if store else given)
     if move := move_to_command(stored.config.table(), given.table, given.folders):
         stored = stored.moved(move)
     before, kept = Origins.from_json(stored.origins), stored.config.table()
@@ -121,6 +126,24 @@ def revise(
     if longer := stretched(config, origins):
         config = build_config(replace(given, table=merge(given.table, nest(longer))), stored.config, kept)
     return Revised(config, origins, stored, given)
+
+
+def new_run(given: Given) -> Revised:
+    """Returns a new run's settings. Its origins note each choice of mqrl's that has taken effect."""
+    config = build_config(given)
+    usual, defaults = default_table(config), default_table(config, given.fitted)
+    chosen = {
+        key: own.why
+        for key, own in given.fitted.items()
+        if key == NAME
+        or (
+            _at(given.table, path := tuple(key.split("."))) is _ABSENT
+            and _at(usual, path) != _at(defaults, path)
+        )
+    }
+    return Revised(
+        config, Origins(defaults=defaults, chosen=chosen).after(given.file, given.typed), None, given
+    )
 
 
 def implied_lengths(revised: Revised) -> list[str]:

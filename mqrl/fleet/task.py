@@ -45,11 +45,17 @@ class Probed(NamedTuple):
 
 
 def with_environment(
-    config: Config, stored: Record | None, supervisor: Supervisor, *, code_changed: bool = False
+    config: Config,
+    stored: Record | None,
+    supervisor: Supervisor,
+    *,
+    code_changed: bool = False,
+    found: dict[str, Any] | None = None,
 ) -> Probed:
     """Probes the environment, and puts what follows from the answer into the config.
 
-    A stored run is probed again only if its environment's settings or its code have changed.
+    A stored run is probed again only if its environment's settings or its code have changed. `found` is
+    the answer of a probe that has run already.
     """
     if config.external:
         return Probed(config, external_spec(config), 0, None)
@@ -63,7 +69,7 @@ def with_environment(
     ):
         kept = config if asked is config else _kept_apart(asked)
         return Probed(kept, stored.spec, stored.weights, None)  # and no copy starts beside a live run's
-    found = supervisor.ask("probe", {"config": (config := asked).table()})
+    config, found = asked, found or supervisor.ask("probe", {"config": asked.table()})
     if stored and stored.code is None and not found.get("proven"):
         # A run that was recorded without a probe goes on as it was, unless that is seen to be wrong.
         found["apart"] = None

@@ -34,6 +34,10 @@ class RawRecord:
     clock_from: int = 0
     host: str | None = None
 
+    @property
+    def algo_name(self) -> str:
+        return str(self.config["algo"]["name"])
+
     def moved(self, move: "Move") -> "RawRecord":
         """Returns the same record, with its files where they are now."""
         code = self.code and [{**file, "path": move.of_path(file["path"])} for file in self.code]

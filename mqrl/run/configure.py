@@ -6,7 +6,7 @@ import functools
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
-from mqrl.algorithms import BUILT_IN, DEFAULT, algorithm_of, built_in
+from mqrl.algorithms import AUTO, BUILT_IN, algorithm_of, built_in
+from mqrl.algorithms.auto import choices_for
+from mqrl.algorithms.interface import Fitted
 from mqrl.config import validation
 from mqrl.config.algo import AlgoSettings, LearningSettings, ReplaySettings
 from mqrl.config.paths import (
@@ -42,6 +44,7 @@ from mqrl.errors import BadInput, NewerFormat, nearest
 
 PRESETS = Path(__file__).parents[1] / "config" / "presets"
 
+NAME = "algo.name"
 _SPACES = ("observation", "action")
 
 # The stored weights, or the meaning of the stored data, depend on these.
@@ -67,12 +70,37 @@ class Given:
     file: Table | None  # what its config file holds, if it has one
     typed: Table  # its options and `--set`
     folders: list[Path]  # in which its files are looked for
+    fitted: Mapping[str, Fitted] = field(default_factory=dict)  # what mqrl has chosen so far for a new run
+
+    @property
+    def algorithm(self) -> str:
+        """The algorithm that is named or has been chosen, or else `AUTO`."""
+        name = _algorithm_name(self.table.get("algo", {}).get("name", AUTO))
+        return str(self.fitted[NAME].value) if name == AUTO and NAME in self.fitted else name
+
+    @property
+    def is_open(self) -> bool:
+        return self.algorithm == AUTO
+
+    @property
+    def learning_keys(self) -> list[str]:
+        """The dotted keys of the settings that it gives in `[algo]` and `[network]`, also for a policy."""
+        policies = self.table.get("policies")
+        tables = [self.table, *(policies.values() if isinstance(policies, dict) else ())]
+        return [
+            f"{part}.{key}"
+            for table in tables
+            for part in ("algo", "network")
+            if isinstance(table, dict) and isinstance(table.get(part), dict)
+            for key in table[part]
+        ]
 
 
 def load_config(target: str, overrides: Mapping[str, Any], stored: Config | None = None) -> Config:
     """Builds a target's config. `overrides` has dotted keys.
 
     With `stored`, each setting that is not mentioned stays as it was, but for the limits in `[stop]`.
+    Nothing is probed, so the algorithm and its defaults are those that hold before any facts are known.
     """
     kept = {**stored.table(), "stop": {}} if stored else None
     return build_config(read_given(target, overrides), stored, kept)
@@ -105,8 +133,19 @@ def read_given(target: str | None, overrides: Mapping[str, Any]) -> Given:
 
 def build_config(given: Given, stored: Config | None = None, kept: Table | None = None) -> Config:
     """Lays `given` over the preset or, for a stored run, over the part of its table that is `kept`."""
-    before = kept["algo"]["name"] if kept else DEFAULT
-    name = _algorithm_name(given.table.get("algo", {}).get("name", before))
+    if stored or not given.is_open:
+        name = stored.algo.name if stored and given.is_open else given.algorithm
+        return _build_under(name, given, stored, kept)
+    refusals = []
+    for name in choices_for(given.learning_keys):  # the first that takes the settings serves for the probe
+        try:
+            return _build_under(name, given, None, None)
+        except BadInput as error:
+            refusals.append(error)
+    raise refusals[0]
+
+
+def _build_under(name: str, given: Given, stored: Config | None, kept: Table | None) -> Config:
     if stored and kept:
         _refuse_changes({"algo": {"name": stored.algo.name}}, {"algo": {"name": name}})
         # A space that is given anew, and not in part, replaces the stored one.
@@ -115,7 +154,7 @@ def build_config(given: Given, stored: Config | None = None, kept: Table | None 
         table = merge(merge(kept, {"env": anew}), given.table)
         preset = None
     else:
-        preset = _preset(str(given.table["env"]["target"]), name)
+        preset = _preset(str(given.table["env"]["target"]), name, given.fitted)
         table = merge(preset, given.table)
     table = merge(table, {"algo": {"name": name}})
     if not stored or imports_anything(given.table) or "import_dirs" in given.table:
@@ -128,7 +167,7 @@ def build_config(given: Given, stored: Config | None = None, kept: Table | None 
     return config
 
 
-def default_table(config: Config) -> Table:
+def default_table(config: Config, fitted: Mapping[str, Fitted] | None = None) -> Table:
     """Returns what the defaults and the preset give a run of this environment and algorithm."""
     table = {**_defaults(Config), "env": _defaults(EnvSettings), "algo": _defaults(type(config.algo))}
     layers = [
@@ -136,10 +175,10 @@ def default_table(config: Config) -> Table:
         self_play_defaults(config.algo.name) if config.selfplay.enabled else {},
         _other_defaults(type(config.algo)),
     ]
-    preset, settings = _preset(config.env.target, config.algo.name), type(config.algo)
+    preset, settings = _preset(config.env.target, config.algo.name, fitted or {}), type(config.algo)
     for name in default_decays(settings):
         del table["algo"][name]["steps"]
-    table = functools.reduce(merge, [*layers, preset, {"algo": {"name": DEFAULT}}])
+    table = functools.reduce(merge, [*layers, preset, {"algo": {"name": AUTO}}])
     return table | {"algo": with_decays(table["algo"], settings, preset.get("algo", {}), config.stop.steps)}
 
 
@@ -294,23 +333,31 @@ def _algorithm_name(name: Any) -> str:
     name = str(name).strip()
     if ":" in name:
         return name
-    if name.lower() not in BUILT_IN:
-        raise BadInput(f"There is no algorithm {name!r}. {nearest(name, BUILT_IN)}")
+    if name.lower() not in (names := [*BUILT_IN, AUTO]):
+        raise BadInput(f"There is no algorithm {name!r}. {nearest(name, names)}")
     return name.lower()
 
 
-def _preset(target: str, algorithm: str) -> Table:
-    """Returns the preset of a target.
+def has_preset(target: str) -> bool:
+    return bool(_preset_file(target))
 
-    A preset file has `match` patterns, an `all` table, and a table for each algorithm or group of them.
-    """
+
+def _preset(target: str, algorithm: str, fitted: Mapping[str, Fitted]) -> Table:
+    """Returns the preset of a target, laid over the defaults that follow from facts."""
+    preset = _preset_file(target)
+    tables = [table for names, table in preset.items() if algorithm in names.split("-")]
+    below = nest(_plain({key: own.value for key, own in fitted.items()}))
+    return functools.reduce(merge, [preset.get("all", {}), *tables], below)
+
+
+def _preset_file(target: str) -> Table:
+    """Returns a target's file: its `match` patterns, `all`, and a table for each group of algorithms."""
     for file in sorted(PRESETS.glob("*.toml")):
         preset = read_toml(file)
         # A pattern for Gymnasium's ids must not catch a factory.
         patterns = [pattern for pattern in preset["match"] if (":" in pattern) == (":" in target)]
         if any(fnmatch.fnmatchcase(target.lower(), pattern.lower()) for pattern in patterns):
-            tables = [table for names, table in preset.items() if algorithm in names.split("-")]
-            return functools.reduce(merge, tables, preset.get("all", {}))
+            return preset
     return {}
 
 
@@ -325,8 +372,8 @@ def _require_plain_values(given: Table) -> None:
     folders = given.get("import_dirs", [])
     if not (isinstance(folders, list) and all(isinstance(folder, str) for folder in folders)):
         raise BadInput(f'import_dirs = {folders!r}: should be a list of folders, such as ["src"].')
-    for key, field in Config.model_fields.items():
-        is_table = isinstance(field.annotation, type) and issubclass(field.annotation, Settings)
+    for key, own in Config.model_fields.items():
+        is_table = isinstance(own.annotation, type) and issubclass(own.annotation, Settings)
         if is_table and not isinstance(given.get(key, {}), dict):
             example = {"env": "env.target", "algo": "algo.name"}.get(key, f"{key}.NAME")
             raise BadInput(f"{key} is a table of settings. Write {example} = {given[key]!r}.")

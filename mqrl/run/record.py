@@ -48,6 +48,10 @@ class Record:
         return cls(secrets.token_hex(4), 1, config, spec, weights)
 
     @property
+    def algo_name(self) -> str:
+        return self.config.algo.name
+
+    @property
     def task_code(self) -> list[SourceFile]:
         """The user's own files that the environment imports."""
         return [file for file in self.code or () if file.of_task]

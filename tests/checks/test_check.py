@@ -37,7 +37,7 @@ def test_a_sound_environment_passes_every_check_and_nothing_is_left(cli):
     texts = {name: text for _, name, text in lines}
     assert (
         " ".join(texts)
-        == "store redis spaces steps observations rewards episodes masks copies seeding network gpu"
+        == "store redis spaces steps observations rewards episodes masks copies seeding choice network gpu"
     )
     assert "Discrete(3, start=5)" in texts["spaces"]
     assert "67% of the options" in texts["masks"]

@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 # Collectors that hardly compute, so that even a crowded machine has room for more.
 HUNGRY = settings("collector.envs=1", "collector.segment_steps=16", "algo.batch_steps=64", "autoscale.max=3")
+HUNGRY += ["--algo", "ppo"]
 
 
 @pytest.fixture

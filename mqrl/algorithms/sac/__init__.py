@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from mqrl.acting.off_policy_actor import Action, CriticActor
-from mqrl.algorithms.interface import OffPolicyAlgorithm
+from mqrl.algorithms.interface import Facts, Fitted, OffPolicyAlgorithm
 from mqrl.config.algo import CriticSettings, redefault
 from mqrl.errors import BadInput
 from mqrl.wire.spaces import EnvSpec
@@ -47,6 +47,9 @@ class Sac(OffPolicyAlgorithm):
     network_settings = ("critics", "action_bounds")
     fixed_settings = (*OffPolicyAlgorithm.fixed_settings, "temperature")
     first_priorities = True
+
+    def fitted_defaults(self, facts: Facts) -> dict[str, Fitted]:
+        return {"network.hidden": Fitted([512, 512], "the learner will have a GPU")} if facts.gpu else {}
 
     def check_spaces(self, spec: EnvSpec) -> None:
         if spec.logits:

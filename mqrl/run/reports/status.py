@@ -89,6 +89,8 @@ class Recorded(Protocol):
     def revision(self) -> int: ...
     @property
     def task(self) -> str: ...
+    @property
+    def algo_name(self) -> str: ...
 
 
 def read_status(objects: RunStore, record: Recorded, broker: Broker | None) -> Status:
@@ -125,6 +127,7 @@ def status_of(
     status = {
         "run": objects.run,
         "state": state_name,
+        "algo": record.algo_name,
         "device": summary.get("device"),
         "version": live.version.number if live and live.version else summary["version"],
         **{key: summary[key] for key in ("updates", "episodes", "return_mean")},

@@ -5,14 +5,18 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mqrl.algorithms import algorithm_of, names_where
+from mqrl.algorithms import BUILT_IN, algorithm_of, built_in, names_where
+from mqrl.algorithms.auto import choices_for, has_setting
+from mqrl.algorithms.interface import Fitted
 from mqrl.config.paths import without_folder
-from mqrl.config.sections import PolicyStart
+from mqrl.config.sections import PolicyStart, StartSettings
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
 from mqrl.errors import BadInput, indented
 from mqrl.multiagent.mapping import PolicyEntry
 from mqrl.multiagent.policy_map import weights_of
+from mqrl.run.catalog import NoSuchRun
+from mqrl.run.configure import NAME, Given, validate
 from mqrl.run.record import Record, open_run
 from mqrl.run.stored.versions import load_version
 from mqrl.store import Store, open_store
@@ -20,6 +24,43 @@ from mqrl.store.layout import Bundle, RunStore
 from mqrl.wire.tensors import Tensors, dump_tensors
 
 log = logging.getLogger(__name__)
+
+
+def inherited_defaults(store: Store, given: Given) -> dict[str, Fitted]:
+    """Returns what a new run takes from the run in `start.run`, so that the weights fit.
+
+    That is the algorithm, if it is left open, and each part of the network's shape that was a default there.
+    """
+    start = validate(StartSettings, given.table.get("start", {}), "start.")
+    if not start.run:
+        return {}
+    try:
+        source = open_run(open_store(start.store) if start.store else store, start.run)[1]
+    except NoSuchRun:
+        return {}  # it need only exist once the new run is recorded
+    theirs, why = source.config.algo.name, f"the run starts from the weights of {start.run!r}"
+    fitted, name = {}, given.algorithm
+    if given.is_open:
+        keys = given.learning_keys
+        name = (
+            theirs
+            if theirs not in BUILT_IN or all(has_setting(theirs, key) for key in keys)
+            else choices_for(keys)[0]
+        )
+        fitted[NAME] = Fitted(name, why)
+    if theirs in BUILT_IN and name in BUILT_IN and built_in(theirs).family == built_in(name).family:
+        table = source.config.table()
+        shape = [
+            ("network", key) for key in table["network"] if key not in ("log_std", "image_scale", "options")
+        ]
+        shape += [("algo", key) for key in built_in(name).network_settings if key in table["algo"]]
+        written = {tuple(key) for origin in ("from_file", "typed") for key in source.origins.get(origin, ())}
+        fitted |= {
+            f"{part}.{key}": Fitted(table[part][key], why)
+            for part, key in shape
+            if (part, key) not in written
+        }
+    return fitted
 
 
 def with_inherited_scales(store: Store, record: Record) -> Record:

@@ -1,0 +1,146 @@
+"""Makes a new run's choices once the probe has answered: its algorithm, and its fitted defaults."""
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+from mqrl.algorithms import DEFAULT, algorithm_of, auto
+from mqrl.algorithms.interface import Algorithm, Facts, Fitted, StepCost
+from mqrl.config.settings import Config
+from mqrl.errors import BadInput
+from mqrl.fleet.revising import Revised, new_run
+from mqrl.fleet.supervisor import Supervisor
+from mqrl.fleet.task import with_choices
+from mqrl.gateway.protocol import external_spec
+from mqrl.run.configure import NAME, has_preset
+from mqrl.run.record import Record
+from mqrl.training.host import host_has_gpu, require_room
+from mqrl.wire.spaces import EnvSpec
+
+Answer = dict[str, Any]  # the probe's
+
+
+def needs_probe(revised: Revised) -> bool:
+    """Whether the probe's answer could change a new run's algorithm or its defaults."""
+    config = revised.config
+    if type(algorithm_of(config)).fitted_defaults is not Algorithm.fitted_defaults:
+        return True
+    return revised.given.is_open and not _reason_from_settings(revised)
+
+
+def probe_and_choose(revised: Revised, supervisor: Supervisor) -> tuple[Revised, Answer | None]:
+    """Returns a new run's final settings, and the probe's answer unless the simulator is an outside one."""
+    if revised.config.external:
+        return choose(revised, None), None
+    found = supervisor.ask("probe", {"config": revised.config.table()})
+    chosen = choose(revised, found)
+    if found["weights"] and chosen.config.network != revised.config.network:  # they size its segments
+        return chosen, supervisor.ask("probe", {"config": chosen.config.table()})
+    return chosen, answer_for(chosen.config, found)
+
+
+def choose(revised: Revised, found: Answer | None) -> Revised:
+    """Returns a new run's settings with the algorithm chosen, if that was open, and its defaults fitted."""
+    config = revised.config
+    facts = Facts(
+        spec=EnvSpec.from_json(found["spaces"]) if found else external_spec(config),
+        step=StepCost(*found["usual_step_s"]) if found and found["usual_step_s"] else None,
+        steps=config.stop.steps,
+        gpu=config.learner.device == "cuda" or (config.learner.device == "auto" and host_has_gpu()),
+    )
+    if not revised.given.is_open:
+        return _fitted(revised, facts)
+    if config.algo.name != DEFAULT:
+        return _required_replay(revised, facts)
+    if why := _reason_from_settings(revised) or _reason_from_facts(config, facts):
+        return _named(revised, DEFAULT, why, facts)
+    assert found
+    return _soonest(revised, facts, found)
+
+
+def answer_for(config: Config, found: Answer) -> Answer:
+    """Returns the probe's answer as it would be under this config, which may ask for other copies."""
+    return found if found["fixes_envs"] else found | {"envs": config.collector.envs}
+
+
+def choice_lines(revised: Revised) -> list[str]:
+    """Returns a sentence for each choice that was made for a new run."""
+    lines = []
+    for key, why in revised.origins.chosen.items():
+        value = revised.given.fitted[key].value
+        lines.append(f"Chose {value}, as {why}." if key == NAME else f"Chose {key} = {value}, as {why}.")
+    return lines
+
+
+def _reason_from_settings(revised: Revised) -> str | None:
+    """Returns why the settings alone keep a run with `DEFAULT`, if they do."""
+    config, keys = revised.config, revised.given.learning_keys
+    if config.algo.name != DEFAULT:
+        return None
+    reasons = {
+        f"{auto.deciding_key(keys)} is a setting of its family": auto.deciding_key(keys),
+        "an outside simulator plays through a gateway": config.external,
+        "the run has self-play": config.selfplay.enabled,
+        "the run has several agents": config.policies,
+        "the run is in lockstep": config.staleness.lockstep,
+        "it starts from another run's weights": config.starts_from_weights,
+        f"{config.env.target} has a preset": has_preset(config.env.target),
+    }
+    return next((why for why, holds in reasons.items() if holds), None)
+
+
+def _reason_from_facts(config: Config, facts: Facts) -> str | None:
+    """Returns why no replay need be tried, if none does."""
+    if facts.spec.agents:
+        return "the environment has several agents"
+    if facts.step is None:
+        return f"{config.env.target} is known to have cheap steps"
+    return None if auto.is_costly(facts.step) else f"steps are cheap ({facts.step})"
+
+
+def _soonest(revised: Revised, facts: Facts, found: Answer) -> Revised:
+    """Chooses for an environment with costly steps: a replay, if one takes the run and would be quicker."""
+    costly = f"steps are costly ({facts.step})"
+    replay = next((replay for replay in auto.REPLAYS if replay.takes(facts.spec)), None)
+    if replay is None:
+        return _named(revised, DEFAULT, f"{costly}, but auto has no replay for such actions", facts)
+    try:
+        chosen = _named(revised, replay.name, f"{costly}, and a replay needs far fewer of them", facts)
+        record = Record.first(*with_choices(chosen.config, answer_for(chosen.config, found)))
+        record.check_sizes()
+        assert record.config.replay
+        needed = record.algorithm.replay_bytes(record.policies, record.schema)
+        require_room(needed, record.config.replay.replay_steps)
+    except BadInput as error:
+        refusal = str(error).split(". ")[0].split("; ")[0].removesuffix(".")  # without the fix
+        return _named(
+            revised, DEFAULT, f"{costly}, but {replay.name} would refuse the run ({refusal})", facts
+        )
+    if replay.finishes_sooner(facts, images=bool(record.net_spec.images)):
+        return chosen
+    why = f"steps are cheap ({facts.step}) beside the time that {replay.name} would take to learn from each"
+    return _named(revised, DEFAULT, why, facts)
+
+
+def _required_replay(revised: Revised, facts: Facts) -> Revised:
+    """Chooses by the actions, where the settings rule out `DEFAULT`. A misfit is refused later, by name."""
+    keys, specs = revised.given.learning_keys, list(facts.spec.agents.values()) or [facts.spec]
+    names = auto.choices_for(keys)
+    fitting = (r.name for r in auto.REPLAYS if r.name in names and all(map(r.takes, specs)))
+    key = auto.deciding_key(keys)
+    why = f"{key} is a setting of its family" if key else "the settings need a replay"
+    return _named(revised, next(fitting, revised.config.algo.name), why, facts)
+
+
+def _named(revised: Revised, name: str, why: str, facts: Facts) -> Revised:
+    given = revised.given
+    return _fitted(new_run(replace(given, fitted={NAME: Fitted(name, why), **given.fitted})), facts)
+
+
+def _fitted(revised: Revised, facts: Facts) -> Revised:
+    """Adds the defaults that follow from the facts, unless they would clash with the user's settings."""
+    given = revised.given
+    if fitted := algorithm_of(revised.config).fitted_defaults(facts):
+        with contextlib.suppress(BadInput):
+            return new_run(replace(given, fitted={**given.fitted, **fitted, **given.fitted}))
+    return revised
