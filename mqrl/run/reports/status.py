@@ -228,9 +228,15 @@ def diagnose(summary: dict[str, Any], workers: list[dict[str, Any]], useful: int
     """
     producers = [w for w in workers if w["role"] in PRODUCERS and w["state"] != "blocked"]
     own = summary.get("advice", {})  # an algorithm names its own settings where it lacks the usual ones
+    if summary["replay"] and useful and summary["waiting"] < BUSY_BELOW:
+        return "learner", (
+            "Collectors wait for the learner, so more would not help. A faster learner would. A lower "
+            "algo.samples_per_step trades steps for time: the run goes faster, and learns less from each "
+            "step."
+        )
     if summary["waiting"] < BUSY_BELOW or not useful:
-        work = own.get("learner", "a smaller network or fewer epochs")
-        work = "a lower algo.samples_per_step" if summary["replay"] else work
+        usual = "a smaller network" if summary["replay"] else "a smaller network or fewer epochs"
+        work = own.get("learner", usual)
         return "learner", f"More collectors would not help. A faster learner would, or {work}."
     if not producers:
         return "collectors", "None is working. Start some with `mqrl collector`."

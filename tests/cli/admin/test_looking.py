@@ -44,6 +44,13 @@ def test_the_bottleneck_comes_with_what_would_help(idle, workers, limit, advice)
     assert (found[0], advice in found[1]) == (limit, True)
 
 
+@pytest.mark.parametrize(("idle", "useful", "named"), [(0.05, 2, True), (0.5, 2, False), (0.05, 0, False)])
+def test_a_replay_that_its_learner_limits_is_told_what_trades_steps_for_time(idle, useful, named):
+    """An offline run, which can use no collector, has no steps to trade."""
+    advice = diagnose({"waiting": idle, "replay": {"replay_steps": 9}}, collectors(2), useful)[1]
+    assert ("algo.samples_per_step trades steps for time" in advice) == named
+
+
 def summary_of(algo, idle):
     return {"waiting": idle, "replay": None, "advice": built_in(algo).advice}
 
