@@ -40,8 +40,10 @@ class Simulator(gym.Env):
             for options in ({}, {"start_new_session": True}, {"start_new_session": True, "env": {}}):
                 note("child", child=subprocess.Popen(["/bin/sleep", "300"], **options).pid)
         note("made", index=index)
-        if "mqrl.checks.probe" in sys.modules:  # the faults of its steps are meant for collectors
-            self.faults = []
+        self.step_s = 0.02 if "drowsy" in self.faults else 0.002
+        # The faults of its steps are meant for collectors. So is its pace, which would sway `--algo auto`.
+        if "mqrl.checks.probe" in sys.modules:
+            self.faults, self.step_s = [], 0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -56,7 +58,7 @@ class Simulator(gym.Env):
 
     def step(self, action):
         self.steps += 1
-        time.sleep(0.02 if "drowsy" in self.faults else 0.002)
+        time.sleep(self.step_s)
         if self.steps == 137 and "raises" in self.faults:
             raise RuntimeError("the solver diverged")
         if self.steps == 137 and "dies" in self.faults:
