@@ -61,8 +61,9 @@ def _algorithm_rows() -> list[str]:
             if name in settings.model_fields:
                 owners.setdefault(_shown(settings.model_fields[name].default), []).append(algorithm)
         default = "; ".join(f"{', '.join(names)}: {value}" for value, names in owners.items())
-        if name == "name" or list(owners.values()) == [list(BUILT_IN)]:
+        if list(owners.values()) == [list(BUILT_IN)]:
             default = next(iter(owners))
+        default = _shown(algorithms.AUTO) if name == "name" else default
         rows.append(f"| `algo.{name}` | {default} | {field.description} |")
     return rows
 

@@ -49,8 +49,6 @@ REPLAYS = (
 )
 CHOICES = (DEFAULT, *(replay.name for replay in REPLAYS))
 
-_ON_POLICY_ONLY = "network.log_std"  # which the others accept, and ignore
-
 
 def is_costly(step: StepCost | None) -> bool:
     """Whether a step takes long enough for a replay to be considered."""
@@ -64,8 +62,8 @@ def has_setting(name: str, key: str) -> bool:
 
 
 def owners(key: str) -> list[str]:
-    """Returns the choices for which a setting means something."""
-    return [DEFAULT] if key == _ON_POLICY_ONLY else [name for name in CHOICES if has_setting(name, key)]
+    """Returns the choices that have a setting."""
+    return [name for name in CHOICES if has_setting(name, key)]
 
 
 def deciding_key(keys: Collection[str]) -> str | None:

@@ -20,7 +20,7 @@ class LearningSettings(Settings):
     # Private names, since users subclass these with fields of any name. `Config` has a property for each.
     _joint_steps: ClassVar[bool] = False
 
-    name: str = Field("ppo", description="A built-in algorithm, or an import path.")
+    name: str = Field("ppo", description="`auto`, a built-in algorithm, or an import path.")
     gamma: float = Field(0.99, ge=0, le=1, description="The discount.")
     optimizer: Literal["adam", "rmsprop", "sgd"] = Field(
         "adam", description="`sgd` has a momentum of 0.9, and none in a random search."

@@ -1,6 +1,8 @@
 """Makes a new run's choices once the probe has answered: its algorithm, and its fitted defaults."""
 
 import contextlib
+import json
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -67,8 +69,9 @@ def choice_lines(revised: Revised) -> list[str]:
     """Returns a sentence for each choice that was made for a new run."""
     lines = []
     for key, why in revised.origins.chosen.items():
-        value = revised.given.fitted[key].value
-        lines.append(f"Chose {value}, as {why}." if key == NAME else f"Chose {key} = {value}, as {why}.")
+        value = revised.given.choices[key].value
+        choice = value if key == NAME else f"{key} = {json.dumps(value, default=str)}"
+        lines.append(f"Chose {choice}, as {why}.")
     return lines
 
 
@@ -79,6 +82,7 @@ def _reason_from_settings(revised: Revised) -> str | None:
         return None
     reasons = {
         f"{auto.deciding_key(keys)} is a setting of its family": auto.deciding_key(keys),
+        "network.log_std is a setting that a replay would ignore": "network.log_std" in keys,
         "an outside simulator plays through a gateway": config.external,
         "the run has self-play": config.selfplay.enabled,
         "the run has several agents": config.policies,
@@ -94,7 +98,7 @@ def _reason_from_facts(config: Config, facts: Facts) -> str | None:
     if facts.spec.agents:
         return "the environment has several agents"
     if facts.step is None:
-        return f"{config.env.target} is known to have cheap steps"
+        return f"{config.env.target} is a well-known id, whose steps count as cheap"
     return None if auto.is_costly(facts.step) else f"steps are cheap ({facts.step})"
 
 
@@ -112,10 +116,9 @@ def _soonest(revised: Revised, facts: Facts, found: Answer) -> Revised:
         needed = record.algorithm.replay_bytes(record.policies, record.schema)
         require_room(needed, record.config.replay.replay_steps)
     except BadInput as error:
-        refusal = str(error).split(". ")[0].split("; ")[0].removesuffix(".")  # without the fix
-        return _named(
-            revised, DEFAULT, f"{costly}, but {replay.name} would refuse the run ({refusal})", facts
-        )
+        refusal = re.split(r"[.;](?:\s|$)", str(error))[0]  # without the fix
+        why = f"{costly}, but a replay would refuse the run: {refusal[0].lower()}{refusal[1:]}"
+        return _named(revised, DEFAULT, why, facts)
     if replay.finishes_sooner(facts, images=bool(record.net_spec.images)):
         return chosen
     why = f"steps are cheap ({facts.step}) beside the time that {replay.name} would take to learn from each"
@@ -142,5 +145,5 @@ def _fitted(revised: Revised, facts: Facts) -> Revised:
     given = revised.given
     if fitted := algorithm_of(revised.config).fitted_defaults(facts):
         with contextlib.suppress(BadInput):
-            return new_run(replace(given, fitted={**given.fitted, **fitted, **given.fitted}))
+            return new_run(replace(given, fitted={**given.fitted, **fitted}))
     return revised

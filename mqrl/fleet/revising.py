@@ -14,7 +14,7 @@ from mqrl.config.tables import Table, merge, nest
 from mqrl.errors import BadInput
 from mqrl.run.configure import NAME, Given, build_config, default_table, read_given
 from mqrl.run.record import Record
-from mqrl.run.stored.start import inherited_defaults
+from mqrl.run.stored.start import with_inherited_settings
 from mqrl.store import Store
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ def revise(
     """
     given = read_given(target, overrides)
     if stored is None:
-        return new_run(replace(given, fitted=inherited_defaults(store, given)) if store else given)
+        return new_run(with_inherited_settings(store, given) if store else given)
     if move := move_to_command(stored.config.table(), given.table, given.folders):
         stored = stored.moved(move)
     before, kept = Origins.from_json(stored.origins), stored.config.table()
@@ -131,15 +131,16 @@ def revise(
 def new_run(given: Given) -> Revised:
     """Returns a new run's settings. Its origins note each choice of mqrl's that has taken effect."""
     config = build_config(given)
-    usual, defaults = default_table(config), default_table(config, given.fitted)
+    usual, defaults = default_table(config), default_table(config, given)
+
+    def took_effect(key: Key) -> bool:
+        # A policy's setting is compared with the run's, which its last two names spell.
+        return _at(given.table, key) is _ABSENT and _at(usual, key[-2:]) != _at(defaults, key)
+
     chosen = {
         key: own.why
-        for key, own in given.fitted.items()
-        if key == NAME
-        or (
-            _at(given.table, path := tuple(key.split("."))) is _ABSENT
-            and _at(usual, path) != _at(defaults, path)
-        )
+        for key, own in given.choices.items()
+        if key == NAME or took_effect(tuple(key.split(".")))
     }
     return Revised(
         config, Origins(defaults=defaults, chosen=chosen).after(given.file, given.typed), None, given

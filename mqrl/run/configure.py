@@ -71,12 +71,18 @@ class Given:
     typed: Table  # its options and `--set`
     folders: list[Path]  # in which its files are looked for
     fitted: Mapping[str, Fitted] = field(default_factory=dict)  # what mqrl has chosen so far for a new run
+    inherited: Mapping[str, Fitted] = field(default_factory=dict)  # what its starting weights need
 
     @property
     def algorithm(self) -> str:
         """The algorithm that is named or has been chosen, or else `AUTO`."""
         name = _algorithm_name(self.table.get("algo", {}).get("name", AUTO))
         return str(self.fitted[NAME].value) if name == AUTO and NAME in self.fitted else name
+
+    @property
+    def choices(self) -> dict[str, Fitted]:
+        """All that mqrl has chosen or inherited, by dotted key."""
+        return {**self.fitted, **self.inherited}
 
     @property
     def is_open(self) -> bool:
@@ -154,7 +160,7 @@ def _build_under(name: str, given: Given, stored: Config | None, kept: Table | N
         table = merge(merge(kept, {"env": anew}), given.table)
         preset = None
     else:
-        preset = _preset(str(given.table["env"]["target"]), name, given.fitted)
+        preset = _preset(str(given.table["env"]["target"]), name, given)
         table = merge(preset, given.table)
     table = merge(table, {"algo": {"name": name}})
     if not stored or imports_anything(given.table) or "import_dirs" in given.table:
@@ -167,15 +173,18 @@ def _build_under(name: str, given: Given, stored: Config | None, kept: Table | N
     return config
 
 
-def default_table(config: Config, fitted: Mapping[str, Fitted] | None = None) -> Table:
-    """Returns what the defaults and the preset give a run of this environment and algorithm."""
+def default_table(config: Config, given: Given | None = None) -> Table:
+    """Returns what the defaults and the preset give a run of this environment and algorithm.
+
+    With `given`, that includes the defaults that were fitted or inherited.
+    """
     table = {**_defaults(Config), "env": _defaults(EnvSettings), "algo": _defaults(type(config.algo))}
     layers = [
         table,
         self_play_defaults(config.algo.name) if config.selfplay.enabled else {},
         _other_defaults(type(config.algo)),
     ]
-    preset, settings = _preset(config.env.target, config.algo.name, fitted or {}), type(config.algo)
+    preset, settings = _preset(config.env.target, config.algo.name, given), type(config.algo)
     for name in default_decays(settings):
         del table["algo"][name]["steps"]
     table = functools.reduce(merge, [*layers, preset, {"algo": {"name": AUTO}}])
@@ -342,12 +351,15 @@ def has_preset(target: str) -> bool:
     return bool(_preset_file(target))
 
 
-def _preset(target: str, algorithm: str, fitted: Mapping[str, Fitted]) -> Table:
-    """Returns the preset of a target, laid over the defaults that follow from facts."""
+def _preset(target: str, algorithm: str, given: Given | None) -> Table:
+    """Returns the preset of a target, over the defaults that were fitted and under those inherited."""
     preset = _preset_file(target)
     tables = [table for names, table in preset.items() if algorithm in names.split("-")]
-    below = nest(_plain({key: own.value for key, own in fitted.items()}))
-    return functools.reduce(merge, [preset.get("all", {}), *tables], below)
+    below, above = (
+        nest(_plain({key: own.value for key, own in choices.items()}))
+        for choices in ((given.fitted, given.inherited) if given else ({}, {}))
+    )
+    return functools.reduce(merge, [preset.get("all", {}), *tables, above], below)
 
 
 def _preset_file(target: str) -> Table:

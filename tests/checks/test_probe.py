@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from mqrl.checks.random_play import PlaySummary, Timestep
+from mqrl.wire.spaces import EnvSpec
 from tests.support import awkward_envs as faults
 from tests.support import awkward_multiagent_envs
-from tests.support.probing import probed
+from tests.support.probing import cartpole_probed, probed
 from tests.support.shell import balances, settings
 
 FAULTS = faults.__file__
@@ -50,12 +52,32 @@ def test_a_step_is_timed_on_the_clock_and_in_cpu_time_and_a_known_id_is_not_play
     assert probed("CartPole-v1")["steps"] == 0
 
 
+@pytest.mark.parametrize(
+    ("steps", "usual_s"),
+    [
+        ([(0.001, 0.001, False)] * 97 + [(0.5, 0.001, False)] * 3, (0.001, 0.001)),  # a busy host
+        ([(9.0, 9.0, False), (0.001, 0.001, False)], (0.001, 0.001)),  # a first call that compiles
+        ([(0, 0, False)] + ([(0, 0, False)] * 9 + [(0.5, 0, True)]) * 3, (0.05, 0)),  # a slow reset
+        ([(0, 0, False)] + ([(0, 0, False)] * 9 + [(0.5, 0.5, False)]) * 3, (0.05, 0.05)),  # rare, heavy work
+        ([(0.001, 0.06, False)] * 9, (0.001, 0.001)),  # threads that spin
+        ([(2.0, 0, False)], (2.0, 0)),
+    ],
+)
+def test_a_steps_usual_cost_counts_the_simulators_time_and_not_the_hosts(steps, usual_s):
+    summary = PlaySummary(EnvSpec.from_json(cartpole_probed()["spaces"]), 1)
+    summary.add(Timestep([]))
+    for wall_s, cpu_s, ended in steps:
+        summary.add(Timestep([], [0.0], [0.0] * ended, (wall_s, cpu_s)))
+    assert summary.usual_step_s == pytest.approx(usual_s)
+
+
 @pytest.mark.parametrize("fault", ["raises", "dies", pytest.param("stalls", marks=pytest.mark.slow)])
 def test_a_simulator_that_fails_in_the_probes_play_is_still_recorded(shell, fault):
     ended = shell.run("init", f"{FAULTS}:Fragile", *settings(f"env.kwargs.fault={fault}"))
     assert (
         "step 7 of the probe failed (ZeroDivisionError" if fault == "raises" else "crashed or stalled"
     ) in ended.err
+    assert "Chose ppo, as steps are cheap" in ended.err  # by those before the fault
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import pytest
 
 from mqrl import Policy, load
 from mqrl.config.tables import flatten
+from mqrl.fleet.revising import revise
 from mqrl.gateway.protocol import Observations, read_entry, read_request
 from mqrl.run.actors import make_actor
 from mqrl.run.catalog import RawRecord
@@ -141,6 +142,22 @@ def test_a_resumed_run_and_one_that_starts_from_it_keep_its_fixed_scales(release
     questions, parts = recorded(release, run)["questions"], trainer.weights()
     now = answers(Policy(new, 0, parts["acting"] | parts["rest"]), questions)
     assert now == answers(Policy(record, 0, then), questions)
+
+
+@each_run
+def test_a_run_that_starts_from_a_stored_one_needs_no_word_of_its_algorithm_or_its_network(
+    release, run, store
+):
+    objects, source = open_run(open_store(store), run)
+    then = source.config.table()
+    given = {"env": then["env"], "start.run": run, "selfplay.enabled": then["selfplay"]["enabled"]}
+    for name, own in then["policies"].items():
+        given[f"policies.{name}"] = {"agents": own["agents"], "separate": own["separate"]}
+    config = revise(then["env"]["target"], given, None, store=objects.store).config
+    new = with_inherited_scales(objects.store, Record.first(config, source.spec))
+    assert config.algo.name == source.config.algo.name
+    weights = load_tensors(starting_weights(objects.store, new)[1]["weights"])
+    assert digest(weights) == digest(load_version(objects, "latest")[1])
 
 
 @each_release

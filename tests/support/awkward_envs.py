@@ -273,6 +273,19 @@ class Slow(Cue):
         return super().pay(action)
 
 
+class Uneven(gym.Wrapper):
+    """CartPole behind a remote simulator: 50 ms a step on average, and one step in 200 stalls for 2 s."""
+
+    def __init__(self, sleeps=True):
+        super().__init__(gym.make("CartPole-v1"))
+        self.clock, self.sleeps = np.random.default_rng(), sleeps
+
+    def step(self, action):
+        if self.sleeps:
+            time.sleep(2.0 if self.clock.random() < 0.005 else self.clock.uniform(0.02, 0.06))
+        return self.env.step(action)
+
+
 class Units(Cue):
     """The cue in other units, as a vector or on a board. Ignoring it earns half of the best."""
 

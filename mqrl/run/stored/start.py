@@ -1,17 +1,19 @@
-"""The weights that a new run starts from, when its settings name other runs."""
+"""The weights that a new run takes from other runs, and the settings that go with them."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from mqrl.algorithms import BUILT_IN, algorithm_of, built_in, names_where
 from mqrl.algorithms.auto import choices_for, has_setting
 from mqrl.algorithms.interface import Fitted
 from mqrl.config.paths import without_folder
-from mqrl.config.sections import PolicyStart, StartSettings
+from mqrl.config.sections import PolicySettings, PolicyStart, StartSettings
 from mqrl.config.settings import Config
-from mqrl.config.tables import differences
+from mqrl.config.tables import Table, differences, merge
 from mqrl.errors import BadInput, indented
 from mqrl.multiagent.mapping import PolicyEntry
 from mqrl.multiagent.policy_map import weights_of
@@ -26,41 +28,73 @@ from mqrl.wire.tensors import Tensors, dump_tensors
 log = logging.getLogger(__name__)
 
 
-def inherited_defaults(store: Store, given: Given) -> dict[str, Fitted]:
-    """Returns what a new run takes from the run in `start.run`, so that the weights fit.
+def with_inherited_settings(store: Store, given: Given) -> Given:
+    """Adds what a new run takes from the runs that it starts from, so that their weights fit.
 
-    That is the algorithm, if it is left open, and each part of the network's shape that was a default there.
+    That is the algorithm of `start.run`, if it is left open, and each setting that shapes the weights and
+    that the user did not give. The other run may be from a release with other defaults.
     """
     start = validate(StartSettings, given.table.get("start", {}), "start.")
-    if not start.run:
-        return {}
-    try:
-        source = open_run(open_store(start.store) if start.store else store, start.run)[1]
-    except NoSuchRun:
-        return {}  # it need only exist once the new run is recorded
-    theirs, why = source.config.algo.name, f"the run starts from the weights of {start.run!r}"
-    fitted, name = {}, given.algorithm
-    if given.is_open:
-        keys = given.learning_keys
-        name = (
-            theirs
-            if theirs not in BUILT_IN or all(has_setting(theirs, key) for key in keys)
-            else choices_for(keys)[0]
-        )
-        fitted[NAME] = Fitted(name, why)
-    if theirs in BUILT_IN and name in BUILT_IN and built_in(theirs).family == built_in(name).family:
-        table = source.config.table()
-        shape = [
-            ("network", key) for key in table["network"] if key not in ("log_std", "image_scale", "options")
-        ]
-        shape += [("algo", key) for key in built_in(name).network_settings if key in table["algo"]]
-        written = {tuple(key) for origin in ("from_file", "typed") for key in source.origins.get(origin, ())}
-        fitted |= {
-            f"{part}.{key}": Fitted(table[part][key], why)
-            for part, key in shape
-            if (part, key) not in written
-        }
-    return fitted
+    common = _source(store, start)
+    if common and given.is_open:
+        name, keys = common.algo_name, given.learning_keys
+        if name in BUILT_IN and not all(has_setting(name, key) for key in keys):
+            name = choices_for(keys)[0]
+        given = replace(given, fitted={NAME: Fitted(name, _why(start))})
+    name = choices_for(given.learning_keys)[0] if given.is_open else given.algorithm
+    shared = _shape(_config_of(common, None), name, given.table) if common else {}
+    inherited = {key: Fitted(value, _why(start)) for key, value in shared.items()}
+
+    policies = given.table.get("policies")
+    for policy, table in policies.items() if isinstance(policies, dict) else ():
+        own = validate(PolicySettings, table, f"policies.{policy}.").start
+        if source := _source(store, own) if own else common:
+            theirs = _config_of(source, (own and own.policy) or policy)
+            inherited |= {
+                f"policies.{policy}.{key}": Fitted(value, _why(own or start))
+                for key, value in _shape(theirs, name, merge(given.table, table)).items()
+                if (key, value) not in shared.items()
+            }
+    return replace(given, inherited=inherited)
+
+
+def _source(store: Store, start: StartSettings | PolicyStart) -> Record | None:
+    """Returns the run that `start` names, if it exists. It need not until the new run is recorded."""
+    with contextlib.suppress(NoSuchRun):
+        if start.run:
+            return open_run(open_store(start.store) if start.store else store, start.run)[1]
+    return None
+
+
+def _why(start: StartSettings | PolicyStart) -> str:
+    return f"the run starts from the weights of {start.run!r}"
+
+
+def _config_of(source: Record, policy: str | None) -> Config:
+    """Returns the settings of a run's only policy, or of the policy or the table with that name."""
+    if len(source.policies) == 1:
+        return source.policy().config
+    if policy in source.policies:
+        return source.policies[policy].config
+    return source.config.of_policy(source.config.policies.get(policy or "", PolicySettings()), 0)
+
+
+def _shape(theirs: Config, algorithm: str, given: Table) -> dict[str, Any]:
+    """Returns the settings that shape a source's weights, of those that `algorithm` has and `given` lacks."""
+    if algorithm in BUILT_IN and built_in(algorithm).family != _family(theirs):
+        return {}  # the weights will be refused for that
+    table = theirs.table()
+    keys = [("network", key) for key in table["network"] if key not in ("log_std", "image_scale")]
+    if "encoder" in given.get("network", {}):  # which may be another one
+        keys.remove(("network", "options"))
+    if algorithm in BUILT_IN or without_folder(algorithm) == without_folder(theirs.algo.name):
+        keys += [("algo", key) for key in sorted(_shaping_keys(theirs)) if key in table["algo"]]
+    return {f"{part}.{key}": table[part][key] for part, key in keys if key not in given.get(part, {})}
+
+
+def _shaping_keys(config: Config) -> set[str]:
+    """Returns the settings of `[algo]` that decide the shape or the meaning of the weights."""
+    return {"reward_scale", *algorithm_of(config).network_settings} if config.replay else set()
 
 
 def with_inherited_scales(store: Store, record: Record) -> Record:
@@ -121,7 +155,7 @@ def _sources(
 def _require_fit(run: str, source: PolicyEntry, entry: PolicyEntry) -> None:
     """Raises BadInput unless the weights of the policy `source` fit the policy `entry`."""
     free = {"log_std"} if entry.net_spec.images else {"log_std", "image_scale"}
-    keys = {"reward_scale", *algorithm_of(entry.config).network_settings} if entry.config.replay else set()
+    keys = _shaping_keys(entry.config)
     theirs, ours = (
         {
             "network": own.network.model_dump(exclude=free),
