@@ -23,13 +23,14 @@ def door_key():
         ("minigrid:MiniGrid-Empty-5x5-v0", 20_000, 0.9),  # with its mission, which is text
         ("popgym:popgym-RepeatFirstEasy-v0", 4000, None),
         ("popgym:popgym-HigherLowerEasy-v0", 30_000, 0.4),  # chance is 0
-        ("highway_env:highway-fast-v0", 600, None),
+        # Its steps are costly, so auto would choose a replay, whose warm-up outlasts these steps.
+        ("highway_env:highway-fast-v0 --algo ppo", 600, None),
         ("gymnasium_robotics:PointMaze_UMaze-v3", 5000, None),
     ],
 )
 def test_it_trains_with_nothing_refused_and_no_warning_of_ours(shell, target, steps, least):
     (shell.folder / "mine.py").write_text(FACTORIES)
-    ended = shell.run("train", target, "--steps", steps, "--json", *settings("eval.enabled=false"))
+    ended = shell.run("train", *target.split(), "--steps", steps, "--json", *settings("eval.enabled=false"))
     assert (ended.json["steps"]["quarantined"], balances(ended.json)) == (0, True)
     assert "/mqrl/" not in "".join(line for line in ended.err.splitlines() if "Warning" in line)
     assert load(store=shell.folder / "runs").version > 0
