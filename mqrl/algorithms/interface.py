@@ -118,7 +118,8 @@ class Algorithm:
     def fitted_defaults(self, facts: Facts) -> dict[str, Fitted]:
         """Returns, by dotted key, the defaults of a new run that follow from the facts.
 
-        They are asked for once, and recorded. A preset and the user's settings lie over them.
+        They are asked for once, and recorded. A preset, the shape of any starting weights and the user's
+        settings lie over them.
         """
         return {}
 

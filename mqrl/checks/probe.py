@@ -75,7 +75,7 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
                 return (
                     found
                     | _measurements(summary)
-                    # If no step has ended, this is the last answer only where the first takes too long.
+                    # A first step that never ends counts as one that takes all the time allowed.
                     | {"usual_step_s": None if known else summary.usual_step_s or [LIMIT_S, 0.0]}
                     | {"apart": apart, "findings": [*summary.spaces(), *findings]}
                 )

@@ -104,7 +104,7 @@ def _reason_from_facts(config: Config, facts: Facts) -> str | None:
 
 def _soonest(revised: Revised, facts: Facts, found: Answer) -> Revised:
     """Chooses for an environment with costly steps: a replay, if one takes the run and would be quicker."""
-    costly = f"steps are costly ({facts.step})"
+    costly = f"steps are costly ({facts.step if found['steps'] else 'none ended in the probe'})"
     replay = next((replay for replay in auto.REPLAYS if replay.takes(facts.spec)), None)
     if replay is None:
         return _named(revised, DEFAULT, f"{costly}, but auto has no replay for such actions", facts)

@@ -128,6 +128,11 @@ def test_costly_steps_get_ppo_where_a_replay_would_not_serve(record, given, more
     assert why in new.origins["chosen"]["algo.name"]
 
 
+def test_no_time_is_printed_for_a_step_that_never_ended(record):
+    why = record(step=(10.0, 0.0), steps=0).origins["chosen"]["algo.name"]
+    assert why.startswith("steps are costly (none ended in the probe)")
+
+
 def test_a_replay_that_is_too_large_for_the_memory_is_not_chosen(record, monkeypatch):
     monkeypatch.setattr("mqrl.training.host.memory_bytes", lambda: 10**8)
     new = record(step=(5.0, 5.0), obs=IMAGE)
