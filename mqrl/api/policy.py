@@ -64,7 +64,9 @@ class Policy:
             a[0] if leaf.kind == "discrete" else a[0, ...]
             for leaf, a in zip(spec.action.leaves, decision.action, strict=True)
         ]
-        return spec.action.join(parts), decision.state[0] if decision.state.size else None
+        # An actor may keep a state only to explore with, which stays blank in deterministic play.
+        remembers = self._entry.net_spec.state_size or decision.state.any()
+        return spec.action.join(parts), decision.state[0] if remembers else None
 
     def value(self, obs: Any, state: np.ndarray | None = None, mask: Any = None, action: Any = None) -> float:
         """Returns the expected discounted return, in units of reward. `state` and `mask` are as for `act`.
