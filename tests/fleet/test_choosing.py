@@ -200,6 +200,38 @@ def test_sac_is_wider_where_the_learner_will_have_a_gpu(record, monkeypatch, dev
     assert (new.config.network.hidden[0] > on_a_cpu.config.network.hidden[0]) == wide
 
 
+@pytest.mark.parametrize("name", ["dqn", "rainbow"])
+def test_images_are_trained_on_half_as_often_as_vectors(record, name):
+    seen = {"vector": (VECTOR, {}), "image": (IMAGE, {}), "flat": (IMAGE, {"network.encoder": "mlp"})}
+    given = {"algo.name": name, "algo.replay_steps": 1000}
+    runs = [record(given | own, obs=obs, run=run) for run, (obs, own) in seen.items()]
+    assert [run.config.algo.samples_per_step for run in runs] == [32, 16, 32]
+
+
+@pytest.mark.parametrize(
+    ("name", "obs", "steps", "rate"),
+    [
+        ("dqn", VECTOR, 1000, 64),
+        ("dqn", VECTOR, 80_000, 40),
+        ("dqn", VECTOR, 10**6, 32),
+        ("dqn", IMAGE, 1000, 16),
+        ("rainbow", VECTOR, 1000, 32),
+    ],
+)
+def test_a_short_run_learns_more_from_each_step_where_that_is_cheap(record, name, obs, steps, rate):
+    new = record({"algo.name": name, "algo.replay_steps": 1000, "stop.steps": steps}, obs=obs)
+    assert new.config.algo.samples_per_step == rate
+
+
+@pytest.mark.parametrize(
+    ("every", "given", "tau"),
+    [(1, {}, 0.02), (10, {}, 0.2), (1000, {}, 1), (9, {"algo.target_tau": 0.5}, 0.5)],
+)
+def test_a_target_network_that_moves_seldom_moves_further(record, every, given, tau):
+    new = record({"algo.name": "dqn", "algo.target_every_minibatches": every, **given})
+    assert new.config.algo.target_tau == tau
+
+
 @pytest.fixture
 def fitting(monkeypatch):
     """Gives impala defaults that follow from the budget and the spaces."""

@@ -130,6 +130,7 @@ def test_a_resumed_run_and_one_that_starts_from_it_keep_its_fixed_scales(release
     given = {
         "env": wanted.table()["env"],
         "network.hidden": [8],
+        "network.layer_norm": False,
         "algo.name": wanted.algo.name,
         "start.run": run,
     }

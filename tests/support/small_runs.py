@@ -14,7 +14,13 @@ SEPARATE = {"all": {"agents": "*", "separate": True}}
 _SETTINGS = {
     "learner": {"device": "cpu", "precision": "float32"},
     "collector": {"envs": 8, "segment_steps": 16},
-    "network": {"hidden": [16], "activation": "tanh", "memory_size": 16, "log_std": -0.5},
+    "network": {
+        "hidden": [16],
+        "activation": "tanh",
+        "memory_size": 16,
+        "log_std": -0.5,
+        "layer_norm": False,
+    },
 }
 _ON_POLICY = {
     "gamma": 0.9, "lr": 0.01, "epochs": 1, "minibatches": 1, "gae_lambda": 0.95, "entropy": 0.0,
@@ -27,7 +33,7 @@ _REPLAY = {
     "target_every_minibatches": 2, "loss": "mse",
     "reward_scale": 1,
 }  # fmt: skip
-_Q = {**_REPLAY, "double": True, "dueling": True, "epsilon": 0.4, "epsilon_ladder": 7}
+_Q = {**_REPLAY, "double": True, "dueling": True, "epsilon": 0.4, "epsilon_ladder": 7, "hold_steps": 1}
 _CRITICS = {**_REPLAY, "critic_lr": 0.01, "critics": 2, "prioritized": False}
 _DDPG = {**_CRITICS, "noise": "normal", "noise_scale": 0.3}
 _ALGOS = {

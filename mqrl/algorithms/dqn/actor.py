@@ -1,17 +1,24 @@
-"""The actor of `dqn` and `rainbow`: greedy on Q, with an epsilon ladder or noisy weights."""
+"""The actor of `dqn` and `rainbow`: greedy on Q, with held random actions and noisy weights."""
 
 import math
 
 import numpy as np
 
-from mqrl.acting.actor import Leaves, Mask, Misfits
+from mqrl.acting.actor import Decision, Leaves, Mask, Misfits
+from mqrl.acting.forward import Forward
+from mqrl.acting.network_spec import NetworkSpec
 from mqrl.acting.off_policy_actor import Action, OffPolicyActor
+from mqrl.algorithms.dqn.holds import Holds
 from mqrl.wire.tensors import Tensors
 
 NOISE = "_noise"  # `X_noise` is the scale of the noise on the tensor X
 
 
 class QActor(OffPolicyActor):
+    def __init__(self, net_spec: NetworkSpec, forward: Forward, rng: np.random.Generator) -> None:
+        super().__init__(net_spec, forward, rng)
+        self._holds = Holds(self.settings.hold_steps, self._spec.logits)
+
     def load(self, acting: Tensors) -> None:
         super().load(acting)
         low, high = np.divide(self.settings.value_range or self.units.span, self.units.unit or 1)
@@ -24,7 +31,7 @@ class QActor(OffPolicyActor):
             self.forward.load(self._with_noise())
 
     def epsilons(self, count: int) -> np.ndarray:
-        """Returns each environment's chance of a random action (Horgan et al. 2018, "Ape-X").
+        """Returns each environment's share of random actions (Horgan et al. 2018, "Ape-X").
 
         The ladder's rungs are dealt out to the collectors in turn, so that each spans the whole of it.
         """
@@ -33,12 +40,15 @@ class QActor(OffPolicyActor):
         powers: np.ndarray = self.exploration["epsilon"] ** (1 + self.settings.epsilon_ladder * rungs)
         return powers
 
-    def choose(self, out: np.ndarray, mask: Mask, deterministic: bool) -> Action:
-        scores = self._q(out)
+    def blank_state(self, count: int) -> np.ndarray:
+        """A random action that is being held is the actor's state, so that it ends with its episode."""
+        return np.zeros((count, self._holds.state_size), np.float32)
+
+    def act(self, obs: Leaves, mask: Mask, state: np.ndarray, *, deterministic: bool = False) -> Decision:
+        action = _legal(self._q(self._head(obs)), mask).argmax(axis=1)
         if not deterministic:
-            at_random = self.rng.random(len(out)) < self.epsilons(len(out))
-            scores = np.where(at_random[:, None], self.rng.random(scores.shape), scores)
-        return _legal(scores, mask).argmax(axis=1), None
+            action, state = self._holds.explore(action, self.epsilons(len(action)), mask, state, self.rng)
+        return self._decision(action, None, state)
 
     def value(self, obs: Leaves, mask: Mask, action: Action | None = None) -> np.ndarray:
         return _of_action(self._q(self._head(obs)), mask, action and action[0])
@@ -48,10 +58,10 @@ class QActor(OffPolicyActor):
             return "the noise on this run's weights is not recorded"
         q, mask = self._q(out), arrays.get("mask")
         greedy = np.isclose(_of_action(q, mask, arrays["choice"]), _of_action(q, mask, None), 1e-4, 1e-4)
-        expected = int(arrays["valid"].sum()) * self.exploration["epsilon"]  # at the top of the ladder
-        return Misfits(
-            ~greedy, expected + deviations * math.sqrt(expected) + 3 * (expected > 0), "are not greedy"
-        )
+        # No environment explores more than the one at the top of the ladder.
+        strays, expected, earlier = self._holds.count_once(~greedy, arrays, self.exploration["epsilon"])
+        allowed = earlier + expected + deviations * math.sqrt(expected) + 3 * (expected > 0)
+        return Misfits(strays, allowed, "are not greedy" + ", not counting repeats" * bool(earlier))
 
     def _q(self, out: np.ndarray) -> np.ndarray:
         """Turns the head's output [..., outputs] into Q [..., actions]."""

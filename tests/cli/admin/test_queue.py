@@ -179,6 +179,7 @@ class _Entry:
         ("Taxi-v4", {}),
         ("Pendulum-v1", {}),
         ("CartPole-v1", {"algo.name": "dqn"}),
+        ("CartPole-v1", {"algo.name": "dqn", "algo.hold_steps": 1}),
         ("Pendulum-v1", {"algo.name": "td3"}),
         ("Pendulum-v1", {"algo.name": "sac"}),
     ],
