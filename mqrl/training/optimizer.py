@@ -33,6 +33,7 @@ class Optimizer:
         momentum: float = 0.9,
     ) -> None:
         self._kind, self._momentum = kind, momentum
+        self.adam_momentum = 0.9
         named = {name: tensor for name, tensor in parameters if tensor.requires_grad and tensor.numel()}
         self._names, self._parameters = list(named), list(named.values())
         self.configure(max_grad_norm, lr_ratio)
@@ -89,7 +90,8 @@ class Optimizer:
             if self._kind == "adam":
                 torch._fused_adam_(
                     parameters, own, first, second, [], steps, lr=rate, grad_scale=shrink, found_inf=skip,
-                    beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0, amsgrad=False, maximize=False,
+                    beta1=self.adam_momentum, beta2=0.999, eps=1e-8, weight_decay=0.0, amsgrad=False,
+                    maximize=False,
                 )  # fmt: skip
             elif self._kind == "sgd":
                 sgd(
