@@ -139,6 +139,11 @@ def _takes_other_keys(under: Table, over: Table) -> bool:
 def differences(old: Table, new: Table) -> dict[str, str]:
     """Returns {dotted key: "old -> new"} for each setting that differs."""
     before, after = flatten(old), flatten(new)
+    for own, other in ((before, after), (after, before)):
+        # A schedule that replaces a number, or that a number replaces, is one change.
+        for key in [key for key, value in other.items() if isinstance(value, float) and f"{key}.kind" in own]:
+            parts = [name for name in own if name.startswith(f"{key}.")]
+            own[key] = {name.removeprefix(f"{key}."): own.pop(name) for name in parts}
     return {
         key: f"{_show(before.get(key))} -> {_show(after.get(key))}"
         for key in {**before, **after}
