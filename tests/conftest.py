@@ -150,6 +150,8 @@ def docking(tmp_path_factory):
     store = tmp_path_factory.mktemp("docking")
     # The evaluator yields the CPU to everything else, so on a loaded machine it would only be waited for.
     settings = {"eval.enabled": False, "staleness.lockstep": True, "collector.envs": 32}
+    settings |= {"collector.segment_steps": 32, "algo.batch_steps": 1024, "algo.lr": 1e-3}
+    settings |= {"algo.epochs": 4, "algo.minibatches": 2}
     for steps in (20_000, 50_000):
         options = {"steps": steps, "collectors": 1, "settings": settings, "quiet": True}
         mqrl.train(EXAMPLES / "docking.toml", run="docking", store=store, **options)

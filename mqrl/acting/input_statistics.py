@@ -161,6 +161,11 @@ class InputStatistics:
         """The numbers of the leaves that it reads."""
         return [*self._vectors, *(own.image.index for own in self._ranges)]
 
+    @property
+    def has_mean(self) -> bool:
+        """Whether it normalises vectors, and has counted some."""
+        return bool(self._normalizer.count)
+
     def blank_summary(self) -> Tensors:
         """Returns zeros in the shapes of a summary."""
         size, pictures = len(self._normalizer.mean), sum(own.summary_size for own in self._ranges)

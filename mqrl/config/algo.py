@@ -125,6 +125,9 @@ class AlgoSettings(LearningSettings):
 
     value_lr_ratio: float = Field(4.0, gt=0, description="The critic's own weights learn this much faster.")
     scale_rewards: bool = Field(True, description="Learn values in units of their running magnitude.")
+    absorb_shifts: bool = Field(
+        False, description="When the observations' running mean moves, move the first biases to match."
+    )
 
 
 class ActorCriticSettings(AlgoSettings):

@@ -141,6 +141,26 @@ class ActorCritic(ActingNetwork):
         value: Tensor = self.value(features).squeeze(-1) * self.value_scale
         return value
 
+    @torch.no_grad()
+    def absorb_shift(self, old_mean: Tensor) -> None:
+        """Moves the first biases, so that the change from `old_mean` to the inputs' mean changes no output.
+
+        Otherwise a policy that brakes when it is faster than the mean lowers the mean, and so brakes ever
+        harder, whatever the rewards say. The first layer of a user's encoder is not known, and is left alone.
+        """
+        shift = (self.inputs.mean - old_mean) * self.inputs.scale
+        for layer in self._first_layers():
+            layer.bias.addmv_(layer.weight[:, : len(shift)], shift)
+
+    def _first_layers(self) -> list[nn.Linear]:
+        """Returns the layers that read the flat input."""
+        encoders = [encoder for encoder in (self.encoder, self.value_encoder) if isinstance(encoder, Encoder)]
+        stages = [(encoder.widen if encoder.cnns else encoder.mlp).children() for encoder in encoders]
+        firsts = [next(stage, None) for stage in stages]
+        if None in firsts:  # the encoder has no layer
+            return [self.core.input] if self.core else [self.policy, self.value]
+        return [layer for layer in firsts if isinstance(layer, nn.Linear)]
+
 
 class TorchForward:
     """A network's forward pass as an actor calls it, on NumPy's arrays."""

@@ -1,7 +1,8 @@
 """The trainer of an on-policy actor-critic, which makes one update from each batch of fresh segments."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -103,7 +104,8 @@ class Trainer(Trainable):
         self.steps, self.rng = steps, np.random.default_rng([self._seed, updates])
         if self._custom:  # only the user's code draws from torch's generator
             torch.manual_seed(int(self.rng.integers(2**63)))
-        self._scaler.add_segments(segments, self._ranks)
+        with self._moving_inputs():
+            self._scaler.add_segments(segments, self._ranks)
         self._rescale_values(
             self._rewards.add(*reward_grids(segments, self.settings.clip_rewards), self._ranks.gather)
         )
@@ -145,6 +147,15 @@ class Trainer(Trainable):
 
     def _statistics(self) -> Tensors:
         return self._scaler.arrays() | self._rewards.arrays()
+
+    @contextmanager
+    def _moving_inputs(self) -> Iterator[None]:
+        """Surrounds a change of the observations' statistics. Their first values are no shift to absorb."""
+        absorbs = self.settings.absorb_shifts and self._scaler.has_mean
+        old_mean = self.network.inputs.mean.clone() if absorbs else None
+        yield
+        if old_mean is not None:
+            self.network.absorb_shift(old_mean)
 
     @torch.no_grad()
     def _rescale_values(self, keep: bool) -> None:

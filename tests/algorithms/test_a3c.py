@@ -8,6 +8,7 @@ from tests.support.small_runs import assert_same_tensors, small_run
 
 # Plain steps, so that the gradient can be read off the weights.
 SGD = {"algo__optimizer": "sgd", "algo__max_grad_norm": 1e9, "algo__value_lr_ratio": 1, "algo__entropy": 0.1}
+SGD |= {"algo__absorb_shifts": False}
 SMALL = {"collector__envs": 3, "collector__segment_steps": 12, "collector__vector": "python"}
 
 
@@ -190,3 +191,13 @@ def test_a_restart_changes_nothing_even_in_the_schedule_that_collectors_follow()
     broken.train(3)
     assert_same_tensors(broken.trainer.save(), straight.trainer.save())
     assert broken.acting()["orders.steps"] == 6 * 36
+
+
+@pytest.mark.parametrize(("settings", "coasts"), [({}, False), ({"algo__adam_momentum": 0.9}, True)])
+def test_by_default_a_gradient_moves_the_weights_only_in_its_own_update(settings, coasts):
+    run = a3c("Arms", **settings)
+    run.update(segment := run.collect())
+    before = run.trainer.save()["policy.bias"].copy()
+    run.update(segment | {"gradient": np.zeros_like(segment["gradient"])})
+    assert before.any()
+    assert (run.trainer.save()["policy.bias"] != before).any() == coasts

@@ -58,3 +58,21 @@ def test_clipped_rewards_are_learned_from_but_returns_stay_whole(algo):
     segment = run.collect()
     assert segment["episodes"][:, 0].max() == 50
     assert run.evaluate(segment)[1].value.mean() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("name", ["ppo", "impala", "a3c"])
+@pytest.mark.parametrize("absorbs", [True, False])
+def test_the_moving_mean_of_observations_moves_no_value_if_it_is_absorbed(name, absorbs):
+    run = small_run("Counter", name, {"length": 1000}, algo__lr=0, algo__absorb_shifts=absorbs)
+    run.train(1)
+    network = run.trainer.network
+    assert not network.encoder.mlp[0].bias.any()  # the first mean is no shift
+
+    def value_at(count):
+        return network.estimate([np.float32([[count]])], np.zeros((1, 0), np.float32))
+
+    old_mean = network.inputs.mean.item()
+    before = value_at(old_mean)  # the one observation that a change of scale does not move
+    run.train(1)
+    assert network.inputs.mean.item() == old_mean + 8
+    assert (value_at(old_mean) == pytest.approx(before, abs=1e-5)) == absorbs

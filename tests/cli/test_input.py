@@ -111,7 +111,7 @@ def test_init_records_a_run_in_a_store_however_that_is_spelt(mqrl, shell, monkey
 
 
 def test_a_resume_lists_what_changes_and_refuses_what_cannot(mqrl):
-    mqrl("init", SIMULATOR, "--run", "mine", *settings("algo.gamma=0.9"))
+    mqrl("init", SIMULATOR, "--run", "mine", *settings("algo.gamma=0.9", "algo.lr=1e-3"))
     changed = mqrl("init", SIMULATOR, "--run", "mine", *settings("algo.lr=3e-4"))
     assert changed.err == "Settings changed for this run:\n  algo.lr: 0.001 -> 0.0003\n"
     before = mqrl("config").out
@@ -157,7 +157,7 @@ def test_a_run_from_the_toml_of_config_has_that_config_and_looking_imports_no_to
 def test_what_a_users_file_prints_on_import_stays_out_of_the_json(tmp_path, capsys):
     (tmp_path / "noisy.py").write_text("print('hello')\nclass Encoder: ...\n")
     encoder = f"network.encoder={tmp_path}/noisy.py:Encoder"
-    ended = runs.command(capsys, "config", "CartPole-v1", "--set", encoder, "--json")
+    ended = runs.command(capsys, "config", "CartPole-v1", "--algo", "ppo", "--set", encoder, "--json")
     assert (ended.json["env"]["target"], ended.err) == ("CartPole-v1", "hello\n")
 
 

@@ -47,7 +47,7 @@ def test_train_solves_cartpole_and_the_loaded_policy_plays_it(shell, algo):
 
 def test_ctrl_c_saves_and_leaves_nothing_and_the_run_resumes_with_its_changes_listed(shell):
     words = ["train", SIMULATOR, *SMALL, *NO_EVALUATOR, "--run", "mine", "--json"]
-    first = shell.start(*words, SIMULATOR_FAULTS="children prints")
+    first = shell.start(*words, *settings("algo.lr=0.001"), SIMULATOR_FAULTS="children prints")
     shell.trains(first)
     first.until(
         lambda: re.search(r"^\d:\d\d return 10 \| [\d,]+ steps \| ", first.err, re.MULTILINE), "progress"

@@ -364,3 +364,19 @@ def test_config_still_prints_where_the_environment_cannot_start(shell):
     printed = shell.run("config", f"{ENVS}:Uneven", *settings("env.kwargs.typo=1"), "--json")
     assert printed.json["algo"]["name"] == "ppo"
     assert "lack the choices that follow from the probe" in printed.err
+
+
+@pytest.mark.parametrize(
+    ("given", "action", "obs", "epochs", "gamma"),
+    [
+        ({}, DISCRETE, VECTOR, 4, 0.99),
+        ({"stop.steps": 249_999}, BOX, VECTOR, 8, 0.99),
+        ({"stop.steps": 250_000}, BOX, VECTOR, 8, 0.995),
+        ({"stop.steps": 250_000}, spaces.Tuple([BOX, DISCRETE]), VECTOR, 4, 0.995),
+        ({"stop.steps": 250_000}, BOX, IMAGE, 4, 0.99),
+        ({"stop.steps": 250_000, "network.memory": "gru"}, BOX, VECTOR, 4, 0.99),
+    ],
+)
+def test_ppo_fits_a_plain_mlp_to_its_actions_and_its_budget(record, given, action, obs, epochs, gamma):
+    algo = record(given, action, CHEAP, obs=obs).config.algo
+    assert (algo.name, algo.epochs, algo.gamma) == ("ppo", epochs, gamma)

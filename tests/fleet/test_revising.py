@@ -126,7 +126,9 @@ def test_init_changes_only_the_setting_that_it_is_given(run, text):
     first = run("seed = 3", {"stop.minutes": 1.3, "stop.target_return": 5})
     run.has_trained(100, "running")
     second = run(text, {"algo.lr": 0.5}, training=False)
-    assert changes(first, second) == {"algo.lr": "0.001 -> 0.5"}
+    decay = {"kind": "linear", "start": 1e-3, "end": 1e-4, "steps": 1_000_000}
+    assert changes(first, second) == {"algo.lr": f"{decay} -> 0.5"}
+    assert changes(second, first) == {"algo.lr": f"0.5 -> {decay}"}
     third = run(text, {"stop.steps": 500}, training=False)
     assert changes(second, third) == {"stop.steps": "none -> 500"}
     assert second.clock_from == third.clock_from == first.revision

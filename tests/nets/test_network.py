@@ -81,6 +81,26 @@ def test_the_acting_part_is_all_that_a_torch_collector_needs(space, encoder):
     assert_same_steps(TorchForward(ActorCritic(net_spec)), scrambled(net_spec), net_spec, SPACES[space])
 
 
+@pytest.mark.parametrize("memory", ["none", "gru"])
+@pytest.mark.parametrize("settings", [{}, {"hidden": []}, {"layer_norm": True}], ids=str)
+@pytest.mark.parametrize("space", ["unbounded", "nested", "camera and joints"])
+def test_a_shift_of_the_inputs_mean_that_is_absorbed_changes_no_output(space, settings, memory):
+    network = scrambled(net_spec := net_spec_of(SPACES[space], memory=memory, **settings))
+    SPACES[space].seed(0)
+    sample = SPACES[space].sample()
+    obs = [np.stack([leaf_value(leaf, sample)]) for leaf in net_spec.env.observation.leaves]
+    state = np.zeros((1, net_spec.state_size), np.float32)
+
+    def outputs():
+        return [*TorchForward(network)(obs, state)[0][0], network.estimate(obs, state)]
+
+    before, old_mean = outputs(), network.inputs.mean.clone()
+    network.inputs.mean += torch.linspace(0.5, 1, len(old_mean))
+    assert outputs() != pytest.approx(before, abs=1e-3)
+    network.absorb_shift(old_mean)
+    assert outputs() == pytest.approx(before, abs=1e-4)
+
+
 def test_images_are_scaled_and_read_channels_first_and_symbols_become_one_hot():
     net_spec = net_spec_of(spaces.Tuple([SPACES["4x48x64x3"], SPACES["multi-discrete with starts"]]))
     pixels = torch.zeros(1, 4, 48, 64, 3, dtype=torch.uint8)

@@ -168,20 +168,17 @@ def balances(status):
     return produced == sum(fates) and min(fates) >= 0
 
 
-def mean_cartpole_return(policy, episodes=10, deterministic=True):
+def mean_cartpole_return(policy, episodes=10):
     env, total = gym.make("CartPole-v1"), 0.0
     for seed in range(episodes):
         (obs, _), over = env.reset(seed=seed), False
         while not over:
-            action, _ = policy.act(obs, deterministic=deterministic)
+            action, _ = policy.act(obs, deterministic=True)
             obs, reward, terminated, truncated, _ = env.step(action)
             total, over = total + reward, terminated or truncated
     return total / episodes
 
 
 def has_learned_cartpole(policy):
-    """For a last version, which nothing has scored: earlier ones played the episodes that met the target.
-
-    It samples, as untrained weights then last about 22 steps, while their likeliest actions can last 350.
-    """
-    return mean_cartpole_return(policy, deterministic=False) > 100
+    """Whether the likeliest actions last longer than those of untrained weights, which can reach 350."""
+    return mean_cartpole_return(policy) > 400

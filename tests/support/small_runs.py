@@ -24,7 +24,7 @@ _SETTINGS = {
 }
 _ON_POLICY = {
     "gamma": 0.9, "lr": 0.01, "epochs": 1, "minibatches": 1, "gae_lambda": 0.95, "entropy": 0.0,
-    "value_weight": 0.5, "max_grad_norm": 0.5, "scale_rewards": True,
+    "value_weight": 0.5, "max_grad_norm": 0.5, "scale_rewards": True, "absorb_shifts": True,
 }  # fmt: skip
 _REPLAY = {
     "gamma": 0.9, "lr": 0.01, "optimizer": "adam", "max_grad_norm": 10, "replay_steps": 4000,

@@ -25,6 +25,10 @@ class A3cTrainer(Trainer):
     Settings = A3cSettings
     settings: A3cSettings
 
+    def __init__(self, net_spec: NetworkSpec, config: Config, device: torch.device) -> None:
+        super().__init__(net_spec, config, device)
+        self._optimizer.adam_momentum = self.settings.adam_momentum
+
     def learn(self, batch: Batch) -> dict[str, Tensor]:
         s, now = self.settings, self.evaluate(batch)
         value = now.value.detach()
@@ -72,7 +76,8 @@ class A3cTrainer(Trainer):
             return np.asarray(shares @ np.stack([segment[name] for segment in segments]))
 
         self._optimizer.apply_flat(mean("gradient"), self.settings.lr.at(steps))
-        self._scaler.add_summaries(segments)
+        with self._moving_inputs():
+            self._scaler.add_summaries(segments)
         keep = self._rewards.add_peaks(
             np.concatenate([s.get("peaks", ()) for s in segments]), int(sizes.sum())
         )

@@ -1,26 +1,55 @@
 """`ppo`: proximal policy optimisation. Its update is in `trainer`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
-from mqrl.algorithms.interface import Algorithm
+from mqrl.algorithms.interface import Algorithm, Facts, Fitted
 from mqrl.config.algo import ActorCriticSettings, redefault
+from mqrl.config.schedule import Schedule
 from mqrl.config.sections import SAMPLED_SELF_PLAY_DEFAULTS
 
 if TYPE_CHECKING:
     from mqrl.training.on_policy import Trainer
 
+LONG_RUN_STEPS = 250_000  # a shorter run ends before its critic has learned to look further ahead
+FOR_BOX_ACTIONS = {
+    "collector.segment_steps": 64,
+    "algo.batch_steps": 2048,
+    "algo.epochs": 8,
+    "algo.minibatches": 8,
+    "algo.entropy": 0.0,
+}
+
 
 class PpoSettings(ActorCriticSettings):
+    lr: Schedule = redefault(
+        ActorCriticSettings, "lr", Schedule(kind="linear", start=1e-3, end=1e-4, steps=1_000_000)
+    )
+    absorb_shifts: bool = redefault(ActorCriticSettings, "absorb_shifts", True)
     epochs: int = redefault(ActorCriticSettings, "epochs", 4)
-    minibatches: int = redefault(ActorCriticSettings, "minibatches", 2)
+    minibatches: int = redefault(ActorCriticSettings, "minibatches", 4)
+    entropy: Schedule = redefault(ActorCriticSettings, "entropy", Schedule(start=0.01))
     clip: float = Field(0.2, gt=0, description="How far an update may move an action's probability.")
 
 
 class Ppo(Algorithm):
     Settings = PpoSettings
     self_play_defaults = SAMPLED_SELF_PLAY_DEFAULTS
+    before_the_setting: ClassVar[dict[str, Any]] = {"absorb_shifts": False}
+
+    def fitted_defaults(self, facts: Facts) -> dict[str, Fitted]:
+        """Gives one agent's plain MLP more passes for Box actions, and a longer horizon in a long run."""
+        spec, fitted = facts.spec, {}
+        if spec.agents or self.network_spec(spec).shares_trunk:
+            return {}
+        if not spec.logits:
+            fitted = {
+                key: Fitted(value, "the actions are continuous") for key, value in FOR_BOX_ACTIONS.items()
+            }
+        if (facts.steps or 0) >= LONG_RUN_STEPS:
+            fitted["algo.gamma"] = Fitted(0.995, f"the run has {LONG_RUN_STEPS:,} steps or more")
+        return fitted
 
     def trainer_class(self) -> "type[Trainer]":
         from mqrl.algorithms.ppo.trainer import PpoTrainer
