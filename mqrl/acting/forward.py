@@ -53,6 +53,7 @@ class NumpyForward:
             self._critics = [
                 (acting[f"critic.weights.{n}"], acting[f"critic.biases.{n}"]) for n in range(depth + 1)
             ]
+            self._support = acting.get("critic.support")
         if self._net_spec.state_size:
             self._core = [linear(f"core.{side}.weight", f"core.{side}.bias") for side in ("input", "hidden")]
 
@@ -70,7 +71,7 @@ class NumpyForward:
         x = np.concatenate([self._features(obs, len(action)), action], axis=1)
         for n, (weight, bias) in enumerate(self._critics):
             x = (self._activate(x) if n else x) @ weight + bias
-        lowest: np.ndarray = x[..., 0].min(axis=0)
+        lowest: np.ndarray = (x[..., 0] if self._support is None else expected(x, self._support)).min(axis=0)
         return lowest
 
     def _activate(self, x: np.ndarray) -> np.ndarray:
@@ -113,6 +114,13 @@ class NumpyForward:
         cell = keep * state[:, size:] + admit * np.tanh(new[:, 3 * size :])
         hidden = show * np.tanh(cell)
         return hidden, np.concatenate([hidden, cell], axis=1)
+
+
+def expected(logits: np.ndarray, support: np.ndarray) -> np.ndarray:
+    """Returns the means [...] of distributions over the values in `support`, from logits [..., atoms]."""
+    odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    means: np.ndarray = odds @ support / odds.sum(axis=-1)
+    return means
 
 
 def standardize(x: np.ndarray) -> None:

@@ -44,6 +44,12 @@ class RewardStatistics:
         """Whether any reward that counts has differed from 0."""
         return bool(self.moments[2])
 
+    @property
+    def informative(self) -> bool:
+        """Whether one way to act may have paid better than another: rewards varied, or an episode ended."""
+        _, mean, square, ends = self.moments
+        return self.known and bool(ends or square - mean * mean > 1e-12 * square)
+
     def add(self, grids: Sequence[np.ndarray], steps: int, ends: int, gather: Gather = np.atleast_2d) -> bool:
         """Counts a batch. Each grid is one segment's rewards [T, B], with 0 where there is no step.
 

@@ -4,6 +4,7 @@
 subclass overrides what differs. Methods that need torch import it themselves, as collectors do without.
 """
 
+import contextlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -179,6 +180,15 @@ class Algorithm:
         shaping = None if config.plugin else {"optimizer", "prioritized", *self.network_settings}
         variant = json.dumps(self.settings.model_dump(mode="json", include=shaping))
         return NetworkSpec.of(spec, config, self.outputs(spec), variant, mlp_only=self.mlp_only)
+
+    def has_images(self, spec: EnvSpec) -> bool:
+        """Whether the network of any agent would have a CNN."""
+        for own in spec.agents.values() or [spec]:
+            # A misfit is reported later, unless a policy's own settings mend it.
+            with contextlib.suppress(BadInput):
+                if self.network_spec(own).images:
+                    return True
+        return False
 
     def make_network(self, net_spec: NetworkSpec) -> "ActingNetwork":
         from mqrl.nets.network import ActorCritic

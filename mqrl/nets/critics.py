@@ -67,11 +67,15 @@ class BoundedPolicy(ActingNetwork):
 class CriticNetwork(BoundedPolicy):
     """A policy, and critics that see the observation and its action."""
 
+    def critic_outputs(self) -> int:
+        """Returns 1 for critics that give a value, or else the atoms of its distribution."""
+        return 1
+
     def add_heads(self) -> None:
         net_spec = self.inputs.net_spec
         encoder = None if net_spec.is_mlp else self.new_encoder()
         width = (encoder.width if encoder else sum(self.inputs.widths.values())) + self.action_size
-        widths = [width, *net_spec.settings.hidden, 1]
+        widths = [width, *net_spec.settings.hidden, self.critic_outputs()]
         self.critic = Critics(encoder, widths, self.settings.critics, net_spec.settings)
 
     def q(self, obs: Sequence[Tensor], action: Tensor) -> Tensor:
@@ -81,7 +85,12 @@ class CriticNetwork(BoundedPolicy):
 
 
 class Critics(nn.Module):
-    """Several MLPs of one shape, run as one batched product a layer. They share the encoder, if any."""
+    """Several MLPs of one shape, run as one batched product a layer. They share the encoder, if any.
+
+    With a last width above 1, each gives a distribution over the returns in `support`.
+    """
+
+    support: Tensor
 
     def __init__(
         self, encoder: nn.Module | None, widths: list[int], count: int, settings: NetworkSettings
@@ -94,11 +103,13 @@ class Critics(nn.Module):
             self.weights.append(torch.empty(count, inputs, outputs).uniform_(-limit, limit))
             self.biases.append(torch.empty(count, 1, outputs).uniform_(-limit, limit))
         self._count, self._activate = count, torch.tanh if settings.activation == "tanh" else torch.relu
-        self._layer_norm = settings.layer_norm
+        self._layer_norm, self.atoms = settings.layer_norm, widths[-1]
+        if self.atoms > 1:
+            self.register_buffer("support", torch.linspace(-1, 1, self.atoms))
 
     @property
     def head(self) -> list[Tensor]:
-        """The tensors to which the values are proportional."""
+        """The last layer's tensors, to which its outputs are proportional."""
         return [self.weights[-1], self.biases[-1]]
 
     def features(self, flat: Tensor | None, images: list[Tensor]) -> Tensor:
@@ -109,6 +120,11 @@ class Critics(nn.Module):
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
         """Returns each critic's values [critics, N]."""
+        out = self.outputs(features, action)
+        return out.squeeze(-1) if self.atoms == 1 else out.softmax(-1) @ self.support
+
+    def outputs(self, features: Tensor, action: Tensor) -> Tensor:
+        """Returns [critics, N, atoms]: with one atom the value, and otherwise its distribution's logits."""
         x = torch.cat([features, action], dim=1).expand(self._count, -1, -1)
         # ParameterList's own iteration is slow enough to show at these sizes.
         layers: Any = zip(self.weights._parameters.values(), self.biases._parameters.values(), strict=True)
@@ -116,4 +132,4 @@ class Critics(nn.Module):
             if n and self._layer_norm:
                 x = nn.functional.layer_norm(x, x.shape[-1:], eps=NORM_EPSILON)
             x = torch.baddbmm(bias, self._activate(x) if n else x, weight)
-        return x.squeeze(-1)
+        return x

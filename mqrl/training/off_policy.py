@@ -113,6 +113,11 @@ class OffPolicyTrainer(ReplayTrainer):
         """Returns the numbers that go to the actor with each version, and say how it is to explore."""
         return {"warming_up": float(self.warming_up), "epsilon": 0.1, "noise_scale": 0.1}
 
+    @property
+    def newest_of(self) -> int:
+        """Each sample is the newest of so many draws from the replay."""
+        return 1
+
     def keep_values(self, ratio: float) -> None:
         """Called when values in the old unit must be multiplied by `ratio` to be in the new one.
 
@@ -154,7 +159,7 @@ class OffPolicyTrainer(ReplayTrainer):
     def gradient_step(self, rng: np.random.Generator) -> Mapping[str, Tensor]:
         s = self.settings
         sample = self.replay.sample(
-            s.minibatch_size // self.ranks.size, rng, s.importance_exponent.at(self.steps)
+            s.minibatch_size // self.ranks.size, rng, s.importance_exponent.at(self.steps), self.newest_of
         )
         numbers = dict(self._runner.run(self._learn, sample.arrays(), self.rng, self.steps, self.variant))
         error = numbers.pop("error", None)

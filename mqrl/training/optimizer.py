@@ -47,7 +47,7 @@ class Optimizer:
 
     def join(self, ranks: ProcessGroup) -> None:
         """Averages gradients over these ranks from now on."""
-        self._gradients = ranks.gradients(self._parameters)
+        self.gradients = ranks.gradients(self._parameters)
 
     def configure(self, max_grad_norm: float, lr_ratio: Callable[[str], float] = lambda name: 1.0) -> None:
         """Changes the settings, and keeps the moments."""
@@ -58,20 +58,21 @@ class Optimizer:
 
     def step(self, loss: Tensor, lr: Rate) -> None:
         """Makes one clipped step down the gradient of `loss`."""
-        self._apply(self._gradients(loss), lr)
+        self.apply(self.gradients(loss), lr)
 
     def flat_gradient(self, loss: Tensor) -> Tensor:
         """Returns the gradient of `loss` as one vector, for another process's `apply_flat`."""
-        return torch.cat([grad.flatten() for grad in self._gradients(loss)])
+        return torch.cat([grad.flatten() for grad in self.gradients(loss)])
 
     def apply_flat(self, gradient: np.ndarray, lr: Rate) -> None:
         """Makes one clipped step with a vector that `flat_gradient` returned."""
         (flat,) = upload([gradient], self.skipped.device)
         parts = flat.float().split([tensor.numel() for tensor in self._parameters])
-        self._apply([part.view(t.shape) for part, t in zip(parts, self._parameters, strict=True)], lr)
+        self.apply([part.view(t.shape) for part, t in zip(parts, self._parameters, strict=True)], lr)
 
     @torch.no_grad()
-    def _apply(self, found: Sequence[Tensor], lr: Rate) -> None:
+    def apply(self, found: Sequence[Tensor], lr: Rate) -> None:
+        """Makes one clipped step with what `gradients` returned for a loss."""
         # A fused kernel walks a gradient and its parameter in step, so they must be laid out alike.
         grads = [
             grad if grad.stride() == tensor.stride() else torch.empty_like(tensor).copy_(grad)

@@ -5,6 +5,7 @@
 So a truncated step bootstraps, and nothing flows back across a reset.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -76,3 +77,16 @@ def project(values: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
     upper_share = probabilities * (place - below)
     projected = torch.zeros_like(probabilities).scatter_add_(1, below.long(), probabilities - upper_share)
     return projected.scatter_add_(1, below.long() + 1, upper_share)
+
+
+def widened(old: np.ndarray, new: np.ndarray, atoms: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns how logits keep their distribution when its support grows from the `old` [low, high] to `new`.
+
+    New logits are `blend` [new atoms, old atoms] times the old ones, less `penalty` [atoms]. That makes the
+    returns beyond the old support unlikely, but leaves them within reach.
+    """
+    places = (np.linspace(new[0], new[1], atoms) - old[0]) / (old[1] - old[0]) * (atoms - 1)
+    inside = places.clip(0, atoms - 1)
+    blend = (1 - np.abs(inside[:, None] - np.arange(atoms))).clip(0)
+    penalty = np.minimum(4 * np.rint(np.abs(places - inside) / (places[1] - places[0])), 12)
+    return blend.astype(np.float32), penalty.astype(np.float32)

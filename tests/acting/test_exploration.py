@@ -51,7 +51,8 @@ def test_warm_up_choices_are_uniform_among_the_legal_ones(algo):
 
 @pytest.mark.parametrize("algo", ["ddpg", "td3", "sac"])
 def test_warm_up_floats_are_uniform_over_their_ranges(algo):
-    (action,) = play(small_run("Target", algo, algo__warmup_steps=1).actor(), 8000).action
+    fresh_noise = {"algo__hold_steps": 1} if algo == "sac" else {}
+    (action,) = play(small_run("Target", algo, algo__warmup_steps=1, **fresh_noise).actor(), 8000).action
     shares = np.quantile((action[:, :2] - [10, -0.01]) / [2, 0.04], np.linspace(0, 1, 5), axis=0)
     np.testing.assert_allclose(shares.T, [np.linspace(0, 1, 5)] * 2, atol=0.03)
 

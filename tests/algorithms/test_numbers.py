@@ -15,6 +15,8 @@ pytestmark = pytest.mark.filterwarnings("error")
 PAIR = "tests.support.awkward_multiagent_envs:Pair"
 CUES = np.eye(2)
 ON_POLICY = DISCRETE[:4]
+# Fewer and smaller gradient steps than by default, which only makes a task harder.
+LIGHT = {"sac": {"algo.minibatch_size": 128, "algo.samples_per_step": 32}}
 
 
 def units(algo):
@@ -34,7 +36,9 @@ def answers(run, shift=0.0, spread=1.0, **_):
 def test_the_policy_is_the_same_in_any_units_and_values_read_in_the_users(default_run, algo):
     continuous = algo not in DISCRETE
     env, kind = (PAIR, {"kind": "Units"}) if algo == "maddpg" else ("Units", {})
-    steps = {"maddpg": 5000, "ddpg": 3000, "td3": 3000}.get(algo, 10_000 if algo in ON_POLICY else 2000)
+    steps = {"maddpg": 5000, "ddpg": 3000, "td3": 3000, "sac": 1600}.get(
+        algo, 10_000 if algo in ON_POLICY else 2000
+    )
     values = []
     for own in units(algo):
         run = default_run(env, algo, continuous=continuous, **kind, **own).train_to(steps)
@@ -106,9 +110,10 @@ def test_an_explicit_range_and_scale_keep_their_meaning(default_run):
 
 @pytest.mark.parametrize("algo", ["dqn", "rainbow", "td3", "sac"])
 def test_values_stay_as_they_were_when_the_unit_and_the_range_change(default_run, algo):
-    run = default_run("Units", algo, continuous=algo in CONTINUOUS).train_to(1600)
+    run = default_run("Units", algo, LIGHT.get(algo), continuous=algo in CONTINUOUS).train_to(1600)
     before, unit = run.policy().value(CUES[0]), run.trainer.scale.unit
-    run.trainer.remember([{**segment, "reward": 6 * segment["reward"]} for segment in run.batch()])
+    segments = run.batch() + (run.batch() if algo == "sac" else [])  # 128 steps under each algorithm
+    run.trainer.remember([{**segment, "reward": 6 * segment["reward"]} for segment in segments])
     assert run.trainer.scale.unit > 1.5 * unit
     assert run.policy().value(CUES[0]) == pytest.approx(before, rel=0.15 if algo == "rainbow" else 0.02)
 
@@ -116,7 +121,7 @@ def test_values_stay_as_they_were_when_the_unit_and_the_range_change(default_run
 @pytest.mark.slow
 @pytest.mark.parametrize("algo", [*DISCRETE, "sac"])
 def test_an_action_that_pays_more_but_rarely_costs_far_more_is_avoided(default_run, algo):
-    run = default_run("Risky", algo, continuous=algo == "sac").train_to(
+    run = default_run("Risky", algo, LIGHT.get(algo), continuous=algo == "sac").train_to(
         {"sac": 16_000}.get(algo, 100_000 if algo in ON_POLICY else 5000)
     )
     if algo == "sac":
@@ -144,7 +149,9 @@ def test_a_feature_that_grows_a_thousandfold_is_followed(default_run, algo):
 @pytest.mark.parametrize(("field", "size"), [("observation", 1e6), ("reward", -1e9)])
 def test_a_wild_value_is_named_and_spoils_no_algorithm(default_run, algo, field, size, caplog):
     env, kind = (PAIR, {"kind": "OnceWild"}) if algo == "maddpg" else ("OnceWild", {})
-    run = default_run(env, algo, continuous=algo not in DISCRETE, field=field, size=size, **kind)
+    run = default_run(
+        env, algo, LIGHT.get(algo), continuous=algo not in DISCRETE, field=field, size=size, **kind
+    )
     run.train_to(5000 if algo in (*ON_POLICY, "maddpg") else 2500)
     assert f"{size:g}" in caplog.text
     assert answers(run) == ([0, 1] if algo in DISCRETE else pytest.approx([-0.5, 0.5], abs=0.3))

@@ -27,7 +27,7 @@ def optimised(env, algo, updates, **settings):
         "network__activation": "relu", "network__hidden": [32, 32], "network__normalize_obs": False,
         "algo__minibatch_size": 64, "algo__samples_per_step": 4, "algo__warmup_steps": 512, "algo__lr": 0.002,
         "algo__critic_lr": {"kind": "linear", "start": 0.015, "end": 0.001, "steps": 128 * updates},
-        **settings,
+        **({"algo__actor_every_minibatches": 1} if algo == "sac" else {}), **settings,
     }  # fmt: skip
     return trained(env, algo, updates, **settings)
 

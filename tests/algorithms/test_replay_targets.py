@@ -17,6 +17,8 @@ def uneven(algo, mode, kwargs, **settings):
     settings = {"collector__envs": 3, "collector__segment_steps": 4, "network__hidden": [], **settings}
     if algo in ("dqn", "rainbow"):
         settings["algo__dueling"] = False
+    if algo == "sac":
+        settings["algo__atoms"] = 1
     return small_run(env, algo, {**kwargs, **more}, algo__gamma=0.5, **settings)
 
 
@@ -157,7 +159,7 @@ def test_first_priorities_are_the_learners_errors_with_equal_weights(algo, actio
 
 
 def test_sacs_log_density_is_that_of_a_gaussian_through_tanh():
-    run = small_run("Features", "sac")
+    run = small_run("Features", "sac", algo__hold_steps=1)
     run.train(2)
     trainer, batch = run.trainer, run.remembered()
     with torch.no_grad():

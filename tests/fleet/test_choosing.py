@@ -161,8 +161,8 @@ def test_a_setting_of_replays_decides_even_for_a_preset_with_cheap_steps(record,
             "algo.clip is a setting of ppo, and algo.n_steps one of sac or dqn",
         ),
         (
-            {"algo.n_steps": 2, "algo.atoms": 5, "algo.critics": 1},
-            "algo.atoms is a setting of dqn, and algo.critics",
+            {"algo.n_steps": 2, "algo.noisy": True, "algo.critics": 1},
+            "algo.noisy is a setting of dqn, and algo.critics",
         ),
         ({"algo.critics": 1}, "sac needs Box actions"),
         ({"algo.directions": 4}, "It belongs to --algo ars"),
@@ -198,6 +198,27 @@ def test_sac_is_wider_where_the_learner_will_have_a_gpu(record, monkeypatch, dev
     new = record({"algo.name": "sac", "learner.device": device}, BOX)
     on_a_cpu = record({"algo.name": "sac", "learner.device": "cpu"}, BOX, run="cpu")
     assert (new.config.network.hidden[0] > on_a_cpu.config.network.hidden[0]) == wide
+
+
+@pytest.mark.parametrize(
+    ("given", "step", "warmup_steps"),
+    [
+        ({}, COSTLY, 5000),
+        ({"stop.steps": 900}, COSTLY, 500),
+        ({"stop.steps": 6000}, COSTLY, 600),
+        ({"algo.replay_steps": 20_000}, COSTLY, 2000),
+        ({}, (0.5, 0.0), 1200),
+    ],
+)
+def test_sac_starts_as_slowly_as_the_run_can_afford(record, given, step, warmup_steps):
+    algo = record({"algo.name": "sac", **given}, BOX, step).config.algo
+    assert (algo.warmup_steps, algo.temperature) == (warmup_steps, warmup_steps / 2500)
+
+
+@pytest.mark.parametrize(("device", "samples"), [("cpu", 32), ("cuda", 256)])
+def test_sac_trains_less_on_images_unless_it_has_a_gpu(record, device, samples):
+    given = {"algo.name": "sac", "algo.replay_steps": 1000, "learner.device": device}
+    assert record(given, BOX, obs=IMAGE).config.algo.samples_per_step == samples
 
 
 @pytest.mark.parametrize("name", ["dqn", "rainbow"])

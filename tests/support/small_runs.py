@@ -36,12 +36,16 @@ _REPLAY = {
 _Q = {**_REPLAY, "double": True, "dueling": True, "epsilon": 0.4, "epsilon_ladder": 7, "hold_steps": 1}
 _CRITICS = {**_REPLAY, "critic_lr": 0.01, "critics": 2, "prioritized": False}
 _DDPG = {**_CRITICS, "noise": "normal", "noise_scale": 0.3}
+_SAC = {
+    "temperature": 0.01, "entropy_per_dimension": -1, "atoms": 21, "newest_of": 2,
+    "actor_every_minibatches": 2, "simultaneous": True, "hold_steps": 4,
+}  # fmt: skip
 _ALGOS = {
     "dqn": {**_Q, "noisy": False, "atoms": 1},
     "rainbow": {**_Q, "noisy": True, "atoms": 21, "loss": "huber", "value_range": [0, 20]},
     "ddpg": {**_DDPG, "critics": 1, "prioritized": True, "target_noise": 0, "actor_every_minibatches": 1},
     "td3": {**_DDPG, "target_noise": 0.2, "actor_every_minibatches": 2},
-    "sac": {**_CRITICS, "temperature": 0.01},
+    "sac": {**_CRITICS, **_SAC},
     "a3c": {key: value for key, value in _ON_POLICY.items() if key not in ("epochs", "minibatches")},
     "ars": {"gamma": 1, "lr": 0.05, "optimizer": "sgd", "directions": 8, "top_share": 0.5, "deviation": 0.1},
 }

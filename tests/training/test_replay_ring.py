@@ -57,6 +57,18 @@ def test_frequencies_and_importance_weights_follow_first_and_updated_priorities(
     np.testing.assert_allclose(samples[0].weight, weight / weight.max(), rtol=1e-5)
 
 
+@pytest.mark.parametrize("newest_of", [2, 3])
+def test_the_newest_of_several_draws_favours_steps_by_their_age_after_the_ring_wraps(newest_of):
+    run = small_run("Counter", "sac", {"action": "one float"}, collector__envs=1, algo__replay_steps=150)
+    replay, rng = run.trainer.replay, np.random.default_rng(0)
+    while replay.head < 1.5 * replay.rows:
+        replay.add(run.collect())
+    rows, weights = step_rows(replay), np.zeros(replay.rows)
+    weights[rows] = np.diff(np.arange(len(rows) + 1) ** newest_of)
+    drawn = np.concatenate([replay.sample(64, rng, 1.0, newest_of).row for _ in range(500)])
+    assert_frequencies(drawn, weights)
+
+
 def test_an_error_of_zero_or_nan_leaves_sampling_sound():
     run = small_run("Counter", "dqn", collector__envs=1, collector__segment_steps=3)
     replay = run.trainer.replay

@@ -71,7 +71,7 @@ class Dqn(OffPolicyAlgorithm):
 
     def fitted_defaults(self, facts: Facts) -> dict[str, Fitted]:
         fitted = {}
-        if any(map(self._has_images, facts.spec.agents.values() or [facts.spec])):
+        if self.has_images(facts.spec):
             why = "a gradient step on images is costly"
             fitted["algo.samples_per_step"] = Fitted(SAMPLES_PER_STEP / 2, why)
         elif facts.steps and facts.steps < SHORT_RUN_STEPS and self.settings.atoms == 1:  # atoms cost more
@@ -97,12 +97,6 @@ class Dqn(OffPolicyAlgorithm):
         from mqrl.algorithms.dqn.trainer import DqnTrainer
 
         return DqnTrainer
-
-    def _has_images(self, spec: EnvSpec) -> bool:
-        try:
-            return bool(self.network_spec(spec).images)
-        except BadInput:  # which is reported later, unless a policy's own settings mend it
-            return False
 
 
 class Rainbow(Dqn):

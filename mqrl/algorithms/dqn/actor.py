@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from mqrl.acting.actor import Decision, Leaves, Mask, Misfits
-from mqrl.acting.forward import Forward
+from mqrl.acting.forward import Forward, expected
 from mqrl.acting.network_spec import NetworkSpec
 from mqrl.acting.off_policy_actor import Action, OffPolicyActor
 from mqrl.algorithms.dqn.holds import Holds
@@ -69,11 +69,7 @@ class QActor(OffPolicyActor):
         out = out.reshape(*out.shape[:-1], self._spec.logits + s.dueling, s.atoms)
         if s.dueling:
             out = out[..., :1, :] + out[..., 1:, :] - out[..., 1:, :].mean(axis=-2, keepdims=True)
-        if s.atoms == 1:
-            return out[..., 0]
-        odds = np.exp(out - out.max(axis=-1, keepdims=True))
-        q: np.ndarray = odds @ self._support / odds.sum(axis=-1)
-        return q
+        return out[..., 0] if s.atoms == 1 else expected(out, self._support)
 
     def _with_noise(self) -> Tensors:
         noisy = dict(self._acting)

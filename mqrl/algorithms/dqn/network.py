@@ -47,17 +47,14 @@ class QNetwork(ActingNetwork):
         return self.best(self._by_action(out), mask).unsqueeze(-1), out[:, :0]
 
     @torch.no_grad()
-    def move_atoms(self, places: np.ndarray) -> None:
-        """Keeps each distribution about as it is, on a wider support whose atoms lie at the old `places`."""
+    def move_atoms(self, blend: Tensor, penalty: Tensor) -> None:
+        """Keeps each distribution about as it is on a wider support, by what `returns.widened` gave."""
         atoms = self._settings.atoms
-        inside = places.clip(0, atoms - 1)
-        blend = self.support.new_tensor((1 - np.abs(inside[:, None] - np.arange(atoms))).clip(0))
         for tensor in self.policy.parameters():
             rows = tensor.view(len(tensor) // atoms, atoms, -1)
             rows.copy_(blend @ rows)
-        outside = np.rint(np.abs(places - inside) / (places[1] - places[0]))
         logits = self.policy.bias.view(-1, atoms)[: 1 if self._settings.dueling else None]
-        logits -= self.support.new_tensor(np.minimum(4 * outside, 12))  # unlikely, but still within reach
+        logits -= penalty
 
     def draw_noise(self, rng: np.random.Generator) -> list[np.ndarray]:
         return [factor_noise(rng, size) for layer in self._noisy for size in layer.weight.shape]

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from mqrl.algorithms.dqn import DqnSettings
 from mqrl.algorithms.dqn.network import QNetwork
+from mqrl.training.gpu.transfer import upload
 from mqrl.training.off_policy import OffPolicyTrainer, Transitions
 from mqrl.training.replay_trainer import Numbers
-from mqrl.training.returns import project
+from mqrl.training.returns import project, widened
 
 
 class DqnTrainer(OffPolicyTrainer):
@@ -29,8 +30,7 @@ class DqnTrainer(OffPolicyTrainer):
             if atoms == 1:
                 torch._foreach_mul_(list(network.policy.parameters()), ratio)
             elif not np.allclose(wider, span, atol=0):
-                places = (wider - span[0]) / (span[1] - span[0]) * (atoms - 1)
-                network.move_atoms(np.linspace(places[0], places[1], atoms))
+                network.move_atoms(*upload(widened(span, wider, atoms), network.support.device))
 
     def use_scale(self) -> None:
         super().use_scale()

@@ -1,26 +1,54 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018, "Algorithms and applications").
 
-`training/replay_trainer.py` puts each segment in the replay, and then has `learn` called on minibatches.
+By default its critics learn distributions, and its layers are normalised and kept at unit weights, as in
+SimbaV2, XQC and FlashSAC. `training/replay_trainer.py` fills the replay, and calls `learn` on minibatches.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from mqrl.acting.actor import HALF_LOG_2PI
-from mqrl.algorithms.sac import LOG_STD_RANGE, SacSettings
+from mqrl.acting.network_spec import NetworkSpec
+from mqrl.algorithms.sac import SacSettings
+from mqrl.algorithms.sac.actor import LOG_STD_RANGE
+from mqrl.config.settings import Config
 from mqrl.nets.critics import CriticNetwork
+from mqrl.nets.encoders import Encoder
+from mqrl.training import second_core
 from mqrl.training.critics import CriticTrainer, Seen
+from mqrl.training.gpu.transfer import upload
 from mqrl.training.off_policy import Transitions
 from mqrl.training.replay_trainer import Numbers
+from mqrl.training.returns import project, widened
 
 
 class SacNetwork(CriticNetwork):
+    def critic_outputs(self) -> int:
+        return int(self.settings.atoms)
+
     def add_heads(self) -> None:
         super().add_heads()
         self.log_temperature = nn.Parameter(torch.tensor(math.log(self.settings.temperature)))
+        # The weights of the layers that are normalised, each with its inputs along axis 1.
+        self.normalized: dict[str, list[Tensor]] = {"actor": [], "critic": []}
+        if self.inputs.net_spec.settings.layer_norm:
+            self.normalized["critic"] += list(self.critic.weights)[:-1]
+            if isinstance(self.encoder, Encoder):
+                self.normalized["actor"] += [t for t in self.encoder.mlp.parameters() if t.ndim == 2]
+        for part in self.normalized:
+            self.keep_unit_weights(part)
+
+    @torch.no_grad()
+    def keep_unit_weights(self, part: str) -> None:
+        """Scales each normalised unit's weights to length 1. Were they to grow, steps would count less."""
+        for weight in self.normalized[part]:
+            weight.mul_(weight.square().sum(1, keepdim=True).clamp_(min=1e-12).rsqrt_())
 
 
 class SacTrainer(CriticTrainer):
@@ -29,41 +57,129 @@ class SacTrainer(CriticTrainer):
     settings: SacSettings
     network: SacNetwork
 
+    def __init__(self, net_spec: NetworkSpec, config: Config, device: torch.device) -> None:
+        super().__init__(net_spec, config, device)
+        work = self.settings.minibatch_size * sum(weight.numel() for weight in self.network.critic.weights)
+        self._has_second_core = (
+            net_spec.is_mlp and not self._custom and second_core.pays(config, device, work)
+        )
+
     @property
-    def _target_entropy(self) -> float:
-        wanted = self.settings.target_entropy
-        return -self._net_spec.env.continuous_size if wanted is None else wanted
+    def variant(self) -> str:
+        return "critics" if self.gradient_steps % self.settings.actor_every_minibatches else "actor too"
 
-    def keep_values(self, ratio: float) -> None:
-        super().keep_values(ratio)
-        self.network.log_temperature.add_(math.log(ratio))  # it is reward for each nat
+    @property
+    def newest_of(self) -> int:
+        return 1 if self.settings.offline else self.settings.newest_of
 
-    @torch.no_grad()
-    def targets(self, batch: Transitions) -> Tensor:
-        seen = self.network.inputs(batch.next_obs)
-        action, logp = self.sample_action(seen)
-        soft_value = self.target_q(seen, action) - self.network.log_temperature.exp() * logp
-        return batch.reward + batch.discount * soft_value
+    def exploration(self) -> dict[str, float]:
+        """Actions are held in the first half of the warm-up, and for as long as rewards tell nothing.
+
+        Held actions reach distant goals, but also throw a body over. So the other half draws them afresh.
+        """
+        s = self.settings
+        searching = 2 * self.counts["remembered"] < s.warmup_steps or not self.scale.rewards.informative
+        if s.hold_steps > 1 and s.warmup_steps and searching:
+            return {"warming_up": 1.0, "holding": 1.0}
+        return super().exploration() | ({"holding": 0.0} if s.hold_steps > 1 else {})
 
     def learn(self, batch: Transitions) -> Numbers:
-        net = self.network
+        s, net, optimizers = self.settings, self.network, self.optimizers
+        start = second_core.start if self._has_second_core and self.ranks.size == 1 else second_core.finish
+        targets = functools.partial(self.targets, batch, self.normal(batch.continuous))
         seen = net.inputs(batch.obs)
-        numbers, features = self.fit_critics(batch, seen, self.targets(batch))
-        action, logp = self.sample_action(seen)
+        features, climb = net.critic.features(*seen), None
+        if self.variant == "actor too":
+            climb = functools.partial(
+                self.actor_gradients, seen, features.detach(), self.normal(batch.continuous)
+            )
+        # The second core takes the actor where it can, and otherwise the targets.
+        actor = start(climb) if climb and s.simultaneous else climb
+        target = start(targets) if actor is climb else targets
+
+        out = net.critic.outputs(features, batch.continuous)
+        loss, numbers = self.critic_loss(out, target(), batch.weight)
+        gradients = optimizers["critic"].gradients(loss)
+        if actor and s.simultaneous:
+            actor()  # the critics must stand still until it has read them
+        optimizers["critic"].apply(gradients, self.at(s.critic_lr))
+        net.keep_unit_weights("critic")
+        if actor:
+            gradients, own = actor()
+            optimizers["actor"].apply(gradients, self.at(s.lr))
+            net.keep_unit_weights("actor")
+            numbers |= own
+        return numbers | {"value_loss": loss, "grad_norm": optimizers["critic"].grad_norm}
+
+    @torch.no_grad()
+    def targets(self, batch: Transitions, noise: Tensor | None = None) -> Tensor:
+        """Returns the value to learn [N], or the probabilities of its distribution [N, atoms]."""
+        seen, critic = self.network.inputs(batch.next_obs), self.target.critic
+        action, logp = self.sample_action(seen, noise)
+        if critic.atoms == 1:
+            temperature = self.network.log_temperature.exp()
+            return batch.reward + batch.discount * (self.target_q(seen, action) - temperature * logp)
+        after = critic.outputs(critic.features(*seen), action).softmax(-1)
+        lowest = (after @ critic.support).min(0).indices
+        after = after.flatten(0, 1).index_select(
+            0, lowest * len(lowest) + torch.arange(len(lowest), device=lowest.device)
+        )
+        # No bonus for entropy, which would carry values out of the returns that the atoms span.
+        return project(
+            torch.addr(batch.reward[:, None], batch.discount, critic.support), after, critic.support
+        )
+
+    def critic_loss(self, out: Tensor, target: Tensor, weight: Tensor) -> tuple[Tensor, Numbers]:
+        """Returns the loss of the critics' `outputs`, and the numbers to chart and to prioritise by."""
+        critic = self.network.critic
+        if critic.atoms == 1:
+            error = out.squeeze(-1) - target
+            return self.value_loss(error, weight), {"q": target.mean(), "error": error.detach().abs().mean(0)}
+        log_odds, numbers = out.log_softmax(-1), {"q": target.mean(0) @ critic.support}
+        if self.settings.uses_priorities:  # by the error in the mean, which a collector can work out too
+            numbers["error"] = ((log_odds.detach().exp() - target) @ critic.support).abs().mean(0)
+        share = target * (weight[:, None] / -(len(out) * len(weight)))
+        return (share * log_odds).sum(), numbers
+
+    def actor_gradients(
+        self, seen: Seen, features: Tensor, noise: Tensor
+    ) -> tuple[Sequence[Tensor], Numbers]:
+        """Returns the gradients of the policy and of the temperature, and the numbers to chart."""
+        net = self.network
+        action, logp = self.sample_action(seen, noise)
         entropy, temperature = -logp.mean(), net.log_temperature.detach().exp()
         policy_loss = -net.critic(features, action).amin(0).mean() - temperature * entropy
-        self.descend(policy_loss + net.log_temperature * (entropy.detach() - self._target_entropy))
-        return numbers | {
-            "policy_loss": policy_loss,
-            "entropy": entropy,
-            "temperature": temperature,
-        }
+        loss = policy_loss + net.log_temperature * (entropy.detach() - self._target_entropy)
+        numbers = {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature}
+        return self.optimizers["actor"].gradients(loss), numbers
 
-    def sample_action(self, seen: Seen) -> tuple[Tensor, Tensor]:
+    def sample_action(self, seen: Seen, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Returns a Gaussian draw squashed by tanh [N, floats], and its log-density [N]."""
         mean, log_std = self.network.policy(self.network.encoder(*seen)).chunk(2, dim=1)
-        log_std, noise = log_std.clamp(*LOG_STD_RANGE), self.normal(mean)
+        log_std, noise = log_std.clamp(*LOG_STD_RANGE), self.normal(mean) if noise is None else noise
         raw = torch.addcmul(mean, log_std.exp(), noise)
         # log(1 - tanh(x)^2) = 2 * (log 2 - x - softplus(-2x)), which stays finite far out.
         constant = -0.5 * noise.square() - (HALF_LOG_2PI + 2 * math.log(2))
         return raw.tanh(), (constant - log_std + 2 * (raw + softplus(-2 * raw))).sum(1)
+
+    def keep_values(self, ratio: float) -> None:
+        self.network.log_temperature.add_(math.log(ratio))  # it is reward for each nat
+        if (atoms := self.settings.atoms) == 1:
+            super().keep_values(ratio)
+        elif not np.allclose(wider := self.scale.span(None) / ratio, self._span, atol=0):
+            blend, penalty = upload(widened(self._span, wider, atoms), self.network.critic.support.device)
+            for weight, bias in (self.network.critic.head, self.target.critic.head):
+                weight.copy_(weight @ blend.T)
+                bias.copy_(bias @ blend.T - penalty)
+
+    def use_scale(self) -> None:
+        super().use_scale()
+        self._span = self.scale.span(None)
+        for critic in (self.network.critic, self.target.critic) if self.settings.atoms > 1 else ():
+            torch.linspace(self._span[0], self._span[1], critic.atoms, out=critic.support)
+
+    @property
+    def _target_entropy(self) -> float:
+        s = self.settings
+        whole = s.entropy_per_dimension * self._net_spec.env.continuous_size
+        return whole if s.target_entropy is None else s.target_entropy

@@ -147,8 +147,14 @@ class Replay:
         if len(self._streams) > MAX_STREAMS:
             del self._streams[next(iter(self._streams))]
 
-    def sample(self, count: int, rng: np.random.Generator, importance_exponent: float) -> Sample:
-        row = self._tree.sample(count, rng)
+    def sample(
+        self, count: int, rng: np.random.Generator, importance_exponent: float, newest_of: int = 1
+    ) -> Sample:
+        """With `newest_of` 2, a step's chance also rises evenly from the oldest step to the newest."""
+        row = self._tree.sample(count * newest_of, rng)
+        if newest_of > 1:
+            ages = (self.head - 1 - rng.permutation(row)) % self.rows
+            row = (self.head - 1 - ages.reshape(newest_of, count).min(axis=0)) % self.rows
         priority = self._tree.leaves[row]
         return self.at(row, ((priority.min() / priority) ** importance_exponent).astype(np.float32))
 

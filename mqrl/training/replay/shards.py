@@ -117,9 +117,11 @@ class Shard(Replay):
             self.add(segment)
         return self._gather_extents(sum(int(np.count_nonzero(segment["valid"])) for segment in segments))
 
-    def sample(self, count: int, rng: np.random.Generator, importance_exponent: float) -> Sample:
+    def sample(
+        self, count: int, rng: np.random.Generator, importance_exponent: float, newest_of: int = 1
+    ) -> Sample:
         """Samples this shard. All shards give as many samples, and the weights make up for their sizes."""
-        sample = super().sample(count, rng, importance_exponent)
+        sample = super().sample(count, rng, importance_exponent, newest_of)
         if (ranks := self._ranks).size == 1:
             return sample
         if self._settings.uses_priorities:
