@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib.figure
 from matplotlib.axes import Axes
 
-from benchmarks.comparisons import LIBRARIES, MEMORY, MQRL, START, W1, W2, W3, W4, Row
+from benchmarks.comparisons import LIBRARIES, MEMORY, MQRL, START, W1, W2, W3, W4, W5, Row
 from benchmarks.results import Results, figure
 from benchmarks.table import number
 
@@ -14,6 +14,7 @@ PANELS = {
     W4: ("Train on Pong from pixels", "steps a second"),
     W2: ("Solve CartPole", "seconds"),
     W3: ("Solve Pendulum with SAC", "seconds"),
+    W5: ("Train plain SAC on HalfCheetah", "gradient steps a second"),
     MEMORY: ("Memory while training on CartPole", "MB in all processes"),
     START: ("Command to first update", "seconds"),
 }

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from benchmarks import bare_envs, mqrl_runs
-from benchmarks.peers.peer import PEERS, RLLIB, SAMPLE_FACTORY, SB3
+from benchmarks.peers.peer import PEERS, RLLIB, SAMPLE_FACTORY, SB3, SBX
 from benchmarks.workloads import Run
 
 MQRL, NATIVE, CEILING = "mqrl", "mqrl, native vector env", "environments alone"
 LIBRARIES = (MQRL, *(peer.name for peer in PEERS))
+ON_CARTPOLE = (SB3, SAMPLE_FACTORY, RLLIB)
 BACKENDS = ("torch", "onnx", "auto")
 
 Runners = Mapping[str, Callable[[int], Run]]  # each takes a seed, and a round calls each once
@@ -18,20 +19,21 @@ RUNNERS: dict[str, Runners] = {
         NATIVE: lambda seed: mqrl_runs.w1(seed, "collector.vector=native"),
         CEILING: bare_envs.w1,
         MQRL: mqrl_runs.w1,
-        **{peer.name: peer.w1 for peer in PEERS},
+        **{peer.name: peer.w1 for peer in ON_CARTPOLE},
     },
     "w2": {
         NATIVE: mqrl_runs.w2,
         MQRL: lambda seed: mqrl_runs.w2(seed, "collector.vector=python"),
-        **{peer.name: peer.w2 for peer in PEERS},
+        **{peer.name: peer.w2 for peer in ON_CARTPOLE},
     },
     "w3": {MQRL: mqrl_runs.w3, SB3.name: SB3.w3},
     "w4": {SB3.name: SB3.w4, MQRL: mqrl_runs.w4, SAMPLE_FACTORY.name: SAMPLE_FACTORY.w4},
+    "w5": {MQRL: mqrl_runs.w5, SBX.name: SBX.w5},
     "start": {MQRL: mqrl_runs.first_update, SB3.name: SB3.first_update},
     "w1-backends": {b: lambda seed, b=b: mqrl_runs.w1(seed, f"collector.backend={b}") for b in BACKENDS},
     "w4-backends": {b: lambda seed, b=b: mqrl_runs.w4(seed, f"collector.backend={b}") for b in BACKENDS},
 }
-AGAINST_PEERS = ("w1", "w2", "w3", "w4", "start")
+AGAINST_PEERS = ("w1", "w2", "w3", "w4", "w5", "start")
 
 
 def seeds(workload: str, rounds: int | None) -> range:
@@ -56,6 +58,7 @@ MEMORY = Row("W1: peak summed PSS, MB", "w1", "peak_pss_mb")
 W2 = Row("W2, solve CartPole: seconds", "w2", "seconds")
 W3 = Row("W3, solve Pendulum with SAC: seconds", "w3", "seconds")
 W4 = Row("W4, Pong from pixels: steps/s", "w4", "steps_per_s")
+W5 = Row("W5, plain SAC: gradient steps/s", "w5", "steps_per_s")
 START = Row("Command to first update: seconds", "start", "seconds")
 ROWS = (
     W1,
@@ -65,6 +68,7 @@ ROWS = (
     W3,
     Row("W3: env steps", "w3", "steps"),
     W4,
+    W5,
     START,
 )
 BACKEND_ROWS = (
@@ -88,9 +92,10 @@ TARGETS = (
     Target(W1, (SAMPLE_FACTORY.name,), 1.5),
     Target(W1, (RLLIB.name,), 8),
     Target(W2, (SB3.name,), 1 / 3),
-    Target(W2, LIBRARIES[1:], 1 / 2),
+    Target(W2, tuple(peer.name for peer in ON_CARTPOLE), 1 / 2),
     Target(W3, (SB3.name,), 1 / 4),
     Target(W4, (SB3.name, SAMPLE_FACTORY.name), 1.7),
+    Target(W5, (SBX.name,), 1.2),
     Target(MEMORY, (SAMPLE_FACTORY.name,), 1 / 2),
     Target(START, (SB3.name,), 1),
 )

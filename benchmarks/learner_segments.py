@@ -7,6 +7,7 @@ from pathlib import Path
 import msgpack
 import numpy as np
 
+from benchmarks.mqrl_runs import PLAIN_SAC
 from mqrl.acting.rollout import Rollout
 from mqrl.config.settings import Config
 from mqrl.run.actors import make_actor, make_trainer
@@ -21,8 +22,7 @@ SEGMENTS = 4
 MAX_SEGMENT_BYTES = 64 << 20
 
 _SAC = {
-    "algo.name": "sac", "collector.envs": 8, "collector.segment_steps": 8, "network.hidden": [256, 256],
-    "algo.minibatch_size": 256, "algo.samples_per_step": 256, "algo.warmup_steps": 0, "algo.n_steps": 1,
+    **PLAIN_SAC, "algo.name": "sac", "collector.envs": 8, "collector.segment_steps": 8,
     "algo.batch_steps": 64,
 }  # fmt: skip
 _W4 = {

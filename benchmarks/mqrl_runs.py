@@ -1,10 +1,17 @@
 """The workloads as `mqrl train` commands."""
 
+import json
+
 from benchmarks import workloads
 from benchmarks.live import assignments, finish, live, train_words
 from benchmarks.workloads import Run
 
 TRAIN_ONCE_ON_ROLLOUTS_OF_32 = ("collector.segment_steps=32", "algo.epochs=1", "algo.minibatches=1")
+PLAIN_SAC = {
+    "network.hidden": [256, 256], "network.layer_norm": False, "algo.atoms": 1,
+    "algo.minibatch_size": 256, "algo.samples_per_step": 256, "algo.actor_every_minibatches": 1,
+    "algo.n_steps": 1, "algo.newest_of": 1, "algo.warmup_steps": 0,
+}  # fmt: skip
 
 
 def w1_arguments(*settings: str) -> list[str]:
@@ -48,6 +55,13 @@ def w3(seed: int) -> Run:
 
 def w4(seed: int, *settings: str) -> Run:
     return _throughput(w4_arguments(*settings), seed, workloads.W4_WARM_S, workloads.W4_MEASURE_S)
+
+
+def w5(seed: int) -> Run:
+    """Each step that is consumed earns one gradient step."""
+    settings = assignments(*(f"{key}={json.dumps(value)}" for key, value in PLAIN_SAC.items()))
+    arguments = ["HalfCheetah-v5", "--algo", "sac", *settings]
+    return _throughput(arguments, seed, workloads.W5_WARM_S, workloads.W5_MEASURE_S)
 
 
 def first_update(seed: int) -> Run:

@@ -10,6 +10,8 @@ w3     SAC on Pendulum-v1 with settings tuned for each library, once for each of
 w4     ALE/Pong-v5 at 84x84x4 on ale-py's C++ vector environment, with the Nature CNN, rollouts of 32 steps
        and 256 samples a gradient step, each trained on once. The figure is agent steps trained on per
        second, after warm-up.
+w5     HalfCheetah-v5 with plain SAC: 256x256, 256 samples a gradient step, one gradient step for each step
+       collected, and the actor on every one. The figure is gradient steps per second, after warm-up.
 start  Seconds from process start until the first update on CartPole-v1 is done, five times.
 
 Dropped steps do not count. A peer may use whatever number of environments and processes suits it best.
@@ -21,6 +23,7 @@ from dataclasses import dataclass
 # Warm-up counts from the first update.
 W1_WARM_S, W1_MEASURE_S = 3.0, 10.0
 W4_WARM_S, W4_MEASURE_S = 5.0, 15.0
+W5_WARM_S, W5_MEASURE_S = 5.0, 15.0
 CEILING_MEASURE_S = 5.0
 W2_TARGET_RETURN = 475.0
 W2_LIMIT_S = 60.0

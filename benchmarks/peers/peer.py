@@ -30,6 +30,9 @@ class Peer:
     def w4(self, seed: int) -> Run:
         return self._throughput("w4", seed, workloads.W4_WARM_S, workloads.W4_MEASURE_S)
 
+    def w5(self, seed: int) -> Run:
+        return self._throughput("w5", seed, workloads.W5_WARM_S, workloads.W5_MEASURE_S)
+
     def first_update(self, seed: int) -> Run:
         report, seconds, _ = self._run(
             ["first-update", f"--seed={seed}"], poll_s=workloads.FIRST_UPDATE_POLL_S
@@ -70,4 +73,5 @@ class Peer:
 SB3 = Peer("Stable-Baselines3", "sb3", ("stable-baselines3==2.9.2", "gymnasium==1.4.0", "ale-py==0.12.1"))
 SAMPLE_FACTORY = Peer("Sample Factory", "sample-factory", ("sample-factory==2.1.1", "ale-py==0.12.1"))
 RLLIB = Peer("RLlib", "rllib", ("ray[rllib]==2.60.0",))
-PEERS = (SB3, SAMPLE_FACTORY, RLLIB)
+SBX = Peer("SBX", "sbx", ("sbx-rl==0.28.0", "gymnasium[mujoco]"))
+PEERS = (SB3, SAMPLE_FACTORY, RLLIB, SBX)

@@ -8,7 +8,7 @@ from benchmarks.processes import BenchmarkError
 from benchmarks.results import Part, figure, load, save
 from benchmarks.workloads import Run
 
-SB3, FACTORY, RLLIB = LIBRARIES[1:]
+SB3, FACTORY, RLLIB = LIBRARIES[1:4]
 CAP_S = 60.0
 
 
