@@ -208,21 +208,35 @@ def zero_points(config: Config) -> dict[str, int]:
 
 
 def stretched(config: Config, origins: Origins) -> dict[str, int]:
-    """Returns a new length for each decay to 0 that took its length from `--steps`, where that has grown."""
+    """Returns a new length for each decay that took its length from `--steps`, where that has grown.
+
+    That is for a rate that falls to 0, and for a default decay. Any other stays as long as it was.
+    """
     limit = config.stop.steps or 0
+    wanted = [(key, rate, limit) for key, rate in _rates(config) if not rate.end]
+    wanted += [(key, own, limit or default.steps or 0) for key, own, default in _default_falls(config)]
     return {
-        ".".join((*key, "steps")): limit
-        for key, rate in _rates(config)
-        if rate.steps and rate.steps < limit and not rate.end and not origins.gave((*key, "steps"))
+        ".".join((*key, "steps")): length
+        for key, decay, length in wanted
+        if decay.steps and decay.steps < length and not origins.gave((*key, "steps"))
     }
 
 
 def chosen_lengths(config: Config) -> set[Key]:
-    """Returns the keys of the decays whose length is not `--steps`, and so must have been the user's choice.
+    """Returns the keys of the decays whose length is to count as the user's choice.
 
-    It is for an older record, which does not say who gave what.
+    It is for an older record, which does not say who gave what, and which had no default that fell.
     """
-    return {(*key, "steps") for key, rate in _rates(config) if rate.steps not in (None, config.stop.steps)}
+    keys = [key for key, rate in _rates(config) if rate.steps not in (None, config.stop.steps)]
+    return {(*key, "steps") for key in (*keys, *(key for key, _, _ in _default_falls(config)))}
+
+
+def _default_falls(config: Config) -> Iterator[tuple[Key, Schedule, Schedule]]:
+    """Yields each schedule that falls to its default's end in the same way: its key, itself and that."""
+    for name, default in default_decays(type(config.algo)).items():
+        own = getattr(config.algo, name)
+        if (own.kind, own.end) == (default.kind, default.end) and own.end < own.start:
+            yield ("algo", name), own, default
 
 
 def _rates(config: Config) -> Iterator[tuple[Key, Schedule]]:

@@ -146,7 +146,8 @@ def test_new_limits_replace_those_that_a_run_has_finished_under(run):
 def test_a_resume_with_no_target_keeps_its_limits_unless_it_names_one(run):
     first = run("stop.steps = 500", {"stop.minutes": 2})
     assert changes(first, run()) == {}
-    assert changes(first, run(overrides={"stop.steps": 900})).keys() == {"stop.steps", "stop.minutes"}
+    changed = changes(first, run(overrides={"stop.steps": 900}))
+    assert changed.keys() == {"stop.steps", "stop.minutes", "algo.lr.steps"}
     assert run(overrides={"stop.steps": "none"}).config.stop.steps is None
     run(overrides={"stop.steps": 900})
     assert run("").config.stop.steps is None
@@ -160,6 +161,19 @@ def test_a_decay_to_zero_is_stretched_over_more_steps(run, caplog, older):
     run.has_trained(1024)
     assert run("", {"algo.lr": DECAY, "stop.steps": 4000}).config.algo.lr.at(1000) == pytest.approx(7.5e-4)
     assert "algo.lr.steps: 1000 -> 4000" in caplog.text
+
+
+@pytest.mark.parametrize(("limit", "length"), [({"stop.steps": 4000}, 4000), ({"stop.minutes": 5}, 10**6)])
+def test_a_default_decay_is_stretched_over_a_longer_run(run, limit, length):
+    assert run("", {"stop.steps": 1000}).config.algo.lr.steps == 1000
+    run.has_trained(1024)
+    assert run("", limit).config.algo.lr.steps == length
+
+
+def test_an_older_runs_own_decay_is_not_taken_for_a_default_one(run):
+    run("", {"algo.lr": {"kind": "linear", "start": 1e-3, "end": 1e-4}, "stop.steps": 1000})
+    run.make_older()
+    assert run("", {"stop.steps": 4000}).config.algo.lr.steps == 1000
 
 
 @pytest.mark.parametrize(
