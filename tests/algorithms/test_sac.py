@@ -125,3 +125,7 @@ def test_actions_are_held_past_the_warm_up_until_a_reward_differs(usual):
 @pytest.mark.parametrize(("reward", "holding"), [(-1, 0), (0, 1)])
 def test_an_episodes_end_is_something_to_learn_from_only_if_steps_pay_or_cost(reward, holding):
     assert orders_after_each([reward], terminated=True, algo__warmup_steps=64) == [(holding, holding)]
+
+
+def test_a_run_that_starts_from_weights_plays_them_though_it_has_seen_no_reward():
+    assert orders_after_each([0], algo__warmup_steps=64, start__run="trained") == [(0, 0)]

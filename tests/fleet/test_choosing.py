@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from operator import attrgetter
 from types import SimpleNamespace
 
 import pytest
@@ -201,18 +202,41 @@ def test_sac_is_wider_where_the_learner_will_have_a_gpu(record, monkeypatch, dev
 
 
 @pytest.mark.parametrize(
-    ("given", "step", "warmup_steps"),
+    ("given", "step", "start"),
     [
-        ({}, COSTLY, 5000),
-        ({"stop.steps": 900}, COSTLY, 500),
-        ({"stop.steps": 6000}, COSTLY, 600),
-        ({"algo.replay_steps": 20_000}, COSTLY, 2000),
-        ({}, (0.5, 0.0), 1200),
+        ({}, COSTLY, (5000, 2)),
+        ({"stop.steps": 400}, COSTLY, (200, 0.2)),
+        ({"stop.steps": 2000}, COSTLY, (500, 0.2)),
+        ({"stop.steps": 6000}, COSTLY, (600, 0.24)),
+        ({"algo.replay_steps": 20_000}, COSTLY, (2000, 0.8)),
+        ({}, (0.5, 0.0), (1200, 0.48)),
+        ({"algo.samples_per_step": 64}, COSTLY, (5000, 0.5)),
+        ({"algo.lr": 1e-4}, COSTLY, (5000, 0.2)),
     ],
 )
-def test_sac_starts_as_slowly_as_the_run_can_afford(record, given, step, warmup_steps):
+def test_sac_starts_as_slowly_as_the_run_can_afford(record, given, step, start):
     algo = record({"algo.name": "sac", **given}, BOX, step).config.algo
-    assert (algo.warmup_steps, algo.temperature) == (warmup_steps, warmup_steps / 2500)
+    assert (algo.warmup_steps, algo.temperature) == start
+
+
+def test_sac_has_no_slow_start_from_trained_weights(record, fits):
+    record({"algo.name": "sac"}, BOX, run="source")
+    new = record(fits, BOX)
+    assert new.config.algo.warmup_steps == 1000
+    assert "algo.temperature" not in new.origins["chosen"]
+
+
+@pytest.mark.parametrize(
+    ("given", "action", "key", "value"),
+    [
+        ({"algo.name": "sac", "algo.loss": "huber"}, BOX, "algo.atoms", 1),
+        ({"algo.name": "dqn", "algo.target_tau": 1}, DISCRETE, "algo.target_every_minibatches", 100),
+        ({"stop.steps": 1000}, DISCRETE, "algo.warmup_steps", 500),
+        ({"algo.name": "ppo", "algo.batch_steps": 512}, BOX, "collector.segment_steps", 32),
+    ],
+)
+def test_a_default_gives_way_to_a_setting_that_it_would_undo(record, given, action, key, value):
+    assert attrgetter(key)(record(given, action).config) == value
 
 
 @pytest.mark.parametrize(("device", "samples"), [("cpu", 32), ("cuda", 256)])

@@ -80,6 +80,10 @@ class Dqn(OffPolicyAlgorithm):
         if (every := self.settings.target_every_minibatches) > 1:  # or the target would all but stand still
             why = f"the target network moves once in {every:,} gradient steps"
             fitted["algo.target_tau"] = Fitted(min(round(TARGET_TAU * every, 2), 1.0), why)
+        elif self.settings.target_tau == 1:  # or there would be no target network to speak of
+            fitted["algo.target_every_minibatches"] = Fitted(100, "the target network is copied whole")
+        if facts.steps and facts.steps // 2 < self.settings.warmup_steps:
+            fitted["algo.warmup_steps"] = Fitted(facts.steps // 2, "the run is too short for more")
         return fitted
 
     def check_spaces(self, spec: EnvSpec) -> None:

@@ -47,6 +47,8 @@ class Ppo(Algorithm):
             fitted = {
                 key: Fitted(value, "the actions are continuous") for key, value in FOR_BOX_ACTIONS.items()
             }
+            if self.settings.batch_steps != PpoSettings().batch_steps:  # the user's, which segments must fit
+                del fitted["collector.segment_steps"]
         if (facts.steps or 0) >= LONG_RUN_STEPS:
             fitted["algo.gamma"] = Fitted(0.995, f"the run has {LONG_RUN_STEPS:,} steps or more")
         return fitted

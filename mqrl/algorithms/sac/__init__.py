@@ -9,6 +9,7 @@ from mqrl.algorithms.interface import Facts, Fitted, OffPolicyAlgorithm
 from mqrl.algorithms.sac.actor import SquashedGaussianActor
 from mqrl.config.algo import CriticSettings, redefault
 from mqrl.config.schedule import Schedule
+from mqrl.config.tables import merge
 from mqrl.errors import BadInput
 from mqrl.wire.spaces import EnvSpec
 
@@ -22,10 +23,13 @@ LONGEST_WARM_UP_S = 600.0  # of one copy's time
 
 
 class SacSettings(CriticSettings):
-    defaults: ClassVar[dict[str, Any]] = {
-        "collector": {"envs": 1, "segment_steps": 32},
-        "network": {"hidden": [128, 128, 128], "layer_norm": True},
-    }
+    defaults: ClassVar[dict[str, Any]] = merge(
+        CriticSettings.defaults,
+        {
+            "collector": {"envs": 1, "segment_steps": 32},
+            "network": {"hidden": [128, 128, 128], "layer_norm": True},
+        },
+    )
 
     name: str = redefault(CriticSettings, "name", "sac")
     lr: Schedule = redefault(CriticSettings, "lr", _RATE)
@@ -69,23 +73,33 @@ class Sac(OffPolicyAlgorithm):
     first_priorities = True
 
     def fitted_defaults(self, facts: Facts) -> dict[str, Fitted]:
-        """A run starts slowly, as far as it can afford: a policy that trusts its first critics gets stuck."""
-        affordable = [min(facts.steps or math.inf, self.settings.replay_steps) / 10, WARM_UP_RANGE[1]]
-        if facts.step and facts.step.wall_s:
-            affordable.append(LONGEST_WARM_UP_S / facts.step.wall_s)
-        warmup_steps, why = (
-            max(int(min(affordable)), WARM_UP_RANGE[0]),
-            "the run can afford that slow a start",
-        )
-        fitted = {
-            "algo.warmup_steps": Fitted(warmup_steps, why),
-            "algo.temperature": Fitted(warmup_steps / 2500, why),
-        }
+        fitted, samples_per_step = {}, self.settings.samples_per_step
         if facts.gpu:
             fitted["network.hidden"] = Fitted([512, 512, 512], "the learner will have a GPU")
         elif self.has_images(facts.spec):
+            samples_per_step = min(samples_per_step, 32.0)
             fitted["algo.samples_per_step"] = Fitted(32.0, "a gradient step on images is costly")
-        return fitted
+        if self.settings.loss == "huber":
+            fitted["algo.atoms"] = Fitted(1, "algo.loss is for single values")
+        if self.config.external:
+            fitted["collector.envs"] = Fitted(4, "a gateway's clients share each segment")
+        if self.config.starts_from_weights or self.settings.offline:
+            return fitted
+        return fitted | self._slow_start(facts, samples_per_step)
+
+    def _slow_start(self, facts: Facts, samples_per_step: float) -> dict[str, Fitted]:
+        """A policy that trusts its first critics gets stuck, so a run starts as slowly as it can afford."""
+        s, budget, (least, most) = self.settings, facts.steps or math.inf, WARM_UP_RANGE
+        in_time = LONGEST_WARM_UP_S / facts.step.wall_s if facts.step and facts.step.wall_s else most
+        steps = max(min(budget / 10, s.replay_steps / 10, in_time, most), min(least, budget / 2))
+        # The temperature must fall again, which it does at the actor's pace: this share of the default one.
+        actor_steps = samples_per_step / (s.minibatch_size * s.actor_every_minibatches)
+        pace = min(2 * actor_steps * s.lr.at(0) / _RATE.at(0), 1.0)
+        why = "the run can afford that slow a start"
+        return {
+            "algo.warmup_steps": Fitted(int(steps), why),
+            "algo.temperature": Fitted(round(max(steps * pace, least) / 2500, 2), why),
+        }
 
     def check_spaces(self, spec: EnvSpec) -> None:
         if spec.logits:

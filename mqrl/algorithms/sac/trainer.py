@@ -59,6 +59,7 @@ class SacTrainer(CriticTrainer):
 
     def __init__(self, net_spec: NetworkSpec, config: Config, device: torch.device) -> None:
         super().__init__(net_spec, config, device)
+        self._has_policy = config.starts_from_weights  # which may know of a reward that this run has not seen
         work = self.settings.minibatch_size * sum(weight.numel() for weight in self.network.critic.weights)
         self._has_second_core = (
             net_spec.is_mlp and not self._custom and second_core.pays(config, device, work)
@@ -78,7 +79,8 @@ class SacTrainer(CriticTrainer):
         Held actions reach distant goals, but also throw a body over. So the other half draws them afresh.
         """
         s = self.settings
-        searching = 2 * self.counts["remembered"] < s.warmup_steps or not self.scale.rewards.informative
+        clueless = not (self.scale.rewards.informative or self._has_policy)
+        searching = 2 * self.counts["remembered"] < s.warmup_steps or clueless
         if s.hold_steps > 1 and s.warmup_steps and searching:
             return {"warming_up": 1.0, "holding": 1.0}
         return super().exploration() | ({"holding": 0.0} if s.hold_steps > 1 else {})
