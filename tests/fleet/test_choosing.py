@@ -419,9 +419,11 @@ def test_config_still_prints_where_the_environment_cannot_start(shell):
         ({"stop.steps": 250_000}, BOX, VECTOR, 8, 0.995),
         ({"stop.steps": 250_000}, spaces.Tuple([BOX, DISCRETE]), VECTOR, 4, 0.995),
         ({"stop.steps": 250_000}, BOX, IMAGE, 4, 0.99),
+        ({"stop.steps": 250_000}, DISCRETE, spaces.Box(0, 1, (10, 10, 4)), 2, 0.99),
+        ({}, BOX, spaces.Box(0, 1, (10, 10, 4)), 4, 0.99),
         ({"stop.steps": 250_000, "network.memory": "gru"}, BOX, VECTOR, 4, 0.99),
     ],
 )
-def test_ppo_fits_a_plain_mlp_to_its_actions_and_its_budget(record, given, action, obs, epochs, gamma):
+def test_ppo_is_fitted_to_its_network_its_actions_and_its_budget(record, given, action, obs, epochs, gamma):
     algo = record(given, action, CHEAP, obs=obs).config.algo
     assert (algo.name, algo.epochs, algo.gamma) == ("ppo", epochs, gamma)

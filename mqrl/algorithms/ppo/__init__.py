@@ -20,6 +20,16 @@ FOR_BOX_ACTIONS = {
     "algo.minibatches": 8,
     "algo.entropy": 0.0,
 }
+# On a board the policy soon grows certain, and the critic must be heard in the trunk that the two share.
+FOR_BOARDS = {
+    "algo.batch_steps": 2048,
+    "algo.lr": 2e-3,
+    "algo.epochs": 2,
+    "algo.gae_lambda": 0.9,
+    "algo.entropy": 0.05,
+    "algo.value_weight": 4.0,
+    "algo.value_lr_ratio": 1.0,
+}
 
 
 class PpoSettings(ActorCriticSettings):
@@ -39,9 +49,14 @@ class Ppo(Algorithm):
     before_the_setting: ClassVar[dict[str, Any]] = {"absorb_shifts": False}
 
     def fitted_defaults(self, facts: Facts) -> dict[str, Fitted]:
-        """Gives one agent's plain MLP more passes for Box actions, and a longer horizon in a long run."""
+        """Fits the defaults of a single agent to its network, its actions and its budget."""
         spec, fitted = facts.spec, {}
-        if spec.agents or self.network_spec(spec).shares_trunk:
+        if spec.agents:
+            return {}
+        net_spec = self.network_spec(spec)
+        if not spec.continuous_size and any(image.encoder == "board" for image in net_spec.images):
+            return {key: Fitted(value, "the network reads a board") for key, value in FOR_BOARDS.items()}
+        if net_spec.shares_trunk:
             return {}
         if not spec.logits:
             fitted = {
