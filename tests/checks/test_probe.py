@@ -198,7 +198,7 @@ def test_cartpole_is_learned_after_one_wild_value_reaches_the_learner(shell, wha
 
 @pytest.mark.parametrize(
     ("continuous", "given", "entropy"),
-    [("false", [], 0.25), ("true", [], 0.005), ("true", ["algo.entropy=0.25"], 0.25)],
+    [("false", [], 0.25), ("true", [], 0.01), ("true", ["algo.entropy=0.25"], 0.25)],
 )
 def test_self_play_gets_a_large_entropy_bonus_only_for_choices(shell, continuous, given, entropy):
     kwargs = ("env.kwargs.kind=Units", f"env.kwargs.continuous={continuous}", "selfplay.enabled=true")

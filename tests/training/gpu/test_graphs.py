@@ -67,8 +67,9 @@ def test_a_restored_checkpoint_reaches_a_graph_that_was_captured_before(pair):
 
 def test_a_capture_that_fails_halfway_costs_only_speed(pair, caplog):
     plain, graphed = pair("sac")
-    descend = graphed.trainer.descend
-    graphed.trainer.descend = lambda loss, **how: (how or loss.item(), descend(loss, **how))
+    critic = graphed.trainer.optimizers["critic"]
+    apply = critic.apply
+    critic.apply = lambda *arguments: (apply(*arguments), critic.grad_norm.item())
     assert_in_step(plain, graphed, (plain.collect() for _ in range(8)))
     assert graphed.trainer._runner.replays == 0
     (message,) = caplog.messages
