@@ -21,7 +21,7 @@ def lines_for(algo):
     found = [tomllib.loads(block.text) for block in blocks(ROOT / "CHANGELOG.md") if block.language == "toml"]
     lines = {table["algo"]["name"]: table for table in found}
     lines["rainbow"] = merge(lines["dqn"], {"algo": {"name": "rainbow", "epsilon": 0.1}})
-    return lines[algo]
+    return lines.get(algo, {"algo": {"name": algo}})  # whose defaults have not changed
 
 
 def settings_of(table):

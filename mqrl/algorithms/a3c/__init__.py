@@ -27,7 +27,6 @@ class A3cSettings(AlgoSettings):
 
     name: str = redefault(AlgoSettings, "name", "a3c")
     batch_steps: int = redefault(AlgoSettings, "batch_steps", 1)
-    absorb_shifts: bool = redefault(AlgoSettings, "absorb_shifts", True)
     gradients: int = Field(1, ge=1, le=4096, description="Full segments whose gradients an update averages.")
     adam_momentum: float = Field(
         0.0, ge=0, lt=1, description="Adam's first beta. Added to lag, it makes the critic overshoot."
@@ -42,7 +41,7 @@ class A3cSettings(AlgoSettings):
 
 class A3c(Algorithm):
     Settings = A3cSettings
-    before_the_setting: ClassVar[dict[str, Any]] = {"absorb_shifts": False, "adam_momentum": 0.9}
+    before_the_setting: ClassVar[dict[str, Any]] = {"adam_momentum": 0.9}
     advice: ClassVar[dict[str, str]] = {
         "learner": "a higher algo.gradients",
         "credits": "staleness.max_lag or algo.gradients",

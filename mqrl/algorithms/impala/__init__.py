@@ -18,7 +18,6 @@ class ImpalaSettings(ActorCriticSettings):
     name: str = redefault(ActorCriticSettings, "name", "impala")
     batch_steps: int = redefault(ActorCriticSettings, "batch_steps", 512)
     value_lr_ratio: float = redefault(ActorCriticSettings, "value_lr_ratio", 8.0)
-    absorb_shifts: bool = redefault(ActorCriticSettings, "absorb_shifts", True)
     max_rho: float = Field(1.0, gt=0, description="V-trace's cap on the weight of a step.")
     max_c: float = Field(1.0, gt=0, description="V-trace's cap on the weight of a trace.")
 
@@ -26,7 +25,6 @@ class ImpalaSettings(ActorCriticSettings):
 class Impala(Algorithm):
     Settings = ImpalaSettings
     self_play_defaults = SAMPLED_SELF_PLAY_DEFAULTS
-    before_the_setting: ClassVar[dict[str, Any]] = {"absorb_shifts": False}
 
     def trainer_class(self) -> "type[Trainer]":
         from mqrl.algorithms.impala.trainer import ImpalaTrainer
