@@ -1,4 +1,4 @@
-"""Compares this checkout with another, in turns: W1, W2, W4, the first update, the probe and recovery.
+"""Compares this checkout with another, in turns: W1 to W4, the first update, the probe and recovery.
 
     python -m benchmarks.two_checkouts OTHER [FIGURE...] [--rounds N]
 
@@ -30,6 +30,7 @@ def recovery_s(seed):
 FIGURES = {
     "w1": ("steps/s", "mqrl_runs.w1(seed).steps_per_s"),
     "w2": ("s", "mqrl_runs.w2(seed).seconds"),
+    "w3": ("s", "mqrl_runs.w3(seed).seconds"),
     "w4": ("steps/s", "mqrl_runs.w4(seed).steps_per_s"),
     "start": ("s", "mqrl_runs.first_update(seed).seconds"),
     "init": ("s", f"init_s({str(HERE / 'tests/support/awkward_envs.py:Cue')!r})"),
