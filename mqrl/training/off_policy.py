@@ -73,6 +73,8 @@ class OffPolicyTrainer(ReplayTrainer):
     ] = ()  # of a user's trainer: those that a resume may not change
     _policy_optimizer: ClassVar[str] = "actor"  # its name in checkpoints
 
+    _followed: ClassVar[str] = ""  # the module whose weights the target follows; by default, all of them
+
     replay: Shard
 
     def __init__(self, net_spec: NetworkSpec, config: Config, device: torch.device) -> None:
@@ -94,8 +96,9 @@ class OffPolicyTrainer(ReplayTrainer):
         }
         self._net_spec = net_spec
         self._scaler, self.scale = InputScaler(self.network.inputs), ValueScale()
-        self._huber_threshold = torch.ones((), device=device)
-        self._pairs: Any = list(self.target.parameters()), list(self.network.parameters())
+        self.huber_threshold = torch.ones((), device=device)
+        followed = self._followed
+        self._pairs: Any = [list(net.get_submodule(followed).parameters()) for net in (self.target, self.network)]
         self._weights = Weights(self.network.state_dict, changing=self._custom)
         self._errors: deque[tuple[np.ndarray, Download]] = deque()  # of rows that await their priorities
         self._priority_delay = PRIORITY_DELAY if device.type == "cuda" else 0
@@ -128,7 +131,7 @@ class OffPolicyTrainer(ReplayTrainer):
         """Returns the weighted mean of half the squared errors, or their Huber loss, by `algo.loss`."""
         if self.settings.loss == "mse":
             return 0.5 * (weight * error.square()).mean()
-        return (weight * huber(error, self._huber_threshold)).mean()
+        return (weight * huber(error, self.huber_threshold)).mean()
 
     def descend(self, loss: Tensor, *, critic: bool = False, lr: Schedule | float | None = None) -> None:
         """Makes one clipped step: on the network's `critic` module, or else on all the rest of it."""
@@ -184,7 +187,7 @@ class OffPolicyTrainer(ReplayTrainer):
     def use_scale(self) -> None:
         """Tells all that depends on `scale` of its present state."""
         self.replay.reward_limit, self.replay.reward_unit = self.scale.rewards.limit, self.scale.unit
-        self._huber_threshold.fill_(self.scale.huber_threshold(self.settings))
+        self.huber_threshold.fill_(self.scale.huber_threshold(self.settings))
 
     def adopt(self, config: Config) -> None:
         """Takes the settings of another policy of the same shape, whose state `restore` then brings."""

@@ -47,6 +47,10 @@ class ReplayTrainer(Trainable):
     def gradient_step(self, rng: np.random.Generator) -> Mapping[str, Tensor]:
         """Trains on one minibatch, sampled with `rng`. Returns the numbers to chart."""
 
+    def settle(self) -> Numbers:
+        """Waits for whatever the gradient steps left running on a second core. Returns its numbers."""
+        return {}
+
     @property
     def variant(self) -> Hashable:
         """Whatever decides which branches the next gradient step takes, since a CUDA graph fixes them."""
@@ -95,6 +99,7 @@ class ReplayTrainer(Trainable):
             counts["owed"] -= s.minibatch_size
             counts["trained"] += s.minibatch_size
             counts["gradient_steps"] += 1
+        self.charts |= self.settle()
         return {**self.charts, **replay_status(self.replay.total_steps, [counts]), "lr": s.lr.at(self.steps)}
 
     def at(self, schedule: Schedule) -> Rate:

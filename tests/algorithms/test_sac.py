@@ -1,11 +1,13 @@
 """The parts of `sac`'s recipe: distributions, unit weights, the second core, and held actions."""
 
-import threading
+from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
+from mqrl.algorithms.sac import trainer as sac_trainer
 from mqrl.training import second_core
 from tests.support.small_runs import assert_same_tensors, small_run
 
@@ -72,18 +74,49 @@ def test_the_actor_steps_once_for_so_many_steps_of_the_critics(every, actor_step
     assert run.trainer.save()["optimizer.actor.steps.log_temperature"] == actor_steps
 
 
-@pytest.mark.parametrize("simultaneous", [True, False])
-def test_a_second_core_changes_no_bit_of_what_is_learned(monkeypatch, simultaneous):
-    saved, threads = [], []
+def test_neither_a_second_core_nor_its_death_changes_a_bit_of_what_is_learned(monkeypatch, caplog):
+    saved = []
     for pays in (False, True):
         monkeypatch.setattr(second_core, "pays", lambda *_, pays=pays: pays)
-        run, seen = small_run("Features", "sac", algo__simultaneous=simultaneous), set()
-        run.trainer.network.policy.register_forward_hook(lambda *_, s=seen: s.add(threading.get_ident()))
-        run.train(3)
-        saved.append(run.trainer.save())
-        threads.append(seen - {threading.get_ident()})
+        before = set(psutil.Process().children())
+        run = small_run("Features", "sac", network__activation="relu", network__layer_norm=True)
+        run.train(2)
+        started = set(psutil.Process().children()) - before
+        assert len(started) == pays
+        assert not caplog.messages
+        for process in started:
+            process.kill()
+        saved.append({"entropy": run.train(2)["entropy"], **run.trainer.save()})
     assert_same_tensors(*saved)
-    assert list(map(len, threads)) == [0, 1]
+    assert len(caplog.messages) == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"network__layer_norm": True, "network__hidden": [16, 8, 12]},
+        {"algo__atoms": 1, "algo__critics": 3, "network__hidden": [16, 8]},
+        {"algo__atoms": 1, "algo__loss": "huber", "algo__reward_scale": 30, "network__layer_norm": True},
+        {"algo__critics": 1, "network__hidden": []},
+    ],
+    ids=str,
+)
+def test_the_step_that_is_written_out_in_numpy_equals_autograds(monkeypatch, settings):
+    given = {"network__activation": "relu", "algo__prioritized": True, "algo__optimizer": "sgd", **settings}
+    fast = small_run("Features", "sac", **given)
+    fast.train(2)
+    fast.trainer.network.policy.bias.data[-1] += 2  # which puts some deviations past their bound
+    batch = fast.remembered()
+    batch = replace(batch, weight=torch.linspace(0.1, 1, len(batch.weight)))
+    monkeypatch.setattr(sac_trainer, "suits", lambda *_: False)
+    slow, found = small_run("Features", "sac", **given), []
+    slow.trainer.restore(fast.trainer.save())
+    for trainer in (fast.trainer, slow.trainer):
+        trainer.rng = np.random.default_rng(0)
+        found.append(trainer.learn(batch) | trainer.settle() | trainer.save())  # SGD's state has the gradient
+    assert "entropy" in found[0]
+    assert [each["value_loss"].requires_grad for each in found] == [False, True]
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-5)
 
 
 def test_a_held_action_lasts_for_n_steps_with_a_chance_that_falls_as_one_over_n():

@@ -4,7 +4,6 @@ By default its critics learn distributions, and its layers are normalised and ke
 SimbaV2, XQC and FlashSAC. `training/replay_trainer.py` fills the replay, and calls `learn` on minibatches.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -17,10 +16,10 @@ from mqrl.acting.actor import HALF_LOG_2PI
 from mqrl.acting.network_spec import NetworkSpec
 from mqrl.algorithms.sac import SacSettings
 from mqrl.algorithms.sac.actor import LOG_STD_RANGE
+from mqrl.algorithms.sac.numpy_step import NumpyStep, suits
 from mqrl.config.settings import Config
 from mqrl.nets.critics import CriticNetwork
 from mqrl.nets.encoders import Encoder
-from mqrl.training import second_core
 from mqrl.training.critics import CriticTrainer, Seen
 from mqrl.training.gpu.transfer import upload
 from mqrl.training.off_policy import Transitions
@@ -53,6 +52,7 @@ class SacNetwork(CriticNetwork):
 
 class SacTrainer(CriticTrainer):
     Network = SacNetwork
+    _followed = "critic"
 
     settings: SacSettings
     network: SacNetwork
@@ -60,10 +60,8 @@ class SacTrainer(CriticTrainer):
     def __init__(self, net_spec: NetworkSpec, config: Config, device: torch.device) -> None:
         super().__init__(net_spec, config, device)
         self._has_policy = config.starts_from_weights  # which may know of a reward that this run has not seen
-        work = self.settings.minibatch_size * sum(weight.numel() for weight in self.network.critic.weights)
-        self._has_second_core = (
-            net_spec.is_mlp and not self._custom and second_core.pays(config, device, work)
-        )
+        usual = net_spec.is_mlp and not self._custom and suits(config, device)
+        self._in_numpy = NumpyStep(self, config) if usual else None
 
     @property
     def variant(self) -> str:
@@ -87,37 +85,29 @@ class SacTrainer(CriticTrainer):
 
     def learn(self, batch: Transitions) -> Numbers:
         s, net, optimizers = self.settings, self.network, self.optimizers
-        start = second_core.start if self._has_second_core and self.ranks.size == 1 else second_core.finish
-        targets = functools.partial(self.targets, batch, self.normal(batch.continuous))
-        seen = net.inputs(batch.obs)
-        features, climb = net.critic.features(*seen), None
-        if self.variant == "actor too":
-            climb = functools.partial(
-                self.actor_gradients, seen, features.detach(), self.normal(batch.continuous)
-            )
-        # The second core takes the actor where it can, and otherwise the targets.
-        actor = start(climb) if climb and s.simultaneous else climb
-        target = start(targets) if actor is climb else targets
-
-        out = net.critic.outputs(features, batch.continuous)
-        loss, numbers = self.critic_loss(out, target(), batch.weight)
-        gradients = optimizers["critic"].gradients(loss)
-        if actor and s.simultaneous:
-            actor()  # the critics must stand still until it has read them
-        optimizers["critic"].apply(gradients, self.at(s.critic_lr))
+        if self._in_numpy and s.simultaneous and self.ranks.size == 1 and not self._runner.graphs:
+            return self._in_numpy.learn(batch)
+        target, seen, climbs = self.targets(batch), net.inputs(batch.obs), self.variant == "actor too"
+        features = net.critic.features(*seen)
+        actor = self.actor_gradients(seen, features.detach()) if climbs and s.simultaneous else None
+        loss, numbers = self.critic_loss(net.critic.outputs(features, batch.continuous), target, batch.weight)
+        self.descend(loss, critic=True, lr=s.critic_lr)
         net.keep_unit_weights("critic")
-        if actor:
-            gradients, own = actor()
+        if climbs:
+            gradients, own = actor or self.actor_gradients(seen, features.detach())
             optimizers["actor"].apply(gradients, self.at(s.lr))
             net.keep_unit_weights("actor")
             numbers |= own
         return numbers | {"value_loss": loss, "grad_norm": optimizers["critic"].grad_norm}
 
+    def settle(self) -> Numbers:
+        return self._in_numpy.settle() if self._in_numpy else {}
+
     @torch.no_grad()
-    def targets(self, batch: Transitions, noise: Tensor | None = None) -> Tensor:
+    def targets(self, batch: Transitions) -> Tensor:
         """Returns the value to learn [N], or the probabilities of its distribution [N, atoms]."""
         seen, critic = self.network.inputs(batch.next_obs), self.target.critic
-        action, logp = self.sample_action(seen, noise)
+        action, logp = self.sample_action(seen)
         if critic.atoms == 1:
             temperature = self.network.log_temperature.exp()
             return batch.reward + batch.discount * (self.target_q(seen, action) - temperature * logp)
@@ -144,21 +134,21 @@ class SacTrainer(CriticTrainer):
         return (share * log_odds).sum(), numbers
 
     def actor_gradients(
-        self, seen: Seen, features: Tensor, noise: Tensor
+        self, seen: Seen, features: Tensor
     ) -> tuple[Sequence[Tensor], Numbers]:
         """Returns the gradients of the policy and of the temperature, and the numbers to chart."""
         net = self.network
-        action, logp = self.sample_action(seen, noise)
+        action, logp = self.sample_action(seen)
         entropy, temperature = -logp.mean(), net.log_temperature.detach().exp()
         policy_loss = -net.critic(features, action).amin(0).mean() - temperature * entropy
-        loss = policy_loss + net.log_temperature * (entropy.detach() - self._target_entropy)
+        loss = policy_loss + net.log_temperature * (entropy.detach() - self.target_entropy)
         numbers = {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature}
         return self.optimizers["actor"].gradients(loss), numbers
 
-    def sample_action(self, seen: Seen, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def sample_action(self, seen: Seen) -> tuple[Tensor, Tensor]:
         """Returns a Gaussian draw squashed by tanh [N, floats], and its log-density [N]."""
         mean, log_std = self.network.policy(self.network.encoder(*seen)).chunk(2, dim=1)
-        log_std, noise = log_std.clamp(*LOG_STD_RANGE), self.normal(mean) if noise is None else noise
+        log_std, noise = log_std.clamp(*LOG_STD_RANGE), self.normal(mean)
         raw = torch.addcmul(mean, log_std.exp(), noise)
         # log(1 - tanh(x)^2) = 2 * (log 2 - x - softplus(-2x)), which stays finite far out.
         constant = -0.5 * noise.square() - (HALF_LOG_2PI + 2 * math.log(2))
@@ -181,7 +171,7 @@ class SacTrainer(CriticTrainer):
             torch.linspace(self._span[0], self._span[1], critic.atoms, out=critic.support)
 
     @property
-    def _target_entropy(self) -> float:
+    def target_entropy(self) -> float:
         s = self.settings
         whole = s.entropy_per_dimension * self._net_spec.env.continuous_size
         return whole if s.target_entropy is None else s.target_entropy
