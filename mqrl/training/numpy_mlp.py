@@ -22,7 +22,7 @@ class Layer(NamedTuple):
 
 
 class NumpyMlp:
-    """Several MLPs of one shape, from the arrays `NAME.weight.N` [copies, inputs, outputs] and `NAME.bias.N`."""
+    """Several MLPs of one shape, from `NAME.weight.N` [copies, inputs, outputs] and `NAME.bias.N`."""
 
     def __init__(self, arrays: Tensors, name: str, *, layer_norm: bool) -> None:
         self._weights = [array for key, array in arrays.items() if key.startswith(f"{name}.weight.")]

@@ -98,7 +98,9 @@ class OffPolicyTrainer(ReplayTrainer):
         self._scaler, self.scale = InputScaler(self.network.inputs), ValueScale()
         self.huber_threshold = torch.ones((), device=device)
         followed = self._followed
-        self._pairs: Any = [list(net.get_submodule(followed).parameters()) for net in (self.target, self.network)]
+        self._pairs: Any = [
+            list(net.get_submodule(followed).parameters()) for net in (self.target, self.network)
+        ]
         self._weights = Weights(self.network.state_dict, changing=self._custom)
         self._errors: deque[tuple[np.ndarray, Download]] = deque()  # of rows that await their priorities
         self._priority_delay = PRIORITY_DELAY if device.type == "cuda" else 0

@@ -1,8 +1,8 @@
 """Runs parts of a gradient step on a second core, while the caller runs another.
 
-A small network's products are too short to divide between threads, but whole passes can run side by side. Two
-threads would pass the interpreter's lock to and fro hundreds of times a step, so the second core has a process.
-It keeps no state, and a part's results do not depend on where it ran.
+A small network's products are too short to divide between threads, but whole passes can run side by side.
+Two threads would pass the interpreter's lock to and fro hundreds of times a step, so the second core has a
+process. It keeps no state, and a part's results do not depend on where it ran.
 """
 
 import contextlib
@@ -49,7 +49,7 @@ class SecondCore:
 
     def __init__(self) -> None:
         self._connection: Connection | None = None  # to the process, from the first part on
-        self._parts: dict[Part, tuple[bytes, Tensors, Tensors]] = {}  # its request, its inputs and its results
+        self._parts: dict[Part, tuple[bytes, Tensors, Tensors]] = {}  # its request, inputs and results
         self._running: deque[Part] = deque()
         self._memory, self._lost = -1, False
 
@@ -62,15 +62,15 @@ class SecondCore:
             return finish(part, arrays)
         if part not in self._parts:
             self._prepare(part, arrays)
-        request, inputs, results = self._parts[part]
+        request, inputs, _ = self._parts[part]
         _copy(arrays, inputs)
         self._running.append(part)
         assert self._connection
         with contextlib.suppress(OSError):  # the wait finds out
             self._connection.send_bytes(request)
-        return lambda: self._wait(part) or results
+        return lambda: self._wait(part)
 
-    def _wait(self, part: Part) -> None:
+    def _wait(self, part: Part) -> Tensors:
         assert self._connection
         while part in self._running:
             done = self._running.popleft()
@@ -81,6 +81,7 @@ class SecondCore:
                     log.warning("The process on the learner's second core has ended. Going on with one core.")
                 self._lost, (_, inputs, results) = True, self._parts[done]
                 _copy(done(inputs), results)
+        return self._parts[part][2]
 
     def _prepare(self, part: Part, arrays: Tensors) -> None:
         """Lays out the part's arrays in shared memory. It is run once here, to see what it returns."""
@@ -92,7 +93,7 @@ class SecondCore:
                 command = [sys.executable, "-P", "-m", __name__, *map(str, files)]
                 process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=files, env=environment)
             weakref.finalize(self, _end, process, self._memory)
-        end, layouts = os.fstat(self._memory).st_size, []
+        end, layouts = os.fstat(self._memory).st_size, list[dict[str, Any]]()
         for named in (arrays, part(arrays)):
             layouts.append(layout := {})
             for name, array in named.items():
@@ -108,7 +109,10 @@ def _mapped(request: bytes, memory: int) -> tuple[Part, Tensors, Tensors]:
     """Returns the part that a request names, with its inputs and its results in the shared memory."""
     (name, *layouts), block = json.loads(request), mmap.mmap(memory, 0)
     inputs, results = (
-        {key: np.ndarray(shape, dtype, block, at, strides) for key, (shape, dtype, at, strides) in own.items()}
+        {
+            key: np.ndarray(shape, dtype, block, at, strides)
+            for key, (shape, dtype, at, strides) in own.items()
+        }
         for own in layouts
     )
     return pkgutil.resolve_name(name), inputs, results

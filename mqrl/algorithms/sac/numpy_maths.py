@@ -68,7 +68,11 @@ def actor_gradients(given: Tensors) -> Tensors:
     of_logp, log_std, entropy = temperature / len(obs), out[:, action.shape[1] :], -logp.mean()
     of_mean = of_action * (1 - action * action) + 2 * of_logp * action
     of_log_std = (of_mean * spread - of_logp) * (log_std == log_std.clip(*LOG_STD_RANGE))
-    numbers = {"policy_loss": -q.mean() - temperature * entropy, "entropy": entropy, "temperature": temperature}
+    numbers = {
+        "policy_loss": -q.mean() - temperature * entropy,
+        "entropy": entropy,
+        "temperature": temperature,
+    }
     return policy.weight_gradients(policy_layers, np.hstack([of_mean, of_log_std])[None]) | numbers
 
 

@@ -3,7 +3,7 @@
 The second core works out the targets, and then the actor's gradients. Meanwhile this one steps the critics.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,7 +36,9 @@ class NumpyStep:
         net: Any = trainer.network
         layers = [*net.encoder.mlp[::2], net.policy]
         self._trainer, self._policy_depth, self._critic_depth = trainer, len(layers), len(net.critic.weights)
-        self._policy = _named("policy", [each.weight.T[None] for each in layers], [each.bias for each in layers])
+        self._policy = _named(
+            "policy", [each.weight.T[None] for each in layers], [each.bias for each in layers]
+        )
         self._policy["log_temperature"] = net.log_temperature.detach().numpy()
         self._critic, self._target = (
             _named("critic", own.weights, own.biases)
@@ -81,7 +83,7 @@ class NumpyStep:
         return {name: number.clone() for name, number in found.items()}
 
 
-def _named(name: str, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Tensors:
+def _named(name: str, weights: Iterable[Tensor], biases: Iterable[Tensor]) -> Tensors:
     """Returns views of an MLP's tensors, by the names that `NumpyMlp` reads."""
     kinds = {"weight": weights, "bias": biases}
     return {f"{name}.{k}.{n}": t.detach().numpy() for k, own in kinds.items() for n, t in enumerate(own)}

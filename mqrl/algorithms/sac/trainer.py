@@ -133,9 +133,7 @@ class SacTrainer(CriticTrainer):
         share = target * (weight[:, None] / -(len(out) * len(weight)))
         return (share * log_odds).sum(), numbers
 
-    def actor_gradients(
-        self, seen: Seen, features: Tensor
-    ) -> tuple[Sequence[Tensor], Numbers]:
+    def actor_gradients(self, seen: Seen, features: Tensor) -> tuple[Sequence[Tensor], Numbers]:
         """Returns the gradients of the policy and of the temperature, and the numbers to chart."""
         net = self.network
         action, logp = self.sample_action(seen)
