@@ -15,6 +15,7 @@ from mqrl.multiagent.policy_map import weights_of
 from mqrl.run.actors import make_actor
 from mqrl.run.catalog import chosen_run, chosen_store
 from mqrl.run.record import Record, open_run
+from mqrl.run.stored.code import ready_to_act
 from mqrl.run.stored.versions import load_version
 from mqrl.wire.spaces import MASK_KEY
 from mqrl.wire.tensors import Tensors
@@ -25,13 +26,16 @@ def load(
     store: str | os.PathLike[str] | None = None,
     version: int | str = "latest",
     policy: str | None = None,
+    *,
+    trust_code: bool = False,
 ) -> "Policy":
     """Reads a version: a number, "latest", "best" or "champion". It needs no Redis, environment or GPU.
 
     `run` and `store` default to MQRL_RUN and MQRL_STORE, and then to the only run in `./runs`. `policy` names
-    one of a run that has several.
+    one of a run that has several. Code that was shipped with the run is run only with `trust_code`.
     """
     objects, record = open_run(chosen_store(store), chosen_run(run or None))
+    record = ready_to_act(objects, record, trusted=trust_code, option="trust_code=True")
     record.policy(policy)  # a wrong name is refused before any weights are read
     return Policy(record, *load_version(objects, version), policy)
 

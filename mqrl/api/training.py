@@ -52,9 +52,12 @@ def train(
     settings: Mapping[str, Any] | None = None,
     redis: str | None = None,
     store: Path | None = None,
+    ship: Path | None = None,
     quiet: bool = False,
 ) -> Result:
     """Trains until a limit is met. `settings` has the dotted keys of `--set`.
+
+    `ship` is a folder whose code is stored with the run, for hosts that lack it.
 
     Raises BadInput for a mistake and MqrlError for a failure. After a signal it saves, and then raises
     KeyboardInterrupt for Ctrl-C, or SystemExit(128 + signal) for SIGTERM and SIGHUP.
@@ -65,10 +68,19 @@ def train(
             f"The target is a {type(target).__name__}, but collectors make their environments from a name. "
             'Give a Gymnasium id, "package.module:factory", "file.py:factory" or a TOML file.'
         )
+    if not isinstance(ship, str | os.PathLike | None):
+        raise BadInput(f'ship names a folder, as in ship=".", and cannot be {ship!r:.80}.')
     overrides = run_overrides(settings or {}, algo, collectors, seed, steps, minutes, target_return)
     location = RunLocation.of(run, redis, store)
     try:
-        ending = train_run(location, os.fspath(target), overrides, started_at, quiet=quiet)
+        ending = train_run(
+            location,
+            os.fspath(target),
+            overrides,
+            started_at,
+            quiet=quiet,
+            ship=None if ship is None else os.fspath(ship),
+        )
     except Interrupted as early:
         raise _passed_on(early.signal) from None
     if ending.signal:
@@ -109,12 +121,12 @@ def serve(
 
 
 def init_run(
-    location: RunLocation, target: str | None, overrides: Mapping[str, Any]
+    location: RunLocation, target: str | None, overrides: Mapping[str, Any], ship: str | None = None
 ) -> tuple[RunStore, Record]:
     """Records a new run, or new settings for an existing one, and starts no role."""
     location.store.check()
     with Supervisor() as supervisor:
-        return prepare(location, target, overrides, supervisor, lambda: None, training=False)
+        return prepare(location, target, overrides, supervisor, lambda: None, training=False, ship=ship)
 
 
 def train_run(
@@ -126,10 +138,11 @@ def train_run(
     log_format: str | None = None,
     *,
     quiet: bool = False,
+    ship: str | None = None,
 ) -> TrainOutcome:
     """Trains with every role on this machine, and shows logs and progress meanwhile."""
     with logging_as(log_format, progress=True, quiet=quiet) as watch:
-        return launch.train(location, target, overrides, watch, started_at, http)
+        return launch.train(location, target, overrides, watch, started_at, http, ship)
 
 
 def serve_role(

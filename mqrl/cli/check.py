@@ -19,6 +19,7 @@ from mqrl.cli import options as o
 from mqrl.cli.output import print_result
 from mqrl.config.packages import is_installed
 from mqrl.config.settings import Config
+from mqrl.config.shipped import Shipped
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.choosing import answer_for, choice_lines, choose
 from mqrl.fleet.embedded import EmbeddedServer
@@ -30,6 +31,7 @@ from mqrl.gateway.endpoint import Endpoint
 from mqrl.gateway.protocol import external_spec
 from mqrl.run.catalog import run_names
 from mqrl.run.record import Record, open_run, read_record, require_same_spaces
+from mqrl.run.stored.code import with_shipped_code
 from mqrl.run.stored.increments import starting_archive
 from mqrl.run.worker import temporary_slot
 from mqrl.store.layout import RunStore
@@ -60,6 +62,8 @@ def check(
         if location.run or (target is None and len(run_names(location.store)) == 1):
             location = replace(location, run=location.run or run_names(location.store)[0])
             stored = read_record(RunStore(location.store, str(location.run)))
+            if stored and target is None:  # as a role would run it
+                stored = with_shipped_code(RunStore(location.store, str(location.run)), stored)
     if location.run and target is None and not report.status:
         # As it stands if nothing changes: this host may keep the run's files in another folder.
         config = (stored or open_run(location.store, location.run)[1]).config
@@ -72,7 +76,8 @@ def check(
         report.add(try_redis(location))
     try:
         new = revised if revised and not revised.stored else None
-        _try_roles(report, location, revised.config if revised else config, stored, new)
+        shipped = stored.shipped if stored and target is None else None
+        _try_roles(report, location, revised.config if revised else config, stored, new, shipped)
     except Interrupted:
         raise MqrlError("Stopped before the checks had ended.") from None
     report.finish()
@@ -111,7 +116,12 @@ class _Report:
 
 
 def _try_roles(
-    report: _Report, location: RunLocation, config: Config | None, stored: Record | None, new: Revised | None
+    report: _Report,
+    location: RunLocation,
+    config: Config | None,
+    stored: Record | None,
+    new: Revised | None,
+    shipped: Shipped | None,
 ) -> None:
     """Tries the environment and the learner, each in a child process, or a gateway's address.
 
@@ -119,6 +129,7 @@ def _try_roles(
     """
     spaces = None
     with Supervisor() as supervisor:
+        supervisor.shipped = shipped
         if config and config.external:
             with report.trying("environment"):
                 spec = external_spec(config)

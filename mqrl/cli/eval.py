@@ -21,6 +21,7 @@ from mqrl.fleet.location import RunLocation
 from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.fleet.task import edited_files
 from mqrl.run.record import open_run
+from mqrl.run.stored.code import has_project, ready_to_act, with_shipped_code
 from mqrl.run.stored.versions import load_version
 from mqrl.run.worker import temporary_slot
 from mqrl.wire.tensors import under
@@ -52,6 +53,9 @@ def eval_(
     """Score a version on fixed seeds: the mean return and its 95% interval."""
     location = RunLocation.of(*where)
     objects, record = open_run(location.store, location.run)
+    if record.shipped and not has_project(record):
+        say("The project is not on this host, so this plays the code that was shipped with the run.")
+        record = with_shipped_code(objects, record)
     config = record.config
     require_python_environment(config)
     if edited := [file.name for file in edited_files(record) if Path(file.path).exists()]:
@@ -97,6 +101,9 @@ def export(
     file: Annotated[str, Argument(metavar="FILE.onnx", help="The file to write.", show_default=False)],
     version: o.Version = "latest",
     policy: o.Policy = None,
+    trust_code: Annotated[
+        bool, Option("--trust-code", help="Run the encoder or algorithm that was shipped with the run.")
+    ] = False,
     *,
     where: o.Where,
     as_json: o.Json = False,
@@ -104,6 +111,7 @@ def export(
     """Write a version as one ONNX file: raw observations in, the environment's actions out."""
     location = RunLocation.of(*where)
     objects, record = open_run(location.store, location.run)
+    record = ready_to_act(objects, record, trusted=trust_code, option="--trust-code")
     entry = record.policy(policy)
     found, tensors = load_version(objects, version)
     for package in ("torch", "onnx", "onnxscript"):

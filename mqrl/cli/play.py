@@ -22,6 +22,7 @@ from mqrl.multiagent.episode import MultiAgentEpisode
 from mqrl.multiagent.matches import MatchResult, Player
 from mqrl.run.record import Record, open_run, require_same_spaces
 from mqrl.run.stored.champions import champions
+from mqrl.run.stored.code import ready_to_play
 from mqrl.run.stored.versions import load_version
 from mqrl.run.worker import temporary_slot
 
@@ -45,6 +46,7 @@ def play(
     """Play a game against the champion. Type a move's number or name, or quit."""
     location = RunLocation.of(*where)
     objects, record = open_run(location.store, location.run)
+    record = ready_to_play(objects, record)
     record, yours = with_simulations(record, simulations), _find_agent(record, seat)
     found, tensors = load_version(objects, version or ("champion" if champions(objects) else "latest"))
     show = say if as_json else print_result

@@ -25,6 +25,10 @@ Count = Annotated[
     str,
     Option("--count", metavar="N|auto", help="Processes; auto takes this host's share of the run's count."),
 ]
+Ship = Annotated[
+    str | None,
+    Option("--ship", metavar="DIR", help="Store this folder's code with the run, for hosts that lack it."),
+]
 Bind = Annotated[
     str | None,
     Option("--bind", metavar="tcp://HOST:PORT", help=f"By default, {DEFAULT_ADDRESS}. Or MQRL_GATEWAY."),
@@ -43,6 +47,7 @@ def train(
     target: o.Target = None,
     *,
     given: o.Given,
+    ship: Ship = None,
     where: o.Where,
     operating: o.Operating,
     as_json: o.Json = False,
@@ -54,7 +59,7 @@ def train(
             raise BadInput("Give a TARGET, such as CartPole-v1, or --run NAME to resume a run.")
         try:
             ending = training.train_run(
-                RunLocation.of(*where), target, given.overrides(), STARTED_AT, *operating
+                RunLocation.of(*where), target, given.overrides(), STARTED_AT, *operating, ship=ship
             )
         except Interrupted:
             raise MqrlError("Stopped before training had started. Nothing was recorded.") from None
@@ -63,10 +68,12 @@ def train(
 
 
 @o.grouped
-def init(target: o.Target = None, *, given: o.Given, where: o.Where, as_json: o.Json = False) -> None:
+def init(
+    target: o.Target = None, *, given: o.Given, ship: Ship = None, where: o.Where, as_json: o.Json = False
+) -> None:
     """Record a run, or new settings for one, and start nothing. An existing run needs no TARGET."""
     try:
-        objects, record = training.init_run(RunLocation.of(*where), target, given.overrides())
+        objects, record = training.init_run(RunLocation.of(*where), target, given.overrides(), ship)
     except (Interrupted, KeyboardInterrupt):
         raise MqrlError("Stopped. Nothing was recorded.") from None
     source = "gateway" if record.config.external else "collector"

@@ -2,7 +2,7 @@
 
 A worker imports the user's files as the run recorded them, whatever has been edited since. The record has
 only hashes. The bytes come from this host's disk, or from the worker's own supervisor, which read them from
-that disk before the edit. No code is ever taken from the store.
+that disk before the edit. For a run with shipped code, those files are the unpacked archive's.
 """
 
 import contextlib

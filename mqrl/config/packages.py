@@ -1,11 +1,16 @@
-"""The packages that the light install leaves out, and what to say to somebody who needs one."""
+"""What to say when a package is missing: one that the light install leaves out, or shipped code needs."""
 
 import importlib.util
+import shlex
+import socket
+from collections.abc import Mapping
 
 from mqrl.errors import BadInput
 
 LEFT_OUT = ("torch", "onnx", "onnxscript", "tensorboard", "matplotlib", "fakeredis")
 _NEEDED_BY = {"learner": "torch", "evaluator": "tensorboard"}
+
+_of_shipped_code: Mapping[str, str] | None = None  # while this process runs such code
 
 
 def is_installed(package: str) -> bool:
@@ -23,11 +28,26 @@ def require_for_role(role: str) -> None:
         require(_NEEDED_BY[role], f"The {role}")
 
 
+def expect_packages(packages: Mapping[str, str]) -> None:
+    """Notes that this process runs shipped code, which had these packages at home, by their modules."""
+    global _of_shipped_code
+    _of_shipped_code = packages
+
+
 def as_left_out(error: BaseException) -> BadInput | None:
-    """Returns an explanation if `error` is the failed import of a package that the light install lacks."""
-    if isinstance(error, ModuleNotFoundError) and error.name in LEFT_OUT:
+    """Explains `error` if it is a failed import of what the light install or shipped code lacks."""
+    if not (isinstance(error, ModuleNotFoundError) and error.name):
+        return None
+    if error.name in LEFT_OUT:
         return _lacking(error.name, "This")
-    return None
+    if _of_shipped_code is None:
+        return None
+    package = _of_shipped_code.get(error.name.partition(".")[0])
+    fix = "Install its package there, or if it is your own, ship a folder that does not leave it out."
+    return BadInput(
+        f"The run's code imports {error.name!r}, which was not shipped and is not installed on "
+        f"{socket.gethostname()}. " + (f"Run: pip install {shlex.join(package.split())}" if package else fix)
+    )
 
 
 def _lacking(package: str, what: str) -> BadInput:

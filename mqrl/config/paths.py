@@ -7,7 +7,7 @@ place relative to the store. Failing that they are where they were, or else in t
 
 import copy
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -122,14 +122,19 @@ class Move:
         moved = _beside(Path(path), self.old, self.new)
         return str(moved) if Path(path).is_relative_to(self.old) or os.path.exists(moved) else path  # noqa: PTH110
 
-    def of_config(self, table: Table) -> Table:
-        """Returns a copy of a config's table, with its paths moved."""
-        table = copy.deepcopy(table)
-        for owner, key in importable(table):
-            if file := file_of(owner[key]):
-                owner[key] = self.of_path(file) + owner[key].removeprefix(file)
-        table["import_dirs"] = list(dict.fromkeys(map(self.of_path, table["import_dirs"])))
-        return table
+    def of_folder(self, folder: Path) -> "Move":
+        """Returns the move of another folder that has kept its place beside this one."""
+        return Move(folder, _beside(folder, self.old, self.new))
+
+
+def with_paths(table: Table, of_path: Callable[[str], str]) -> Table:
+    """Returns a copy of a config's table, with the paths of its code translated."""
+    table = copy.deepcopy(table)
+    for owner, key in importable(table):
+        if file := file_of(owner[key]):
+            owner[key] = of_path(file) + owner[key].removeprefix(file)
+    table["import_dirs"] = list(dict.fromkeys(map(of_path, table["import_dirs"])))
+    return table
 
 
 def store_location(path: Path) -> Path:

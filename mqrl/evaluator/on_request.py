@@ -27,6 +27,7 @@ from mqrl.multiagent.league import rating_gap
 from mqrl.multiagent.matches import MatchResult, Player, score_of
 from mqrl.run.record import Record, open_run, require_same_spaces
 from mqrl.run.retry import Retrier
+from mqrl.run.stored.code import ready_to_play
 from mqrl.run.stored.versions import load_version
 from mqrl.run.watchdog import Watchdog
 from mqrl.store import open_store
@@ -36,7 +37,7 @@ from mqrl.wire.tensors import Tensors
 def answer(request: dict[str, Any], retrier: Retrier) -> dict[str, Any]:
     """Plays what `mqrl eval` asks for, and returns the result as JSON values."""
     objects, record = open_run(open_store(request["store"]), request["run"])
-    record = with_simulations(record, request["simulations"])
+    record = with_simulations(ready_to_play(objects, record), request["simulations"])
     version, tensors = load_version(objects, request["version"])
     opponent: str | Tensors | None = request["against"]
     match: dict[str, Any] = {"against": opponent}

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mqrl.config.packages import as_left_out
+from mqrl.config.shipped import Shipped
 from mqrl.errors import MqrlError
 from mqrl.run.retry import Retrier, Stopped
 
@@ -90,6 +91,9 @@ def _run(role: str, channel: socket.socket, send: Callable[..., None]) -> dict[s
     if request is None:
         raise Stopped
     sys.path.extend(folder for folder in request["sys_path"] if folder not in sys.path)
+    if request.get("shipped"):
+        (shipped := Shipped(**request["shipped"])).enter()
+        request["config"] = shipped.unpacked_config(request["config"])
     retrier = Retrier()
     for number in () if role == "probe" else (signal.SIGTERM, signal.SIGINT):  # a probe has nothing to save
         signal.signal(number, lambda *_: retrier.stop())

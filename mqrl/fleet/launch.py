@@ -26,6 +26,7 @@ from mqrl.run.configure import load_config, with_local_settings
 from mqrl.run.record import Record, describe, open_run, read_record
 from mqrl.run.reports.status import Status, read_status, read_status_and_summary
 from mqrl.run.stored.best import judged_mean
+from mqrl.run.stored.code import has_project, with_shipped_code
 from mqrl.store.layout import RunStore
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def train(
     watch: Watcher | None,
     started_at: float,
     http: str | None = None,
+    ship: str | None = None,
 ) -> TrainOutcome:
     """Records or resumes a run, and runs all its roles until it finishes or a signal comes."""
     require_for_role("learner")
@@ -68,10 +70,10 @@ def train(
         # A command that is refused must leave no revision behind, or the live run would restart with it.
         enter = functools.partial(session.home, location, learns=True)
         objects, record = prepare(
-            location, target, overrides, supervisor, start_importing, before_revising=enter
+            location, target, overrides, supervisor, start_importing, ship=ship, before_revising=enter
         )
         log.info("%s", describe(objects, record))
-        _supervise(session, location, objects, record, None, None, {}, watch)
+        _supervise(session, location, objects, with_shipped_code(objects, record), None, None, {}, watch)
     record = read_record(objects) or record  # `init` may have given it other limits meanwhile
     status, summary = read_status_and_summary(objects, record, None)
     current = summary["revision"] == record.revision
@@ -188,7 +190,7 @@ def _supervise(
     def follow() -> None:
         nonlocal record
         if leading_revision(broker) > record.revision:
-            record = read_record(objects) or record
+            record = with_shipped_code(objects, read_record(objects) or record)
         if role == "collector" and not pool.count:
             supervisor.run_has_finished = has_finished(broker, record.revision)
         if watch:
@@ -233,7 +235,8 @@ def _open_for_role(
     if default_target and location.run is None:
         location = replace(location, run=_unfinished_run(location) or DEFAULT_RUN)
     objects, record = _await_run(supervisor, location, role, default_target)
-    if default_target and record.host == socket.gethostname() and edited_files(record):
+    is_at_home = record.host == socket.gethostname() and (not record.shipped or has_project(record))
+    if default_target and is_at_home and edited_files(record):
         record = _with_edits(supervisor, replace(location, run=objects.run), objects)
     if role == "learner" and default_target and default_target == os.environ.get("MQRL_TARGET"):
         _warn_if_ignored(default_target, objects, record)
@@ -244,7 +247,7 @@ def _open_for_role(
             f"The run {objects.run!r} has no Python environment, and takes no {role}. "
             "Its simulator plays through `mqrl gateway`."
         )
-    return objects, record
+    return objects, with_shipped_code(objects, record)
 
 
 def _finished_text(objects: RunStore) -> str:

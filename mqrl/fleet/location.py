@@ -5,6 +5,7 @@
 
 import json
 import os
+import re
 import socket
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ READ_TIMEOUT_S = 3.0
 ADDRESS = "redis.json"
 FORMAT = 1
 
+_RELATIVE_FILE = re.compile(r"[?&]ssl_(ca_certs|ca_path|certfile|keyfile)=(?!/|%2[Ff])")
+
 
 @dataclass(frozen=True)
 class RunLocation:
@@ -36,7 +39,10 @@ class RunLocation:
     @classmethod
     def of(cls, run: str | None, redis: str | None, store: str | os.PathLike[str] | None) -> "RunLocation":
         """Builds one from a command's arguments, with the MQRL_ variables for those that are missing."""
-        return cls(chosen_store(store), chosen_run(run), redis or os.environ.get("MQRL_REDIS") or None)
+        url = redis or os.environ.get("MQRL_REDIS") or ""
+        # A role may work in another folder than the command, as it does with shipped code.
+        url = _RELATIVE_FILE.sub(lambda option: f"{option[0]}{quote(str(Path.cwd()))}/", url)
+        return cls(chosen_store(store), chosen_run(run), url or None)
 
     def check(self, role: str) -> None:
         """Raises unless the store and the Redis would let this role work."""

@@ -23,6 +23,7 @@ from mqrl.fleet.choosing import choice_lines, probe_and_choose
 from mqrl.fleet.embedded import lock
 from mqrl.fleet.location import RunLocation
 from mqrl.fleet.revising import Origins, Revised, check_rates, revise
+from mqrl.fleet.shipping import Archive, as_shipped, folder_to_ship, pack
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.fleet.task import (
     edited_files,
@@ -39,6 +40,7 @@ from mqrl.run.record import Record, read_record, require_same_spaces, write_reco
 from mqrl.run.retry import jitter
 from mqrl.run.stored.best import retire_best
 from mqrl.run.stored.checkpoints import newest_state
+from mqrl.run.stored.code import remove_code_before, write_code
 from mqrl.run.stored.increments import starting_archive
 from mqrl.run.stored.start import starting_weights, with_inherited_scales
 from mqrl.store import Store
@@ -62,6 +64,7 @@ def prepare(
     *,
     unless_recorded: bool = False,
     training: bool = True,
+    ship: str | None = None,
     before_revising: Callable[[RunStore, Record], object] = lambda *_: None,
 ) -> tuple[RunStore, Record]:
     """Checks a command's settings, probes the environment, and records the run or its new revision.
@@ -70,6 +73,7 @@ def prepare(
 
     With no `target`, the run must exist. With `unless_recorded`, a record that another command has written is
     taken as it is. `training` is False for `mqrl init`. `before_revising` may refuse to go on with a run.
+    `ship` names a folder whose code is stored with the run.
     """
     if target is None:
         location = replace(location, run=_run_to_resume(location))
@@ -82,18 +86,23 @@ def prepare(
     state = newest_state(existing) if existing and stored else None
     summary = state["summary"] if state else _UNTRAINED
     finished = bool(stored and summary["state"] == "finished" and summary["revision"] >= stored.revision)
+    # Whoever only changes a setting does not mean to bring in an edit as well.
+    takes_edits = training or target is not None or not overrides or ship is not None
+    folder, stored = folder_to_ship(ship, existing, stored, target, overrides, takes_edits=takes_edits)
     revised = revise(target, overrides, stored, training=training, finished=finished, store=location.store)
     on_config()
-    # Whoever only changes a setting does not mean to bring in an edit as well.
-    takes_edits = training or target is not None or not overrides
-    record = _with_code(revised, supervisor, training=training, takes_edits=takes_edits)
+    archive = pack(folder, revised.config, location.store, stored, named=bool(ship)) if folder else None
+    takes_edits = takes_edits or bool(archive)
+    record = _with_code(revised, supervisor, archive, training=training, takes_edits=takes_edits)
     record.check_sizes()
     check_rates(record.config, summary["trained_steps"])
     if record.config.replay:
         _check_replay_size(location, record)
 
     if not (existing and (stored := revised.stored)):
-        return _record_new(location, str(target), record, supervisor, unless_recorded=unless_recorded)
+        return _record_new(
+            location, str(target), record, archive, supervisor, unless_recorded=unless_recorded
+        )
     same_minutes = (
         record.config.stop.minutes == stored.config.stop.minutes and "stop.minutes" not in overrides
     )
@@ -106,7 +115,12 @@ def prepare(
     _check_resume(stored, record, has_checkpoint=state is not None)
     before_revising(existing, stored)
     supervisor.pause(0)  # the last moment at which a signal leaves nothing recorded
-    return existing, _record_revision(existing, stored, record)
+    if archive:
+        write_code(existing, archive.shipped, archive.data)
+    record = _record_revision(existing, stored, record)
+    if archive and stored.shipped and stored.shipped.number != archive.shipped.number:
+        remove_code_before(existing, stored.shipped)  # which stays for the roles that are just starting
+    return existing, record
 
 
 @contextlib.contextmanager
@@ -143,7 +157,13 @@ def _claim(objects: RunStore, pause: Callable[[float], None]) -> str:
 
 
 def _record_new(
-    location: RunLocation, target: str, record: Record, supervisor: Supervisor, *, unless_recorded: bool
+    location: RunLocation,
+    target: str,
+    record: Record,
+    archive: Archive | None,
+    supervisor: Supervisor,
+    *,
+    unless_recorded: bool,
 ) -> tuple[RunStore, Record]:
     """Records a new run, under the given name or under a free one that comes from its target."""
     record = with_inherited_scales(location.store, record) if record.config.starts_from_weights else record
@@ -154,10 +174,10 @@ def _record_new(
     supervisor.pause(0)  # the last moment at which a signal leaves nothing recorded
     while not location.run:  # on S3, another command may take the name first
         objects = RunStore(location.store, _free_name(location.store, _name_source(config, target)))
-        if _create(objects, record, start, supervisor) is record:
+        if _create(objects, record, start, archive, supervisor) is record:
             return objects, record
     objects = RunStore(location.store, location.run)
-    record = _create(objects, record, start, supervisor)
+    record = _create(objects, record, start, archive, supervisor)
     if not unless_recorded and differences(record.config.table(), config.table()):
         raise BadInput(
             f"Another command has just recorded the run {objects.run!r} with other settings. "
@@ -167,7 +187,11 @@ def _record_new(
 
 
 def _create(
-    objects: RunStore, record: Record, start: tuple[Bundle, dict[str, bytes]] | None, supervisor: Supervisor
+    objects: RunStore,
+    record: Record,
+    start: tuple[Bundle, dict[str, bytes]] | None,
+    archive: Archive | None,
+    supervisor: Supervisor,
 ) -> Record:
     """Writes the record unless another command came first, and returns the one that counts.
 
@@ -176,9 +200,12 @@ def _create(
     with creation_lock(objects, supervisor.pause):
         if existing := read_record(objects):
             return existing
-        objects.remove(objects.bundles("start"))  # of a command that was killed before its record
+        # These are of a command that was killed before its record.
+        objects.remove([*objects.bundles("start"), *objects.bundles("code")])
         if start:
             objects.write(*start)
+        if archive:
+            write_code(objects, archive.shipped, archive.data)
         write_record(objects, record)
     return record
 
@@ -202,8 +229,12 @@ def _record_revision(objects: RunStore, stored: Record, record: Record) -> Recor
     return record
 
 
-def _with_code(revised: Revised, supervisor: Supervisor, *, training: bool, takes_edits: bool) -> Record:
+def _with_code(
+    revised: Revised, supervisor: Supervisor, archive: Archive | None, *, training: bool, takes_edits: bool
+) -> Record:
     """Returns the record, with what the probe finds out and with the hashes of the user's files."""
+    before = revised.stored.shipped if revised.stored else None
+    supervisor.shipped = shipped = archive.shipped if archive else before
     revised, found = (revised, None) if revised.stored else probe_and_choose(revised, supervisor)
     config, stored, probe_again = revised.config, revised.stored, False
     if stored and takes_edits and imports_code(config):
@@ -214,7 +245,7 @@ def _with_code(revised: Revised, supervisor: Supervisor, *, training: bool, take
             stored.code is None or edited_files(stored) or imports_another_copy(stored)
         )
     config, spec, weights, imported = with_environment(
-        config, stored, supervisor, code_changed=probe_again, found=found
+        config, stored, supervisor, code_changed=probe_again or shipped != before, found=found
     )
     for line in () if stored else choice_lines(revised):
         log.info("%s", line)
@@ -223,15 +254,17 @@ def _with_code(revised: Revised, supervisor: Supervisor, *, training: bool, take
     record = replace(
         stored or Record.first(config, spec, weights), config=config, origins=revised.origins.to_json()
     )
+    record = replace(record, shipped=shipped)
     if stored:
         require_same_spaces(stored, spec)
         record = replace(record, spec=replace(stored.spec, probed=spec.probed))
     if imported is not None or not imports_code(config):
-        code = environment_code(config, imported or ())
+        own = map(archive.shipped.original, imported or ()) if archive else imported or ()
+        code = environment_code(config, own)
         record = replace(record, code=tuple(code), host=socket.gethostname() if code else None)
     if record.code is not None and (takes_edits or imported is not None):
         record = replace(record, code=(*record.task_code, *training_code(config, record.task_code)))
-    return record
+    return as_shipped(record, imported) if archive else record
 
 
 def _with_usual_entropy(config: Config, origins: Origins) -> Config:

@@ -1,6 +1,7 @@
 """The learner as one rank under torchrun, which takes the supervisor's place."""
 
 import contextlib
+import functools
 import logging
 import os
 import select
@@ -26,6 +27,7 @@ from mqrl.learner.ranks.group import TIMEOUT, RankLost, TorchGroup
 from mqrl.run.record import Record, describe, open_run
 from mqrl.run.reports.status import Status, read_status_and_summary
 from mqrl.run.retry import Retrier, Stopped
+from mqrl.run.stored.code import with_shipped_code
 from mqrl.run.worker import Outcome, open_job
 from mqrl.store.layout import RunStore
 
@@ -121,6 +123,7 @@ def _lead(
         # To exit would only use up torchrun's restarts, and so end the run in a long outage.
         stop.retrier.retry("Reaching the run", lambda: location.check("learner"))
         objects, record = stop.retrier.retry("The store", lambda: open_run(location.store, location.run))
+        record = stop.retrier.retry("The store", functools.partial(with_shipped_code, objects, record))
         log.info("%s", describe(objects, record))
         home = stop.retrier.retry(
             "Reaching the run", lambda: _enter(resources, location, objects, record, stop)

@@ -9,9 +9,11 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from mqrl.config.shipped import Shipped
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.process import Child, ReaperLink, Restarts, delay_after
 from mqrl.fleet.spawn import TAG_VARIABLE, Spawned, take_early_children
@@ -54,6 +56,7 @@ class Supervisor:
         self.restarts = Counter[str]()  # after a failure, by role
         self.last_tick_at = time.monotonic()
         self.run_has_finished = False  # for a supervisor with no child to tell it so
+        self.shipped: Shipped | None = None  # unpacked code, in which `ask` has a config tried
         self._tag, early = take_early_children()
         self._children = [Child(spawned) for spawned in early]
         self._wanted: Mapping[str, int] = {}
@@ -131,7 +134,7 @@ class Supervisor:
         If the child fails or is late after it has sent a provisional result, that one is returned.
         """
         child, deadline = self.spawn(role), math.inf
-        child.send_request(request)
+        child.send_request(request | {"shipped": self.shipped and asdict(self.shipped)})
         while (
             child.status is None
             and not child.report.keys() & {"result", "error"}

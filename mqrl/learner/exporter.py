@@ -19,6 +19,7 @@ from mqrl.errors import MqrlError, Unavailable
 from mqrl.run.pacing import is_billed, paced
 from mqrl.run.record import open_run
 from mqrl.run.stored import graphs
+from mqrl.run.stored.code import with_shipped_code
 from mqrl.run.worker import Job
 from mqrl.store import open_store
 
@@ -126,6 +127,7 @@ class _Exporter:
 def _main(request: dict[str, Any]) -> None:
     """Runs in the child: exports each network that is asked for, and stores its graphs or a refusal."""
     objects, record = open_run(open_store(request["store"]), request["run"])
+    record = with_shipped_code(objects, record)
     if record.config.collector.backend != "onnx":  # the collectors are at work without it
         os.nice(5)
 

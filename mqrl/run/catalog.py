@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mqrl.errors import BadInput, Corrupt, nearest
@@ -33,15 +35,25 @@ class RawRecord:
     origins: dict[str, Any] = field(default_factory=dict)
     clock_from: int = 0
     host: str | None = None
+    shipped: dict[str, Any] | None = None
 
     @property
     def algo_name(self) -> str:
         return str(self.config["algo"]["name"])
 
     def moved(self, move: "Move") -> "RawRecord":
-        """Returns the same record, with its files where they are now."""
-        code = self.code and [{**file, "path": move.of_path(file["path"])} for file in self.code]
-        return replace(self, config=move.of_config(self.config), code=code)
+        """Returns the same record, with its files where they are now. A shipped folder moves as a whole."""
+        if not self.shipped:
+            return self.with_paths(move.of_path)
+        move = move.of_folder(Path(self.shipped["root"]))
+        return replace(self.with_paths(move.of_path), shipped=self.shipped | {"root": str(move.new)})
+
+    def with_paths(self, of_path: Callable[[str], str]) -> "RawRecord":
+        """Returns the same record, with the paths of its code translated."""
+        from mqrl.config.paths import with_paths
+
+        code = self.code and [{**file, "path": of_path(file["path"])} for file in self.code]
+        return replace(self, config=with_paths(self.config, of_path), code=code)
 
 
 def chosen_store(url: str | os.PathLike[str] | None) -> Store:
@@ -101,7 +113,8 @@ def read_raw_record(objects: RunStore) -> RawRecord | None:
         raise Corrupt(
             f"The run's record is damaged: {error}. Restore it, or delete it to use the one before."
         ) from None
-    later = {key: data[key] for key in ("task", "code", "origins", "clock_from", "host") if key in data}
+    optional = ("task", "code", "origins", "clock_from", "host", "shipped")
+    later = {key: data[key] for key in optional if key in data}
     raw = RawRecord(data["id"], bundles[-1].number, data["config"], data["spaces"], data["weights"], **later)
     if not raw.config.get("import_dirs"):
         return raw

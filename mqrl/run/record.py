@@ -1,7 +1,7 @@
 """A run's record in the store: its id, its config, its environment's spaces, and the hashes of its code."""
 
 import secrets
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from mqrl.algorithms.interface import Algorithm
 from mqrl.config.imports import SourceFile
 from mqrl.config.paths import Move, store_location
 from mqrl.config.settings import Config
+from mqrl.config.shipped import Shipped
 from mqrl.errors import BadInput, indented
 from mqrl.multiagent.mapping import PolicyEntry, PolicyMapping, find_policy, listed, map_policies
 from mqrl.run.catalog import RawRecord, open_raw_run, read_raw_record
@@ -41,6 +42,7 @@ class Record:
     )  # where each setting came from, as `Origins` stores it
     clock_from: int = 0  # the earlier revision since which `stop.minutes` counts, or 0 for this one
     host: str | None = None  # where the code was hashed
+    shipped: Shipped | None = None  # the archive of its code, if the store has one
 
     @classmethod
     def first(cls, config: Config, spec: EnvSpec, weights: int = 0) -> "Record":
@@ -59,6 +61,12 @@ class Record:
     def moved(self, move: Move) -> "Record":
         """Returns the same record, with its files where they are now."""
         return record_of(_raw_record_of(self).moved(move))
+
+    def unpacked(self) -> "Record":
+        """Returns the same record, with its files where this host unpacks the shipped code."""
+        assert self.shipped
+        raw = _raw_record_of(self).with_paths(self.shipped.unpacked)
+        return record_of(replace(raw, config=self.shipped.unpacked_config(raw.config)))
 
     @cached_property
     def algorithm(self) -> Algorithm:
@@ -153,7 +161,7 @@ def record_of(raw: RawRecord) -> Record:
     config, spec = stored_config(raw.config), EnvSpec.from_json(raw.spaces)
     code = None if raw.code is None else tuple(SourceFile(**file) for file in raw.code)
     rest = (raw.weights, raw.task, code, raw.origins, raw.clock_from, raw.host)
-    return Record(raw.id, raw.revision, config, spec, *rest)
+    return Record(raw.id, raw.revision, config, spec, *rest, Shipped(**raw.shipped) if raw.shipped else None)
 
 
 def open_run(store: Store, name: str | None) -> tuple[RunStore, Record]:
@@ -163,7 +171,9 @@ def open_run(store: Store, name: str | None) -> tuple[RunStore, Record]:
 
 
 def write_record(objects: RunStore, record: Record) -> None:
-    data = {key: value for key, value in vars(_raw_record_of(record)).items() if key != "revision"}
+    raw = _raw_record_of(record)
+    raw = raw.with_paths(record.shipped.original) if record.shipped else raw
+    data = {key: value for key, value in vars(raw).items() if key != "revision"}
     if record.config.import_dirs and objects.store.path:
         data["store"] = str(store_location(objects.store.path))
     objects.write_json("config", record.revision, 0, data)
@@ -172,7 +182,8 @@ def write_record(objects: RunStore, record: Record) -> None:
 def _raw_record_of(record: Record) -> RawRecord:
     code = None if record.code is None else [asdict(file) for file in record.code]
     rest = (record.weights, record.task, code, record.origins, record.clock_from, record.host)
-    return RawRecord(record.id, record.revision, record.config.table(), record.spec.to_json(), *rest)
+    raw = RawRecord(record.id, record.revision, record.config.table(), record.spec.to_json(), *rest)
+    return replace(raw, shipped=asdict(record.shipped)) if record.shipped else raw
 
 
 def describe(objects: RunStore, record: Record) -> str:

@@ -23,6 +23,7 @@ from mqrl.errors import NewerFormat, Unavailable
 from mqrl.run.configure import with_local_settings
 from mqrl.run.record import Record, open_run
 from mqrl.run.retry import Retrier
+from mqrl.run.stored.code import with_shipped_code
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 
@@ -63,6 +64,10 @@ def open_job(role: str, request: dict[str, Any], retrier: Retrier, tell_working:
     """Opens the run that a supervisor's request names, and waits for the store if that is down."""
     store = open_store(request["store"])
     objects, record = retrier.retry("The store", lambda: open_run(store, request["run"]))
+    if shipped := record.shipped:
+        record = retrier.retry("The store", functools.partial(with_shipped_code, objects, record))
+        if role != "gateway":  # it runs no environment, and the path of its keys may be relative
+            shipped.enter()
     if request["overrides"]:
         record = replace(record, config=with_local_settings(record.config, request["overrides"]))
     pin_sources(record.code or (), request.get("sources", {}), objects.run, strict=role != "learner")

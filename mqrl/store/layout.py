@@ -22,6 +22,7 @@ FORMAT = 1
 
 PARTS = {
     "config": {"record": "json"},  # numbered by revision
+    "code": {"files": "zip"},  # numbered by the revision that shipped it
     "epochs": {"record": "json"},  # numbered by the end of its block of version numbers
     "versions": {"acting": "safetensors", "rest": "safetensors"},
     "checkpoints": {"tensors": "safetensors", "state": "json"},
