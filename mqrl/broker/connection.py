@@ -7,6 +7,7 @@ area `in` and only read `ctl`.
 
 import functools
 import hashlib
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,29 +19,31 @@ from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
 
-from mqrl.broker.direct import DirectConnections
+from mqrl.broker.cluster import NOT_A_CLUSTER, Router
 from mqrl.errors import BadInput, MqrlError, NewerFormat, Refused, Unavailable
+
+log = logging.getLogger(__name__)
 
 PROTOCOL = 1  # of the keys' layout; no script touches keys of a later one
 
 _KEYS = {
-    "in": "stream tally senders credits expiries turns workers alive slots collectors hosts home members",
+    "in": "stream absent "  # these two come first, as `prelude.lua` expects
+    "tally senders credits expiries turns workers alive slots collectors hosts home members",
     "ctl": "state version cache cached dead drops scale",
 }
 
 _LUA = Path(__file__).with_name("lua")
 _ADDRESS = re.compile(r"((\[[\w:.%]+\]|[\w.-]+)(:\d+)?(,|(?=/)|$))*(/[\w./%-]*)?")
 _NO_PERMISSION = re.compile(r"permission|can't (access|run)|ACL failure", re.IGNORECASE)
-_CLUSTER_ERRORS = (redis.exceptions.AskError, redis.exceptions.ClusterCrossSlotError)  # MOVED is an ASK
-_CLUSTER = re.compile(r"cluster (mode|node|is down)|hash slot not served", re.IGNORECASE)
 _TOO_LARGE = re.compile(r"max (request|single record) size|invalid (multi)?bulk length", re.IGNORECASE)
 _UNSUPPORTED = re.compile(r"unknown (\w+ )?command|syntax error|wrong number of arg", re.IGNORECASE)
-_NO_CLUSTER = (
-    "It is in cluster mode, which mqrl does not support. Use a server with cluster mode off, or Sentinel."
+_MIGRATING = (
+    "is moving the run's hash slot to another node, and the run waits for that. If the move was broken "
+    "off, finish it with: redis-cli --cluster fix HOST:PORT"
 )
+_NEEDS_TCP = "is a node of a cluster, whose other nodes a socket cannot reach. Write redis://HOST:PORT."
 _NEEDS_7 = (
-    "Use 7.0 or later, or Valkey. Azure Cache for Redis stays at 6: on Azure, take Azure Managed Redis "
-    "without clustering."
+    "Use 7.0 or later, or Valkey. Azure Cache for Redis stays at 6: on Azure, take Azure Managed Redis."
 )
 
 # Redis takes no limit under 1 MB. It hangs up on a request that is over its limit, mostly without a word.
@@ -80,24 +83,23 @@ class Broker:
         self.address = without_secrets(url)
         self.run_id = run_id
         self.keys = run_keys(run, run_id)
-        self._client = _open_client(url, timeout_s)
-        self._direct = DirectConnections(self._client)
+        self._router = Router(url, functools.partial(_open_client, timeout_s=timeout_s), timeout_s)
+        self._all_keys = (len(self.keys), *self.keys.values())
+        self._two_keys = (2, self.keys["stream"], self.keys["absent"])
+        self._may_declare_all = True
         self._role, self._admitted = role, False
         self._hang_ups = 0
 
     def command(self, *words: Any) -> Any:
         try:
-            return self._direct.call(*words)
+            return self._router.call(*words)
         except (redis.RedisError, OSError) as error:
             raise self._explain(error, words) from None
 
     def script(self, name: str, *args: Any) -> Any:
         """Runs `lua/NAME.lua` and returns its reply."""
-        source, digest = _script(name)
         try:
-            reply = self._direct.call("EVALSHA", digest, 1, self.keys["stream"], *args)
-        except redis.exceptions.NoScriptError:
-            reply = self.command("EVAL", source, 1, self.keys["stream"], *args)
+            reply = self._declare_and_run(name, args)
         except (redis.RedisError, OSError) as error:
             raise self._explain(error, args) from None
         if self._hang_ups and _size(args) >= _LARGE_BYTES:
@@ -108,17 +110,19 @@ class Broker:
     def check(self) -> None:
         """Raises unless the server answers and, as far as it will tell, is fit to hold a log."""
         self.command("PING")
-        if fault := self._why_unfit():
-            raise MqrlError(f"Redis at {self.address} {fault}")
+        client = self._router.client
+        self._require_fit()
         if self._role:
             # A write that changes nothing.
             self.command("HDEL", self.keys["state" if self._role == "learner" else "tally"], "")
             self._admitted = True
+            if self._router.client is not client:  # that led to the run's own node of a cluster
+                self._require_fit()
 
     def check_steering(self) -> None:
         """Raises Denied unless this user may give orders. They go to the store first, which has no ACL."""
         try:
-            self._direct.call("HDEL", self.keys["state"], "")
+            self._router.call("HDEL", self.keys["state"], "")
         except (redis.RedisError, OSError) as error:
             if isinstance(error, redis.ResponseError) and _NO_PERMISSION.search(str(error)):
                 raise Denied(
@@ -127,19 +131,51 @@ class Broker:
             raise self._explain(error) from None
 
     def close(self) -> None:
-        self._client.close()
+        self._router.close()
+
+    def _declare_and_run(self, name: str, args: Sequence[Any]) -> Any:
+        """Runs a script with all of the run's keys declared, or with two where no more are needed or allowed.
+
+        Sharded services ask for all. Redis Cluster needs only the two that `prelude.lua` explains.
+        """
+        if not (self._may_declare_all and self._router.may_be_sharded()):
+            return self._run(name, self._two_keys, args)
+        try:
+            return self._run(name, self._all_keys, args)
+        except redis.exceptions.NoPermissionError:  # declaring a key takes the right to write it
+            reply = self._run(name, self._two_keys, args)
+            self._may_declare_all = False
+            return reply
+
+    def _run(self, name: str, keys: Sequence[Any], args: Sequence[Any]) -> Any:
+        source, digest = _script(name)
+        try:
+            return self._router.call("EVALSHA", digest, *keys, *args)
+        except redis.exceptions.NoScriptError:
+            return self._router.call("EVAL", source, *keys, *args)
+
+    def _require_fit(self) -> None:
+        if fault := self._why_unfit():
+            raise MqrlError(f"Redis at {self.address} {fault}")
 
     def _why_unfit(self) -> str | None:
         """Returns the end of a sentence that says why the server cannot hold a log, if it cannot."""
         try:
-            about: dict[str, Any] = {**self._client.info("server"), **self._client.info("memory")}
+            client, sharded = self._router.client, self._router.may_be_sharded()
+            about: dict[str, Any] = {**client.info("server"), **client.info("memory")}
         except redis.ResponseError:
             return None  # managed servers and ACLs may hide INFO
         except (redis.RedisError, OSError) as error:
             raise self._explain(error) from None
         mode = about.get("server_mode") or about.get("redis_mode")
-        if mode == "cluster":  # it would serve only those runs whose names fall in this node's slots
-            return f"cannot be used. {_NO_CLUSTER}"
+        if mode == "cluster" and not sharded:
+            if not self._router.uses_tcp:
+                return _NEEDS_TCP
+            log.warning(
+                "This user may not list the nodes of the cluster at %s, so only those in the URL can lead "
+                "to a new primary. Give it +cluster|slots.",
+                self.address,
+            )
         if mode == "sentinel":
             return "is a Sentinel. Write redis+sentinel://HOST:PORT/NAME, with the name of its primary."
         if int(str(about.get("redis_version", 7)).partition(".")[0]) < 7:
@@ -163,7 +199,7 @@ class Broker:
         if type(error) is not redis.ConnectionError or size < _LARGE_BYTES:
             return False
         try:
-            self._direct.call("PING")
+            self._router.last_failed.call("PING")
         except (redis.RedisError, OSError):
             self._hang_ups = 0
         else:
@@ -202,10 +238,17 @@ class Broker:
             isinstance(error, redis.ResponseError),
         )
         refused = False
-        if isinstance(error, _CLUSTER_ERRORS) or (answered and _CLUSTER.search(cause)):
-            refused, fix = True, _NO_CLUSTER
+        if isinstance(error, redis.exceptions.AskError | redis.exceptions.TryAgainError):
+            failure = f"Redis at {self.address}"
+            refused, fix = (False, _MIGRATING) if self._router.uses_tcp else (True, _NEEDS_TCP)
+        elif isinstance(error, redis.exceptions.ClusterDownError):
+            fix = "That ends once every hash slot has a primary. See: redis-cli --cluster check HOST:PORT"
+        elif NOT_A_CLUSTER in cause:
+            refused = True
+            fix = "A URL's hosts must be nodes of one cluster. For Sentinels, write redis+sentinel://."
         elif "READONLY" in cause or isinstance(error, redis.ReadOnlyError):
-            self._client.connection_pool.disconnect()  # a failover made it a replica; find the new primary
+            # A failover made it a replica. A new connection finds the new primary.
+            self._router.client.connection_pool.disconnect()
             fix = "It is a replica. Name the primary, or the Sentinels in a redis+sentinel:// URL."
         elif isinstance(error, redis.AuthenticationError):
             refused = True
@@ -220,7 +263,7 @@ class Broker:
         elif "certificate" in cause.lower():
             refused = True
             fix = "Add ?ssl_ca_certs=FILE to the URL."
-        elif "DB index" in cause:
+        elif "DB index" in cause or "SELECT is not allowed" in cause:
             refused = True
             fix = "Take the database's number off the end of the URL."
         elif answered and _UNSUPPORTED.search(cause):

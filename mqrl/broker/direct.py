@@ -20,25 +20,25 @@ class DirectConnections:
     """Gives each call a connection to itself, so it is thread-safe. After a failure, it connects again."""
 
     def __init__(self, client: redis.Redis) -> None:
-        self._client = client
+        self.client = client
         self._idle: deque[tuple[Any, float]] = deque()  # each with the time of its last use
 
     def call(self, *words: Any) -> Any:
         connection = self._take()
         try:
             connection.send_packed_command(_packed(connection, words), check_health=False)
-            reply = self._client.parse_response(connection, words[0])
+            reply = self.client.parse_response(connection, words[0])
         except BaseException as error:
             if not isinstance(error, redis.ResponseError):  # a reply may still be on its way
                 connection.disconnect()
-            self._client.connection_pool.release(connection)
+            self.client.connection_pool.release(connection)
             raise
         self._idle.append((connection, time.monotonic()))
         return reply
 
     def _take(self) -> Any:
         """Returns the last connection used, or after a long pause, one that the pool has checked."""
-        pool = self._client.connection_pool
+        pool = self.client.connection_pool
         try:
             connection, used_at = self._idle.pop()
         except IndexError:

@@ -209,7 +209,7 @@ def _supervise(
     request["sources"] = sources.texts
 
     def each_second() -> None:
-        home.ensure_server()
+        request["redis"] = home.ensure_server()
         home.membership.check()
         sources.refresh(record.code or ())
 

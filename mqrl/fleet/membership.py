@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from mqrl.broker.cluster import with_spare_nodes
 from mqrl.broker.connection import Broker
 from mqrl.broker.home import Admission, CheckIn, check_in, check_out, confirm_note
 from mqrl.broker.registry import keep_alive, remove_worker
@@ -67,7 +68,7 @@ def _server_ensurer(
 ) -> Callable[[], str]:
     """Returns a function that gives the Redis URL, and starts the embedded server if that is not running."""
     if url := location.redis:
-        return lambda: url
+        return lambda: with_spare_nodes(url)
     assert location.store.path
     folder = location.store.path / objects.run
     refuse_other_hosts(folder)

@@ -169,8 +169,9 @@ def test_only_the_learner_can_publish_trim_or_delete(server, new_rig, user):
         for command in forbidden:
             with pytest.raises(redis.exceptions.NoPermissionError):
                 client.execute_command(*command)
-            with pytest.raises(redis.ResponseError, match=r"(?i)permission|can't|ACL"):
-                client.eval("return redis.call(unpack(ARGV))", 0, *command)
+            for declared in ([], list(keys.values())):  # to declare a key gives no right to it
+                with pytest.raises(redis.ResponseError, match=r"(?i)can't|ACL failure"):
+                    client.eval("return redis.call(unpack(ARGV))", len(declared), *declared, *command)
     with pytest.raises(Unavailable, match="deploy/redis/users.acl"):
         Lease(rig.connect(server.url_of(user)), learner.id, 1).trim(log[-1][0])
     assert (rig.log(), rig.version()) == (log, version)

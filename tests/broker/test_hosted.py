@@ -7,12 +7,12 @@ import pytest
 import redis
 
 from mqrl import errors
-from mqrl.broker.connection import Broker, Denied, TooLarge
+from mqrl.broker.connection import Broker, TooLarge
 from mqrl.broker.queue import START, read_entries
 from mqrl.errors import MqrlError, Unavailable
 from mqrl.run.retry import Retrier
 from tests.support.rig import Recorder
-from tests.support.servers import HOST, Proxy, RedisServer, free_port, wait_until
+from tests.support.servers import HOST, Proxy, RedisServer, wait_until
 
 LIMITS = ["--proto-max-bulk-len", "--client-query-buffer-limit"]
 
@@ -23,35 +23,6 @@ def connect(url, run="run", role="learner"):
 
 def retried(action):
     return Retrier().retry("Redis", action)
-
-
-@pytest.fixture
-def cluster_node(binary, tmp_path):
-    """One of two nodes, which has the lower half of the slots."""
-
-    def node():
-        return RedisServer(tmp_path, binary, ["--cluster-enabled", "yes", "--cluster-port", free_port()])
-
-    with node() as first, node() as second, first.client() as one, second.client() as other:
-        one.execute_command("CLUSTER ADDSLOTSRANGE", 0, 8191)
-        other.execute_command("CLUSTER ADDSLOTSRANGE", 8192, 16383)
-        one.execute_command("CLUSTER MEET", HOST, second.port, second._args[-1])
-        wait_until(lambda: one.execute_command("CLUSTER INFO")["cluster_state"] == "ok")
-        yield first
-
-
-def test_cluster_mode_is_named_whatever_the_run_is_called(cluster_node):
-    with cluster_node.client() as admin:
-        assert admin.cluster("KEYSLOT", "b") < 8192 <= admin.cluster("KEYSLOT", "a")
-        for run in "ab":
-            with connect(cluster_node.url, run) as broker, pytest.raises(MqrlError, match="cluster mode"):
-                retried(broker.check)
-        admin.execute_command("ACL", "SETUSER", "default", "-info")
-    with connect(cluster_node.url, "a") as broker, pytest.raises(Denied, match="cluster mode") as caught:
-        retried(broker.check)
-    assert "Check that it is running" not in str(caught.value)
-    with connect(cluster_node.url, "a", None) as broker, pytest.raises(Unavailable, match="cluster mode"):
-        broker.script("view", 1)
 
 
 def test_a_server_without_config_serves_a_run_and_gets_advice_that_needs_none(new_rig, tmp_path):
@@ -153,7 +124,7 @@ def test_segments_over_the_limit_go_through_the_store_and_count_once(new_rig, tm
 def test_a_reply_over_the_limit_is_asked_for_in_smaller_pieces(redis_server, monkeypatch):
     with connect(redis_server.url) as broker:
         ids = [broker.command("XADD", broker.keys["stream"], "*", "data", n).decode() for n in range(6)]
-        call = broker._direct.call
+        call = broker._router.call
 
         def as_upstash(*words):
             if words[0] == "XREAD" and words[2] > 4:
@@ -162,5 +133,5 @@ def test_a_reply_over_the_limit_is_asked_for_in_smaller_pieces(redis_server, mon
                 )
             return call(*words)
 
-        monkeypatch.setattr(broker._direct, "call", as_upstash)
+        monkeypatch.setattr(broker._router, "call", as_upstash)
         assert [entry.id for entry in read_entries(broker, START, 16)] == ids[:4]

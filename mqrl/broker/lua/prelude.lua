@@ -1,6 +1,6 @@
--- What all scripts share; it is put before each. A script declares only the stream, which routes it to
--- the run's cluster slot. Redis demands write access to a declared key, so declaring a control key would
--- lock collectors out.
+-- What all scripts share; it is put before each. The first key that a script declares is the stream, from
+-- which the others' names follow. The second, `absent`, is never written. A cluster turns a script away if a
+-- declared key is missing while its slot migrates, so none starts on half of the keys, or fails half-way.
 local head, run_id = string.match(KEYS[1], '^(.*):in:(%w+):stream$')
 local function inbound(name) return head .. ':in:' .. run_id .. ':' .. name end
 local function control(name) return head .. ':ctl:' .. run_id .. ':' .. name end

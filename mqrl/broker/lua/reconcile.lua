@@ -8,6 +8,13 @@ local known = redis.call('HGETALL', senders)
 for i = 2, #known, 2 do produced = produced + tonumber(string.match(known[i], ':(%d+)')) end
 redis.call('HSET', tally, 'produced', int(produced))
 
+-- A failover in the middle of a slot's migration can part the credits from their sum.
+local promised = 0
+for _, steps in pairs(as_table(redis.call('HGETALL', inbound('credits')))) do
+  promised = promised + (tonumber(steps) or 0)
+end
+redis.call('HSET', tally, 'promised', int(promised))
+
 -- On a new server whose clock is behind, entries would get ids that the cursor has already passed.
 local last = redis.call('XREVRANGE', stream, '+', '-', 'COUNT', 1)[1]
 if cursor ~= '0-0' and not has_entries_after(cursor) and not (last and last[1] == cursor) then
