@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mqrl.acting.off_policy_actor import OffPolicyActor as OffPolicyActor
     from mqrl.algorithms.interface import OffPolicyAlgorithm as OffPolicyAlgorithm
+    from mqrl.api.handle import Result as Result
+    from mqrl.api.handle import Run as Run
+    from mqrl.api.handle import attach as attach
     from mqrl.api.policy import Policy as Policy
     from mqrl.api.policy import load as load
-    from mqrl.api.training import Result as Result
     from mqrl.api.training import serve as serve
+    from mqrl.api.training import start as start
     from mqrl.api.training import train as train
     from mqrl.config.algo import AlgoSettings as AlgoSettings
     from mqrl.config.algo import ReplaySettings as ReplaySettings
@@ -35,7 +38,10 @@ if TYPE_CHECKING:
 _HOMES = {
     "train": "api.training",
     "serve": "api.training",
-    "Result": "api.training",
+    "start": "api.training",
+    "attach": "api.handle",
+    "Run": "api.handle",
+    "Result": "api.handle",
     "load": "api.policy",
     "read_archive": "run.stored.increments",
     "Policy": "api.policy",

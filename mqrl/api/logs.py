@@ -1,20 +1,21 @@
 """Shows the logs and the progress of running roles on standard error, as text or as one JSON object a line.
 
-As text, progress is one line that redraws on a terminal, and a plain line every few seconds elsewhere.
+As text, progress is one line that redraws on a terminal or in a notebook, and else a plain line now and then.
 """
 
 import contextlib
 import json
 import logging
+import math
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from mqrl.api.terminal import duration, number, printable, say, showing_logs
+from mqrl.api.terminal import duration, logging_to, number, printable, say, showing_logs
 from mqrl.errors import BadInput, MqrlError, nearest
 from mqrl.fleet.launch import Watcher
 from mqrl.fleet.supervisor import Interrupted
@@ -30,6 +31,7 @@ _PROGRESS = ("state", "version", "updates", "return_mean", "steps_per_s", "bottl
 
 PLAIN_EVERY_S = 2.0
 PLAIN_SLOWEST_S = 30.0
+CELL_COLUMNS = 110
 
 _ERASE = "\r\x1b[J"
 _BOLD, _PLAIN = "\x1b[1m", "\x1b[m"
@@ -37,16 +39,29 @@ _NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"
 
 
 @contextlib.contextmanager
-def logging_as(log_format: str | None, *, progress: bool, quiet: bool = False) -> Iterator[Watcher | None]:
-    """Shows logs in the chosen format, and yields the function that shows progress, if that is wanted."""
-    level = logging.WARNING if quiet else logging.INFO
-    if not _is_json(log_format):
-        with showing_progress() if progress and not quiet else showing_logs(level=level) as watch:
-            yield watch
-        return
-    with showing_logs(level=level):
-        logging.getLogger("mqrl").handlers = [_JsonHandler()]
-        yield _progress_lines() if progress and not quiet else None
+def logging_as(
+    log_format: str | None,
+    *,
+    progress: bool,
+    quiet: bool = False,
+    redraw: bool = True,
+    prefix: Callable[[], str] | None = None,
+) -> Iterator[Watcher | None]:
+    """Shows logs in the chosen format, and yields the function that shows progress, if that is wanted.
+
+    Text is in whole lines where they have a `prefix`, or where it may not `redraw`.
+    """
+    level, progress = logging.WARNING if quiet else logging.INFO, progress and not quiet
+    show = (lambda text: say(prefix() + text)) if prefix else say
+    if _is_json(log_format):
+        with logging_to(_JsonHandler(level)):
+            yield _progress_lines() if progress else None
+    elif progress and redraw and not prefix and (line := _line_to_redraw()):
+        with contextlib.closing(line), showing_logs(line.print_above):
+            yield lambda *report: line.show(progress_parts(*report))
+    else:
+        with showing_logs(show, level):
+            yield _plain_lines(show) if progress else None
 
 
 class Reported(SystemExit):
@@ -102,13 +117,6 @@ def _progress_lines() -> Watcher:
     return watch
 
 
-@contextlib.contextmanager
-def showing_progress() -> Iterator[Watcher]:
-    """Shows logs as text, and yields a watcher that shows progress in the way that suits standard error."""
-    with _live() if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" else _plain() as watch:
-        yield watch
-
-
 def progress_parts(record: Record, status: Status, summary: dict[str, Any]) -> list[str]:
     """Returns the progress line's parts, most important first, since a narrow terminal loses the last."""
     learner = next((w for w in status["workers"] if w["role"] == "learner" and w["state"] != "standby"), None)
@@ -140,9 +148,8 @@ def progress_parts(record: Record, status: Status, summary: dict[str, Any]) -> l
     ]
 
 
-@contextlib.contextmanager
-def _plain() -> Iterator[Watcher]:
-    """Yields a watcher that prints whole lines, ever more rarely as the run goes on."""
+def _plain_lines(show: Callable[[str], None]) -> Watcher:
+    """Returns a watcher that prints whole lines, ever more rarely as the run goes on."""
     started = last = time.monotonic()
 
     def watch(record: Record, status: Status, summary: dict[str, Any]) -> None:
@@ -150,21 +157,16 @@ def _plain() -> Iterator[Watcher]:
         now = time.monotonic()
         if now >= last + min(max(PLAIN_EVERY_S, (now - started) / 20), PLAIN_SLOWEST_S):
             last = now
-            say(f"{duration(now - started)} {' | '.join(progress_parts(record, status, summary))}")
+            show(f"{duration(now - started)} {' | '.join(progress_parts(record, status, summary))}")
 
-    with showing_logs():
-        yield watch
+    return watch
 
 
-@contextlib.contextmanager
-def _live() -> Iterator[Watcher]:
-    """Yields a watcher that redraws one line, with the logs printed above it."""
-    line = _LiveLine()
-    try:
-        with showing_logs(line.print_above):
-            yield lambda *report: line.show(progress_parts(*report))
-    finally:
-        line.close()
+def _line_to_redraw() -> "_LiveLine | None":
+    """Returns the kind of progress line that standard error can redraw, if there is one."""
+    if type(sys.stderr).__module__.startswith("ipykernel"):
+        return _CellLine()
+    return _LiveLine() if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" else None
 
 
 class _LiveLine:
@@ -212,3 +214,17 @@ class _LiveLine:
                 break
             line += f" | {part}"
         return line[: columns - 1]
+
+
+class _CellLine(_LiveLine):
+    """The same line in a notebook's cell, which knows a carriage return but no code that erases."""
+
+    _drawn_at, _width = -math.inf, 0
+
+    def _draw(self, above: str = "") -> None:
+        # The kernel sends each redraw as a message, and a notebook that runs unattended keeps them all.
+        if above or self._parts is None or time.monotonic() >= self._drawn_at + 1:
+            line, blank = self._fitted(CELL_COLUMNS), " " * self._width
+            sys.stderr.write(f"\r{blank}\r{above}{line}")
+            sys.stderr.flush()
+            self._drawn_at, self._width = time.monotonic(), len(line)

@@ -8,6 +8,7 @@ import numpy as np
 
 from mqrl.acting.actions import from_env, leaf_actions
 from mqrl.algorithms.interface import ValueFunction
+from mqrl.api.objects import recall
 from mqrl.envs.batch import Misbehaved, flat_mask, leaf_value, require_legal_actions
 from mqrl.envs.observer import observe_state
 from mqrl.errors import BadInput
@@ -35,6 +36,7 @@ def load(
     one of a run that has several. Code that was shipped with the run is run only with `trust_code`.
     """
     objects, record = open_run(chosen_store(store), chosen_run(run or None))
+    recall({**record.config.table(), "env": None})
     record = ready_to_act(objects, record, trusted=trust_code, option="trust_code=True")
     record.policy(policy)  # a wrong name is refused before any weights are read
     return Policy(record, *load_version(objects, version), policy)

@@ -4,7 +4,9 @@ import contextlib
 import logging
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -20,23 +22,57 @@ def say(text: str) -> None:
         print(f"{printable(text)}\n", end="", file=sys.stderr, flush=True)  # whole, beside other threads
 
 
-@contextlib.contextmanager
-def showing_logs(show: Callable[[str], None] = say, level: int = logging.INFO) -> Iterator[None]:
+def showing_logs(
+    show: Callable[[str], None] = say, level: int = logging.INFO
+) -> contextlib.AbstractContextManager[None]:
     """Sends mqrl's log messages to `show`, and nowhere else, while it is entered."""
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             show(record.getMessage())
 
-    logger = logging.getLogger("mqrl")
-    before = logger.handlers, logger.level, logger.propagate
-    logger.handlers, logger.propagate = [Handler()], False
-    logger.setLevel(level)
-    try:
-        yield
-    finally:
-        logger.handlers, logger.propagate = before[0], before[2]
-        logger.setLevel(before[1])
+    return logging_to(Handler(level))
+
+
+class _Router(logging.Handler):
+    """Gives each record to the handler of the run that logged it, or else to the newest handler."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._own = ContextVar[logging.Handler | None]("handler", default=None)
+        self._handlers: list[logging.Handler] = []
+        self._changing = threading.Lock()
+        self._before: tuple[list[logging.Handler], int, bool]
+
+    def emit(self, record: logging.LogRecord) -> None:
+        handlers, own = list(self._handlers), self._own.get()
+        for handler in [own] if own and own in handlers else handlers[-1:]:
+            if record.levelno >= handler.level:
+                handler.handle(record)
+
+    @contextlib.contextmanager
+    def to(self, handler: logging.Handler) -> Iterator[None]:
+        """Sends mqrl's log records to the handler while it is entered. Runs may overlap in any order."""
+        logger = logging.getLogger("mqrl")
+        with self._changing:
+            if not self._handlers:
+                self._before = logger.handlers, logger.level, logger.propagate
+                logger.handlers, logger.propagate = [self], False
+                logger.setLevel(logging.INFO)
+            self._handlers.append(handler)
+        token = self._own.set(handler)
+        try:
+            yield
+        finally:
+            self._own.reset(token)
+            with self._changing:
+                self._handlers.remove(handler)
+                if not self._handlers:
+                    logger.handlers, level, logger.propagate = self._before
+                    logger.setLevel(level)
+
+
+logging_to = _Router().to
 
 
 def number(value: float | None) -> str:

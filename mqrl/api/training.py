@@ -1,13 +1,13 @@
-"""Trains a run or serves one of its roles, for `mqrl.train`, `mqrl.serve` and the commands alike."""
+"""Trains a run or serves one of its roles, for Python's functions and the commands alike."""
 
 import os
-import signal
-import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from mqrl.api.background import Callback, Training
+from mqrl.api.handle import Result, Run, result_of
 from mqrl.api.logs import Reported, logging_as, reporting_failure
+from mqrl.api.objects import named
 from mqrl.api.terminal import say
 from mqrl.config.tables import run_overrides
 from mqrl.errors import BadInput, MqrlError
@@ -26,23 +26,10 @@ Path = str | os.PathLike[str]
 TARGET_MISSED = 3  # the exit status of a run that ended without reaching its target return
 
 
-@dataclass(frozen=True)
-class Result:
-    """How a call to `train` ended. `status` is all that `mqrl train --json` prints."""
-
-    run: str
-    version: int
-    steps: int  # consumed
-    return_mean: float | None
-    reached: bool | None  # None with no target return
-    seconds: float
-    status: dict[str, Any]
-
-
 def train(
-    target: Path,
+    target: Path | Callable[..., Any],
     *,
-    algo: str | None = None,
+    algo: str | type | None = None,
     run: str | None = None,
     collectors: int | str | None = None,
     seed: int | None = None,
@@ -54,40 +41,54 @@ def train(
     store: Path | None = None,
     ship: Path | None = None,
     quiet: bool = False,
+    callback: Callback | None = None,
+    debug: bool = False,
 ) -> Result:
     """Trains until a limit is met. `settings` has the dotted keys of `--set`.
 
     `ship` is a folder whose code is stored with the run, for hosts that lack it.
+    The target, `algo`, an encoder and a wrapper may each be a name or a callable. `callback` gets the status
+    about once a second, and ends the run by returning False. With `debug`, all runs on this thread.
 
     Raises BadInput for a mistake and MqrlError for a failure. After a signal it saves, and then raises
     KeyboardInterrupt for Ctrl-C, or SystemExit(128 + signal) for SIGTERM and SIGHUP.
     """
-    started_at = time.monotonic()
-    if not isinstance(target, str | os.PathLike):
-        raise BadInput(
-            f"The target is a {type(target).__name__}, but collectors make their environments from a name. "
-            'Give a Gymnasium id, "package.module:factory", "file.py:factory" or a TOML file.'
-        )
-    if not isinstance(ship, str | os.PathLike | None):
-        raise BadInput(f'ship names a folder, as in ship=".", and cannot be {ship!r:.80}.')
-    overrides = run_overrides(settings or {}, algo, collectors, seed, steps, minutes, target_return)
+    given = run_overrides(settings or {}, algo, collectors, seed, steps, minutes, target_return)
     location = RunLocation.of(run, redis, store)
-    try:
-        ending = train_run(
-            location,
-            os.fspath(target),
-            overrides,
-            started_at,
-            quiet=quiet,
-            ship=None if ship is None else os.fspath(ship),
-        )
-    except Interrupted as early:
-        raise _passed_on(early.signal) from None
-    if ending.signal:
-        raise _passed_on(ending.signal)
-    status = ending.result
-    numbers = (status["steps"]["consumed"], status["return_mean"], status["reached"], status["seconds"])
-    return Result(status["run"], status["version"], *numbers, status)
+    training = Training(location, *named(target, given), callback, ship, quiet=quiet, debug=debug)
+    training.run_to_its_end()
+    return result_of(training.result())
+
+
+def start(
+    target: Path | Callable[..., Any],
+    *,
+    algo: str | type | None = None,
+    run: str | None = None,
+    collectors: int | str | None = None,
+    seed: int | None = None,
+    steps: int | None = None,
+    minutes: float | None = None,
+    target_return: float | None = None,
+    settings: Mapping[str, Any] | None = None,
+    redis: str | None = None,
+    store: Path | None = None,
+    ship: Path | None = None,
+    quiet: bool = False,
+    callback: Callback | None = None,
+    debug: bool = False,
+) -> Run:
+    """Starts what `train` does in the background, and returns the run's handle once its settings are checked.
+
+    `callback` is called on a thread of its own. The run saves and stops if this process exits.
+    """
+    if debug:
+        raise BadInput("debug=True runs in the calling thread, so it cannot return at once. Use mqrl.train.")
+    given = run_overrides(settings or {}, algo, collectors, seed, steps, minutes, target_return)
+    location = RunLocation.of(run, redis, store)
+    training = Training(location, *named(target, given), callback, ship, quiet=quiet, debug=False)
+    training.start()
+    return Run(location, training)
 
 
 def serve(
@@ -137,12 +138,13 @@ def train_run(
     http: str | None = None,
     log_format: str | None = None,
     *,
-    quiet: bool = False,
     ship: str | None = None,
+    debug: bool = False,
 ) -> TrainOutcome:
     """Trains with every role on this machine, and shows logs and progress meanwhile."""
-    with logging_as(log_format, progress=True, quiet=quiet) as watch:
-        return launch.train(location, target, overrides, watch, started_at, http, ship)
+    with logging_as(log_format, progress=True, redraw=not debug) as watch:
+        supervisor = launch.new_supervisor(debug=debug)
+        return launch.train(location, target, overrides, watch, started_at, http, ship, supervisor=supervisor)
 
 
 def serve_role(
@@ -183,8 +185,3 @@ def serve_rank(
     if on_end and own.rank == 0:
         on_end(read_status(*open_run(location.store, location.run), None))
     return exit_status
-
-
-def _passed_on(number: int) -> BaseException:
-    """Returns the exception with which a Python program usually ends on this signal."""
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

@@ -8,6 +8,7 @@ it, and the supervisor takes the last one that came.
 """
 
 import itertools
+import math
 import sys
 import sysconfig
 import time
@@ -22,6 +23,8 @@ import numpy as np
 from mqrl.algorithms import algorithm_of
 from mqrl.checks.findings import Finding, failed, ok, warning
 from mqrl.checks.random_play import PlaySummary, random_play, seed_globals
+from mqrl.config.fingerprint import Fingerprint
+from mqrl.config.objects import label_of, objects_in_use
 from mqrl.config.settings import Config
 from mqrl.envs.batch import EnvBatch, Misbehaved
 from mqrl.envs.gymnasium import VectorBatch
@@ -49,7 +52,8 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
     An answer of None withdraws the one before it.
     """
     config, thorough = stored_config(request["config"]), request.get("thorough", False)
-    watchdog = Watchdog(config.collector.step_timeout_s)
+    debug = request.get("debug", False)
+    watchdog = Watchdog(math.inf if debug else config.collector.step_timeout_s)
 
     def make(copy: int) -> EnvBatch | MultiAgentBatch:
         count, slot = config.collector.envs, request.get("slot", 0)
@@ -98,7 +102,7 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
             except Exception as error:
                 if thorough and isinstance(error, Misbehaved):
                     yield answer(None, failed("steps", f"Step {summary.steps + 1}: {error}")), LIMIT_S
-                elif thorough or not summary.steps:  # one that cannot take a single step will never train
+                elif thorough or debug or not summary.steps:  # one that cannot take a step will never train
                     yield None, LIMIT_S
                     raise
                 else:
@@ -221,8 +225,8 @@ def _new_copy(make: Make, copy: int) -> closing[EnvBatch | MultiAgentBatch]:
 
 
 def _global_state() -> dict[str, int]:
-    """Returns a digest of each variable of the user's own modules, and of their classes."""
-    state: dict[str, int] = {}
+    """Returns a digest of each variable of the user's own modules, of their classes, and of any objects."""
+    state = {f"state of {label_of(n)}": hash(Fingerprint(own).digest) for n, own in objects_in_use().items()}
     for module in _own_modules():
         classes = {f"{name}.": own for name, own in vars(module).items() if isinstance(own, type)}
         for prefix, owner in {"": module, **classes}.items():

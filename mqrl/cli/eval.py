@@ -12,6 +12,7 @@ from typer import Argument, Option
 from mqrl.api.terminal import number, say
 from mqrl.cli import options as o
 from mqrl.cli.output import print_result, replacing, user_path
+from mqrl.config.objects import names_in, require_held
 from mqrl.config.packages import require
 from mqrl.config.sections import EvalSettings
 from mqrl.config.settings import require_python_environment
@@ -58,6 +59,7 @@ def eval_(
         record = with_shipped_code(objects, record)
     config = record.config
     require_python_environment(config)
+    require_held(config.table()["env"])
     if edited := [file.name for file in edited_files(record) if Path(file.path).exists()]:
         say(f"This plays the code as it is now. The run trained on another version of {', '.join(edited)}.")
     settings = config.eval if episodes is None else validate(EvalSettings, {"episodes": episodes}, "--")
@@ -66,6 +68,7 @@ def eval_(
         "run": objects.run,
         "version": version,
         "episodes": settings.episodes,
+        "objects": list(names_in(config.table())),
     }
     if policy is not None:
         record.policy(policy)

@@ -4,11 +4,12 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from mqrl.api.steering import take_snapshot
 from mqrl.api.terminal import number, say
 from mqrl.broker.connection import Broker
 from mqrl.cli import options as o
 from mqrl.cli.output import print_result, table
-from mqrl.cli.status import WORKER_COLUMNS, show_status, snapshot_for_reading, take_snapshot, worker_rows
+from mqrl.cli.status import WORKER_COLUMNS, show_status, snapshot_for_reading, worker_rows
 from mqrl.errors import MqrlError, Unavailable
 from mqrl.fleet.location import READ_TIMEOUT_S, RunLocation
 from mqrl.run.catalog import find_run, run_names

@@ -7,12 +7,13 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Exit, Option, Typer
 
+from mqrl.api.steering import RunSnapshot, snapshot_for_steering
 from mqrl.api.terminal import duration, number
 from mqrl.broker.queue import START, last_entry, position
 from mqrl.broker.versions import cached_acting
 from mqrl.cli import options as o
 from mqrl.cli.output import confirm, counted, labelled, one_line, print_result, size, table
-from mqrl.cli.status import RunSnapshot, snapshot_for_reading, snapshot_for_steering
+from mqrl.cli.status import snapshot_for_reading
 from mqrl.cli.steer import await_receipt, dropped_text, report_order
 from mqrl.errors import BadInput
 from mqrl.fleet.location import RunLocation

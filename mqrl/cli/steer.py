@@ -3,23 +3,20 @@
 It also holds what every command that gives an order uses to wait for the learner's receipt.
 """
 
-import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Argument
 
+from mqrl.api.steering import RunSnapshot, await_learner, has_a_learner, order_stop, snapshot_for_steering
 from mqrl.api.terminal import say
-from mqrl.broker.steering import MAX_COLLECTORS, Scale, look_at_scale, mark_finished
-from mqrl.broker.view import View, read_view
+from mqrl.broker.steering import MAX_COLLECTORS, Scale, look_at_scale
 from mqrl.cli import options as o
 from mqrl.cli.output import confirm, counted, one_line, print_result
-from mqrl.cli.status import RunSnapshot, snapshot_for_steering
-from mqrl.errors import BadInput, MqrlError, Unavailable, nearest
+from mqrl.errors import BadInput, MqrlError, nearest
 from mqrl.fleet.location import RunLocation
 from mqrl.run.pacing import paced
-from mqrl.run.reports.status import PRODUCERS, Status, status_of
+from mqrl.run.reports.status import PRODUCERS
 from mqrl.run.stored.checkpoints import newest_state
 from mqrl.run.stored.orders import (
     REREAD_S,
@@ -47,9 +44,6 @@ Count = Annotated[
         show_default=False,
     ),
 ]
-
-ANSWER_S = 30.0  # how long a living learner is waited for
-POLL_S = 0.1
 
 
 @o.grouped
@@ -88,14 +82,8 @@ def stop(yes: o.Yes = False, *, where: o.Where, as_json: o.Json = False) -> None
     confirm(
         f"This finishes the run {run.name!r}, and ends its {living}. `mqrl train` can resume it.", yes=yes
     )
-    give_order(run.objects, run.broker, "stop", revision=run.raw_record.revision)
-    finished = await_learner(run, lambda status, _: status["state"] == "finished")
-    if finished:
-        text = f"The run {run.name!r} has saved and finished."
-    else:
-        text = f"The run {run.name!r} is told to stop."
-        if run.broker and not has_a_learner(read_view(run.broker)):
-            mark_finished(run.broker, run.raw_record.revision)
+    finished = order_stop(run)
+    text = f"The run {run.name!r} {'has saved and finished' if finished else 'is told to stop'}."
     return report_order(run, "stop", {} if finished else None, text, as_json)
 
 
@@ -238,24 +226,3 @@ def dropped_text(receipt: dict[str, Any] | None) -> str:
     if not (receipt and receipt["steps"]):
         return ""
     return f" Dropped {counted(receipt['segments'], 'segment')}, of {counted(receipt['steps'], 'step')}."
-
-
-def await_learner(run: RunSnapshot, is_done: Callable[[Status, dict[str, Any]], bool]) -> bool:
-    """Polls the run's status until `is_done`. Returns False if time runs out or no learner is alive."""
-    deadline, broker = time.monotonic() + ANSWER_S, run.broker
-    while broker and time.monotonic() < deadline:
-        try:
-            view = read_view(broker)
-        except Unavailable:  # an embedded server ends with its run
-            return is_done(*status_of(run.objects, run.raw_record, None, None))
-        if is_done(*status_of(run.objects, run.raw_record, broker, view)):
-            return True
-        if not has_a_learner(view):
-            break
-        time.sleep(POLL_S)
-    return False
-
-
-def has_a_learner(view: View | None) -> bool:
-    """Whether a learner leads, stands by or is starting."""
-    return bool(view and (view.has_learner or any(w.get("role") == "learner" for w in view.workers.values())))

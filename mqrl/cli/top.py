@@ -19,11 +19,12 @@ from rich.live import Live
 from rich.text import Text
 from typer import Option
 
+from mqrl.api.steering import RunSnapshot, take_snapshot
 from mqrl.api.terminal import number, showing_logs
 from mqrl.broker.view import read_view
 from mqrl.cli import options as o
 from mqrl.cli.output import counted, one_line, print_result, table
-from mqrl.cli.status import WORKER_COLUMNS, RunSnapshot, status_rows, take_snapshot, worker_rows
+from mqrl.cli.status import WORKER_COLUMNS, status_rows, worker_rows
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.location import RunLocation
 from mqrl.run.reports.status import status_of

@@ -1,6 +1,9 @@
 """The commands that record and run a run: `train`, `init`, and one for each role."""
 
+import contextlib
 import shlex
+import sys
+from bdb import BdbQuit
 from typing import Annotated, Any
 
 from typer import Exit, Option
@@ -37,6 +40,9 @@ Keys = Annotated[
     str | None,
     Option("--keys", metavar="FOLDER", help="Encrypt, and admit only its clients. Or MQRL_GATEWAY_KEYS."),
 ]
+Debug = Annotated[
+    bool, Option("--debug", help="Run one copy and the learner in this process, where a debugger works.")
+]
 Insecure = Annotated[
     bool, Option("--insecure", help="Listen beyond loopback without keys. Or MQRL_GATEWAY_INSECURE=true.")
 ]
@@ -50,6 +56,7 @@ def train(
     ship: Ship = None,
     where: o.Where,
     operating: o.Operating,
+    debug: Debug = False,
     as_json: o.Json = False,
 ) -> None:
     """Train, with every role on this machine. To resume a run, name it with --run; it needs no TARGET."""
@@ -58,11 +65,21 @@ def train(
         if target is None and chosen_run(where.run) is None:
             raise BadInput("Give a TARGET, such as CartPole-v1, or --run NAME to resume a run.")
         try:
-            ending = training.train_run(
-                RunLocation.of(*where), target, given.overrides(), STARTED_AT, *operating, ship=ship
-            )
+            # Under --debug, what the user's code prints must not spoil --json.
+            with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+                ending = training.train_run(
+                    RunLocation.of(*where),
+                    target,
+                    given.overrides(),
+                    STARTED_AT,
+                    *operating,
+                    ship=ship,
+                    debug=debug,
+                )
         except Interrupted:
             raise MqrlError("Stopped before training had started. Nothing was recorded.") from None
+        except BdbQuit:
+            raise MqrlError("Stopped from the debugger.") from None
     print_result(_ending_text(ending.result), ending.result, as_json=as_json)
     raise Exit(training.TARGET_MISSED if ending.result["reached"] is False else 0)
 

@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option, Typer
 
+from mqrl.api.steering import snapshot_for_steering
 from mqrl.api.terminal import number
 from mqrl.broker.versions import announce_best
 from mqrl.cli import options as o
 from mqrl.cli.output import confirm, counted, print_result, table
-from mqrl.cli.status import snapshot_for_reading, snapshot_for_steering
+from mqrl.cli.status import snapshot_for_reading
 from mqrl.cli.steer import await_receipt, dropped_text, report_order
 from mqrl.errors import BadInput, Unavailable
 from mqrl.fleet.location import RunLocation

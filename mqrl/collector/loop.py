@@ -68,19 +68,25 @@ class Collector:
     def collect(self) -> Outcome:
         """Makes one segment for each credit. Returns FINISHED, or AGAIN if a fresh process is to go on."""
         while not self.retrier.stopping and not self._should_restart():
-            ttl_s = 1 + 2 * self.last_s  # if this collector dies, its credit is freed after so long
-            credit = self.queue_client.claim(self.last_steps, ttl_s, self.version, self.uses)
-            if isinstance(credit, Outcome):  # the run has finished, or its record has changed
-                return credit
-            expires = time.monotonic() + (math.inf if credit.fresh_s is None else credit.fresh_s)
-            if self._load(credit.version):
-                self.heartbeat.state = "collecting, past a staleness limit" if credit.stale else "collecting"
-                self.sampler.begin(credit.rank, credit.fleet)
-                if arrays := self._play(expires):
-                    self._push(arrays, credit)
-                if self.sampler.failure:
-                    raise self.sampler.failure  # only now, so that the steps before it are not lost
+            if outcome := self.collect_segment():
+                return outcome
         return Outcome.AGAIN
+
+    def collect_segment(self) -> Outcome | None:
+        """Waits for a credit, and makes its segment. An outcome means that this collector is to end."""
+        ttl_s = 1 + 2 * self.last_s  # if this collector dies, its credit is freed after so long
+        credit = self.queue_client.claim(self.last_steps, ttl_s, self.version, self.uses)
+        if isinstance(credit, Outcome):  # the run has finished, or its record has changed
+            return credit
+        expires = time.monotonic() + (math.inf if credit.fresh_s is None else credit.fresh_s)
+        if self._load(credit.version):
+            self.heartbeat.state = "collecting, past a staleness limit" if credit.stale else "collecting"
+            self.sampler.begin(credit.rank, credit.fleet)
+            if arrays := self._play(expires):
+                self._push(arrays, credit)
+            if self.sampler.failure:
+                raise self.sampler.failure  # only now, so that the steps before it are not lost
+        return None
 
     def _make_sampler(self, nonce: int) -> Sampler:
         """Returns a sampler whose seeds follow from the run's seed, this collector's slot and `nonce`."""

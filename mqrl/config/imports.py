@@ -10,6 +10,7 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -17,12 +18,17 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from mqrl.config.objects import held_object, is_object
 from mqrl.config.paths import find_file
 from mqrl.errors import BadInput, nearest
+
+_importing = threading.RLock()  # an import swaps `sys.argv` and `sys.stdout`, which all threads share
 
 
 def load_object(path: str, folders: Sequence[str] = ()) -> Any:
     """Returns the object that an import path names. `folders` are searched after the installed packages."""
+    if is_object(path):
+        return held_object(path)
     source, _, name = path.rpartition(":")
     found: Any = load_module(source, folders)
     for part in name.split("."):
@@ -35,12 +41,18 @@ def load_object(path: str, folders: Sequence[str] = ()) -> Any:
 
 def load_module(source: str, folders: Sequence[str] = ()) -> ModuleType:
     """Imports a module by its name, or a `.py` file by its path."""
-    with contextlib.redirect_stdout(sys.stderr):  # what a user's file prints must not spoil --json
+    with _importing, contextlib.redirect_stdout(sys.stderr):  # what a file prints must not spoil --json
         arguments, sys.argv = sys.argv, sys.argv[:1]  # it may parse them, and they are not for it
         try:
             return _import(source, folders)
         finally:
             sys.argv = arguments
+
+
+def forget_files() -> None:
+    """Has each `.py` file that was imported by its path read anew, as it may have been edited since."""
+    for name in [name for name in sys.modules if name.startswith("mqrl_user_")]:
+        del sys.modules[name]
 
 
 def _import(source: str, folders: Sequence[str]) -> ModuleType:

@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
 from mqrl.config.imports import load_object
+from mqrl.config.objects import with_objects
 from mqrl.config.settings import Config, require_python_environment
 from mqrl.envs import atari
 from mqrl.envs.batch import EnvBatch, InfoTotals
@@ -45,7 +46,7 @@ def make_batch(
     require_python_environment(config)
     if sample and not _is_factory(config.env.target):
         count = 1
-    kwargs = {**config.env.kwargs, **({"render_mode": "rgb_array"} if render else {})}
+    kwargs = {**with_objects(config.env.kwargs), **({"render_mode": "rgb_array"} if render else {})}
     make = _maker(config, kwargs, count, native_allowed=not render)
     envs: list[Made] = []
     try:
@@ -208,8 +209,8 @@ def _wrapped(env: Made, config: Config) -> Made:
                 f"There is no wrapper {name!r} in {module.__name__}. {nearest(name, module.__all__)}"
             )
         wrap = load_object(name, config.import_dirs) if ":" in name else getattr(module, name)
-        _arguments(name, wrap, wrapper.kwargs, {}, env)
-        env = wrap(env, **(wrapper.kwargs if ":" in name else _without_lists(wrap, wrapper.kwargs)))
+        _arguments(name, wrap, kwargs := with_objects(wrapper.kwargs), {}, env)
+        env = wrap(env, **(kwargs if ":" in name else _without_lists(wrap, kwargs)))
     return env
 
 

@@ -20,9 +20,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from mqrl.config.objects import receive
 from mqrl.config.packages import as_left_out
 from mqrl.config.shipped import Shipped
-from mqrl.errors import MqrlError
+from mqrl.errors import BadInput, MqrlError
 from mqrl.run.retry import Retrier, Stopped
 
 ORPHAN_GRACE_S = 7.0
@@ -94,6 +95,9 @@ def _run(role: str, channel: socket.socket, send: Callable[..., None]) -> dict[s
     if request.get("shipped"):
         (shipped := Shipped(**request["shipped"])).enter()
         request["config"] = shipped.unpacked_config(request["config"])
+    receive(request["pickles"])
+    if not os.environ.get("PYTHONBREAKPOINT"):  # which may name a debugger that needs no terminal
+        sys.breakpointhook = (lambda *_, **__: None) if request.get("debug") else _refuse_breakpoint
     retrier = Retrier()
     for number in () if role == "probe" else (signal.SIGTERM, signal.SIGINT):  # a probe has nothing to save
         signal.signal(number, lambda *_: retrier.stop())
@@ -110,6 +114,14 @@ def _run(role: str, channel: socket.socket, send: Callable[..., None]) -> dict[s
     from mqrl.run.worker import open_job
 
     return {"outcome": module.run(open_job(role, request, retrier, lambda: send(working=True))).name}
+
+
+def _refuse_breakpoint(*_: Any, **__: Any) -> NoReturn:
+    caller = sys._getframe(1)
+    raise BadInput(
+        f"There is a breakpoint() in {caller.f_code.co_filename}, line {caller.f_lineno}, and a worker has "
+        "no terminal. To stop there, train with --debug, or with debug=True."
+    )
 
 
 def _follow_supervisor(channel: socket.socket, retrier: Retrier) -> None:

@@ -54,7 +54,9 @@ def choose(revised: Revised, found: Answer | None) -> Revised:
         return _fitted(revised, facts)
     if config.algo.name != DEFAULT:
         return _required_replay(revised, facts)
-    if why := _reason_from_settings(revised) or _reason_from_facts(config, facts):
+    was_stopped = found and found.get("debug") and not (found["steps"] or facts.spec.agents)
+    untimed = "the probe did not time its steps" if was_stopped else None
+    if why := _reason_from_settings(revised) or untimed or _reason_from_facts(config, facts):
         return _named(revised, DEFAULT, why, facts)
     assert found
     return _soonest(revised, facts, found)

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from mqrl.broker.steering import MAX_COLLECTORS
 from mqrl.broker.view import has_finished, leading_revision
+from mqrl.config.objects import names_in, require_held
 from mqrl.config.packages import require_for_role
 from mqrl.config.settings import Config
-from mqrl.errors import BadInput, nearest
+from mqrl.errors import BadInput, Unavailable, nearest
 from mqrl.fleet.location import RunLocation
 from mqrl.fleet.membership import Home, RegistryUpdater, enter_home
 from mqrl.fleet.pool import Pool
@@ -57,24 +58,34 @@ def train(
     started_at: float,
     http: str | None = None,
     ship: str | None = None,
+    *,
+    supervisor: Supervisor,
+    on_checked: Callable[[], object] = lambda: None,
+    on_recorded: Callable[[RunStore, Record], object] = lambda *_: None,
 ) -> TrainOutcome:
     """Records or resumes a run, and runs all its roles until it finishes or a signal comes."""
     require_for_role("learner")
-    with _supervised(http) as session:
-        supervisor = session.supervisor
+    with _supervised(supervisor, http) as session:
 
         def start_importing() -> None:
             location.check("learner")
             supervisor.spawn_early("learner")
+            on_checked()
 
         # A command that is refused must leave no revision behind, or the live run would restart with it.
         enter = functools.partial(session.home, location, learns=True)
         objects, record = prepare(
             location, target, overrides, supervisor, start_importing, ship=ship, before_revising=enter
         )
+        on_recorded(objects, record)
         log.info("%s", describe(objects, record))
         _supervise(session, location, objects, with_shipped_code(objects, record), None, None, {}, watch)
     record = read_record(objects) or record  # `init` may have given it other limits meanwhile
+    return TrainOutcome(last_status(objects, record, started_at), supervisor.stopped_by)
+
+
+def last_status(objects: RunStore, record: Record, started_at: float) -> dict[str, Any]:
+    """Returns the status of a run that has ended, with `reached`, `seconds` and `train_seconds`."""
     status, summary = read_status_and_summary(objects, record, None)
     current = summary["revision"] == record.revision
     reached = None if record.config.stop.target_return is None else bool(current and summary["reached"])
@@ -86,8 +97,15 @@ def train(
         "seconds": time.monotonic() - started_at,
         "train_seconds": summary["train_seconds"] if current else 0.0,
     }
-    result = {**status, "reached": reached, **{key: round(value, 3) for key, value in timing.items()}}
-    return TrainOutcome(result, supervisor.stopped_by)
+    return {**status, "reached": reached, **{key: round(value, 3) for key, value in timing.items()}}
+
+
+def new_supervisor(*, debug: bool) -> Supervisor:
+    if not debug:
+        return Supervisor()
+    from mqrl.fleet.debug import DebugSupervisor  # imports the roles
+
+    return DebugSupervisor()
 
 
 def serve(
@@ -111,8 +129,7 @@ def serve(
         )
     require_for_role(role)
     location.check("learner" if role == "autoscaler" else role)  # both write the control keys
-    with _supervised(http) as session:
-        supervisor = session.supervisor
+    with _supervised(supervisor := Supervisor(), http) as session:
         objects, record = _open_for_role(supervisor, location, role, default_target)
         with_local_settings(record.config, overrides or {})
         if role != "learner" and _is_finished(objects, record):  # no learner will come to say so
@@ -147,9 +164,9 @@ class _Session:
 
 
 @contextlib.contextmanager
-def _supervised(http: str | None) -> Iterator[_Session]:
+def _supervised(supervisor: Supervisor, http: str | None) -> Iterator[_Session]:
     """Opens a session, with an HTTP endpoint if one is asked for."""
-    with contextlib.ExitStack() as resources, Supervisor() as supervisor:
+    with contextlib.ExitStack() as resources, supervisor:
         endpoint = None
         if http := http or os.environ.get("MQRL_HTTP"):
             from mqrl.fleet.endpoint import Endpoint  # most commands serve nothing
@@ -182,7 +199,7 @@ def _supervise(
         session.endpoint.source = Source.of(objects, broker, status)
 
     pool = Pool(objects, lambda: record, broker, lambda: supervisor.working_pids("collector"), count)
-    if role in (None, "collector"):
+    if role in (None, "collector") and not supervisor.in_process:
         pool.start(with_autoscaler=role is None)
         resources.callback(pool.close)
         supervisor.is_optional = lambda role: role == "collector" and pool.is_elastic
@@ -193,7 +210,7 @@ def _supervise(
             record = with_shipped_code(objects, read_record(objects) or record)
         if role == "collector" and not pool.count:
             supervisor.run_has_finished = has_finished(broker, record.revision)
-        if watch:
+        if watch and not supervisor.in_process:
             watch(record, *status())
 
     updater = RegistryUpdater(broker, supervisor.living, follow)
@@ -204,6 +221,7 @@ def _supervise(
         "run": objects.run,
         "redis": url,
         "overrides": dict(overrides),
+        "objects": list(names_in(record.config.table())),
     }
     sources = HeldSources()
     request["sources"] = sources.texts
@@ -212,6 +230,9 @@ def _supervise(
         request["redis"] = home.ensure_server()
         home.membership.check()
         sources.refresh(record.code or ())
+        if watch and supervisor.in_process:  # from another thread, it would print over a debugger's prompt
+            with contextlib.suppress(Unavailable):
+                watch(record, *status())
 
     sources.refresh(record.code or ())
     supervisor.run(lambda: _counts(role, record.config, pool.count), request, each_second)
@@ -240,6 +261,8 @@ def _open_for_role(
         record = _with_edits(supervisor, replace(location, run=objects.run), objects)
     if role == "learner" and default_target and default_target == os.environ.get("MQRL_TARGET"):
         _warn_if_ignored(default_target, objects, record)
+    if role in ("collector", "evaluator"):
+        require_held(record.config.table()["env"])
     if role == "collector" and record.config.offline:
         raise BadInput(f"The run {objects.run!r} trains from an archive, and takes no collectors.")
     if role not in ("learner", "gateway") and record.config.external:

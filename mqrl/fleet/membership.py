@@ -17,6 +17,7 @@ from mqrl.broker.registry import keep_alive, remove_worker
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.embedded import USERS, EmbeddedServer, refuse_other_hosts
 from mqrl.fleet.location import READ_TIMEOUT_S, RunLocation
+from mqrl.fleet.process import logging_thread
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.run import home
 from mqrl.run.record import Record
@@ -181,7 +182,7 @@ class RegistryUpdater:
     def __init__(self, broker: Broker, living: Callable[[], list[str]], on_tick: Callable[[], None]) -> None:
         self._broker, self._living, self._on_tick = broker, living, on_tick
         self._ended: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="registry", daemon=True)
+        self._thread = logging_thread("registry", self._serve)
         self._thread.start()
 
     def ended(self, worker: str) -> None:

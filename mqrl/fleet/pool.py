@@ -20,6 +20,7 @@ from mqrl.broker.steering import MAX_COLLECTORS, Host, look_at_scale, remove_hos
 from mqrl.broker.view import is_blocked
 from mqrl.config.settings import Config
 from mqrl.errors import MqrlError
+from mqrl.fleet.process import logging_thread
 from mqrl.run.record import Record
 from mqrl.run.stored.orders import ScaleOrders, unscalable
 from mqrl.store.layout import RunStore
@@ -56,7 +57,7 @@ class Pool:
         self._settled_at = math.inf
         self._autoscaler: Autoscaler | None = None
         self._done, self._ticked = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="pool", daemon=True)
+        self._thread = logging_thread("pool", self._serve)
         self.count = fixed or self._local_count(record().config)
         self.is_elastic = False  # whether the autoscaler decides the count
 

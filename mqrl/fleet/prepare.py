@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from mqrl.config.algo import ActorCriticSettings
+from mqrl.config.objects import require_held
 from mqrl.config.paths import entry_files
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
@@ -90,6 +91,8 @@ def prepare(
     takes_edits = training or target is not None or not overrides or ship is not None
     folder, stored = folder_to_ship(ship, existing, stored, target, overrides, takes_edits=takes_edits)
     revised = revise(target, overrides, stored, training=training, finished=finished, store=location.store)
+    if training:
+        require_held(revised.config.table())
     on_config()
     archive = pack(folder, revised.config, location.store, stored, named=bool(ship)) if folder else None
     takes_edits = takes_edits or bool(archive)
@@ -241,8 +244,9 @@ def _with_code(
         # `mqrl init` may change a setting from a host that has none of the code.
         files = [*entry_files(config.table()), *(Path(file.path) for file in stored.task_code)]
         files_here = training or any(file.is_file() for file in files)
+        untried = (stored.spec.probed or {}).get("debug") and not supervisor.in_process  # it had one copy
         probe_again = files_here and bool(
-            stored.code is None or edited_files(stored) or imports_another_copy(stored)
+            untried or stored.code is None or edited_files(stored) or imports_another_copy(stored)
         )
     config, spec, weights, imported = with_environment(
         config, stored, supervisor, code_changed=probe_again or shipped != before, found=found

@@ -1,6 +1,7 @@
 """A supervisor's processes: talking to a child, restarting it, and killing all it started."""
 
 import contextlib
+import contextvars
 import json
 import logging
 import os
@@ -12,12 +13,14 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from mqrl.config.objects import pickles_for
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.spawn import (
     SUPERVISOR_DIGITS,
@@ -88,6 +91,8 @@ class Child:
         return MqrlError(f"{headline}\n{self.cause_of_death}".strip())
 
     def send_request(self, request: dict[str, Any]) -> None:
+        """Sends the request, with a pickle of each Python object that it names."""
+        request = {**request, "pickles": pickles_for(request)}
         self.has_request = True
         folders = [folder for folder in sys.path if isinstance(folder, str)]  # imports skip the rest too
         line = json.dumps({**request, "worker": self.worker, "sys_path": folders}).encode() + b"\n"
@@ -223,6 +228,11 @@ class ReaperLink:
         if self._process:
             with contextlib.suppress(OSError):
                 self._process.communicate(b'{"done": true}\n')
+
+
+def logging_thread(name: str, work: Callable[[], None]) -> threading.Thread:
+    """Returns a daemon thread whose output goes where the caller's does: to its run's log, or to its cell."""
+    return threading.Thread(target=contextvars.copy_context().run, args=(work,), name=name, daemon=True)
 
 
 def tag_by_rlimit(pid: int, tag: str) -> None:

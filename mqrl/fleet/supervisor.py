@@ -44,6 +44,8 @@ def stop_signals() -> list[int]:
 class Supervisor:
     """Runs children while it is entered, and stops them all when it is left."""
 
+    in_process = False  # whether it runs the user's code itself, for `--debug`
+
     def __init__(self) -> None:
         if TAG_VARIABLE in os.environ:
             raise BadInput(

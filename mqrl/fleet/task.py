@@ -88,7 +88,10 @@ def with_choices(config: Config, found: dict[str, Any]) -> tuple[Config, EnvSpec
     (wall_s, cpu_s), apart = found["step_s"], found["apart"]
     probed = {"steps": found["steps"], "step_s": wall_s, "step_cpu_s": cpu_s, "apart": apart}
     probed |= {"instead_of": config.collector.model_dump(include=_CHOSEN)} if apart else {}
-    spec = replace(EnvSpec.from_json(found["spaces"]), probed=probed if found["steps"] or apart else None)
+    probed |= {"debug": True} if (debug := found.get("debug")) else {}
+    spec = replace(
+        EnvSpec.from_json(found["spaces"]), probed=probed if found["steps"] or apart or debug else None
+    )
     if found["vectorized"] or not (apart or config.collector.vector == "process"):
         return _with_collector(config, envs=found["envs"]), spec
     return _kept_apart(config), spec

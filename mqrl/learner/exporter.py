@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from mqrl.config.objects import pickles_for, receive
 from mqrl.errors import MqrlError, Unavailable
 from mqrl.run.pacing import is_billed, paced
 from mqrl.run.record import open_run
@@ -99,16 +100,17 @@ class _Exporter:
         """
         request = {"store": self._objects.store.url, "run": self._objects.run, "numbers": numbers}
         path = os.pathsep.join(folder for folder in sys.path if isinstance(folder, str))
+        pickles = json.dumps(pickles_for({**self._record.config.table(), "env": None}))  # such as an encoder
         try:
             with self._starting:
                 if self._stopped.is_set():
                     return ""
                 self._process = process = subprocess.Popen(
                     [sys.executable, "-P", "-m", __name__, json.dumps(request)],
-                    stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE,
+                    stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE,
                     env={**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}, errors="replace",
                 )  # fmt: skip
-            last_line = process.communicate(timeout=LIMIT_S)[1].strip().rpartition("\n")[2]
+            last_line = process.communicate(pickles, LIMIT_S)[1].strip().rpartition("\n")[2]
         except OSError as error:
             return f"The export could not be started: {error}."
         except subprocess.TimeoutExpired:
@@ -126,6 +128,7 @@ class _Exporter:
 
 def _main(request: dict[str, Any]) -> None:
     """Runs in the child: exports each network that is asked for, and stores its graphs or a refusal."""
+    receive(json.load(sys.stdin))
     objects, record = open_run(open_store(request["store"]), request["run"])
     record = with_shipped_code(objects, record)
     if record.config.collector.backend != "onnx":  # the collectors are at work without it

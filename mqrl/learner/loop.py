@@ -148,6 +148,7 @@ class Learner:
                 lap("publish")
             else:
                 publisher.before_waiting()
+                self._job.on_idle()
                 if not intake.read(READ_MS):
                     idle_s = time.monotonic() - idle_since
                     reason = self._unblock(idle_s)

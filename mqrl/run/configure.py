@@ -19,6 +19,7 @@ from mqrl.algorithms.auto import choices_for
 from mqrl.algorithms.interface import Fitted
 from mqrl.config import validation
 from mqrl.config.algo import AlgoSettings, LearningSettings, ReplaySettings
+from mqrl.config.objects import is_object, label_of
 from mqrl.config.paths import (
     anchor_paths,
     expand_home,
@@ -396,10 +397,18 @@ def _refuse_changes(old: Table, new: Table, *fixed: str) -> None:
     old, new = copy.deepcopy(old), copy.deepcopy(new)
     for owner, key in (*importable(old), *importable(new)):
         owner[key] = without_folder(owner[key])
+    before, after = flatten(old), flatten(new)
+
+    def replaces_an_object(key: str) -> bool:
+        """Whether an object is given again, or its file is. The spaces tell if an environment is another."""
+        given = str(after.get(key))
+        is_same = key == "env.target" or label_of(given) == label_of(str(before.get(key)))
+        return is_object(before.get(key)) and ":" in given and is_same
+
     if listed := "".join(
         f"\n  {key}: {text}"
         for key, text in differences(old, new).items()
         if (plain := of_any_policy(key)) in fixed
-        or (plain.startswith(FIXED_FOR_A_RUN) and plain != "start.store")
+        or (plain.startswith(FIXED_FOR_A_RUN) and plain != "start.store" and not replaces_an_object(key))
     ):
         raise BadInput(f"These cannot change when a run resumes:{listed}\nUndo them, or pick another --run.")

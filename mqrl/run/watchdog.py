@@ -1,6 +1,7 @@
 """Ends a process whose environment has stopped making progress, and cuts a long step short on a stop."""
 
 import faulthandler
+import math
 import signal
 import threading
 import time
@@ -27,7 +28,8 @@ class Watchdog:
         self._interruptible = False
         if self._retrier:
             signal.signal(signal.SIGUSR2, self._interrupt)
-        threading.Thread(target=self._keep_resetting, name="watchdog", daemon=True).start()
+        if timeout_s < math.inf:
+            threading.Thread(target=self._keep_resetting, name="watchdog", daemon=True).start()
 
     def progress(self) -> None:
         self._progressed = True

@@ -50,6 +50,7 @@ class Job:
     broker: Broker
     retrier: Retrier
     on_working: Callable[[], None]  # tells the supervisor that this process has done something useful
+    on_idle: Callable[[], None] = lambda: None  # a learner has no batch; under --debug, the collector's turn
 
     @property
     def config(self) -> Config:

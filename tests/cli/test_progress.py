@@ -34,7 +34,7 @@ def on_a_terminal(monkeypatch, columns, state="learning"):
     with open(device, "w") as stderr, monkeypatch.context() as patch:  # noqa: PTH123
         patch.setattr(sys, "stderr", stderr)
         patch.setenv("TERM", "xterm")
-        with progress.showing_progress() as watch:
+        with progress.logging_as("text", progress=True) as watch:
             watch(*news(state))
             logging.getLogger("mqrl").info("a worker says \x1b[2J")
         watch(*news("waiting too late"))
@@ -66,7 +66,7 @@ def test_on_a_narrow_terminal_trouble_comes_first(monkeypatch):
 def test_elsewhere_progress_is_a_plain_line_now_and_then(monkeypatch, capsys):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    with progress.showing_progress() as watch:
+    with progress.logging_as("text", progress=True) as watch:
         for clock.now in (1.0, 2.0, 3.0, 4.0):
             watch(*news())
     assert capsys.readouterr() == ("", f"0:02 {LINE}\n0:04 {LINE}\n")
