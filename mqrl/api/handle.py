@@ -67,7 +67,7 @@ class Run:
 
     def __repr__(self) -> str:
         name = self._training.name if self._training else self._given.run
-        return f"<mqrl.Run {name or 'yet to be named'!r} in {self._given.store.url}>"
+        return f"<mqrl.Run {repr(name) if name else 'yet to be named'} in {self._given.store.url}>"
 
     @property
     def name(self) -> str:

@@ -90,7 +90,7 @@ def _argument_name(value: Any) -> Any:
         is_plain = value.dtype.kind in "biuf" and value.itemsize <= 8 and 0 < value.size <= SPELT_OUT
         return array_name(value) if is_plain else _hold(value.copy(), "array")
     is_number = getattr(value, "ndim", None) == 0 and not isinstance(value, type)
-    if value is None or type(value) in (str, int, float, bool) or is_number or isinstance(value, os.PathLike):
+    if value is None or is_number or isinstance(value, str | int | float | os.PathLike):
         return value
     return _hold(value, _label(value))
 

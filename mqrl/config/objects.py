@@ -72,7 +72,8 @@ def require_held(table: Any) -> None:
             "since mqrl stores no code.\n"
             "In Python, define the object again. To resume, pass it to mqrl.train with the same run=.\n"
             "For a command in a shell, or for another host, put the object in a file, and name that in its "
-            "place once. For an environment: mqrl init my_env.py:make --run NAME"
+            "place once:\n  mqrl init my_env.py:make --run NAME\n"
+            "An algorithm goes in --algo, and an encoder, wrapper or argument in --set."
         )
 
 
