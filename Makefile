@@ -27,7 +27,7 @@ lint: setup
 # The real servers and tools that the slow tests use. Those of deploy/ need Linux.
 SERVERS := redis valkey minio zeromq prometheus compose
 ifeq ($(shell uname),Linux)
-SERVERS += seaweedfs kubernetes bubblewrap iproute2
+SERVERS += seaweedfs kubernetes bubblewrap iproute2 onnxruntime
 endif
 
 servers: setup

@@ -14,7 +14,7 @@ from_conda() {
     tool=$(command -v micromamba || command -v mamba || command -v conda) || return 1
     rm -rf "$prefix"
     "$tool" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@" &&
-        ln -sf "../$kind/bin/$program" "$target"
+        { [ "$kind" = onnxruntime ] || ln -sf "../$kind/bin/$program" "$target"; }
 }
 
 # Unpacks the packages instead of installing them, because installing redis-server starts a service.
@@ -56,6 +56,7 @@ from_brew() {
 
 works() {
     local version
+    [ "$kind" != onnxruntime ] || { [ -d "$prefix/include/onnxruntime" ]; return; }
     version=$("$target" "$ask" 2>/dev/null) || return 1
     [[ $program != *-server ]] || { [[ $version =~ v=([0-9]+) ]] && ((BASH_REMATCH[1] >= 7)); }
 }
@@ -74,7 +75,9 @@ case $kind in
     iproute2) program=ip ask=-V sources=(from_machine "from_apt iproute2 usr/bin/ip") ;;
     # For the headers and the library, which stay under the prefix. The program only shows that it is there.
     zeromq) program=curve_keygen sources=("from_conda zeromq") ;;
-    *) echo "usage: $0 redis|valkey|minio|seaweedfs|prometheus|kubernetes|compose|bubblewrap|iproute2|zeromq" >&2 && exit 2 ;;
+    # Headers and a library, with no program.
+    onnxruntime) program=libonnxruntime sources=("from_conda onnxruntime-cpp=*=*_cpu") ;;
+    *) echo "usage: $0 redis|valkey|minio|seaweedfs|prometheus|kubernetes|compose|bubblewrap|iproute2|zeromq|onnxruntime" >&2 && exit 2 ;;
 esac
 # Where apt exists, set-up should go on to its Redis instead of having brew install anything.
 [ "$kind" = valkey ] && ! command -v apt-get >/dev/null && sources+=(from_brew)

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple, flatten
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 import mqrl
 from mqrl.broker.versions import Version
@@ -78,6 +79,83 @@ def test_a_policy_refuses_what_it_cannot_act_on(tmp_path, arguments, complaint):
     dice_run(tmp_path, {"network.memory": "gru"})
     with pytest.raises(mqrl.BadInput, match=complaint):
         mqrl.load(store=tmp_path).act(**arguments)
+
+
+NESTED = Dict(arm=Tuple([Box(-3, 3, (2,)), Discrete(3)]), level=Box(-3, 3, ()))
+MIXED = Dict(gear=Discrete(4, start=-1), push=Box(0, 2, (2,)))
+
+
+def stacked(space, values):
+    return concatenate(space, values, create_empty_array(space, len(values)))
+
+
+@pytest.mark.parametrize(
+    ("observation", "action", "settings"),
+    [
+        (NESTED, MIXED, {"network.memory": "lstm"}),
+        (NESTED["arm"], Discrete(4), {"algo.name": "dqn"}),
+        (Box(-3, 3, (3,)), MIXED, {"algo.name": "td3", "algo.noise": "ou"}),
+        (Box(-3, 3, ()), Discrete(4), {"algo.name": "ars"}),
+        (Dict(seen=Box(-3, 3, (3,)), action_mask=MultiBinary(4)), Discrete(4), {}),
+    ],
+)
+def test_a_batch_gets_the_actions_that_its_observations_get_one_by_one(
+    tmp_path, observation, action, settings
+):
+    inside = isinstance(observation, Dict) and "action_mask" in observation.spaces
+    info = None if inside else {"action_mask": []}
+    objects, record = record_run(tmp_path, "run", "Own-v0", observation, action, settings, info)
+    store_version(objects, 1, random_weights(record))
+    policy, rng, count = mqrl.load(store=tmp_path), np.random.default_rng(0), 3
+    observation.seed(0)
+    own, of_list, of_stack, seen = [None] * count, None, None, set()
+    for step in range(6):
+        obs, masks = (
+            [observation.sample() for _ in range(count)],
+            rng.permuted([[1, 1, 0, 0]] * count, axis=1),
+        )
+        if inside:
+            obs, masks = [{**o, "action_mask": mask} for o, mask in zip(obs, masks, strict=True)], None
+        if step == 3 and of_list is not None:  # an episode starts in one row
+            own[1], of_list, of_stack[1] = None, [of_list[0], None, of_list[2]], 0
+        wanted, own = zip(*map(policy.act, obs, own, [None] * count if inside else masks), strict=True)
+        own = list(own)
+        from_list, of_list = policy.act_batch(obs, of_list, None if inside else list(masks))
+        from_stack, of_stack = policy.act_batch(stacked(observation, obs), of_stack, masks)
+        for actions, states in ((from_list, of_list), (from_stack, of_stack)):
+            assert actions in batch_space(action, count)
+            for found, one in zip(iterate(batch_space(action, count), actions), wanted, strict=True):
+                assert flatten(action, found) == pytest.approx(flatten(action, one), abs=1e-5)
+            assert states is None if own[0] is None else states == pytest.approx(np.array(own), abs=1e-5)
+        seen.update(map(str, wanted))
+    assert len(seen) > 2
+
+
+def test_a_batch_is_sampled_row_by_row_among_the_legal_actions(tmp_path):
+    dice_run(tmp_path)
+    masks = [[1, 0, 1]] * 500 + [None] * 500
+    actions, _ = mqrl.load(store=tmp_path).act_batch(np.zeros((1000, 2)), masks=masks, deterministic=False)
+    assert (set(actions[:500]), set(actions[500:])) == ({5, 7}, {5, 6, 7})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ({"observations": np.zeros(2)}, "takes a list or a stack of Box"),
+        ({"observations": {"position": np.zeros((4, 2))}}, "takes a list or a stack of Box"),
+        ({"observations": [[0, 0], [0]]}, "has shape"),
+        ({"observations": np.array([[0, 0], [0, np.inf]])}, "not finite"),
+        ({"observations": []}, "is empty"),
+        ({"observations": None}, "should be a list or an array"),
+        ({"observations": [[0, 0]] * 2, "masks": [1, 1, 1]}, "3 entries, and there are 2"),
+        ({"observations": [[0, 0]] * 2, "masks": [[1, 1, 1], [0, 0, 0]]}, "is empty"),
+        ({"observations": [[0, 0]] * 2, "states": np.zeros(64)}, "64 entries, and there are 2"),
+    ],
+)
+def test_a_batch_that_does_not_fit_is_refused(tmp_path, arguments, complaint):
+    dice_run(tmp_path, {"network.memory": "gru"})
+    with pytest.raises(mqrl.BadInput, match=complaint):
+        mqrl.load(store=tmp_path).act_batch(**arguments)
 
 
 def test_a_new_run_starts_where_another_ended_and_outlives_it(cli, docking):

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 PROGRAMS = ("sh", "python", "toml")
-DISPLAYS = ("console", "json", "text")
+DISPLAYS = ("c", "console", "json", "text")
 
 _FENCE = re.compile(r"^((?:<!--.*-->\n)*)( *)```(.*)\n((?s:.*?))^\2```$", re.MULTILINE)
 _MARK = re.compile(r"<!-- (?:file: (?P<file>[\w.]+)|not run(?: \((?P<start>.+?)\))?: (?P<reason>\S.+)) -->")
