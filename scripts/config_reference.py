@@ -6,7 +6,14 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from mqrl import algorithms
-from mqrl.config.sections import SAMPLED_SELF_PLAY_DEFAULTS, SELF_PLAY_DEFAULTS, PolicySettings, PolicyStart
+from mqrl.config.sections import (
+    SAMPLED_SELF_PLAY_DEFAULTS,
+    SELF_PLAY_DEFAULTS,
+    MlflowSettings,
+    PolicySettings,
+    PolicyStart,
+    WandbSettings,
+)
 from mqrl.config.settings import Config
 from mqrl.config.tables import flatten
 
@@ -20,6 +27,9 @@ def reference() -> str:
     for section, field in Config.model_fields.items():
         if section == "algo":
             rows += _algorithm_rows()
+        elif section == "track":
+            rows += _rows(section, field.annotation)
+            rows += _rows("track.wandb", WandbSettings) + _rows("track.mlflow", MlflowSettings)
         elif isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             rows += _rows(section, field.annotation)
         elif section == "policies":

@@ -29,9 +29,11 @@ TARGETS = {
     "box2d": ["LunarLander-v3"],
     "games": ["OpenSpiel/tic_tac_toe", "--algo", "alphazero"],
     "minatar": ["MinAtar/Breakout-v1"],
+    "mlflow": ["CartPole-v1", "--set", "track.mlflow.experiment=lowest"],
     "mujoco": ["HalfCheetah-v5", "--algo", "sac"],
     "multiagent": ["mpe2.simple_spread_v4:parallel_env"],
     "video": ["Pendulum-v1"],
+    "wandb": ["CartPole-v1", "--set", "track.wandb.project=lowest", "--set", "track.wandb.mode=offline"],
 }
 BRIEF = ["--steps", "2000", "--set", "eval.enabled=false", "--set", "eval.max_episode_steps=100"]
 
@@ -85,6 +87,8 @@ def use(folder: Path, scratch: Path) -> None:
         learn_cartpole()
         for extra, target in TARGETS.items():
             mqrl("train", *target, "--run", extra, *BRIEF)
+            if extra in ("mlflow", "wandb"):  # training only warns of a tracker that fails
+                mqrl("track", "--run", extra)
             video = ["--video", "video.mp4"] if extra == "video" else []
             mqrl("eval", "--run", extra, "--episodes", "2", *video)
             mqrl("export", f"{extra}.onnx", "--run", extra)

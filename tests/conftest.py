@@ -10,7 +10,7 @@ from tests.support.scheduling import pytest_collection_modifyitems, pytest_xdist
 from tests.support.servers import Minio, MissingServer, Moto, RedisServer
 
 # Done at import, so that no test or child process can reach the developer's own runs or cloud account.
-for name in [name for name in os.environ if name.startswith(("MQRL_", "AWS_"))]:
+for name in [name for name in os.environ if name.startswith(("MQRL_", "AWS_", "MLFLOW_", "WANDB_"))]:
     del os.environ[name]
 os.environ.update(
     AWS_ACCESS_KEY_ID="testing",
@@ -22,6 +22,9 @@ os.environ.update(
     BOTO_CONFIG=os.devnull,
     OPENBLAS_NUM_THREADS="1",  # NumPy would start a thread a core in every process, and they spin
     ORT_DISABLE_TELEMETRY="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
     PATH=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
 )
 

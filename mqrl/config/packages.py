@@ -34,6 +34,15 @@ def expect_packages(packages: Mapping[str, str]) -> None:
     _of_shipped_code = packages
 
 
+def require_tracker(name: str) -> None:
+    """Raises unless a tracker's package is installed. A folder such as ./wandb does not count."""
+    if not ((found := importlib.util.find_spec(name)) and found.origin):
+        raise BadInput(
+            f"track.{name} needs mqrl's extra `{name}`, which is not installed here. "
+            f"From the mqrl checkout: pip install '.[{name}]'. Or turn it off with --set track.{name}=none."
+        )
+
+
 def as_left_out(error: BaseException) -> BadInput | None:
     """Explains `error` if it is a failed import of what the light install or shipped code lacks."""
     if not (isinstance(error, ModuleNotFoundError) and error.name):

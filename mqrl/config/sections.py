@@ -1,8 +1,9 @@
 """The tables of a config other than `[algo]`, in the order of `Config`. None is written "auto" or "none"."""
 
-from typing import Annotated, Any, Literal, Self
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from mqrl.config.section import Settings, means_unset
 
@@ -250,6 +251,69 @@ class StopSettings(Settings):
         None,
         description="The last 100 training episodes' mean, or where they explore, the evaluator's.",
     )
+
+
+class TrackerSettings(Settings):
+    """What the tables of `[track]` share: the record is plain text in the store, so they take no keys."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
+    key_variables: ClassVar[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_keys(cls, table: Any) -> Any:
+        for name, value in table.items() if isinstance(table, dict) else ():
+            if re.search("key|token|password|secret", name.lower()) or re.search("://.*@", str(value)):
+                raise ValueError(
+                    f"{name} holds credentials, which the run's record must not. Set {cls.key_variables}"
+                )
+        return table
+
+
+class WandbSettings(TrackerSettings):
+    """`track.wandb` says where in Weights & Biases the run goes."""
+
+    key_variables = "WANDB_API_KEY, or run `wandb login`"
+
+    project: str = Field(min_length=1, max_length=128, description="Send the run to this W&B project.")
+    entity: str | None = Field(None, description="The project's team, if not your default one.")
+    group: str | None = Field(None, description="The run's group.")
+    tags: list[Annotated[str, Field(min_length=1, max_length=64)]] = Field([], description="Its tags.")
+    mode: Literal["online", "offline"] | None = Field(None, description="By default, `WANDB_MODE` says.")
+
+    @field_validator("project")
+    @classmethod
+    def _as_wandb_allows(cls, project: str) -> str:
+        if set(project) & set("/\\#?%:"):
+            raise ValueError("W&B allows none of / \\ # ? % : here, and a team goes in track.wandb.entity")
+        return project
+
+
+class MlflowSettings(TrackerSettings):
+    """`track.mlflow` says where in MLflow the run goes."""
+
+    key_variables = "MLFLOW_TRACKING_URI, MLFLOW_TRACKING_TOKEN or MLFLOW_TRACKING_USERNAME and _PASSWORD"
+
+    experiment: str = Field(min_length=1, max_length=500, description="Send the run to this experiment.")
+    uri: str | None = Field(None, description="MLflow's server. By default, `MLFLOW_TRACKING_URI` says.")
+
+
+class TrackSettings(Settings):
+    """`[track]` names the experiment trackers that get the run's config and charts."""
+
+    wandb: WandbSettings | None = Field(None, description="A [tracker](monitoring.md#trackers), or none.")
+    mlflow: MlflowSettings | None = Field(None, description="Likewise.")
+
+    @field_validator("wandb", "mlflow", mode="before")
+    @classmethod
+    def _from_flag(cls, value: Any) -> Any:
+        """Takes false for none, and true for an empty table, whose error names the setting to give."""
+        return ({} if value else None) if isinstance(value, bool) else value
+
+    @property
+    def names(self) -> list[str]:
+        """The trackers that are on."""
+        return [name for name, settings in self if settings]
 
 
 class PluginSettings(Settings):

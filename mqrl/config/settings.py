@@ -28,8 +28,9 @@ from mqrl.config.sections import (
     StalenessSettings,
     StartSettings,
     StopSettings,
+    TrackSettings,
 )
-from mqrl.config.tables import merge
+from mqrl.config.tables import merge, without_credentials
 from mqrl.errors import BadInput
 
 ENCODERS = ("auto", "mlp", "nature", "resnet", "board", "tower")
@@ -58,6 +59,7 @@ class Config(Settings):
     queue: QueueSettings = QueueSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
+    track: TrackSettings = TrackSettings()
     archive: ArchiveSettings = ArchiveSettings()
     start: StartSettings = StartSettings()
     stop: StopSettings = StopSettings()
@@ -134,6 +136,11 @@ class Config(Settings):
     def table(self) -> dict[str, Any]:
         """Returns the config as a record stores it."""
         return self.model_dump(mode="json", exclude=None if self.plugin else {"plugin"})
+
+    def shared_table(self) -> dict[str, Any]:
+        """Returns the config as trackers and TensorBoard get it: what decides the training, and no keys."""
+        table = {name: part for name, part in self.table().items() if name not in ("track", "import_dirs")}
+        return dict(without_credentials(table))
 
     def of_policy(self, policy: PolicySettings, number: int) -> "Config":
         """Returns the config as one policy sees it. Each has its own seed, or all would start out alike."""

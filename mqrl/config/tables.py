@@ -15,6 +15,10 @@ Table = dict[str, Any]
 
 MAX_FILE_BYTES = 1 << 20
 
+_CREDENTIAL = re.compile(
+    r"(password|passwd|secret|token|(api|access|licen[cs]e|secret).?key)$", re.IGNORECASE
+)
+
 
 def read_toml(file: Path) -> Table:
     """Reads a config file, in UTF-8, UTF-16 or UTF-32, with or without a BOM, and with any line ends."""
@@ -114,6 +118,17 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             values[prefix + key] = value
     return values
+
+
+def without_credentials(value: Any, name: str = "") -> Any:
+    """Returns a value with `***` for each URL's user and password, and for text that is named as a key."""
+    if isinstance(value, dict):
+        return {key: without_credentials(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_credentials(item, name) for item in value]
+    if isinstance(value, str):
+        return "***" if _CREDENTIAL.search(name) else re.sub(r"://\S*@", "://***@", value)
+    return value
 
 
 def merge(under: Table, over: Table, path: tuple[str, ...] = ()) -> Table:

@@ -32,6 +32,7 @@ _ONE_SHOT = {
     "probe": "mqrl.checks.probe",
     "learner_trial": "mqrl.checks.learner",
     "scorer": "mqrl.evaluator.on_request",
+    "tracker": "mqrl.tracking.loop",
 }
 
 

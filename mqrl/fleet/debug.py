@@ -64,6 +64,7 @@ class DebugSupervisor(Supervisor):
             )
         self._retrier: Retrier | None = None  # of the roles, once there is something to save
         self._failure: BaseException | None = None
+        self._learner = new_worker()
         self._next_second, self._breakpointhook = 0.0, sys.breakpointhook
 
     def __enter__(self) -> "DebugSupervisor":
@@ -80,6 +81,9 @@ class DebugSupervisor(Supervisor):
     def __exit__(self, *_: object) -> None:
         DebugSupervisor._is_entered, sys.breakpointhook = False, self._breakpointhook
         super().__exit__()
+
+    def living_by_role(self) -> dict[str, list[str]]:
+        return {"learner": [self._learner]}
 
     def spawn_early(self, role: str) -> None:
         """Does nothing, as the learner is this process."""
@@ -132,6 +136,7 @@ class DebugSupervisor(Supervisor):
             outcome = learner.run(
                 replace(
                     new_job("learner", record),
+                    worker=self._learner,
                     on_working=lambda: self._take_turn(None, each_second),
                     on_idle=lambda: self._take_turn(collector, each_second),
                 )

@@ -22,6 +22,7 @@ from mqrl.fleet.pool import Pool
 from mqrl.fleet.prepare import creation_lock, prepare
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.fleet.task import HeldSources, edited_files
+from mqrl.fleet.trackers import Trackers
 from mqrl.run.catalog import NoSuchRun, run_names
 from mqrl.run.configure import load_config, with_local_settings
 from mqrl.run.record import Record, describe, open_run, read_record
@@ -204,12 +205,15 @@ def _supervise(
         resources.callback(pool.close)
         supervisor.is_optional = lambda role: role == "collector" and pool.is_elastic
 
+    trackers = Trackers(supervisor, objects, broker, record.config.track, learns=role in (None, "learner"))
+
     def follow() -> None:
         nonlocal record
         if leading_revision(broker) > record.revision:
             record = with_shipped_code(objects, read_record(objects) or record)
         if role == "collector" and not pool.count:
             supervisor.run_has_finished = has_finished(broker, record.revision)
+        trackers.follow(record.config.track)
         if watch and not supervisor.in_process:
             watch(record, *status())
 
@@ -235,9 +239,13 @@ def _supervise(
                 watch(record, *status())
 
     sources.refresh(record.code or ())
-    supervisor.run(lambda: _counts(role, record.config, pool.count), request, each_second)
-    if failure := supervisor.stop_children():
-        raise failure
+    with trackers:
+        try:
+            supervisor.run(lambda: _counts(role, record.config, pool.count), request, each_second)
+        finally:
+            failure = supervisor.stop_children()
+        if failure:
+            raise failure
 
 
 def _counts(role: str | None, config: Config, collectors: int) -> dict[str, int]:

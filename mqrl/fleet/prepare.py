@@ -16,6 +16,7 @@ from typing import Any
 
 from mqrl.config.algo import ActorCriticSettings
 from mqrl.config.objects import require_held
+from mqrl.config.packages import require_tracker
 from mqrl.config.paths import entry_files
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
@@ -93,6 +94,8 @@ def prepare(
     revised = revise(target, overrides, stored, training=training, finished=finished, store=location.store)
     if training:
         require_held(revised.config.table())
+        for tracker in revised.config.track.names:
+            require_tracker(tracker)
     on_config()
     archive = pack(folder, revised.config, location.store, stored, named=bool(ship)) if folder else None
     takes_edits = takes_edits or bool(archive)

@@ -18,9 +18,10 @@ from mqrl.fleet.endpoint import Endpoint, Source
 from mqrl.fleet.launch import Watcher
 from mqrl.fleet.location import RunLocation
 from mqrl.fleet.membership import Home, RegistryUpdater, enter_home
-from mqrl.fleet.spawn import new_worker
+from mqrl.fleet.spawn import new_supervisor_tag, new_worker
 from mqrl.fleet.supervisor import stop_signals
 from mqrl.fleet.torchrun import RankInfo, stop_launcher
+from mqrl.fleet.trackers import Trackers
 from mqrl.learner import loop as learner
 from mqrl.learner.ranks.calls import Leader, dismiss, follow
 from mqrl.learner.ranks.group import TIMEOUT, RankLost, TorchGroup
@@ -72,7 +73,8 @@ def serve(rank_info: RankInfo, location: RunLocation, watch: Watcher | None, htt
 class _StopWatcher:
     """Asks rank 0 to save and stop when any rank gets a signal, or loses its torchrun.
 
-    The other ranks go on until it has saved. The HTTP endpoint reads this object in place of a supervisor.
+    The other ranks go on until it has saved. The HTTP endpoint and the trackers take this object for a
+    supervisor.
     """
 
     def __init__(self, group: TorchGroup | None) -> None:
@@ -80,6 +82,7 @@ class _StopWatcher:
         self.last_tick_at = time.monotonic()
         self.restarts = {"learner": int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))}
         self.workers: list[str] = []
+        self.tag, self.hurried = new_supervisor_tag(), False
         self._group, self._parent = group, os.getppid()
         # A follower waits inside gloo, where no Python handler runs. The pipe hears of the signal at once.
         self._signalled, wakeup = os.pipe()
@@ -134,10 +137,13 @@ def _lead(
         def status() -> tuple[Status, dict[str, Any]]:
             return read_status_and_summary(objects, record, broker)
 
+        trackers = resources.enter_context(Trackers(stop, objects, broker, record.config.track, learns=True))
+
         def tick() -> None:
             ensure_server()
             if home.membership.is_refused:
                 stop.retrier.stop()
+            trackers.follow(record.config.track)
             if watch:
                 watch(record, *status())
 

@@ -65,6 +65,7 @@ class Supervisor:
         self._starts: list[tuple[float, str]] = []  # when, and which role
         self._surplus: dict[Child, float] = {}  # the deadlines of children asked to stop for good
         self._finished = False
+        self._patient_signals = 1  # so many ask for an orderly stop, and one more for an end to all waiting
         self._evaluator_due = 0.0
         self._reaper = ReaperLink(self._tag)
         self._handlers: dict[int, Any] = {}
@@ -92,6 +93,16 @@ class Supervisor:
         # SIGHUP kills honcho without a word to its children.
         orphaned = "HONCHO_PROCESS_NAME" in os.environ and os.getppid() != self._parent
         return next(iter(self.signals), signal.SIGHUP if orphaned else None)
+
+    @property
+    def hurried(self) -> bool:
+        """Whether a second signal has come, during `stop_children` or after it."""
+        return len(self.signals) > self._patient_signals
+
+    @property
+    def tag(self) -> str:
+        """The tag by which the reaper finds the children."""
+        return self._tag
 
     def living(self) -> list[str]:
         """Returns the worker ids of the running children."""
@@ -207,6 +218,7 @@ class Supervisor:
                     if child.role == "learner":
                         failure = _failure_to_save(child, run_finished=self._finished) or failure
             self._listen(0.02 if self._children else 0)
+        self._patient_signals = signals
         return failure
 
     def _is_held_back(self, role: str) -> bool:

@@ -17,7 +17,7 @@ from mqrl.run.catalog import latest_revision
 from mqrl.run.retry import Stopped
 from mqrl.run.stored.checkpoints import Checkpoint
 from mqrl.run.stored.epochs import Epoch, newest_epoch_number
-from mqrl.run.stored.events import write_events
+from mqrl.run.stored.events import write_events, write_hyperparameters
 from mqrl.run.stored.retention import expired_bundles, expired_segments
 from mqrl.run.worker import Job
 from mqrl.store.layout import Bundle, Reference, remove_segments, to_json
@@ -43,6 +43,7 @@ class Checkpointer:
         self._saving: Future[int] | None = None
         self._looking: Future[None] | None = None  # for a revision
         self._count = 0
+        self._charted = False  # it has written charts, and with them these settings
         self._saved: tuple[int, int, int] | None = None  # the marks of the last checkpoint
         self._queue_bytes = pacing.queue_bytes(job.objects.store, job.record)
         self._bytes_covered = self._intake.bytes_read
@@ -147,6 +148,9 @@ class Checkpointer:
         rows = state["charts"]["rows"] if charts else []
         if rows:
             self._in_store(lambda: write_events(objects, "learner", state["charts"]["files"], rows))
+            if not self._charted:
+                self._in_store(lambda: write_hyperparameters(objects, config.shared_table()))
+                self._charted = True
         spared = {("versions", published), ("versions", state["summary"]["version"])}
         self._in_store(lambda: objects.remove(b for b in expired if (b.kind, b.number) not in spared))
         self._in_store(lambda: remove_segments(objects, segments))

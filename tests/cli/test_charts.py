@@ -4,7 +4,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+from tensorboard.plugins.base_plugin import TBContext
+from tensorboard.plugins.hparams.hparams_plugin import HParamsPlugin
+from werkzeug.test import Client
 
 from mqrl.run.stored.events import Row, write_events
 from mqrl.store.directory import DirectoryStore
@@ -54,6 +59,19 @@ def test_tensorboard_reads_every_chart_whole_across_a_resume(cli, docking):
         pytest.approx(status["return_mean"]),
     )
     assert charts["info/distance"][0][1] > 2 * charts["info/distance"][-1][1]
+
+
+def test_tensorboard_shows_the_latest_settings_beside_the_charts(cli, docking):
+    assert cli("events", "board", "--store", docking).status == 0
+    for logdir in ("board", str(docking)):
+        runs = EventMultiplexer().AddRunsFromDirectory(logdir).Reload()
+        context = TBContext(data_provider=MultiplexerDataProvider(runs, logdir))
+        query = {"sliceSize": 10, "allowedStatuses": ["STATUS_UNKNOWN"]}
+        page = Client(HParamsPlugin(context).list_session_groups_route).post(json=query)
+        (group,) = page.json["sessionGroups"]
+        wanted = {"algo.name": "ppo", "stop.steps": 50_000, "eval.enabled": False, "env.info": '["distance"]'}
+        assert (group["name"], {key: group["hparams"][key] for key in wanted}) == ("docking", wanted)
+        assert {"group": "learner", "tag": "episodes/return"} in [m["name"] for m in group["metricValues"]]
 
 
 def test_events_come_from_s3_and_only_what_is_new_or_changed_is_written(cli, s3_url):

@@ -287,6 +287,38 @@ class Minio(_S3Server):
         )
 
 
+class Mlflow(_Server):
+    """MLflow's tracking server over SQLite. It is the application that `mlflow server` gives to gunicorn."""
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
+
+    def _command(self) -> list[str]:
+        return [
+            sys.executable,
+            "-m",
+            "flask",
+            "--app=mlflow.server",
+            "run",
+            f"--host={HOST}",
+            f"--port={self.port}",
+        ]
+
+    def _settings(self) -> dict[str, str]:
+        return {
+            "_MLFLOW_SERVER_FILE_STORE": f"sqlite:///{self._data}/mlflow.db",
+            "_MLFLOW_SERVER_ARTIFACT_ROOT": str(self._data / "artifacts"),
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+            "MLFLOW_MODEL_CATALOG_URI": "",
+        }
+
+    def _answers(self) -> bool:
+        with closing(HTTPConnection(HOST, self.port, timeout=60)) as connection:
+            connection.request("GET", "/api/2.0/mlflow/experiments/get?experiment_id=0")
+            return connection.getresponse().status == 200
+
+
 class Proxy:
     """Forwards its own `port` to another on loopback, as a network that a test can break."""
 

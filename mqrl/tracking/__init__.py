@@ -1,0 +1,1 @@
+"""Copies a run's config and charts from its store to experiment trackers."""
