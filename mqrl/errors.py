@@ -1,7 +1,11 @@
 """The failures that mqrl explains itself. Each message says what was wrong, where, and what to do."""
 
 import difflib
+import os
+import signal
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 RETRY_REVOKED_S = 600.0  # long enough for new keys or a mended policy to arrive
 RETRY_NEVER_GRANTED_S = 10.0  # a server that has just started may not have read its users yet
@@ -49,6 +53,27 @@ class Corrupt(MqrlError):
 
 class NewerFormat(MqrlError):
     """A later release wrote this. It is not `Corrupt`, so that nothing skips it or replaces it."""
+
+
+class Crashed(Exception):
+    """The user's code failed in another process. The message is its traceback, or says how that ended."""
+
+
+def user_traceback(error: BaseException) -> str:
+    """Formats a traceback without mqrl's own frames on top, if the failure is in other code."""
+    if isinstance(error, Crashed):
+        return str(error)
+    package = f"{Path(__file__).parent}{os.sep}"
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith((package, "<frozen")):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()
+
+
+def cause_of_exit(status: int) -> str:
+    """Returns a sentence on how a process ended. A negative status is a signal's number."""
+    name = signal.Signals(-status).name if -status in list(signal.Signals) else f"signal {-status}"
+    return f"It was ended by {name}." if status < 0 else f"It exited with status {status}."
 
 
 def require_format(found: object, newest: int, what: str) -> None:

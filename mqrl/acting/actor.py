@@ -44,6 +44,8 @@ class Actor:
 
     TOLERANCE = 2e-3  # of an audit, since a collector's forward pass may round otherwise
 
+    rows: tuple[list[int], int] | None = None  # where a batch has only some copies: which, and of how many
+
     def __init__(self, net_spec: NetworkSpec, forward: Forward, rng: np.random.Generator) -> None:
         self.net_spec = net_spec
         self.rng = rng

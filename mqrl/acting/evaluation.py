@@ -8,9 +8,13 @@ import numpy as np
 
 from mqrl.acting.actor import Actor
 from mqrl.envs.batch import EnvBatch
+from mqrl.envs.multiagent import AgentObs, MultiAgentBatch, stack_observations
+from mqrl.envs.processes import ProcessCopies
+from mqrl.errors import Crashed
 
 # Training seeds are random below 2**30, so evaluation almost surely plays other episodes.
 FIRST_SEED = 2**30
+MOST_TRIES = 3  # of an episode in which its copy fails
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,73 @@ def play(envs: EnvBatch, actor: Actor, episodes: int, max_steps: int, on_step: C
         lengths += length[counted].tolist()
         cut += int(playing.sum())
     return Score(returns, lengths, cut)
+
+
+def play_paced(
+    envs: ProcessCopies, actor: Actor, episodes: int, max_steps: int, on_step: Callable[[], None]
+) -> Score:
+    """Plays the same episodes as `play`, on copies that step at their own pace."""
+    schedule, state = EpisodeSchedule(envs, episodes), actor.blank_state(envs.count)
+    returns, lengths, cut = [0.0] * episodes, [0] * episodes, 0
+    while schedule.start_next(FIRST_SEED):
+        on_step()
+        ready = {}
+        for copy, result in envs.results():
+            if result is None:
+                schedule.lose(copy)
+                continue
+            n = schedule.playing[copy]
+            if len(result) == 2:
+                returns[n], lengths[n], state[copy] = 0.0, 0, 0
+            else:
+                returns[n], lengths[n] = returns[n] + result[2], lengths[n] + 1
+            if (ended := any(result[3:])) or lengths[n] == max_steps:
+                cut += not ended
+                schedule.finish(copy)
+            else:
+                ready[copy] = AgentObs(*result[:2])
+        if copies := list(ready):
+            decision = actor.act(*stack_observations(list(ready.values())), state[copies], deterministic=True)
+            state[copies] = decision.state
+            schedule.begun.update(copies)
+            for copy, action in zip(copies, envs.spec.action.each(decision.action), strict=True):
+                envs.start_step(copy, action)
+    return Score(returns, lengths, cut)
+
+
+class EpisodeSchedule:
+    """Deals numbered episodes out to the copies that are free. One whose copy is lost is played again."""
+
+    def __init__(self, envs: ProcessCopies | MultiAgentBatch, episodes: int) -> None:
+        self.playing: dict[int, int] = {}  # each copy's episode
+        self._envs, self._left, self._tries = envs, list(range(episodes)), [0] * episodes
+        self.begun: set[int] = set()  # the copies that are past their reset
+
+    def start_next(self, first_seed: int) -> bool:
+        """Starts episodes in free copies. Returns False once all have been played."""
+        for copy in sorted(range(self._envs.count), key=self._envs.failures) if self._left else ():
+            # One that cannot start, as for want of a licence, must not keep an episode from the others.
+            if (
+                self._left
+                and copy not in self.playing
+                and (self._envs.failures(copy) < 2 or not self.playing)
+            ):
+                self.playing[copy] = self._left.pop(0)
+                self._envs.start_reset(copy, first_seed + self.playing[copy])
+        return bool(self.playing)
+
+    def finish(self, copy: int) -> None:
+        del self.playing[copy]
+        self.begun.discard(copy)
+
+    def lose(self, copy: int) -> None:
+        if (n := self.playing.get(copy)) is None:
+            return
+        self._tries[n] += copy in self.begun
+        if self._tries[n] == MOST_TRIES:  # the same seed and actions end the same way
+            raise Crashed(self._envs.last_failure())
+        self._left.append(n)
+        self.finish(copy)
 
 
 def _t_975(degrees: int) -> float:

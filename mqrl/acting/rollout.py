@@ -41,7 +41,16 @@ class Rollout:
     Episodes and recurrent state carry over from one segment to the next.
     """
 
-    def __init__(self, envs: EnvBatch, actor: Actor, schema: TrajectorySchema, seed: int) -> None:
+    def __init__(
+        self,
+        envs: EnvBatch,
+        actor: Actor,
+        schema: TrajectorySchema,
+        seed: int,
+        length: Callable[[int], int] | None = None,
+    ) -> None:
+        """`length` gives a segment's steps of each copy, in a fleet of so many collectors."""
+        self._length, self._length_in = schema.max_steps, length
         self.episodes = 0
         self.failure: Exception | None = None
         self._envs, self._actor, self._schema = envs, actor, schema
@@ -55,6 +64,7 @@ class Rollout:
 
     def begin(self, rank: int, fleet: int) -> None:
         self._actor.begin(rank, fleet)
+        self._length = self._length_in(fleet) if self._length_in else self._length
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
         """Plays and returns a segment, cut short once `should_end`. Returns None if it has no steps.
@@ -62,12 +72,12 @@ class Rollout:
         If an environment raises, this sets `failure` and returns the steps before it. They are marked neither
         terminated nor truncated, so the learner bootstraps from the last observation.
         """
-        builder = TrajectoryBuilder(self._schema, self._schema.max_steps, padded=False)
+        builder = TrajectoryBuilder(self._schema, self._length, padded=False)
         builder.set_state(slice(None), self._state)
         builder.set_observations(0, self._obs, self._mask)
         finals: list[list[np.ndarray]] = []
         steps = 0
-        while steps < self._schema.max_steps and not (steps and should_end()):
+        while steps < self._length and not (steps and should_end()):
             decision = self._actor.act(self._obs, self._mask, self._state)
             try:
                 step = self._envs.step(decision.action)

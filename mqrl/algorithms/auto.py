@@ -16,7 +16,7 @@ from mqrl.wire.spaces import EnvSpec
 STEPS_SHARE = 0.1
 MARGIN = 2.0  # by which a replay must be ahead, since these figures are rough
 CORES = 2  # that the learners' times are for, and that a simulator's computing must share
-OVERLAP = 6  # the collectors that `DEFAULT` keeps busy, and so how many of a simulator's waits pass at once
+OVERLAP = 6  # the copies that it counts on to wait at once, since licences or memory may allow only a few
 # Quicker steps are always cheap. A busy host can make a step of MuJoCo's seem to take half of this.
 CHEAP_BELOW_S = 3e-3
 

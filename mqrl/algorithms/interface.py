@@ -16,6 +16,7 @@ from mqrl.acting import actor as acting
 from mqrl.acting.forward import Forward
 from mqrl.acting.network_spec import NetworkSpec
 from mqrl.acting.off_policy_actor import OffPolicyActor
+from mqrl.acting.paced_rollout import PacedRollout
 from mqrl.acting.rollout import Rollout, Sampler
 from mqrl.algorithms import DEFAULT, names_where
 from mqrl.config.algo import AlgoSettings, CriticSettings, LearningSettings, ReplaySettings
@@ -23,6 +24,7 @@ from mqrl.config.sections import OF_THE_WHOLE_RUN
 from mqrl.config.settings import Config
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.multiagent import MultiAgentBatch
+from mqrl.envs.processes import ProcessCopies
 from mqrl.errors import BadInput
 from mqrl.multiagent.mapping import PolicyEntry, PolicyMapping
 from mqrl.training.replay.buffer import estimated_bytes
@@ -248,9 +250,10 @@ class Algorithm:
     ) -> Sampler:
         """Returns what plays a collector's environments. It resets them, with `seed` or with its own."""
         if not isinstance(envs, MultiAgentBatch):
-            return Rollout(
-                envs, self.make_actor(run, run.policy, rng), self.trajectory_schema(run.policy), seed
-            )
+            actor, schema = self.make_actor(run, run.policy, rng), self.trajectory_schema(run.policy)
+            if isinstance(envs, ProcessCopies) and self.config.is_paced:
+                return PacedRollout(envs, actor, schema, seed, self.config.segment_steps_in)
+            return Rollout(envs, actor, schema, seed, self.config.segment_steps_in)
         from mqrl.multiagent.rollout import make_rollout  # a collector of one agent is lighter without
 
         assert isinstance(run.schema, MultiAgentSchema)

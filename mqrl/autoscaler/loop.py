@@ -3,11 +3,12 @@
 import contextlib
 import json
 import logging
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from mqrl.autoscaler.sizing import Reading, Sizer
+from mqrl.autoscaler.sizing import Limits, Reading, Sizer
 from mqrl.broker.connection import Broker
 from mqrl.broker.steering import Host, announce_count, announce_order, look_at_scale, read_hosts, resign
 from mqrl.broker.view import View, read_view
@@ -69,7 +70,7 @@ class Autoscaler:
             return view
         if order.override is not None and not unscalable(config):
             # Within the limits, as this is where it goes on from once the count is handed back.
-            self._sizer = Sizer(config.autoscale, order.override)
+            self._sizer = Sizer(_limits(config), order.override)
             decision = self._sizer.count, self._sizer.reason
         else:
             decision = unscalable(config) or self._size(config, view)
@@ -92,23 +93,34 @@ class Autoscaler:
             self._sizer = None
             return decision
         hosts = read_hosts(self._broker)
-        now = reading(view, hosts, time.monotonic())
-        if self._sizer is None or self._sizer.limits != config.autoscale:
-            present = max(sum(host.count for host in hosts.values()), now.collectors)
-            self._sizer = Sizer(config.autoscale, self._last_count or present)
+        now, limits = reading(view, hosts, time.monotonic(), config.collector.envs), _limits(config)
+        if self._sizer is None or self._sizer.limits != limits:
+            present = max(sum(host.count for host in hosts.values()), math.ceil(now.collectors))
+            self._sizer = Sizer(limits, self._last_count or present)
         self._sizer.observe(now)
         return self._sizer.count, self._sizer.reason
 
 
-def reading(view: View, hosts: Mapping[str, Host], at_s: float) -> Reading:
-    """Condenses what Redis holds about the run into the numbers that the sizer needs."""
+def _limits(config: Config) -> Limits:
+    most, why = config.most_collectors
+    return Limits(min(config.autoscale.min, most), most, why, config.collector.envs)
+
+
+def reading(view: View, hosts: Mapping[str, Host], at_s: float, copies: int) -> Reading:
+    """Condenses what Redis holds about the run into the numbers that the sizer needs.
+
+    `copies` is the number that each collector should have.
+    """
     collectors = [
         about
         for about in view.workers.values()
         if about.get("role") == "collector" and about.get("state") != "starting"
     ]
+    started = sum(
+        _number(about, "copies", copies) / copies if "copies" in about else 1 for about in collectors
+    )
     if halted := _halted(view):
-        return Reading(at_s, halted, len(collectors))
+        return Reading(at_s, halted, started)
     summary = json.loads(view.state["summary"])
     at_work = [about for about in collectors if about.get("state") != "blocked"]
     paces = [(rate, _number(c, "waiting", 1.0)) for c in at_work if (rate := _number(c, "rate", 1e12))]
@@ -119,7 +131,7 @@ def reading(view: View, hosts: Mapping[str, Host], at_s: float) -> Reading:
     shared = any(host.weight for host in hosts.values())
     return Reading(
         at_s,
-        collectors=len(collectors),
+        collectors=started,
         rate=total / len(paces) if paces else 0.0,
         waiting=sum(rate * waiting for rate, waiting in paces) / total if paces else 0.0,
         starving=summary["waiting"],
@@ -129,6 +141,7 @@ def reading(view: View, hosts: Mapping[str, Host], at_s: float) -> Reading:
         produced=produced,
         wasted=sum(summary["steps"][fate] for fate in ("dropped", "quarantined", "lost")),
         credit_steps=(int(view.state["run_ahead"]) + 1) * batch,
+        useful=int(view.state["useful"]),
         shares=shares,
         capacity=sum(max(host.room, host.count) for host in hosts.values()) if shared else None,
     )

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, linear_regression
 
-from mqrl.config.sections import AutoscaleSettings
-
 SETTLE_S = 5.0  # the learner's figure for its own waiting looks back this far
 SHORTEST_S = 6.0
 LONGEST_S = 600.0
+STEADY = 0.35  # by so much of their mean may the two halves of a measure differ
+PATIENCE = 5  # if they differ by more, it goes on for up to so many times as long
 
 MAX_STARVING = 0.1  # the share of its time that a learner may starve
 HEADROOM = 1.15
@@ -25,12 +25,22 @@ START_TIMEOUT_S = 600.0  # a cloud can take minutes over a new machine
 
 
 @dataclass(frozen=True)
+class Limits:
+    """The range of the count, and the copies that each collector brings."""
+
+    min: int
+    max: int
+    why: str  # the setting behind `max`, as a clause
+    copies: int = 1
+
+
+@dataclass(frozen=True)
 class Reading:
     """What the autoscaler sees of a run at one moment."""
 
     at_s: float
     halted: str | None = None  # why the learner takes no steps at all, as the start of a sentence
-    collectors: int = 0  # that have started; a blocked one too, since it fills a place in the count
+    collectors: float = 0  # that have started, each by the share of its copies that live; a blocked one too
     rate: float = 0.0  # their mean steps a second while they collect
     waiting: float = 0.0  # the share of that rate which they lose by waiting for credit
     starving: float = 0.0  # the share of its time that the learner waits for steps
@@ -40,6 +50,7 @@ class Reading:
     produced: int = 0  # their steps
     wasted: int = 0  # those that were dropped, quarantined or lost
     credit_steps: int = 0  # how many may be queued or promised at once
+    useful: int = 0  # the collectors that get credit at once, when their segments are as short as can be
     shares: int = 0  # the tasks of a batch, if it is a fixed set; they then limit the work, not steps
     capacity: int | None = None  # the collectors that the hosts would hold; None if they are not known
 
@@ -70,7 +81,8 @@ class Measure:
 def measure(readings: Sequence[Reading]) -> Measure | None:
     """Averages readings.
 
-    Returns None until they span enough segments and updates that it matters little where those fell.
+    Returns None until they span enough segments and updates that it matters little where those fell, and for
+    longer if the simulator's pace is uneven.
     """
     first, last = readings[0], readings[-1]
     seconds, rated = last.at_s - first.at_s, [reading for reading in readings if reading.rate]
@@ -85,6 +97,8 @@ def measure(readings: Sequence[Reading]) -> Measure | None:
     enough_updates = last.updates >= first.updates + 2 or only_waits
     if seconds < LONGEST_S and not (enough_updates and seconds >= 3 * segment_steps / rate):
         return None
+    if seconds < PATIENCE * max(SHORTEST_S, 3 * segment_steps / rate) and not _is_steady(readings):
+        return None
     settled = [r for r in readings if r.at_s >= first.at_s + SETTLE_S and r.updates >= first.updates + 2]
     # A fitted line, since collectors that started together push together.
     slope, _ = linear_regression([r.at_s for r in readings], [r.produced - r.wasted for r in readings])
@@ -94,11 +108,20 @@ def measure(readings: Sequence[Reading]) -> Measure | None:
         waiting=fmean(reading.waiting for reading in rated),
         starving=fmean([r.starving for r in settled] or [0.0 if last.fed else last.starving]),
         steps_per_s=max(slope, 0.0),
-        credits=last.shares or max(math.ceil(last.credit_steps / segment_steps - 0.1), 1),
+        credits=last.shares or max(math.ceil(last.credit_steps / segment_steps - 0.1), last.useful, 1),
         credits_from="algo.directions and collector.envs"
         if last.shares
         else "staleness.max_lag and algo.batch_steps",
     )
+
+
+def _is_steady(readings: Sequence[Reading]) -> bool:
+    """Whether about as many steps came in the second half of the readings as in the first."""
+    first, middle, last = readings[0], readings[len(readings) // 2], readings[-1]
+    early, late = (
+        (b.produced - a.produced) / max(b.at_s - a.at_s, 1e-3) for a, b in ((first, middle), (middle, last))
+    )
+    return abs(early - late) <= STEADY * (early + late) / 2
 
 
 @dataclass(frozen=True)
@@ -114,7 +137,7 @@ class _Ceiling:
 class Sizer:
     """Chooses the count. Give it a reading about once a second, and then take `count` and `reason`."""
 
-    def __init__(self, limits: AutoscaleSettings, count: int) -> None:
+    def __init__(self, limits: Limits, count: int) -> None:
         self.limits = limits
         self.count = self._bounded(count)
         self.reason = "The autoscaler is still measuring the run."
@@ -162,17 +185,19 @@ class Sizer:
 
     def _await_collectors(self) -> None:
         """Notes when the collectors asked for have started, or gives up on those that never do."""
-        now = self._now
+        now, each = self._now, self.limits.copies
+        started, of_all = (
+            math.ceil(now.collectors),
+            f"{now.collectors * each:.0f} of the {self.count * each} copies",
+        )
         self._asked_at = now.at_s if self._asked_at is None else self._asked_at
         if now.collectors >= STARTED * self.count:
             self._start_up_s = max(now.at_s - self._asked_at, self._start_up_s / 2)
             self._starting, self._readings = False, []
-        elif now.at_s >= self._asked_at + START_TIMEOUT_S and self.count > self._bounded(now.collectors):
-            minutes = START_TIMEOUT_S / 60
-            why = f"only {now.collectors} of {self.count} collectors started in {minutes:.0f} minutes"
-            self._settle_for(now.collectors, why)
+        elif now.at_s >= self._asked_at + START_TIMEOUT_S and self.count > self._bounded(started):
+            self._settle_for(started, f"only {of_all} started in {START_TIMEOUT_S / 60:.0f} minutes")
         elif not self._trial or now.at_s >= self._asked_at + 30:
-            self.reason = f"Only {now.collectors} of the {self.count} collectors asked for have started."
+            self.reason = f"Only {of_all} asked for have started."
 
     def _decide(self, measured: Measure) -> None:
         """Grows the fleet if the learner starved in two measures running, or shrinks one that is too big."""
@@ -198,10 +223,10 @@ class Sizer:
 
     def _grow(self, wanted: int, measured: Measure) -> None:
         """Raises the count towards `wanted`, within every limit, or says which limit stands in the way."""
-        fleet, now = self._fleet(measured), self._now
+        fleet, now, each = self._fleet(measured), self._now, self.limits.copies
         limits = [
-            (self.limits.max, f"autoscale.max is {self.limits.max}"),
-            (measured.credits, f"{measured.credits_from} keep only {measured.credits} at work"),
+            (self.limits.max, self.limits.why),
+            (measured.credits, f"{measured.credits_from} keep only {measured.credits * each} copies at work"),
         ]
         if now.capacity is not None:
             limits.append((now.capacity, "the hosts have no cores or memory for another collector"))
@@ -223,7 +248,7 @@ class Sizer:
         self._starting, self._asked_at = True, now.at_s
         self._change(
             min(max(wanted, math.ceil(SMALLEST_STEP * fleet)), math.ceil(step * fleet), most),
-            f"{_starves(measured)}, and a collector makes {_rounded(measured.rate)} steps/s.",
+            f"{_starves(measured)}, and a copy makes {_rounded(measured.rate / each)} steps/s.",
         )
 
     def _growth_failed(self, count: int, before: Measure, after: Measure) -> bool:
@@ -243,7 +268,10 @@ class Sizer:
         noticeable = gain >= max(0.1, expected / 5)
         worth = round(SMALLEST_STEP * before.collectors * (1 + gain)) if noticeable else count
         brought = f"only {gain:.0%} more" if gain >= 0.01 else "no more"
-        self._settle_for(worth, f"going from {count} to {self.count} collectors brought {brought} steps")
+        each = self.limits.copies
+        self._settle_for(
+            worth, f"going from {count * each} to {self.count * each} copies brought {brought} steps"
+        )
         return True
 
     def _settle_for(self, count: int, why: str) -> None:

@@ -42,7 +42,9 @@ class ActionAudit:
                 return
             finding.checked += 1
             finding.note = f"{finding.checked:,} segments, whose versions are still kept"
-            if (count := int((found.steps & arrays["valid"]).sum())) > found.allowed:
+            # With a process for each copy, a column's first step may have begun under an earlier version.
+            first = int(self._record.config.is_paced)
+            if (count := int((found.steps & arrays["valid"])[first:].sum())) > found.allowed:
                 finding.problems.append(
                     f"{entry.id}, from {entry.sender}, does not fit version {segment.version}: "
                     f"{count:,} of {int(arrays['valid'].sum()):,} actions {found.what}."

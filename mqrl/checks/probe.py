@@ -9,6 +9,7 @@ it, and the supervisor takes the last one that came.
 
 import itertools
 import math
+import os
 import sys
 import sysconfig
 import time
@@ -28,11 +29,12 @@ from mqrl.config.objects import label_of, objects_in_use
 from mqrl.config.settings import Config
 from mqrl.envs.batch import EnvBatch, Misbehaved
 from mqrl.envs.gymnasium import VectorBatch
-from mqrl.envs.make import copies_in_a_collector, has_own_size, is_well_known, make_batch
+from mqrl.envs.make import copies_in_a_collector, has_own_size, is_well_known, make_batch, takes_index
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.run.configure import stored_config
 from mqrl.run.retry import Retrier
 from mqrl.run.watchdog import Watchdog
+from mqrl.training.host import free_memory, usage
 from mqrl.wire.spaces import EnvSpec
 
 BRIEF = 200, 1.5  # the most steps and seconds of a play, before a run
@@ -40,6 +42,9 @@ THOROUGH = 2000, 5.0  # and for `mqrl check`, whose sharing trial is still the b
 LIMIT_S = 10.0  # for the first play, and again for the sharing trial, beside the time to make its copies
 LEAST_STEPS = 10  # that the sharing trial must compare
 TIMED_AFTER = 1, 8  # the steps after which it answers, so that a crash leaves their cost known
+QUICK_S = 5e-4
+PROCESS_BYTES = 10_000_000  # beside the environment, in a process that shares its libraries
+MEMORY_SHARE = 0.25  # of what is free, for the copies of one worker
 _NO_STATE = ("gymnasium.", "logging")  # spaces and loggers keep caches
 
 Answer = dict[str, Any]
@@ -61,7 +66,7 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
 
     with watchdog.watching():
         known = is_well_known(config)  # which imports the target, so that seeding and timing come after that
-        started = time.monotonic()
+        started, meter = time.monotonic(), _Meter(timed=not known)
         seed_globals(0)
         with closing(make(0)) as envs:
             timesteps = random_play(envs, 0)
@@ -74,11 +79,14 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
             found["fixes_envs"] = has_own_size(config, envs)
             found["weights"] = _weights(config, envs.spec) if algorithm_of(config).sends_gradients else 0
             found["vectorized"] = isinstance(envs, VectorBatch)
+            found["takes_index"] = not known and takes_index(config)
+            meter.begin_play()
 
             def answer(apart: str | None = None, *findings: Finding) -> Answer:
                 return (
                     found
                     | _measurements(summary)
+                    | meter.figures
                     # A first step that never ends counts as one that takes all the time allowed.
                     | {"usual_step_s": None if known else summary.usual_step_s or [LIMIT_S, 0.0]}
                     | {"apart": apart, "findings": [*summary.spaces(), *findings]}
@@ -98,6 +106,7 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
                     summary.add(next(timesteps))
                     brief += summary.steps <= BRIEF[0] and time.monotonic() < started + BRIEF[1]
                     if not thorough and summary.steps in TIMED_AFTER:
+                        meter.read(summary)
                         yield answer(cut_short), LIMIT_S
             except Exception as error:
                 if thorough and isinstance(error, Misbehaved):
@@ -109,6 +118,7 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
                     why = f"step {summary.steps + 1} of the probe failed ({error!r:.200})"
                     yield answer(why if needs_trial else None), LIMIT_S
                 return
+            meter.read(summary)
 
         played, alone, verdict = summary.findings(), summary.digests[:brief], Sharing(None)
         if needs_trial:
@@ -126,6 +136,31 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
         if thorough:
             repeats = _play_alone(make, brief) == alone if verdict.repeats is None else verdict.repeats
             yield answer(verdict.apart, *played, _seeding(repeats)), LIMIT_S
+
+
+class _Meter:
+    """Measures the cores and the memory that a copy takes, with the programs that it starts."""
+
+    def __init__(self, *, timed: bool) -> None:
+        self.figures: Answer = {"load": 1.0, "fit_in_memory": 1} if timed else {}
+        self._empty = self._made = timed and usage(os.getpid(), memory=True)
+
+    def begin_play(self) -> None:
+        self._made, self._started = self._made and usage(os.getpid()), time.monotonic()
+
+    def read(self, summary: PlaySummary) -> None:
+        """Where steps are quick, it takes one copy to fill a core, and there is nothing to measure."""
+        if not (self._empty and self._made and summary.step_s[0] >= QUICK_S):
+            return
+        seconds, now = time.monotonic() - self._started, usage(os.getpid(), memory=True)
+        busy_s = now.cpu_s - self._made.cpu_s
+        # The wait for a core on a busy host is no part of a step, though the clock counts it.
+        load = busy_s / max(seconds - (now.queued_s - self._made.queued_s), busy_s, 1e-3)
+        each = max(now.memory - self._empty.memory, 0) + PROCESS_BYTES
+        self.figures = {
+            "load": round(load, 4),
+            "fit_in_memory": max(int(MEMORY_SHARE * free_memory() / each), 1),
+        }
 
 
 def _measurements(summary: PlaySummary) -> Answer:

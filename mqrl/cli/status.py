@@ -64,6 +64,8 @@ def status_rows(snapshot: RunSnapshot) -> dict[str, object]:
         "policies": status["policies"] and _policies_text(status["policies"]),
         "league": status["league"] and _league_text(status["league"]),
         "speed": limit and f"{number(status['steps_per_s'])} steps/s, limited by {limit}",
+        "copies": status["copies"]
+        and f"{status['copies']:,}, of which {status['busy_copies']:,.0f} are busy",
         "advice": status["advice"] or _next_step(status),
         "scale": (scale := status["scale"])
         and f"{counted(scale['collectors'], 'collector')}. {scale['reason']}",

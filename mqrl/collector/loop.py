@@ -11,7 +11,9 @@ playing never reaches Redis, and its credit expires.
 import contextlib
 import logging
 import math
+import os
 import time
+from collections.abc import Callable
 
 import numpy as np
 import psutil
@@ -20,14 +22,16 @@ from mqrl.acting.rollout import Sampler
 from mqrl.broker.queue import Credit
 from mqrl.broker.versions import Version
 from mqrl.envs.batch import EnvBatch
-from mqrl.envs.make import make_batch
+from mqrl.envs.gymnasium import VectorBatch
 from mqrl.envs.multiagent import MultiAgentBatch
+from mqrl.envs.processes import ProcessAgents, ProcessCopies
 from mqrl.errors import BadInput
-from mqrl.run.actors import make_sampler
+from mqrl.run.actors import make_envs, make_sampler
 from mqrl.run.forward import await_graphs
 from mqrl.run.queue_client import QueueClient
 from mqrl.run.watchdog import Watchdog
 from mqrl.run.worker import Heartbeat, Job, Outcome
+from mqrl.training.host import usage
 from mqrl.wire.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -40,9 +44,9 @@ def run(job: Job) -> Outcome:
         if outcome := await_graphs(job, heartbeat):
             return outcome
         with watchdog.watching(interruptible=True):
-            envs = make_batch(
-                job.config, job.config.collector.envs, heartbeat.member.slot, on_progress=watchdog.progress
-            )
+            count, together = job.config.collector.envs, not job.config.is_paced
+            envs = make_envs(job.record, count, heartbeat.member.slot, watchdog.progress, together=together)
+        heartbeat.census = census_of(envs, heartbeat)
         try:
             return Collector(job, heartbeat, envs, watchdog).collect()
         finally:
@@ -63,6 +67,7 @@ class Collector:
         self.version: Version | None = None
         self.uses = 0  # how many segments have been made with that version
         self.time_limit_s = self.config.collector.segment_max_s
+        self.playing_s = 0.0  # since the last push, as a step may outlast many credits
         self.last_steps, self.last_s = self.config.segment_size, self.time_limit_s
 
     def collect(self) -> Outcome:
@@ -119,6 +124,7 @@ class Collector:
         with self.watchdog.watching(interruptible=True):
             arrays = self.sampler.record(lambda: self.retrier.stopping or time.monotonic() >= deadline)
         self.last_s, self.uses = time.monotonic() - started, self.uses + 1
+        self.playing_s += self.last_s
         return None if whole and self.retrier.stopping else arrays
 
     def _push(self, arrays: Tensors, credit: Credit) -> None:
@@ -126,7 +132,7 @@ class Collector:
         self.last_steps = self.job.record.schema.steps(arrays)
         turn = credit.rank if self.config.turns else self.heartbeat.member.slot
         self.queue_client.push(arrays, self.last_steps, credit.version, turn)
-        rate = self.last_steps / max(self.last_s, 1e-6)
+        rate, self.playing_s = self.last_steps / max(self.playing_s, 1e-6), 0.0
         self.heartbeat.rate += (0.3 if self.heartbeat.rate else 1.0) * (rate - self.heartbeat.rate)
         # A collector that is too slow for the fleet's pace sends shorter segments, until they arrive in time.
         longer_s = min(1.1 * self.time_limit_s, self.config.collector.segment_max_s)
@@ -137,15 +143,29 @@ class Collector:
         settings = self.config.collector
         if settings.recycle_episodes and self.sampler.episodes >= settings.recycle_episodes:
             log.info("Restarting after %d episodes.", self.sampler.episodes)
-        elif settings.recycle_mb and self.uses and (used_mb := _memory_mb()) > settings.recycle_mb:
+        elif (
+            settings.recycle_mb
+            and self.uses
+            and (used_mb := _memory_mb(settings.vector)) > settings.recycle_mb
+        ):
             log.info("Restarting at %.0f MB.", used_mb)
         else:
             return False
         return True
 
 
-def _memory_mb() -> float:
+def census_of(envs: EnvBatch | MultiAgentBatch, heartbeat: Heartbeat) -> Callable[[], tuple[int, float]]:
+    """Returns a function that gives the number of copies alive, and of those that are stepping."""
+    if isinstance(envs, ProcessCopies | ProcessAgents):
+        return (envs if isinstance(envs, ProcessCopies) else envs.processes).census
+    at_once = envs.count if isinstance(envs, VectorBatch) else 1
+    return lambda: (envs.count, at_once * heartbeat.state.startswith("collecting"))
+
+
+def _memory_mb(vector: str) -> float:
     """Returns the resident memory of this process and its children, which environments may have started."""
+    if vector == "process":  # most of a copy's memory is its template's, and counts once
+        return usage(os.getpid(), memory=True).memory / 1e6
     total = 0
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         with contextlib.suppress(psutil.Error):  # it has just ended

@@ -128,6 +128,9 @@ class CollectorSettings(Settings):
     count: int | None = Field(None, ge=1, le=4096, description="Collectors; auto follows the autoscaler.")
     envs: int = Field(16, ge=1, le=65536, description="Environments in each collector.")
     segment_steps: int = Field(32, ge=1, le=65536, description="Steps of each environment in a segment.")
+    min_segment_steps: int | None = Field(
+        4, ge=1, le=65536, description="A large fleet shortens segments as far as this; none never does."
+    )
     segment_max_s: float = Field(5.0, gt=0, description="A segment that takes longer is sent short.")
     vector: Literal["auto", "python", "native", "process"] = Field(
         "auto", description="Copies in one process, the id's own vector environment, or a process a copy."
@@ -144,11 +147,16 @@ class AutoscaleSettings(Settings):
     """`[autoscale]` bounds the autoscaler's count."""
 
     min: int = Field(1, ge=1, le=4096, description="The fewest collectors that the autoscaler asks for.")
-    max: int = Field(32, ge=1, le=4096, description="The most.")
+    max: int | None = Field(
+        None, ge=1, le=4096, description="The most; auto is 32, or enough for 512 copies."
+    )
+    max_copies: int | None = Field(
+        None, ge=1, description="A cap on copies, the evaluator's too, as for licences."
+    )
 
     @model_validator(mode="after")
     def _rises(self) -> Self:
-        if self.min > self.max:
+        if self.max and self.min > self.max:
             raise ValueError(f"min = {self.min} is above max = {self.max}")
         return self
 

@@ -34,9 +34,14 @@ from mqrl.config.tables import merge, without_credentials
 from mqrl.errors import BadInput
 
 ENCODERS = ("auto", "mlp", "nature", "resnet", "board", "tower")
+FULL_FLEET = 512  # the copies that the defaults keep busy
 EXTERNAL = "external"  # the target of a run whose spaces are in its config
 # What a record means by leaving out a setting that came after the first release.
-BEFORE_THE_SETTING = {"env": {"mask": "action_mask"}, "network": {"image_scale": "declared"}}
+BEFORE_THE_SETTING = {
+    "env": {"mask": "action_mask"},
+    "collector": {"min_segment_steps": None},
+    "network": {"image_scale": "declared"},
+}
 
 
 class Config(Settings):
@@ -116,6 +121,12 @@ class Config(Settings):
             raise ValueError("an outside simulator needs both env.observation and env.action")
         if env.kwargs or env.wrappers:
             raise ValueError("env.kwargs and env.wrappers need a Python environment; remove them")
+        return self
+
+    @model_validator(mode="after")
+    def _leave_a_copy_to_collect(self) -> Self:
+        if self.copies_for_collectors == 0:
+            raise ValueError("autoscale.max_copies = 1 leaves the evaluator none; set eval.enabled = false")
         return self
 
     @model_validator(mode="after")
@@ -212,6 +223,54 @@ class Config(Settings):
             tolerance = self.replay.tolerance_steps or 4 * self.batch_size
             ahead = min(ahead, -(-tolerance // self.batch_size) - 1)
         return max(ahead, self.publish.every_updates - 1)
+
+    @property
+    def is_paced(self) -> bool:
+        """Whether a collector's copies step at their own pace. In turns, all wait for the slowest."""
+        return self.collector.vector == "process" and self.collector.envs > 1 and not self.turns
+
+    @property
+    def shortest_segment_steps(self) -> int | None:
+        """The steps of each copy in the segments of the largest fleet, or None if they never shorten."""
+        least = self.collector.min_segment_steps
+        return least if least and least <= self.collector.segment_steps and not self.turns else None
+
+    @property
+    def furthest_ahead(self) -> int:
+        """The run-ahead of the largest fleet. A replay's grows until each collector has a segment in play."""
+        grows = self.replay and self.replay.tolerance_steps is None and self.shortest_segment_steps
+        return max(self.run_ahead, self.staleness.max_lag - 1) if grows else self.run_ahead
+
+    def segment_steps_in(self, fleet: int) -> int:
+        """Returns the steps of each copy in a segment, such that so many collectors all get credit."""
+        full, least = self.collector.segment_steps, self.shortest_segment_steps
+        if not least or fleet * self.segment_size <= (self.run_ahead + 1) * self.batch_size:
+            return full
+        # One batch is left for the steps that the learner holds.
+        others = max(self.run_ahead, 1) * self.batch_size
+        return min(max(others // ((fleet - 1) * self.collector.envs), least), full)
+
+    @property
+    def useful_collectors(self) -> int:
+        """The most collectors that can work at once. Any more would only wait for credit."""
+        shortest = self.collector.envs * (self.shortest_segment_steps or self.collector.segment_steps)
+        return max((self.furthest_ahead + 1) * self.batch_size // shortest, 1)
+
+    @property
+    def copies_for_collectors(self) -> int | None:
+        """What `autoscale.max_copies` leaves once the evaluator has its share, or None with no cap."""
+        if (cap := self.autoscale.max_copies) is None:
+            return None
+        return cap - max(min(cap // 4, self.eval.episodes), 1) * self.eval.enabled
+
+    @property
+    def most_collectors(self) -> tuple[int, str]:
+        """The most that the autoscaler may ask for, and a clause that says why."""
+        limits, envs = self.autoscale, self.collector.envs
+        most = limits.max or max(32, -(-FULL_FLEET // envs), limits.min)
+        if (room := self.copies_for_collectors) and room // envs < most:
+            return max(room // envs, 1), f"autoscale.max_copies is {limits.max_copies}"
+        return most, f"autoscale.max is {most}"
 
 
 def encoder_settings(name: str, import_dirs: Sequence[str]) -> type[Settings]:

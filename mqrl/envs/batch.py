@@ -66,6 +66,9 @@ class InfoTotals:
                 if value is not None and abs(number := as_number(value)) < 1e80:
                     self._totals[n] += (number, 1)
 
+    def add_totals(self, totals: np.ndarray) -> None:
+        self._totals += totals
+
     def take(self) -> np.ndarray:
         """Returns the sums and counts [fields, 2], and starts again from zero."""
         totals, self._totals = self._totals, np.zeros_like(self._totals)

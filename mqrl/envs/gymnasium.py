@@ -24,6 +24,8 @@ from mqrl.envs.batch import (
 from mqrl.envs.describe import MASK_METHODS, MaskFinder, called, describe, has_mask_method, is_mask_source
 from mqrl.wire.spaces import EnvSpec
 
+_STEP_RETURNS = "step() must return (observation, reward, terminated, truncated, info)."
+
 
 class PythonBatch:
     """Steps ordinary environments one after another, and resets each as soon as its episode ends."""
@@ -70,9 +72,7 @@ class PythonBatch:
             try:
                 obs, reward, ended, cut, info = result
             except (TypeError, ValueError):
-                raise Misbehaved(
-                    "step() must return (observation, reward, terminated, truncated, info)."
-                ) from None
+                raise Misbehaved(_STEP_RETURNS) from None
             rewards.append(reward if type(reward) is float else as_number(reward))
             if charted:
                 self.info.add(info)
@@ -95,12 +95,47 @@ class PythonBatch:
             require_legal_actions(self.spec, self._mask)
         return Step(self._obs, self._mask, np.array(rewards), terminated, truncated, self._all_valid, final)
 
+    def reset_alone(self, seed: int | None) -> list[Any]:
+        """Resets a batch of one copy, which needs a seed the first time. Returns its leaves and its mask."""
+        if seed is None:
+            self._clock = 0
+            self._store(0, *self._bare[0].reset())
+        else:
+            self.reset(seed)
+        return self._seen_alone()
+
+    def step_alone(self, action: Any) -> list[Any]:
+        """Steps that copy, with no reset. Returns [leaves, mask, reward, terminated, truncated]."""
+        result, self._clock = self._steppers[0](action), self._clock + 1
+        try:
+            obs, reward, ended, cut, info = result
+        except (TypeError, ValueError):
+            raise Misbehaved(_STEP_RETURNS) from None
+        self.info.add(info)
+        if ended:
+            return [None, None, as_number(reward), True, False]
+        if cut or self._clock >= self._limits[0]:
+            mask = self._read_mask(0, obs, info) if self.spec.mask_in else None
+            return [last_leaves(self.spec, obs), mask, as_number(reward), False, True]
+        try:
+            self._rows[0][:] = obs
+        except (TypeError, ValueError, BufferError):
+            self._store(0, obs, info)
+        else:
+            self._store_mask(0, obs, info)
+        return [*self._seen_alone(), as_number(reward), False, False]
+
     def render(self) -> Any:
         return self._envs[0].render()
 
     def close(self) -> None:
         for env in self._envs:
             env.close()
+
+    def _seen_alone(self) -> list[Any]:
+        if self._mask is not None:
+            require_legal_actions(self.spec, self._mask)
+        return [[rows[0, ...] for rows in self._obs], None if self._mask is None else self._mask[0]]
 
     def _prepare(self, spec: EnvSpec) -> None:
         """Allocates the arrays for all copies' observations and masks, once the spaces are known."""

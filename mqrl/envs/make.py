@@ -1,5 +1,6 @@
 """Builds the environments that a config names."""
 
+import contextlib
 import importlib.util
 import inspect
 from collections.abc import Callable
@@ -92,6 +93,18 @@ def is_well_known(config: Config) -> bool:
         _WELL_KNOWN
     )
     return known and not any(":" in wrapper.name for wrapper in config.env.wrappers)
+
+
+def takes_index(config: Config) -> bool:
+    """Whether the environment asks for an `index`, of which a worker has only `collector.envs`."""
+    target = config.env.target
+    if _is_factory(target):
+        maker = _load_factory(target, config)
+    else:
+        maker = _creator(look_up(target, config.import_dirs).entry_point)
+    with contextlib.suppress(TypeError, ValueError):  # written in C
+        return "index" in inspect.signature(maker).parameters
+    return False
 
 
 def copies_in_a_collector(config: Config, sample: EnvBatch | MultiAgentBatch) -> int:

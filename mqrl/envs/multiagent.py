@@ -1,6 +1,7 @@
 """The interface of an environment with several agents, which PettingZoo's and OpenSpiel's are adapted to."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,12 @@ class AgentObs(NamedTuple):
 
     leaves: list[np.ndarray]  # never overwritten by a later step
     mask: np.ndarray | None
+
+
+def stack_observations(seen: Sequence[AgentObs]) -> tuple[list[np.ndarray], np.ndarray | None]:
+    """Returns one [N, ...] array for each leaf, and the masks [N, logits] if there are any."""
+    leaves = [np.array(rows) for rows in zip(*(obs.leaves for obs in seen), strict=True)]
+    return leaves, None if seen[0].mask is None else np.array([obs.mask for obs in seen])
 
 
 class MultiAgentStep(NamedTuple):
@@ -40,13 +47,16 @@ class MultiAgentEnv(Protocol):
 
 
 class MultiAgentBatch:
-    """The copies of such an environment in one process. Each is stepped by itself."""
+    """The copies of such an environment in one process. Start calls in them, and take the `results`."""
+
+    paced = False  # whether the copies step at their own pace, so that `results` may lack some
 
     def __init__(
         self, copies: Sequence[MultiAgentEnv], info: InfoTotals, on_progress: Callable[[], None]
     ) -> None:
         self.copies, self.info, self.on_progress = copies, info, on_progress
         self.count, self.metadata = len(copies), copies[0].metadata
+        self._started: deque[tuple[int, Callable[[Any], MultiAgentStep], Any]] = deque()
 
     @property
     def spec(self) -> EnvSpec:
@@ -57,6 +67,26 @@ class MultiAgentBatch:
         for n, env in enumerate(self.copies):
             env.reset(seed + n)
             self.on_progress()
+
+    def start_reset(self, n: int, seed: int | None = None) -> None:
+        self._started.append((n, self.copies[n].reset, seed))
+
+    def start_step(self, n: int, actions: Mapping[int, Any]) -> None:
+        self._started.append((n, self.copies[n].step, actions))
+
+    def results(self) -> Iterator[tuple[int, MultiAgentStep | None]]:
+        """Yields each copy's result, also of what is started meanwhile. None is for a copy that was lost."""
+        while self._started:
+            n, call, argument = self._started.popleft()
+            yield n, call(argument)
+            self.on_progress()
+
+    def failures(self, n: int) -> int:
+        """Returns how often in a row copy n has been lost."""
+        return 0
+
+    def last_failure(self) -> str:
+        return ""
 
     def render(self) -> Any:
         return self.copies[0].render()

@@ -3,18 +3,18 @@
 import json
 import logging
 import math
+import os
 import time
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 
 from mqrl.broker.versions import Version, announce_best
 from mqrl.broker.view import View, read_view
-from mqrl.envs.make import make_batch
 from mqrl.errors import Corrupt
 from mqrl.evaluator.gate import Gate
 from mqrl.evaluator.scoring import Scorer
+from mqrl.run.actors import check_envs, make_envs, scoring_copies
 from mqrl.run.pacing import evaluation_pause_s
-from mqrl.run.record import require_same_spaces
 from mqrl.run.stored.best import record_score
 from mqrl.run.stored.events import Row, write_events
 from mqrl.run.stored.versions import fetch_whole
@@ -22,6 +22,7 @@ from mqrl.run.watchdog import Watchdog
 from mqrl.run.worker import Heartbeat, Job, Outcome, lowest_spare_slot
 from mqrl.store import Missing
 from mqrl.store.layout import RunStore
+from mqrl.training.host import usage
 from mqrl.wire.tensors import load_tensors
 
 log = logging.getLogger(__name__)
@@ -68,15 +69,21 @@ class Evaluator:
                 job.retrier.retry("Redis", lambda: announce_best(job.broker, self.met_by))
             elif version and version.update != scored and (finished or time.monotonic() >= due):
                 steps = json.loads(view.state["summary"])["trained_steps"]
-                cpu_s = time.process_time()
+                cpu_s = self._cpu_s()
                 if self._score(version, steps) or finished:
                     share = MAX_CORE_SHARE if self.target is None and not gating else JUDGE_CORE_SHARE
-                    rest_s = (time.process_time() - cpu_s) * (1 / share - 1)
+                    rest_s = max(self._cpu_s() - cpu_s, 0) * (1 / share - 1)
                     aged_s = min(MIN_PAUSE_SHARE * (time.monotonic() - started), LONG_PAUSE_S)
                     scored, due = version.update, time.monotonic() + max(pause_s, rest_s, aged_s)
             elif finished:
                 return Outcome.FINISHED
             job.retrier.sleep(0 if finished else min(0.1, every_s))
+
+    def _cpu_s(self) -> float:
+        """Returns the CPU time that it has used so far, with any processes of its copies."""
+        return (
+            usage(os.getpid()).cpu_s if self.job.config.collector.vector == "process" else time.process_time()
+        )
 
     def _score(self, version: Version, steps: int) -> bool:
         """Plays a version, and stores and announces its score. Returns False if it could not be fetched."""
@@ -119,10 +126,11 @@ class Evaluator:
     def scorer(self) -> Scorer:
         job, config, slot = self.job, self.job.config, self.heartbeat.member.slot
         most = max(config.eval.episodes, config.selfplay.max_games // 2 if config.selfplay.enabled else 0)
-        envs = make_batch(config, min(most, config.collector.envs), slot, on_progress=self.watchdog.progress)
+        envs = make_envs(
+            job.record, scoring_copies(job.record, most, capped=True), slot, self.watchdog.progress
+        )
         self.resources.enter_context(closing(envs))
-        envs.reset(0)
-        require_same_spaces(job.record, envs.spec)
+        check_envs(job.record, envs)
         job.on_working()
         return Scorer(job.record, envs, lambda: job.retrier.sleep(0), job.objects)
 

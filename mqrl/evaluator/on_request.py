@@ -25,7 +25,8 @@ from mqrl.errors import BadInput, MqrlError
 from mqrl.evaluator.scoring import Scorer, is_baseline
 from mqrl.multiagent.league import rating_gap
 from mqrl.multiagent.matches import MatchResult, Player, score_of
-from mqrl.run.record import Record, open_run, require_same_spaces
+from mqrl.run.actors import check_envs, make_envs, scoring_copies
+from mqrl.run.record import Record, open_run
 from mqrl.run.retry import Retrier
 from mqrl.run.stored.code import ready_to_play
 from mqrl.run.stored.versions import load_version
@@ -95,7 +96,7 @@ class Evaluation:
 
     def score(self, episodes: int) -> tuple[Score, list[MatchResult]]:
         """Returns the version's score and, with several agents, the result of each episode."""
-        with self._environments(min(episodes, self.record.config.collector.envs)) as envs:
+        with self._environments(scoring_copies(self.record, episodes, capped=False)) as envs:
             return self._play(envs, episodes, lambda: self.retrier.sleep(0))
 
     def record_video(self, file: Path) -> dict[str, Any]:
@@ -126,18 +127,19 @@ class Evaluation:
 
     @contextmanager
     def _environments(self, count: int, *, render: bool = False) -> Iterator[EnvBatch | MultiAgentBatch]:
+        progress = self.watchdog.progress
         with self.watchdog.watching():
             try:
-                envs = make_batch(
-                    self.record.config, count, self.slot, render=render, on_progress=self.watchdog.progress
-                )
+                if render:
+                    envs = make_batch(self.record.config, count, self.slot, render=True, on_progress=progress)
+                else:
+                    envs = make_envs(self.record, count, self.slot, progress)
             except (BadInput, TypeError) as error:
                 if render and "render_mode" in str(error):
                     raise cannot_render("it takes no render_mode") from None
                 raise
             with closing(envs):
-                envs.reset(0)
-                require_same_spaces(self.record, envs.spec)
+                check_envs(self.record, envs)
                 yield envs
 
 

@@ -8,10 +8,11 @@ from itertools import chain
 import numpy as np
 
 from mqrl.acting.actor import Actor
-from mqrl.acting.evaluation import FIRST_SEED, Score, play
+from mqrl.acting.evaluation import FIRST_SEED, Score, play, play_paced
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.envs.openspiel import OpenSpielEnv
+from mqrl.envs.processes import ProcessCopies
 from mqrl.errors import BadInput
 from mqrl.multiagent.matches import (
     MatchResult,
@@ -64,6 +65,8 @@ class Scorer:
             opponent = self.baseline("random") if self._record.config.selfplay.enabled else None
             return score_of([*chain(*self.rounds(self.version(tensors), opponent, episodes))])
         self._actor.load(tensors)
+        if isinstance(self._envs, ProcessCopies):
+            return play_paced(self._envs, self._actor, episodes, self._max_steps, self._on_step)
         return play(self._envs, self._actor, episodes, self._max_steps, self._on_step)
 
     def rounds(

@@ -15,15 +15,13 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NoReturn
 
 from mqrl.config.objects import receive
 from mqrl.config.packages import as_left_out
 from mqrl.config.shipped import Shipped
-from mqrl.errors import BadInput, MqrlError
+from mqrl.errors import BadInput, MqrlError, user_traceback
 from mqrl.run.retry import Retrier, Stopped
 
 ORPHAN_GRACE_S = 7.0
@@ -73,7 +71,7 @@ def main(role: str) -> NoReturn:
         if lack := as_left_out(error):
             send(error=str(lack), kind=type(lack).__name__)
         else:
-            send(error=_user_traceback(error), kind="crash")
+            send(error=user_traceback(error), kind="crash")
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
@@ -134,15 +132,6 @@ def _follow_supervisor(channel: socket.socket, retrier: Retrier) -> None:
     retrier.stop()
     time.sleep(ORPHAN_GRACE_S)
     os.killpg(os.getpid(), signal.SIGKILL)
-
-
-def _user_traceback(error: BaseException) -> str:
-    """Formats a traceback without mqrl's own frames on top, if the failure is in other code."""
-    package = f"{Path(__file__).parents[1]}{os.sep}"
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith((package, "<frozen")):
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()
 
 
 if __name__ == "__main__":

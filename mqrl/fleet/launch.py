@@ -219,6 +219,7 @@ def _supervise(
 
     updater = RegistryUpdater(broker, supervisor.living, follow)
     resources.callback(updater.close)
+    supervisor.step_s = (record.spec.probed or {}).get("step_s", 0.0)
     supervisor.on_end = updater.ended
     request: dict[str, Any] = {
         "store": location.store.url,

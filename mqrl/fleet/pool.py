@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 
@@ -24,7 +23,7 @@ from mqrl.fleet.process import logging_thread
 from mqrl.run.record import Record
 from mqrl.run.stored.orders import ScaleOrders, unscalable
 from mqrl.store.layout import RunStore
-from mqrl.training.host import usable_cores
+from mqrl.training.host import Usage, free_memory, usable_cores, usage
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +32,7 @@ SETTLE_S = 2.5  # every living host reports within this time of starting, or of 
 
 MEASURE_EVERY_S = 2.0
 SAMPLED = 4  # the collectors that are measured; the rest are taken to be like them
+FULL_PERCENT = 90.0
 SPARE_MEMORY = 0.75  # the share of free memory that more collectors may take
 WORTH_ONE_MORE = 0.2  # the least gain in steps that justifies a collector with no core of its own
 
@@ -103,7 +103,14 @@ class Pool:
 
     def _resize(self, count: int, reason: str, of_all: str = "") -> None:
         if count != self.count:
-            log.info("Collectors here: %d%s. %s", count, of_all, reason)
+            copies = count * self._record().config.collector.envs
+            log.info(
+                "Collectors here: %d%s%s. %s",
+                count,
+                of_all,
+                f", with {copies} copies" * (copies > count),
+                reason,
+            )
             self.count = count
 
     def _fleet_count(self, config: Config) -> tuple[int, str] | None:
@@ -122,8 +129,9 @@ class Pool:
         """Returns the count that this host runs while there is none for the fleet."""
         if fixed := unscalable(config):
             return fixed[0]
-        limits = config.autoscale
-        return config.collector.count or min(max(collector_count(config), limits.min), limits.max)
+        return config.collector.count or min(
+            max(collector_count(config), config.autoscale.min), config.most_collectors[0]
+        )
 
     def _serve(self) -> None:
         while not self._done.is_set():
@@ -163,12 +171,7 @@ def collector_count(config: Config) -> int:
     """Returns the configured count, or else as many collectors as this host has cores and use for."""
     if config.offline or config.external:
         return 0
-    return config.collector.count or min(max(usable_cores() - 1, 1), useful_collectors(config))
-
-
-def useful_collectors(config: Config) -> int:
-    """Returns the most collectors that can work at once. Any more would only wait for credit."""
-    return max((config.run_ahead + 1) * config.batch_size // config.segment_size, 1)
+    return config.collector.count or min(max(usable_cores() - 1, 1), config.useful_collectors)
 
 
 class CapacityMeter:
@@ -178,24 +181,29 @@ class CapacityMeter:
         self._cores = cores
         self._capacity: int | None = None
         self._at = -math.inf
-        self._busy_s: dict[int, float] = {}  # by pid, of it and its descendants
+        self._used: dict[int, Usage] = {}  # by pid
         self._loads: tuple[float, float] | None = None  # of a collector, and of the learner
 
     def capacity(self, collectors: Sequence[int], learner: int | None) -> int | None:
         """Returns that number, given the pids at work here. It is None until one has been measured."""
         if (seconds := (now := time.monotonic()) - self._at) < MEASURE_EVERY_S:
             return self._capacity
-        used = {pid: _usage(pid) for pid in (*collectors[:SAMPLED], learner) if pid}
+        used = {pid: usage(pid, memory=pid != learner) for pid in (*collectors[:SAMPLED], learner) if pid}
+        # On a full machine they would look the lighter, the more crowded it is. So there, waiting counts too.
+        queueing = psutil.cpu_percent() > FULL_PERCENT
         loads = {
-            pid: max(used[pid][0] - was, 0) / seconds for pid, was in self._busy_s.items() if pid in used
+            pid: max(used[pid].cpu_s - was.cpu_s + queueing * (used[pid].queued_s - was.queued_s), 0)
+            / seconds
+            for pid, was in self._used.items()
+            if pid in used
         }
-        self._at, self._busy_s = now, {pid: busy_s for pid, (busy_s, _) in used.items()}
+        self._at, self._used = now, used
         learner_load = loads.pop(learner, 1.0) if learner else 0.0
         if loads:
             load = sum(loads.values()) / len(loads)
             before = self._loads or (load, learner_load)
             self._loads = ((before[0] + load) / 2, (before[1] + learner_load) / 2)
-            largest = max(used[pid][1] for pid in loads)
+            largest = max(used[pid].memory for pid in loads)
             self._capacity = collector_capacity(
                 len(collectors), *self._loads, self._cores, largest, free_memory()
             )
@@ -213,28 +221,3 @@ def collector_capacity(
     by_cores = whole + (part >= 0.75 or 0 < WORTH_ONE_MORE * whole <= part)
     by_memory = collectors + SPARE_MEMORY * max(free_bytes, 0) / max(bytes_each, 1)
     return min(math.floor(min(by_cores, by_memory)), MAX_COLLECTORS)
-
-
-def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Returns the free bytes, within a container's limit, which is often far below the host's memory."""
-    free: int = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError, KeyError):  # no such controller, or "max"
-        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
-        free = min(free, int((cgroup / "memory.max").read_text()) - int(used["anon"]))
-    return free
-
-
-def _usage(pid: int) -> tuple[float, int]:
-    """Returns the seconds for which a process and its simulators have wanted a core, and their memory.
-
-    Waiting for a core counts. Otherwise, the more crowded a machine is, the lighter they would look.
-    """
-    busy_s, memory, processes = 0.0, 0, []
-    with contextlib.suppress(psutil.Error):
-        processes = [parent := psutil.Process(pid), *parent.children(recursive=True)]
-    for process in processes:
-        with contextlib.suppress(psutil.Error, OSError, ValueError, IndexError):
-            busy_s += sum(process.cpu_times()[:4])
-            memory += process.memory_info().rss
-            busy_s += int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[1]) / 1e9
-    return busy_s, memory

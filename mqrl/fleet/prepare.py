@@ -22,6 +22,7 @@ from mqrl.config.settings import Config
 from mqrl.config.tables import differences
 from mqrl.errors import BadInput, Unavailable, indented
 from mqrl.fleet.choosing import choice_lines, probe_and_choose
+from mqrl.fleet.copies import CHOSEN
 from mqrl.fleet.embedded import lock
 from mqrl.fleet.location import RunLocation
 from mqrl.fleet.revising import Origins, Revised, check_rates, revise
@@ -251,8 +252,9 @@ def _with_code(
         probe_again = files_here and bool(
             untried or stored.code is None or edited_files(stored) or imports_another_copy(stored)
         )
+    given = [key for key in CHOSEN if revised.origins.gave(("collector", key))]
     config, spec, weights, imported = with_environment(
-        config, stored, supervisor, code_changed=probe_again or shipped != before, found=found
+        config, stored, supervisor, code_changed=probe_again or shipped != before, found=found, given=given
     )
     for line in () if stored else choice_lines(revised):
         log.info("%s", line)

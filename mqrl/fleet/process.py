@@ -21,7 +21,7 @@ from typing import Any
 import psutil
 
 from mqrl.config.objects import pickles_for
-from mqrl.errors import BadInput, MqrlError
+from mqrl.errors import BadInput, MqrlError, cause_of_exit
 from mqrl.fleet.spawn import (
     SUPERVISOR_DIGITS,
     TAG_VARIABLE,
@@ -80,9 +80,7 @@ class Child:
         status = self._process.returncode
         if self.report.get("timed_out"):
             return "Its environment made no progress for collector.step_timeout_s. See the stack above."
-        return (
-            f"It was ended by {_signal_name(-status)}." if status < 0 else f"It exited with status {status}."
-        )
+        return cause_of_exit(status)
 
     def failure(self, headline: str) -> MqrlError:
         """Returns its death as an error to raise in this process. A user's mistake gets no headline."""
@@ -273,10 +271,6 @@ def kill_tagged(tag: str) -> None:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         time.sleep(0.01)
-
-
-def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
 
 
 def _is_tagged(process: psutil.Process, tag: str) -> bool:

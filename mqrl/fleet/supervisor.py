@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 LEARNER_GRACE_S = 20.0  # the time that a learner gets to save and stop
 GRACE_S = 3.0  # the same for the other roles
 DRAIN_S = 10.0  # the same for a child that leaves while the run goes on, and so holds nobody up
-LAST_EVALUATION_S = 20.0
+LAST_EVALUATION_S = 20.0  # and the time of so many steps more, up to a limit
+EVALUATION_STEPS, LONGEST_EVALUATION_S = 3000, 600.0
 FIRST_UPDATE_S = 5.0  # the longest that an evaluator's start is held back
 
 
@@ -57,6 +58,7 @@ class Supervisor:
         self.is_optional: Callable[[str], bool] = lambda role: False  # may it run with fewer copies?
         self.restarts = Counter[str]()  # after a failure, by role
         self.last_tick_at = time.monotonic()
+        self.step_s = 0.0  # of one copy, by which the wait for the last evaluation grows
         self.run_has_finished = False  # for a supervisor with no child to tell it so
         self.shipped: Shipped | None = None  # unpacked code, in which `ask` has a config tried
         self._tag, early = take_early_children()
@@ -256,7 +258,9 @@ class Supervisor:
 
     def _await_last_evaluation(self) -> None:
         """Waits for the evaluator to score the last version, which the learner has saved by now."""
-        deadline = time.monotonic() + LAST_EVALUATION_S
+        longer_s = min(EVALUATION_STEPS * self.step_s, LONGEST_EVALUATION_S)
+        usual_end = time.monotonic() + LAST_EVALUATION_S
+        deadline = usual_end + longer_s
         for child in self._children:
             if child.role == "collector":
                 child.ask_to_stop()
@@ -266,6 +270,9 @@ class Supervisor:
                     "The last version's evaluation takes too long to wait for. `mqrl eval` scores it."
                 )
                 return
+            if time.monotonic() > usual_end and longer_s > LAST_EVALUATION_S:
+                usual_end = math.inf
+                log.info("The run is saved. Waiting for the last version's score; Ctrl-C does without.")
             self._listen(0.02)
 
     def _listen(self, timeout_s: float) -> None:

@@ -9,7 +9,7 @@ import logging
 import sys
 import sysconfig
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from mqrl.config.paths import entry_files, file_of, importable, without_folder
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
 from mqrl.errors import MqrlError
+from mqrl.fleet.copies import CHOSEN, arranged, why_processes, with_collector
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.gateway.protocol import external_spec
 from mqrl.run.record import Record
@@ -26,8 +27,6 @@ from mqrl.training.host import usable_cores
 from mqrl.wire.spaces import EnvSpec
 
 log = logging.getLogger(__name__)
-
-_CHOSEN = {"vector", "envs", "segment_steps"}
 
 _PACKAGE = Path(__file__).parents[1]
 _NOT_THE_USERS = {"site-packages", "dist-packages", "sitecustomize.py", "usercustomize.py"}
@@ -51,72 +50,73 @@ def with_environment(
     *,
     code_changed: bool = False,
     found: dict[str, Any] | None = None,
+    given: Collection[str] = (),
 ) -> Probed:
     """Probes the environment, and puts what follows from the answer into the config.
 
     A stored run is probed again only if its environment's settings or its code have changed. `found` is
-    the answer of a probe that has run already.
+    the answer of a probe that has run already. `given` names the user's own settings of `[collector]`.
     """
     if config.external:
         return Probed(config, external_spec(config), 0, None)
     if config.staleness.lockstep and config.collector.count is None:  # all hosts must have the same slots
-        config = _with_collector(config, count=max(usable_cores() - 1, 1))
-    asked = _as_asked(config, stored) if stored else config
+        config = with_collector(config, count=max(usable_cores() - 1, 1))
+    asked = _as_asked(config, stored, given) if stored else config
     if (
         stored
         and not code_changed
         and _what_is_probed(asked) == _what_is_probed(_as_asked(stored.config, stored))
     ):
-        kept = config if asked is config else _kept_apart(asked)
-        return Probed(kept, stored.spec, stored.weights, None)  # and no copy starts beside a live run's
+        # No copy starts beside a live run's.
+        return Probed(
+            *_with_copies(asked, stored.spec, stored.spec.probed or {}, given), stored.weights, None
+        )
     config, found = asked, found or supervisor.ask("probe", {"config": asked.table()})
     if stored and stored.code is None and not found.get("proven"):
         # A run that was recorded without a probe goes on as it was, unless that is seen to be wrong.
-        found["apart"] = None
-    config, spec = with_choices(config, found)
+        found |= {"apart": None, "usual_step_s": None}
+    config, spec = with_choices(config, found, given)
     if found["unfit"] and (1 - found["unfit_share"]) ** config.segment_size < 1e-3:
         raise MqrlError(f"The environment's steps cannot be learned from. {found['unfit']}")
-    if line := _choices(spec, found):
+    if line := _choices(config, spec, found):
         log.info("%s", line)
     for fault in found["faults"]:
         log.warning("The environment gave a value outside its space. %s", fault)
     return Probed(config, spec, found["weights"], found["imported"])
 
 
-def with_choices(config: Config, found: dict[str, Any]) -> tuple[Config, EnvSpec]:
+def with_choices(
+    config: Config, found: dict[str, Any], given: Collection[str] = ()
+) -> tuple[Config, EnvSpec]:
     """Applies the probe's answer. The spec records what it measured, and why copies are kept apart."""
-    (wall_s, cpu_s), apart = found["step_s"], found["apart"]
-    probed = {"steps": found["steps"], "step_s": wall_s, "step_cpu_s": cpu_s, "apart": apart}
-    probed |= {"instead_of": config.collector.model_dump(include=_CHOSEN)} if apart else {}
-    probed |= {"debug": True} if (debug := found.get("debug")) else {}
-    spec = replace(
-        EnvSpec.from_json(found["spaces"]), probed=probed if found["steps"] or apart or debug else None
-    )
-    if found["vectorized"] or not (apart or config.collector.vector == "process"):
-        return _with_collector(config, envs=found["envs"]), spec
-    return _kept_apart(config), spec
+    spec, why, probed = EnvSpec.from_json(found["spaces"]), why_processes(found), {}
+    if found["steps"] or why:
+        probed = {"steps": found["steps"], "step_s": found["step_s"][0], "step_cpu_s": found["step_s"][1]}
+        probed |= {key: found[key] for key in ("load", "fit_in_memory", "takes_index") if key in found}
+        probed["apart"] = why
+    probed |= {key: True for key in ("fixes_envs", "debug") if found.get(key)}
+    if config.collector.vector == "process" and (found["vectorized"] or spec.game):
+        config = with_collector(config, vector="auto")  # those are stepped in a way of their own
+    return _with_copies(with_collector(config, envs=found["envs"]), spec, probed, given)
 
 
-def _kept_apart(config: Config) -> Config:
-    """Gives each copy a process of its own. Segments grow where that keeps the batch at its size."""
-    apart = _with_collector(config, vector="process", envs=1)
-    if apart.batch_size < config.batch_size and not config.shares:
-        return _with_collector(apart, segment_steps=min(config.segment_size, 65536))
-    return apart
+def _with_copies(
+    asked: Config, spec: EnvSpec, probed: dict[str, Any], given: Collection[str]
+) -> tuple[Config, EnvSpec]:
+    """Arranges the copies, and notes in the spec which settings that has replaced."""
+    config, probed = arranged(asked, probed, given), {k: v for k, v in probed.items() if k != "instead_of"}
+    probed |= {"instead_of": asked.collector.model_dump(include=set(CHOSEN))} if config != asked else {}
+    return config, replace(spec, probed=probed or None)
 
 
-def _as_asked(config: Config, stored: Record) -> Config:
+def _as_asked(config: Config, stored: Record, given: Collection[str] = ()) -> Config:
     """Returns the config without an earlier probe's choices, which a mended environment may not need."""
-    before = (stored.spec.probed or {}).get("instead_of")
-    if not before or config.collector.vector not in ("auto", "process"):
-        return config
-    now, chosen = config.collector, stored.config.collector
-    return _with_collector(
-        config, **{key: before[key] for key in _CHOSEN if getattr(now, key) == getattr(chosen, key)}
-    )
+    before = (stored.spec.probed or {}).get("instead_of", {})
+    untouched = {key for key, value in config.collector if value == getattr(stored.config.collector, key)}
+    return with_collector(config, **{key: before[key] for key in before.keys() & untouched - {*given}})
 
 
-def _choices(spec: EnvSpec, found: dict[str, Any]) -> str | None:
+def _choices(config: Config, spec: EnvSpec, found: dict[str, Any]) -> str | None:
     """Returns one log line about what the probe found, or None if there is nothing to say."""
     specs, said = list(spec.agents.values()) or [spec], []
     if found["steps"]:
@@ -124,8 +124,8 @@ def _choices(spec: EnvSpec, found: dict[str, Any]) -> str | None:
         said += [f"masks come from {source}" for source in {s.mask_source for s in specs if s.mask_in}]
     if left_out := list(dict.fromkeys(part for own in specs for part in own.left_out)):
         said.append(f"left out, as no network can take it: {', '.join(left_out):.400}")
-    if found["apart"]:
-        said.append(f"each copy gets a process of its own, as {found['apart']}")
+    if config.collector.vector == "process" and (why := (spec.probed or {}).get("apart")):
+        said.append(f"each copy gets a process of its own, as {why}")
     elif any(finding["name"] == "copies" for finding in found["findings"]):
         said.append("copies can share a process")
     return f"Probed the environment: {'; '.join(said)}." if said else None
@@ -134,10 +134,6 @@ def _choices(spec: EnvSpec, found: dict[str, Any]) -> str | None:
 def _what_is_probed(config: Config) -> object:
     """Returns the settings that the probe's answer depends on."""
     return config.env, config.collector.envs, config.collector.vector
-
-
-def _with_collector(config: Config, **settings: Any) -> Config:
-    return config.model_copy(update={"collector": config.collector.model_copy(update=settings)})
 
 
 def imports_code(config: Config) -> bool:

@@ -59,9 +59,10 @@ class Progress:
         if self.first_batch_s is None:
             self.first_batch_s = started_s
         for accepted in batch:
-            returns, lengths = accepted.segment.arrays["episodes"].T.tolist()
-            self.episodes += len(returns)
+            episodes = accepted.segment.arrays["episodes"]
+            self.episodes += len(episodes)
             if accepted.segment.version >= self.task_from:
+                returns, lengths = episodes[episodes[:, 1] > 0].T.tolist()  # the others are only counted
                 self.returns.extend(returns)
                 self.lengths.extend(lengths)
             self.lags.append(accepted.lag)

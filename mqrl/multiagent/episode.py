@@ -8,7 +8,7 @@ import numpy as np
 
 from mqrl.acting.actor import Actor
 from mqrl.acting.trajectories import Transition
-from mqrl.envs.multiagent import AgentObs, MultiAgentEnv, MultiAgentStep
+from mqrl.envs.multiagent import AgentObs, MultiAgentEnv, MultiAgentStep, stack_observations
 
 # An agent's move. Its reward is all that came before the agent's next turn.
 AgentStep = Transition[AgentObs]
@@ -55,7 +55,10 @@ class MultiAgentEpisode:
 
     def step(self, actions: dict[int, Any]) -> dict[int, AgentStep]:
         """Steps the environment, and returns the moves whose outcome is now known, by agent."""
-        result = self.env.step(actions)
+        return self.advance(self.env.step(actions))
+
+    def advance(self, result: MultiAgentStep) -> dict[int, AgentStep]:
+        """Does the same with the result of a step that was taken elsewhere."""
         self.length += 1
         return self._apply(result)
 
@@ -83,12 +86,6 @@ class MultiAgentEpisode:
                 move.next_obs, completed[agent] = obs, move
             agents[agent].move, agents[agent].obs, agents[agent].played = None, obs, True
         return completed
-
-
-def stack_observations(seen: Sequence[AgentObs]) -> tuple[list[np.ndarray], np.ndarray | None]:
-    """Returns one [N, ...] array for each leaf, and the masks [N, logits] if there are any."""
-    leaves = [np.array(rows) for rows in zip(*(obs.leaves for obs in seen), strict=True)]
-    return leaves, None if seen[0].mask is None else np.array([obs.mask for obs in seen])
 
 
 def choose_actions(actor: Actor, agents: Sequence[AgentState], *, deterministic: bool = False) -> list[Any]:

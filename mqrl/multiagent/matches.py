@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 import numpy as np
 
 from mqrl.acting.actor import RandomActor
-from mqrl.acting.evaluation import FIRST_SEED, Score
+from mqrl.acting.evaluation import FIRST_SEED, EpisodeSchedule, Score
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.errors import BadInput
 from mqrl.multiagent.episode import MultiAgentEpisode, PolicyId, choose_actions
@@ -74,24 +74,41 @@ def play_rounds(
     cycle.
     """
     for first in range(0, episodes, envs.count):
-        numbers = range(first, min(first + envs.count, episodes))
-        results = [
-            MatchResult(MultiAgentEpisode(env, env.reset(first_seed + n)), ours[n % len(ours)])
-            for n, env in zip(numbers, envs.copies, strict=False)
+        count, results, ready = min(envs.count, episodes - first), dict[int, MatchResult](), list[int]()
+        schedule = EpisodeSchedule(envs, count)
+        while schedule.start_next(first_seed + first):
+            if ready:
+                on_step()
+                _move(envs, players, {copy: results[schedule.playing[copy]] for copy in ready})
+            schedule.begun.update(ready)
+            ready = []
+            for copy, step in envs.results():
+                if step is None:
+                    schedule.lose(copy)
+                    continue
+                if copy in schedule.begun:
+                    results[n := schedule.playing[copy]].episode.advance(step)
+                else:
+                    sides = ours[(first + (n := schedule.playing[copy])) % len(ours)]
+                    results[n] = MatchResult(MultiAgentEpisode(envs.copies[copy], step), sides)
+                if results[n].episode.to_move and results[n].episode.length < max_steps:
+                    ready.append(copy)
+                else:
+                    schedule.finish(copy)
+        yield [results[n] for n in range(count)]
+
+
+def _move(envs: MultiAgentBatch, players: tuple[Player, Player], games: dict[int, MatchResult]) -> None:
+    """Has both players choose their moves in these copies' games, and starts those steps."""
+    actions: dict[MultiAgentEpisode, dict[int, Any]] = defaultdict(dict)
+    for player, is_ours in zip(players, (True, False), strict=True):
+        turns = [
+            (r.episode, n) for r in games.values() for n in r.episode.to_move if (n in r.ours) == is_ours
         ]
-        while playing := [r for r in results if r.episode.to_move and r.episode.length < max_steps]:
-            on_step()
-            actions: dict[MultiAgentEpisode, dict[int, Any]] = defaultdict(dict)
-            for player, is_ours in zip(players, (True, False), strict=True):
-                turns = [
-                    (r.episode, n) for r in playing for n in r.episode.to_move if (n in r.ours) == is_ours
-                ]
-                for (episode, agent), action in zip(turns, player.moves(turns) if turns else (), strict=True):
-                    actions[episode][agent] = action
-            for episode, own in actions.items():
-                episode.step(own)
-                envs.on_progress()
-        yield results
+        for (episode, agent), action in zip(turns, player.moves(turns) if turns else (), strict=True):
+            actions[episode][agent] = action
+    for copy, game in games.items():
+        envs.start_step(copy, actions[game.episode])
 
 
 def score_of(results: Sequence[MatchResult]) -> Score:

@@ -8,9 +8,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from mqrl.acting.paced_rollout import ENDLESS_STEPS, EpisodeSample
 from mqrl.acting.trajectories import build_trajectory
 from mqrl.config.settings import Config
-from mqrl.envs.multiagent import MultiAgentBatch
+from mqrl.envs.multiagent import MultiAgentBatch, stack_observations
 from mqrl.errors import Missing
 from mqrl.multiagent.episode import (
     AgentStep,
@@ -18,7 +19,6 @@ from mqrl.multiagent.episode import (
     MultiAgentEpisode,
     PolicyId,
     choose_actions,
-    stack_observations,
 )
 from mqrl.multiagent.league import points
 from mqrl.multiagent.mapping import PolicyMapping
@@ -28,6 +28,8 @@ from mqrl.wire.tensors import Tensors
 from mqrl.wire.trajectory import TrajectorySchema
 
 OPPONENTS_A_SEGMENT = 4  # drawn for a segment's new games; each one adds a forward pass to every step
+
+Rows = dict[str, list[tuple[float, float]]]  # of a segment's `episodes`, `returns` and `outcomes`
 
 
 class Matchmaker(Protocol):
@@ -122,7 +124,7 @@ class TrajectoryRecorder:
 
 
 class MultiAgentRollout:
-    """Steps each copy up to `length` times for a segment.
+    """Moves the agents of whichever copies are ready, until a segment has its steps.
 
     Episodes, recurrent state and moves whose outcome is still open carry over from one segment to the next.
     """
@@ -134,14 +136,20 @@ class MultiAgentRollout:
         actors: ActorCache,
         matchmaker: Matchmaker,
         recorder: StepRecorder,
-        length: int,
+        config: Config,
     ) -> None:
         self.episodes = 0
         self.failure: Exception | None = None
-        self._envs, self._mapping, self._length = envs, mapping, length
+        self._envs, self._mapping, self._config = envs, mapping, config
         self._actors, self._matchmaker, self._recorder = actors, matchmaker, recorder
-        self._episodes = [MultiAgentEpisode(env, env.reset()) for env in envs.copies]
+        self._episodes: dict[int, MultiAgentEpisode] = {}  # by copy, of those that are past their reset
+        self._ready: list[int] = []
         self._assignments: list[Assignment] = []
+        self._sample = EpisodeSample[Rows](envs.count) if envs.paced else None
+        self._taken = [0] * envs.count  # each copy's steps in this segment
+        for copy in range(envs.count):
+            envs.start_reset(copy)
+        self._gather()
 
     def load(self, acting: Tensors) -> None:
         self._acting = acting
@@ -151,73 +159,110 @@ class MultiAgentRollout:
         self._actors.begin(rank, fleet)
         self._matchmaker.begin(self._acting)
         self._assignments = self._assignments or [self._matchmaker.assign(n) for n in range(self._envs.count)]
+        self._full_steps = self._config.segment_steps_in(fleet) * self._envs.count
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
-        self._steps = 0
-        self._reports: dict[str, list[tuple[float, float]]] = {"episodes": [], "returns": [], "outcomes": []}
-        for step in range(self._length):
-            if step and should_end():
-                break
+        self._taken = taken = [0] * self._envs.count
+        self._reports: Rows = {"episodes": [], "returns": [], "outcomes": []}
+        while True:
             try:
                 actions = self._choose_actions()
             except Missing:  # a stored policy that the learner has long since replaced
                 break
             try:
-                for copy, own in enumerate(actions):
-                    self._step(copy, own)
+                for copy, own in actions.items():
+                    self._envs.start_step(copy, own)
+                whole = self._gather()
             except Exception as error:
                 self.failure = error
                 break
-        return self._segment() if self._steps else None
+            full = sum(taken) >= self._full_steps or max(taken) == self._config.collector.segment_steps
+            if full or not whole or should_end():
+                break
+        return self._segment() if any(taken) else None
 
-    def _choose_actions(self) -> list[dict[int, Any]]:
-        """Returns each copy's actions by agent, with one forward pass for each policy that is to move."""
+    def _choose_actions(self) -> dict[int, dict[int, Any]]:
+        """Returns the ready copies' actions by agent, with one forward pass for each policy."""
         movers: dict[PolicyId, list[tuple[int, int]]] = defaultdict(list)
-        for copy, (episode, assignment) in enumerate(zip(self._episodes, self._assignments, strict=True)):
-            for agent in episode.to_move:
-                movers[assignment.players[agent]].append((copy, agent))
+        for copy in sorted(self._ready):
+            for agent in self._episodes[copy].to_move:
+                movers[self._assignments[copy].players[agent]].append((copy, agent))
         self._actors.make_room_for(len(movers))
-        actors = [
-            self._actors[player] for player in movers
-        ]  # all before any moves, since fetching one may fail
-        actions: list[dict[int, Any]] = [{} for _ in self._episodes]
+        actors = [self._actors[player] for player in movers]  # before any moves, since fetching may fail
+        actions: dict[int, dict[int, Any]] = {copy: {} for copy in sorted(self._ready)}
         for actor, places in zip(actors, movers.values(), strict=True):
             chosen = choose_actions(actor, [self._episodes[copy].agents[agent] for copy, agent in places])
             for (copy, agent), action in zip(places, chosen, strict=True):
                 actions[copy][agent] = action
+        self._ready = []
         return actions
 
-    def _step(self, copy: int, actions: dict[int, Any]) -> None:
-        """Steps one copy and records that. If its episode ends, starts the next."""
-        episode, assignment = self._episodes[copy], self._assignments[copy]
-        self._recorder.add(episode, episode.step(actions), assignment)
-        self._steps += 1
-        self._envs.on_progress()
-        if not episode.to_move:
-            self._report(episode, assignment)
-            self._episodes[copy] = MultiAgentEpisode(episode.env, episode.env.reset())
-            self._assignments[copy] = self._matchmaker.assign(copy)
+    def _gather(self) -> bool:
+        """Records the copies' results. Returns False if one was lost, whose columns must then end here."""
+        whole = True
+        for copy, result in self._envs.results():
+            episode = self._episodes.get(copy)
+            if self._sample and (result is None or (episode and episode.length == ENDLESS_STEPS)):
+                self._sample.excuse(copy)
+            if result is None:
+                whole &= not self._taken[copy]
+                self._ready = [other for other in self._ready if other != copy]
+                self._episodes.pop(copy, None)
+                self._envs.start_reset(copy)
+            elif episode is None:
+                self._episodes[copy] = MultiAgentEpisode(self._envs.copies[copy], result)
+                self._ready.append(copy)
+                if self._sample:
+                    self._sample.start(copy)
+            else:
+                self._recorder.add(episode, episode.advance(result), self._assignments[copy])
+                self._taken[copy] += 1
+                if episode.to_move:
+                    self._ready.append(copy)
+                else:
+                    self._finish(copy)
+        return whole
 
-    def _report(self, episode: MultiAgentEpisode, assignment: Assignment) -> None:
-        """Notes a finished episode's returns, and its outcome against any champion."""
+    def _finish(self, copy: int) -> None:
+        """Reports a copy's episode, and starts its next."""
         self.episodes += 1
+        rows = self._rows_of(self._episodes.pop(copy), self._assignments[copy])
+        self._reports["outcomes"] += rows.pop("outcomes")
+        if self._sample:
+            self._sample.finish(copy, rows)
+        else:
+            self._report(rows)
+        self._assignments[copy] = self._matchmaker.assign(copy)
+        self._envs.start_reset(copy)
+
+    def _report(self, rows: Rows) -> None:
+        for name, own in rows.items():
+            self._reports[name] += own
+
+    def _rows_of(self, episode: MultiAgentEpisode, assignment: Assignment) -> Rows:
+        """Returns a finished episode's returns, and its outcome against any champion."""
+        rows: Rows = {name: [] for name in self._reports}
         # An infinite reward costs its own segment, not also the later one in which its episode ends.
         if not math.isfinite(sum(state.total for state in episode.agents)):
-            return
+            return rows
         ours = episode.mean_return([agent for agent, column in enumerate(assignment.columns) if column])
         if ours is not None:
-            self._reports["episodes"].append((ours, episode.length))
+            rows["episodes"].append((ours, episode.length))
         for state, player, column in zip(episode.agents, *assignment, strict=True):
             entry = self._mapping[player.policy]
             if player.champion >= 0:
-                self._reports["outcomes"].append((player.champion, points(ours or 0.0, state.total)))
+                rows["outcomes"].append((player.champion, points(ours or 0.0, state.total)))
             elif state.played and (column or entry.frozen):
-                self._reports["returns"].append((entry.number, state.total))
+                rows["returns"].append((entry.number, state.total))
+        return rows
 
     def _segment(self) -> Tensors:
         """Returns the recorder's parts and the reports as one segment."""
+        steps = sum(self._taken)
+        for sampled in self._sample.take(steps) if self._sample else ():
+            self._report(sampled or {"episodes": [(0, 0)]})
         arrays = {name: np.array(rows, np.float64).reshape(-1, 2) for name, rows in self._reports.items()}
-        arrays |= {"steps": np.array(self._steps, np.int64), "info": self._envs.info.take()}
+        arrays |= {"steps": np.array(steps, np.int64), "info": self._envs.info.take()}
         names = list(self._mapping)
         for part, own in self._recorder.take().items():
             if part != JOINT and "priority" in own:
@@ -241,6 +286,4 @@ def make_rollout(
         if config.selfplay.enabled
         else MappedPolicies(mapping, 1, rng)
     )
-    return MultiAgentRollout(
-        envs, mapping, actors, matchmaker, TrajectoryRecorder(schemas), config.collector.segment_steps
-    )
+    return MultiAgentRollout(envs, mapping, actors, matchmaker, TrajectoryRecorder(schemas), config)

@@ -1,5 +1,7 @@
 """Builds a run's actors, samplers and trainer, by asking its algorithm."""
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,7 +11,9 @@ from mqrl.acting.forward import Forward
 from mqrl.acting.rollout import SEEDS_BELOW, Sampler
 from mqrl.algorithms.interface import Run
 from mqrl.envs.batch import EnvBatch
+from mqrl.envs.make import make_batch
 from mqrl.envs.multiagent import MultiAgentBatch
+from mqrl.envs.processes import ProcessAgents, ProcessCopies
 from mqrl.multiagent.mapping import PolicyEntry
 from mqrl.run.forward import make_forward
 from mqrl.run.record import Record, require_same_spaces
@@ -17,10 +21,12 @@ from mqrl.run.retry import Retrier
 from mqrl.run.stored.champions import ChampionCache
 from mqrl.run.stored.policies import StoredPolicies
 from mqrl.store.layout import PARTS, RunStore
-from mqrl.training.host import keep_freed_memory, require_room
+from mqrl.training.host import keep_freed_memory, require_room, usable_cores
 
 if TYPE_CHECKING:
     from mqrl.training.interface import Trainable
+
+MOST_SCORING_COPIES = 32
 
 
 def run_of(
@@ -54,6 +60,40 @@ def make_actor(
     """Returns an actor without weights for the policy `entry`, or for the run's only policy."""
     run = run_of(record, objects, long_lived=long_lived)
     return record.algorithm.make_actor(run, entry or record.policy(), rng or np.random.default_rng())
+
+
+def make_envs(
+    record: Record, count: int, slot: int, on_progress: Callable[[], None], *, together: bool = False
+) -> EnvBatch | MultiAgentBatch:
+    """Returns so many copies of the run's environment. Unless `together`, processes keep their own pace.
+
+    A single copy needs no process but the caller's.
+    """
+    config = record.config
+    if config.collector.vector != "process" or count == 1:
+        return make_batch(config, count, slot, on_progress=on_progress)
+    check = functools.partial(require_same_spaces, record)
+    copies = ProcessCopies(config, record.spec, count, slot, check, on_progress)
+    return ProcessAgents(copies, on_progress, together=together) if record.spec.agents else copies
+
+
+def check_envs(record: Record, envs: EnvBatch | MultiAgentBatch) -> None:
+    """Refuses copies that are not the run's. Those with processes are checked as each starts."""
+    if not isinstance(envs, ProcessCopies):
+        envs.reset(0)
+        require_same_spaces(record, envs.spec)
+
+
+def scoring_copies(record: Record, episodes: int, *, capped: bool) -> int:
+    """Returns how many copies are to play so many episodes. `capped` is for a run's own evaluator."""
+    config, probed = record.config, record.spec.probed or {}
+    most = config.collector.envs
+    if config.collector.vector == "process" and "load" in probed and not probed["takes_index"]:
+        by_cores = round(usable_cores() / max(probed["load"], 1e-3))
+        most = max(most, min(by_cores, probed["fit_in_memory"], MOST_SCORING_COPIES))
+    if cap := config.autoscale.max_copies:
+        most = min(most, max(cap - (config.copies_for_collectors or 0), 1) if capped else cap)
+    return min(episodes, most)
 
 
 def make_sampler(

@@ -88,6 +88,8 @@ class Heartbeat:
         self.version: int | None = None
         self.waited_s = 0.0  # the total time spent waiting for credits
         self.rate = 0.0  # steps a second while it collects, waits for credit aside
+        self.census: Callable[[], tuple[int, float]] | None = None  # its copies: alive, and stepping
+        self._busy = 0.0  # the recent mean of the second
         self._job = job
         self._identity = {"role": role, "host": socket.gethostname(), "pid": os.getpid()}
         self._replaced: Replaced | None = None
@@ -156,6 +158,10 @@ class Heartbeat:
         self._last_beat = (now, self.waited_s, share)
         about: dict[str, Any] = {"state": self.state, "version": self.version, "waiting": round(share, 2)}
         about["rate"] = round(self.rate, 3)
+        if self.census:
+            about["copies"], busy = self.census()
+            self._busy += 0.3 * (busy - self._busy)
+            about["busy"] = round(self._busy, 2)
         about["slot"] = self.member.slot if self.member.slot >= 0 else None
         about["problem"] = " ".join(self._job.retrier.problems.copy().values())[:500] or None
         self.member.beat({**self._identity, **about})

@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -73,3 +74,35 @@ def usable_cores() -> int:
         if quota > 0:
             return min(cores, math.ceil(quota / period))
     return cores
+
+
+def free_memory(cgroup: Path = _CGROUP) -> int:
+    """Returns the free bytes, within a container's limit, which is often far below the host's memory."""
+    free: int = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError, KeyError):  # no such controller, or "max"
+        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        free = min(free, int((cgroup / "memory.max").read_text()) - int(used["anon"]))
+    return free
+
+
+class Usage(NamedTuple):
+    """What a process and its descendants have used."""
+
+    cpu_s: float
+    queued_s: float  # waiting for a core
+    memory: int  # in bytes, if that was asked for
+
+
+def usage(pid: int, *, memory: bool = False) -> Usage:
+    """Sums over a process and its descendants. Memory that several share is divided between them."""
+    cpu_s, queued_s, total, processes = 0.0, 0.0, 0, []
+    with contextlib.suppress(psutil.Error):
+        processes = [parent := psutil.Process(pid), *parent.children(recursive=True)]
+    for process in processes:
+        with contextlib.suppress(psutil.Error, OSError, ValueError, IndexError):
+            cpu_s += sum(process.cpu_times()[:4])
+            if memory:
+                found = process.memory_full_info() if psutil.LINUX else process.memory_info()
+                total += getattr(found, "pss", found.rss)
+            queued_s += int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[1]) / 1e9
+    return Usage(cpu_s, queued_s, total)

@@ -10,8 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mqrl.autoscaler.sizing import HALTED_S, START_TIMEOUT_S, Reading, Sizer, measure
-from mqrl.config.sections import AutoscaleSettings
+from mqrl.autoscaler.sizing import HALTED_S, START_TIMEOUT_S, Limits, Reading, Sizer, measure
 
 SEGMENT, BATCH = 32, 256
 
@@ -30,7 +29,7 @@ class Model:
     noise: float = 0.0
     halted: str | None = None
     count: int = 1
-    limits: AutoscaleSettings = field(default_factory=lambda: AutoscaleSettings(max=200))
+    limits: Limits = field(default_factory=lambda: Limits(1, 200, ""))
 
     def __post_init__(self):
         self.sizer, self.counts = Sizer(self.limits, self.count), []
@@ -113,8 +112,8 @@ def test_the_figure_that_a_learner_gave_before_a_long_update_is_not_hunger():
 @pytest.mark.parametrize(
     ("limit", "why"),
     [
-        ({"limits": AutoscaleSettings(max=7)}, "autoscale.max is 7"),
-        ({"credits": 7}, "staleness.max_lag and algo.batch_steps keep only 7 at work"),
+        ({"limits": Limits(1, 7, "autoscale.max is 7")}, "autoscale.max is 7"),
+        ({"credits": 7}, "staleness.max_lag and algo.batch_steps keep only 7 copies at work"),
         ({"room": 7}, "the hosts have no cores or memory for another collector"),
     ],
 )
@@ -128,23 +127,33 @@ def test_collectors_that_only_wait_for_credit_are_let_go_although_the_learner_st
     assert sizes(Model(pace=10_000, credits=6, count=30).run(600)) == [30, 6]
 
 
+def test_a_pace_that_is_uneven_is_measured_for_longer():
+    def readings(seconds, stall):
+        made = [100 * (min(at_s, 3) + max(at_s - 3 - stall, 0)) for at_s in range(seconds)]
+        return [Reading(t, None, 1, 100.0, updates=t, segments=1 + n, produced=n) for t, n in enumerate(made)]
+
+    assert measure(readings(7, stall=0)).steps_per_s == pytest.approx(100)
+    assert measure(readings(7, stall=3)) is None
+    assert measure(readings(30, stall=3)).steps_per_s == pytest.approx(100, rel=0.1)
+
+
 def test_no_more_are_asked_for_while_the_last_ones_are_still_starting():
     model = Model(pace=10_000, start_up_s=180)
     assert sizes(model.run(180)) == [1, 3]
-    assert model.sizer.reason == "Only 1 of the 3 collectors asked for have started."
+    assert model.sizer.reason == "Only 1 of the 3 copies asked for have started."
     assert sizes(model.run(30)) == [3, 9]
 
 
 def test_collectors_that_never_come_are_given_up():
     model = Model(pace=10_000, machines=4)
     assert sizes(model.run(int(START_TIMEOUT_S) + 60)) == [1, 3, 9, 4]
-    assert model.sizer.reason.endswith("but only 4 of 9 collectors started in 10 minutes.")
+    assert model.sizer.reason.endswith("but only 4 of the 9 copies started in 10 minutes.")
 
 
 def test_a_growth_that_brings_no_more_steps_is_undone_and_tried_ever_more_rarely():
     model = Model(pace=10_000, capacity=900)
     assert sizes(model.run(100)) == [1, 3, 9, 27, 9]
-    assert model.sizer.reason.endswith("but going from 9 to 27 collectors brought no more steps.")
+    assert model.sizer.reason.endswith("but going from 9 to 27 copies brought no more steps.")
     counts = model.run(4 * 3600)
     tries = [at_s for at_s, (before, after) in enumerate(itertools.pairwise(counts)) if after > before]
     gaps = [later - earlier for earlier, later in itertools.pairwise(tries)]
@@ -181,7 +190,7 @@ def test_a_pace_that_swings_all_the_time_is_soon_no_longer_followed():
 @pytest.mark.parametrize("why", ["No learner leads the run", "The run is paused"])
 @pytest.mark.parametrize("after_s", [3, 9, 20, 120])
 def test_a_run_that_stands_still_only_ever_shrinks_and_grows_back_afterwards(why, after_s):
-    model = Model(pace=2000, limits=AutoscaleSettings(min=2, max=50), count=2)
+    model = Model(pace=2000, limits=Limits(2, 50, ""), count=2)
     before = model.run(after_s)[-1]
     model.halted = why
     assert sizes(model.run(int(HALTED_S))) == [before], "a learner that restarts finds its fleet"

@@ -20,7 +20,7 @@ from mqrl.envs.make import make_batch
 from mqrl.evaluator.scoring import Scorer
 from mqrl.learner.intake import Accepted
 from mqrl.learner.state import LearnerState
-from mqrl.run.actors import make_actor, make_sampler, make_trainer
+from mqrl.run.actors import check_envs, make_actor, make_envs, make_sampler, make_trainer
 from mqrl.run.record import Record
 from mqrl.run.retry import Retrier
 from mqrl.run.stored.checkpoints import Checkpoint
@@ -75,7 +75,11 @@ class InProcessRun:
 
     def envs(self, slot=0):
         if slot not in self._envs:
-            self._envs[slot] = make_batch(self.config, self.config.collector.envs, slot)
+            self._envs[slot] = envs = make_envs(
+                self.record, self.config.collector.envs, slot, lambda: None, together=not self.config.is_paced
+            )
+            if self.config.collector.vector == "process":
+                self.close = weakref.finalize(self, envs.close)
         return self._envs[slot]
 
     def sampler(self, slot=0):
@@ -178,8 +182,10 @@ class InProcessRun:
         return [leaf[0] for leaf in decision.action]
 
     def score(self, episodes=10):
-        with closing(make_batch(self.config, min(episodes, self.config.collector.envs))) as envs:
-            envs.reset(0)
+        with closing(
+            make_envs(self.record, min(episodes, self.config.collector.envs), 0, lambda: None)
+        ) as envs:
+            check_envs(self.record, envs)
             return Scorer(self.record, envs, lambda: None).score(self.version(), episodes).mean
 
     def remembered(self):

@@ -47,7 +47,8 @@ class QActor(OffPolicyActor):
     def act(self, obs: Leaves, mask: Mask, state: np.ndarray, *, deterministic: bool = False) -> Decision:
         action = _legal(self._q(self._head(obs)), mask).argmax(axis=1)
         if not deterministic:
-            action, state = self._holds.explore(action, self.epsilons(len(action)), mask, state, self.rng)
+            epsilons = self.epsilons(self.rows[1])[self.rows[0]] if self.rows else self.epsilons(len(action))
+            action, state = self._holds.explore(action, epsilons, mask, state, self.rng)
         return self._decision(action, None, state)
 
     def value(self, obs: Leaves, mask: Mask, action: Action | None = None) -> np.ndarray:

@@ -111,8 +111,7 @@ class Maddpg(Ddpg):
             MappedPolicies(run.policies, self.settings.ensemble, rng),
             JointRows(_joint(run.schema), run.spec),
         )
-        steps = self.config.collector.segment_steps
-        return MultiAgentRollout(envs, run.policies, self.actors(run, rng), matchmaker, rows, steps)
+        return MultiAgentRollout(envs, run.policies, self.actors(run, rng), matchmaker, rows, self.config)
 
     def make_trainer(self, run: Run, device: "torch.device") -> "Trainable":
         from mqrl.algorithms.maddpg.trainer import MaddpgTrainer

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mqrl.training.on_policy import Trainer
 
 LONG_RUN_STEPS = 250_000  # a shorter run ends before its critic has learned to look further ahead
+LARGE_FLEET_FROM_S = 0.01  # of a step; the learner can then use over a hundred copies
 FOR_BOX_ACTIONS = {
     "collector.segment_steps": 64,
     "algo.batch_steps": 2048,
@@ -49,6 +50,12 @@ class Ppo(Algorithm):
     before_the_setting: ClassVar[dict[str, Any]] = {"absorb_shifts": False}
 
     def fitted_defaults(self, facts: Facts) -> dict[str, Fitted]:
+        if facts.step and facts.step.wall_s >= LARGE_FLEET_FROM_S:
+            why = "slow steps take many copies, whose segments would otherwise be very short"
+            return self._fitted_learning(facts) | {"staleness.max_lag": Fitted(5, why)}
+        return self._fitted_learning(facts)
+
+    def _fitted_learning(self, facts: Facts) -> dict[str, Fitted]:
         """Fits the defaults of a single agent to its network, its actions and its budget."""
         spec, fitted = facts.spec, {}
         if spec.agents:

@@ -8,7 +8,7 @@ local host = ARGV[9]
 run_even_when_full()
 local now = now_ms()
 local rules = pick(state, 'protocol', 'revision', 'gate', 'paused', 'slots', 'shares', 'updates', 'run_ahead',
-  'max_reuse', 'max_age_ms', 'on_stale')
+  'max_reuse', 'max_age_ms', 'on_stale', 'furthest_ahead')
 local flat_version = redis.call('HGETALL', control('version'))
 local version = as_table(flat_version)
 release_credit(worker)
@@ -38,8 +38,13 @@ end
 
 -- Any collector may go whose segment the learner will reach within the allowed lag.
 local function admit_by_credit()
-  local update = consuming_update(count(tally, 'promised'))
-  if update - tonumber(version.update) > tonumber(rules.run_ahead) then return wait('no_credit', steps) end
+  -- Those that wait count too, since the fleet's size tells all how short their segments must be.
+  local collectors = inbound('collectors')
+  if redis.call('ZSCORE', inbound('alive'), worker) then redis.call('ZADD', collectors, slot, worker) end
+  local fleet = math.max(redis.call('ZCARD', collectors), 1)
+  local wanted = math.min(math.floor(fleet * steps / count(state, 'batch')), tonumber(rules.furthest_ahead or 0))
+  local lag = consuming_update(count(tally, 'promised')) - tonumber(version.update)
+  if lag > math.max(tonumber(rules.run_ahead), wanted) then return wait('no_credit', steps) end
 
   local verdict, fresh_ms = 'go', -1
   local max_reuse, max_age_ms = tonumber(rules.max_reuse), tonumber(rules.max_age_ms)
@@ -56,10 +61,7 @@ local function admit_by_credit()
     fresh_ms = left_ms
   end
 
-  local collectors = inbound('collectors')
-  if redis.call('ZSCORE', inbound('alive'), worker) then redis.call('ZADD', collectors, slot, worker) end
-  local rank = redis.call('ZRANK', collectors, worker) or 0
-  return grant(verdict, fresh_ms, rank, math.max(redis.call('ZCARD', collectors), 1))
+  return grant(verdict, fresh_ms, redis.call('ZRANK', collectors, worker) or 0, fleet)
 end
 
 -- In the other two ways, an update takes one segment for each of a fixed number of turns, and push.lua notes

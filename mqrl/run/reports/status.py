@@ -57,6 +57,7 @@ _WORKER_FIELDS = {
     "host": str,
     "pid": int,
     "slot": int,
+    "copies": int,
     "version": int,
     "state": str,
     "problem": str,
@@ -132,6 +133,8 @@ def status_of(
         "version": live.version.number if live and live.version else summary["version"],
         **{key: summary[key] for key in ("updates", "episodes", "return_mean")},
         "steps_per_s": round(summary.get("steps_per_s", 0.0), 1) if running else 0.0,
+        "copies": sum(worker["copies"] or 0 for worker in workers),
+        "busy_copies": round(sum(worker["busy"] for worker in workers), 1),
         "bottleneck": bottleneck,
         "advice": advice,
         "queue": {
@@ -211,7 +214,7 @@ def _worker(name: str, view: View) -> dict[str, Any]:
     }
     figures = {
         key: about[key] if isinstance(about.get(key), float) and 0 <= about[key] < 1e15 else 0.0
-        for key in ("rate", "waiting")
+        for key in ("rate", "waiting", "busy")
     }
     return {"id": name, **fields, **figures, "dropped": view.drops.get(name, 0)}
 

@@ -1,0 +1,163 @@
+"""The sampler for copies that step at their own pace, and the fair sample of episodes that it reports."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from mqrl.acting.actor import Actor
+from mqrl.acting.rollout import SEEDS_BELOW
+from mqrl.acting.trajectories import Transition, build_trajectory
+from mqrl.envs.multiagent import AgentObs, stack_observations
+from mqrl.envs.processes import ProcessCopies
+from mqrl.wire.tensors import Tensors
+from mqrl.wire.trajectory import TrajectorySchema
+
+Report = TypeVar("Report")
+
+ROUNDS_AHEAD = 2  # by which a copy may lead the slowest, before its episodes are left out of the sample
+ENDLESS_STEPS = 30_000  # an episode that has gone on for so long holds up no round
+
+
+class EpisodeSample(Generic[Report]):
+    """Passes on finished episodes in rounds of one from every copy.
+
+    Taking them as they end would favour quick episodes and quick copies. Whether an episode counts is settled
+    as it starts, so that cannot depend on how it goes.
+    """
+
+    def __init__(self, copies: int) -> None:
+        self._held = [deque[Report]() for _ in range(copies)]
+        self._counts = [False] * copies  # whether each one's present episode is in the sample
+        self._awaited = set(range(copies))
+        self._due = deque[Report | None]()
+
+    def start(self, copy: int) -> None:
+        self._counts[copy] = len(self._held[copy]) < ROUNDS_AHEAD
+        self._awaited.add(copy)
+
+    def finish(self, copy: int, report: Report) -> None:
+        if self._counts[copy]:
+            self._held[copy].append(report)
+            self._close_rounds()
+        else:
+            self._due.append(None)
+
+    def excuse(self, copy: int) -> None:
+        """Lets rounds close without this copy, until it starts another episode."""
+        self._awaited.discard(copy)
+        self._close_rounds()
+
+    def take(self, most: int) -> list[Report | None]:
+        """Returns the episodes that are due, with None for each that is only to be counted."""
+        return [self._due.popleft() for _ in range(min(most, len(self._due)))]
+
+    def _close_rounds(self) -> None:
+        while any(self._held) and all(self._held[copy] for copy in self._awaited):
+            self._due.extend(own.popleft() for own in self._held if own)
+
+
+class PacedRollout:
+    """Acts for whichever copies are ready. Each has a column of the trajectory, as long as it got.
+
+    A step that is under way as a segment closes opens its column in a later one, with the probability that it
+    was chosen with. Leaving it out would hide from the learner whatever makes a step slow.
+    """
+
+    def __init__(
+        self,
+        envs: ProcessCopies,
+        actor: Actor,
+        schema: TrajectorySchema,
+        seed: int,
+        length: Callable[[int], int],
+    ) -> None:
+        self.episodes = 0
+        self.failure: Exception | None = None
+        self._envs, self._actor, self._schema, self._length_in = envs, actor, schema, length
+        self._length, self._stream = schema.max_steps, actor.rng.spawn(1)[0].integers(2**63)
+        self._state = actor.blank_state(envs.count)
+        self._ready: dict[int, AgentObs] = {}
+        self._moves: dict[int, Transition[AgentObs]] = {}  # the steps under way
+        self._totals = [(0.0, 0)] * envs.count  # each episode's return and length
+        self._sample = EpisodeSample[tuple[float, int]](envs.count)
+        for copy in range(envs.count):
+            envs.start_reset(copy, seed + copy)
+
+    def load(self, acting: Tensors) -> None:
+        self._actor.load(acting)
+
+    def begin(self, rank: int, fleet: int) -> None:
+        self._actor.begin(rank, fleet)
+        self._length = self._length_in(fleet)
+
+    def record(self, should_end: Callable[[], bool]) -> Tensors | None:
+        """Plays until the segment has its steps, or a column is full, or a copy is lost."""
+        columns: list[list[Transition[AgentObs]]] = [[] for _ in range(self._envs.count)]
+        steps, is_over = 0, False
+        while not is_over:
+            self._act()
+            try:
+                results = self._envs.results()
+            except Exception as error:
+                self.failure = error
+                break
+            for copy, result in results:
+                if result is None:
+                    self._replace(copy)
+                    is_over |= bool(columns[copy])  # no other episode may follow an unfinished one
+                elif move := self._moves.pop(copy, None):
+                    columns[copy].append(self._completed(copy, move, *result))
+                    steps += 1
+                    is_over |= len(columns[copy]) == self._schema.max_steps
+                else:
+                    self._ready[copy], self._state[copy], self._totals[copy] = AgentObs(*result), 0, (0.0, 0)
+                    self._sample.start(copy)
+            is_over |= steps >= self._length * self._envs.count or should_end()
+        return self._segment(columns, steps) if steps else None
+
+    def _act(self) -> None:
+        if not self._ready:
+            return
+        copies, seen, self._ready = list(self._ready), list(self._ready.values()), {}
+        self._actor.rows, state = (copies, self._envs.count), self._state[copies]
+        decision = self._actor.act(*stack_observations(seen), state)
+        self._state[copies] = decision.state
+        for copy, action in zip(copies, self._envs.spec.action.each(decision.action), strict=True):
+            self._envs.start_step(copy, action)
+        moves = map(Transition, seen, state, decision.discrete, decision.continuous, decision.logp.tolist())
+        self._moves.update(zip(copies, moves, strict=True))
+
+    def _completed(
+        self, copy: int, move: Transition[AgentObs], leaves: Any, mask: Any, reward: float, *ends: bool
+    ) -> Transition[AgentObs]:
+        """Fills in a step's outcome, and gives its copy something to do next."""
+        move.reward, (move.terminated, move.truncated), move.next_obs = reward, ends, AgentObs(leaves, mask)
+        total, length = self._totals[copy]
+        self._totals[copy] = total + reward, length + 1
+        if move.done:
+            self.episodes += 1
+            self._sample.finish(copy, self._totals[copy])
+            self._envs.start_reset(copy)
+        else:
+            self._ready[copy] = move.next_obs
+            if length == ENDLESS_STEPS:
+                self._sample.excuse(copy)
+        return move
+
+    def _replace(self, copy: int) -> None:
+        self._moves.pop(copy, None)
+        self._ready.pop(copy, None)
+        self._sample.excuse(copy)
+        self._envs.start_reset(copy, int(self._actor.rng.integers(SEEDS_BELOW)))
+
+    def _segment(self, columns: list[list[Transition[AgentObs]]], steps: int) -> Tensors:
+        arrays = build_trajectory(columns, self._schema, stack_observations)
+        # An infinite reward costs its own segment, not also the later one in which its episode is reported.
+        episodes = [own if own and math.isfinite(own[0]) else (0, 0) for own in self._sample.take(steps)]
+        arrays["episodes"], arrays["info"] = np.array(episodes, float).reshape(-1, 2), self._envs.info.take()
+        arrays["stream"][0] = self._stream  # its step count stays 0, since columns do not end together
+        self._actor.annotate(arrays)
+        return arrays
