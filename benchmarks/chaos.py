@@ -14,8 +14,8 @@ from benchmarks import machine, recovery
 from benchmarks.arguments import add_names, parser_of
 from benchmarks.chaos_lunar import KILL_EVERY_S, TARGET_RETURN, train_under_fire
 from benchmarks.processes import exit_status
-from tests.chaos.cluster import THROUGH_THE_STORE
-from tests.chaos.faults import LOSS_FAULTS
+from tests.chaos.cluster import PROCESS_COPIES, THROUGH_THE_STORE
+from tests.chaos.faults import COPY_FAULTS, LOSS_FAULTS
 from tests.chaos.intruders import INTRUSIONS
 from tests.chaos.rounds import play_round
 from tests.support.servers import MissingServer, find_server
@@ -32,8 +32,9 @@ class Row(NamedTuple):
 
 
 def long(folder: Path, args: argparse.Namespace) -> Iterator[Row]:
-    """Half of the faults on each server, one half with every segment and version going through the store."""
-    halves = {"Redis": ("redis", {}), "Valkey, through the store": ("valkey", THROUGH_THE_STORE)}
+    """Half of the faults on each server. One half has a process a copy, the other all in the store."""
+    halves = {"Redis, copies in processes": ("redis", PROCESS_COPIES)}
+    halves["Valkey, through the store"] = ("valkey", THROUGH_THE_STORE)
     started, total = time.monotonic(), 0
     for n, (name, (server, settings)) in enumerate(halves.items()):
         (home := folder / server).mkdir()
@@ -43,7 +44,9 @@ def long(folder: Path, args: argparse.Namespace) -> Iterator[Row]:
         total += faults.total()
         for problem in played.problems:
             print(f"{name}: {problem}", file=sys.stderr)
-        losses = ", ".join(f"{faults[fault]} {' '.join(fault)}" for fault in (*LOSS_FAULTS, *INTRUSIONS))
+        losses = ", ".join(
+            f"{faults[fault]} {' '.join(fault)}" for fault in (*LOSS_FAULTS, *INTRUSIONS, *COPY_FAULTS[:2])
+        )
         sound = not (verdict.disagreements or verdict.strangers)
         rows = [
             Row("faults", f"{faults.total()}, of them {losses}"),

@@ -23,7 +23,7 @@ TARGET_NOT_REACHED = 3
 
 class Live:
     def __init__(self, tree: Tree, folder: Path) -> None:
-        self.tree, self._folder = tree, folder
+        self.tree, self.folder = tree, folder
         url = tree.wait_for(lambda: running_url(folder), "starting Redis", OVERRUN_S, FIRST_UPDATE_POLL_S)
         self.redis = redis.Redis.from_url(url)
         self._state_keys: list[bytes] = []
@@ -41,7 +41,7 @@ class Live:
         self.tree.wait_for(lambda: self.summary().get("updates"), "an update", OVERRUN_S, FIRST_UPDATE_POLL_S)
 
     def server(self) -> psutil.Process:
-        return psutil.Process(read_address(self._folder)["pid"])
+        return psutil.Process(read_address(self.folder)["pid"])
 
 
 @contextlib.contextmanager

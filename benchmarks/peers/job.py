@@ -23,6 +23,7 @@ class Job:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.seed: int = args.seed
+        self.copies: int = args.copies
         self._args, self._deadline = args, time.perf_counter() + args.seconds
         self._returns: deque[float] = deque(maxlen=100)
         self._warm_at: float | None = None
@@ -73,6 +74,7 @@ def serve(jobs: Mapping[str, Callable[[Job], None]], packages: Sequence[str]) ->
     parser = argparse.ArgumentParser()
     parser.add_argument("job", choices=[*jobs, "versions"])
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--copies", type=int, default=1)
     parser.add_argument("--warm-seconds", type=float, default=0.0)
     parser.add_argument("--seconds", type=float, default=0.0)
     parser.add_argument("--target-return", type=float)

@@ -33,6 +33,9 @@ class Peer:
     def w5(self, seed: int) -> Run:
         return self._throughput("w5", seed, workloads.W5_WARM_S, workloads.W5_MEASURE_S)
 
+    def w7(self, seed: int, copies: int) -> Run:
+        return self._throughput("w7", seed, 0, workloads.W7_MEASURE_S, f"--copies={copies}")
+
     def first_update(self, seed: int) -> Run:
         report, seconds, _ = self._run(
             ["first-update", f"--seed={seed}"], poll_s=workloads.FIRST_UPDATE_POLL_S
@@ -48,8 +51,8 @@ class Peer:
         script = Path(__file__).with_name(f"{self.folder}_train.py".replace("-", "_"))
         return [*offline_python(self.folder, self.requirements), str(script)]
 
-    def _throughput(self, job: str, seed: int, warm_s: float, measure_s: float) -> Run:
-        arguments = [job, f"--seed={seed}", f"--warm-seconds={warm_s}", f"--seconds={measure_s}"]
+    def _throughput(self, job: str, seed: int, warm_s: float, measure_s: float, *more: str) -> Run:
+        arguments = [job, f"--seed={seed}", f"--warm-seconds={warm_s}", f"--seconds={measure_s}", *more]
         report, _, peak_pss_mb = self._run(arguments, warm_s + measure_s, watch_memory=True)
         return Run(seed, report["steps"], report["seconds"], peak_pss_mb=peak_pss_mb)
 

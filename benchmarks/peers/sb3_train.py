@@ -1,7 +1,9 @@
 """Trains Stable-Baselines3 on one workload."""
 
 import os
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -10,7 +12,7 @@ import torch
 from job import Job, serve
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor
 
 NO_STEP_LIMIT = 10**12
 ZOO_SCHEDULE_STEPS = 100_000
@@ -137,6 +139,19 @@ def w4(job: Job) -> None:
     throughput(job, "CnnPolicy", NativePong(64), 256)
 
 
+def w7(job: Job) -> None:
+    """Rollouts of 8 steps, so that the measurement spans several updates."""
+    sys.path.append(str(Path(__file__).parents[1]))
+    from sleepy import Uneven
+
+    torch.set_num_threads(1)
+    envs = SubprocVecEnv([Uneven] * job.copies, start_method="fork")  # the only one that fits in memory
+    model = PPO(
+        "MlpPolicy", envs, n_steps=8, batch_size=2 * job.copies, n_epochs=4, seed=job.seed, device="cpu"
+    )
+    model.learn(NO_STEP_LIMIT, AfterUpdates(job.trained), log_interval=None)
+
+
 def first_update(job: Job) -> None:
     stop = AfterUpdates(lambda steps: job.finish(steps=steps))
     cartpole_ppo(job.seed).learn(NO_STEP_LIMIT, stop, log_interval=None)
@@ -144,6 +159,6 @@ def first_update(job: Job) -> None:
 
 if __name__ == "__main__":
     serve(
-        {"w1": w1, "w2": w2, "w3": w3, "w4": w4, "first-update": first_update},
+        {"w1": w1, "w2": w2, "w3": w3, "w4": w4, "w7": w7, "first-update": first_update},
         ("stable-baselines3", "torch", "numpy", "gymnasium", "ale-py"),
     )

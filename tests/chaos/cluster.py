@@ -26,6 +26,7 @@ ROLES = ("learner", "learner", "collector", "collector", "evaluator")
 SETTINGS = {
     "algo.name": "tests.chaos.trainers:Recorder",
     "algo.batch_steps": 48,  # three segments, so that checkpoints catch batches half made
+    "collector.vector": "python",
     "collector.envs": 2,
     "collector.segment_steps": 8,
     "network.hidden": [8],
@@ -37,6 +38,7 @@ SETTINGS = {
     "eval.episodes": 2,
 }
 THROUGH_THE_STORE = {"publish.cache_mb": 0, "queue.inline_mb": 0}
+PROCESS_COPIES = {"collector.vector": "process", "algo.name": "tests.chaos.trainers:PacedRecorder"}
 PATIENCE_S = 120
 
 

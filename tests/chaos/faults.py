@@ -9,6 +9,8 @@ from functools import partial
 from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 from typing import TypeVar
 
+import psutil
+
 from tests.chaos.cluster import Cluster
 from tests.chaos.hosts import Host, send
 from tests.chaos.intruders import INTRUSIONS, Intruders
@@ -24,6 +26,7 @@ HOST_FAULTS = [
     ("disconnect", "Redis"),
     ("disconnect", "S3"),
 ]
+COPY_FAULTS = [("kill", "copy"), ("freeze", "copy"), ("kill", "copy")]
 SERVER_FAULTS = [(verb, server) for verb in (*SIGNALS, "isolate") for server in ("Redis", "S3")]
 LOSS_FAULTS = [("wipe", "Redis"), ("fail over", "Redis"), ("corrupt", "checkpoint")]
 VICTIMS = ["leader", "leader", "leader", "standby", "collector", "collector", "evaluator"]
@@ -37,11 +40,11 @@ CATCH_UP_S = 4.0  # faults that a respite has put off come in a burst, but not i
 class Storm:
     """The seed fixes the faults, their order and their lengths, but not what each process is doing then."""
 
-    def __init__(self, cluster: Cluster, seed: int, *, losses: bool) -> None:
+    def __init__(self, cluster: Cluster, seed: int, *, losses: bool, copies: bool = False) -> None:
         self.dealt: Counter[tuple[str, str]] = Counter()
         self._cluster, self._random = cluster, random.Random(seed)
         self.intruders = Intruders(cluster)
-        others = [*SERVER_FAULTS, *INTRUSIONS, *(LOSS_FAULTS * losses)]
+        others = [*SERVER_FAULTS, *INTRUSIONS, *(LOSS_FAULTS * losses), *(COPY_FAULTS * copies)]
         self._faults = self._deck([*HOST_FAULTS, *HOST_FAULTS, *others])
         self._victims = self._deck(VICTIMS)
         self._lasting: dict[object, tuple[float, Undo]] = {}  # by victim: until when, and how it ends
@@ -67,6 +70,14 @@ class Storm:
             self.intruders.start(verb)
             return True
         role = next(self._victims) if (verb, what) in HOST_FAULTS else None
+        if what == "copy":
+            self._pass_time(time.monotonic() + RESPITE_S, unless=self._copies)
+            victims = draw.sample(copies := self._copies(), min(len(copies), 1))
+            cluster.note(f"{verb} copy: {victims}")
+            send(victims, SIGNALS[verb])
+            if victims:
+                self._lasting[victims[0]] = time.monotonic() + 1, partial(send, victims, SIGCONT)
+            return bool(victims)
         # Else a busy machine would spend the round importing torch. Some blows still fall on a recovery.
         if (role == "leader" or (verb, what) in LOSS_FAULTS) and draw.random() < 0.75:
             published, before = cluster.witness.published, len(cluster.witness.published)
@@ -86,6 +97,9 @@ class Storm:
         if undo:
             self._lasting[victim] = (time.monotonic() + draw.uniform(*outage_s), undo)
         return undo is not None
+
+    def _copies(self) -> list[psutil.Process]:
+        return [copy for host in self._cluster.hosts["collector"] for copy in host.copies()]
 
     def _host(self, role: str, draw: random.Random) -> Host:
         if role in ("leader", "standby"):
@@ -122,7 +136,7 @@ class Storm:
         send(dies, SIGKILL)
         return done
 
-    def _pass_time(self, until: float, unless: Callable[[], bool] = lambda: False) -> None:
+    def _pass_time(self, until: float, unless: Callable[[], object] = lambda: False) -> None:
         while True:
             for victim in [v for v, (end, _) in self._lasting.items() if end <= time.monotonic()]:
                 self._end(victim)

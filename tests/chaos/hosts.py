@@ -99,8 +99,16 @@ class Host:
         found = {}
         for process in self.running("mqrl.fleet.child"):
             with contextlib.suppress(psutil.Error, KeyError):
-                found[process.environ()[TAG_VARIABLE].rpartition(".")[2]] = process
+                if process.ppid() == self._process.pid:  # and not one that a worker has forked
+                    found[process.environ()[TAG_VARIABLE].rpartition(".")[2]] = process
         return found
+
+    def copies(self) -> list[psutil.Process]:
+        """The processes of single copies, which are forked from a template that a worker has forked."""
+        with contextlib.suppress(psutil.Error):
+            templates = [child for worker in self.workers().values() for child in worker.children()]
+            return [copy for template in templates for copy in template.children()]
+        return []
 
 
 def send(processes: Iterable[psutil.Process], number: signal.Signals) -> None:

@@ -45,9 +45,10 @@ def play_round(
     settings: Mapping[str, object],
     binary: str | None = None,
 ) -> Round:
-    """Raises TimeoutError if the run makes no progress once the faults have stopped."""
+    """Raises TimeoutError if the run makes no progress once the faults have stopped, or leaves a process."""
     with running_cluster(folder, settings, binary) as cluster:
-        storm, began = Storm(cluster, seed, losses=losses), time.time()
+        copies = settings.get("collector.vector") == "process"
+        storm, began = Storm(cluster, seed, losses=losses, copies=copies), time.time()
         storm.blow(faults, gap_s)
         ended = time.time()
         admitted = storm.intruders.admitted()

@@ -4,8 +4,8 @@ import pytest
 
 from mqrl.run.stored.epochs import owned
 from tests.chaos.checker import judge
-from tests.chaos.cluster import THROUGH_THE_STORE, running_cluster
-from tests.chaos.faults import LOSS_FAULTS
+from tests.chaos.cluster import PROCESS_COPIES, THROUGH_THE_STORE, running_cluster
+from tests.chaos.faults import COPY_FAULTS, LOSS_FAULTS
 from tests.chaos.hosts import send
 from tests.chaos.intruders import INTRUSIONS
 from tests.chaos.rounds import play_round
@@ -18,7 +18,7 @@ FAULTS, GAP_S = 30, 1.1
 
 @pytest.mark.parametrize(
     ("server", "seed", "settings"),
-    [("redis", 1, {}), ("valkey", 2, THROUGH_THE_STORE)],
+    [("redis", 1, {}), ("valkey", 2, THROUGH_THE_STORE | PROCESS_COPIES)],
     ids=["redis", "valkey"],
 )
 def test_kills_freezes_cuts_and_intruders_lose_nothing_and_count_nothing_twice(
@@ -30,7 +30,7 @@ def test_kills_freezes_cuts_and_intruders_lose_nothing_and_count_nothing_twice(
 
     assert played.problems == []
     assert played.verdict.missing_steps == played.evidence.ledger["lost"] == 0
-    assert played.faults.keys() >= set(INTRUSIONS)
+    assert played.faults.keys() >= {*INTRUSIONS, *(COPY_FAULTS if settings else ())}
 
 
 def test_loss_faults_cost_only_what_they_destroyed_and_the_ledger_counts_it(tmp_path):

@@ -19,10 +19,12 @@ class Recorder(mqrl.Trainer):
         self.trained = []
 
     def update(self, segments, *args, **kwargs):
-        for segment in segments:
-            obs = segment["obs.0"].astype(np.int64)
-            self.trained.append([obs[0, 0, 0] << 16 | obs[0, 0, 1], obs[0, :, 2].sum(), obs[-1, :, 2].sum()])
+        self.trained += map(self.span_of, segments)
         return super().update(segments, *args, **kwargs)
+
+    def span_of(self, segment):
+        obs = segment["obs.0"].astype(np.int64)
+        return [obs[0, 0, 0] << 16 | obs[0, 0, 1], obs[0, :, 2].sum(), obs[-1, :, 2].sum()]
 
     def learn(self, batch):
         self.descend(-batch.mean(self.evaluate(batch).logp * batch.reward))
@@ -34,6 +36,27 @@ class Recorder(mqrl.Trainer):
     def restore(self, arrays):
         super().restore(arrays)
         self.trained = arrays["trained"].tolist()
+
+
+class PacedRecorder(Recorder):
+    """For copies that are replaced, and so cannot count their collector's steps. A segment's entry does."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        open_entry = Intake._open
+
+        def open_and_label(intake, entry):
+            segment = open_entry(intake, entry)
+            segment.arrays["end"] = np.array(entry.end)
+            return segment
+
+        Intake._open = open_and_label
+
+    def span_of(self, segment):
+        valid, obs = segment["valid"], segment["obs.0"][:-1].astype(np.int64)
+        assert (np.diff(obs[..., 2], axis=0)[valid[1:]] == 1).all(), "a column is one copy's steps, in order"
+        high, low, _ = obs[valid][0]
+        return [high << 16 | low, segment["end"] - valid.sum(), segment["end"]]
 
 
 class TrimsPastTheCheckpoint(Recorder):

@@ -13,7 +13,12 @@ from tests.support.probing import cartpole_probed, probed
 
 def arranged(step_s, load, settings=None, **found):
     config = load_config("own:Env", {"algo.name": "ppo", **(settings or {})})
-    answer = cartpole_probed() | {"steps": 9, "vectorized": False, "step_s": [step_s, 0], "usual_step_s": [step_s, 0]}
+    answer = cartpole_probed() | {
+        "steps": 9,
+        "vectorized": False,
+        "step_s": [step_s, 0],
+        "usual_step_s": [step_s, 0],
+    }
     answer |= {"load": load, "fit_in_memory": 1000, "takes_index": False, "envs": config.collector.envs}
     given = [key.removeprefix("collector.") for key in settings or ()]
     return Record.first(*with_choices(config, answer | found, given))

@@ -12,16 +12,17 @@ from tests.docs.pages import ROOT, blocks
 from tests.release.commands import mqrl
 
 WRITTEN = Path(__file__).with_name("written")
-TABLES = ("algo", "network", "collector", "staleness")
+TABLES = ("algo", "network", "collector", "staleness", "autoscale")
 # These now follow the data, and the changelog's table of upgrade steps has rows of their own for them.
 OF_THE_DATA = {"algo.reward_scale", "algo.value_range", "network.image_scale"}
 
 
 def lines_for(algo):
     found = [tomllib.loads(block.text) for block in blocks(ROOT / "CHANGELOG.md") if block.language == "toml"]
-    lines = {table["algo"]["name"]: table for table in found}
+    lines = {table["algo"]["name"]: table for table in found if "algo" in table}
+    (for_all,) = (table for table in found if "algo" not in table)
     lines["rainbow"] = merge(lines["dqn"], {"algo": {"name": "rainbow", "epsilon": 0.1}})
-    return lines.get(algo, {"algo": {"name": algo}})  # whose defaults have not changed
+    return merge(for_all, lines.get(algo, {"algo": {"name": algo}}))  # whose defaults have not changed
 
 
 def settings_of(table):
