@@ -154,14 +154,14 @@ def test_the_command_trains_it_to_the_best_return_says_why_once_and_shows_no_war
     assert "Probed" not in shell.run("init", f"{FAULTS}:{kind}", "--run", shell.open()[0].run).err
 
 
-def test_resuming_from_a_file_that_asks_for_more_copies_keeps_the_probes_choice(shell):
+def test_resuming_from_a_file_keeps_the_probes_choice_and_the_files_number_of_copies(shell):
     (shell.folder / "run.toml").write_text(
         f'env.target = "{FAULTS}:SharedWorld"\ncollector.envs = 4\nalgo.name = "a3c"'
     )
     shell.run("init", "run.toml", "--run", "r")
     again = shell.run("init", "run.toml", "--run", "r")
     collector = shell.open()[1].config.collector
-    assert (collector.envs, collector.segment_steps, "Probed" in again.err) == (1, 128, False)
+    assert (collector.vector, collector.envs, "Probed" in again.err) == ("process", 4, False)
 
 
 @pytest.mark.slow

@@ -190,7 +190,7 @@ def test_a_reading_weighs_waiting_by_rate_and_passes_over_nonsense(rig):
     sender.train(1)
     fleet = [
         {"rate": 300.0, "waiting": 0.0},
-        {"rate": 100.0, "waiting": 0.8},
+        {"rate": 100.0, "waiting": 0.8, "copies": 1},
         {"rate": 900.0, "waiting": 1.0, "state": "blocked"},
         {"rate": 900.0, "state": "starting"},
         {"rate": 900.0, "role": "evaluator"},
@@ -198,11 +198,11 @@ def test_a_reading_weighs_waiting_by_rate_and_passes_over_nonsense(rig):
     ]
     for number, about in enumerate(fleet):
         Member(rig.broker, f"w{number}").beat({"role": "collector", **about})
-    seen = reading(read_view(rig.broker), {}, 0)
-    assert (seen.collectors, seen.rate, seen.waiting, seen.fed) == (8, 200, 0.2, False)
+    seen = reading(read_view(rig.broker), {}, 0, 4)
+    assert (seen.collectors, seen.rate, seen.waiting, seen.fed) == (7.25, 200, 0.2, False)
     learner.kill()  # its lease holds, so it looks as it would in a long update
     sender.send(BATCH // SEGMENT)
-    assert reading(read_view(rig.broker), {}, 0).fed
+    assert reading(read_view(rig.broker), {}, 0, 4).fed
 
 
 @pytest.mark.parametrize(

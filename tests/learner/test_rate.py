@@ -26,8 +26,11 @@ def test_one_collector_and_sixteen_give_the_same_samples_per_step(new_rig, colle
     assert (replay["gradient_steps"], replay["samples_per_step"]) == (40 * BATCH * 0.75 / 8, 0.75)
 
 
-@pytest.mark.parametrize(("collectors", "tolerance"), [(1, 48), (16, 48), (16, None)])
-def test_collectors_lead_by_the_tolerance_and_no_more(new_rig, collectors, tolerance):
+@pytest.mark.parametrize(
+    ("collectors", "tolerance", "lead"),
+    [(1, 48, 48), (16, 48, 48), (4, None, 4 * BATCH), (16, None, 16 * SEGMENT + BATCH)],
+)
+def test_collectors_lead_by_the_tolerance_or_else_by_a_segment_each(new_rig, collectors, tolerance, lead):
     def all_that_they_may():
         steps = 0
         while credits := [(s, credit) for s in senders if isinstance(credit := s.claim(), Credit)]:
@@ -43,7 +46,7 @@ def test_collectors_lead_by_the_tolerance_and_no_more(new_rig, collectors, toler
     senders = [rig.sender() for _ in range(collectors)]
     try:
         senders[0].credit()
-        assert all_that_they_may() == (tolerance or 4 * BATCH)
+        assert all_that_they_may() == lead
         for updates in (1, 2, 3):
             turns.release()
             rig.wait_for(updates=updates)
