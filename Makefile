@@ -28,6 +28,7 @@ lint: setup
 SERVERS := redis valkey minio zeromq prometheus compose
 ifeq ($(shell uname),Linux)
 SERVERS += seaweedfs kubernetes bubblewrap iproute2 onnxruntime
+SERVERS += $(if $(shell command -v apt-get),slurm)
 endif
 
 servers: setup

@@ -19,16 +19,16 @@ from_conda() {
 
 # Unpacks the packages instead of installing them, because installing redis-server starts a service.
 from_apt() {
-    local package=$1 path=$2
+    local path=$1 packages=("${@:2}")
     command -v apt-get || return 1
     rm -rf "$prefix"
     local work=$prefix/apt missing deb
     mkdir -p "$work/lists/partial" "$work/cache"
     local apt=(apt-get -qq -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache" -o Debug::NoLocking=1)
     "${apt[@]}" update || true # one broken source need not hide the others
-    missing=$("${apt[@]}" install --simulate --no-install-recommends "$package" | awk '/^Inst/ {print $2}')
+    missing=$("${apt[@]}" install --simulate --no-install-recommends "${packages[@]}" | awk '/^Inst/ {print $2}')
     # shellcheck disable=SC2086
-    (cd "$work" && "${apt[@]}" download "$package" $missing) || return 1
+    (cd "$work" && "${apt[@]}" download "${packages[@]}" $missing) || return 1
     for deb in "$work"/*.deb; do
         dpkg-deb --extract "$deb" "$prefix" || return 1
     done
@@ -64,7 +64,7 @@ works() {
 ask=--version
 case $kind in
     # apt comes first because Debian's Redis is the oldest that mqrl supports, so the one worth testing.
-    redis) program=redis-server sources=("from_apt redis-tools usr/bin/redis-server" "from_conda redis-server" from_brew) ;;
+    redis) program=redis-server sources=("from_apt usr/bin/redis-server redis-tools" "from_conda redis-server" from_brew) ;;
     valkey) program=valkey-server sources=("from_conda valkey-server") ;;
     minio) program=minio sources=("from_conda minio-server" from_brew) ;;
     seaweedfs) program=weed ask=version sources=("from_conda seaweedfs") ;;
@@ -72,12 +72,14 @@ case $kind in
     kubernetes) program=kube-apiserver sources=("from_conda kubernetes-server kubernetes-client etcd") ;;
     compose) program=docker-compose ask=version sources=("from_conda docker-compose") ;;
     bubblewrap) program=bwrap sources=("from_conda bubblewrap") ;;
-    iproute2) program=ip ask=-V sources=(from_machine "from_apt iproute2 usr/bin/ip") ;;
+    iproute2) program=ip ask=-V sources=(from_machine "from_apt usr/bin/ip iproute2") ;;
+    # Its other programs stay under the prefix, where tests/deploy/slurm.py finds them.
+    slurm) program=mungekey sources=("from_apt usr/sbin/mungekey munge slurmctld slurmd slurm-client slurm-wlm-basic-plugins") ;;
     # For the headers and the library, which stay under the prefix. The program only shows that it is there.
     zeromq) program=curve_keygen sources=("from_conda zeromq") ;;
     # Headers and a library, with no program.
     onnxruntime) program=libonnxruntime sources=("from_conda onnxruntime-cpp=*=*_cpu") ;;
-    *) echo "usage: $0 redis|valkey|minio|seaweedfs|prometheus|kubernetes|compose|bubblewrap|iproute2|zeromq|onnxruntime" >&2 && exit 2 ;;
+    *) echo "usage: $0 redis|valkey|minio|seaweedfs|prometheus|kubernetes|compose|bubblewrap|iproute2|slurm|zeromq|onnxruntime" >&2 && exit 2 ;;
 esac
 # Where apt exists, set-up should go on to its Redis instead of having brew install anything.
 [ "$kind" = valkey ] && ! command -v apt-get >/dev/null && sources+=(from_brew)

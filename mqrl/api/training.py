@@ -51,7 +51,7 @@ def train(
     about once a second, and ends the run by returning False. With `debug`, all runs on this thread.
 
     Raises BadInput for a mistake and MqrlError for a failure. After a signal it saves, and then raises
-    KeyboardInterrupt for Ctrl-C, or SystemExit(128 + signal) for SIGTERM and SIGHUP.
+    KeyboardInterrupt for Ctrl-C, or SystemExit(128 + signal) for SIGTERM, SIGHUP and SIGUSR1.
     """
     given = run_overrides(settings or {}, algo, collectors, seed, steps, minutes, target_return)
     location = RunLocation.of(run, redis, store)

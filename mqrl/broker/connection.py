@@ -20,6 +20,7 @@ from redis.connection import parse_url
 from redis.retry import Retry
 
 from mqrl.broker.cluster import NOT_A_CLUSTER, Router
+from mqrl.broker.shared import through_file
 from mqrl.errors import BadInput, MqrlError, NewerFormat, Refused, Unavailable
 
 log = logging.getLogger(__name__)
@@ -328,6 +329,8 @@ def _open_client(url: str, timeout_s: float) -> redis.Redis:
             raise ValueError("the password ran over into the rest of the URL")
         if parts.scheme.endswith("+sentinel"):
             client = _through_sentinel(url, options)
+        elif parts.scheme == "file":
+            client = through_file(url, options)
         else:
             client = redis.Redis.from_url(parts.scheme + url[len(parts.scheme) :], **options)
         pool = client.connection_pool

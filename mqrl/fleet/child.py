@@ -98,7 +98,8 @@ def _run(role: str, channel: socket.socket, send: Callable[..., None]) -> dict[s
     if not os.environ.get("PYTHONBREAKPOINT"):  # which may name a debugger that needs no terminal
         sys.breakpointhook = (lambda *_, **__: None) if request.get("debug") else _refuse_breakpoint
     retrier = Retrier()
-    for number in () if role == "probe" else (signal.SIGTERM, signal.SIGINT):  # a probe has nothing to save
+    stops = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)  # Slurm may signal every process of a job
+    for number in () if role == "probe" else stops:  # a probe has nothing to save
         signal.signal(number, lambda *_: retrier.stop())
     # A process that an environment forks should die of SIGTERM as usual.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

@@ -13,6 +13,7 @@ import logging
 import os
 import select
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -106,7 +107,7 @@ class EmbeddedServer:
         address = read_address(self.folder)
         _kill(address)
         path = _socket_path(address)
-        servers = _installed_servers()
+        servers = installed_servers()
         # A server that is too old refuses this option, which came with Redis 7.
         options = ["--enable-debug-command", "no"]
         options += ["--port", "0", "--unixsocket", str(path), "--unixsocketperm", "700", "--save", ""]
@@ -135,7 +136,7 @@ class EmbeddedServer:
     def _launch(self, command: list[str], path: Path) -> bool:
         """Starts one server, writes its address to the run's folder, and returns whether it answers."""
         path.unlink(missing_ok=True)
-        with (path.parent / "output").open("wb") as output:
+        with (path.parent / "output").open("wb") as output, _blocking(signal.SIGUSR1):
             # In a session of its own, since it must outlast the signal that stops the roles.
             process = subprocess.Popen(
                 command,
@@ -180,7 +181,8 @@ def refuse_other_hosts(folder: Path) -> None:
             os.close(lock(folder / USERS, fcntl.LOCK_EX | fcntl.LOCK_NB))
         except BlockingIOError:
             raise BadInput(
-                f"This run uses a private Redis on {address['host']}. Give all hosts the same --redis."
+                f"This run uses a private Redis on {address['host']}. Give all hosts the same --redis, "
+                "such as `shared`."
             ) from None
 
 
@@ -208,6 +210,16 @@ def lock(file: Path, mode: int) -> int:
     return descriptor
 
 
+@contextlib.contextmanager
+def _blocking(number: int) -> Iterator[None]:
+    """Blocks a signal in the processes that start meanwhile. Slurm may send it to all those of a job."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _stop(address: dict[str, Any] | None) -> None:
     """Kills the server at an address, and removes its socket's folder."""
     _kill(address)
@@ -215,7 +227,7 @@ def _stop(address: dict[str, Any] | None) -> None:
         shutil.rmtree(socket_folder, ignore_errors=True)
 
 
-def _installed_servers() -> list[str]:
+def installed_servers() -> list[str]:
     paths = (str(Path(sys.executable).parent), os.environ.get("PATH", ""))
     found = (shutil.which(name, path=path) for path in paths for name in ("valkey-server", "redis-server"))
     return list(dict.fromkeys(str(Path(server).absolute()) for server in found if server))

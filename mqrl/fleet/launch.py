@@ -2,25 +2,29 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mqrl.broker.connection import Broker
+from mqrl.broker.home import check_out
 from mqrl.broker.steering import MAX_COLLECTORS
 from mqrl.broker.view import has_finished, leading_revision
 from mqrl.config.objects import names_in, require_held
 from mqrl.config.packages import require_for_role
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput, Unavailable, nearest
-from mqrl.fleet.location import RunLocation
+from mqrl.fleet.location import SHARED_ADDRESS, RunLocation, running_shared_url
 from mqrl.fleet.membership import Home, RegistryUpdater, enter_home
 from mqrl.fleet.pool import Pool
 from mqrl.fleet.prepare import creation_lock, prepare
-from mqrl.fleet.supervisor import Supervisor
+from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.fleet.task import HeldSources, edited_files
 from mqrl.fleet.trackers import Trackers
 from mqrl.run.catalog import NoSuchRun, run_names
@@ -41,6 +45,8 @@ ROLES = ("learner", "collector", "evaluator", "autoscaler", "gateway")
 Watcher = Callable[[Record, Status, dict[str, Any]], None]
 
 DEFAULT_RUN = "default"
+
+LOOK_EVERY_S = 10  # at the store, for the end of a run whose shared Redis is away
 
 
 @dataclass(frozen=True)
@@ -133,7 +139,8 @@ def serve(
     with _supervised(supervisor := Supervisor(), http) as session:
         objects, record = _open_for_role(supervisor, location, role, default_target)
         with_local_settings(record.config, overrides or {})
-        if role != "learner" and _is_finished(objects, record):  # no learner will come to say so
+        # No learner would come to say that the run has finished.
+        if role != "learner" and not _can_join(session, location, objects, record):
             log.info("%s", _finished_text(objects))
             return objects, record
         log.info(
@@ -231,7 +238,12 @@ def _supervise(
     sources = HeldSources()
     request["sources"] = sources.texts
 
+    seconds, folder = itertools.count(), objects.store.path and objects.store.path / objects.run
+    follows_learner = role not in (None, "learner") and url.startswith("file:")
+
     def each_second() -> None:
+        if follows_learner and folder and not next(seconds) % LOOK_EVERY_S:
+            supervisor.run_has_finished |= _has_ended_unheard(folder, objects, record)
         request["redis"] = home.ensure_server()
         home.membership.check()
         sources.refresh(record.code or ())
@@ -247,6 +259,40 @@ def _supervise(
             failure = supervisor.stop_children()
         if failure:
             raise failure
+        if location.shared is not None and not follows_learner:
+            _await_other_members(supervisor, broker)
+
+
+def _can_join(session: _Session, location: RunLocation, objects: RunStore, record: Record) -> bool:
+    """Returns False if the run has finished. It first waits for a learner to serve a shared Redis."""
+    if location.shared is None or not location.store.path:
+        return not _is_finished(objects, record)
+    for second in itertools.count():
+        if not second % LOOK_EVERY_S and _is_finished(objects, read_record(objects) or record):
+            break
+        if running_shared_url(location.store.path / objects.run):
+            with contextlib.suppress(Unavailable):  # that learner has just left
+                session.home(location, objects, record, learns=False)
+                return True
+        if not second:
+            log.info("Waiting for a learner to start the run's shared Redis.")
+        session.supervisor.pause(1)
+    return False
+
+
+def _has_ended_unheard(folder: Path, objects: RunStore, record: Record) -> bool:
+    """Whether the run has finished, and the shared Redis that would have said so has gone."""
+    with contextlib.suppress(Unavailable):
+        return not (folder / SHARED_ADDRESS).exists() and _is_finished(objects, read_record(objects) or record)
+    return False
+
+
+def _await_other_members(supervisor: Supervisor, broker: Broker) -> None:
+    """Keeps a finished run's shared Redis up until the other roles have left, as the evaluator needs it."""
+    with contextlib.suppress(Interrupted, Unavailable):
+        supervisor.pause(0)
+        while check_out(broker, "") > 1:  # that only counts them, as no member has this name
+            supervisor.pause(0.2)
 
 
 def _counts(role: str | None, config: Config, collectors: int) -> dict[str, int]:

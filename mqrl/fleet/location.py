@@ -14,7 +14,8 @@ from typing import Any
 from urllib.parse import quote
 
 from mqrl.broker.connection import Broker
-from mqrl.errors import BadInput, require_format
+from mqrl.broker.shared import read_shared_address
+from mqrl.errors import BadInput, MqrlError, require_format
 from mqrl.run.catalog import chosen_run, chosen_store
 from mqrl.run.reports.status import Recorded
 from mqrl.store import Store
@@ -23,6 +24,7 @@ from mqrl.store.layout import RunStore
 READ_TIMEOUT_S = 3.0
 
 ADDRESS = "redis.json"
+SHARED_ADDRESS = "redis.shared.json"
 FORMAT = 1
 
 _RELATIVE_FILE = re.compile(r"[?&]ssl_(ca_certs|ca_path|certfile|keyfile)=(?!/|%2[Ff])")
@@ -34,12 +36,15 @@ class RunLocation:
 
     store: Store
     run: str | None
-    redis: str | None = field(repr=False)  # None means the embedded server
+    redis: str | None = field(repr=False)  # None means a server that mqrl starts
+    shared: str | None = None  # with `--redis shared[:LISTEN]`, the part after the colon
 
     @classmethod
     def of(cls, run: str | None, redis: str | None, store: str | os.PathLike[str] | None) -> "RunLocation":
         """Builds one from a command's arguments, with the MQRL_ variables for those that are missing."""
         url = redis or os.environ.get("MQRL_REDIS") or ""
+        if shared := re.fullmatch(r"shared(?::(.*))?", url.strip(), re.IGNORECASE):
+            return cls(chosen_store(store), chosen_run(run), None, shared[1] or "")
         # A role may work in another folder than the command, as it does with shipped code.
         url = _RELATIVE_FILE.sub(lambda option: f"{option[0]}{quote(str(Path.cwd()))}/", url)
         return cls(chosen_store(store), chosen_run(run), url or None)
@@ -48,6 +53,8 @@ class RunLocation:
         """Raises unless the store and the Redis would let this role work."""
         if self.redis:
             self.check_redis(role)
+        elif self.store.path is None and self.shared is not None:
+            raise BadInput(f"--redis shared needs a directory that all hosts share, not {self.store.url}.")
         elif self.store.path is None:
             raise BadInput(
                 f"Roles on {self.store.url} need a Redis that they all reach. Give --redis or MQRL_REDIS."
@@ -62,9 +69,28 @@ class RunLocation:
             broker.check()
 
     def live_broker(self, objects: RunStore, record: Recorded) -> Broker | None:
-        """Connects to the given Redis or to a running embedded server, if any. It starts no server."""
-        url = self.redis or (self.store.path and running_url(self.store.path / objects.run))
+        """Connects to the given Redis or to a running server of mqrl's own, if any. It starts no server."""
+        folder = self.store.path and self.store.path / objects.run
+        url = self.redis or (folder and (running_shared_url(folder) or running_url(folder)))
         return Broker(url, objects.run, record.id, READ_TIMEOUT_S) if url else None
+
+
+def shared_url(folder: Path) -> str:
+    """Returns the URL that leads to the shared server of the run in `folder`, wherever that is."""
+    return (folder / SHARED_ADDRESS).as_uri()
+
+
+def running_shared_url(folder: Path) -> str | None:
+    """Returns that URL if the server answers. An address that came with a copy of the folder is ignored."""
+    address = read_shared_address(folder / SHARED_ADDRESS)
+    if not address or (address["folder"] != str(folder) and address["inode"] != folder.stat().st_ino):
+        return None
+    with closing(Broker(shared_url(folder), "any", "any", READ_TIMEOUT_S)) as broker:
+        try:
+            broker.command("PING")
+        except MqrlError:
+            return None
+    return shared_url(folder)
 
 
 def running_url(folder: Path) -> str | None:

@@ -16,8 +16,9 @@ from mqrl.broker.home import Admission, CheckIn, check_in, check_out, confirm_no
 from mqrl.broker.registry import keep_alive, remove_worker
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.embedded import USERS, EmbeddedServer, refuse_other_hosts
-from mqrl.fleet.location import READ_TIMEOUT_S, RunLocation
+from mqrl.fleet.location import READ_TIMEOUT_S, RunLocation, running_shared_url, shared_url
 from mqrl.fleet.process import logging_thread
+from mqrl.fleet.shared_server import SharedServer
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.run import home
 from mqrl.run.record import Record
@@ -55,7 +56,7 @@ def enter_home(
 
     Raises BadInput if the run is live from another store or, for a learner, on another Redis.
     """
-    ensure_server = _server_ensurer(resources, location, objects, supervisor)
+    ensure_server = _server_ensurer(resources, location, objects, supervisor, learns=learns)
     broker = Broker(ensure_server(), objects.run, record.id, READ_TIMEOUT_S)
     resources.callback(broker.close)
     membership = Membership(objects, broker, learns=learns)
@@ -65,13 +66,18 @@ def enter_home(
 
 
 def _server_ensurer(
-    resources: contextlib.ExitStack, location: RunLocation, objects: RunStore, supervisor: Supervisor | None
+    resources: contextlib.ExitStack, location: RunLocation, objects: RunStore, supervisor: Supervisor | None, *, learns: bool
 ) -> Callable[[], str]:
-    """Returns a function that gives the Redis URL, and starts the embedded server if that is not running."""
+    """Returns a function that gives the Redis URL, and starts mqrl's own server if that is not running."""
     if url := location.redis:
         return lambda: with_spare_nodes(url)
     assert location.store.path
     folder = location.store.path / objects.run
+    if learns and location.shared is not None:
+        resources.callback((shared := SharedServer(folder, location.shared)).release)
+        return shared.ensure
+    if not learns and (location.shared is not None or running_shared_url(folder)):
+        return lambda: shared_url(folder)
     refuse_other_hosts(folder)
     server = EmbeddedServer(folder)
     resources.callback(server.release)

@@ -358,6 +358,6 @@ def _check_replay_size(location: RunLocation, record: Record) -> None:
             record.algorithm.replay_bytes(record.policies, record.schema), record.config.replay.replay_steps
         )
     except BadInput as error:
-        if location.store.path and not location.redis:
+        if location.store.path and not location.redis and location.shared is None:
             raise
         log.warning("A learner on this host would refuse the run. %s", error)

@@ -13,7 +13,7 @@ GRACE_S = 6.0
 
 def main() -> None:
     """Reads the supervisor's notes until EOF, and cleans up unless the last note said that all is done."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     tag, children, folder, hold = sys.argv[1], [], None, None
     for line in sys.stdin:

@@ -37,9 +37,13 @@ class Interrupted(Exception):
 
 
 def stop_signals() -> list[int]:
-    """Returns the signals that stop a run. Under nohup, SIGHUP stays ignored."""
-    ignores_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM, *([] if ignores_hangup else [signal.SIGHUP])]
+    """Returns the signals that stop a run.
+
+    Under nohup, SIGHUP stays ignored. A program that has a use of its own for SIGUSR1 keeps that.
+    """
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    numbers += [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return numbers + ([] if callable(signal.getsignal(signal.SIGUSR1)) else [signal.SIGUSR1])
 
 
 class Supervisor:
@@ -59,7 +63,7 @@ class Supervisor:
         self.restarts = Counter[str]()  # after a failure, by role
         self.last_tick_at = time.monotonic()
         self.step_s = 0.0  # of one copy, by which the wait for the last evaluation grows
-        self.run_has_finished = False  # for a supervisor with no child to tell it so
+        self.run_has_finished = False  # for a supervisor whose children cannot tell it so
         self.shipped: Shipped | None = None  # unpacked code, in which `ask` has a config tried
         self._tag, early = take_early_children()
         self._children = [Child(spawned) for spawned in early]
@@ -173,7 +177,7 @@ class Supervisor:
         history = defaultdict[str, Restarts](Restarts)
         next_second = 0.0
         self._evaluator_due = time.monotonic() + (FIRST_UPDATE_S if "learner" in counts() else 0)
-        while not self.stopping and (self._children or not self.run_has_finished):
+        while not (self.stopping or self.run_has_finished):
             now, self._wanted = time.monotonic(), counts()
             for role, count in self._wanted.items():
                 self._resize(role, count)
@@ -204,17 +208,22 @@ class Supervisor:
     def stop_children(self) -> MqrlError | None:
         """Stops all children at once, as honcho would, and returns the learner's failure, if any.
 
-        A second signal kills them without waiting any longer.
+        A second signal kills them without waiting any longer. SIGUSR1 is not counted: a scheduler sends it
+        as a warning, and SIGTERM after it.
         """
-        started, signals, failure = time.monotonic(), max(len(self.signals), 1), None
+
+        def received() -> int:
+            return len(self.signals) - self.signals.count(signal.SIGUSR1)
+
+        started, signals, failure = time.monotonic(), max(received(), 1), None
         for child in self._children:
             child.ask_to_stop()
         while self._children:
             # A terminal or a wrapper script may deliver one Ctrl-C twice.
-            signals = max(signals, len(self.signals)) if time.monotonic() < started + 0.5 else signals
+            signals = max(signals, received()) if time.monotonic() < started + 0.5 else signals
             for child in list(self._children):
                 grace_s = LEARNER_GRACE_S if child.role == "learner" else GRACE_S
-                overdue = time.monotonic() > started + grace_s or len(self.signals) > signals
+                overdue = time.monotonic() > started + grace_s or received() > signals
                 if child.status is not None or overdue or not child.has_request:
                     self._reap(child)
                     if child.role == "learner":
@@ -301,8 +310,8 @@ def _failure_to_save(learner: Child, *, run_finished: bool) -> MqrlError | None:
     """Returns the error of a stopped learner that did not save, or None."""
     if "error" in learner.report:
         return learner.failure("The learner failed as it stopped.")
-    # SIGTERM ends only one that is still importing, which has nothing to save.
-    started = learner.has_request and learner.status != -signal.SIGTERM
+    # These signals end only one that is still importing, which has nothing to save.
+    started = learner.has_request and learner.status not in (-signal.SIGTERM, -signal.SIGUSR1)
     if started and "outcome" not in learner.report and not run_finished:
         return MqrlError(
             f"The learner did not finish saving as it stopped. {learner.cause_of_death} "

@@ -189,7 +189,9 @@ def _raw_record_of(record: Record) -> RawRecord:
 def describe(objects: RunStore, record: Record) -> str:
     """Returns the run in a few lines, as a command shows it at its start."""
     config, names = record.config, list(record.spec.agents)
-    lines = [f"Run {objects.run!r} in {objects.store.url}: {config.algo.name} on {config.env.target}"]
+    what = f"{config.algo.name} on {config.env.target}"
+    what = f"{what.replace(str(record.shipped.mirror), '')}, as shipped" if record.shipped else what
+    lines = [f"Run {objects.run!r} in {objects.store.url}: {what}"]
     for entry in list(record.policies.values())[:SHOWN_POLICIES]:
         spec, masked = entry.spec, ", masked" if entry.spec.mask_in else ""
         if entry.agents:

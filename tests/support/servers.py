@@ -39,15 +39,15 @@ class MissingServer(Exception):
     pass
 
 
-def wait_until(condition: Callable[[], T | None], timeout_s: float = 30, what: str = "the condition") -> T:
-    """Poll until the condition gives a truthy value, and return that."""
+def wait_until(condition: Callable[[], T | None], timeout_s: float = 30, what: str = "the condition", pause_s: float = 0.05) -> T:
+    """Poll until the condition gives a truthy value, and return that. `pause_s` is the longest pause."""
     deadline = time.monotonic() + timeout_s
-    pause_s = 0.005
+    next_pause_s = 0.005
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"Waited {timeout_s:g} s in vain for {what}.")
-        time.sleep(pause_s)
-        pause_s = min(pause_s * 1.5, 0.05)
+        time.sleep(next_pause_s)
+        next_pause_s = min(next_pause_s * 1.5, pause_s)
     return value
 
 
