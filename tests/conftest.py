@@ -10,7 +10,9 @@ from tests.support.scheduling import pytest_collection_modifyitems, pytest_xdist
 from tests.support.servers import Minio, MissingServer, Moto, RedisServer
 
 # Done at import, so that no test or child process can reach the developer's own runs or cloud account.
-for name in [name for name in os.environ if name.startswith(("MQRL_", "AWS_", "MLFLOW_", "WANDB_"))]:
+for name in [
+    name for name in os.environ if name.startswith(("MQRL_", "AWS_", "MLFLOW_", "SLURM_", "WANDB_"))
+]:
     del os.environ[name]
 os.environ.update(
     AWS_ACCESS_KEY_ID="testing",

@@ -272,6 +272,8 @@ class Broker:
             fix = f"mqrl needs streams and Lua scripts, with none of their commands disabled. {_NEEDS_7}"
         elif answered or isinstance(error, redis.BusyLoadingError):
             fix = "It is running, but does not serve this now. If that goes on, see its log or its quotas."
+        elif self.address.startswith("file:"):
+            fix = "It comes back with the run's learner."
         else:
             fix = "Check that it is running, and that --redis or MQRL_REDIS names it."
             if isinstance(error, redis.TimeoutError):

@@ -222,7 +222,9 @@ def try_redis(location: RunLocation) -> Finding:
     if location.shared is not None:
         if program:
             return ok("redis", f"a learner on this host would start a shared {program}")
-        return warning("redis", "This host has no Redis 7 or Valkey server, which a learner needs to share one.")
+        return warning(
+            "redis", "This host has no Redis 7 or Valkey server, which a learner needs to share one."
+        )
     if program:
         return ok("redis", f"none is given, so each run starts a private {program}")
     return warning(

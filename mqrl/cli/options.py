@@ -18,7 +18,10 @@ _LIMITS = "Limits (the first one met ends training)"
 Redis = Annotated[
     str | None,
     Option(
-        "--redis", metavar="URL", rich_help_panel=_WHERE, help="By default, a private server; `shared` serves other hosts too. Or MQRL_REDIS."
+        "--redis",
+        metavar="URL",
+        rich_help_panel=_WHERE,
+        help="By default, a private server; `shared` serves other hosts too. Or MQRL_REDIS.",
     ),
 ]
 Store = Annotated[

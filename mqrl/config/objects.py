@@ -69,7 +69,7 @@ def require_held(table: Any) -> None:
         label = label_of(missing)
         raise BadInput(
             f"The run was given {label} as a Python object, which only the process that started it has, "
-            "since mqrl stores no code.\n"
+            "since mqrl stores no pickle.\n"
             "In Python, define the object again. To resume, pass it to mqrl.train with the same run=.\n"
             "For a command in a shell, or for another host, put the object in a file, and name that in its "
             "place once:\n  mqrl init my_env.py:make --run NAME\n"

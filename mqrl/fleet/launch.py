@@ -283,7 +283,9 @@ def _can_join(session: _Session, location: RunLocation, objects: RunStore, recor
 def _has_ended_unheard(folder: Path, objects: RunStore, record: Record) -> bool:
     """Whether the run has finished, and the shared Redis that would have said so has gone."""
     with contextlib.suppress(Unavailable):
-        return not (folder / SHARED_ADDRESS).exists() and _is_finished(objects, read_record(objects) or record)
+        return not (folder / SHARED_ADDRESS).exists() and _is_finished(
+            objects, read_record(objects) or record
+        )
     return False
 
 

@@ -66,7 +66,12 @@ def enter_home(
 
 
 def _server_ensurer(
-    resources: contextlib.ExitStack, location: RunLocation, objects: RunStore, supervisor: Supervisor | None, *, learns: bool
+    resources: contextlib.ExitStack,
+    location: RunLocation,
+    objects: RunStore,
+    supervisor: Supervisor | None,
+    *,
+    learns: bool,
 ) -> Callable[[], str]:
     """Returns a function that gives the Redis URL, and starts mqrl's own server if that is not running."""
     if url := location.redis:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from mqrl.config.imports import read_source, source_hash
+from mqrl.config.objects import label_of, names_in
 from mqrl.config.paths import Move, entry_files, expand_home, imports_anything
 from mqrl.config.settings import Config
 from mqrl.config.shipped import Shipped
@@ -75,6 +76,11 @@ def folder_to_ship(
 
 def pack(folder: Path, config: Config, store: Store, stored: Record | None, *, named: bool) -> Archive:
     """Packs a folder, lists it, and unpacks it for the probe. `named` says that --ship was given."""
+    if held := next(names_in(config.table()), None):
+        raise BadInput(
+            f"Only files can be shipped, and {label_of(held)} is a Python object that only this process has. "
+            'Define it in a file of the folder, and name that, as in "my_env.py:make".'
+        )
     project, before = Project(folder, store.path), stored and stored.shipped
     data, number = project.archive(), stored.revision + 1 if stored else 1
     shipped = Shipped(number, sha256(data), str(folder), str(folder), ".", [], {})

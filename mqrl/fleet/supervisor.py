@@ -41,7 +41,7 @@ def stop_signals() -> list[int]:
 
     Under nohup, SIGHUP stays ignored. A program that has a use of its own for SIGUSR1 keeps that.
     """
-    numbers = [signal.SIGINT, signal.SIGTERM]
+    numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
     numbers += [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return numbers + ([] if callable(signal.getsignal(signal.SIGUSR1)) else [signal.SIGUSR1])
 

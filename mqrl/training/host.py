@@ -39,12 +39,23 @@ def return_large_blocks() -> None:
 
 
 def memory_bytes() -> int:
-    """Returns the machine's memory, or its container's limit if that is lower."""
-    limits = [psutil.virtual_memory().total]
+    """Returns the machine's memory, or the limit of its container or Slurm job if that is lower."""
+    limits = [job_memory_bytes() or math.inf, psutil.virtual_memory().total]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
             limits.append(int((_CGROUP / name).read_text()))
-    return min(limits)
+    return int(min(limits))
+
+
+def job_memory_bytes() -> int:
+    """Returns the memory that Slurm has granted this job on this node, or 0 if there is no such limit."""
+    per_node, per_cpu = _granted("MEM_PER_NODE"), _granted("MEM_PER_CPU")
+    return (per_node or per_cpu * _granted("CPUS_ON_NODE")) << 20
+
+
+def _granted(name: str) -> int:
+    """Reads one of Slurm's variables. A job sees the whole node, and not the control group that limits it."""
+    return int(os.environ.get(f"SLURM_{name}") or 0)
 
 
 def require_room(needed: int, steps: int) -> None:
@@ -66,6 +77,7 @@ def host_has_gpu() -> bool:
 def usable_cores() -> int:
     """Returns the cores that this process may use. A container's quota is often far below those that show."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(cores, _granted("CPUS_ON_NODE") or cores)
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:
             quota, period = map(int, " ".join((_CGROUP / name).read_text() for name in files).split())
@@ -77,11 +89,13 @@ def usable_cores() -> int:
 
 
 def free_memory(cgroup: Path = _CGROUP) -> int:
-    """Returns the free bytes, within a container's limit, which is often far below the host's memory."""
+    """Returns the free bytes, within the limit of a container or a Slurm job, which is often far lower."""
     free: int = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError, KeyError):  # no such controller, or "max"
         used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
         free = min(free, int((cgroup / "memory.max").read_text()) - int(used["anon"]))
+    if job := job_memory_bytes():
+        free = min(free, job - usage(os.getpid(), memory=True).memory)
     return free
 
 

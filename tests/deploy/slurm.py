@@ -110,7 +110,9 @@ class Slurm:
         libraries = shlex.quote(f"{plugins}:{plugins.parent}")
         for program in PREFIX.glob("usr/*bin/*"):
             script = folder / "bin" / program.name.removesuffix("-wlm")
-            script.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={libraries} exec {shlex.quote(str(program))} "$@"\n')
+            script.write_text(
+                f'#!/bin/sh\nLD_LIBRARY_PATH={libraries} exec {shlex.quote(str(program))} "$@"\n'
+            )
             script.chmod(0o755)
         (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, plugins=plugins))
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # that of v2 would ask for systemd

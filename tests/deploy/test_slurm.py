@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from mqrl.errors import MqrlError
+from mqrl.training.host import free_memory, memory_bytes, usable_cores
 from tests.deploy.slurm import Slurm
 from tests.fleet.projects import QUICK, TARGET, set_goal, write_project
 from tests.support.servers import wait_until
@@ -22,6 +23,14 @@ def slurm(shell, tmp_path):
     shell.env["XDG_CACHE_HOME"] = str(tmp_path / "cache")
     with Slurm(shell) as slurm:
         yield slurm
+
+
+@pytest.mark.parametrize("memory", [{"MEM_PER_NODE": "900"}, {"MEM_PER_CPU": "900"}])
+def test_a_job_counts_only_the_cores_and_memory_that_it_was_granted(monkeypatch, memory):
+    for name, value in (memory | {"CPUS_ON_NODE": "1"}).items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert (usable_cores(), memory_bytes()) == (1, 900 << 20)
+    assert free_memory() < (900 << 20) - psutil.Process().memory_full_info().pss / 2
 
 
 def until(shell, condition, what):
@@ -42,7 +51,7 @@ def test_one_sbatch_trains_through_a_preemption_and_a_time_out_and_its_jobs_end(
     environment = shell.folder / "pick.py"  # it mostly sleeps, so that waiting for Slurm costs no CPU time
     slow = environment.read_text().replace("        reward =", "        time.sleep(0.02)\n        reward =")
     environment.write_text(f"import time\n{slow}")
-    options = (*QUICK, *settings("collector.vector=python", "eval.every_s=1000", "eval.episodes=2"))
+    options = (*QUICK, *settings("collector.vector=process", "eval.every_s=1000", "eval.episodes=2"))
     words = (SCRIPT, TARGET, "--ship", ".", "--run", "my run", "--algo", "ppo", *options)
     learner = slurm.submit(*words, COLLECTORS="--array=1-2 --cpus-per-task=1 --partition=steady")
     before = until(shell, lambda status: len(collectors(status)) == 2 and status["updates"], "training")

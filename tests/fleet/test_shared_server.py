@@ -42,9 +42,9 @@ def test_only_this_user_can_log_in_and_the_signals_that_stop_a_run_leave_it_up(s
     address = json.loads(file.read_text())
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     assert address["password"] not in str([server.cmdline(), server.environ()])
-    with redis.Redis(address["host"], address["port"], protocol=2) as other:
-        with pytest.raises(redis.AuthenticationError):
-            other.get("key")
+    other = redis.Redis(address["host"], address["port"], protocol=2, retry=None)
+    with other, pytest.raises(redis.AuthenticationError):
+        other.get("key")
     for number in (signal.SIGTERM, signal.SIGUSR1):
         server.send_signal(number)
     with open(f"/proc/{server.pid}/status") as status:  # noqa: PTH123
@@ -69,7 +69,9 @@ def test_a_client_follows_the_server_to_another_address_and_through_a_crash(serv
         assert process_of(tmp_path) != crashed
 
 
-def test_one_learner_serves_at_a_time_and_a_copy_of_the_run_does_not_join_it(serve, tmp_path, tmp_path_factory):
+def test_one_learner_serves_at_a_time_and_a_copy_of_the_run_does_not_join_it(
+    serve, tmp_path, tmp_path_factory
+):
     first = serve()
     with pytest.raises(BadInput, match="served by a learner on 127.0.0.1"):
         serve()

@@ -101,4 +101,6 @@ def test_a_needed_file_that_is_left_out_fails_the_command_and_nothing_is_recorde
     assert f"is outside {project}/data" in refusal("data")
     (project / ".gitignore").write_text("rules\n")
     assert "imports 'rules', which was not shipped" in refusal(".")
+    with pytest.raises(mqrl.BadInput, match="Only files can be shipped"):
+        mqrl.train(lambda: None, ship=project, store=tmp_path / "runs")
     assert not (tmp_path / "runs").exists()

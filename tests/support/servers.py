@@ -39,7 +39,12 @@ class MissingServer(Exception):
     pass
 
 
-def wait_until(condition: Callable[[], T | None], timeout_s: float = 30, what: str = "the condition", pause_s: float = 0.05) -> T:
+def wait_until(
+    condition: Callable[[], T | None],
+    timeout_s: float = 30,
+    what: str = "the condition",
+    pause_s: float = 0.05,
+) -> T:
     """Poll until the condition gives a truthy value, and return that. `pause_s` is the longest pause."""
     deadline = time.monotonic() + timeout_s
     next_pause_s = 0.005
