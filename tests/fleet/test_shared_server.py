@@ -6,7 +6,7 @@ import signal
 import stat
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import psutil
 import pytest
@@ -111,7 +111,8 @@ def test_sigusr1_to_every_process_saves_and_a_collector_that_missed_the_end_leav
     collector = shell.start("collector", MQRL_REDIS="")  # it finds the server by itself
     collector.until(lambda: len(shell.workers("collector")) == 2, "joining")
     for process in family:
-        process.send_signal(signal.SIGUSR1)
+        with suppress(psutil.NoSuchProcess):  # its supervisor was quicker
+            process.send_signal(signal.SIGUSR1)
     saved = train.ends().json
     assert (saved["state"], saved["steps"]["lost"]) == ("stopped", 0)
     assert balances(saved)

@@ -6,10 +6,15 @@ import sys
 import pytest
 
 import mqrl
+from mqrl.api.training import init_run
+from mqrl.config.imports import forget_files
+from mqrl.fleet.location import RunLocation
 from mqrl.run.record import open_run
+from mqrl.run.stored.epochs import Epoch
 from mqrl.store import open_store
 from tests.fleet.projects import ENVIRONMENT, QUICK, TARGET, set_goal, write_project
-from tests.support.shell import CHECKOUT, balances, settings
+from tests.support.runs import always, store_version
+from tests.support.shell import CHECKOUT, NO_EVALUATOR, balances, settings
 
 pytestmark = pytest.mark.slow
 
@@ -33,8 +38,7 @@ def stored(shell):
     return record, [bundle.number for bundle in objects.bundles("code")]
 
 
-def test_a_host_without_the_project_trains_and_evaluates_and_load_must_be_asked(shell, project, tmp_path):
-    shutil.copy(CHECKOUT / "examples/fourier_encoder.py", project)
+def test_a_host_without_the_project_trains_and_evaluates(shell, project, tmp_path):
     (project / "src").mkdir()
     (project / "rules").rename(project / "src/rules")
     (packages := tmp_path / "site-packages").mkdir()
@@ -43,10 +47,9 @@ def test_a_host_without_the_project_trains_and_evaluates_and_load_must_be_asked(
     (about / "METADATA").write_text("Name: rare-simulator\nVersion: 1.2\n")
     (about / "top_level.txt").write_text("rare_sim")
     (project / "pick.py").write_text(f"import rare_sim\n{READS_A_FILE}")
-    own = settings("network.encoder=fourier_encoder.py:Fourier", "eval.enabled=false")
-    words = ("init", TARGET, "--ship", ".", *QUICK, *own, "--target-return", 1.8)
+    words = ("init", TARGET, "--ship", ".", *QUICK, *NO_EVALUATOR, "--target-return", 1.8)
     init = shell.run(*words, cwd=project, PYTHONPATH=f"src:{packages}")
-    assert "  data/pay.txt\n  fourier_encoder.py\n  pick.py\n  src/rules/goal.py\n" in init.err
+    assert "  data/pay.txt\n  pick.py\n  src/rules/goal.py\n" in init.err
     assert "outside" not in init.err
     shutil.rmtree(project)
     shutil.rmtree(tmp_path / "cache")
@@ -60,12 +63,25 @@ def test_a_host_without_the_project_trains_and_evaluates_and_load_must_be_asked(
     assert "changed" not in train.err
     assert stored(shell)[0].config.env.target == f"{project}/{TARGET}"
     assert shell.run("eval", "--episodes", 1, "--json", PYTHONPATH=str(packages)).json["mean"] == 2
+    assert mqrl.load(store=shell.env["MQRL_STORE"]).act([0.0])[0] == 1  # which needs none of the code
 
-    before = set(sys.modules)
+
+def test_load_runs_a_shipped_encoder_only_when_it_is_asked_to(project, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    source = (CHECKOUT / "examples/fourier_encoder.py").read_text()
+    (project / "waves.py").write_text(f"{source}\nopen({str(ran := tmp_path / 'ran')!r}, 'w').close()\n")
+    own = {"network.encoder": f"{project}/waves.py:Fourier"}
+    objects, record = init_run(RunLocation.of("r", None, tmp_path / "runs"), "CartPole-v1", own, str(project))
+    Epoch(1, 1000, {"checkpoints": [], "versions": []}).write(objects)
+    store_version(objects, 1, always(record, 1))
+    shutil.rmtree(project)
+    forget_files()
+    ran.unlink()
     with pytest.raises(mqrl.BadInput, match="trust_code=True"):
-        mqrl.load(store=shell.env["MQRL_STORE"])
-    assert not [name for name in set(sys.modules) - before if name.startswith("mqrl_user")]
-    assert mqrl.load(store=shell.env["MQRL_STORE"], trust_code=True).act([0.0])[0] == 1
+        mqrl.load("r", tmp_path / "runs")
+    assert not ran.exists()
+    assert mqrl.load("r", tmp_path / "runs", trust_code=True).act([0.0] * 4)[0] == 1
+    assert ran.exists()
 
 
 def test_a_resume_ships_edits_from_the_named_folder_alone_and_old_archives_go(shell, project, tmp_path):
