@@ -93,8 +93,7 @@ def play_paced(
             decision = actor.act(*stack_observations(list(ready.values())), state[copies], deterministic=True)
             state[copies] = decision.state
             schedule.begun.update(copies)
-            for copy, action in zip(copies, envs.spec.action.each(decision.action), strict=True):
-                envs.start_step(copy, action)
+            envs.start_steps(copies, decision.action)
     return Score(returns, lengths, cut)
 
 

@@ -1,6 +1,7 @@
 """The sampler for copies that step at their own pace, and the fair sample of episodes that it reports."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -19,6 +20,10 @@ Report = TypeVar("Report")
 
 ROUNDS_AHEAD = 2  # by which a copy may lead the slowest, before its episodes are left out of the sample
 ENDLESS_STEPS = 30_000  # an episode that has gone on for so long holds up no round
+
+# A forward pass costs about the same for one copy as for several. So with many, it waits a share of a step
+# for more to be ready, which idles each for half as long.
+GATHER_FROM, GATHER_SHARE, LONGEST_GATHER_S = 24, 0.12, 0.008
 
 
 class EpisodeSample(Generic[Report]):
@@ -79,6 +84,7 @@ class PacedRollout:
         self._envs, self._actor, self._schema, self._length_in = envs, actor, schema, length
         self._length, self._stream = schema.max_steps, actor.rng.spawn(1)[0].integers(2**63)
         self._state = actor.blank_state(envs.count)
+        self._gather_s = 0.0
         self._ready: dict[int, AgentObs] = {}
         self._moves: dict[int, Transition[AgentObs]] = {}  # the steps under way
         self._totals = [(0.0, 0)] * envs.count  # each episode's return and length
@@ -96,9 +102,11 @@ class PacedRollout:
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
         """Plays until the segment has its steps, or a column is full, or a copy is lost."""
         columns: list[list[Transition[AgentObs]]] = [[] for _ in range(self._envs.count)]
-        steps, is_over = 0, False
+        steps, is_over, started = 0, False, time.monotonic()
         while not is_over:
             self._act()
+            if self._gather_s:
+                time.sleep(self._gather_s)
             try:
                 results = self._envs.results()
             except Exception as error:
@@ -116,6 +124,10 @@ class PacedRollout:
                     self._ready[copy], self._state[copy], self._totals[copy] = AgentObs(*result), 0, (0.0, 0)
                     self._sample.start(copy)
             is_over |= steps >= self._length * self._envs.count or should_end()
+        if steps:
+            alive = self._envs.census()[0]
+            step_s = (time.monotonic() - started) * alive / steps
+            self._gather_s = min(GATHER_SHARE * step_s, LONGEST_GATHER_S) * (alive >= GATHER_FROM)
         return self._segment(columns, steps) if steps else None
 
     def _act(self) -> None:
@@ -125,8 +137,7 @@ class PacedRollout:
         self._actor.rows, state = (copies, self._envs.count), self._state[copies]
         decision = self._actor.act(*stack_observations(seen), state)
         self._state[copies] = decision.state
-        for copy, action in zip(copies, self._envs.spec.action.each(decision.action), strict=True):
-            self._envs.start_step(copy, action)
+        self._envs.start_steps(copies, decision.action)
         moves = map(Transition, seen, state, decision.discrete, decision.continuous, decision.logp.tolist())
         self._moves.update(zip(copies, moves, strict=True))
 

@@ -95,17 +95,23 @@ class PythonBatch:
             require_legal_actions(self.spec, self._mask)
         return Step(self._obs, self._mask, np.array(rewards), terminated, truncated, self._all_valid, final)
 
-    def reset_alone(self, seed: int | None) -> list[Any]:
-        """Resets a batch of one copy, which needs a seed the first time. Returns its leaves and its mask."""
-        if seed is None:
-            self._clock = 0
-            self._store(0, *self._bare[0].reset())
-        else:
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        """The latest observations' leaves, and then any masks. A reset with a seed makes new arrays."""
+        return self._obs if self._mask is None else [*self._obs, self._mask]
+
+    def reset_alone(self, seed: int | None) -> None:
+        """Resets a batch of one copy, which needs a seed the first time."""
+        if seed is not None:
             self.reset(seed)
-        return self._seen_alone()
+            return
+        self._clock = 0
+        self._store(0, *self._bare[0].reset())
+        if self._mask is not None:
+            require_legal_actions(self.spec, self._mask)
 
     def step_alone(self, action: Any) -> list[Any]:
-        """Steps that copy, with no reset. Returns [leaves, mask, reward, terminated, truncated]."""
+        """Steps that copy, with no reset. Returns [reward, terminated, truncated]."""
         result, self._clock = self._steppers[0](action), self._clock + 1
         try:
             obs, reward, ended, cut, info = result
@@ -113,17 +119,23 @@ class PythonBatch:
             raise Misbehaved(_STEP_RETURNS) from None
         self.info.add(info)
         if ended:
-            return [None, None, as_number(reward), True, False]
+            return [as_number(reward), True, False]
         if cut or self._clock >= self._limits[0]:
-            mask = self._read_mask(0, obs, info) if self.spec.mask_in else None
-            return [last_leaves(self.spec, obs), mask, as_number(reward), False, True]
+            for rows, leaf in zip(self._obs, last_leaves(self.spec, obs), strict=True):
+                rows[0] = leaf
+            if self._mask is not None:
+                self._mask[0] = self._read_mask(0, obs, info)
+            return [as_number(reward), False, True]
         try:
             self._rows[0][:] = obs
         except (TypeError, ValueError, BufferError):
             self._store(0, obs, info)
         else:
-            self._store_mask(0, obs, info)
-        return [*self._seen_alone(), as_number(reward), False, False]
+            if info:
+                self._store_mask(0, obs, info)
+        if self._mask is not None:
+            require_legal_actions(self.spec, self._mask)
+        return [as_number(reward), False, False]
 
     def render(self) -> Any:
         return self._envs[0].render()
@@ -131,11 +143,6 @@ class PythonBatch:
     def close(self) -> None:
         for env in self._envs:
             env.close()
-
-    def _seen_alone(self) -> list[Any]:
-        if self._mask is not None:
-            require_legal_actions(self.spec, self._mask)
-        return [[rows[0, ...] for rows in self._obs], None if self._mask is None else self._mask[0]]
 
     def _prepare(self, spec: EnvSpec) -> None:
         """Allocates the arrays for all copies' observations and masks, once the spaces are known."""

@@ -1,15 +1,12 @@
 """Copies that each have a process, and step at their own pace. One that fails or hangs is replaced alone."""
 
 import contextlib
-import faulthandler
+import functools
 import logging
 import math
-import mmap
 import os
 import select
 import signal
-import socket
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,15 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from mqrl.config.packages import as_left_out
 from mqrl.config.settings import Config
-from mqrl.envs.batch import InfoTotals, Misbehaved, Step
-from mqrl.envs.channel import SHARED_FROM_BYTES, Channel
-from mqrl.envs.gymnasium import PythonBatch
-from mqrl.envs.make import is_well_known, make_batch
+from mqrl.envs.batch import InfoTotals, Step
+from mqrl.envs.channel import Channel
+from mqrl.envs.copy_process import FATAL, Shared, serve
+from mqrl.envs.make import is_well_known
 from mqrl.envs.multiagent import AgentObs, MultiAgentBatch, MultiAgentStep, stack_observations
 from mqrl.envs.template import CLOSE_S, Template
-from mqrl.errors import BadInput, Crashed, MqrlError, cause_of_exit, user_traceback
+from mqrl.errors import Crashed, cause_of_exit
 from mqrl.wire.spaces import EnvSpec
 
 log = logging.getLogger(__name__)
@@ -35,7 +31,7 @@ LONGEST_DELAY_S = 30.0  # before a copy that keeps failing, as for want of a lic
 HOPELESS_FAILURES = 3  # in a row, of every copy
 REPEAT_WARNING_S = 60.0
 
-_FATAL = {kind.__name__: kind for kind in (BadInput, Misbehaved, MqrlError)}  # a new process is no cure
+_STEP = ["step"]
 
 
 @dataclass(slots=True)
@@ -73,21 +69,15 @@ class ProcessCopies:
         self._timeout_s, self._copies = config.collector.step_timeout_s, [_Copy() for _ in range(count)]
         self._waiting, self._owners = select.poll(), dict[int, int]()  # the copy of each socket
         self._tend_at, self._warned_at, self._has_stepped = 0.0, dict[str, float](), False
-        leaves = [leaf for own in spec.agents.values() or [spec] for leaf in own.observation.leaves]
-        room = sum(n for leaf in leaves if (n := leaf.size * leaf.wire_dtype.itemsize) >= SHARED_FROM_BYTES)
-        shared = memoryview(mmap.mmap(-1, count * (1 + room)))
-        self._at_work = shared[:count]  # each copy's flag, which it sets while its environment runs
-        self._memory = [shared[count + n * room :][:room] for n in range(count)]
-
-        def serve(n: int, link: socket.socket) -> None:
-            _serve(Channel(link, self._memory[n]), self._at_work[n : n + 1], config, slot, n)
-
+        self._shared = Shared(spec, count)
         package = config.env.target.rpartition(":")[0].partition(".")[0]
-        self._template = Template(serve, lambda: is_well_known(config), package)
+        self._template = Template(
+            functools.partial(serve, config, slot, self._shared), lambda: is_well_known(config), package
+        )
 
     def census(self) -> tuple[int, int]:
         """Returns how many copies are alive, and how many are in a step or a reset. Any thread may ask."""
-        return sum(copy.has_answered for copy in self._copies), sum(self._at_work)
+        return sum(copy.has_answered for copy in self._copies), sum(self._shared.at_work)
 
     def failures(self, n: int) -> int:
         """Returns how often in a row copy n has failed."""
@@ -101,8 +91,16 @@ class ProcessCopies:
         """A copy that is new, or was lost, needs a seed."""
         self._call(n, ["reset", seed])
 
-    def start_step(self, n: int, action: Any) -> None:
-        self._call(n, ["step", action])
+    def start_step(self, n: int, actions: Mapping[int, Any]) -> None:
+        """Starts a step of several agents."""
+        self._call(n, ["step", actions])
+
+    def start_steps(self, copies: list[int], actions: Sequence[np.ndarray]) -> None:
+        """Starts steps of one agent, given one [copies, ...] array for each leaf of the action."""
+        for rows, own in zip(self._shared.action, actions, strict=True):
+            rows[copies] = own
+        for n in copies:
+            self._call(n, _STEP)
 
     def results(self) -> list[tuple[int, Any]]:
         """Waits briefly, and returns the copies that have answered, each with its result.
@@ -114,9 +112,7 @@ class ProcessCopies:
             copy = self._copies[n := self._owners[file]]
             assert copy.channel
             try:
-                found += [
-                    (n, self._take(copy, m)) for m in copy.channel.receive() if self._is_result(copy, m)
-                ]
+                found += [(n, self._take(n, m)) for m in copy.channel.receive() if self._is_result(copy, m)]
             except EOFError:
                 found += self._lose(n, None)
         if (now := time.monotonic()) >= self._tend_at:
@@ -144,8 +140,7 @@ class ProcessCopies:
         return stack_observations([AgentObs(*result) for result in self.await_all().values()])
 
     def step(self, actions: Sequence[np.ndarray]) -> Step:
-        for n, action in enumerate(self.spec.action.each(actions)):
-            self.start_step(n, action)
+        self.start_steps(list(range(self.count)), actions)
         results = self.await_all()
         reward, terminated, truncated = (np.array([r[k] for r in results.values()]) for k in (2, 3, 4))
         final = [[*r[0], *([] if r[1] is None else [r[1]])] for r in results.values() if r[4]]
@@ -171,34 +166,38 @@ class ProcessCopies:
         else:
             copy.due_at = time.monotonic() + self._timeout_s
             with contextlib.suppress(ConnectionError):  # its end shows among the results
-                copy.channel.send(call)
+                copy.channel.send(None if call is _STEP else call)
 
     def _start_processes(self) -> None:
         for n, copy in enumerate(self._copies):
             if copy.call and not copy.channel and time.monotonic() >= copy.due_at:
                 copy.pid, link = self._template.start(n)
-                copy.channel, self._owners[link.fileno()] = Channel(link, self._memory[n]), n
+                copy.channel, self._owners[link.fileno()] = Channel(link, self._shared.spare[n].data), n
                 self._waiting.register(link, select.POLLIN)
                 self._call(n, copy.call)
 
     def _is_result(self, copy: _Copy, message: list[Any]) -> bool:
         """Deals with a message that tells of an error, or of the copy's spaces."""
         kind = message[0]
-        if kind in _FATAL:
-            raise _FATAL[kind](message[1])
+        if kind in FATAL:
+            raise FATAL[kind](message[1])
         if kind == "spaces":
             self._check_spaces(EnvSpec.from_json(message[1]))
         elif kind == "error":
             copy.error, copy.due_at = message[1], min(copy.due_at, time.monotonic() + CLOSE_S)
         return bool(kind == "result")
 
-    def _take(self, copy: _Copy, message: list[Any]) -> Any:
+    def _take(self, n: int, message: list[Any]) -> Any:
+        copy, shared = self._copies[n], self._shared
         if copy.call and copy.call[0] == "step":
             copy.failures, self._has_stepped = 0, True
         if message[2] is not None:
             self.info.add_totals(message[2])
         copy.call, copy.has_answered = None, True
-        return message[1]
+        if self.spec.agents:
+            return message[1]
+        mask = None if shared.mask is None else shared.mask[n].copy()
+        return [[rows[n, ...].copy() for rows in shared.obs], mask, *message[1]]
 
     def _lose(self, n: int, hung: str | None) -> list[tuple[int, None]]:
         """Ends a copy's process. Returns its result, or raises if all the copies keep failing."""
@@ -214,7 +213,7 @@ class ProcessCopies:
         copy.channel.link.close()
         self._last_failure = why = copy.error or hung or cause_of_exit(status)
         delay_s, now = min(0.05 * 2 ** min(copy.failures, 10), LONGEST_DELAY_S), time.monotonic()
-        self._copies[n], self._at_work[n] = _Copy(due_at=now + delay_s, failures=copy.failures + 1), 0
+        self._copies[n], self._shared.at_work[n] = _Copy(due_at=now + delay_s, failures=copy.failures + 1), 0
         if min(each.failures for each in self._copies) >= (HOPELESS_FAILURES if self._has_stepped else 1):
             raise Crashed(why)
         if now > self._warned_at.get(why, -math.inf) + REPEAT_WARNING_S:
@@ -261,46 +260,3 @@ class ProcessAgents(MultiAgentBatch):
 
 def _seen(by_agent: dict[int, Any]) -> dict[int, Any]:
     return {agent: obs and AgentObs(*obs) for agent, obs in by_agent.items()}
-
-
-def _serve(channel: Channel, at_work: memoryview, config: Config, slot: int, n: int) -> None:
-    """Runs in a copy's process: makes the environment, and answers calls until it is told to end."""
-
-    def end(*_: object) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: None)  # so that it can close in peace
-        raise SystemExit
-
-    signal.signal(signal.SIGTERM, end)
-    faulthandler.register(signal.SIGUSR2, 2)
-    np.random.seed()  # noqa: NPY002
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-    with contextlib.ExitStack() as open_envs, contextlib.suppress(EOFError, ConnectionError):
-        try:
-            envs = open_envs.enter_context(contextlib.closing(make_batch(config, 1, slot, first=n)))
-        except Exception as error:
-            return channel.send(_described(error))
-        if isinstance(envs, PythonBatch):
-            methods: dict[str, Callable[[Any], Any]] = {"reset": envs.reset_alone, "step": envs.step_alone}
-        else:
-            assert isinstance(envs, MultiAgentBatch)
-            methods = {"reset": envs.copies[0].reset, "step": envs.copies[0].step}
-        is_new, charted = True, bool(envs.info.fields)
-        while True:
-            for name, argument in channel.receive():
-                at_work[0] = 1
-                try:
-                    result = methods[name](argument)
-                except Exception as error:
-                    return channel.send(_described(error))
-                at_work[0] = 0
-                if is_new:
-                    channel.send(["spaces", envs.spec.to_json()])
-                channel.send(["result", result, envs.info.take() if charted else None])
-                is_new = False
-
-
-def _described(error: Exception) -> list[str]:
-    error = as_left_out(error) or error
-    kind = next((name for name, fatal in _FATAL.items() if isinstance(error, fatal)), None)
-    return [kind, str(error)] if kind else ["error", user_traceback(error)]

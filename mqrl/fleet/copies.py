@@ -8,10 +8,10 @@ from mqrl.errors import BadInput
 
 CHOSEN = ("vector", "envs", "segment_steps")  # the settings of `[collector]` that this may change
 
-MOST_COPIES = 16  # in a collector
 WAIT_FROM_S = 1e-3  # a step that waits for less, or computes for less than the next, loses by its own process
 WORK_FROM_S = 3e-3
-USEFUL_STEPS_PER_S = 200  # beyond this, an algorithm that prefers few copies is given no more
+# A collector gets more copies than its algorithm asks for: up to so many, to make so many steps a second.
+FOR_A_REPLAY, FOR_OTHERS = (16, 200), (32, 1000)
 
 
 def why_processes(found: Mapping[str, Any]) -> str | None:
@@ -31,8 +31,9 @@ def arranged(config: Config, probed: Mapping[str, Any], given: Collection[str]) 
     envs = asked.envs
     if apart and "load" in probed and "envs" not in given:
         # A collector gets as many copies as one core carries, so that the autoscaler can follow the cores.
-        wanted = max(envs, probed["step_s"] * USEFUL_STEPS_PER_S)
-        most = min(wanted, MOST_COPIES, 1 / max(probed["load"], 1e-3), probed["fit_in_memory"])
+        most, steps_per_s = FOR_A_REPLAY if config.replay else FOR_OTHERS
+        wanted = max(envs, min(probed["step_s"] * steps_per_s, most))
+        most = min(wanted, 1 / max(probed["load"], 1e-3), probed["fit_in_memory"])
         envs = 1 << max(int(most), 1).bit_length() - 1
     if room := config.copies_for_collectors:
         if envs > room and ("envs" in given or probed.get("fixes_envs")):

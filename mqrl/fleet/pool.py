@@ -31,6 +31,7 @@ FIRST_TICK_S = 1.0
 SETTLE_S = 2.5  # every living host reports within this time of starting, or of Redis forgetting it
 
 MEASURE_EVERY_S = 2.0
+COST_SHARE = 0.02  # of a core, which measuring hundreds of processes may take
 SAMPLED = 4  # the collectors that are measured; the rest are taken to be like them
 FULL_PERCENT = 90.0
 SPARE_MEMORY = 0.75  # the share of free memory that more collectors may take
@@ -180,14 +181,17 @@ class CapacityMeter:
     def __init__(self, cores: int) -> None:
         self._cores = cores
         self._capacity: int | None = None
-        self._at = -math.inf
+        self._at, self._cost_s = -math.inf, 0.0
         self._used: dict[int, Usage] = {}  # by pid
         self._loads: tuple[float, float] | None = None  # of a collector, and of the learner
 
     def capacity(self, collectors: Sequence[int], learner: int | None) -> int | None:
         """Returns that number, given the pids at work here. It is None until one has been measured."""
-        if (seconds := (now := time.monotonic()) - self._at) < MEASURE_EVERY_S:
+        if (seconds := (now := time.monotonic()) - self._at) < max(
+            MEASURE_EVERY_S, self._cost_s / COST_SHARE
+        ):
             return self._capacity
+        started_s = time.thread_time()
         used = {pid: usage(pid, memory=pid != learner) for pid in (*collectors[:SAMPLED], learner) if pid}
         # On a full machine they would look the lighter, the more crowded it is. So there, waiting counts too.
         queueing = psutil.cpu_percent() > FULL_PERCENT
@@ -197,7 +201,7 @@ class CapacityMeter:
             for pid, was in self._used.items()
             if pid in used
         }
-        self._at, self._used = now, used
+        self._at, self._used, self._cost_s = now, used, time.thread_time() - started_s
         learner_load = loads.pop(learner, 1.0) if learner else 0.0
         if loads:
             load = sum(loads.values()) / len(loads)

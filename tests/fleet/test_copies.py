@@ -28,7 +28,8 @@ def arranged(step_s, load, settings=None, **found):
     ("step_s", "load", "settings", "found", "chosen"),
     [
         (1e-4, 1.0, {}, {}, ("auto", 16)),
-        (0.05, 0.01, {}, {}, ("process", 16)),
+        (0.05, 0.01, {}, {}, ("process", 32)),
+        (0.004, 0.05, {}, {}, ("process", 16)),
         (0.05, 0.2, {}, {}, ("process", 4)),
         (0.05, 0.97, {}, {}, ("process", 1)),
         (0.05, 3.0, {}, {}, ("process", 1)),
@@ -76,9 +77,9 @@ def test_a_cap_that_one_collector_would_break_is_refused():
 
 
 def test_scoring_takes_a_copy_for_each_episode_or_each_core_but_no_index_of_another_worker():
-    assert scoring_copies(arranged(0.05, 0.01), 20, capped=False) == 20
+    assert scoring_copies(arranged(0.01, 0.01), 20, capped=False) == 20
     assert scoring_copies(arranged(0.05, 1.0), 100, capped=False) == min(usable_cores(), 32)
-    assert scoring_copies(arranged(0.05, 0.01, takes_index=True), 20, capped=False) == 16
+    assert scoring_copies(arranged(0.01, 0.01, takes_index=True), 20, capped=False) == 16
 
 
 @pytest.mark.parametrize("algo", ["ppo", "impala", "a3c", "dqn", "sac"])

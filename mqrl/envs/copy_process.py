@@ -1,0 +1,125 @@
+"""A copy's own process, and the memory that it shares with its collector.
+
+A call is None for a step with the action in that memory, or else [method, argument]. The replies are
+["spaces", description] once, ["result", result, totals of `info`], and [kind of error, text] before it ends.
+"""
+
+import contextlib
+import faulthandler
+import functools
+import math
+import mmap
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mqrl.config.packages import as_left_out
+from mqrl.config.settings import Config
+from mqrl.envs.batch import Misbehaved
+from mqrl.envs.channel import SHARED_FROM_BYTES, Channel
+from mqrl.envs.gymnasium import PythonBatch
+from mqrl.envs.make import make_batch
+from mqrl.envs.multiagent import MultiAgentBatch
+from mqrl.errors import BadInput, MqrlError, user_traceback
+from mqrl.wire.spaces import EnvSpec
+
+FATAL = {kind.__name__: kind for kind in (BadInput, Misbehaved, MqrlError)}  # a new process is no cure
+
+
+class Shared:
+    """Arrays with a row for each copy, which all processes forked afterwards share.
+
+    With one agent they carry every observation and action. With several, only large arrays, in `spare`.
+    """
+
+    def __init__(self, spec: EnvSpec, count: int) -> None:
+        def rows(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+            size = count * math.prod(shape) * np.dtype(dtype).itemsize
+            return np.ndarray((count, *shape), dtype, mmap.mmap(-1, max(size, 1)))
+
+        self.at_work = rows((), np.uint8).data  # which each copy sets while its environment runs
+        sizes = [
+            leaf.size * leaf.wire_dtype.itemsize
+            for own in spec.agents.values()
+            for leaf in own.observation.leaves
+        ]
+        self.spare = rows((sum(size for size in sizes if size >= SHARED_FROM_BYTES),), np.uint8)
+        alone = not spec.agents
+        self.obs = [rows(leaf.shape, leaf.wire_dtype) for leaf in spec.observation.leaves if alone]
+        self.mask = rows((spec.logits,), bool) if alone and spec.mask_in else None
+        self.action = [rows(leaf.shape, leaf.dtype) for leaf in spec.action.leaves if alone]
+
+
+def serve(config: Config, slot: int, shared: Shared, n: int, link: socket.socket) -> None:
+    """Makes copy n of the environment, and answers calls until it is told to end."""
+
+    def end(*_: object) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)  # so that it can close in peace
+        raise SystemExit
+
+    signal.signal(signal.SIGTERM, end)
+    faulthandler.register(signal.SIGUSR2, 2)
+    np.random.seed()  # noqa: NPY002
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    channel, at_work = Channel(link, shared.spare[n].data), shared.at_work
+    with contextlib.ExitStack() as open_envs, contextlib.suppress(EOFError, ConnectionError):
+        try:
+            envs = open_envs.enter_context(contextlib.closing(make_batch(config, 1, slot, first=n)))
+        except Exception as error:
+            return channel.send(_described(error))
+        tell_spaces = functools.cache(lambda: channel.send(["spaces", envs.spec.to_json()]))
+        if isinstance(envs, PythonBatch):
+            answer = _for_one_agent(envs, shared, n, tell_spaces)
+        else:
+            assert isinstance(envs, MultiAgentBatch)
+            answer = _for_several_agents(envs, tell_spaces)
+        while True:
+            for call in channel.receive():
+                at_work[n] = 1
+                try:
+                    result = answer(call)
+                except Exception as error:
+                    return channel.send(_described(error))
+                at_work[n] = 0
+                channel.send(["result", result, envs.info.take() if envs.info.fields else None])
+
+
+def _for_one_agent(
+    envs: PythonBatch, shared: Shared, n: int, tell_spaces: Callable[[], None]
+) -> Callable[[Any], list[Any]]:
+    actions, pairs = [rows[n : n + 1] for rows in shared.action], list[tuple[memoryview, memoryview]]()
+
+    def answer(call: Any) -> list[Any]:
+        if call is None:
+            outcome = envs.step_alone(envs.spec.action.each([rows.copy() for rows in actions])[0])
+        else:
+            envs.reset_alone(call[1])
+            tell_spaces()
+            theirs = [rows[n : n + 1] for rows in (*shared.obs, shared.mask) if rows is not None]
+            both = zip(theirs, envs.arrays, strict=True)
+            outcome, pairs[:] = [], [(a.data.cast("B"), b.data.cast("B")) for a, b in both if a.size]
+        for into, seen in pairs:
+            into[:] = seen
+        return outcome
+
+    return answer
+
+
+def _for_several_agents(envs: MultiAgentBatch, tell_spaces: Callable[[], None]) -> Callable[[Any], Any]:
+    def answer(call: Any) -> Any:
+        result = (envs.copies[0].step if call[0] == "step" else envs.copies[0].reset)(call[1])
+        tell_spaces()
+        return result
+
+    return answer
+
+
+def _described(error: Exception) -> list[str]:
+    error = as_left_out(error) or error
+    kind = next((name for name, fatal in FATAL.items() if isinstance(error, fatal)), None)
+    return [kind, str(error)] if kind else ["error", user_traceback(error)]
