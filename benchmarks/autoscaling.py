@@ -26,8 +26,8 @@ FIXED_S, START_LIMIT_S = 10.0, 120.0  # measured once all have started
 GROWTH_S, LAST_S, BAR = 90.0, 15.0, 0.8
 LEARNER_BOUND_S, MOST_WHEN_BOUND = 60.0, 2
 
-# The default staleness limits keep six collectors at work. With one environment each, all 32 can work.
-NARROW = ("collector.envs=1", "eval.enabled=false")
+# With one copy each, the count of collectors is all that varies. `benchmarks.copies` measures the defaults.
+NARROW = ("collector.envs=1", "autoscale.max=32", "eval.enabled=false")
 # The same cheap collectors, so that only the learner's pace, and not a lack of cores, holds the fleet back.
 BOUND = (*NARROW, "algo.batch_steps=128", "algo.epochs=100", "algo.minibatches=8")
 
@@ -144,7 +144,7 @@ def plot(samples: Sequence[Sample], title: str, fixed: dict[int, float], file: P
     figure.savefig(file)
 
 
-CASES = {"narrow": (growth, NARROW), "defaults": (growth, ()), "learner-bound": (learner_bound, BOUND)}
+CASES = {"narrow": (growth, NARROW), "learner-bound": (learner_bound, BOUND)}
 
 
 def benchmark(args: argparse.Namespace) -> int:

@@ -66,7 +66,7 @@ def backend(config: Config) -> str:
 def _batch_fault(config: Config, ranks: int) -> str | None:
     """Returns why the ranks cannot each take the same number of whole segments, or None if they can."""
     batch, segment, collector = config.batch_size, config.segment_size, config.collector
-    if batch % (ranks * segment) == 0:
+    if batch % (ranks * segment) == 0 or config.is_paced:  # whose segments come in any size
         return None
     if config.staleness.lockstep:
         count = collector.count or 1

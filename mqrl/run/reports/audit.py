@@ -218,7 +218,7 @@ class Continuity:
 
     def __init__(self, record: Record) -> None:
         self.finding = Finding(note="no two segments at hand follow each other")
-        self._through_a_gateway = record.config.external
+        self._in_any_order = record.config.external or record.config.is_paced
         self._last: dict[str, tuple[int, Tensors]] = {}  # by sender: its sequence number, and where it ended
 
     def add(self, entry: Entry, segment: Segment) -> None:
@@ -226,8 +226,8 @@ class Continuity:
         if not {"stream", "valid", "terminated", "truncated", "obs.0"} <= arrays.keys():
             finding.note = "does not apply: this run's segments are not the steps of a single agent"
             return
-        if self._through_a_gateway:
-            finding.note = "does not apply: a gateway lays each segment out afresh"
+        if self._in_any_order:
+            finding.note = "does not apply: steps that come at their own pace are laid out afresh in each segment"
             return
         seq, end = self._last.get(entry.sender, (-1, {}))
         self._last[entry.sender] = (entry.seq, _ending(arrays))

@@ -44,6 +44,8 @@ OF_A_RUN = {
     "mqrl_learner_waiting_ratio": (None, "The share of its time that the learner waits for data."),
     "mqrl_collector_waiting_ratio": (None, "The share of their time that collectors wait for credit."),
     "mqrl_collector_steps_per_second": ("stat", "The rates of single collectors, waits aside."),
+    "mqrl_copies": (None, "Living copies of the environment, in all collectors."),
+    "mqrl_busy_copies": (None, "Those that are in a step or a reset."),
     "mqrl_workers": ("role", "Living workers, on all hosts."),
     "mqrl_failing_workers": ("role", "Those that cannot use Redis or the store."),
     "mqrl_wanted_collectors": (None, "The count that the autoscaler or `mqrl scale` asks for."),
@@ -94,6 +96,8 @@ def run_values(status: Status, summary: Mapping[str, Any]) -> Values:
         "mqrl_collector_steps_per_second": (
             {"min": rates[0], "p50": rates[len(rates) // 2], "max": rates[-1]} if rates else None
         ),
+        "mqrl_copies": status["copies"],
+        "mqrl_busy_copies": status["busy_copies"],
         "mqrl_workers": _by_role(workers),
         "mqrl_failing_workers": _by_role(worker for worker in workers if worker["problem"]),
         "mqrl_wanted_collectors": (status.get("scale") or {}).get("collectors"),
