@@ -43,6 +43,7 @@ LIMIT_S = 10.0  # for the first play, and again for the sharing trial, beside th
 LEAST_STEPS = 10  # that the sharing trial must compare
 TIMED_AFTER = 1, 8  # the steps after which it answers, so that a crash leaves their cost known
 QUICK_S = 5e-4
+PROCESS_S = 2.5e-4  # of CPU time, for a step to reach its process and come back
 PROCESS_BYTES = 10_000_000  # beside the environment, in a process that shares its libraries
 MEMORY_SHARE = 0.25  # of what is free, for the copies of one worker
 _NO_STATE = ("gymnasium.", "logging")  # spaces and loggers keep caches
@@ -146,16 +147,18 @@ class _Meter:
         self._empty = self._made = timed and usage(os.getpid(), memory=True)
 
     def begin_play(self) -> None:
-        self._made, self._started = self._made and usage(os.getpid()), time.monotonic()
+        self._made, self._own_s = self._made and usage(os.getpid()), time.process_time()
 
     def read(self, summary: PlaySummary) -> None:
         """Where steps are quick, it takes one copy to fill a core, and there is nothing to measure."""
         if not (self._empty and self._made and summary.step_s[0] >= QUICK_S):
             return
-        seconds, now = time.monotonic() - self._started, usage(os.getpid(), memory=True)
-        busy_s = now.cpu_s - self._made.cpu_s
+        own_s, now = time.process_time() - self._own_s, usage(os.getpid(), memory=True)
+        wall_s, cpu_s = (summary.steps * seconds for seconds in summary.step_s)
+        programs_s = max(now.cpu_s - self._made.cpu_s - own_s, 0)
+        busy_s = cpu_s + programs_s + summary.steps * PROCESS_S
         # The wait for a core on a busy host is no part of a step, though the clock counts it.
-        load = busy_s / max(seconds - (now.queued_s - self._made.queued_s), busy_s, 1e-3)
+        load = busy_s / max(wall_s - (now.queued_s - self._made.queued_s), cpu_s, 1e-3)
         each = max(now.memory - self._empty.memory, 0) + PROCESS_BYTES
         self.figures = {
             "load": round(load, 4),
