@@ -22,6 +22,7 @@ from mqrl.envs.make import make_batch
 from mqrl.errors import MqrlError
 from mqrl.evaluator.scoring import Scorer
 from mqrl.fleet.location import RunLocation
+from mqrl.run.configure import load_config
 from mqrl.run.record import open_run
 from mqrl.run.reports.status import read_status
 from mqrl.run.stored.versions import kept_versions, load_version
@@ -30,7 +31,7 @@ from mqrl.store import open_store
 UNEVEN = f"{sleepy.__file__}:Uneven"
 BUSY = 200
 # The score to reach, the run's steps, and the updates between two versions that are scored.
-TASKS = {"CartPole-v1": (475, 50_000, 1), "LunarLander-v3": (200, 300_000, 5)}
+TASKS = {"CartPole-v1": (475, 50_000, 1), "LunarLander-v3": (200, 300_000, 5), "Uneven": (475, 20_000, 1)}
 
 
 def status_of(folder: Path) -> dict[str, Any]:
@@ -76,7 +77,8 @@ def steps_to_solve(task: str, collectors: int, seed: int) -> float:
     """The run is paused until all its collectors are there, or the first would do the work of the rest."""
     score, budget, every = TASKS[task]
     keep_all = assignments("publish.cache_mb=0", "publish.keep=100000", "eval.enabled=false")
-    arguments = [f"{unnamed.__file__}:{unnamed.factory_name(task)}", "--algo", "ppo", "--steps", str(budget)]
+    factory = UNEVEN if task == "Uneven" else f"{unnamed.__file__}:{unnamed.factory_name(task)}"
+    arguments = [factory, "--algo", "ppo", "--steps", str(budget), *assignments("collector.envs=16")]
     with train_words([*arguments, "--collectors", str(collectors), *keep_all], seed) as (words, folder):
         where = ["--run", RUN, "--store", str(folder.parent)]
         finish(["init", *words[1:]], workloads.OVERRUN_S)
@@ -85,13 +87,22 @@ def steps_to_solve(task: str, collectors: int, seed: int) -> float:
             tree.wait_for(lambda: status_of(folder).get("copies") == 16 * collectors, "its fleet", 300, 0.5)
             finish(["resume", *where], workloads.OVERRUN_S)
             tree.wait_for(lambda: tree.process.poll() is not None, "ending", 1800, 0.5)
-        return next((steps for steps, mean in _scores(folder, every) if mean >= score), float("inf"))
+        return next(
+            (
+                steps
+                for steps, mean in _scores(folder, "CartPole-v1" if task == "Uneven" else task, every)
+                if mean >= score
+            ),
+            float("inf"),
+        )
 
 
-def _scores(folder: Path, every: int) -> Iterator[tuple[int, float]]:
+def _scores(folder: Path, env: str, every: int) -> Iterator[tuple[int, float]]:
     """Yields the steps and the score of each of these versions, as the evaluator would find it."""
     objects, record = open_run(open_store(folder.parent), folder.name)
-    with contextlib.closing(make_batch(record.config, record.config.eval.episodes)) as envs:
+    with contextlib.closing(
+        make_batch(load_config(env, {"collector.vector": "python"}), record.config.eval.episodes)
+    ) as envs:
         scorer = Scorer(record, envs, lambda: None)
         for number in sorted(kept_versions(objects))[every::every]:  # a version for each update
             tensors = load_version(objects, str(number))[1]

@@ -31,6 +31,8 @@ start() {
     roles+=($!)
 }
 
+has_finished() { mqrl status --json | grep -q '"state": *"finished"'; }
+
 # Waits for the first role, and returns its exit status. It stops all roles early on a signal, if one of the
 # others fails, or if the command $1 does.
 supervise() {
@@ -48,6 +50,9 @@ supervise() {
             "$check" || failure=$?
         fi
     done
+    if [[ -z $signal ]] && ((!failure && ${#roles[@]} > 1)) && has_finished; then
+        while [[ -z $signal ]] && kill -0 "${roles[@]}" 2>/dev/null; do sleep 1; done # for the last evaluation
+    fi
     # Not TERM, since Slurm may have sent one, and mqrl takes a second for an order to stop without saving.
     kill -USR1 "${roles[@]}" 2>/dev/null
     while kill -0 "${roles[@]}" 2>/dev/null; do sleep 0.2; done
@@ -102,7 +107,7 @@ collect() {
 has_collectors() {
     local jobs
     jobs=$(queue --name="$array") || return 0
-    [[ -n $jobs ]] || { say "Every collector has ended. Their logs say why." && return 1; }
+    [[ -n $jobs ]] || has_finished || { say "Every collector has ended. Their logs say why." && return 1; }
 }
 
 submit_collectors() (

@@ -104,6 +104,7 @@ class EpisodeSchedule:
         self.playing: dict[int, int] = {}  # each copy's episode
         self._envs, self._left, self._tries = envs, list(range(episodes)), [0] * episodes
         self.begun: set[int] = set()  # the copies that are past their reset
+        self._proven: set[int] = set()  # those that have played an episode, and so do not lack a licence
 
     def start_next(self, first_seed: int) -> bool:
         """Starts episodes in free copies. Returns False once all have been played."""
@@ -120,16 +121,18 @@ class EpisodeSchedule:
 
     def finish(self, copy: int) -> None:
         del self.playing[copy]
+        self._proven.add(copy)
         self.begun.discard(copy)
 
     def lose(self, copy: int) -> None:
         if (n := self.playing.get(copy)) is None:
             return
-        self._tries[n] += copy in self.begun
+        self._tries[n] += copy in self.begun or copy in self._proven
         if self._tries[n] == MOST_TRIES:  # the same seed and actions end the same way
             raise Crashed(self._envs.last_failure())
         self._left.append(n)
         self.finish(copy)
+        self._proven.discard(copy)
 
 
 def _t_975(degrees: int) -> float:

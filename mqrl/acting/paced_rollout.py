@@ -37,6 +37,8 @@ class EpisodeSample(Generic[Report]):
         self._held = [deque[Report]() for _ in range(copies)]
         self._counts = [False] * copies  # whether each one's present episode is in the sample
         self._awaited = set(range(copies))
+        self.finished = 0  # 0 until a round is passed on, so that no collector is recycled before that
+        self._unannounced = 0
         self._due = deque[Report | None]()
 
     def start(self, copy: int) -> None:
@@ -44,6 +46,7 @@ class EpisodeSample(Generic[Report]):
         self._awaited.add(copy)
 
     def finish(self, copy: int, report: Report) -> None:
+        self._unannounced += 1
         if self._counts[copy]:
             self._held[copy].append(report)
             self._close_rounds()
@@ -57,7 +60,10 @@ class EpisodeSample(Generic[Report]):
 
     def take(self, most: int) -> list[Report | None]:
         """Returns the episodes that are due, with None for each that is only to be counted."""
-        return [self._due.popleft() for _ in range(min(most, len(self._due)))]
+        due = [self._due.popleft() for _ in range(min(most, len(self._due)))]
+        if self.finished or any(report is not None for report in due):
+            self.finished, self._unannounced = self.finished + self._unannounced, 0
+        return due
 
     def _close_rounds(self) -> None:
         while any(self._held) and all(self._held[copy] for copy in self._awaited):
@@ -77,14 +83,12 @@ class PacedRollout:
         actor: Actor,
         schema: TrajectorySchema,
         seed: int,
-        length: Callable[[int], int],
     ) -> None:
-        self.episodes = 0
         self.failure: Exception | None = None
-        self._envs, self._actor, self._schema, self._length_in = envs, actor, schema, length
-        self._length, self._stream = schema.max_steps, actor.rng.spawn(1)[0].integers(2**63)
+        self._envs, self._actor, self._schema = envs, actor, schema
+        self._length, self._stream = schema.max_steps, self._new_stream()
         self._state = actor.blank_state(envs.count)
-        self._gather_s = 0.0
+        self._gather_s, self._has_lost_a_copy = 0.0, False
         self._ready: dict[int, AgentObs] = {}
         self._moves: dict[int, Transition[AgentObs]] = {}  # the steps under way
         self._totals = [(0.0, 0)] * envs.count  # each episode's return and length
@@ -92,12 +96,16 @@ class PacedRollout:
         for copy in range(envs.count):
             envs.start_reset(copy, seed + copy)
 
+    @property
+    def episodes(self) -> int:
+        return self._sample.finished
+
     def load(self, acting: Tensors) -> None:
         self._actor.load(acting)
 
-    def begin(self, rank: int, fleet: int) -> None:
+    def begin(self, rank: int, fleet: int, length: int | None = None) -> None:
         self._actor.begin(rank, fleet)
-        self._length = self._length_in(fleet)
+        self._length = length or self._schema.max_steps
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
         """Plays until the segment has its steps, or a column is full, or a copy is lost."""
@@ -115,7 +123,7 @@ class PacedRollout:
             for copy, result in results:
                 if result is None:
                     self._replace(copy)
-                    is_over |= bool(columns[copy])  # no other episode may follow an unfinished one
+                    is_over = self._has_lost_a_copy = True  # no other episode may follow an unfinished one
                 elif move := self._moves.pop(copy, None):
                     columns[copy].append(self._completed(copy, move, *result))
                     steps += 1
@@ -128,7 +136,14 @@ class PacedRollout:
             alive = self._envs.census()[0]
             step_s = (time.monotonic() - started) * alive / steps
             self._gather_s = min(GATHER_SHARE * step_s, LONGEST_GATHER_S) * (alive >= GATHER_FROM)
-        return self._segment(columns, steps) if steps else None
+        arrays = self._segment(columns, steps) if steps else None
+        if self._has_lost_a_copy:  # whose next steps do not follow from its last
+            self._stream, self._has_lost_a_copy = self._new_stream(), False
+        return arrays
+
+    def _new_stream(self) -> np.ndarray:
+        """Returns an id, which is negative where columns end apart, and a count of segments."""
+        return np.array([-self._actor.rng.spawn(1)[0].integers(1, 2**62), 0])
 
     def _act(self) -> None:
         if not self._ready:
@@ -149,7 +164,6 @@ class PacedRollout:
         total, length = self._totals[copy]
         self._totals[copy] = total + reward, length + 1
         if move.done:
-            self.episodes += 1
             self._sample.finish(copy, self._totals[copy])
             self._envs.start_reset(copy)
         else:
@@ -169,6 +183,7 @@ class PacedRollout:
         # An infinite reward costs its own segment, not also the later one in which its episode is reported.
         episodes = [own if own and math.isfinite(own[0]) else (0, 0) for own in self._sample.take(steps)]
         arrays["episodes"], arrays["info"] = np.array(episodes, float).reshape(-1, 2), self._envs.info.take()
-        arrays["stream"][0] = self._stream  # its step count stays 0, since columns do not end together
+        arrays["stream"] = self._stream.copy()
+        self._stream[1] += 1
         self._actor.annotate(arrays)
         return arrays

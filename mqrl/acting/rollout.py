@@ -28,8 +28,11 @@ class Sampler(Protocol):
     def load(self, acting: Tensors) -> None:
         """Loads the acting part of a version."""
 
-    def begin(self, rank: int, fleet: int) -> None:
-        """Prepares for a segment, as number `rank` of `fleet` living collectors, or of so many shares."""
+    def begin(self, rank: int, fleet: int, length: int | None = None) -> None:
+        """Prepares for a segment, as number `rank` of `fleet` living collectors, or of so many shares.
+
+        `length` asks for fewer steps of each copy than a full segment has.
+        """
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
         """Plays and returns a segment, cut short once `should_end`, or None if there is nothing to send."""
@@ -41,17 +44,8 @@ class Rollout:
     Episodes and recurrent state carry over from one segment to the next.
     """
 
-    def __init__(
-        self,
-        envs: EnvBatch,
-        actor: Actor,
-        schema: TrajectorySchema,
-        seed: int,
-        length: Callable[[int], int] | None = None,
-    ) -> None:
-        """`length` gives a segment's steps of each copy, in a fleet of so many collectors."""
-        self._length, self._length_in = schema.max_steps, length
-        self.episodes = 0
+    def __init__(self, envs: EnvBatch, actor: Actor, schema: TrajectorySchema, seed: int) -> None:
+        self.episodes, self._length = 0, schema.max_steps
         self.failure: Exception | None = None
         self._envs, self._actor, self._schema = envs, actor, schema
         self._obs, self._mask = envs.reset(seed)
@@ -62,9 +56,9 @@ class Rollout:
     def load(self, acting: Tensors) -> None:
         self._actor.load(acting)
 
-    def begin(self, rank: int, fleet: int) -> None:
+    def begin(self, rank: int, fleet: int, length: int | None = None) -> None:
         self._actor.begin(rank, fleet)
-        self._length = self._length_in(fleet) if self._length_in else self._length
+        self._length = length or self._schema.max_steps
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
         """Plays and returns a segment, cut short once `should_end`. Returns None if it has no steps.

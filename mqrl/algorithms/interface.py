@@ -252,8 +252,8 @@ class Algorithm:
         if not isinstance(envs, MultiAgentBatch):
             actor, schema = self.make_actor(run, run.policy, rng), self.trajectory_schema(run.policy)
             if isinstance(envs, ProcessCopies) and self.config.is_paced:
-                return PacedRollout(envs, actor, schema, seed, self.config.segment_steps_in)
-            return Rollout(envs, actor, schema, seed, self.config.segment_steps_in)
+                return PacedRollout(envs, actor, schema, seed)
+            return Rollout(envs, actor, schema, seed)
         from mqrl.multiagent.rollout import make_rollout  # a collector of one agent is lighter without
 
         assert isinstance(run.schema, MultiAgentSchema)

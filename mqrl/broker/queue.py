@@ -23,6 +23,7 @@ class Credit:
     stale: bool  # it is past a limit, and the run says to continue
     rank: int  # this collector's place among the living ones, or the turn that it is to play
     fleet: int  # the number of living collectors, or of turns
+    pace: int = 0  # the steps a second that the learner takes while it has some; 0 if that is unknown
 
 
 class Producer:
@@ -39,7 +40,7 @@ class Producer:
     def next_seq(self) -> int:
         return self._member.accepted[0] + 1
 
-    def claim(self, steps: int, ttl_s: float, held: int = -1, uses: int = 0) -> Credit | str:
+    def claim(self, steps: int, ttl_s: float, held: int = -1, uses: int = 0, needed: int = 0) -> Credit | str:
         """Returns a credit for `steps`, or the reason why there is none.
 
         The collector has made `uses` segments with the version `held`. The reasons are no_learner, no_credit,
@@ -47,7 +48,9 @@ class Producer:
         """
         member = self._member
         request = (steps, int(ttl_s * 1000), held, uses, self._revision, PROTOCOL)
-        verdict, *details = self._broker.script("claim", member.worker, member.slot, *request, member.host)
+        verdict, *details = self._broker.script(
+            "claim", member.worker, member.slot, *request, member.host, needed
+        )
         if verdict == b"protocol":
             raise BadInput(
                 f"The run's learner speaks protocol {details[0].decode()}, and this collector speaks "

@@ -42,7 +42,7 @@ THOROUGH = 2000, 5.0  # and for `mqrl check`, whose sharing trial is still the b
 LIMIT_S = 10.0  # for the first play, and again for the sharing trial, beside the time to make its copies
 LEAST_STEPS = 10  # that the sharing trial must compare
 TIMED_AFTER = 1, 8  # the steps after which it answers, so that a crash leaves their cost known
-QUICK_S = 5e-4
+QUICK_S = 5e-4  # a quicker step is too short to measure, and is taken to fill a core
 PROCESS_S = 2.5e-4  # of CPU time, for a step to reach its process and come back
 PROCESS_BYTES = 10_000_000  # beside the environment, in a process that shares its libraries
 MEMORY_SHARE = 0.25  # of what is free, for the copies of one worker
@@ -107,7 +107,8 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
                     summary.add(next(timesteps))
                     brief += summary.steps <= BRIEF[0] and time.monotonic() < started + BRIEF[1]
                     if not thorough and summary.steps in TIMED_AFTER:
-                        meter.read(summary)
+                        if summary.step_s[0] >= QUICK_S:
+                            meter.read(summary)
                         yield answer(cut_short), LIMIT_S
             except Exception as error:
                 if thorough and isinstance(error, Misbehaved):
@@ -150,18 +151,17 @@ class _Meter:
         self._made, self._own_s = self._made and usage(os.getpid()), time.process_time()
 
     def read(self, summary: PlaySummary) -> None:
-        """Where steps are quick, it takes one copy to fill a core, and there is nothing to measure."""
-        if not (self._empty and self._made and summary.step_s[0] >= QUICK_S):
+        if not (self._empty and self._made):
             return
         own_s, now = time.process_time() - self._own_s, usage(os.getpid(), memory=True)
         wall_s, cpu_s = (summary.steps * seconds for seconds in summary.step_s)
         programs_s = max(now.cpu_s - self._made.cpu_s - own_s, 0)
         busy_s = cpu_s + programs_s + summary.steps * PROCESS_S
         # The wait for a core on a busy host is no part of a step, though the clock counts it.
-        load = busy_s / max(wall_s - (now.queued_s - self._made.queued_s), cpu_s, 1e-3)
+        load = busy_s / max(wall_s - (now.queued_s - self._made.queued_s), busy_s)
         each = max(now.memory - self._empty.memory, 0) + PROCESS_BYTES
         self.figures = {
-            "load": round(load, 4),
+            "load": round(load, 4) if summary.step_s[0] >= QUICK_S else 1.0,
             "fit_in_memory": max(int(MEMORY_SHARE * free_memory() / each), 1),
         }
 

@@ -36,6 +36,9 @@ from mqrl.wire.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
+FIRST_PACE = 10_000  # the steps a second that a learner is taken to manage, until it has made an update
+SPARE = 1.25
+
 
 def run(job: Job) -> Outcome:
     """Joins the run, makes the environments, and collects until the run finishes or this process must end."""
@@ -67,6 +70,7 @@ class Collector:
         self.version: Version | None = None
         self.uses = 0  # how many segments have been made with that version
         self.time_limit_s = self.config.collector.segment_max_s
+        self.needed = 0  # the collectors that should be at work at once
         self.playing_s = 0.0  # since the last push, as a step may outlast many credits
         self.last_steps, self.last_s = self.config.segment_size, self.time_limit_s
 
@@ -80,18 +84,27 @@ class Collector:
     def collect_segment(self) -> Outcome | None:
         """Waits for a credit, and makes its segment. An outcome means that this collector is to end."""
         ttl_s = 1 + 2 * self.last_s  # if this collector dies, its credit is freed after so long
-        credit = self.queue_client.claim(self.last_steps, ttl_s, self.version, self.uses)
+        credit = self.queue_client.claim(self.last_steps, ttl_s, self.version, self.uses, self.needed)
         if isinstance(credit, Outcome):  # the run has finished, or its record has changed
             return credit
         expires = time.monotonic() + (math.inf if credit.fresh_s is None else credit.fresh_s)
         if self._load(credit.version):
             self.heartbeat.state = "collecting, past a staleness limit" if credit.stale else "collecting"
-            self.sampler.begin(credit.rank, credit.fleet)
+            self.needed = self._collectors_needed(credit)
+            self.sampler.begin(credit.rank, credit.fleet, self.config.segment_steps_in(self.needed))
             if arrays := self._play(expires):
                 self._push(arrays, credit)
             if self.sampler.failure:
                 raise self.sampler.failure  # only now, so that the steps before it are not lost
         return None
+
+    def _collectors_needed(self, credit: Credit) -> int:
+        """Returns how many of the fleet the learner can use, if they are like this one.
+
+        Only so many need credit at once. Shortening segments for the rest would only cost learning.
+        """
+        rate = self.heartbeat.rate
+        return min(credit.fleet, math.ceil(SPARE * (credit.pace or FIRST_PACE) / rate)) if rate else 0
 
     def _make_sampler(self, nonce: int) -> Sampler:
         """Returns a sampler whose seeds follow from the run's seed, this collector's slot and `nonce`."""

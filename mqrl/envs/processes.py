@@ -119,8 +119,12 @@ class ProcessCopies:
             self._tend_at = now + POLL_S
             self._on_progress()
             heard = {self._owners.get(file) for file, _ in events}
+            # Copies that start together may share a core, so each gets the time of all.
+            starting = sum(bool(copy.channel and not copy.has_answered) for copy in self._copies)
+            grace_s = (starting - 1) * self._timeout_s
             for n, copy in enumerate(self._copies):
-                if copy.channel and copy.call and now > copy.due_at and n not in heard:
+                late_at = copy.due_at + (0 if copy.has_answered or copy.error else grace_s)
+                if copy.channel and copy.call and now > late_at and n not in heard:
                     found += self._lose(n, "It made no progress for collector.step_timeout_s. See its stack.")
             self._start_processes()
         return found

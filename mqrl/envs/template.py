@@ -116,14 +116,14 @@ def _import_libraries(import_target: Callable[[], object], package: str) -> None
         names, variables = json.loads(lines.readline() or "[[], {}]")
     _kill(pid)
     os.waitpid(pid, 0)
-    usual = dict(os.environ)
-    os.environ.update(variables)  # the user's file may set some for a library, before it imports that
-    with warnings.catch_warnings(action="ignore") if names else contextlib.nullcontext():
+    if not names:
+        return
+    # A library may need some that the user's file sets, and may set some that its copies will need.
+    os.environ.update({name: value for name, value in variables.items() if name != COPY_VARIABLE})
+    with warnings.catch_warnings(action="ignore"):
         for name in names:
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
-    os.environ.clear()
-    os.environ.update(usual)
 
 
 def _serve_requests(link: socket.socket, serve: Callable[[int, socket.socket], None]) -> None:

@@ -29,7 +29,7 @@ def arranged(config: Config, probed: Mapping[str, Any], given: Collection[str]) 
     asked = config.collector
     apart = asked.vector == "process" or (asked.vector == "auto" and probed.get("apart"))
     envs = asked.envs
-    if apart and "load" in probed and "envs" not in given:
+    if probed.get("apart") and apart and "load" in probed and "envs" not in given:
         # A collector gets as many copies as one core carries, so that the autoscaler can follow the cores.
         most, steps_per_s = FOR_A_REPLAY if config.replay else FOR_OTHERS
         wanted = max(envs, min(probed["step_s"] * steps_per_s, most))

@@ -133,13 +133,19 @@ class Project:
 def _seen_by_git(folder: Path) -> tuple[set[Path], set[Path]]:
     """Returns the files under a folder that git does not ignore, and the folders that they are in."""
     listing = ["ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    # Status 1 says that the folder is part of a repository. If not, an empty one reads its .gitignore files.
     if _git(folder, "check-ignore", "--quiet", ".", check=False).returncode == 1:
-        names = _git(folder, *listing).stdout
+        names = _git(folder, *listing).stdout  # status 1 says that git will read the folder's repository
     else:
+        # It has none, or another user's, or one that ignores it. An empty one reads the same rules.
+        around = [folder, *folder.parents]
+        depth = next((n for n, each in enumerate(around) if (each / ".git").exists()), 0)
+        rules = [around[depth] / ".git/info/exclude"], [each / ".gitignore" for each in around[depth:0:-1]]
+        private, outer = ([f"--exclude-from={file}" for file in own if file.is_file()] for own in rules)
         with tempfile.TemporaryDirectory() as empty:
             _git(folder, "init", "--quiet", "--bare", empty)
-            names = _git(folder, f"--git-dir={empty}", "--work-tree=.", *listing).stdout
+            listing = [f"--git-dir={empty}", *listing, *private]
+            names = _git(folder, f"--work-tree={around[depth]}", *listing).stdout
+            names = names or _git(folder, "--work-tree=.", *listing, *outer).stdout
     files = {folder / os.fsdecode(name) for name in names.split(b"\0") if name} - {folder}
     return files, {parent for own in {file.parent for file in files} for parent in (own, *own.parents)}
 

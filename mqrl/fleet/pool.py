@@ -97,6 +97,9 @@ class Pool:
         asked = self._fleet_count(config)
         if asked is None:
             self.count = self._local_count(config)
+            if config.autoscale.max_copies and not config.collector.count:  # the cap is for all hosts
+                allowed = shares(config.most_collectors[0], around.hosts)
+                self.count = min(self.count, allowed.get(self._name, self.count))
             return
         share = shares(asked[0], around.hosts).get(self._name, self.count)
         if share < self.count or time.monotonic() >= self._settled_at:
@@ -172,7 +175,8 @@ def collector_count(config: Config) -> int:
     """Returns the configured count, or else as many collectors as this host has cores and use for."""
     if config.offline or config.external:
         return 0
-    return config.collector.count or min(max(usable_cores() - 1, 1), config.useful_collectors)
+    with_whole_segments = max((config.run_ahead + 1) * config.batch_size // config.segment_size, 1)
+    return config.collector.count or min(max(usable_cores() - 1, 1), with_whole_segments)
 
 
 class CapacityMeter:

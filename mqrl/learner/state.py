@@ -169,6 +169,7 @@ class LearnerState:
             "surplus": intake.surplus,
             "cursor": intake.ledger.cursor,
             "steps_per_s": summary["steps_per_s"],
+            "pace": round(summary["steps_per_s"] / max(1 - summary["waiting"], 0.01)),
             "summary": json.dumps(summary),
             **{f"drops:{name}": steps for name, steps in intake.take_drops(again=all_drops).items()},
         }

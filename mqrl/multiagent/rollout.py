@@ -155,11 +155,11 @@ class MultiAgentRollout:
         self._acting = acting
         self._actors.load(acting)
 
-    def begin(self, rank: int, fleet: int) -> None:
+    def begin(self, rank: int, fleet: int, length: int | None = None) -> None:
         self._actors.begin(rank, fleet)
         self._matchmaker.begin(self._acting)
         self._assignments = self._assignments or [self._matchmaker.assign(n) for n in range(self._envs.count)]
-        self._full_steps = self._config.segment_steps_in(fleet) * self._envs.count
+        self._full_steps = (length or self._config.collector.segment_steps) * self._envs.count
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
         self._taken = taken = [0] * self._envs.count
@@ -225,7 +225,7 @@ class MultiAgentRollout:
 
     def _finish(self, copy: int) -> None:
         """Reports a copy's episode, and starts its next."""
-        self.episodes += 1
+        self.episodes += not self._sample
         rows = self._rows_of(self._episodes.pop(copy), self._assignments[copy])
         self._reports["outcomes"] += rows.pop("outcomes")
         if self._sample:
@@ -261,6 +261,7 @@ class MultiAgentRollout:
         steps = sum(self._taken)
         for sampled in self._sample.take(steps) if self._sample else ():
             self._report(sampled or {"episodes": [(0, 0)]})
+        self.episodes = self._sample.finished if self._sample else self.episodes
         arrays = {name: np.array(rows, np.float64).reshape(-1, 2) for name, rows in self._reports.items()}
         arrays |= {"steps": np.array(steps, np.int64), "info": self._envs.info.take()}
         names = list(self._mapping)

@@ -53,15 +53,19 @@ class QueueClient:
         """Whether the last segment will be past the lag limit when its turn comes."""
         return self._producer.last_lag > self._job.config.staleness.max_lag
 
-    def claim(self, steps: int, ttl_s: float, held: Version | None, uses: int) -> Credit | Outcome:
+    def claim(
+        self, steps: int, ttl_s: float, held: Version | None, uses: int, needed: int = 0
+    ) -> Credit | Outcome:
         """Waits for a credit, or returns an outcome if the role is to end.
 
-        The caller has made `uses` segments with the version `held`.
+        The caller has made `uses` segments with the version `held`, and finds `needed` collectors of use.
         """
         number, since = held.number if held else -1, time.monotonic()
         while True:
             self._heartbeat.check()
-            answer = self._retrier.retry("Redis", lambda: self._producer.claim(steps, ttl_s, number, uses))
+            answer = self._retrier.retry(
+                "Redis", lambda: self._producer.claim(steps, ttl_s, number, uses, needed)
+            )
             if isinstance(answer, Credit):
                 return answer
             if answer not in WAITS:

@@ -73,8 +73,6 @@ class OffPolicyTrainer(ReplayTrainer):
     ] = ()  # of a user's trainer: those that a resume may not change
     _policy_optimizer: ClassVar[str] = "actor"  # its name in checkpoints
 
-    _followed: ClassVar[str] = ""  # the module whose weights the target follows; by default, all of them
-
     replay: Shard
 
     def __init__(self, net_spec: NetworkSpec, config: Config, device: torch.device) -> None:
@@ -97,10 +95,7 @@ class OffPolicyTrainer(ReplayTrainer):
         self._net_spec = net_spec
         self._scaler, self.scale = InputScaler(self.network.inputs), ValueScale()
         self.huber_threshold = torch.ones((), device=device)
-        followed = self._followed
-        self._pairs: Any = [
-            list(net.get_submodule(followed).parameters()) for net in (self.target, self.network)
-        ]
+        self._pairs: Any = list(self.target.parameters()), list(self.network.parameters())
         self._weights = Weights(self.network.state_dict, changing=self._custom)
         self._errors: deque[tuple[np.ndarray, Download]] = deque()  # of rows that await their priorities
         self._priority_delay = PRIORITY_DELAY if device.type == "cuda" else 0

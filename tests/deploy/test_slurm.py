@@ -92,7 +92,7 @@ def test_jobs_come_back_from_a_cancelling_partition_but_end_with_a_cancelled_or_
     """Only the script is tried here, so a stand-in plays mqrl."""
     (stand_in := shell.folder / "mqrl").write_text(
         '#!/bin/sh\necho "$1" >>"calls-$MQRL_RUN"\ncase $1-$MQRL_RUN in\n'
-        "init-* | config-*) ;; collector-broken) exit 2 ;; *) exec sleep 300 ;; esac\n"
+        "init-* | config-* | status-*) ;; collector-broken) exit 2 ;; *) exec sleep 300 ;; esac\n"
     )
     stand_in.chmod(0o755)
     shell.env |= {"PATH": f"{shell.folder}:{shell.env['PATH']}", "CHECK_EVERY_S": "1"}

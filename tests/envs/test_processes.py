@@ -87,13 +87,27 @@ def test_a_copy_that_fails_is_replaced_alone_and_n_step_returns_stay_right(
     assert (tmp_path / "closed-0-at-3").exists() == (fate == "raises")
     for pid in map(int, (tmp_path / "met").read_text().split()):
         wait_until(lambda pid=pid: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie")
-    run.trainer.remember([*segments[:20], *segments[-20:]])
+    run.trainer.remember([*segments[:20], *segments[20:][-20:]])
     batch = run.remembered()
     (copy, now), (same_copy, then) = batch.obs[0].T.numpy(), batch.next_obs[0].T.numpy()
     assert (copy == same_copy).all()
     assert {*(then - now)} == {1, 2, 3}
     np.testing.assert_allclose(batch.discount, 0.5 ** (then - now))
     np.testing.assert_allclose(batch.reward, sum((now + k + 1) * 0.5**k * (now + k < then) for k in range(3)))
+
+
+def test_a_replay_continues_each_column_into_its_next_segment_and_keeps_no_padding(paced, tmp_path):
+    run = paced("Clock", "dqn", {"fate": "stalls"}, collector__segment_steps=2)
+    segments = collect_until(run, lambda got: len(times_of(got, 0)) == 2 and len(got) > 8)
+    (tmp_path / "go").touch()
+    segments += collect_until(run, lambda got: all(len(times_of(got, copy)) > 6 for copy in range(3)))
+    run.trainer.remember(segments)
+    batch = run.remembered()
+    (copies, now), then = batch.obs[0].T.numpy(), batch.next_obs[0][:, 1].numpy()
+    for copy in range(3):  # but for its last two steps, whose successors are yet to come
+        assert (then == np.minimum(now + 3, 5))[copies == copy][:-2].all()
+    closing = sum(segment["valid"].any(axis=0).sum() + len(segment["final.0"]) for segment in segments)
+    assert run.trainer.replay.head <= len(now) + closing
 
 
 def test_copies_that_get_no_licence_keep_none_of_the_others_from_collecting_or_scoring(paced, caplog):

@@ -77,12 +77,21 @@ def test_only_the_projects_own_files_are_taken_and_the_rest_is_listed(tmp_path, 
 
 def test_the_rules_of_enclosing_and_nested_repositories_hold(tmp_path):
     files = ["sim/env.py", "sim/a.so", "sim/built.so", "sim/lib/m.py", "sim/lib/tmp", "scratch/env.py"]
+    files += ["scratch/b.so"]
     write(tmp_path, dict.fromkeys(files, "") | {".gitignore": "*.so\nscratch", "sim/lib/.gitignore": "tmp"})
     git(tmp_path, "init")
     git(tmp_path / "sim/lib", "init")
     git(tmp_path, "add", "--force", "sim/built.so")
     assert taken(tmp_path / "sim") == ["built.so", "env.py", "lib/m.py"]
     assert taken(tmp_path / "scratch") == ["env.py"]  # it was asked for by name
+
+
+def test_the_rules_of_a_repository_that_git_will_not_open_hold_too(tmp_path, monkeypatch):
+    write(tmp_path, {"sim/env.py": "", "sim/key.json": "", "sim/mine": "", ".gitignore": "/sim/key.json"})
+    git(tmp_path, "init")
+    write(tmp_path, {".git/info/exclude": "mine"})
+    monkeypatch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1")
+    assert taken(tmp_path / "sim") == ["env.py"]
 
 
 def test_the_same_files_give_the_same_archive_and_unpack_as_they_were(tmp_path):

@@ -27,13 +27,17 @@ def test_one_collector_and_sixteen_give_the_same_samples_per_step(new_rig, colle
 
 
 @pytest.mark.parametrize(
-    ("collectors", "tolerance", "lead"),
-    [(1, 48, 48), (16, 48, 48), (4, None, 4 * BATCH), (16, None, 16 * SEGMENT + BATCH)],
+    ("collectors", "needed", "tolerance", "lead"),
+    [(1, 1, 48, 48), (16, 16, 48, 48), (16, 1, None, 4 * BATCH), (16, 99, None, 16 * SEGMENT + BATCH)],
 )
-def test_collectors_lead_by_the_tolerance_or_else_by_a_segment_each(new_rig, collectors, tolerance, lead):
+def test_collectors_lead_by_the_tolerance_or_else_by_a_segment_each(
+    new_rig, collectors, needed, tolerance, lead
+):
     def all_that_they_may():
         steps = 0
-        while credits := [(s, credit) for s in senders if isinstance(credit := s.claim(), Credit)]:
+        while credits := [
+            (s, credit) for s in senders if isinstance(credit := s.claim(needed=needed), Credit)
+        ]:
             for sender, credit in credits:
                 sender.push(credit.version.update)
                 steps += SEGMENT
@@ -51,7 +55,7 @@ def test_collectors_lead_by_the_tolerance_or_else_by_a_segment_each(new_rig, col
             turns.release()
             rig.wait_for(updates=updates)
             assert all_that_they_may() == BATCH
-            assert senders[-1].claim() == "no_credit"
+            assert senders[-1].claim(needed=needed) == "no_credit"
     finally:
         turns.release(100)
 

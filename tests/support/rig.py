@@ -209,8 +209,8 @@ class Sender:
     def beat(self):
         self.member.beat({"role": "collector"})
 
-    def claim(self, held=-1, uses=0, ttl_s=600):
-        return self.producer.claim(SEGMENT, ttl_s, held, uses)
+    def claim(self, held=-1, uses=0, ttl_s=600, needed=0):
+        return self.producer.claim(SEGMENT, ttl_s, held, uses, needed)
 
     def credit(self):
         def granted():

@@ -49,7 +49,7 @@ class SelfPlay:
             self._search.load((self._fetch(wanted) if wanted >= 0 else None) or acting)
         self._champion = wanted
 
-    def begin(self, rank: int, fleet: int) -> None:
+    def begin(self, rank: int, fleet: int, length: int | None = None) -> None:
         pass
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:

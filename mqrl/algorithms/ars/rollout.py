@@ -62,7 +62,7 @@ class PerturbationRollout:
         self._acting = acting
         self._statistics.load(self._statistics.arrays() | acting)  # versions of 0.1.0 have them elsewhere
 
-    def begin(self, rank: int, fleet: int) -> None:
+    def begin(self, rank: int, fleet: int, length: int | None = None) -> None:
         self._first = rank * self._at_once  # its first among the generation's directions
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:

@@ -52,7 +52,6 @@ class SacNetwork(CriticNetwork):
 
 class SacTrainer(CriticTrainer):
     Network = SacNetwork
-    _followed = "critic"
 
     settings: SacSettings
     network: SacNetwork

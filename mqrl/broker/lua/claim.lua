@@ -1,10 +1,11 @@
 -- A collector asks whether to collect, and with which version. The run's rules choose one of three ways to
 -- admit it: by credit, by a fixed turn, or by a share that it claims.
 -- A grant is {go or go_stale, how many milliseconds the version stays usable or -1, the version key, the
--- collector's rank, the number of ranks}. A refusal is {its reason, the least milliseconds to wait}.
+-- collector's rank, the number of ranks, the learner's pace}.
+-- A refusal is {its reason, the least milliseconds to wait}.
 local worker, slot, steps, ttl_ms = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 local held, uses, revision, protocol = ARGV[5], tonumber(ARGV[6]), tonumber(ARGV[7]), ARGV[8]
-local host = ARGV[9]
+local host, needed = ARGV[9], tonumber(ARGV[10] or 0)
 run_even_when_full()
 local now = now_ms()
 local rules = pick(state, 'protocol', 'revision', 'gate', 'paused', 'slots', 'shares', 'updates', 'run_ahead',
@@ -33,7 +34,7 @@ local function grant(verdict, fresh_ms, rank, ranks)
   redis.call('HSET', inbound('credits'), worker, int(steps))
   redis.call('ZADD', inbound('expiries'), int(now + ttl_ms), worker)
   redis.call('HINCRBY', tally, 'promised', int(steps))
-  return { verdict, int(fresh_ms), flat_version, rank, ranks }
+  return { verdict, int(fresh_ms), flat_version, rank, ranks, count(state, 'pace') }
 end
 
 -- Any collector may go whose segment the learner will reach within the allowed lag.
@@ -42,7 +43,8 @@ local function admit_by_credit()
   local collectors = inbound('collectors')
   if redis.call('ZSCORE', inbound('alive'), worker) then redis.call('ZADD', collectors, slot, worker) end
   local fleet = math.max(redis.call('ZCARD', collectors), 1)
-  local wanted = math.min(math.floor(fleet * steps / count(state, 'batch')), tonumber(rules.furthest_ahead or 0))
+  local wanted = math.floor(math.min(needed, fleet) * steps / count(state, 'batch'))
+  wanted = math.min(wanted, tonumber(rules.furthest_ahead or 0))
   local lag = consuming_update(count(tally, 'promised')) - tonumber(version.update)
   if lag > math.max(tonumber(rules.run_ahead), wanted) then return wait('no_credit', steps) end
 

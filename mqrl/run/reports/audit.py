@@ -227,7 +227,9 @@ class Continuity:
             finding.note = "does not apply: this run's segments are not the steps of a single agent"
             return
         if self._in_any_order:
-            finding.note = "does not apply: steps that come at their own pace are laid out afresh in each segment"
+            finding.note = (
+                "does not apply: steps that come at their own pace are laid out afresh in each segment"
+            )
             return
         seq, end = self._last.get(entry.sender, (-1, {}))
         self._last[entry.sender] = (entry.seq, _ending(arrays))

@@ -20,7 +20,7 @@ from mqrl.wire.trajectory import Rows
 
 WIDTH = 16  # children a node
 MAX_ROOTS = 8192  # up to here, one running sum over a level is quicker than the levels above it
-MAX_STREAMS = 4096  # collectors whose last steps await their next segment
+MAX_STREAMS = 4096  # collectors, or copies at their own pace, whose last steps await their next segment
 MIN_ERROR = 1e-3  # so that every step can be sampled again
 RECENT_BYTES = 32 << 20  # of raw planes, among which a repeated one is looked for
 ASSUMED_SHRINKAGE = 16  # four frames a stack, each to a quarter; Pong's shrink far more
@@ -119,12 +119,21 @@ class Replay:
 
     def add(self, segment: Tensors) -> None:
         flat, (length, envs) = Rows.of(segment), segment["valid"].shape
-        at = (self.head + np.arange(len(flat.next))) % self.rows
+        (stream, clock), valid = segment["stream"].tolist(), flat.padded(segment["valid"])
+        kept: np.ndarray | slice = slice(None)
+        if stream < 0:  # much of such a segment is padding
+            kept = np.union1d(np.flatnonzero(valid), flat.next[valid])
+        places = np.zeros(len(valid), np.int64)  # of the kept rows, counted from the first ever written
+        places[kept] = self.head + np.arange(len(places[kept]))
+        at = places[kept] % self.rows
         values = {name: flat.padded(segment[name]) for name in ("choice", "terminated", "valid")}
         values["reward"] = flat.padded(learned_rewards(segment["reward"], self._settings))
-        values |= {"real": flat.padded(segment["real"].clip(-1, 1)), "next": at[flat.next]}
+        values |= {"real": flat.padded(segment["real"].clip(-1, 1)), "next": places[flat.next] % self.rows}
         values |= {f"obs.{n}": leaf for n, leaf in enumerate(flat.obs)}
         values |= {} if flat.mask is None else {"mask": flat.mask}
+        values = {name: value[kept] for name, value in values.items()}
+        if stream < 0:
+            values["next"] = np.where(values["valid"], values["next"], at)
         self.steps += int(values["valid"].sum()) - int(self._columns["valid"][at].sum())
         for name, column in self._columns.items():
             column[at] = values[name]
@@ -132,20 +141,40 @@ class Replay:
             frames[at] = values[name]
         priority = np.full(len(at), self._top_priority)
         if self._settings.uses_priorities and "priority" in segment:
-            priority = self._priority(flat.padded(segment["priority"]))
+            priority = self._priority(flat.padded(segment["priority"])[kept])
         self._tree.set(at, priority * values["valid"])
 
-        stream, clock = segment["stream"].tolist()
-        expected, before = self._streams.pop(stream, (-1, 0))
-        self._streams[stream] = (clock + length, self.head + (length - 1) * envs)
         self.head += len(at)
+        grid = places[: length * envs].reshape(length, envs)
+        if stream < 0:
+            self._link_columns(stream, clock, grid, segment)
+        else:
+            self._link_rows(stream, clock, grid)
+        while len(self._streams) > MAX_STREAMS:
+            del self._streams[next(iter(self._streams))]
+
+    def _link_rows(self, stream: int, clock: int, places: np.ndarray) -> None:
+        """Points the last steps of the stream's segment before at the first of this one, placed [T, B]."""
+        expected, before = self._streams.pop(stream, (-1, 0))
+        self._streams[stream], envs = (clock + len(places), int(places[-1, 0])), places.shape[1]
         if clock == expected and before >= self.tail:
             last = (before + np.arange(envs)) % self.rows
             open_ended = self._columns["next"][last] == (last + envs) % self.rows
-            self._columns["next"][last[open_ended]] = at[:envs][open_ended]
+            self._columns["next"][last[open_ended]] = places[0, open_ended] % self.rows
             self._changed[last] = True
-        if len(self._streams) > MAX_STREAMS:
-            del self._streams[next(iter(self._streams))]
+
+    def _link_columns(self, stream: int, clock: int, places: np.ndarray, segment: Tensors) -> None:
+        """Does the same where columns end apart, and may be empty. Column n is kept as `stream - n`."""
+        done = segment["terminated"] | segment["truncated"]
+        for n, length in enumerate(segment["valid"].sum(axis=0).tolist()):
+            expected, last = self._streams.pop(stream - n, (-1, -1))
+            last = last if clock == expected and last >= self.tail else -1
+            if length:
+                if last >= 0:
+                    self._columns["next"][last % self.rows] = places[0, n] % self.rows
+                    self._changed[last % self.rows] = True
+                last = -1 if done[length - 1, n] else int(places[length - 1, n])
+            self._streams[stream - n] = clock + 1, last
 
     def sample(
         self, count: int, rng: np.random.Generator, importance_exponent: float, newest_of: int = 1
