@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mqrl.acting.off_policy_actor import OffPolicyActor as OffPolicyActor
     from mqrl.algorithms.interface import OffPolicyAlgorithm as OffPolicyAlgorithm
+    from mqrl.api.evaluating import Report as Report
+    from mqrl.api.evaluating import evaluate as evaluate
     from mqrl.api.handle import Result as Result
     from mqrl.api.handle import Run as Run
     from mqrl.api.handle import attach as attach
@@ -42,6 +44,8 @@ _HOMES = {
     "attach": "api.handle",
     "Run": "api.handle",
     "Result": "api.handle",
+    "evaluate": "api.evaluating",
+    "Report": "api.evaluating",
     "load": "api.policy",
     "read_archive": "run.stored.increments",
     "Policy": "api.policy",

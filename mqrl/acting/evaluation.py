@@ -8,6 +8,7 @@ import numpy as np
 
 from mqrl.acting.actor import Actor
 from mqrl.envs.batch import EnvBatch
+from mqrl.envs.metrics import Numbers, Tally, add_step
 from mqrl.envs.multiagent import AgentObs, MultiAgentBatch, stack_observations
 from mqrl.envs.processes import ProcessCopies
 from mqrl.errors import Crashed
@@ -19,11 +20,12 @@ MOST_TRIES = 3  # of an episode in which its copy fails
 
 @dataclass(frozen=True)
 class Score:
-    """The returns and lengths of some episodes."""
+    """The returns, lengths and metrics of some episodes."""
 
     returns: list[float]
     lengths: list[int]
     cut: int  # episodes that reached `eval.max_episode_steps`
+    metrics: list[Numbers]
 
     @property
     def mean(self) -> float:
@@ -39,40 +41,60 @@ class Score:
         return self.mean - half, self.mean + half
 
 
-def play(envs: EnvBatch, actor: Actor, episodes: int, max_steps: int, on_step: Callable[[], None]) -> Score:
-    """Plays so many episodes with the actor's best actions. `on_step` may raise to give up.
+def play(
+    envs: EnvBatch,
+    actor: Actor,
+    episodes: int,
+    max_steps: int,
+    on_step: Callable[[], None],
+    first_seed: int = FIRST_SEED,
+    sample: bool = False,
+) -> Score:
+    """Plays so many episodes with the actor's best actions, or a `sample`. `on_step` may raise to give up.
 
     Only each copy's first episode counts, since taking the first to end would favour short ones.
     """
     returns: list[float] = []
     lengths: list[int] = []
-    cut = 0
+    cut, metrics = 0, list[Numbers]()
     while len(returns) < episodes:
-        obs, mask = envs.reset(FIRST_SEED + len(returns))
+        obs, mask = envs.reset(first_seed + len(returns))
         state = actor.blank_state(envs.count)
         counted = np.arange(envs.count) < episodes - len(returns)
         playing, total, length = counted.copy(), np.zeros(envs.count), np.zeros(envs.count, int)
+        tallies: list[Tally] = [{} for _ in range(counted.sum())]
         while playing.any() and length.max() < max_steps:
             on_step()
-            decision = actor.act(obs, mask, state, deterministic=True)
+            decision = actor.act(obs, mask, state, deterministic=not sample)
             step = envs.step(decision.action)
             obs, mask, state = step.obs, step.mask, decision.state
             total += np.where(playing, step.reward, 0)
             length += playing
+            for copy, numbers in step.info.items():
+                if playing[copy]:
+                    add_step(tallies[copy], numbers)
             playing &= ~(step.terminated | step.truncated)
         returns += total[counted].tolist()
         lengths += length[counted].tolist()
+        metrics += map(envs.info.metrics.of, tallies)
         cut += int(playing.sum())
-    return Score(returns, lengths, cut)
+    return Score(returns, lengths, cut, metrics)
 
 
 def play_paced(
-    envs: ProcessCopies, actor: Actor, episodes: int, max_steps: int, on_step: Callable[[], None]
+    envs: ProcessCopies,
+    actor: Actor,
+    episodes: int,
+    max_steps: int,
+    on_step: Callable[[], None],
+    first_seed: int = FIRST_SEED,
+    sample: bool = False,
 ) -> Score:
     """Plays the same episodes as `play`, on copies that step at their own pace."""
     schedule, state = EpisodeSchedule(envs, episodes), actor.blank_state(envs.count)
     returns, lengths, cut = [0.0] * episodes, [0] * episodes, 0
-    while schedule.start_next(FIRST_SEED):
+    tallies: list[Tally] = [{} for _ in range(episodes)]
+    while schedule.start_next(first_seed):
         on_step()
         ready = {}
         for copy, result in envs.results():
@@ -81,20 +103,22 @@ def play_paced(
                 continue
             n = schedule.playing[copy]
             if len(result) == 2:
-                returns[n], lengths[n], state[copy] = 0.0, 0, 0
+                returns[n], lengths[n], tallies[n], state[copy] = 0.0, 0, {}, 0
             else:
                 returns[n], lengths[n] = returns[n] + result[2], lengths[n] + 1
-            if (ended := any(result[3:])) or lengths[n] == max_steps:
+                add_step(tallies[n], result[5])
+            if (ended := any(result[3:5])) or lengths[n] == max_steps:
                 cut += not ended
                 schedule.finish(copy)
             else:
                 ready[copy] = AgentObs(*result[:2])
         if copies := list(ready):
-            decision = actor.act(*stack_observations(list(ready.values())), state[copies], deterministic=True)
+            obs, mask = stack_observations(list(ready.values()))
+            decision = actor.act(obs, mask, state[copies], deterministic=not sample)
             state[copies] = decision.state
             schedule.begun.update(copies)
             envs.start_steps(copies, decision.action)
-    return Score(returns, lengths, cut)
+    return Score(returns, lengths, cut, [envs.info.metrics.of(tally) for tally in tallies])
 
 
 class EpisodeSchedule:

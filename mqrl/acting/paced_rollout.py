@@ -11,6 +11,7 @@ import numpy as np
 from mqrl.acting.actor import Actor
 from mqrl.acting.rollout import SEEDS_BELOW
 from mqrl.acting.trajectories import Transition, build_trajectory
+from mqrl.envs.metrics import Numbers, Tally, add_step
 from mqrl.envs.multiagent import AgentObs, stack_observations
 from mqrl.envs.processes import ProcessCopies
 from mqrl.wire.tensors import Tensors
@@ -92,7 +93,8 @@ class PacedRollout:
         self._ready: dict[int, AgentObs] = {}
         self._moves: dict[int, Transition[AgentObs]] = {}  # the steps under way
         self._totals = [(0.0, 0)] * envs.count  # each episode's return and length
-        self._sample = EpisodeSample[tuple[float, int]](envs.count)
+        self._tallies: list[Tally] = [{} for _ in range(envs.count)]
+        self._sample = EpisodeSample[tuple[float, int, Numbers]](envs.count)
         for copy in range(envs.count):
             envs.start_reset(copy, seed + copy)
 
@@ -125,11 +127,12 @@ class PacedRollout:
                     self._replace(copy)
                     is_over = self._has_lost_a_copy = True  # no other episode may follow an unfinished one
                 elif move := self._moves.pop(copy, None):
-                    columns[copy].append(self._completed(copy, move, *result))
+                    columns[copy].append(self._completed(copy, move, result))
                     steps += 1
                     is_over |= len(columns[copy]) == self._schema.max_steps
                 else:
                     self._ready[copy], self._state[copy], self._totals[copy] = AgentObs(*result), 0, (0.0, 0)
+                    self._tallies[copy] = {}
                     self._sample.start(copy)
             is_over |= steps >= self._length * self._envs.count or should_end()
         if steps:
@@ -156,15 +159,16 @@ class PacedRollout:
         moves = map(Transition, seen, state, decision.discrete, decision.continuous, decision.logp.tolist())
         self._moves.update(zip(copies, moves, strict=True))
 
-    def _completed(
-        self, copy: int, move: Transition[AgentObs], leaves: Any, mask: Any, reward: float, *ends: bool
-    ) -> Transition[AgentObs]:
+    def _completed(self, copy: int, move: Transition[AgentObs], result: list[Any]) -> Transition[AgentObs]:
         """Fills in a step's outcome, and gives its copy something to do next."""
-        move.reward, (move.terminated, move.truncated), move.next_obs = reward, ends, AgentObs(leaves, mask)
+        leaves, mask, move.reward, move.terminated, move.truncated, numbers = result
+        move.next_obs = AgentObs(leaves, mask)
         total, length = self._totals[copy]
-        self._totals[copy] = total + reward, length + 1
+        self._totals[copy] = total + move.reward, length + 1
+        if numbers:
+            add_step(self._tallies[copy], numbers)
         if move.done:
-            self._sample.finish(copy, self._totals[copy])
+            self._sample.finish(copy, (*self._totals[copy], self._envs.info.metrics.of(self._tallies[copy])))
             self._envs.start_reset(copy)
         else:
             self._ready[copy] = move.next_obs
@@ -181,8 +185,10 @@ class PacedRollout:
     def _segment(self, columns: list[list[Transition[AgentObs]]], steps: int) -> Tensors:
         arrays = build_trajectory(columns, self._schema, stack_observations)
         # An infinite reward costs its own segment, not also the later one in which its episode is reported.
-        episodes = [own if own and math.isfinite(own[0]) else (0, 0) for own in self._sample.take(steps)]
-        arrays["episodes"], arrays["info"] = np.array(episodes, float).reshape(-1, 2), self._envs.info.take()
+        episodes = [own if own and math.isfinite(own[0]) else (0, 0, {}) for own in self._sample.take(steps)]
+        arrays["episodes"] = np.array([own[:2] for own in episodes], float).reshape(-1, 2)
+        arrays["info"] = self._envs.info.take()
+        arrays |= self._envs.info.metrics.encode(own[2] for own in episodes)
         arrays["stream"] = self._stream.copy()
         self._stream[1] += 1
         self._actor.annotate(arrays)

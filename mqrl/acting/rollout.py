@@ -1,6 +1,8 @@
 """The `Sampler`, which is an algorithm's collecting half, and `Rollout`, the usual one."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from itertools import compress
 from typing import Protocol
 
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from mqrl.acting.actor import Actor
 from mqrl.acting.trajectories import TrajectoryBuilder
 from mqrl.envs.batch import EnvBatch
+from mqrl.envs.metrics import Numbers, Tally, add_step
 from mqrl.wire.tensors import Tensors
 from mqrl.wire.trajectory import TrajectorySchema
 
@@ -52,6 +55,7 @@ class Rollout:
         self._state = actor.blank_state(envs.count)
         self._stream = np.array([actor.rng.spawn(1)[0].integers(2**63), 0])  # an id, and the steps so far
         self._totals = np.zeros((2, envs.count))  # each episode's return and length
+        self._tallies = defaultdict[int, Tally](dict)  # of those whose `info` has given a metric
 
     def load(self, acting: Tensors) -> None:
         self._actor.load(acting)
@@ -70,7 +74,7 @@ class Rollout:
         builder.set_state(slice(None), self._state)
         builder.set_observations(0, self._obs, self._mask)
         finals: list[list[np.ndarray]] = []
-        steps = 0
+        steps, numbers = 0, list[dict[int, Numbers]]()
         while steps < self._length and not (steps and should_end()):
             decision = self._actor.act(self._obs, self._mask, self._state)
             try:
@@ -83,20 +87,26 @@ class Rollout:
             steps += 1
             builder.set_observations(steps, step.obs, step.mask)
             finals += step.final
+            numbers.append(step.info)
             self._obs, self._mask, self._state = step.obs, step.mask, decision.state
             if self._state.size:
                 self._state = self._state * (step.valid & ~(step.terminated | step.truncated))[:, None]
         if parts := list(zip(*finals, strict=True)):  # each leaf, and then any mask
             builder.set_finals(parts[: len(self._obs)], parts[-1])
-        return self._with_reports(builder.finish(steps), builder.reward[:steps])
+        return self._with_reports(builder.finish(steps), builder.reward[:steps], numbers)
 
-    def _with_reports(self, arrays: Tensors, reward: np.ndarray) -> Tensors | None:
+    def _with_reports(
+        self, arrays: Tensors, reward: np.ndarray, numbers: list[dict[int, Numbers]]
+    ) -> Tensors | None:
         """Adds the finished episodes, the `info` totals, the stream's position and the actor's notes."""
+        done = arrays["terminated"] | arrays["truncated"]
         with np.errstate(over="ignore", invalid="ignore"):  # the learner names a reward that is not finite
-            episodes = self._tally(reward, arrays["valid"], arrays["terminated"] | arrays["truncated"])
+            episodes = self._tally(reward, arrays["valid"], done)
         self.episodes += len(episodes)
         # An infinite reward costs its own segment, not also the later one in which its episode ends.
-        arrays["episodes"] = episodes[np.isfinite(episodes[:, 0])]
+        arrays["episodes"] = episodes[finite := np.isfinite(episodes[:, 0])]
+        if self._tallies or any(numbers):
+            arrays |= self._envs.info.metrics.encode(compress(self._metrics(numbers, done), finite))
         arrays["info"], arrays["stream"] = self._envs.info.take(), self._stream.copy()
         self._stream[1] += len(reward)
         if not arrays["valid"].any():
@@ -113,3 +123,12 @@ class Rollout:
                 episodes.append(self._totals[:, ended].T)
                 self._totals[:, ended] = 0
         return np.concatenate(episodes)
+
+    def _metrics(self, numbers: list[dict[int, Numbers]], done: np.ndarray) -> list[Numbers]:
+        """Adds each step's numbers to the tallies. Returns the metrics of the episodes that `_tally` does."""
+        found, metrics = [], self._envs.info.metrics
+        for by_copy, ended in zip(numbers, done, strict=True):
+            for copy, own in by_copy.items():
+                add_step(self._tallies[copy], own)
+            found += [metrics.of(self._tallies.pop(copy, {})) for copy in np.flatnonzero(ended).tolist()]
+        return found

@@ -110,6 +110,9 @@ class Algorithm:
     sends_trajectories: ClassVar[bool] = True  # which gateways and several ranks need
     sends_gradients: ClassVar[bool] = False  # then a segment's size depends on the network's
     runs_own_network: ClassVar[bool] = False  # whether collectors have no use for an exported one
+    samples: ClassVar[bool] = (
+        True  # whether its policy is a distribution, which may play better than its mode
+    )
     mlp_only: ClassVar[bool] = False
     first_priorities: ClassVar[bool] = False  # whether collectors send a priority with each step
     values_actions: ClassVar[bool] = False  # whether `value_function` gives Q, as opposed to V
@@ -323,6 +326,7 @@ class OffPolicyAlgorithm(Algorithm):
         "reward_scale",
     )
     values_actions = True
+    samples = False
 
     def check_spaces(self, spec: EnvSpec) -> None:
         settable = isinstance(self.settings, CriticSettings)

@@ -129,7 +129,7 @@ class Training:
                 raise failure
         if (number := self._supervisor.stopped_by) and not self._passed_signal_on:
             self._passed_signal_on = True
-            raise _passed_on(number)
+            raise passed_on(number)
         if self._outcome is None:
             raise MqrlError("The run was stopped before its training had started.")
         return self._outcome.result
@@ -218,7 +218,7 @@ class Training:
             if not self.ended.is_set():
                 self._supervisor.signals.append(number)
             if self.ended.is_set() or self._calling is threading.main_thread():
-                raise _passed_on(number)
+                raise passed_on(number)
 
         with contextlib.ExitStack() as restoring:
             for number in stop_signals() if threading.current_thread() is threading.main_thread() else ():
@@ -226,7 +226,7 @@ class Training:
             yield
 
 
-def _passed_on(number: int) -> BaseException:
+def passed_on(number: int) -> BaseException:
     """Returns the exception with which a Python program usually ends on this signal."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 

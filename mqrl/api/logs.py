@@ -16,6 +16,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from mqrl.api.terminal import duration, logging_to, number, printable, say, showing_logs
+from mqrl.config.sections import SUCCESS_KEYS
 from mqrl.errors import BadInput, MqrlError, nearest
 from mqrl.fleet.launch import Watcher
 from mqrl.fleet.supervisor import Interrupted
@@ -138,6 +139,7 @@ def progress_parts(record: Record, status: Status, summary: dict[str, Any]) -> l
         *([problem] if problem else []),
         *([f"best {number(summary['best_mean'])}{goal}"] if judged else []),
         f"return {number(status['return_mean'])}{'' if judged else goal}",
+        *(f"success {mean:.0%}" for key, mean in status["info"].items() if key in SUCCESS_KEYS),
         *([f"champion rated {pool[-1]['rating']:.0f}"] if pool else []),
         f"{summary['trained_steps']:,} steps",
         *(f"{steps[fate]:,} {fate}" for fate in ("dropped", "quarantined", "lost") if steps[fate]),

@@ -37,7 +37,7 @@ def load(
     one of a run that has several. Code that was shipped with the run is run only with `trust_code`.
     """
     objects, record = open_run(chosen_store(store), chosen_run(run or None))
-    recall({**record.config.table(), "env": None})
+    recall({**record.config.table(), "env": None, "eval": None})
     record = ready_to_act(objects, record, trusted=trust_code, option="trust_code=True")
     record.policy(policy)  # a wrong name is refused before any weights are read
     return Policy(record, *load_version(objects, version), policy)

@@ -5,7 +5,7 @@ import logging
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -80,6 +80,11 @@ def number(value: float | None) -> str:
     if value is None:
         return "none"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def listed_numbers(values: Mapping[str, float]) -> str:
+    """Formats named numbers, as in "is_success 0.9, cost 12"."""
+    return ", ".join(f"{name} {number(value)}" for name, value in values.items())
 
 
 def duration(seconds: float) -> str:

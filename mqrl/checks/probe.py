@@ -23,6 +23,7 @@ import numpy as np
 
 from mqrl.algorithms import algorithm_of
 from mqrl.checks.findings import Finding, failed, ok, warning
+from mqrl.checks.info import InfoSummary
 from mqrl.checks.random_play import PlaySummary, random_play, seed_globals
 from mqrl.config.fingerprint import Fingerprint
 from mqrl.config.objects import label_of, objects_in_use
@@ -70,7 +71,8 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
         started, meter = time.monotonic(), _Meter(timed=not known)
         seed_globals(0)
         with closing(make(0)) as envs:
-            timesteps = random_play(envs, 0)
+            timesteps, info = random_play(envs, 0), InfoSummary(config)
+            envs.info.on_info = info.add if thorough else None
             opening = next(timesteps)
             making_s, summary = time.monotonic() - started, PlaySummary(envs.spec, envs.count)
             summary.add(opening)
@@ -93,7 +95,7 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
                     | {"apart": apart, "findings": [*summary.spaces(), *findings]}
                 )
 
-            if known and not thorough:
+            if (known and not thorough) or request.get("spaces_only"):
                 yield answer(), LIMIT_S
                 return
             cut_short = "it crashed or stalled in the probe's play" if needs_trial else None
@@ -123,6 +125,7 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
             meter.read(summary)
 
         played, alone, verdict = summary.findings(), summary.digests[:brief], Sharing(None)
+        played += info.findings() if thorough else []
         if needs_trial:
             wait_s, why = LIMIT_S + 5 * making_s, "a second copy in the same process crashed or hung"
             yield answer(why, *played, _sharing(why, sure=False)), wait_s

@@ -13,10 +13,11 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
+from mqrl.api.files import replacing, user_path
 from mqrl.api.terminal import say
 from mqrl.cli import options as o
 from mqrl.cli.options import Runs
-from mqrl.cli.output import print_result, replacing, user_path
+from mqrl.cli.output import print_result
 from mqrl.errors import BadInput, nearest
 from mqrl.fleet.location import RunLocation
 from mqrl.run.record import Record, open_run
@@ -25,10 +26,15 @@ from mqrl.store import Missing, Store, open_store
 from mqrl.store.layout import RunStore
 
 TRAINING, EVALUATION, SECONDS = "episodes/return", "eval/return", "pipeline/seconds"
+SAMPLED = "eval/sampled/return"
 RATING = "league/rating"
 MAX_POLICIES = 21  # the most that colours and dashes can tell apart
 
-_LEGENDS = {TRAINING: "training (last 100 episodes)", EVALUATION: "evaluator (fixed seeds)"}
+_LEGENDS = {
+    TRAINING: "training (last 100 episodes)",
+    EVALUATION: "evaluator (fixed seeds)",
+    SAMPLED: "evaluator, with sampled actions",
+}
 _AXES = {RATING: "Elo rating of the champion"}
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -144,8 +150,9 @@ def draw(curves: Sequence[Curve], file: Path, title: str, *, seconds: bool) -> N
 
     def style(tag: str, run: int | None) -> dict[str, Any]:
         colour = "#555555" if run is None else _COLOURS[run % len(_COLOURS)]
-        if tag in (EVALUATION, RATING):
-            dots = {"marker": "o", "markersize": 4.5, "markerfacecolor": "white", "markeredgewidth": 1.3}
+        if tag in (EVALUATION, SAMPLED, RATING):
+            shape = "^" if tag == SAMPLED else "o"
+            dots = {"marker": shape, "markersize": 4.5, "markerfacecolor": "white", "markeredgewidth": 1.3}
             return {"color": colour, "linestyle": ":", "linewidth": 0.9, "zorder": 3, **dots}
         return {"color": colour, "linestyle": _DASHES[(run or 0) // len(_COLOURS) % 3], "linewidth": 1.8}
 
@@ -180,7 +187,7 @@ def _usual_tags(records: list[Record]) -> list[str]:
         return [RATING]
     if len(records) == 1 and 1 < len(records[0].mapping) <= MAX_POLICIES:
         return [f"policies/{name}/return" for name in records[0].mapping]
-    return [TRAINING, EVALUATION]
+    return [TRAINING, EVALUATION, SAMPLED]
 
 
 def _title(runs: list[tuple[RunStore, Record]]) -> str:

@@ -4,8 +4,9 @@ from typing import Annotated
 
 from typer import Argument
 
+from mqrl.api.files import user_path
 from mqrl.cli import options as o
-from mqrl.cli.output import print_result, user_path
+from mqrl.cli.output import print_result
 
 
 def keys(

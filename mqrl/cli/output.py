@@ -1,12 +1,10 @@
-"""What commands give the user: results on standard output, tables, confirmations and files."""
+"""What commands give the user: results on standard output, tables and confirmations."""
 
 import contextlib
 import json
-import secrets
 import select
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mqrl.api.terminal import printable, say
@@ -39,37 +37,6 @@ def confirm(notice: str, *, yes: bool) -> None:
         raise BadInput("Nobody answered, so nothing was changed. Give --yes to go on without being asked.")
     if reply.strip().lower() not in ("y", "yes"):
         raise MqrlError("Nothing was changed.")
-
-
-@contextlib.contextmanager
-def replacing(name: str, suffixes: Sequence[str]) -> Iterator[Path]:
-    """Yields a draft file that replaces `name` if all goes well. A bad name is refused before any work."""
-    file = user_path(name)
-    if file.suffix.lower() not in suffixes:
-        raise BadInput(f"The file's name must end in {' or '.join(suffixes)}, and {name!r} does not.")
-    draft = file.with_name(f".{secrets.token_hex(6)}{file.suffix.lower()}")
-    try:
-        if file.is_dir():
-            raise BadInput(f"{file} is a folder. Name a file.")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        draft.touch()
-    except OSError as error:
-        raise BadInput(f"Cannot write {file}: {error.strerror}. Choose another place.") from None
-    try:
-        yield draft
-        draft.replace(file)
-    except OSError as error:
-        raise MqrlError(f"Cannot write {file}: {error.strerror or error}.") from None
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def user_path(name: str) -> Path:
-    """Returns the absolute path that the user means, with `~` expanded."""
-    try:
-        return Path(name).expanduser().absolute()
-    except RuntimeError:
-        raise BadInput(f"{name!r} starts with the ~ of an unknown user. Give the full path.") from None
 
 
 def size(count: float) -> str:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from mqrl.api.steering import RunSnapshot, take_snapshot
-from mqrl.api.terminal import number, say
+from mqrl.api.terminal import listed_numbers, number, say
 from mqrl.cli.output import counted, labelled, print_result, size, table
 from mqrl.fleet.location import RunLocation
 from mqrl.run.reports.status import Status
+from mqrl.run.stored.best import SHIP_SAMPLING
 from mqrl.run.stored.orders import pending_orders
 
 WORKER_COLUMNS = (
@@ -61,6 +62,8 @@ def status_rows(snapshot: RunSnapshot) -> dict[str, object]:
         "device": status["device"],
         "version": f"{status['version']}, after {counted(status['updates'], 'update')}",
         "return": f"{number(status['return_mean'])}, of {counted(status['episodes'], 'episode')}",
+        "info": listed_numbers(status["info"]),
+        "best": status["best_greedy_mean"] is not None and best_text(status),
         "policies": status["policies"] and _policies_text(status["policies"]),
         "league": status["league"] and _league_text(status["league"]),
         "speed": limit and f"{number(status['steps_per_s'])} steps/s, limited by {limit}",
@@ -79,6 +82,15 @@ def status_rows(snapshot: RunSnapshot) -> dict[str, object]:
         "refused": quarantine["entries"] and f"{quarantine['entries']:,} entries{last or ''}",
         "blocked": ", ".join(status["blocked"]),
     }
+
+
+def best_text(status: Status) -> str:
+    """Returns what `best` scores, and how to ship it if that takes sampled actions."""
+    metrics = f" ({listed_numbers(status['best_info'])})" if status["best_info"] else ""
+    text = f"scores {number(status['best_mean'])}{metrics}"
+    if (greedy := status["best_greedy_mean"]) is None:
+        return f"{text}."
+    return f"{text} with sampled actions, and {number(greedy)} with greedy ones. {SHIP_SAMPLING}"
 
 
 def worker_rows(living: Sequence[dict[str, Any]]) -> list[list[object]]:

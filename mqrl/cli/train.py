@@ -14,6 +14,7 @@ from mqrl.api.terminal import duration, number
 from mqrl.cli import STARTED_AT
 from mqrl.cli import options as o
 from mqrl.cli.output import print_result
+from mqrl.cli.status import best_text
 from mqrl.config.tables import parse_assignments
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet import torchrun
@@ -168,7 +169,7 @@ def _ending_text(result: dict[str, Any]) -> str:
         )
     text = f"Run {result['run']!r} {verdicts[result['reached']]}: {work}, in {duration(result['seconds'])}."
     if result["best_mean"] is not None:
-        text += f" Its best version scores {number(result['best_mean'])}."
+        text += f" Its best version {best_text(result)}"
     if result["version"]:
         text += f" Its latest version is {result['version']}."
     if result["state"] != "finished":

@@ -61,7 +61,7 @@ def show(
             row["version"],
             row["parent"],
             None if row["steps"] is None else f"{row['steps']:,}",
-            None if row["score"] is None else number(row["score"]),
+            None if row["score"] is None else "sampled " * row["sample"] + number(row["score"]),
             ", ".join(row["marks"]) if row["kept"] else "removed",
         ]
         for row in result["versions"]

@@ -70,7 +70,9 @@ def require_held(table: Any) -> None:
         raise BadInput(
             f"The run was given {label} as a Python object, which only the process that started it has, "
             "since mqrl stores no pickle.\n"
-            "In Python, define the object again. To resume, pass it to mqrl.train with the same run=.\n"
+            "In Python, define the object again. To resume, pass it to mqrl.train with the same run=. "
+            "To score the run, call mqrl.evaluate, which finds an unchanged class or function by its name, "
+            'and takes any other in its settings, as in settings={"env.target": make}.\n'
             "For a command in a shell, or for another host, put the object in a file, and name that in its "
             "place once:\n  mqrl init my_env.py:make --run NAME\n"
             "An algorithm goes in --algo, and an encoder, wrapper or argument in --set."

@@ -6,9 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from mqrl.config.section import Settings, means_unset
+from mqrl.config.tables import flatten
 
 # No policy may have its own value for these keys of `[algo]`: they shape the batch that all share.
 OF_THE_WHOLE_RUN = ("name", "batch_steps", "tolerance_steps", "offline")
+
+SUCCESS_KEYS = ("is_success", "success")  # of `info`: episode metrics that need no setting
+OWN_METRICS = ("return", "length")  # which every episode has
 
 SELF_PLAY_DEFAULTS = {"eval": {"episodes": 200, "every_s": 2.0}}
 # With less entropy, a sampling policy learns a few tricks that beat its own pool, and forgets the rest.
@@ -33,7 +37,12 @@ class EnvSettings(Settings):
     target: str = Field(description="A Gymnasium id, `package.module:factory` or `file.py:factory`.")
     kwargs: dict[str, Any] = Field({}, description="Keyword arguments for the environment or factory.")
     wrappers: list[Wrapper] = Field([], description="Wrappers, innermost first: names or {name, kwargs}.")
-    info: list[str] = Field([], max_length=64, description="Numeric `info` fields to chart.")
+    info: list[str] = Field(
+        [], max_length=64, description="Numeric `info` fields to chart, as means over steps."
+    )
+    episode_info: dict[str, Literal["last", "sum", "mean", "max"]] = Field(
+        {}, max_length=64, description="[Episode metrics](evaluation.md#episode-metrics), by key of `info`."
+    )
     mask: str = Field(
         "auto",
         pattern=r"^[^()]+(\(\))?$",
@@ -44,6 +53,22 @@ class EnvSettings(Settings):
     )
     action: dict[str, Any] | None = Field(None, description="Likewise, its action space.")
     masked: bool = Field(False, description="Whether that simulator sends action masks.")
+
+    @field_validator("episode_info", mode="before")
+    @classmethod
+    def _by_dotted_key(cls, table: Any) -> Any:
+        """Reads `a.b = "sum"`, which TOML nests, as one key. A key that is set to "none" is dropped."""
+        if not isinstance(table, dict):
+            raise ValueError('should say what to take of each key, as in {cost = "sum", distance = "last"}')
+        kinds = {key: str(kind).strip().lower() for key, kind in flatten(table).items()}
+        if taken := [key for key in kinds if key in OWN_METRICS or key.startswith("-")]:
+            raise ValueError(f"{taken[0]!r} has another meaning in charts or eval.metric; rename that key")
+        return {key: kind for key, kind in kinds.items() if kind != "none"}
+
+    @property
+    def episode_metrics(self) -> dict[str, str]:
+        """The kind of each episode metric, by its key of `info`."""
+        return {**dict.fromkeys(SUCCESS_KEYS, "last"), **self.episode_info}
 
 
 class NetworkSettings(Settings):
@@ -233,6 +258,15 @@ class EvalSettings(Settings):
     max_episode_steps: int = Field(
         30_000, ge=1, description="An episode is cut here, so that evaluations end."
     )
+    kwargs: dict[str, Any] = Field({}, description="Laid over `env.kwargs`, for the variant that is scored.")
+    metric: str = Field(
+        "return",
+        description="What picks `best`: `return`, `length` or an episode metric; `-KEY` for its least.",
+    )
+
+    @property
+    def metric_key(self) -> str:
+        return self.metric.removeprefix("-")
 
 
 class ArchiveSettings(Settings):

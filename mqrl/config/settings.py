@@ -10,6 +10,7 @@ from mqrl.config.algo import LearningSettings, RateSettings
 from mqrl.config.imports import load_object
 from mqrl.config.section import Settings
 from mqrl.config.sections import (
+    OWN_METRICS,
     ArchiveSettings,
     AutoscaleSettings,
     CheckpointSettings,
@@ -30,8 +31,9 @@ from mqrl.config.sections import (
     StopSettings,
     TrackSettings,
 )
-from mqrl.config.tables import merge, without_credentials
-from mqrl.errors import BadInput
+from mqrl.config.tables import Table, merge, without_credentials
+from mqrl.config.validation import validate
+from mqrl.errors import BadInput, nearest
 
 ENCODERS = ("auto", "mlp", "nature", "resnet", "board", "tower")
 FULL_FLEET = 512  # the copies that the defaults keep busy
@@ -121,6 +123,17 @@ class Config(Settings):
             raise ValueError("an outside simulator needs both env.observation and env.action")
         if env.kwargs or env.wrappers:
             raise ValueError("env.kwargs and env.wrappers need a Python environment; remove them")
+        if self.eval.kwargs:
+            raise ValueError("eval.kwargs needs a Python environment; remove it")
+        return self
+
+    @model_validator(mode="after")
+    def _know_the_metric(self) -> Self:
+        if (key := self.eval.metric_key) not in (known := [*OWN_METRICS, *self.env.episode_metrics]):
+            raise ValueError(
+                f"eval.metric names {key[:80]!r}, which is no episode metric. {nearest(key, known)} "
+                f"A key of `info` becomes one with --set env.episode_info.{key[:80]}=last, sum, mean or max"
+            )
         return self
 
     @model_validator(mode="after")
@@ -152,6 +165,16 @@ class Config(Settings):
         """Returns the config as trackers and TensorBoard get it: what decides the training, and no keys."""
         table = {name: part for name, part in self.table().items() if name not in ("track", "import_dirs")}
         return dict(without_credentials(table))
+
+    def evaluated(self, given: Table | None = None) -> "Config":
+        """Returns the config that is scored: the variant in `eval.kwargs`, under any `given` settings."""
+        given = given or {}
+        table = merge(self.table(), {"eval": given.get("eval", {})})
+        variant = validate(EvalSettings, table["eval"], "eval.").kwargs
+        table = merge(merge(table, {"env": {"kwargs": variant}}), given)
+        table["eval"] = {**table["eval"], "kwargs": {}}
+        table["import_dirs"] = list(dict.fromkeys([*self.import_dirs, *given.get("import_dirs", ())]))
+        return validate(Config, {**table, "algo": self.algo, "stop": {}})
 
     def of_policy(self, policy: PolicySettings, number: int) -> "Config":
         """Returns the config as one policy sees it. Each has its own seed, or all would start out alike."""

@@ -1,12 +1,13 @@
 """The interface of a batch of copies, and the checked conversion of their observations, rewards and masks."""
 
-import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from mqrl.config.sections import EnvSettings
+from mqrl.envs.metrics import EpisodeMetrics, Numbers
 from mqrl.errors import MqrlError
 from mqrl.wire.spaces import MASK_KEY, EnvSpec, Leaf
 
@@ -28,6 +29,7 @@ class Step(NamedTuple):
     truncated: np.ndarray  # [B], false where terminated
     valid: np.ndarray  # [B], false where the step was spent on a reset
     final: list[list[np.ndarray]]  # for each truncated copy: its last observation's leaves, then any mask
+    info: dict[int, Numbers]  # by copy, what this step gave towards its episode's metrics
 
 
 class EnvBatch(Protocol):
@@ -51,20 +53,42 @@ class EnvBatch(Protocol):
 
 
 class InfoTotals:
-    """The sums and counts of the charted `info` fields. What is not a finite number is ignored."""
+    """Reads the charted keys of each step's `info`, and keeps the sums and counts of those in `env.info`.
 
-    def __init__(self, fields: Sequence[str]) -> None:
-        self.fields = fields
-        self._totals = np.zeros((len(fields), 2))
+    What is not a finite number is ignored.
+    """
 
-    def add(self, info: Any) -> None:
+    on_info: Callable[[Any], None] | None = None  # for `mqrl check`, which looks at every key
+
+    def __init__(self, settings: EnvSettings) -> None:
+        self.fields, self.metrics = settings.info, EpisodeMetrics(settings.episode_metrics)
+        self._totals = np.zeros((len(self.fields), 2))
+        keys = [*self.fields, *self.metrics.kinds]
+        self._roots = {*keys, *(key.partition(".")[0] for key in keys)}
+
+    def add(self, info: Any) -> Numbers:
+        """Counts a step's `info`. Returns the numbers in it that episode metrics are made of."""
+        if self.on_info:
+            self.on_info(info)
+        if type(info) is dict and info.keys().isdisjoint(self._roots):
+            return {}
         for n, field in enumerate(self.fields):
-            value = info
-            for key in [field] if isinstance(info, Mapping) and field in info else field.split("."):
-                value = value.get(key) if isinstance(value, Mapping) else None
-            with contextlib.suppress(Misbehaved):
-                if value is not None and abs(number := as_number(value)) < 1e80:
-                    self._totals[n] += (number, 1)
+            if (number := finite_number(info_value(info, field))) is not None:
+                self._totals[n] += (number, 1)
+        found = ((key, finite_number(info_value(info, key))) for key in self.metrics.kinds)
+        return {key: number for key, number in found if number is not None}
+
+    def charted_part(self, batched: Any) -> Any:
+        """Returns a vector environment's `info` without the keys that `add` would pass over."""
+        if self.on_info or not isinstance(batched, Mapping):
+            return batched
+        return {
+            key: batched[key]
+            for root in self._roots
+            if root in batched
+            for key in (root, f"_{root}")
+            if key in batched
+        }
 
     def add_totals(self, totals: np.ndarray) -> None:
         self._totals += totals
@@ -73,6 +97,23 @@ class InfoTotals:
         """Returns the sums and counts [fields, 2], and starts again from zero."""
         totals, self._totals = self._totals, np.zeros_like(self._totals)
         return totals
+
+
+def info_value(info: Any, key: str) -> Any:
+    """Returns what an `info` has under a key, whose dots may lead into nested dicts, or None."""
+    if isinstance(info, Mapping) and key in info:
+        return info[key]
+    for part in key.split("."):
+        info = info.get(part) if isinstance(info, Mapping) else None
+    return info
+
+
+def finite_number(value: Any) -> float | None:
+    """Returns a value as a float, unless it is no number, or too large to add up."""
+    try:
+        return number if value is not None and abs(number := as_number(value)) < 1e80 else None
+    except (Misbehaved, OverflowError):
+        return None
 
 
 def leaf_value(leaf: Leaf, obs: Any, rows: tuple[int, ...] = ()) -> np.ndarray:

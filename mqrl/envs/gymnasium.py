@@ -22,6 +22,7 @@ from mqrl.envs.batch import (
     require_legal_actions,
 )
 from mqrl.envs.describe import MASK_METHODS, MaskFinder, called, describe, has_mask_method, is_mask_source
+from mqrl.envs.metrics import Numbers
 from mqrl.wire.spaces import EnvSpec
 
 _STEP_RETURNS = "step() must return (observation, reward, terminated, truncated, info)."
@@ -34,7 +35,7 @@ class PythonBatch:
 
     def __init__(self, envs: list[gym.Env], settings: EnvSettings, on_progress: Callable[[], None]) -> None:
         self.count = len(envs)
-        self.info, self._finder = InfoTotals(settings.info), MaskFinder(settings.mask)
+        self.info, self._finder = InfoTotals(settings), MaskFinder(settings.mask)
         self.metadata: Mapping[str, Any] = envs[0].metadata
         self._envs = envs
         self._bare, self._limits = zip(*map(_unwrapped, envs), strict=True)
@@ -61,9 +62,9 @@ class PythonBatch:
 
     def step(self, actions: Sequence[np.ndarray]) -> Step:
         terminated, truncated = np.zeros(self.count, bool), np.zeros(self.count, bool)
-        rewards, final = [], []
+        rewards, final, numbers = [], [], {}
         # This loop is most of a collector's time, so the common case stays out of function calls.
-        charted, on_progress, each = self.info.fields, self._on_progress, self.spec.action.each(actions)
+        on_progress, each = self._on_progress, self.spec.action.each(actions)
         clock = self._clock = self._clock + 1
         for n, step, action, cut_at, row in zip(
             range(self.count), self._steppers, each, self._cut_at, self._rows, strict=True
@@ -74,8 +75,8 @@ class PythonBatch:
             except (TypeError, ValueError):
                 raise Misbehaved(_STEP_RETURNS) from None
             rewards.append(reward if type(reward) is float else as_number(reward))
-            if charted:
-                self.info.add(info)
+            if info and (given := self.info.add(info)):
+                numbers[n] = given
             if ended or cut or clock >= cut_at:
                 (terminated if ended else truncated)[n] = True
                 if not ended:
@@ -93,7 +94,8 @@ class PythonBatch:
             on_progress()
         if self._mask is not None:
             require_legal_actions(self.spec, self._mask)
-        return Step(self._obs, self._mask, np.array(rewards), terminated, truncated, self._all_valid, final)
+        outcomes = np.array(rewards), terminated, truncated, self._all_valid
+        return Step(self._obs, self._mask, *outcomes, final, numbers)
 
     @property
     def arrays(self) -> list[np.ndarray]:
@@ -111,21 +113,21 @@ class PythonBatch:
             require_legal_actions(self.spec, self._mask)
 
     def step_alone(self, action: Any) -> list[Any]:
-        """Steps that copy, with no reset. Returns [reward, terminated, truncated]."""
+        """Steps that copy, with no reset. Returns [reward, terminated, truncated, numbers]."""
         result, self._clock = self._steppers[0](action), self._clock + 1
         try:
             obs, reward, ended, cut, info = result
         except (TypeError, ValueError):
             raise Misbehaved(_STEP_RETURNS) from None
-        self.info.add(info)
+        numbers = self.info.add(info) if info else {}
         if ended:
-            return [as_number(reward), True, False]
+            return [as_number(reward), True, False, numbers]
         if cut or self._clock >= self._limits[0]:
             for rows, leaf in zip(self._obs, last_leaves(self.spec, obs), strict=True):
                 rows[0] = leaf
             if self._mask is not None:
                 self._mask[0] = self._read_mask(0, obs, info)
-            return [as_number(reward), False, True]
+            return [as_number(reward), False, True, numbers]
         try:
             self._rows[0][:] = obs
         except (TypeError, ValueError, BufferError):
@@ -135,7 +137,7 @@ class PythonBatch:
                 self._store_mask(0, obs, info)
         if self._mask is not None:
             require_legal_actions(self.spec, self._mask)
-        return [as_number(reward), False, False]
+        return [as_number(reward), False, False, numbers]
 
     def render(self) -> Any:
         return self._envs[0].render()
@@ -198,7 +200,7 @@ class VectorBatch:
         self, env: gym.vector.VectorEnv, settings: EnvSettings, on_progress: Callable[[], None]
     ) -> None:
         self.count = env.num_envs
-        self.info, self._finder = InfoTotals(settings.info), MaskFinder(settings.mask)
+        self.info, self._finder = InfoTotals(settings), MaskFinder(settings.mask)
         self.metadata: Mapping[str, Any] = env.metadata
         self._env = env
         self._on_progress = on_progress
@@ -233,9 +235,7 @@ class VectorBatch:
             self._final(n, obs if masks is None else [*obs, masks], info)
             for n in np.flatnonzero(truncated).tolist()
         ]
-        for n in np.flatnonzero(valid).tolist() if self.info.fields else ():
-            last = done[n] and self._mode is AutoresetMode.SAME_STEP
-            self.info.add(_row(info.get("final_info", info) if last else info, n))
+        numbers = self._read_info(info, valid, done) if info else {}
 
         if self._mode is AutoresetMode.NEXT_STEP:
             self._resetting = done
@@ -245,7 +245,7 @@ class VectorBatch:
                 rows[done] = fresh[done]
             if masks is not None and (fresh_masks := self._masks(raw, info)) is not None:
                 masks[done] = fresh_masks[done]
-        return Step(obs, self._checked(masks), reward, terminated, truncated, valid, final)
+        return Step(obs, self._checked(masks), reward, terminated, truncated, valid, final, numbers)
 
     def render(self) -> Any:
         pictures = self._env.render()
@@ -256,6 +256,14 @@ class VectorBatch:
 
     def _leaves(self, obs: Any) -> list[np.ndarray]:
         return [leaf_value(leaf, obs, (self.count,)) for leaf in self.spec.observation.leaves]
+
+    def _read_info(self, info: Any, valid: np.ndarray, done: np.ndarray) -> dict[int, Numbers]:
+        """Counts the `info` of each copy that took a step. Returns their numbers for episode metrics."""
+        usual = last = self.info.charted_part(info)
+        if self._mode is AutoresetMode.SAME_STEP and "final_info" in info:
+            last = self.info.charted_part(info["final_info"])
+        copies = np.flatnonzero(valid).tolist() if len(usual) or len(last) else ()
+        return {n: given for n in copies if (given := self.info.add(_row(last if done[n] else usual, n)))}
 
     def _final(self, n: int, obs: list[np.ndarray], info: dict[str, Any]) -> list[np.ndarray]:
         """Returns the last observation of copy n's truncated episode, and then any mask."""

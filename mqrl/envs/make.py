@@ -74,7 +74,7 @@ def make_batch(
         raise
     if isinstance(envs[0], gym.Env):
         return PythonBatch(envs, config.env, on_progress)
-    info, at_once = InfoTotals(config.env.info), config.joint_steps
+    info, at_once = InfoTotals(config.env), config.joint_steps
     finder = MaskFinder(config.env.mask)
     return MultiAgentBatch(
         [pettingzoo_env(env, info, finder, at_once=at_once) if is_pettingzoo(env) else env for env in envs],

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from mqrl.envs.batch import InfoTotals
+from mqrl.envs.metrics import Numbers
 from mqrl.wire.spaces import EnvSpec
 
 
@@ -29,6 +30,7 @@ class MultiAgentStep(NamedTuple):
     to_move: dict[int, AgentObs]
     rewards: dict[int, float]  # each is for that agent's latest move
     left: dict[int, AgentObs | None]  # who has left: its last observation, or None if it was terminated
+    info: Mapping[int, Numbers] = {}  # what each agent gave towards the episode's metrics
 
 
 class MultiAgentEnv(Protocol):

@@ -17,6 +17,7 @@ from mqrl.envs.batch import (
     require_legal_actions,
 )
 from mqrl.envs.describe import MaskFinder, called, describe, is_mask_source, takes
+from mqrl.envs.metrics import Numbers
 from mqrl.envs.multiagent import AgentObs, MultiAgentEnv, MultiAgentStep
 from mqrl.errors import BadInput
 from mqrl.wire.spaces import EnvSpec
@@ -147,11 +148,11 @@ class _Parallel(_Adapter):
         if not (isinstance(result, tuple) and [isinstance(x, Mapping) for x in result] == [True] * 5):
             raise Misbehaved("step() must return five dicts by agent, as PettingZoo's does.")
         obs, rewards, ended, cut, infos = result
-        present, left = set(self._env.agents), dict[int, AgentObs | None]()
+        present, left, numbers = set(self._env.agents), dict[int, AgentObs | None](), {}
         for agent in actions:
             name = self._names[agent]
-            if self._info.fields:
-                self._info.add(infos.get(name))
+            if (info := infos.get(name)) and (given := self._info.add(info)):
+                numbers[agent] = given
             if cut.get(name) and not ended.get(name):
                 left[agent] = self._observe(name, obs.get(name), infos.get(name), to_move=False)
             elif ended.get(name) or name not in present:
@@ -159,7 +160,7 @@ class _Parallel(_Adapter):
         earned = {self._number(name): as_number(reward) for name, reward in rewards.items()}
         # Many environments keep agents that have ended in `agents`, and go on flagging them.
         gone = {name for name in present if ended.get(name) or cut.get(name)}
-        return MultiAgentStep(self._to_move(obs, infos, gone), earned, left)
+        return MultiAgentStep(self._to_move(obs, infos, gone), earned, left, numbers)
 
     def _to_move(
         self, obs: Mapping[Any, Any], infos: Mapping[Any, Any], gone: Container[Any]
@@ -191,13 +192,14 @@ class _TurnBased(_Adapter):
 
         `last()` gives all that an agent has earned since its own last move, on whoever's turn that was.
         """
-        env, result = self._env, MultiAgentStep({}, {}, {})
+        env, numbers = self._env, dict[int, Numbers]()
+        result = MultiAgentStep({}, {}, {}, numbers)
         while env.agents and not result.to_move:
             name = env.agent_selection
             agent, (obs, reward, ended, cut, info) = self._number(name), env.last()
             result.rewards[agent] = result.rewards.get(agent, 0.0) + as_number(reward)
-            if self._info.fields:
-                self._info.add(info)
+            if info and (given := self._info.add(info)):
+                numbers[agent] = given
             if not (ended or cut):
                 result.to_move[agent] = self._observe(name, obs, info, to_move=True)
             elif agent in result.left:

@@ -48,8 +48,9 @@ class _Copy:
 class ProcessCopies:
     """Start a reset or a step in any copies that are idle, and take the `results` as they come.
 
-    With one agent, a reset gives [leaves, mask], and a step adds [reward, terminated, truncated]. No copy
-    resets itself. `reset` and `step` make it an `EnvBatch` too, in which all wait for the slowest.
+    With one agent, a reset gives [leaves, mask], and a step adds [reward, terminated, truncated] and its
+    numbers for episode metrics. No copy resets itself. `reset` and `step` make it an `EnvBatch` too, in which
+    all wait for the slowest.
     """
 
     metadata: Mapping[str, Any] = {}
@@ -63,7 +64,7 @@ class ProcessCopies:
         check_spaces: Callable[[EnvSpec], None],
         on_progress: Callable[[], None],
     ) -> None:
-        self.count, self.spec, self.info = count, spec, InfoTotals(config.env.info)
+        self.count, self.spec, self.info = count, spec, InfoTotals(config.env)
         self._last_failure = ""
         self._check_spaces, self._on_progress = check_spaces, on_progress
         self._timeout_s, self._copies = config.collector.step_timeout_s, [_Copy() for _ in range(count)]
@@ -151,7 +152,8 @@ class ProcessCopies:
         for n in np.flatnonzero(terminated | truncated).tolist():
             self.start_reset(n)
         obs, mask = stack_observations([AgentObs(*r[:2]) for r in (results | self.await_all()).values()])
-        return Step(obs, mask, reward, terminated, truncated, np.ones(self.count, bool), final)
+        numbers = {n: r[5] for n, r in results.items() if r[5]}
+        return Step(obs, mask, reward, terminated, truncated, np.ones(self.count, bool), final, numbers)
 
     def render(self) -> None:
         """Only a copy in the caller's own process is filmed."""
@@ -248,7 +250,7 @@ class ProcessAgents(MultiAgentBatch):
     def results(self) -> Iterator[tuple[int, MultiAgentStep | None]]:
         while found := self.processes.results() if self.paced else self.processes.await_all().items():
             for n, result in found:
-                yield n, result and MultiAgentStep(_seen(result[0]), result[1], _seen(result[2]))
+                yield n, result and MultiAgentStep(_seen(result[0]), result[1], _seen(result[2]), result[3])
             if self.paced:
                 return
 

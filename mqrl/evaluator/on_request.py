@@ -1,4 +1,4 @@
-"""Scores one version for `mqrl eval`, and records a video of it.
+"""Scores one version for `mqrl eval` and `mqrl.evaluate`, and records a video of it.
 
 It runs in a process of its own, where the environment may print, crash or hang.
 """
@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from mqrl.acting.evaluation import Score
+from mqrl.acting.evaluation import FIRST_SEED, Score
 from mqrl.algorithms import names_where
 from mqrl.config.validation import validate
 from mqrl.envs.batch import EnvBatch, Misbehaved
@@ -22,23 +22,28 @@ from mqrl.envs.ids import needs_extra
 from mqrl.envs.make import make_batch
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.errors import BadInput, MqrlError
+from mqrl.evaluator.ranking import Ranking
 from mqrl.evaluator.scoring import Scorer, is_baseline
 from mqrl.multiagent.league import rating_gap
 from mqrl.multiagent.matches import MatchResult, Player, score_of
 from mqrl.run.actors import check_envs, make_envs, scoring_copies
 from mqrl.run.record import Record, open_run
 from mqrl.run.retry import Retrier
+from mqrl.run.stored.best import SHIP_SAMPLING, best_score, scores
+from mqrl.run.stored.checkpoints import newest_state
 from mqrl.run.stored.code import ready_to_play
 from mqrl.run.stored.versions import load_version
 from mqrl.run.watchdog import Watchdog
 from mqrl.store import open_store
+from mqrl.store.layout import RunStore
 from mqrl.wire.tensors import Tensors
 
 
 def answer(request: dict[str, Any], retrier: Retrier) -> dict[str, Any]:
     """Plays what `mqrl eval` asks for, and returns the result as JSON values."""
     objects, record = open_run(open_store(request["store"]), request["run"])
-    record = with_simulations(ready_to_play(objects, record), request["simulations"])
+    trained = with_simulations(ready_to_play(objects, record), request["simulations"])
+    record = replace(trained, config=trained.config.evaluated(request["settings"]))
     version, tensors = load_version(objects, request["version"])
     opponent: str | Tensors | None = request["against"]
     match: dict[str, Any] = {"against": opponent}
@@ -47,12 +52,26 @@ def answer(request: dict[str, Any], retrier: Retrier) -> dict[str, Any]:
             raise BadInput(f"--against is a version, random, perfect or rollouts:N, not {opponent[:40]!r}.")
         match["against"], opponent = load_version(objects, opponent)
     watchdog = Watchdog(record.config.collector.step_timeout_s)
-    evaluation = Evaluation(record, tensors, opponent, request["policy"], request["slot"], watchdog, retrier)
+    how = request["policy"], request["sample"], FIRST_SEED if request["seed"] is None else request["seed"]
+    evaluation = Evaluation(record, tensors, opponent, *how, request["slot"], watchdog, retrier)
     # First, because it is the likelier to fail.
     video = evaluation.record_video(Path(request["video"])) if request["video"] else None
     if not request["episodes"]:
         return {"video": video}
-    score, results = evaluation.score(request["episodes"])
+    ranking, summary, sampled = Ranking(record), _summary(objects, record), None
+    with evaluation.environments(scoring_copies(record, request["episodes"], capped=False)) as envs:
+        score, results = evaluation.play(envs, request["episodes"])
+        if ranking.may_sample and not (opponent or request["sample"] or request["policy"]):
+            own = scores(objects, {version}).get(version)
+            # The last training episodes say nothing of another variant, or of a version from long before.
+            is_comparable = _task(record) == _task(trained) and (
+                not own or version >= summary.get("version", 0)
+            )
+            if "greedy_mean" in (own or best_score(objects)) or (
+                is_comparable and ranking.falls_short_of_training(score, summary)
+            ):
+                sampled, _ = replace(evaluation, sample=True).play(envs, request["episodes"])
+    known = summary.get("info", {})
     points = [result.points for result in results]
     counts = {name: points.count(value) for name, value in (("wins", 1), ("draws", 0.5), ("losses", 0))}
     if opponent:
@@ -64,14 +83,28 @@ def answer(request: dict[str, Any], retrier: Retrier) -> dict[str, Any]:
         "interval": score.interval,
         "returns": score.returns,
         "lengths": score.lengths,
+        "info": ranking.metrics.means(score.metrics, known),
         "cut": score.cut,
+        "sample": request["sample"],
+        "sampled": sampled and {"mean": sampled.mean, "info": ranking.metrics.means(sampled.metrics, known)},
+        "advice": SHIP_SAMPLING if sampled and ranking.is_far_better(sampled, score) else None,
         "policies": None if opponent else _by_policy(record, results),
         "match": match if opponent else None,
         "video": video,
     }
 
 
-def with_simulations(record: Record, simulations: str | None) -> Record:
+def _summary(objects: RunStore, record: Record) -> dict[str, Any]:
+    """Returns the learner's last saved summary, if that is of the present task."""
+    summary: dict[str, Any] = state["summary"] if (state := newest_state(objects)) else {}
+    return summary if summary.get("task", "") == record.task else {}
+
+
+def _task(record: Record) -> object:
+    return record.config.env.target, record.config.env.kwargs, record.config.env.wrappers
+
+
+def with_simulations(record: Record, simulations: int | str | None) -> Record:
     """Returns the record with `--simulations` in place of `algo.simulations`, if that was given."""
     if simulations is None:
         return record
@@ -90,43 +123,42 @@ class Evaluation:
     tensors: Tensors
     opponent: str | Tensors | None  # a baseline's name, or another version
     policy: str | None
+    sample: bool
+    seed: int
     slot: int
     watchdog: Watchdog
     retrier: Retrier
 
-    def score(self, episodes: int) -> tuple[Score, list[MatchResult]]:
-        """Returns the version's score and, with several agents, the result of each episode."""
-        with self._environments(scoring_copies(self.record, episodes, capped=False)) as envs:
-            return self._play(envs, episodes, lambda: self.retrier.sleep(0))
-
     def record_video(self, file: Path) -> dict[str, Any]:
         """Records the first seed's episode in a copy of its own, so that rendering changes no score."""
-        with closing(Video(file)) as video, self._environments(1, render=True) as envs:
+        with closing(Video(file)) as video, self.environments(1, render=True) as envs:
 
             def add_frame() -> None:
                 self.retrier.sleep(0)
                 video.add(_picture(envs), envs.metadata.get("render_fps"))
 
-            score, _ = self._play(envs, 1, add_frame)
+            score, _ = self.play(envs, 1, add_frame)
         return {"frames": video.frames, "return": score.mean}
 
-    def _play(
-        self, envs: EnvBatch | MultiAgentBatch, episodes: int, on_step: Callable[[], None]
+    def play(
+        self, envs: EnvBatch | MultiAgentBatch, episodes: int, on_step: Callable[[], None] | None = None
     ) -> tuple[Score, list[MatchResult]]:
-        scorer = Scorer(self.record, envs, on_step)
+        """Returns the version's score and, with several agents, the result of each episode."""
+        scorer = Scorer(self.record, envs, on_step or (lambda: self.retrier.sleep(0)))
         if not self.record.mapping:
-            return _finite(scorer.score(self.tensors, episodes)), []
+            return _finite(scorer.score(self.tensors, episodes, self.seed, sample=self.sample)), []
         opponent: Player | None
         if isinstance(self.opponent, dict):
             ours, opponent = scorer.match_sides(self.tensors, self.opponent)
         else:
-            ours = scorer.version(self.tensors)
+            ours = scorer.version(self.tensors, sample=self.sample)
             opponent = scorer.baseline(self.opponent) if self.opponent else None
-        results = [result for own in scorer.rounds(ours, opponent, episodes, self.policy) for result in own]
-        return _finite(score_of(results)), results
+        rounds = scorer.rounds(ours, opponent, episodes, self.policy, self.seed)
+        results = [result for own in rounds for result in own]
+        return _finite(score_of(results, envs.info.metrics)), results
 
     @contextmanager
-    def _environments(self, count: int, *, render: bool = False) -> Iterator[EnvBatch | MultiAgentBatch]:
+    def environments(self, count: int, *, render: bool = False) -> Iterator[EnvBatch | MultiAgentBatch]:
         progress = self.watchdog.progress
         with self.watchdog.watching():
             try:

@@ -56,18 +56,22 @@ class Scorer:
         self._max_steps = record.config.eval.max_episode_steps
         self._players: dict[tuple[int, bool], VersionPlayer] = {}
 
-    def score(self, tensors: Tensors, episodes: int) -> Score:
-        """Plays a version with its best actions.
+    def score(
+        self, tensors: Tensors, episodes: int, first_seed: int = FIRST_SEED, *, sample: bool = False
+    ) -> Score:
+        """Plays a version with its best actions, or with a `sample` of them that follows from the seed.
 
         With several agents, a return is the mean over those that learn. In self-play they face random play.
         """
-        if isinstance(self._envs, MultiAgentBatch):
+        envs = self._envs
+        if isinstance(envs, MultiAgentBatch):
             opponent = self.baseline("random") if self._record.config.selfplay.enabled else None
-            return score_of([*chain(*self.rounds(self.version(tensors), opponent, episodes))])
-        self._actor.load(tensors)
-        if isinstance(self._envs, ProcessCopies):
-            return play_paced(self._envs, self._actor, episodes, self._max_steps, self._on_step)
-        return play(self._envs, self._actor, episodes, self._max_steps, self._on_step)
+            rounds = self.rounds(self.version(tensors, sample=sample), opponent, episodes, None, first_seed)
+            return score_of([*chain(*rounds)], envs.info.metrics)
+        self._seed(first_seed)
+        self._actor.load(_past_warm_up(tensors))
+        how = self._actor, episodes, self._max_steps, self._on_step, first_seed, sample
+        return play_paced(envs, *how) if isinstance(envs, ProcessCopies) else play(envs, *how)
 
     def rounds(
         self,
@@ -91,15 +95,15 @@ class Scorer:
             if (count := len(our_agents[0])) != 2:
                 raise BadInput(f"All {count} agents share one policy, so there is nobody to oppose it.")
             our_agents = [(0,), (1,)]
-        self._rng.bit_generator.state = np.random.default_rng(first_seed).bit_generator.state
+        self._seed(first_seed)
         sides = ours, opponent or ours
         return play_rounds(
             self._games, sides, our_agents, episodes, self._max_steps, self._on_step, first_seed
         )
 
-    def version(self, tensors: Tensors) -> Player:
-        """Returns a player that makes this version's best moves. The next call reuses it."""
-        return self._player(tensors, 0, varied=False)
+    def version(self, tensors: Tensors, *, sample: bool = False) -> Player:
+        """Returns a player that makes this version's best moves, or a `sample`. The next call reuses it."""
+        return self._player(_past_warm_up(tensors), 0, varied=sample)
 
     def match_sides(self, ours: Tensors, theirs: Tensors) -> tuple[Player, Player]:
         """Returns players for a match between two versions.
@@ -139,6 +143,10 @@ class Scorer:
         assert isinstance(self._envs, MultiAgentBatch)
         return self._envs
 
+    def _seed(self, seed: int) -> None:
+        """Seeds the generator that all its players share."""
+        self._rng.bit_generator.state = np.random.default_rng(seed).bit_generator.state
+
     def _player(self, tensors: Tensors, side: int, *, varied: bool) -> Player:
         if (side, varied) not in self._players:
             run = run_of(self._record, self._objects, long_lived=True)
@@ -146,3 +154,9 @@ class Scorer:
             self._players[side, varied] = made
         self._players[side, varied].load(tensors)
         return self._players[side, varied]
+
+
+def _past_warm_up(tensors: Tensors) -> Tensors:
+    """Returns a version whose sampled actions are its policy's, not the random ones that fill a replay."""
+    flags = ("orders.warming_up", "orders.holding")
+    return tensors | {name: np.zeros_like(array) for name, array in tensors.items() if name.endswith(flags)}

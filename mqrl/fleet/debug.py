@@ -92,7 +92,7 @@ class DebugSupervisor(Supervisor):
         """Probes one copy here. The answer says so, and the first resume without --debug probes again."""
         config = merge(request["config"], {"collector": {"vector": "python"}})
         with _generators_restored(), _noting_debuggers() as debuggers:
-            *_, (found, _) = probe.answers({"config": config, "debug": True}, Retrier())
+            *_, (found, _) = probe.answers(request | {"config": config, "debug": True}, Retrier())
         assert found
         script = getattr(sys.modules["__main__"], "__file__", None)
         imported = [file for file in found["imported"] if file != script]

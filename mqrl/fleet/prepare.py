@@ -29,6 +29,7 @@ from mqrl.fleet.revising import Origins, Revised, check_rates, revise
 from mqrl.fleet.shipping import Archive, as_shipped, folder_to_ship, pack
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.fleet.task import (
+    check_variant,
     edited_files,
     environment_code,
     imports_another_copy,
@@ -256,6 +257,9 @@ def _with_code(
     config, spec, weights, imported = with_environment(
         config, stored, supervisor, code_changed=probe_again or shipped != before, found=found, given=given
     )
+    is_tried = stored and imported is None and stored.config.eval.kwargs == config.eval.kwargs
+    if config.eval.kwargs and not is_tried:
+        check_variant(config, spec, supervisor)
     for line in () if stored else choice_lines(revised):
         log.info("%s", line)
     if not stored and config.selfplay.enabled and spec.continuous_size:

@@ -18,7 +18,7 @@ from mqrl.config.imports import SourceFile, read_source, source_hash
 from mqrl.config.paths import entry_files, file_of, importable, without_folder
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
-from mqrl.errors import MqrlError
+from mqrl.errors import BadInput, MqrlError, indented
 from mqrl.fleet.copies import CHOSEN, arranged, why_processes, with_collector
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.gateway.protocol import external_spec
@@ -83,6 +83,20 @@ def with_environment(
     for fault in found["faults"]:
         log.warning("The environment gave a value outside its space. %s", fault)
     return Probed(config, spec, found["weights"], found["imported"])
+
+
+def check_variant(config: Config, spec: EnvSpec, supervisor: Supervisor, slot: int = 0) -> None:
+    """Makes the variant in `eval.kwargs` once, and raises unless the run's policy can play it."""
+    request = {"config": config.evaluated().table(), "slot": slot, "spaces_only": True}
+    try:
+        found = supervisor.ask("probe", request, "The variant in eval.kwargs could not be started.")
+    except BadInput as error:
+        raise BadInput(f"With eval.kwargs: {error}") from None
+    if changes := spec.differences(EnvSpec.from_json(found["spaces"])):
+        raise BadInput(
+            f"eval.kwargs changes the spaces, so the policy could not play that variant:{indented(changes)}\n"
+            "Give all variants the same spaces."
+        )
 
 
 def with_choices(
@@ -201,7 +215,12 @@ def _settings(record: Record) -> dict[str, Any]:
     """Returns the settings that are part of the task, without the folders that a move would change."""
     env = record.config.env
     wrappers = [{**wrapper.model_dump(), "name": without_folder(wrapper.name)} for wrapper in env.wrappers]
-    return {"env": {"target": without_folder(env.target), "kwargs": env.kwargs, "wrappers": wrappers}}
+    scored = record.config.eval
+    kind = env.episode_metrics.get(scored.metric_key)  # scores under two metrics cannot be compared either
+    return {
+        "env": {"target": without_folder(env.target), "kwargs": env.kwargs, "wrappers": wrappers},
+        "eval": {"kwargs": scored.kwargs, "metric": f"{scored.metric} ({kind})" if kind else scored.metric},
+    }
 
 
 def _hashed(config: Config, files: Iterable[Path], *, of_task: bool) -> list[SourceFile]:

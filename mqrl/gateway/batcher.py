@@ -98,7 +98,7 @@ class RequestBatcher:
         self.finished = False
         self._settings, self._actors, self._send = config.gateway, actors, send
         self._observations, actor = Observations(schema.spec), actors.recording
-        self.recorder = Recorder(schema, self._observations, config.env.info, int(actor.rng.integers(2**63)))
+        self.recorder = Recorder(schema, self._observations, config.env, int(actor.rng.integers(2**63)))
         self.episodes = Episodes(
             config.gateway, self._observations, self.recorder, actor.blank_state(1).tobytes()
         )

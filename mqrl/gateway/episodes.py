@@ -11,8 +11,9 @@ import numpy as np
 from mqrl.acting.actor import Actor
 from mqrl.acting.trajectories import Fragment, Transition, pack_fragments
 from mqrl.broker.versions import Version
-from mqrl.config.sections import GatewaySettings
+from mqrl.config.sections import EnvSettings, GatewaySettings
 from mqrl.envs.batch import InfoTotals
+from mqrl.envs.metrics import Numbers, Tally, add_step
 from mqrl.gateway.protocol import Observations, Open, Refusal, Report
 from mqrl.wire.tensors import Tensors
 from mqrl.wire.trajectory import TrajectorySchema
@@ -47,10 +48,11 @@ class Recorder:
     """Keeps the steps that clients have completed, each with the version that chose its action."""
 
     def __init__(
-        self, schema: TrajectorySchema, observations: Observations, info: list[str], stream: int
+        self, schema: TrajectorySchema, observations: Observations, settings: EnvSettings, stream: int
     ) -> None:
-        self.info = InfoTotals(info)
-        self.totals: deque[tuple[float, int]] = deque(maxlen=schema.max_steps * schema.envs)  # return, length
+        self.info = InfoTotals(settings)
+        # Each finished episode's return, length and metrics.
+        self.totals: deque[tuple[float, int, Numbers]] = deque(maxlen=schema.max_steps * schema.envs)
         self._schema, self._observations, self._stream = schema, observations, stream
         self._credits: list[HeldCredit] = []  # those with fragments
 
@@ -87,8 +89,9 @@ class Recorder:
             # The step count stays 0, so a replay never takes a column to continue the last segment's.
             arrays["stream"][0] = self._stream
         if segments:
-            episodes = np.array(self.totals, np.float64).reshape(-1, 2)
-            segments[-1][1].update(episodes=episodes, info=self.info.take())
+            episodes = np.array([own[:2] for own in self.totals], np.float64).reshape(-1, 2)
+            metrics = self.info.metrics.encode(own[2] for own in self.totals)
+            segments[-1][1].update(metrics, episodes=episodes, info=self.info.take())
             self.totals.clear()
         return segments
 
@@ -111,6 +114,7 @@ class OpenEpisode:
     fragment_credit: HeldCredit | None = None
     total: float = 0.0
     length: int = 0
+    tally: Tally = field(default_factory=dict)  # towards its metrics
 
 
 class Episodes:
@@ -165,12 +169,13 @@ class Episodes:
             episode.total += entry.reward
             episode.length += 1
             if entry.info is not None and episode.train:
-                self._recorder.info.add(entry.info)
+                add_step(episode.tally, self._recorder.info.add(entry.info))
         episode.obs, episode.heard_at, episode.acted, episode.pending = entry.obs, now, False, None
         if entry.end:
             self._remove(episode)
             if episode.train and episode.length and not episode.partial:
-                self._recorder.totals.append((episode.total, episode.length))
+                metrics = self._recorder.info.metrics.of(episode.tally)
+                self._recorder.totals.append((episode.total, episode.length, metrics))
         return episode
 
     def act(

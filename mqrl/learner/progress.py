@@ -10,6 +10,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from mqrl.broker.versions import announced_best
+from mqrl.envs.metrics import EpisodeMetrics, Numbers
 from mqrl.learner.intake import Accepted
 from mqrl.run.ledger import Ledger
 from mqrl.run.record import Record
@@ -38,6 +39,10 @@ class Progress:
         self.updates = self.episodes = self.max_lag = 0
         self.returns: deque[float] = deque(maxlen=WINDOW_EPISODES)
         self.lengths: deque[float] = deque(maxlen=WINDOW_EPISODES)
+        self._metrics = EpisodeMetrics(record.config.env.episode_metrics)
+        self.metrics: deque[Numbers] = deque(maxlen=WINDOW_EPISODES)  # of the same episodes
+        self.metric_kinds = self._metrics.kinds
+        self.metric_means: Numbers = {}  # of each metric that an episode has ever given
         self.lags: deque[int] = deque(maxlen=200)
         self.earlier_s = 0.0  # under earlier revisions
         self.first_batch_s: float | None = None
@@ -62,13 +67,19 @@ class Progress:
             episodes = accepted.segment.arrays["episodes"]
             self.episodes += len(episodes)
             if accepted.segment.version >= self.task_from:
-                returns, lengths = episodes[episodes[:, 1] > 0].T.tolist()  # the others are only counted
+                rows = episodes[:, 1].nonzero()[0][-WINDOW_EPISODES:]  # the others are only counted
+                returns, lengths = episodes[rows].T.tolist()
                 self.returns.extend(returns)
                 self.lengths.extend(lengths)
+                self.metrics.extend(self._metrics.decode(accepted.segment.arrays, rows.tolist()))
             self.lags.append(accepted.lag)
             self.max_lag = max(self.max_lag, accepted.lag)
+        if self.metric_means or any(self.metrics):
+            self.metric_means = self._metrics.means(self.metrics, self.metric_means)
 
     def forget_returns(self) -> None:
+        self.metrics.clear()
+        self.metric_means = {}
         self.returns.clear()
         self.lengths.clear()
 
@@ -92,6 +103,7 @@ class Progress:
             "updates": self.updates,
             "episodes": self.episodes,
             "return_mean": _mean(self.returns),
+            "info": self.metric_means,
             "best_mean": self.best_mean,
             "task": self.task,
             "task_from": self.task_from,
@@ -109,6 +121,9 @@ class Progress:
         self.updates, self.episodes, self.max_lag = state["updates"], state["episodes"], state["max_lag"]
         for name in ("returns", "lengths", "lags"):
             getattr(self, name).extend(state[name])
+        if state.get("metric_kinds") == self.metric_kinds:
+            self.metrics.extend(state["metrics"])
+            self.metric_means = state["metric_means"]
         self.task, self.task_from = state.get("task", ""), state.get("task_from", 0)
         self.earlier_s = state["earlier_s"]
         if self._clock_from <= state["revision"] <= self.revision:
@@ -200,6 +215,7 @@ class Charts:
         scalars = {
             "episodes/return": _mean(progress.returns),
             "episodes/length": _mean(progress.lengths),
+            **{f"episodes/{key}": mean for key, mean in progress.metric_means.items()},
             "pipeline/seconds": seconds,
             "pipeline/steps_per_s": self.stopwatch.rates(steps)[0],
             "pipeline/lag": _mean(progress.lags),

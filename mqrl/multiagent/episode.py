@@ -1,13 +1,14 @@
 """One episode with several agents: each agent's state, and how an actor chooses actions for many at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mqrl.acting.actor import Actor
 from mqrl.acting.trajectories import Transition
+from mqrl.envs.metrics import Tally, add_step
 from mqrl.envs.multiagent import AgentObs, MultiAgentEnv, MultiAgentStep, stack_observations
 
 # An agent's move. Its reward is all that came before the agent's next turn.
@@ -40,6 +41,7 @@ class AgentState:
     move: AgentStep | None = None  # its latest move, until the outcome of that is known
     total: float = 0.0  # its return so far
     played: bool = False
+    tally: Tally = field(default_factory=dict)  # towards the episode's metrics
 
 
 class MultiAgentEpisode:
@@ -70,6 +72,8 @@ class MultiAgentEpisode:
     def _apply(self, result: MultiAgentStep) -> dict[int, AgentStep]:
         """Updates the agents' states from a step's result, and returns the moves that it completes."""
         self.to_move, agents, completed = list(result.to_move), self.agents, {}
+        for agent, numbers in result.info.items():
+            add_step(agents[agent].tally, numbers)
         for agent, reward in result.rewards.items():
             agents[agent].total += reward
             if move := agents[agent].move:

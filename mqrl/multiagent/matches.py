@@ -12,6 +12,7 @@ import numpy as np
 
 from mqrl.acting.actor import RandomActor
 from mqrl.acting.evaluation import FIRST_SEED, EpisodeSchedule, Score
+from mqrl.envs.metrics import EpisodeMetrics
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.errors import BadInput
 from mqrl.multiagent.episode import MultiAgentEpisode, PolicyId, choose_actions
@@ -111,12 +112,13 @@ def _move(envs: MultiAgentBatch, players: tuple[Player, Player], games: dict[int
         envs.start_step(copy, actions[game.episode])
 
 
-def score_of(results: Sequence[MatchResult]) -> Score:
+def score_of(results: Sequence[MatchResult], metrics: EpisodeMetrics) -> Score:
     """Returns the first player's score. An episode in which someone is still to move was cut short."""
     return Score(
         [result.our_return for result in results],
         [result.episode.length for result in results],
         sum(bool(result.episode.to_move) for result in results),
+        [metrics.of(*(result.episode.agents[n].tally for n in result.ours)) for result in results],
     )
 
 

@@ -1,6 +1,7 @@
 """The sampler of a run with several agents: who plays each agent, and how their moves become a segment."""
 
 import contextlib
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import numpy as np
 from mqrl.acting.paced_rollout import ENDLESS_STEPS, EpisodeSample
 from mqrl.acting.trajectories import build_trajectory
 from mqrl.config.settings import Config
+from mqrl.envs.metrics import Numbers
 from mqrl.envs.multiagent import MultiAgentBatch, stack_observations
 from mqrl.errors import Missing
 from mqrl.multiagent.episode import (
@@ -145,7 +147,7 @@ class MultiAgentRollout:
         self._episodes: dict[int, MultiAgentEpisode] = {}  # by copy, of those that are past their reset
         self._ready: list[int] = []
         self._assignments: list[Assignment] = []
-        self._sample = EpisodeSample[Rows](envs.count) if envs.paced else None
+        self._sample = EpisodeSample[tuple[Rows, Numbers]](envs.count) if envs.paced else None
         self._taken = [0] * envs.count  # each copy's steps in this segment
         for copy in range(envs.count):
             envs.start_reset(copy)
@@ -164,6 +166,7 @@ class MultiAgentRollout:
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
         self._taken = taken = [0] * self._envs.count
         self._reports: Rows = {"episodes": [], "returns": [], "outcomes": []}
+        self._metrics: list[Numbers] = []  # of each row of `episodes`
         while True:
             try:
                 actions = self._choose_actions()
@@ -226,16 +229,20 @@ class MultiAgentRollout:
     def _finish(self, copy: int) -> None:
         """Reports a copy's episode, and starts its next."""
         self.episodes += not self._sample
-        rows = self._rows_of(self._episodes.pop(copy), self._assignments[copy])
+        episode, assignment = self._episodes.pop(copy), self._assignments[copy]
+        rows = self._rows_of(episode, assignment)
+        learners = itertools.compress(episode.agents, assignment.columns)
+        metrics = self._envs.info.metrics.of(*(state.tally for state in learners))
         self._reports["outcomes"] += rows.pop("outcomes")
         if self._sample:
-            self._sample.finish(copy, rows)
+            self._sample.finish(copy, (rows, metrics))
         else:
-            self._report(rows)
+            self._report(rows, metrics)
         self._assignments[copy] = self._matchmaker.assign(copy)
         self._envs.start_reset(copy)
 
-    def _report(self, rows: Rows) -> None:
+    def _report(self, rows: Rows, metrics: Numbers) -> None:
+        self._metrics += [metrics] * len(rows["episodes"])
         for name, own in rows.items():
             self._reports[name] += own
 
@@ -260,10 +267,11 @@ class MultiAgentRollout:
         """Returns the recorder's parts and the reports as one segment."""
         steps = sum(self._taken)
         for sampled in self._sample.take(steps) if self._sample else ():
-            self._report(sampled or {"episodes": [(0, 0)]})
+            self._report(*sampled or ({"episodes": [(0, 0)]}, {}))
         self.episodes = self._sample.finished if self._sample else self.episodes
         arrays = {name: np.array(rows, np.float64).reshape(-1, 2) for name, rows in self._reports.items()}
         arrays |= {"steps": np.array(steps, np.int64), "info": self._envs.info.take()}
+        arrays |= self._envs.info.metrics.encode(self._metrics)
         names = list(self._mapping)
         for part, own in self._recorder.take().items():
             if part != JOINT and "priority" in own:

@@ -30,6 +30,7 @@ FORMAT = 1  # of the names and meanings of a whole policy's inputs, outputs and 
 OPSET = 18
 
 _IR_VERSION = 10  # the newest that ONNX Runtime 1.20 reads
+_NOISE = ("RandomUniformLike", "RandomNormalLike")  # the operators, after which their inputs are named
 _CHECKED_BATCHES = (1, 3, 5)  # none is the size of the example, so a batch size that got fixed shows
 
 
@@ -61,20 +62,28 @@ def ports(net_spec: NetworkSpec) -> tuple[list[Port], list[Port]]:
     return inputs, outputs
 
 
-def to_onnx(net_spec: NetworkSpec, network: ActingNetwork, about: Mapping[str, str]) -> bytes:
-    """Returns the whole policy as a checked ONNX model, with `about` as its metadata."""
+def to_onnx(
+    net_spec: NetworkSpec, network: ActingNetwork, about: Mapping[str, str], *, sample: bool = False
+) -> bytes:
+    """Returns the whole policy as a checked ONNX model, with `about` as its metadata.
+
+    One that is to `sample` is checked with its noise as inputs, and only then made to draw that itself.
+    """
     inputs, outputs = ports(net_spec)
-    module, sample = _WholePolicy(net_spec, network).eval(), _sampler(net_spec, inputs)
+    width = net_spec.env.logits + net_spec.env.continuous_size
+    noise = [Port(kind, "float32", (width,)) for kind in _NOISE] if sample else []
+    module, draw = _WholePolicy(net_spec, network, sample).eval(), _sampler(net_spec, [*inputs, *noise])
     try:
         with _quietly():
-            model = _convert(
-                _by_capture, module, sample(2), [port.name for port in outputs], weightless=False
-            )
+            model = _convert(_by_capture, module, draw(2), [port.name for port in outputs], weightless=False)
             for key, value in {"mqrl.format": str(FORMAT), **about}.items():
                 model.metadata_props.add(key=key, value=value)
             data: bytes = model.SerializeToString()
             session = open_session(data)
-            _check(lambda arrays: session.run(None, arrays), module, sample, 1e-2)  # actions may be float16
+            _check(lambda arrays: session.run(None, arrays), module, draw, 1e-2)  # actions may be float16
+            if sample:
+                data = _drawing_noise(model, width)
+                open_session(data).run(None, _sampler(net_spec, inputs)(3))
     except Exception as error:
         if not (net_spec.custom or net_spec.own_network):
             raise MqrlError(f"torch {torch.__version__} cannot export this network: {gist(error)}") from None
@@ -130,17 +139,21 @@ def gist(error: BaseException) -> str:
 
 
 class _WholePolicy(nn.Module):
-    """Does for a batch what `Policy.act` does when it is deterministic."""
+    """Does for a batch what `Policy.act` does. To `sample`, it also takes uniform and normal noise."""
 
-    def __init__(self, net_spec: NetworkSpec, network: ActingNetwork) -> None:
+    def __init__(self, net_spec: NetworkSpec, network: ActingNetwork, sample: bool) -> None:
         super().__init__()
-        self.network = network
+        self.network, self._sample, self._logits = network, sample, net_spec.env.logits
         self.actions = nn.ModuleList(_ToEnv(action) for action in leaf_actions(net_spec.env, net_spec.bounds))
         self._leaves = len(net_spec.env.observation.leaves)
         self._masked, self._remembers = bool(net_spec.env.mask_in), bool(net_spec.state_size)
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        out, state = self.network(inputs[: self._leaves], inputs[-1] if self._remembers else torch.empty(0))
+        state = inputs[self._leaves + self._masked] if self._remembers else torch.empty(0)
+        out, state = self.network(inputs[: self._leaves], state)
+        if self._sample:  # the best of the logits plus Gumbel noise is a draw from their softmax
+            gumbel = -(-inputs[-2].clamp(1e-10, 1 - 1e-7).log()).log()
+            out = self.network.with_noise(out, gumbel[:, : self._logits], inputs[-1][:, self._logits :])
         mask = inputs[self._leaves] if self._masked else None
         discrete, continuous = self.network.greedy(out, mask)
         actions = [to_env(discrete, continuous) for to_env in self.actions]
@@ -263,6 +276,24 @@ def _by_capture(
     )
     assert converted is not None
     return converted.model_proto
+
+
+def _drawing_noise(model: Any, width: int) -> bytes:
+    """Returns the model with random operators in place of its last inputs, which are noise [batch, width]."""
+    from onnx.helper import make_node
+
+    graph = model.graph
+    first = [
+        make_node("Shape", [graph.input[0].name], ["noise.rows"], end=1),
+        make_node("Constant", [], ["noise.width"], value_ints=[width]),
+        make_node("Concat", ["noise.rows", "noise.width"], ["noise.shape"], axis=0),
+        make_node("ConstantOfShape", ["noise.shape"], ["noise.zeros"]),
+        *(make_node(kind, ["noise.zeros"], [kind]) for kind in _NOISE),
+    ]
+    for at, node in enumerate(first):
+        graph.node.insert(at, node)
+    del graph.input[-len(_NOISE) :]
+    return bytes(model.SerializeToString())
 
 
 def _as_graph(model: Any) -> Graph:

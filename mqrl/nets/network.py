@@ -99,6 +99,10 @@ class ActingNetwork(nn.Module):
         logits = self.distribution.logits
         return self.distribution.scores(out, mask).argmax(-1) if logits else None, out[:, logits:]
 
+    def with_noise(self, out: Tensor, gumbel: Tensor, normal: Tensor) -> Tensor:
+        """Returns an output whose `greedy` action is a sample, given noise for each option and each float."""
+        raise NotImplementedError
+
     def arrays(self) -> Tensors:
         """Returns the weights by name. On a CPU they are views, so use them before the next update."""
         return {name: tensor.cpu().numpy() for name, tensor in self.state_dict().items()}
@@ -135,6 +139,9 @@ class ActorCritic(ActingNetwork):
         """Returns the value of one observation [1, ...]."""
         features = self.features([as_tensor(leaf) for leaf in obs], self.value_encoder)
         return float(self.value_of(self._remember(features, as_tensor(state))[0]))
+
+    def with_noise(self, out: Tensor, gumbel: Tensor, normal: Tensor) -> Tensor:
+        return out + torch.cat([gumbel, self.log_std.exp() * normal], dim=1)
 
     def value_of(self, features: Tensor) -> Tensor:
         """Returns the value head's estimates, in units of reward."""

@@ -62,6 +62,13 @@ LOCAL_TO_A_HOST = (
     ),
 )
 
+OF_ONE_EVALUATION = (
+    *(f"env.{key}" for key in ("kwargs", "target", "wrappers", "episode_info")),
+    *(f"eval.{key}" for key in ("kwargs", "episodes", "max_episode_steps", "metric")),
+    "collector.step_timeout_s",
+    "import_dirs",
+)
+
 
 @dataclass(frozen=True)
 class Given:
@@ -251,6 +258,19 @@ def with_local_settings(config: Config, overrides: Mapping[str, Any]) -> Config:
             f"Only these may differ: {', '.join(LOCAL_TO_A_HOST)}."
         )
     return local
+
+
+def evaluation_settings(overrides: Mapping[str, Any]) -> Table:
+    """Reads the settings that one evaluation is given, for `Config.evaluated`."""
+    for key in flatten(nest(overrides)):
+        if not f"{key}.".startswith(tuple(f"{allowed}." for allowed in OF_ONE_EVALUATION)):
+            raise BadInput(
+                f"An evaluation cannot set {key[:80]}. An argument of the environment is env.kwargs.NAME, "
+                f"and it also takes {', '.join(OF_ONE_EVALUATION[1:])}."
+            )
+    given = read_given(None, overrides)
+    note_import_dirs(given.table, given.folders)
+    return given.table
 
 
 def _from_a_later_release(what: str) -> NewerFormat:

@@ -13,6 +13,7 @@ from mqrl.wire.schema import (
     F64,
     I64,
     MAX_TOTAL,
+    METRICS_BYTES,
     Arrays,
     Layout,
     Schema,
@@ -61,7 +62,7 @@ class MultiAgentSchema:
     def nbytes(self, *, worst_case: bool = False) -> int:
         ends = self.max_steps if worst_case else 0
         parts = sum(part.nbytes(worst_case=worst_case) for part in self.parts.values())
-        return parts + size_of(self.layout(ends, ends * self.agents, ends))
+        return parts + size_of(self.layout(ends, ends * self.agents, ends)) + ends * METRICS_BYTES
 
     def steps(self, arrays: Arrays) -> int:
         return int(arrays["steps"])

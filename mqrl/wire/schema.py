@@ -1,7 +1,8 @@
 """What a run's segments must look like, and the checks that every kind of segment shares.
 
 Each kind has `episodes` [E, 2], the return and length of each episode that ended, and `info` [fields, 2],
-the sum and count of each charted `info` field.
+the sum and count of each charted `info` field. It has `metrics` [M, 3] only if those episodes gave any: a row
+of `episodes`, a metric's id and its value.
 """
 
 import math
@@ -19,6 +20,9 @@ Arrays = Mapping[str, np.ndarray]
 F32, F64, I64, BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64), np.dtype(bool)
 
 MAX_TOTAL = 1e100
+
+METRICS = "metrics"
+METRICS_BYTES = 66 * 3 * 8  # the most that one episode has: `env.episode_info`, and the two keys of success
 
 
 class Schema(Protocol):
@@ -56,7 +60,7 @@ class SummarySchema:
         return {**self.fields, "steps": ((), I64), **reports(episodes, self.info_fields)}
 
     def nbytes(self, *, worst_case: bool = False) -> int:
-        return size_of(self.layout(self.max_episodes))
+        return size_of(self.layout(self.max_episodes)) + worst_case * self.max_episodes * METRICS_BYTES
 
     def steps(self, arrays: Arrays) -> int:
         return int(arrays["steps"])
@@ -87,8 +91,8 @@ def size_of(layout: Layout) -> int:
 
 
 def check_names(layout: Layout, arrays: Arrays) -> None:
-    """Raises Corrupt unless the arrays have exactly the layout's names."""
-    if missing := layout.keys() ^ arrays.keys():
+    """Raises Corrupt unless the arrays have exactly the layout's names, and perhaps `metrics`."""
+    if missing := (layout.keys() ^ arrays.keys()) - {METRICS}:
         raise Corrupt(f"the array {min(missing)[:40]!r} is missing or unexpected")
 
 
@@ -118,7 +122,11 @@ def all_finite(array: np.ndarray) -> bool:
 
 
 def check_reports(arrays: Arrays) -> None:
-    """Raises Corrupt if `episodes` or `info` has a negative count or a huge total."""
+    """Raises Corrupt if `episodes` or `info` has a negative count or a huge total, or `metrics` is unfit."""
+    if (metrics := arrays.get(METRICS)) is not None:
+        check_layout({METRICS: ((metrics.size // 3, 3), F64)}, arrays)
+        if np.abs(metrics).max(initial=0) > MAX_TOTAL:
+            raise Corrupt(f"the field {METRICS!r} has an impossible total")
     for name in ("episodes", "info"):
         array = arrays[name]
         # These are summed again for charts, where they must stay finite.

@@ -9,6 +9,7 @@ from mqrl.wire.schema import (
     BOOL,
     F32,
     I64,
+    METRICS_BYTES,
     Arrays,
     Layout,
     check_layout,
@@ -62,7 +63,7 @@ class TrajectorySchema:
     def nbytes(self, *, worst_case: bool = False) -> int:
         """Returns a full segment's size before compression. In the worst case, every step ends an episode."""
         ends = self.max_steps * self.envs if worst_case else 0
-        return size_of(self.layout(self.max_steps, ends, ends))
+        return size_of(self.layout(self.max_steps, ends, ends)) + ends * METRICS_BYTES
 
     def steps(self, arrays: Arrays) -> int:
         return int(np.count_nonzero(arrays["valid"]))

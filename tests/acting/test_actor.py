@@ -114,12 +114,12 @@ def played(target, kwargs, episodes, max_steps=100):
 @pytest.mark.parametrize("mode", ["NEXT_STEP", "SAME_STEP", "DISABLED"])
 def test_evaluation_does_not_favour_short_episodes(mode):
     score = played("tests.support.known_answers:uneven", {"mode": mode}, 5)
-    assert score == Score([3, 5, 7, 3, 5], [3, 5, 7, 3, 5], 0)
+    assert score == Score([3, 5, 7, 3, 5], [3, 5, 7, 3, 5], 0, [{}] * 5)
 
 
 def test_evaluation_cuts_long_episodes_and_counts_them():
     assert played("tests.support.known_answers:uneven_copy", {}, 3, max_steps=5) == Score(
-        [3, 5, 5], [3, 5, 5], 1
+        [3, 5, 5], [3, 5, 5], 1, [{}] * 3
     )
 
 
@@ -133,10 +133,10 @@ def test_each_episode_of_an_evaluation_has_a_fixed_seed_of_its_own():
 @pytest.mark.parametrize(("count", "t"), [(2, 12.706), (5, 2.776), (6, 2.571), (10, 2.262), (101, 1.984)])
 def test_the_interval_is_students(count, t):
     returns = np.arange(count, dtype=float)
-    low, high = Score(returns.tolist(), [], 0).interval
+    low, high = Score(returns.tolist(), [], 0, []).interval
     assert (low + high) / 2 == pytest.approx(returns.mean())
     assert (high - low) / 2 == pytest.approx(t * returns.std(ddof=1) / count**0.5, rel=1e-3)
 
 
 def test_one_episode_has_no_interval():
-    assert Score([1.0], [1], 0).interval is None
+    assert Score([1.0], [1], 0, [{}]).interval is None

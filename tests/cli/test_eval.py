@@ -13,9 +13,11 @@ from mqrl.broker.connection import Broker
 from mqrl.broker.registry import Member
 from mqrl.broker.view import read_view
 from mqrl.evaluator.on_request import Video
+from tests.support.metric_envs import Lock
 from tests.support.runs import dice_run, random_weights, record_run, store_version
 from tests.support.servers import free_port, wait_until
 
+LOCK = "tests.support.metric_envs:Lock"
 PRIZES = [np.random.default_rng(2**30 + n).random() for n in range(5)]
 
 
@@ -107,6 +109,8 @@ def test_a_missing_video_extra_is_named(monkeypatch):
         ("", ["--video", "first.mp4"], 2, "cannot be filmed: it has no render()"),
         ("", ["--video", "first.avi"], 2, "must end in .mp4 or .gif"),
         ("", ["--episodes", "0"], 2, "--episodes"),
+        ("", ["--seed", "-1"], 2, "--seed"),
+        ("", ["--set", "wind=2"], 2, "An argument of the environment is env.kwargs.NAME"),
         ("", ["--version", "best"], 2, "has no best version"),
         ("infinite", [], 1, "A reward was not finite"),
         ("constructor", [], 1, "RuntimeError: no licence"),
@@ -118,3 +122,34 @@ def test_a_failed_evaluation_says_why_and_leaves_nothing(cli, fault, words, stat
     assert (ended.status, ended.out) == (status, "")
     assert complaint in ended.err
     assert [file.name for file in Path().iterdir()] == ["runs"]
+
+
+def lock_run(settings):
+    objects, record = record_run("runs", "lock", LOCK, Lock.observation_space, Lock.action_space, settings)
+    store_version(objects, 1, {name: 0 * array for name, array in random_weights(record).items()})
+
+
+@pytest.mark.slow
+def test_eval_takes_a_seed_sampled_actions_and_a_variant_over_the_evaluators(cli):
+    lock_run({"env.kwargs": {"prize": 2, "keys": 9}, "eval.kwargs": {"prize": 3, "keys": 2}})
+    words = ["--sample", "--seed", "7", "--set", "env.kwargs.prize=5", "--set", "env.episode_info.seed=last"]
+    ended = cli("eval", "--json", "--episodes", "3", *words)
+    assert (ended.json["returns"], ended.json["info"]) == ([5] * 3, {"success": 1, "seed": 8})
+    assert "keys: 9 -> 2" in ended.err
+
+    settings = {"env.target": lambda keys, prize: Lock(keys, prize[0]), "env.kwargs.prize": np.ones(1)}
+    report = mqrl.evaluate(sample=True, seed=7, episodes=3, settings=settings)
+    assert (report.returns, report.lengths) == ([1] * 3, ended.json["lengths"])
+    with pytest.raises(mqrl.BadInput, match="differs from the run's"):
+        mqrl.evaluate(settings={"env.kwargs.sight": 2})
+
+
+@pytest.mark.slow
+def test_a_variant_is_tried_before_it_is_recorded_and_is_part_of_the_task(cli):
+    init = ("init", LOCK, "--run", "lock", "--set")
+    for setting, complaint in (("prise=2", "Did you mean 'prize'"), ("sight=2", "changes the spaces")):
+        ended = cli(*init, f"eval.kwargs.{setting}")
+        assert (ended.status, complaint in ended.err, list(Path().glob("runs/*/config"))) == (2, True, [])
+    assert cli(*init, "eval.kwargs.prize=2").status == 0
+    for setting in ("eval.kwargs.prize=3", "eval.metric=success"):
+        assert f"The task has changed:\n  {setting.partition('=')[0]}" in cli(*init, setting).err

@@ -149,3 +149,38 @@ def test_a_missing_exporter_is_named(cli, monkeypatch):
     assert ended.status == 2
     assert "pip install" in ended.err
     assert "needs onnx" in ended.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("action", "settings"),
+    [
+        (Tuple([MultiDiscrete([3, 2]), Box(-9, 9, (2,))]), {"network.memory": "gru"}),
+        (Box(-1, 3, (2,)), {"algo.name": "sac"}),
+    ],
+    ids=["ppo", "sac"],
+)
+def test_an_export_that_samples_draws_as_the_policy_does(cli, action, settings):
+    masked, count = isinstance(action, Tuple), 4000
+    info = {"action_mask": np.ones(5)} if masked else None
+    objects, record = record_run("runs", "dice", f"{ENVS}:Dice", Box(-3, 3, (2,)), action, settings, info)
+    weights = random_weights(record)
+    store_version(objects, 1, weights | {"policy.weight": weights["policy.weight"] / 4})
+    assert cli("export", "policy.onnx", "--sample", "--json").json["sample"] is True
+
+    obs, masks = np.ones((count, 2), np.float32), np.tile([True, False, True, True, True], (count, 1))
+    inputs = {"obs": obs} | ({"action_mask": masks, "state": np.zeros((count, 64), "f")} if masked else {})
+    session = onnxruntime.InferenceSession("policy.onnx")
+    actions, _ = mqrl.load().act_batch(obs, masks=masks if masked else None, deterministic=False)
+    theirs = np.hstack(actions if masked else [actions])
+    ours, again = (np.hstack(session.run(None, inputs)[: 1 + masked]) for _ in range(2))
+    assert not np.array_equal(ours, again)
+    assert not (masked and (ours[:, 0] == 1).any())
+    assert (np.abs(ours.mean(0) - theirs.mean(0)) < 0.15 * theirs.std(0)).all()  # over six standard errors
+    np.testing.assert_allclose(ours.std(0), theirs.std(0), rtol=0.15)
+
+
+def test_a_policy_that_is_no_distribution_is_not_exported_to_sample(cli):
+    dice_run("runs", {"algo.name": "dqn"})
+    ended = cli("export", "policy.onnx", "--sample")
+    assert (ended.status, "is for ppo, impala, a3c, sac." in ended.err) == (2, True)

@@ -10,7 +10,7 @@ import pytest
 from mqrl.api import logs as progress
 from mqrl.run.configure import load_config
 
-LINE = "return 431.2 of 475 | 40,000 steps | 64 dropped | 2,000 steps/s | 0:30 left | lag 1 | version 39"
+LINE = "return 431.2 of 475 | success 25% | 40,000 steps | 64 dropped | 2,000 steps/s | 0:30 left | lag 1 | version 39"
 
 
 def news(state="learning"):
@@ -19,6 +19,7 @@ def news(state="learning"):
         "state": "running",
         "version": 39,
         "return_mean": 431.2,
+        "info": {"cost": 3.0, "is_success": 0.25},
         "steps_per_s": 2000.0,
         "lag": {"p50": 1},
         "steps": {"consumed": 40_000, "dropped": 64, "quarantined": 0, "lost": 0},
@@ -76,4 +77,4 @@ def test_with_a_replay_the_target_stands_beside_the_evaluators_best():
     _, status, summary = news()
     config = load_config("CartPole-v1", {"algo.name": "dqn", "stop.target_return": 475})
     parts = progress.progress_parts(SimpleNamespace(config=config), status, {**summary, "best_mean": 310.5})
-    assert parts[:3] == ["best 310.5 of 475", "return 431.2", "40,000 steps"]
+    assert parts[:3] == ["best 310.5 of 475", "return 431.2", "success 25%"]

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from mqrl.acting.evaluation import Score
 from mqrl.run.stored.best import best
 from mqrl.run.stored.versions import load_version
 from mqrl.run.worker import Outcome
@@ -16,7 +17,7 @@ def skill(monkeypatch):
     """Every episode that the evaluator plays returns `skill.level`."""
 
     def play(envs, actor, episodes, *_):
-        return SimpleNamespace(mean=skill.level, returns=[skill.level] * episodes)
+        return Score([skill.level] * episodes, [1] * episodes, 0, [{}] * episodes)
 
     skill = SimpleNamespace(level=10.0)
     monkeypatch.setattr("mqrl.evaluator.scoring.play", play)

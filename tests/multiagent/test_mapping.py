@@ -2,6 +2,7 @@
 
 import pytest
 
+from mqrl.config.sections import EnvSettings
 from mqrl.envs.batch import InfoTotals
 from mqrl.envs.describe import MaskFinder
 from mqrl.envs.pettingzoo import pettingzoo_env
@@ -60,7 +61,7 @@ def test_one_agent_may_have_a_mask_and_another_none():
         def info(self, name):
             return {"action_mask": [1, 0]} if name == "p0" else {}
 
-    env = pettingzoo_env(Half(), InfoTotals([]), MaskFinder("auto"), at_once=False)
+    env = pettingzoo_env(Half(), InfoTotals(EnvSettings(target="half")), MaskFinder("auto"), at_once=False)
     observations = env.reset(0).to_move
     assert (observations[0].mask.tolist(), observations[1].mask) == ([True, False], None)
 

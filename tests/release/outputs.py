@@ -5,7 +5,7 @@ from collections import defaultdict
 from tests.release.commands import mqrl
 
 # The keys of these are names of the user's choosing, or depend on the run.
-NAMED = {"policies", "arrays", "removed"}
+NAMED = {"policies", "arrays", "removed", "info", "best_info"}
 
 _TYPES = {bool: "bool", int: "number", float: "number", str: "text", list: "list", dict: "object"}
 

@@ -14,6 +14,7 @@ from mqrl.config.settings import Config
 from mqrl.training.batch import Batch
 from mqrl.training.on_policy import Trainer
 from mqrl.training.returns import gae
+from mqrl.wire.schema import METRICS
 from mqrl.wire.tensors import Tensors
 
 CHARTS = ("policy_loss", "value_loss", "entropy")
@@ -64,7 +65,7 @@ class A3cTrainer(Trainer):
             "gradient": self._gradient.cpu().numpy(),
             "charts": torch.stack(list(charts.values())).detach().cpu().numpy(),
             "steps": np.array(steps, np.int64),
-            **{name: rollout[name] for name in ("episodes", "info")},
+            **{name: rollout[name] for name in ("episodes", "info", METRICS) if name in rollout},
         }
 
     def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> dict[str, Tensor | float]:

@@ -75,6 +75,7 @@ class AlphaZero(Algorithm):
     family = "alphazero"
     fixed_settings = ("optimizer", "offline")
     sends_trajectories = False
+    samples = False
 
     def check_config(self) -> None:
         super().check_config()

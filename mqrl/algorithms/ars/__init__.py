@@ -71,6 +71,7 @@ class Ars(Algorithm):
     family = "ars"
     advice: ClassVar[dict[str, str]] = {"learner": "a lower algo.top_share", "credits": "algo.directions"}
     sends_trajectories = False
+    samples = False
     runs_own_network = mlp_only = True
 
     def check_config(self) -> None:

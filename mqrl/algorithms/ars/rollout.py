@@ -4,6 +4,7 @@ A version has `orders.seed`, and direction n of its generation has that seed plu
 when a resume changes the number of directions.
 """
 
+import itertools
 import logging
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,6 +17,7 @@ from mqrl.acting.input_statistics import InputStatistics, Normalizer
 from mqrl.acting.network_spec import NetworkSpec
 from mqrl.acting.rollout import SEEDS_BELOW
 from mqrl.envs.batch import EnvBatch
+from mqrl.envs.metrics import Tally, add_step
 from mqrl.wire.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -74,8 +76,10 @@ class PerturbationRollout:
         trials = [(seed + self._first + n, sign) for n in range(self._at_once) for sign in (1, -1)]
         env_seed = (seed + 2 * self._first + self._false_starts) % SEEDS_BELOW
         count, seen, results = self._envs.count, _ObservationMoments(self._net_spec, self._statistics), []
+        tallies: list[Tally] = [{} for _ in trials]
         for first in range(0, len(trials), count):  # twice, if there is only one environment
-            if (played := self._play(trials[first : first + count], env_seed, seen, should_end)) is None:
+            part = slice(first, first + count)
+            if (played := self._play(trials[part], tallies[part], env_seed, seen, should_end)) is None:
                 return None
             results.append(played)
         scores, returns, lengths, ended = np.concatenate(results, axis=1)
@@ -86,17 +90,20 @@ class PerturbationRollout:
         if self.failure and count == 1:
             scores[:] = scores[0]  # only one sign was cut short, so the two cannot be compared
         self.episodes += int(ended.sum())
+        metrics = self._envs.info.metrics
         return {
             "observations": seen.moments(),
             "scores": scores.reshape(-1, 2),
             "steps": np.array(lengths.sum(), np.int64),
             "episodes": np.stack([returns, lengths], axis=1)[ended > 0],
             "info": self._envs.info.take(),
+            **metrics.encode(map(metrics.of, itertools.compress(tallies, ended))),
         }
 
     def _play(
         self,
         trials: list[tuple[int, int]],
+        tallies: list[Tally],
         seed: int,
         seen: "_ObservationMoments",
         should_end: Callable[[], bool],
@@ -127,6 +134,9 @@ class PerturbationRollout:
                 self.failure = error
                 break
             seen.add(before)
+            for copy, numbers in step.info.items():
+                if playing[copy]:
+                    add_step(tallies[copy], numbers)
             reward = np.where(
                 playing & self._finite(step.reward[:, None], playing, "a reward"), step.reward, 0
             )

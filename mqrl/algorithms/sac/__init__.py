@@ -59,6 +59,7 @@ class SacSettings(CriticSettings):
 class Sac(OffPolicyAlgorithm):
     Settings = SacSettings
     Actor = SquashedGaussianActor
+    samples = True
     family = "sac"
     network_settings = ("critics", "action_bounds", "atoms")
     before_the_setting: ClassVar[dict[str, Any]] = {

@@ -43,6 +43,10 @@ class SacNetwork(CriticNetwork):
         for part in self.normalized:
             self.keep_unit_weights(part)
 
+    def with_noise(self, out: Tensor, gumbel: Tensor, normal: Tensor) -> Tensor:
+        mean, log_std = out.chunk(2, dim=1)
+        return mean + log_std.clamp(*LOG_STD_RANGE).exp() * normal
+
     @torch.no_grad()
     def keep_unit_weights(self, part: str) -> None:
         """Scales each normalised unit's weights to length 1. Were they to grow, steps would count less."""

@@ -41,6 +41,7 @@ def lineage(objects: RunStore, published: Version | None, *, everything: bool) -
             "parent": history.parent(number, bundle.epoch),
             "steps": scored.get(number, {}).get("steps", saved.get(number)),
             "score": scored.get(number, {}).get("mean"),
+            "sample": "greedy_mean" in scored.get(number, {}),
             "episodes": len(scored.get(number, {}).get("returns", ())),
             "kept": number in kept,
             "marks": [mark for mark, numbers in marks.items() if number in numbers],

@@ -17,7 +17,7 @@ from mqrl.broker.steering import read_scale
 from mqrl.broker.view import View, quarantined, read_view
 from mqrl.errors import Unavailable
 from mqrl.run.pacing import recently
-from mqrl.run.stored.best import best_mean
+from mqrl.run.stored.best import best_score
 from mqrl.run.stored.champions import read_league
 from mqrl.run.stored.checkpoints import newest_state, stored_refusals
 from mqrl.run.stored.orders import read_orders
@@ -27,9 +27,8 @@ Status = dict[str, Any]
 
 BEST_KEPT_S = 300.0  # for a new `best` whose announcement did not reach Redis
 
-_best_means: WeakKeyDictionary[Broker, tuple[object, float | None]] = (
-    WeakKeyDictionary()
-)  # what caused the last read, and its result
+# What caused the last read, and its result.
+_best_scores: WeakKeyDictionary[Broker, tuple[object, dict[str, Any]]] = WeakKeyDictionary()
 
 _EMPTY_SUMMARY = {
     "state": "created",
@@ -115,7 +114,7 @@ def status_of(
     else:
         summary = state["summary"] if (state := newest_state(objects)) else _EMPTY_SUMMARY
     if summary["revision"] < record.revision and summary.get("task", "") != record.task:
-        summary = {**summary, "return_mean": None, "best_mean": None, "reached": None}
+        summary = {**summary, "return_mean": None, "info": {}, "best_mean": None, "reached": None}
     held, counts, refused = summary["held"], summary["steps"], summary["quarantined_entries"]
     # After a failover, Redis may know of fewer steps than the learner does.
     produced = max(live.tally.get("produced", 0) if live else 0, summary["seen"])
@@ -125,6 +124,7 @@ def status_of(
     running = state_name == "running"
     useful = int(live.state.get("useful", 1)) if live else 0
     bottleneck, advice = diagnose(summary, workers, useful) if running else (None, None)
+    leader = _best_score(objects, record, broker, live, summary)
     status = {
         "run": objects.run,
         "state": state_name,
@@ -132,6 +132,7 @@ def status_of(
         "device": summary.get("device"),
         "version": live.version.number if live and live.version else summary["version"],
         **{key: summary[key] for key in ("updates", "episodes", "return_mean")},
+        "info": summary.get("info", {}),
         "steps_per_s": round(summary.get("steps_per_s", 0.0), 1) if running else 0.0,
         "copies": sum(worker["copies"] or 0 for worker in workers),
         "busy_copies": round(sum(worker["busy"] for worker in workers), 1),
@@ -150,7 +151,9 @@ def status_of(
         },
         "stale_segments": live.tally.get("stale", 0) if live else None,
         "quarantine": {"entries": refused, "last": _last_refused(objects, broker, refused)},
-        "best_mean": _best_mean(objects, record, broker, live, summary),
+        "best_mean": leader.get("mean"),
+        "best_info": leader.get("info", {}),
+        "best_greedy_mean": leader.get("greedy_mean"),
         "replay": summary["replay"]
         and {
             **summary["replay"],
@@ -165,23 +168,23 @@ def status_of(
     return status, summary
 
 
-def _best_mean(
+def _best_score(
     objects: RunStore, record: Recorded, broker: Broker | None, live: View | None, summary: dict[str, Any]
-) -> float | None:
-    """Returns the score of the version `best`.
+) -> dict[str, Any]:
+    """Returns the score of the version `best`, which is empty if there is none.
 
     Those who watch a live run ask several times a second, so then the store is read only when that score may
     have changed.
     """
     if not (broker and live):
-        return best_mean(objects, record.task)
+        return best_score(objects, record.task)
     trigger = (live.tally.get("best"), summary["state"], record.task, time.monotonic() // BEST_KEPT_S)
-    before, mean = _best_means.get(broker, (None, summary["best_mean"]))
+    before, score = _best_scores.get(broker, (None, {"mean": summary["best_mean"]}))
     if trigger != before:
         with contextlib.suppress(Unavailable):  # status is most wanted while the store is down
-            mean = best_mean(objects, record.task)
-        _best_means[broker] = (trigger, mean)
-    return mean
+            score = best_score(objects, record.task)
+        _best_scores[broker] = (trigger, score)
+    return score
 
 
 def _state(summary: dict[str, Any], record: Recorded, view: View | None, paused: bool) -> str:

@@ -5,7 +5,6 @@ takes the present one from the run's record.
 """
 
 import contextlib
-import math
 from collections.abc import Container
 from typing import Any
 
@@ -17,6 +16,8 @@ from mqrl.store.layout import PARTS, Bundle, RunStore, to_json, write_copy
 
 JUDGED_EPISODES = 20  # the fewest on which an evaluator may say that the target is met
 
+SHIP_SAMPLING = "Ship it with sampled actions: policy.act(obs, deterministic=False), or mqrl export --sample."
+
 
 def best(objects: RunStore, task: str | None = None) -> tuple[Bundle, dict[str, Any]] | None:
     """Returns `best` and its score. It is the promoted or highest scoring version; of equals, the newest."""
@@ -25,8 +26,13 @@ def best(objects: RunStore, task: str | None = None) -> tuple[Bundle, dict[str, 
     return _leader([pair for pair in kept if _task_of(pair[1]) == task])
 
 
+def best_score(objects: RunStore, task: str | None = None) -> dict[str, Any]:
+    """Returns the score of `best`, which is empty if there is none."""
+    return leader[1] if (leader := best(objects, task)) else {}
+
+
 def best_mean(objects: RunStore, task: str | None = None) -> float | None:
-    return leader[1]["mean"] if (leader := best(objects, task)) else None
+    return best_score(objects, task).get("mean")
 
 
 def judged_mean(objects: RunStore, task: str) -> float | None:
@@ -56,8 +62,8 @@ def record_score(objects: RunStore, version: Version, parts: dict[str, bytes], s
     """
     objects.write_json("scores", version.number, version.bundle.epoch, score)
     leader = best(objects, _task_of(score))
-    reign, bar = _standing(leader[1]) if leader else (0, -math.inf)
-    if leader and bar > score["mean"]:
+    reign, bar = _standing(leader[1]) if leader else (0, [])
+    if leader and bar > _standing(score)[1]:
         if not _yields_to(objects, leader[1], score):
             return False
         reign += 1
@@ -74,11 +80,15 @@ def make_best(objects: RunStore, bundle: Bundle, parts: dict[str, bytes]) -> Non
         leader = best(objects, task)
         if leader and leader[0].stem == bundle.stem:
             return
-        reign, bar = _standing(leader[1]) if leader else (0, -math.inf)
+        reign, bar = _standing(leader[1]) if leader else (0, [])
         score = scores(objects, {bundle.number}).get(bundle.number, {"mean": None, "returns": []})
         bar = max(bar, _standing(score)[1])
         objects.remove(b for b in objects.bundles("best", half_written=True) if b.stem == bundle.stem)
-        promotion = {"version": bundle.number, "reign": reign + 1, "bar": bar if bar > -math.inf else None}
+        promotion = {
+            "version": bundle.number,
+            "reign": reign + 1,
+            "bar": bar[0] if len(bar) == 1 else bar or None,
+        }
         _replace_best(objects, bundle, parts, {**score, **promotion, "task": task})
     raise MqrlError(f"The evaluator kept replacing version {bundle.number} as the best. Try again.")
 
@@ -114,14 +124,14 @@ def _leader(kept: list[tuple[Bundle, dict[str, Any]]]) -> tuple[Bundle, dict[str
     return max(kept, key=lambda pair: (*_standing(pair[1]), pair[0].number), default=None)
 
 
-def _standing(score: dict[str, Any]) -> tuple[int, float]:
+def _standing(score: dict[str, Any]) -> tuple[int, list[float]]:
     """Returns what copies are ranked by: their `reign`, and then the score that a rival must reach.
 
     A new reign begins when a version becomes `best` without the highest score, so a later reign beats any
-    score.
+    score. Under `eval.metric`, a score's `merit` stands in for its mean.
     """
-    bar = score.get("bar", score["mean"])
-    return score.get("reign", 0), -math.inf if bar is None else bar
+    bar = score.get("bar", score.get("merit", score["mean"]))
+    return score.get("reign", 0), [] if bar is None else bar if isinstance(bar, list) else [bar]
 
 
 def _replace_best(objects: RunStore, bundle: Bundle, parts: dict[str, bytes], score: dict[str, Any]) -> None:
@@ -138,13 +148,14 @@ def _yields_to(objects: RunStore, leading: dict[str, Any], score: dict[str, Any]
     """Returns whether the present `best` is replaced by a lower score, on which the target can be judged.
 
     Otherwise a lucky score of too few episodes, from before a resume, would hide every such score from the
-    learner. A promoted version is replaced only by one that meets the target.
+    learner. A version that was promoted, or that leads by `eval.metric`, is replaced only by one that meets
+    the target.
     """
-    promoted = "bar" in leading
-    if not (promoted or len(leading["returns"]) < JUDGED_EPISODES) or len(score["returns"]) < JUDGED_EPISODES:
+    chosen = "bar" in leading or "merit" in leading
+    if not (chosen or len(leading["returns"]) < JUDGED_EPISODES) or len(score["returns"]) < JUDGED_EPISODES:
         return False
     from mqrl.run.record import read_record  # pydantic and NumPy, which `mqrl status` does without
 
     record = read_record(objects)
     target = record.config.stop.target_return if record and record.config.judged else None
-    return target is not None and (not promoted or score["mean"] >= target)
+    return target is not None and (not chosen or score["mean"] >= target)
