@@ -49,6 +49,10 @@ class Report:
     match: dict[str, Any] | None = field(repr=False)
     video: dict[str, Any] | None = field(repr=False)
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Has a notebook show the sentences too."""
+        printer.text(str(self))
+
     def __str__(self) -> str:
         count, returns = self.episodes, self.returns
         how = ", with sampled actions," if self.sample else ", with greedy actions," if self.sampled else ""

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ class Result:
     return_mean: float | None
     reached: bool | None  # None with no target return
     seconds: float
-    status: dict[str, Any]
+    status: dict[str, Any] = field(repr=False)  # which would fill a notebook's cell
 
 
 def result_of(status: dict[str, Any]) -> Result:

@@ -75,7 +75,8 @@ def require_held(table: Any) -> None:
             'and takes any other in its settings, as in settings={"env.target": make}.\n'
             "For a command in a shell, or for another host, put the object in a file, and name that in its "
             "place once:\n  mqrl init my_env.py:make --run NAME\n"
-            "An algorithm goes in --algo, and an encoder, wrapper or argument in --set."
+            "An algorithm goes in --algo, and an encoder, wrapper or argument in --set. "
+            "`mqrl eval --set env.target=my_env.py:make` plays the file, and leaves the run as it is."
         )
 
 

@@ -259,6 +259,11 @@ def _arguments(
         key: value for key, value in offered.items() if key in signature.parameters and key not in kwargs
     }
     for key in kwargs:
+        if getattr(function, "__name__", "") == "<lambda>" and not _accepts(function, {key: None}):
+            raise BadInput(
+                f"The lambda in {name} takes no argument {key!r}. Have it pass its arguments on, as in "
+                "lambda **kwargs: MyEnv(**kwargs). mqrl.evaluate takes another as env.target in its settings."
+            )
         if not _accepts(function, {key: None}):
             raise BadInput(f"{name} takes no argument {key!r}. {nearest(key, signature.parameters)}")
     try:

@@ -64,6 +64,8 @@ def chosen_store(url: str | os.PathLike[str] | None) -> Store:
 def chosen_run(name: str | None) -> str | None:
     """Returns the name that is given, or else MQRL_RUN. None stands for the store's only run."""
     name = (os.environ.get("MQRL_RUN") or None) if name is None else name
+    if not isinstance(name, str | None):
+        raise BadInput(f"A run goes by its name, such as result.run, and not by a {type(name).__name__}.")
     return None if name is None else checked_name(name.strip())
 
 

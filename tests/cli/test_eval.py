@@ -142,6 +142,10 @@ def test_eval_takes_a_seed_sampled_actions_and_a_variant_over_the_evaluators(cli
     assert (report.returns, report.lengths) == ([1] * 3, ended.json["lengths"])
     with pytest.raises(mqrl.BadInput, match="differs from the run's"):
         mqrl.evaluate(settings={"env.kwargs.sight": 2})
+    with pytest.raises(mqrl.BadInput, match="Have it pass its arguments on"):
+        mqrl.evaluate(settings={"env.target": lambda: Lock()})
+    with pytest.raises(mqrl.BadInput, match=r"result\.run, and not by a Report"):
+        mqrl.evaluate(report)
 
 
 @pytest.mark.slow

@@ -10,7 +10,8 @@ import pytest
 from mqrl.api import logs as progress
 from mqrl.run.configure import load_config
 
-LINE = "return 431.2 of 475 | success 25% | 40,000 steps | 64 dropped | 2,000 steps/s | 0:30 left | lag 1 | version 39"
+LINE = "return 431.2 of 475 | success 25% | 40,000 steps | 64 dropped | 2,000 steps/s | 0:30 left | lag 1"
+LINE += " | version 39"
 
 
 def news(state="learning"):
@@ -53,7 +54,7 @@ def drawings(written):
     return [re.sub(r"\x1b\[(\?7[lh]|1?m)|\r|\d:\d\d (?!left)", "", frame) for frame in frames]
 
 
-@pytest.mark.parametrize(("columns", "line"), [(120, LINE), (40, "return 431.2 of 475 | 40,000 steps")])
+@pytest.mark.parametrize(("columns", "line"), [(120, LINE), (40, "return 431.2 of 475 | success 25%")])
 def test_a_terminal_gets_one_line_that_fits_stays_under_the_log_and_is_erased(monkeypatch, columns, line):
     expected = ["starting", line, f"a worker says \\x1b[2J\n{line}", ""]
     assert drawings(on_a_terminal(monkeypatch, columns)) == expected

@@ -65,7 +65,7 @@ def check_mqrl(arguments):
             given.get(key) for key in ("algo", "collectors", "seed", "steps", "minutes", "target_return")
         )
         overrides = run_overrides(parse_assignments(given["settings"] or []), *named)
-        target = given.get("target") or ""
+        target = given.get("target") or "CartPole-v1"
         load_config(target if (ROOT / target).is_file() or "." not in target else "CartPole-v1", overrides)
 
 

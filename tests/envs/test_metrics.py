@@ -8,6 +8,7 @@ import pytest
 from mqrl.envs.metrics import EpisodeMetrics
 from mqrl.errors import BadInput, Corrupt
 from mqrl.evaluator.scoring import Scorer
+from mqrl.learner.progress import Charts
 from mqrl.run.actors import check_envs, make_envs
 from mqrl.run.configure import load_config
 from tests.gateway import offline
@@ -53,7 +54,8 @@ def test_each_episode_has_its_own_metrics_in_training_and_in_evaluation(case):
             run.update(*segments)
     finally:
         getattr(run, "close", bool)()
-    recent = np.array(lengths[-100:])
+    recent = lengths[-100:]
+    assert summary_of(run)["recent_episodes"] == len(recent)
     assert summary_of(run)["info"] == pytest.approx(
         {key: np.mean([metrics_of(n).get(key, 0) for n in recent]) for key in [*KINDS, "is_success"]}
     )
@@ -69,7 +71,9 @@ def test_the_means_are_charted_and_saved_and_a_resume_may_change_the_list():
     run = errand_run()
     run.update(run.collect())
     means, queued = summary_of(run)["info"], run.message()
-    assert run.learner.charts.rows[-1]["scalars"]["episodes/is_success"] == means["is_success"] > 0
+    Charts.observe(charts := run.learner.charts, [], {"loss": 0})
+    charts.add_row(run.learner.intake.ledger, run.steps)
+    assert charts.rows[-1]["scalars"]["episodes/is_success"] == means["is_success"] > 0
     run.restart()
     assert summary_of(run)["info"] == means
 
@@ -113,7 +117,7 @@ def test_check_names_a_key_that_never_appears_or_is_no_number():
     ("settings", "complaint"),
     [
         ({"env.episode_info": ["cost"]}, "what to take of each key"),
-        ({"env.episode_info.cost": "total"}, "'last', 'sum', 'mean' or 'max'"),
+        ({"env.episode_info.cost": "total"}, "last, sum, mean, max"),
         ({"env.episode_info.length": "last"}, "another meaning"),
         ({"eval.metric": "is_sucess"}, "Did you mean 'is_success'"),
     ],

@@ -105,7 +105,7 @@ def test_the_pause_grows_with_the_evaluators_age_up_to_ten_minutes(job, monkeypa
 
     monkeypatch.setattr(evaluator, "read_view", look)
     monkeypatch.setattr(evaluator, "time", SimpleNamespace(monotonic=lambda: now[0], process_time=lambda: 0))
-    monkeypatch.setattr(evaluator.Evaluator, "_score", lambda *_: times.append(now[0]) or True)
+    monkeypatch.setattr(evaluator.Evaluator, "_score", lambda *_, **__: times.append(now[0]) or True)
     monkeypatch.setattr(Retrier, "sleep", lambda *_: None)
     assert evaluator.run(job()) is Outcome.FINISHED
     for then, pause_s in zip(times, np.diff(times), strict=False):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from mqrl.config.sections import EnvSettings
 from mqrl.errors import Corrupt
 from mqrl.wire.segment import Segment, encode
 from mqrl.wire.spaces import EnvSpec, Space, leaf_tree
@@ -21,8 +22,10 @@ def test_a_sound_segment_passes(steps):
 
 
 def test_the_largest_sound_segment_is_exactly_the_worst_case():
+    most = EnvSettings(target="any", episode_info={f"key{n}": "sum" for n in range(64)})
     arrays = {name: np.ones(shape, dtype) for name, (shape, dtype) in FORM.layout(8, 16, 16).items()}
     arrays["terminated"][:] = False
+    arrays["metrics"] = np.zeros((len(arrays["episodes"]) * len(most.episode_metrics), 3))
     assert sum(a.nbytes for a in admit(encode(Segment(0, 0, arrays))).values()) == FORM.nbytes(
         worst_case=True
     )

@@ -114,7 +114,8 @@ def status_of(
     else:
         summary = state["summary"] if (state := newest_state(objects)) else _EMPTY_SUMMARY
     if summary["revision"] < record.revision and summary.get("task", "") != record.task:
-        summary = {**summary, "return_mean": None, "info": {}, "best_mean": None, "reached": None}
+        summary = {**summary, "return_mean": None, "best_mean": None, "reached": None}
+        summary |= {"info": {}, "recent_episodes": 0}
     held, counts, refused = summary["held"], summary["steps"], summary["quarantined_entries"]
     # After a failover, Redis may know of fewer steps than the learner does.
     produced = max(live.tally.get("produced", 0) if live else 0, summary["seen"])
@@ -133,6 +134,7 @@ def status_of(
         "version": live.version.number if live and live.version else summary["version"],
         **{key: summary[key] for key in ("updates", "episodes", "return_mean")},
         "info": summary.get("info", {}),
+        "recent_episodes": summary.get("recent_episodes", 0),
         "steps_per_s": round(summary.get("steps_per_s", 0.0), 1) if running else 0.0,
         "copies": sum(worker["copies"] or 0 for worker in workers),
         "busy_copies": round(sum(worker["busy"] for worker in workers), 1),
