@@ -13,7 +13,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,11 +21,12 @@ from mqrl.config.packages import as_left_out
 from mqrl.config.settings import Config
 from mqrl.envs.batch import Misbehaved
 from mqrl.envs.channel import SHARED_FROM_BYTES, Channel
-from mqrl.envs.gymnasium import PythonBatch
-from mqrl.envs.make import make_batch
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.errors import BadInput, MqrlError, user_traceback
 from mqrl.wire.spaces import EnvSpec
+
+if TYPE_CHECKING:
+    from mqrl.envs.gymnasium import PythonBatch
 
 FATAL = {kind.__name__: kind for kind in (BadInput, Misbehaved, MqrlError)}  # a new process is no cure
 
@@ -56,6 +57,8 @@ class Shared:
 
 def serve(config: Config, slot: int, shared: Shared, n: int, link: socket.socket) -> None:
     """Makes copy n of the environment, and answers calls until it is told to end."""
+    from mqrl.envs.gymnasium import PythonBatch  # its collector has imported both
+    from mqrl.envs.make import make_batch
 
     def end(*_: object) -> None:
         signal.signal(signal.SIGTERM, lambda *_: None)  # so that it can close in peace
@@ -90,7 +93,7 @@ def serve(config: Config, slot: int, shared: Shared, n: int, link: socket.socket
 
 
 def _for_one_agent(
-    envs: PythonBatch, shared: Shared, n: int, tell_spaces: Callable[[], None]
+    envs: "PythonBatch", shared: Shared, n: int, tell_spaces: Callable[[], None]
 ) -> Callable[[Any], list[Any]]:
     actions, pairs = [rows[n : n + 1] for rows in shared.action], list[tuple[memoryview, memoryview]]()
 

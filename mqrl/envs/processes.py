@@ -18,7 +18,6 @@ from mqrl.config.settings import Config
 from mqrl.envs.batch import InfoTotals, Step
 from mqrl.envs.channel import Channel
 from mqrl.envs.copy_process import FATAL, Shared, serve
-from mqrl.envs.make import is_well_known
 from mqrl.envs.multiagent import AgentObs, MultiAgentBatch, MultiAgentStep, stack_observations
 from mqrl.envs.template import CLOSE_S, Template
 from mqrl.errors import Crashed, cause_of_exit
@@ -64,6 +63,8 @@ class ProcessCopies:
         check_spaces: Callable[[EnvSpec], None],
         on_progress: Callable[[], None],
     ) -> None:
+        from mqrl.envs.make import is_well_known  # a policy loads without Gymnasium
+
         self.count, self.spec, self.info = count, spec, InfoTotals(config.env)
         self._last_failure = ""
         self._check_spaces, self._on_progress = check_spaces, on_progress

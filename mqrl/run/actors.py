@@ -11,7 +11,6 @@ from mqrl.acting.forward import Forward
 from mqrl.acting.rollout import SEEDS_BELOW, Sampler
 from mqrl.algorithms.interface import Run
 from mqrl.envs.batch import EnvBatch
-from mqrl.envs.make import make_batch
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.envs.processes import ProcessAgents, ProcessCopies
 from mqrl.multiagent.mapping import PolicyEntry
@@ -69,6 +68,8 @@ def make_envs(
 
     A single copy needs no process but the caller's.
     """
+    from mqrl.envs.make import make_batch  # a policy loads without Gymnasium
+
     config = record.config
     if config.collector.vector != "process" or count == 1:
         return make_batch(config, count, slot, on_progress=on_progress)

@@ -39,7 +39,14 @@ def paced(tmp_path):
 
 def collect_until(run, enough):
     segments = []
-    wait_until(lambda: segments.append(run.collect()) or enough(segments))
+
+    def collect():
+        message = run.message()  # there is none if a copy is lost before any has stepped
+        if failure := run.sampler().failure:
+            raise failure
+        return message and (segments.append(run.accept(message)) or enough(segments))
+
+    wait_until(collect)
     return segments
 
 
