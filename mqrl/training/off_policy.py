@@ -90,7 +90,7 @@ class OffPolicyTrainer(ReplayTrainer):
             group = "critic" if name.startswith("critic.") else self._policy_optimizer
             groups.setdefault(group, []).append((name, tensor))
         self.optimizers = {
-            name: Optimizer(own, s.max_grad_norm, kind=s.optimizer) for name, own in groups.items()
+            name: Optimizer(own, s.max_grad_norm, self._lr_ratio, s.optimizer) for name, own in groups.items()
         }
         self._net_spec = net_spec
         self._scaler, self.scale = InputScaler(self.network.inputs), ValueScale()
@@ -190,7 +190,7 @@ class OffPolicyTrainer(ReplayTrainer):
         """Takes the settings of another policy of the same shape, whose state `restore` then brings."""
         self.settings, self._seed, self.charts = self._typed_settings(config), config.seed, {}
         for optimizer in self.optimizers.values():
-            optimizer.configure(self.settings.max_grad_norm)
+            optimizer.configure(self.settings.max_grad_norm, self._lr_ratio)
         self._runner.stop_capturing()  # a graph holds the settings that it was captured with
 
     def join(self, ranks: ProcessGroup) -> None:
@@ -217,6 +217,10 @@ class OffPolicyTrainer(ReplayTrainer):
     def restore(self, arrays: Tensors) -> None:
         super().restore(arrays)
         self.use_scale()
+
+    def _lr_ratio(self, name: str) -> float:
+        """Returns the multiple of its optimiser's rate at which the named weights learn."""
+        return 1.0
 
     def _typed_settings(self, config: Config) -> Any:
         """The record of a user's trainer is read without its file, and so without its settings' types."""

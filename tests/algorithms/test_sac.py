@@ -74,6 +74,16 @@ def test_the_actor_steps_once_for_so_many_steps_of_the_critics(every, actor_step
     assert run.trainer.save()["optimizer.actor.steps.log_temperature"] == actor_steps
 
 
+def test_the_temperature_learns_at_its_multiple_of_the_actors_rate():
+    run = small_run("Features", "sac", algo__temperature_lr_ratio=5, algo__actor_every_minibatches=8)
+    before = {name: array.copy() for name, array in run.trainer.save().items()}
+    run.train(1)  # Adam's first step is as long as its rate
+    moved = [
+        np.abs(run.trainer.save()[name] - before[name]).max() for name in ("log_temperature", "policy.bias")
+    ]
+    assert moved == pytest.approx([0.05, 0.01], rel=1e-3)
+
+
 def test_neither_a_second_core_nor_its_death_changes_a_bit_of_what_is_learned(monkeypatch, caplog):
     saved = []
     for pays in (False, True):

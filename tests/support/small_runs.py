@@ -38,7 +38,7 @@ _CRITICS = {**_REPLAY, "critic_lr": 0.01, "critics": 2, "prioritized": False}
 _DDPG = {**_CRITICS, "noise": "normal", "noise_scale": 0.3}
 _SAC = {
     "temperature": 0.01, "entropy_per_dimension": -1, "atoms": 21, "newest_of": 2,
-    "actor_every_minibatches": 2, "simultaneous": True, "hold_steps": 4,
+    "actor_every_minibatches": 2, "simultaneous": True, "hold_steps": 4, "temperature_lr_ratio": 2,
 }  # fmt: skip
 _ALGOS = {
     "dqn": {**_Q, "noisy": False, "atoms": 1},

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from mqrl.training.off_policy import OffPolicyTrainer
 
 
-_RATE = Schedule(kind="linear", start=1e-3, end=2e-4, steps=1_000_000)
+_CRITIC_RATE = Schedule(kind="linear", start=1e-3, end=1e-4, steps=1_000_000)
+# An actor that keeps up with its critics follows their first mistakes, and settles on a poor gait.
+_ACTOR_RATE = Schedule(kind="linear", start=3e-4, end=3e-5, steps=1_000_000)
 WARM_UP_RANGE = (500, 5000)  # steps
 LONGEST_WARM_UP_S = 600.0  # of one copy's time
 
@@ -32,13 +34,13 @@ class SacSettings(CriticSettings):
     )
 
     name: str = redefault(CriticSettings, "name", "sac")
-    lr: Schedule = redefault(CriticSettings, "lr", _RATE)
-    critic_lr: Schedule = redefault(CriticSettings, "critic_lr", _RATE)
+    lr: Schedule = redefault(CriticSettings, "lr", _ACTOR_RATE)
+    critic_lr: Schedule = redefault(CriticSettings, "critic_lr", _CRITIC_RATE)
     batch_steps: int = redefault(CriticSettings, "batch_steps", 64)
     minibatch_size: int = redefault(CriticSettings, "minibatch_size", 256)
     samples_per_step: float = redefault(CriticSettings, "samples_per_step", 256.0)
     prioritized: bool = redefault(CriticSettings, "prioritized", False)
-    n_steps: int = redefault(CriticSettings, "n_steps", 3)
+    n_steps: int = redefault(CriticSettings, "n_steps", 1)
     target_tau: float = redefault(CriticSettings, "target_tau", 0.01)
     atoms: int = Field(51, ge=1, le=1001, description="Above 1, learn each value's distribution.")
     actor_every_minibatches: int = Field(
@@ -48,6 +50,7 @@ class SacSettings(CriticSettings):
         True, description="The actor climbs the critics as they were before their step, on a second core."
     )
     temperature: float = Field(0.2, gt=0, description="Entropy's first weight, against scaled rewards.")
+    temperature_lr_ratio: float = Field(3.4, gt=0, description="It learns this much faster than the actor.")
     entropy_per_dimension: float = Field(
         -0.5, description="The entropy to keep, for each float of an action."
     )
@@ -67,6 +70,7 @@ class Sac(OffPolicyAlgorithm):
         "actor_every_minibatches": 1,
         "simultaneous": False,
         "entropy_per_dimension": -1.0,
+        "temperature_lr_ratio": 1.0,
         "hold_steps": 1,
         "newest_of": 1,
     }
@@ -95,7 +99,7 @@ class Sac(OffPolicyAlgorithm):
         steps = max(min(budget / 10, s.replay_steps / 10, in_time, most), min(least, budget / 2))
         # The temperature must fall again, which it does at the actor's pace: this share of the default one.
         actor_steps = samples_per_step / (s.minibatch_size * s.actor_every_minibatches)
-        pace = min(2 * actor_steps * s.lr.at(0) / _RATE.at(0), 1.0)
+        pace = min(2 * actor_steps * s.lr.at(0) * s.temperature_lr_ratio / _CRITIC_RATE.at(0), 1.0)
         why = "the run can afford that slow a start"
         return {
             "algo.warmup_steps": Fitted(int(steps), why),

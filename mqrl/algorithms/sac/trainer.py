@@ -171,6 +171,9 @@ class SacTrainer(CriticTrainer):
         for critic in (self.network.critic, self.target.critic) if self.settings.atoms > 1 else ():
             torch.linspace(self._span[0], self._span[1], critic.atoms, out=critic.support)
 
+    def _lr_ratio(self, name: str) -> float:
+        return self.settings.temperature_lr_ratio if name == "log_temperature" else 1.0
+
     @property
     def target_entropy(self) -> float:
         s = self.settings
