@@ -33,8 +33,8 @@ def arranged(config: Config, probed: Mapping[str, Any], given: Collection[str]) 
         # A collector gets as many copies as one core carries, so that the autoscaler can follow the cores.
         most, steps_per_s = FOR_A_REPLAY if config.replay else FOR_OTHERS
         wanted = max(envs, min(probed["step_s"] * steps_per_s, most))
-        most = min(wanted, 1 / max(probed["load"], 1e-3), probed["fit_in_memory"])
-        envs = 1 << max(int(most), 1).bit_length() - 1
+        fitting = min(wanted, 1 / max(probed["load"], 1e-3), probed["fit_in_memory"])
+        envs = 1 << max(int(fitting), 1).bit_length() - 1
     if room := config.copies_for_collectors:
         if envs > room and ("envs" in given or probed.get("fixes_envs")):
             raise BadInput(
