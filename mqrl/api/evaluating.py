@@ -154,7 +154,8 @@ def report_on(location: RunLocation, question: Question, overrides: Mapping[str,
     if edited := [file.name for file in edited_files(record) if Path(file.path).exists()]:
         say(f"This plays the code as it is now. The run trained on another version of {', '.join(edited)}.")
     if record.config.eval.kwargs and (changes := differences(record.config.env.kwargs, config.env.kwargs)):
-        say(f"This plays the variant in eval.kwargs: {', '.join(f'{k}: {v}' for k, v in changes.items())}.")
+        listed = ", ".join(f"{key}: {text}" for key, text in changes.items())
+        say(f"The run has eval.kwargs, so this plays a variant ({listed}).")
     if question.policy is not None:
         record.policy(question.policy)
     if (against := question.against) is not None and not record.mapping:
