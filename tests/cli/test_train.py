@@ -152,6 +152,6 @@ def test_the_python_call_works_from_a_script_with_every_role(shell):
     assert shell.processes() == []
 
 
-def test_the_python_call_refuses_an_environment_object():
-    with pytest.raises(mqrl.BadInput, match="file.py:factory"):
-        mqrl.train(lambda: None)
+def test_the_python_call_refuses_a_function_that_makes_no_environment(tmp_path):
+    with pytest.raises(mqrl.BadInput, match="returned NoneType, not a gymnasium"):
+        mqrl.train(lambda: None, store=tmp_path)
