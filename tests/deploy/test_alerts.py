@@ -22,6 +22,7 @@ def healthy(n):
     status = {
         "state": "running", "bottleneck": "learner", "version": n, "updates": n, "episodes": n,
         "return_mean": 9.0, "steps_per_s": 1000.0, "scale": {"collectors": 1},
+        "copies": 16, "busy_copies": 8.0,
         "steps": {"produced": 1000 * n + 16, **steps},
         "queue": {"segments": 0, "bytes": 0}, "lag": {"p50": 1, "p95": 1, "max": 2},
         "replay": {"replay_steps": n, "gradient_steps": n},
