@@ -70,12 +70,18 @@ class Training:
         self._failure: BaseException | None = None
         self._callback, self._callback_failure = callback, list[BaseException]()
         self._calling: threading.Thread | None = None  # the thread that is in the callback now
+        self._working: threading.Thread | None = None  # the supervisor's
         self._calls_ended = threading.Event()
         self._status: Status | None = None  # the newest, from when a learner first leads the run
         self._called_at, self._passed_signal_on = -math.inf, False
 
     def is_of(self, store: str, run: str | None) -> bool:
         return (self.location.store.url, self.name) == (store, run)
+
+    @property
+    def is_on_this_thread(self) -> bool:
+        """Whether the caller is a callback or a debugger's prompt under `debug`, which the run waits for."""
+        return self._working is threading.current_thread() and not self.ended.is_set()
 
     def run_to_its_end(self) -> None:
         """Trains, and calls the callback on this thread."""
@@ -117,6 +123,8 @@ class Training:
 
     def wait(self, timeout_s: float | None) -> bool:
         """Returns whether the run and its callback ended in time. A signal meanwhile saves and stops it."""
+        if self.is_on_this_thread:
+            raise BadInput("Under debug=True the run goes on only once this call returns, so it cannot wait.")
         if self._calling is threading.current_thread():
             return self.ended.wait(timeout_s)
         with self._taking_signals():
@@ -142,7 +150,7 @@ class Training:
     def _work(self, *, unattended: bool) -> None:
         """Supervises the run. If it is `unattended`, others may be printing too, so each line names it."""
         prefix = (lambda: f"[{self.name or self._target}] ") if unattended else None
-        in_process = self._supervisor.in_process
+        in_process, self._working = self._supervisor.in_process, threading.current_thread()
         try:
             with logging_as(
                 None, progress=True, quiet=self._quiet, redraw=not in_process, prefix=prefix

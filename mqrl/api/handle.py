@@ -20,6 +20,7 @@ from mqrl.run.record import open_run
 from mqrl.run.stored.checkpoints import newest_state
 from mqrl.run.stored.events import read_events
 from mqrl.run.stored.orders import read_orders
+from mqrl.store.layout import RunStore
 
 POLL_S = 0.25
 
@@ -89,7 +90,7 @@ class Run:
         points = {row["step"]: row["scalars"][tag] for row in rows if tag in row["scalars"]}
         known = {name for row in rows for name in row["scalars"]}
         awaited = tuple(kind for kind in _COME_LATER if not any(name.startswith(kind) for name in known))
-        if known and not points and not str(tag).startswith(awaited):
+        if known and not points and not (str(tag).startswith(awaited) or _may_come(objects, str(tag))):
             raise BadInput(
                 f"The run {objects.run!r} has no chart {tag!r}. {nearest(str(tag), sorted(known))}"
             )
@@ -101,7 +102,8 @@ class Run:
         """Finishes the run as a limit would, on every host, and returns once it has saved."""
         if self._training:
             self._training.order_stop()
-            self._training.ended.wait()
+            if not self._training.is_on_this_thread:
+                self._training.ended.wait()
             return
         snapshot = snapshot_for_steering(self._given)
         try:
@@ -138,6 +140,12 @@ class Run:
             snapshot = take_snapshot(location)  # an embedded server ends with its run
         snapshot.close()
         return snapshot
+
+
+def _may_come(objects: RunStore, tag: str) -> bool:
+    """Whether the chart is of an episode metric or of sampled play, which may begin at any time."""
+    metrics = open_run(objects.store, objects.run)[1].config.env.episode_metrics
+    return tag.startswith("eval/sampled/") or tag in {kind + key for kind in _COME_LATER for key in metrics}
 
 
 def _has_ended(run: RunSnapshot) -> bool:

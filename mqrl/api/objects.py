@@ -4,6 +4,7 @@ A class or function that any process can import becomes its import path. Anythin
 process, as `mqrl.config.objects` describes.
 """
 
+import enum
 import functools
 import io
 import linecache
@@ -63,7 +64,9 @@ def recall(table: Table) -> None:
 
 def _named(value: Any, key: Key, folders: list[str]) -> Any:
     """Returns one setting, or a table or list of them, with names for objects."""
-    if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
+    is_argument = "kwargs" in key[:-1]  # which must arrive as the kind of mapping that it is
+    is_table = type(value) is dict if is_argument else isinstance(value, Mapping)
+    if is_table and all(isinstance(name, str) for name in value):
         return {name: _named(item, (*key, name), folders) for name, item in value.items()}
     if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
         return [_named(item, (*key, n), folders) for n, item in enumerate(value)]
@@ -90,7 +93,8 @@ def _argument_name(value: Any) -> Any:
         is_plain = value.dtype.kind in "biuf" and value.itemsize <= 8 and 0 < value.size <= SPELT_OUT
         return array_name(value) if is_plain else _hold(value.copy(), "array")
     is_number = getattr(value, "ndim", None) == 0 and not isinstance(value, type)
-    if value is None or is_number or isinstance(value, str | int | float | os.PathLike):
+    is_plain = value is None or is_number or isinstance(value, str | int | float | os.PathLike)
+    if is_plain and not isinstance(value, enum.Enum):
         return value
     return _hold(value, _label(value))
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-_GENERATORS = ("random", "numpy.random")  # the modules of random generators, whose state is no part of a task
+_GENERATORS = ("random.Random", "random.SystemRandom", "numpy.random.mtrand.RandomState")
 
 
 class Fingerprint:
@@ -33,8 +33,12 @@ class Fingerprint:
             return repr(value)
         if isinstance(value, bytes):
             return hashlib.sha256(value).hexdigest()
-        if type(value).__module__.startswith(_GENERATORS):
+        # A generator's state is no part of a task, but a seed that it still knows is.
+        if (kind := f"{type(value).__module__}.{type(value).__name__}") in _GENERATORS:
             return repr(None)  # which is what a space has until its first sample
+        if kind == "numpy.random._generator.Generator":
+            seed = getattr(value.bit_generator.seed_seq, "entropy", None)
+            return repr(None if isinstance(seed, int) and seed >> 64 else seed)  # a long one is the system's
         if id(value) not in self._seen:
             self._seen[id(value)] = "a cycle", value
             try:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from mqrl.config.section import Settings, means_unset
-from mqrl.config.tables import flatten
+from mqrl.config.tables import flatten, without_credentials
 
 # No policy may have its own value for these keys of `[algo]`: they shape the batch that all share.
 OF_THE_WHOLE_RUN = ("name", "batch_steps", "tolerance_steps", "offline")
@@ -305,7 +305,9 @@ class TrackerSettings(Settings):
     @classmethod
     def _refuse_keys(cls, table: Any) -> Any:
         for name, value in table.items() if isinstance(table, dict) else ():
-            if re.search("key|token|password|secret", name.lower()) or re.search("://.*@", str(value)):
+            if re.search("key|token|password|secret", name.lower()) or without_credentials(str(value)) != str(
+                value
+            ):
                 raise ValueError(
                     f"{name} holds credentials, which the run's record must not. Set {cls.key_variables}"
                 )

@@ -15,8 +15,9 @@ Table = dict[str, Any]
 
 MAX_FILE_BYTES = 1 << 20
 
+_QUERY = re.compile(r"(?<=[?&])([\w.-]+)=[^&#\s]*")  # a parameter of a URL
 _CREDENTIAL = re.compile(
-    r"(password|passwd|secret|token|(api|access|licen[cs]e|secret).?key)$", re.IGNORECASE
+    r"authorization|(password|passwd|secret|token|(api|access|licen[cs]e|secret).?key)$", re.IGNORECASE
 )
 
 
@@ -121,14 +122,20 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def without_credentials(value: Any, name: str = "") -> Any:
-    """Returns a value with `***` for each URL's user and password, and for text that is named as a key."""
+    """Returns a value with `***` for the credentials in each URL, and for text that is named as a key."""
     if isinstance(value, dict):
         return {key: without_credentials(item, key) for key, item in value.items()}
     if isinstance(value, list):
         return [without_credentials(item, name) for item in value]
     if isinstance(value, str):
-        return "***" if _CREDENTIAL.search(name) else re.sub(r"://\S*@", "://***@", value)
-    return value
+        return (
+            "***" if _CREDENTIAL.search(name) else _QUERY.sub(_masked, re.sub(r"://\S*@", "://***@", value))
+        )
+    return "***" if re.search("passw|secret", name.lower()) and type(value) is int else value
+
+
+def _masked(parameter: re.Match[str]) -> str:
+    return f"{parameter[1]}=***" if _CREDENTIAL.search(parameter[1]) else parameter[0]
 
 
 def merge(under: Table, over: Table, path: tuple[str, ...] = ()) -> Table:

@@ -104,7 +104,7 @@ class Progress:
             "episodes": self.episodes,
             "return_mean": _mean(self.returns),
             "info": self.metric_means,
-            "recent_episodes": len(self.returns),
+            "recent_episodes": len(self.metrics),
             "best_mean": self.best_mean,
             "task": self.task,
             "task_from": self.task_from,

@@ -1,5 +1,7 @@
 """Python objects in place of import paths."""
 
+import collections
+import enum
 import functools
 import sys
 import threading
@@ -78,6 +80,11 @@ def _no_objects_or_ids_stay(monkeypatch):
         del gym.registry[env_id]
 
 
+@pytest.mark.parametrize("value", [enum.IntEnum("Mode", "easy hard").hard, collections.Counter(a=1)])
+def test_an_argument_that_only_resembles_a_plain_value_is_held_as_an_object(value):
+    assert named("Own-v0", {"env.kwargs": {"own": value}})[1]["env"]["kwargs"]["own"].startswith("<")
+
+
 def test_an_objects_name_follows_its_code_and_data_and_not_its_place_or_use():
     def name(names):
         return named(names["make"], {})[0]
@@ -88,6 +95,7 @@ def test_an_objects_name_follows_its_code_and_data_and_not_its_place_or_use():
     assert name(used) == first
     assert name(cell(f"# a comment\n\ngoal = 7\n{CELL}", "<cell 9>")) == first
     edits = [("SIZE = 3", "SIZE = 4"), ("1.0, True", "2.0, True"), ("Line()", "Line(1)"), ("1 + w", "2 + w")]
+    edits += [("default_rng()", "default_rng(1)"), ("default_rng()", "default_rng(2)")]
     assert len({first, *(name(cell(CELL.replace(*edit))) for edit in edits)}) == 1 + len(edits)
 
 

@@ -58,7 +58,7 @@ def mqrl(shell, monkeypatch, capsys):
         ("scale many", "a whole number or auto"),
         ("scale 2.5", "a whole number or auto"),
         ("scale 5000", "from 0 to 4096"),
-        ("train CartPole-v1 --set autoscale.min=40", "min = 40 is above max = 32"),
+        ("train CartPole-v1 --set autoscale.min=40 --set autoscale.max=32", "min = 40 is above max = 32"),
         ("learner", "holds no run"),
         ("status", "holds no run"),
     ],

@@ -211,7 +211,7 @@ def test_sac_is_wider_where_the_learner_will_have_a_gpu(record, monkeypatch, dev
         ({"algo.replay_steps": 20_000}, COSTLY, (2000, 0.8)),
         ({}, (0.5, 0.0), (1200, 0.48)),
         ({"algo.samples_per_step": 64}, COSTLY, (5000, 0.5)),
-        ({"algo.lr": 1e-4}, COSTLY, (5000, 0.2)),
+        ({"algo.lr": 3e-5}, COSTLY, (5000, 0.2)),
     ],
 )
 def test_sac_starts_as_slowly_as_the_run_can_afford(record, given, step, start):

@@ -114,7 +114,7 @@ def test_the_autoscaler_allows_a_collector_for_each_share_however_long_its_episo
     rig = start(ARS)
     push(rig.sender(), 0)
     rig.wait_for(queued=SEGMENT)
-    first = replace(reading(read_view(rig.broker), {}, 0), rate=1e6, starving=1.0)
+    first = replace(reading(read_view(rig.broker), {}, 0, 1), rate=1e6, starving=1.0)
     assert not first.fed
     later = [replace(first, at_s=10 * n, segments=n, produced=10_000 * n) for n in (2, 3)]
     assert measure([first, *later]).credits == 3

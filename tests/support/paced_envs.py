@@ -77,7 +77,7 @@ class Draws(Clock):
 
 
 class Worker(Clock):
-    """Each step takes about 2 ms: asleep, computing, or waiting for a program that computes."""
+    """Each step takes some milliseconds: asleep, computing, or waiting for a program that computes."""
 
     def __init__(self, work):
         super().__init__()
@@ -90,7 +90,7 @@ class Worker(Clock):
         until = time.process_time() + 0.002 * (self.work == "burns")
         while time.process_time() < until:
             pass
-        time.sleep(0.002 * (self.work == "sleeps"))
+        time.sleep(0.01 * (self.work == "sleeps"))
         if self.program:
             self.program.stdin.write(b"\n")
             self.program.stdout.read(1)

@@ -95,7 +95,10 @@ def test_a_tracker_that_cannot_be_used_is_refused_before_anything_is_recorded(
 
 def test_the_config_that_is_shared_has_no_credentials():
     kwargs = {"licence_key": "hunter2", "hosts": ["tcp://me:hunter2@sim:1"], "has_key": "yes", "token": 3}
+    kwargs |= {"url": "https://sim/x?n=1&api_key=hunter2", "headers": {"Authorization": "a"}, "password": 12}
     shared = flatten(load_config("Own-v0", {**WANDB, "env.kwargs": kwargs}).shared_table()["env"]["kwargs"])
+    assert [shared.pop(key) for key in ("headers.Authorization", "password")] == ["***"] * 2
+    assert shared.pop("url") == "https://sim/x?n=1&api_key=***"
     assert shared == {"licence_key": "***", "hosts": ["tcp://***@sim:1"], "has_key": "yes", "token": 3}
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _CRITIC_RATE = Schedule(kind="linear", start=1e-3, end=1e-4, steps=1_000_000)
 # An actor that keeps up with its critics follows their first mistakes, and settles on a poor gait.
 _ACTOR_RATE = Schedule(kind="linear", start=3e-4, end=3e-5, steps=1_000_000)
+_RATIO = 3.4  # which gives the temperature about the critics' rate
 WARM_UP_RANGE = (500, 5000)  # steps
 LONGEST_WARM_UP_S = 600.0  # of one copy's time
 
@@ -50,7 +51,9 @@ class SacSettings(CriticSettings):
         True, description="The actor climbs the critics as they were before their step, on a second core."
     )
     temperature: float = Field(0.2, gt=0, description="Entropy's first weight, against scaled rewards.")
-    temperature_lr_ratio: float = Field(3.4, gt=0, description="It learns this much faster than the actor.")
+    temperature_lr_ratio: float = Field(
+        _RATIO, gt=0, description="It learns this much faster than the actor."
+    )
     entropy_per_dimension: float = Field(
         -0.5, description="The entropy to keep, for each float of an action."
     )
@@ -99,7 +102,7 @@ class Sac(OffPolicyAlgorithm):
         steps = max(min(budget / 10, s.replay_steps / 10, in_time, most), min(least, budget / 2))
         # The temperature must fall again, which it does at the actor's pace: this share of the default one.
         actor_steps = samples_per_step / (s.minibatch_size * s.actor_every_minibatches)
-        pace = min(2 * actor_steps * s.lr.at(0) * s.temperature_lr_ratio / _CRITIC_RATE.at(0), 1.0)
+        pace = min(2 * actor_steps * s.lr.at(0) * s.temperature_lr_ratio / (_ACTOR_RATE.at(0) * _RATIO), 1.0)
         why = "the run can afford that slow a start"
         return {
             "algo.warmup_steps": Fitted(int(steps), why),
