@@ -9,7 +9,7 @@ steps    The steps that PPO has consumed by the first version that scores the ta
 import contextlib
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -109,8 +109,8 @@ def _scores(folder: Path, env: str, every: int) -> Iterator[tuple[int, float]]:
             yield number * record.config.batch_size, scorer.score(tensors, envs.count).mean
 
 
-def steps(seeds: range) -> Iterator[str]:
-    for task in TASKS:
+def steps(seeds: range, tasks: Iterable[str]) -> Iterator[str]:
+    for task in tasks:
         found = {collectors: [steps_to_solve(task, collectors, s) for s in seeds] for collectors in (1, 16)}
         few, many = map(statistics.median, found.values())
         yield f"{task}: 16 copies {found[1]}, 256 copies {found[16]}; the medians' ratio is {many / few:.2f}"
@@ -120,9 +120,10 @@ def main() -> int:
     parser = parser_of("copies", __doc__)
     add_names(parser, "part", ["w7", "target", "steps"])
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--task", action="append", choices=TASKS, help="of steps (default: all)")
     asked = parser.parse_args()
     seeds = range(1, asked.seeds + 1)
-    parts = {"w7": map(w7, seeds), "target": map(target, seeds), "steps": steps(seeds)}
+    parts = {"w7": map(w7, seeds), "target": map(target, seeds), "steps": steps(seeds, asked.task or TASKS)}
 
     def benchmark() -> int:
         for name in asked.names or parts:

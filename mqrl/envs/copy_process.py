@@ -28,6 +28,8 @@ from mqrl.wire.spaces import EnvSpec
 if TYPE_CHECKING:
     from mqrl.envs.gymnasium import PythonBatch
 
+DOWN, IDLE, BUSY = range(3)  # a copy is down until its first reset has ended
+
 FATAL = {kind.__name__: kind for kind in (BadInput, Misbehaved, MqrlError)}  # a new process is no cure
 
 
@@ -42,7 +44,7 @@ class Shared:
             size = count * math.prod(shape) * np.dtype(dtype).itemsize
             return np.ndarray((count, *shape), dtype, mmap.mmap(-1, max(size, 1)))
 
-        self.at_work = rows((), np.uint8).data  # which each copy sets while its environment runs
+        self.states = rows((), np.uint8).data  # so that they are known also while the collector waits
         sizes = [
             leaf.size * leaf.wire_dtype.itemsize
             for own in spec.agents.values()
@@ -69,7 +71,7 @@ def serve(config: Config, slot: int, shared: Shared, n: int, link: socket.socket
     np.random.seed()  # noqa: NPY002
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
-    channel, at_work = Channel(link, shared.spare[n].data), shared.at_work
+    channel, states = Channel(link, shared.spare[n].data), shared.states
     with contextlib.ExitStack() as open_envs, contextlib.suppress(EOFError, ConnectionError):
         try:
             envs = open_envs.enter_context(contextlib.closing(make_batch(config, 1, slot, first=n)))
@@ -83,12 +85,12 @@ def serve(config: Config, slot: int, shared: Shared, n: int, link: socket.socket
             answer = _for_several_agents(envs, tell_spaces)
         while True:
             for call in channel.receive():
-                at_work[n] = 1
+                states[n] = states[n] and BUSY
                 try:
                     result = answer(call)
                 except Exception as error:
                     return channel.send(_described(error))
-                at_work[n] = 0
+                states[n] = IDLE
                 channel.send(["result", result, envs.info.take() if envs.info.fields else None])
 
 

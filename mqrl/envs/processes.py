@@ -17,7 +17,7 @@ import numpy as np
 from mqrl.config.settings import Config
 from mqrl.envs.batch import InfoTotals, Step
 from mqrl.envs.channel import Channel
-from mqrl.envs.copy_process import FATAL, Shared, serve
+from mqrl.envs.copy_process import BUSY, DOWN, FATAL, Shared, serve
 from mqrl.envs.multiagent import AgentObs, MultiAgentBatch, MultiAgentStep, stack_observations
 from mqrl.envs.template import CLOSE_S, Template
 from mqrl.errors import Crashed, cause_of_exit
@@ -79,7 +79,8 @@ class ProcessCopies:
 
     def census(self) -> tuple[int, int]:
         """Returns how many copies are alive, and how many are in a step or a reset. Any thread may ask."""
-        return sum(copy.has_answered for copy in self._copies), sum(self._shared.at_work)
+        states = self._shared.states.tobytes()
+        return self.count - states.count(DOWN), states.count(BUSY)
 
     def failures(self, n: int) -> int:
         """Returns how often in a row copy n has failed."""
@@ -169,7 +170,7 @@ class ProcessCopies:
         copy = self._copies[n]
         copy.call = call
         if not copy.channel:
-            self._tend_at = 0.0
+            self._start_processes()
         else:
             copy.due_at = time.monotonic() + self._timeout_s
             with contextlib.suppress(ConnectionError):  # its end shows among the results
@@ -220,8 +221,8 @@ class ProcessCopies:
         copy.channel.link.close()
         self._last_failure = why = copy.error or hung or cause_of_exit(status)
         delay_s, now = min(0.05 * 2 ** min(copy.failures, 10), LONGEST_DELAY_S), time.monotonic()
-        self._copies[n], self._shared.at_work[n] = _Copy(due_at=now + delay_s, failures=copy.failures + 1), 0
-        if min(each.failures for each in self._copies) >= (HOPELESS_FAILURES if self._has_stepped else 1):
+        self._copies[n] = _Copy(due_at=now + delay_s, failures=copy.failures + 1)
+        self._shared.states[n] = DOWNif min(each.failures for each in self._copies) >= (HOPELESS_FAILURES if self._has_stepped else 1):
             raise Crashed(why)
         if now > self._warned_at.get(why, -math.inf) + REPEAT_WARNING_S:
             self._warned_at = {
