@@ -222,7 +222,8 @@ class ProcessCopies:
         self._last_failure = why = copy.error or hung or cause_of_exit(status)
         delay_s, now = min(0.05 * 2 ** min(copy.failures, 10), LONGEST_DELAY_S), time.monotonic()
         self._copies[n] = _Copy(due_at=now + delay_s, failures=copy.failures + 1)
-        self._shared.states[n] = DOWNif min(each.failures for each in self._copies) >= (HOPELESS_FAILURES if self._has_stepped else 1):
+        self._shared.states[n] = DOWN
+        if min(each.failures for each in self._copies) >= (HOPELESS_FAILURES if self._has_stepped else 1):
             raise Crashed(why)
         if now > self._warned_at.get(why, -math.inf) + REPEAT_WARNING_S:
             self._warned_at = {
