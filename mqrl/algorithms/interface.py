@@ -94,6 +94,11 @@ class Fitted(NamedTuple):
     why: str
 
 
+def log_range(low: float, high: float) -> dict[str, Any]:
+    """Returns a dimension of a search space, in which equal ratios are equally likely."""
+    return {"low": low, "high": high, "log": True}
+
+
 class Algorithm:
     """One algorithm under one config. Its attributes say what it can do, and its methods make its parts."""
 
@@ -106,6 +111,11 @@ class Algorithm:
     before_the_setting: ClassVar[dict[str, Any]] = {}  # what an older record means by leaving a setting out
     self_play_defaults: ClassVar[dict[str, Any]] = {}
     advice: ClassVar[dict[str, str]] = {}  # what status suggests for a busy `learner` or for few `credits`
+    # What `mqrl sweep` searches if it is given no space. Bounds have the type of their setting.
+    search_space: ClassVar[dict[str, dict[str, Any]]] = {
+        "algo.lr": log_range(1e-4, 5e-3),
+        "algo.gamma": {"choices": [0.95, 0.98, 0.99, 0.995, 0.999]},
+    }
 
     sends_trajectories: ClassVar[bool] = True  # which gateways and several ranks need
     sends_gradients: ClassVar[bool] = False  # then a segment's size depends on the network's
@@ -325,6 +335,11 @@ class OffPolicyAlgorithm(Algorithm):
         "offline",
         "reward_scale",
     )
+    search_space = Algorithm.search_space | {
+        "algo.lr": log_range(1e-4, 3e-3),
+        "algo.n_steps": {"choices": [1, 3, 5]},
+        "algo.target_tau": log_range(0.002, 0.05),
+    }
     values_actions = True
     samples = False
 

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from mqrl.acting.input_statistics import InputStatistics
 from mqrl.acting.rollout import Sampler
-from mqrl.algorithms.interface import Algorithm, Run
+from mqrl.algorithms.interface import Algorithm, Run, log_range
 from mqrl.config.algo import ActorCriticSettings, AlgoSettings, redefault
 from mqrl.config.packages import require
 from mqrl.config.schedule import Schedule
@@ -41,6 +41,10 @@ class A3cSettings(AlgoSettings):
 
 class A3c(Algorithm):
     Settings = A3cSettings
+    search_space = Algorithm.search_space | {
+        "algo.entropy": log_range(1e-4, 0.05),
+        "algo.gae_lambda": {"choices": [0.8, 0.9, 0.95, 0.98]},
+    }
     before_the_setting: ClassVar[dict[str, Any]] = {"adam_momentum": 0.9}
     advice: ClassVar[dict[str, str]] = {
         "learner": "a higher algo.gradients",

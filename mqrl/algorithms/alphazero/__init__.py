@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from mqrl.acting.network_spec import NetworkSpec
 from mqrl.acting.rollout import Sampler
-from mqrl.algorithms.interface import Algorithm, Run, ValueFunction
+from mqrl.algorithms.interface import Algorithm, Run, ValueFunction, log_range
 from mqrl.config.algo import RateSettings, ReplaySettings, redefault
 from mqrl.config.schedule import Schedule
 from mqrl.envs.batch import EnvBatch
@@ -73,6 +73,11 @@ class AlphaZeroSettings(RateSettings):
 class AlphaZero(Algorithm):
     Settings = AlphaZeroSettings
     family = "alphazero"
+    search_space: ClassVar[dict[str, dict[str, Any]]] = {
+        "algo.lr": log_range(3e-4, 1e-2),
+        "algo.exploration": log_range(0.7, 4.0),
+        "algo.samples_per_step": {"choices": [2.0, 4.0, 8.0]},
+    }
     fixed_settings = ("optimizer", "offline")
     sends_trajectories = False
     samples = False

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 from mqrl.acting.network_spec import NetworkSpec
 from mqrl.acting.rollout import Sampler
 from mqrl.algorithms.ars.rollout import GreedyActor, PerturbationRollout
-from mqrl.algorithms.interface import Algorithm, Run, ValueFunction
+from mqrl.algorithms.interface import Algorithm, Run, ValueFunction, log_range
 from mqrl.config.algo import LearningSettings, redefault
 from mqrl.config.schedule import Schedule
 from mqrl.envs.batch import EnvBatch
@@ -69,6 +69,11 @@ class Ars(Algorithm):
     Settings = ArsSettings
     Actor = GreedyActor
     family = "ars"
+    search_space: ClassVar[dict[str, dict[str, Any]]] = {
+        "algo.lr": log_range(0.005, 0.1),
+        "algo.deviation": log_range(0.01, 0.2),
+        "algo.top_share": {"choices": [0.25, 0.5, 1.0]},
+    }
     advice: ClassVar[dict[str, str]] = {"learner": "a lower algo.top_share", "credits": "algo.directions"}
     sends_trajectories = False
     samples = False

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import Field
 
 from mqrl.algorithms.ddpg.actor import NoisyActor
-from mqrl.algorithms.interface import OffPolicyAlgorithm
+from mqrl.algorithms.interface import OffPolicyAlgorithm, log_range
 from mqrl.config.algo import CriticSettings, redefault
 from mqrl.config.schedule import Schedule
 
@@ -41,6 +41,10 @@ class Ddpg(OffPolicyAlgorithm):
     Settings = DdpgSettings
     Actor = NoisyActor
     family = "ddpg"
+    search_space = OffPolicyAlgorithm.search_space | {
+        "algo.critic_lr": log_range(2e-4, 3e-3),
+        "algo.noise_scale": log_range(0.05, 0.5),
+    }
     network_settings = ("critics", "action_bounds")
     first_priorities = True
 

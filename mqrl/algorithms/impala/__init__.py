@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
-from mqrl.algorithms.interface import Algorithm
+from mqrl.algorithms.interface import Algorithm, log_range
 from mqrl.config.algo import ActorCriticSettings, redefault
 from mqrl.config.sections import SAMPLED_SELF_PLAY_DEFAULTS
 
@@ -24,6 +24,10 @@ class ImpalaSettings(ActorCriticSettings):
 
 class Impala(Algorithm):
     Settings = ImpalaSettings
+    search_space = Algorithm.search_space | {
+        "algo.entropy": log_range(1e-4, 0.05),
+        "algo.gae_lambda": {"choices": [0.8, 0.9, 0.95, 0.98]},
+    }
     self_play_defaults = SAMPLED_SELF_PLAY_DEFAULTS
 
     def trainer_class(self) -> "type[Trainer]":

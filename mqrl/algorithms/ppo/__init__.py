@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
-from mqrl.algorithms.interface import Algorithm, Facts, Fitted
+from mqrl.algorithms.interface import Algorithm, Facts, Fitted, log_range
 from mqrl.config.algo import ActorCriticSettings, redefault
 from mqrl.config.schedule import Schedule
 from mqrl.config.sections import SAMPLED_SELF_PLAY_DEFAULTS
@@ -46,6 +46,11 @@ class PpoSettings(ActorCriticSettings):
 
 class Ppo(Algorithm):
     Settings = PpoSettings
+    search_space = Algorithm.search_space | {
+        "algo.entropy": log_range(1e-4, 0.05),
+        "algo.gae_lambda": {"choices": [0.8, 0.9, 0.95, 0.98]},
+        "algo.epochs": {"choices": [2, 4, 8]},
+    }
     self_play_defaults = SAMPLED_SELF_PLAY_DEFAULTS
     before_the_setting: ClassVar[dict[str, Any]] = {"absorb_shifts": False}
 

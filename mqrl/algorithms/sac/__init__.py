@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
-from mqrl.algorithms.interface import Facts, Fitted, OffPolicyAlgorithm
+from mqrl.algorithms.interface import Facts, Fitted, OffPolicyAlgorithm, log_range
 from mqrl.algorithms.sac.actor import SquashedGaussianActor
 from mqrl.config.algo import CriticSettings, redefault
 from mqrl.config.schedule import Schedule
@@ -67,6 +67,10 @@ class Sac(OffPolicyAlgorithm):
     Actor = SquashedGaussianActor
     samples = True
     family = "sac"
+    search_space = OffPolicyAlgorithm.search_space | {
+        "algo.lr": log_range(5e-5, 1e-3),
+        "algo.critic_lr": log_range(2e-4, 3e-3),
+    }
     network_settings = ("critics", "action_bounds", "atoms")
     before_the_setting: ClassVar[dict[str, Any]] = {
         "atoms": 1,
