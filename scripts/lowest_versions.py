@@ -32,6 +32,7 @@ TARGETS = {
     "mlflow": ["CartPole-v1", "--set", "track.mlflow.experiment=lowest"],
     "mujoco": ["HalfCheetah-v5", "--algo", "sac"],
     "multiagent": ["mpe2.simple_spread_v4:parallel_env"],
+    "optuna": ["CartPole-v1"],
     "video": ["Pendulum-v1"],
     "wandb": ["CartPole-v1", "--set", "track.wandb.project=lowest", "--set", "track.wandb.mode=offline"],
 }
@@ -89,6 +90,9 @@ def use(folder: Path, scratch: Path) -> None:
             mqrl("train", *target, "--run", extra, *BRIEF)
             if extra in ("mlflow", "wandb"):  # training only warns of a tracker that fails
                 mqrl("track", "--run", extra)
+            if extra == "optuna":
+                (scratch / "rates.toml").write_text(f'env.target = "{target[0]}"\nsweep.trials = 6\n')
+                mqrl("sweep", "rates.toml", *BRIEF)
             video = ["--video", "video.mp4"] if extra == "video" else []
             mqrl("eval", "--run", extra, "--episodes", "2", *video)
             mqrl("export", f"{extra}.onnx", "--run", extra)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # MODULE.NAME of a function or a Typer. Only the wanted module is imported, as imports take most of the time.
 _COMMANDS = {
-    "Train": "check.check train.train train.init keys.keys",
+    "Train": "check.check train.train train.init sweep.sweep keys.keys",
     "Run one role": "train.learner train.collector train.evaluator train.gateway train.autoscaler",
     "Look": "listings.status top.top listings.workers listings.runs queue.queue versions.versions "
     "config.config charts.plot charts.events track.track",

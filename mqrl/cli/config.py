@@ -46,9 +46,13 @@ def config(target: o.Target = None, *, given: o.Given, where: o.Where, as_json: 
     table, written = effective.table(), effective.table()
     for name in implied:  # so that the file's decays follow another --steps, as the defaults do
         del written["algo"][name]["steps"]
+    print_result(as_toml(_without_nulls(written)), table, as_json=as_json)
+
+
+def as_toml(table: dict[str, Any]) -> str:
+    """Returns a table as TOML that is safe to print."""
     # Control codes can only be inside strings there, where TOML has an escape of its own for them.
-    toml = CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", tomli_w.dumps(_without_nulls(written)))
-    print_result(toml.rstrip(), table, as_json=as_json)
+    return CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", tomli_w.dumps(table)).rstrip()
 
 
 def _with_choices(revised: Revised) -> Revised:

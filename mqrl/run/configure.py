@@ -4,6 +4,7 @@ import copy
 import fnmatch
 import functools
 import json
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -42,6 +43,8 @@ from mqrl.config.settings import BEFORE_THE_SETTING, ENCODERS, EXTERNAL, Config,
 from mqrl.config.spaces import with_spelt_infinities
 from mqrl.config.tables import Table, differences, flatten, merge, nest, read_toml
 from mqrl.errors import BadInput, NewerFormat, nearest
+
+log = logging.getLogger(__name__)
 
 PRESETS = Path(__file__).parents[1] / "config" / "presets"
 
@@ -120,11 +123,16 @@ def load_config(target: str, overrides: Mapping[str, Any], stored: Config | None
     return build_config(read_given(target, overrides), stored, kept)
 
 
-def read_given(target: str | None, overrides: Mapping[str, Any]) -> Given:
-    """Reads a command's config file and options. With no `target`, they are for a stored run."""
+def read_given(target: str | None, overrides: Mapping[str, Any], file: Table | None = None) -> Given:
+    """Reads a command's config file and options. With no `target`, they are for a stored run.
+
+    `file` is what the config file holds, if that has been read already.
+    """
     target = target and target.strip()
     path = expand_home(target) if target and target.lower().endswith(".toml") else None
-    file, typed = read_toml(path) if path else None, nest(_plain(overrides))
+    file, typed = read_toml(path) if path and file is None else file, nest(_plain(overrides))
+    if file and file.pop("sweep", None) is not None:
+        log.info("This leaves out the [sweep] table of %s, which is for `mqrl sweep`.", path)
     named = {} if target is None else {"env": {"target": target}}
     given = copy.deepcopy(merge(named if file is None else file, typed))
     _declare_spaces(given)

@@ -191,10 +191,10 @@ def _is_over(objects: RunStore, note: dict[str, Any]) -> bool:
     """
     if objects.store.path and note["machine"] == _machine() and note["store"] != store_mark(objects):
         return True
-    return len(note["members"]) < LISTED_MEMBERS and all(map(_has_ended_here, note["members"]))
+    return len(note["members"]) < LISTED_MEMBERS and all(map(has_ended_here, note["members"]))
 
 
-def _has_ended_here(member: str) -> bool:
+def has_ended_here(member: str) -> bool:
     """Returns whether the member was a process that this one could see, and has ended."""
     try:
         table, pid, started, _ = member.split(":")
