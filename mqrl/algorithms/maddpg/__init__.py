@@ -62,6 +62,9 @@ class MaddpgSettings(DdpgSettings):
 
 class Maddpg(Ddpg):
     Settings = MaddpgSettings
+    search_space: ClassVar[dict[str, dict[str, Any]]] = {
+        key: values for key, values in Ddpg.search_space.items() if key != "algo.n_steps"
+    }
     family = "maddpg"
     fixed_settings = (*Ddpg.fixed_settings, "critic_sees", "ensemble")
     before_the_setting: ClassVar[dict[str, Any]] = {"mse_weight": 1.0}
