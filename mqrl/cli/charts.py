@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from itertools import groupby
@@ -17,19 +17,26 @@ from mqrl.api.files import replacing, user_path
 from mqrl.api.terminal import say
 from mqrl.cli import options as o
 from mqrl.cli.options import Runs
-from mqrl.cli.output import print_result
+from mqrl.cli.output import one_line, print_result
+from mqrl.cli.sweep_chart import draw_sweep
 from mqrl.errors import BadInput, nearest
 from mqrl.fleet.location import RunLocation
+from mqrl.run.catalog import RawRecord, latest_revision, read_raw_record
 from mqrl.run.record import Record, open_run
 from mqrl.run.stored.events import event_keys, read_events
 from mqrl.store import Missing, Store, open_store
 from mqrl.store.layout import RunStore
+from mqrl.sweeps.comparing import differing_settings, seed_groups, settings_text
+from mqrl.sweeps.stored import StoredSweep
 
 TRAINING, EVALUATION, SECONDS = "episodes/return", "eval/return", "pipeline/seconds"
 SAMPLED = "eval/sampled/return"
 RATING = "league/rating"
 MAX_POLICIES = 21  # the most that colours and dashes can tell apart
+MOST_CONFIGS = 7  # the best of a sweep, whose curves are drawn
+BAND_POINTS, RESAMPLES = 200, 2000
 
+_FORMATS = (".png", ".svg", ".pdf")
 _LEGENDS = {
     TRAINING: "training (last 100 episodes)",
     EVALUATION: "evaluator (fixed seeds)",
@@ -54,19 +61,38 @@ def plot(
     store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:
-    """Draw the learning curves of one run or several."""
+    """Draw learning curves, with seeds as one curve and a band; or a sweep's scores against its settings."""
     if (x := x.strip().lower()) not in ("steps", "seconds"):
         raise BadInput(f"--x is steps or seconds, not {x[:40]!r}.")
-    runs = open_runs(run, redis, store)
+    location = RunLocation.of(next(iter(run or ()), None), redis, store)
+    if location.run and len(run or ()) < 2 and not tag and x == "steps":
+        sweep = StoredSweep.open(location.store, location.run)
+        if sweep and sweep.plan.space:
+            with replacing(file, _FORMATS) as draft:
+                trials = draw_sweep(sweep, draft)
+            result = {
+                "file": str(user_path(file)),
+                "x": "settings",
+                "curves": [],
+                "bands": [],
+                "trials": trials,
+            }
+            print_result(f"Wrote {file}.", result, as_json=as_json)
+            return
+    runs = open_runs(run, redis, store, MOST_CONFIGS)
     tags = [tag.strip()] if tag else _usual_tags([record for _, record in runs])
-    with replacing(file, (".png", ".svg", ".pdf")) as draft:
+    with replacing(file, _FORMATS) as draft:
         curves = read_curves([objects for objects, _ in runs], tags, seconds=x == "seconds")
         drawn = [(objects, record) for objects, record in runs if any(c.run == objects.run for c in curves)]
-        draw(curves, draft, _title(drawn), seconds=x == "seconds")
+        records = {objects.run: raw for objects, _ in drawn if (raw := read_raw_record(objects))}
+        groups = _labelled_groups(records)
+        bands = [band for names in groups.values() if (band := band_of(curves, names, tags[0]))]
+        draw(curves, draft, _title(drawn), seconds=x == "seconds", groups=groups, bands=bands)
     for objects, _ in runs:
         if all(curve.run != objects.run for curve in curves):
             say(f"The run {objects.run!r} has no {tags[0]} yet, and is left out.")
     result = {"file": str(user_path(file)), "x": x, "curves": [asdict(curve) for curve in curves]}
+    result |= {"bands": [asdict(band) for band in bands]}
     print_result(f"Wrote {file}.", result, as_json=as_json)
 
 
@@ -102,6 +128,33 @@ class Curve:
     y: list[float]
 
 
+@dataclass(frozen=True)
+class Band:
+    """The mean of one chart over several seeds, with its 95% bootstrap interval."""
+
+    runs: list[str]
+    tag: str
+    x: list[float]
+    y: list[float]
+    low: list[float]
+    high: list[float]
+
+
+def band_of(curves: Sequence[Curve], runs: Sequence[str], tag: str) -> Band | None:
+    """Returns the band of these runs, or None unless there are several whose curves overlap.
+
+    It spans only what all of them do. Further on it would be the mean of those that happened to last.
+    """
+    own = [curve for curve in curves if curve.run in runs and curve.tag == tag]
+    if len(own) < 2 or (first := max(c.x[0] for c in own)) >= (last := min(c.x[-1] for c in own)):
+        return None
+    x = np.linspace(first, last, BAND_POINTS)
+    values = np.array([np.interp(x, curve.x, curve.y) for curve in own])  # [seeds, points]
+    draws = np.random.default_rng(0).multinomial(len(own), [1 / len(own)] * len(own), RESAMPLES)
+    low, high = np.percentile(draws @ values / len(own), [2.5, 97.5], axis=0)
+    return Band([c.run for c in own], tag, x.tolist(), values.mean(0).tolist(), low.tolist(), high.tolist())
+
+
 def read_curves(runs: Sequence[RunStore], tags: Sequence[str], *, seconds: bool) -> list[Curve]:
     """Returns the curves that have points.
 
@@ -129,10 +182,18 @@ def read_curves(runs: Sequence[RunStore], tags: Sequence[str], *, seconds: bool)
     raise BadInput(f"There is no {tags[0]!r} in the charts of {names}. {why}{hint}")
 
 
-def draw(curves: Sequence[Curve], file: Path, title: str, *, seconds: bool) -> None:
-    """Draws the curves to a file, in a colour for each run.
+def draw(
+    curves: Sequence[Curve],
+    file: Path,
+    title: str,
+    *,
+    seconds: bool,
+    groups: Mapping[str, Sequence[str]],
+    bands: Sequence[Band],
+) -> None:
+    """Draws the curves to a file, in a colour for each group of runs. `groups` has those by their labels.
 
-    The evaluator's few scores are dots, the rest lines.
+    The evaluator's few scores are dots, the rest lines. A band stands for its runs as far as it reaches.
     """
     from matplotlib.figure import Figure
     from matplotlib.layout_engine import ConstrainedLayoutEngine
@@ -144,7 +205,9 @@ def draw(curves: Sequence[Curve], file: Path, title: str, *, seconds: bool) -> N
         curves = [
             replace(c, run=c.tag.removeprefix("policies/").rpartition("/")[0], tag=TRAINING) for c in curves
         ]
-    runs, tags = (list(dict.fromkeys(getattr(curve, key) for curve in curves)) for key in ("run", "tag"))
+        groups = {curve.run: [curve.run] for curve in curves}
+    tags = list(dict.fromkeys(curve.tag for curve in curves))
+    places = {run: n for n, names in enumerate(groups.values()) for run in names}
     figure = Figure(figsize=(8, 4.8), dpi=150, layout=ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.1))
     axes = figure.subplots()
 
@@ -156,20 +219,35 @@ def draw(curves: Sequence[Curve], file: Path, title: str, *, seconds: bool) -> N
             return {"color": colour, "linestyle": ":", "linewidth": 0.9, "zorder": 3, **dots}
         return {"color": colour, "linestyle": _DASHES[(run or 0) // len(_COLOURS) % 3], "linewidth": 1.8}
 
+    band_by_run = {run: band for band in bands for run in band.runs}
+    for band in bands:
+        line = style("", places[band.runs[0]])
+        axes.fill_between(band.x, band.low, band.high, color=line["color"], alpha=0.2, linewidth=0)
+        axes.add_line(Line2D(band.x, band.y, **line))
     for curve in curves:
+        if (own := band_by_run.get(curve.run)) and own.tag == curve.tag:
+            x = [own.x[-1], *(later for later in curve.x if later > own.x[-1])]
+            thin: dict[str, Any] = style("", places[curve.run]) | {"linewidth": 0.7, "alpha": 0.6}
+            axes.add_line(Line2D(x, np.interp(x, curve.x, curve.y), **thin))
+            continue
         look: dict[str, Any] = {
             "marker": "." if len(curve.x) == 1 else "",
             "markevery": max(len(curve.x) // 60, 1),
         }
-        axes.add_line(Line2D(curve.x, curve.y, **look | style(curve.tag, runs.index(curve.run))))
+        look |= style(curve.tag, places[curve.run]) | ({"linestyle": ""} if own else {})
+        axes.add_line(Line2D(curve.x, curve.y, **look))
     axes.autoscale()
 
-    keys = {run: style("", n) for n, run in enumerate(runs)} if len(runs) > 1 else {}
-    keys |= {_LEGENDS[tag]: style(tag, None if len(runs) > 1 else 0) for tag in tags if tag in _LEGENDS}
+    keys = {label: style("", n) for n, label in enumerate(groups)} if len(places) > 1 else {}
+    keys |= {_LEGENDS[tag]: style(tag, None if len(places) > 1 else 0) for tag in tags if tag in _LEGENDS}
+    if bands:
+        keys["95% bootstrap interval of the mean"] = {"color": "#555555", "alpha": 0.2, "linewidth": 9}
     if keys:
         handles = [Line2D([], [], **look) for look in keys.values()]
         columns = min(len(keys), max(100 // (max(map(len, keys)) + 8), 1))
-        figure.legend(handles, list(keys), loc="outside lower center", ncols=columns, frameon=False)
+        legend = figure.legend(handles, list(keys), loc="outside lower center", ncols=columns, frameon=False)
+        for text in legend.get_texts():
+            text.set_parse_math(False)
     axes.set_title(title, loc="left", fontweight="bold", parse_math=False, wrap=True)
     axes.set_xlabel("seconds of training" if seconds else "environment steps")
     axes.set_ylabel("return" if tags[0] in _LEGENDS else _AXES.get(tags[0], tags[0]), parse_math=False)
@@ -179,6 +257,16 @@ def draw(curves: Sequence[Curve], file: Path, title: str, *, seconds: bool) -> N
     axes.grid(color="#E4E4E4", linewidth=0.7)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(file)
+
+
+def _labelled_groups(records: Mapping[str, RawRecord]) -> dict[str, list[str]]:
+    """Gathers the seeds of each config, under a label that has their names and what sets them apart."""
+    settings, groups = differing_settings(records), {}
+    for names in seed_groups(records):
+        label = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]} ({len(names)} seeds)"
+        own = settings_text({k: v for k, v in settings[names[0]].items() if not k.startswith("stop.")})
+        groups[f"{label}: {one_line(own, 60)}" if own else label] = names
+    return groups
 
 
 def _usual_tags(records: list[Record]) -> list[str]:
@@ -232,11 +320,23 @@ def _read(store: Store, key: str) -> bytes | None:
     return None
 
 
-def open_runs(names: list[str] | None, redis: str | None, store: str | None) -> list[tuple[RunStore, Record]]:
-    """Opens each named run once, or the default run if none is named."""
+def open_runs(
+    names: list[str] | None, redis: str | None, store: str | None, most_configs: int | None = None
+) -> list[tuple[RunStore, Record]]:
+    """Opens each named run once, or the default run if none is named. A sweep stands for its trials."""
     locations = [RunLocation.of(name, redis, store) for name in names or ()] or [
         RunLocation.of(None, redis, store)
     ]
-    return [
-        open_run(locations[0].store, name) for name in dict.fromkeys(location.run for location in locations)
-    ]
+    held = locations[0].store
+    runs = [run for location in locations for run in _runs_named(held, location.run, most_configs)]
+    return [open_run(held, name) for name in dict.fromkeys(runs)]
+
+
+def _runs_named(store: Store, name: str | None, most_configs: int | None) -> Sequence[str | None]:
+    """Returns the name itself or, for a sweep, the runs of its best configs."""
+    if not (name and (sweep := StoredSweep.open(store, name))):
+        return [name]
+    if len(ranking := sweep.ranking()) > (most_configs or len(ranking)):
+        say(f"These are the best {most_configs} of the {len(ranking):,} configs of {name!r}.")
+    runs = (sweep.run(trial) for config in ranking[:most_configs] for trial in sweep.trials_of(config))
+    return [run for run in runs if latest_revision(RunStore(store, run))] or [sweep.run(0)]

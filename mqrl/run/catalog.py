@@ -84,10 +84,17 @@ def run_names(store: Store) -> list[str]:
     ]
 
 
+def plan_key(name: str) -> str:
+    """Returns the key of the object that a sweep of that name begins with."""
+    return f"{name}/sweep/plan.json"
+
+
 def find_run(store: Store, name: str | None) -> RunStore:
     """Returns the objects of the named run, or with no name those of the store's only run."""
     if name is not None and RunStore(store, checked_name(name)).bundles("config"):
         return RunStore(store, name)
+    if name is not None and plan_key(name) in store.keys(f"{name}/sweep/"):
+        raise NoSuchRun(f"{name!r} is a sweep. Name one of its trials, such as {name + '-0'!r}.")
     known = run_names(store)
     if not known:
         raise NoSuchRun(f"The store {store.url} holds no run. Start one with `mqrl train` or `mqrl init`.")

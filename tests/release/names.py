@@ -15,6 +15,7 @@ from mqrl.config import spaces
 from mqrl.config.schedule import Schedule
 from mqrl.config.settings import ENCODERS, Config
 from mqrl.run.reports import metrics
+from mqrl.sweeps.file import Dimension, SweepSettings
 from mqrl.training.on_policy import Evaluation
 from tests.support.parts import SETTINGS as BUILT_IN
 from tests.support.shell import CHECKOUT
@@ -58,6 +59,7 @@ def settings():
     found = _tables("", Config)
     found |= {f"[algo] of {name}": _keys(table) for name, table in BUILT_IN.items()}
     found |= {f"a space of the kind {kind}": _keys(table) for kind, table in spaces.KINDS.items()}
+    found |= {"[sweep]": _keys(SweepSettings), "a dimension of sweep.space": _keys(Dimension)}
     return found | {"a schedule": _keys(Schedule), "network.encoder": ENCODERS}
 
 

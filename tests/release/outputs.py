@@ -6,6 +6,7 @@ from tests.release.commands import mqrl
 
 # The keys of these are names of the user's choosing, or depend on the run.
 NAMED = {"policies", "arrays", "removed", "info", "best_info"}
+NAMED |= {"[].settings", "best.settings", "trials[].settings"}
 
 _TYPES = {bool: "bool", int: "number", float: "number", str: "text", list: "list", dict: "object"}
 

@@ -18,6 +18,7 @@ from tests.release.stored_runs import RELEASES, copy_store
 from tests.support.rig import DQN, OFTEN, SEGMENT, rigs
 from tests.support.servers import free_port
 from tests.support.shell import CHECKOUT
+from tests.support.sweeps import finished_sweep
 
 ROLES = ("learner", "collector", "evaluator", "gateway", "autoscaler")
 
@@ -77,6 +78,9 @@ def test_the_json_about_stored_runs_has_the_listed_fields(store, tmp_path):
     out.note("mqrl config", dict.fromkeys(mqrl("config", "CartPole-v1")))  # settings.txt has the rest
     out.note("mqrl keys", mqrl("keys", tmp_path / "keys"))
     out.run("plot", tmp_path / "plot.png", "--run", "on-policy")
+    finished_sweep(store, tmp_path / "rates.toml")
+    out.run("sweep", tmp_path / "rates.toml")
+    out.run("plot", tmp_path / "plot.png", "--run", "rates")
     out.run("events", tmp_path / "events", "--run", "on-policy")
     out.run("play", "--run", "self-play", typed="quit\n")
     require_listed("json_of_stored_runs", out.found)
