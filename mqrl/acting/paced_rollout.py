@@ -42,9 +42,15 @@ class EpisodeSample(Generic[Report]):
         self._unannounced = 0
         self._due = deque[Report | None]()
 
-    def start(self, copy: int) -> None:
-        self._counts[copy] = len(self._held[copy]) < ROUNDS_AHEAD
+    def start(self, copy: int, *, is_outdated: bool = False) -> None:
+        """An episode `is_outdated` if the arguments changed during its reset."""
+        self._counts[copy] = len(self._held[copy]) < ROUNDS_AHEAD and not is_outdated
         self._awaited.add(copy)
+
+    def forget(self) -> None:
+        """Leaves all episodes so far out of the sample, the open ones too."""
+        self._due = deque([None] * (len(self._due) + sum(map(len, self._held))))
+        self._held, self._counts = [deque() for _ in self._held], [False] * len(self._held)
 
     def finish(self, copy: int, report: Report) -> None:
         self._unannounced += 1
@@ -108,6 +114,8 @@ class PacedRollout:
     def begin(self, rank: int, fleet: int, length: int | None = None) -> None:
         self._actor.begin(rank, fleet)
         self._length = length or self._schema.max_steps
+        if self._envs.arguments.take_news():
+            self._sample.forget()
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
         """Plays until the segment has its steps, or a column is full, or a copy is lost."""
@@ -133,7 +141,7 @@ class PacedRollout:
                 else:
                     self._ready[copy], self._state[copy], self._totals[copy] = AgentObs(*result), 0, (0.0, 0)
                     self._tallies[copy] = {}
-                    self._sample.start(copy)
+                    self._sample.start(copy, is_outdated=copy in self._envs.arguments.behind)
             is_over |= steps >= self._length * self._envs.count or should_end()
         if steps:
             alive = self._envs.census()[0]

@@ -9,6 +9,7 @@ import numpy as np
 
 from mqrl.acting.actor import Actor
 from mqrl.acting.trajectories import TrajectoryBuilder
+from mqrl.envs.arguments import Arguments
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.metrics import Numbers, Tally, add_step
 from mqrl.wire.tensors import Tensors
@@ -41,6 +42,32 @@ class Sampler(Protocol):
         """Plays and returns a segment, cut short once `should_end`, or None if there is nothing to send."""
 
 
+class FirstRound:
+    """Says which episodes count for a score just after the arguments changed, where copies step together.
+
+    One that was open then does not. Nor does any until each copy has finished one with the new arguments,
+    as the first to end are the quick ones, which in many tasks are the successes.
+    """
+
+    def __init__(self, copies: int, arguments: Arguments) -> None:
+        self._earlier = set(range(copies) if arguments.behind else ())
+        self._awaited = set(range(copies))
+        self._patience = 100 * copies  # episodes, in case one copy's never ends
+
+    @property
+    def is_over(self) -> bool:
+        return not self._awaited
+
+    def counts(self, copy: int) -> bool:
+        """Returns whether the episode that this copy has just finished counts."""
+        self._patience -= 1
+        if copy in self._earlier:
+            self._earlier.remove(copy)
+            return False
+        self._awaited.discard(copy)
+        return self.is_over or self._patience < 0
+
+
 class Rollout:
     """Steps all copies together with one actor, and records a trajectory.
 
@@ -56,6 +83,7 @@ class Rollout:
         self._stream = np.array([actor.rng.spawn(1)[0].integers(2**63), 0])  # an id, and the steps so far
         self._totals = np.zeros((2, envs.count))  # each episode's return and length
         self._tallies = defaultdict[int, Tally](dict)  # of those whose `info` has given a metric
+        self._round: FirstRound | None = None
 
     def load(self, acting: Tensors) -> None:
         self._actor.load(acting)
@@ -63,6 +91,8 @@ class Rollout:
     def begin(self, rank: int, fleet: int, length: int | None = None) -> None:
         self._actor.begin(rank, fleet)
         self._length = length or self._schema.max_steps
+        if self._envs.arguments.take_news():
+            self._round = FirstRound(self._envs.count, self._envs.arguments)
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
         """Plays and returns a segment, cut short once `should_end`. Returns None if it has no steps.
@@ -103,6 +133,8 @@ class Rollout:
         with np.errstate(over="ignore", invalid="ignore"):  # the learner names a reward that is not finite
             episodes = self._tally(reward, arrays["valid"], done)
         self.episodes += len(episodes)
+        if self._round and not self._round.is_over:  # an episode of length 0 is only counted
+            episodes[[not self._round.counts(copy) for copy in done.nonzero()[1].tolist()]] = 0
         # An infinite reward costs its own segment, not also the later one in which its episode ends.
         arrays["episodes"] = episodes[finite := np.isfinite(episodes[:, 0])]
         if self._tallies or any(numbers):

@@ -108,6 +108,10 @@ class Algorithm:
     family: ClassVar[str] = "actor-critic"  # a run can start from the weights of another of its family
     network_settings: ClassVar[tuple[str, ...]] = ()  # those that decide the shape or meaning of its weights
     fixed_settings: ClassVar[tuple[str, ...]] = ("optimizer",)  # others that a resume may not change
+    # Those that `mqrl set` changes with no restart, beside the schedules. Its trainer reads them as it goes.
+    live_settings: ClassVar[tuple[str, ...]] = (
+        "gamma", "max_grad_norm", "value_lr_ratio", "epochs", "minibatches", "gae_lambda", "value_weight",
+    )  # fmt: skip
     before_the_setting: ClassVar[dict[str, Any]] = {}  # what an older record means by leaving a setting out
     self_play_defaults: ClassVar[dict[str, Any]] = {}
     advice: ClassVar[dict[str, str]] = {}  # what status suggests for a busy `learner` or for few `credits`
@@ -272,6 +276,9 @@ class Algorithm:
         assert isinstance(run.schema, MultiAgentSchema)
         return make_rollout(self.config, run.policies, run.schema.parts, envs, self.actors(run, rng), rng)
 
+    def apply_to_sampler(self, sampler: Any) -> None:
+        """Gives a sampler of its own the live settings that it reads. Most read none."""
+
     def actors(self, run: Run, rng: np.random.Generator) -> "ActorCache":
         """Returns the actors of all the policies of a run with several agents, and of its champions."""
         from mqrl.multiagent.policy_map import ActorCache
@@ -328,6 +335,9 @@ class OffPolicyAlgorithm(Algorithm):
     Actor: ClassVar[type[OffPolicyActor]] = OffPolicyActor
 
     family = "off-policy"
+    live_settings: ClassVar[tuple[str, ...]] = (
+        "max_grad_norm", "samples_per_step", "target_tau", "target_every_minibatches",
+    )  # fmt: skip
     fixed_settings: ClassVar[tuple[str, ...]] = (
         "optimizer",
         "prioritized",

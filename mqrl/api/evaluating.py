@@ -153,7 +153,8 @@ def report_on(location: RunLocation, question: Question, overrides: Mapping[str,
     require_held(table["env"])
     if edited := [file.name for file in edited_files(record) if Path(file.path).exists()]:
         say(f"This plays the code as it is now. The run trained on another version of {', '.join(edited)}.")
-    if record.config.eval.kwargs and (changes := differences(record.config.env.kwargs, config.env.kwargs)):
+    trained_on = record.config.at_stage().env.kwargs
+    if record.config.eval.kwargs and (changes := differences(trained_on, config.env.kwargs)):
         listed = ", ".join(f"{key}: {text}" for key, text in changes.items())
         say(f"The run has eval.kwargs, so this plays a variant ({listed}).")
     if question.policy is not None:

@@ -1,19 +1,25 @@
-"""`mqrl.Run`, the handle of a run that can be watched, stopped and waited for, and `mqrl.attach`."""
+"""`mqrl.Run`, the handle of a run that can be watched, changed, stopped and waited for, and `mqrl.attach`."""
 
+import contextlib
 import math
 import os
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from mqrl.api.background import Training, going_on
+from mqrl.api.background import Training, going_on, passed_on
+from mqrl.api.changing import change_settings
+from mqrl.api.logs import showing_logs
+from mqrl.api.objects import named_settings
 from mqrl.api.steering import RunSnapshot, order_stop, snapshot_for_steering, take_snapshot
 from mqrl.api.terminal import say
 from mqrl.errors import BadInput, Unavailable, nearest
 from mqrl.fleet.launch import last_status
 from mqrl.fleet.location import RunLocation
+from mqrl.fleet.supervisor import Interrupted
 from mqrl.run.catalog import find_run
 from mqrl.run.pacing import paced
 from mqrl.run.record import open_run
@@ -97,6 +103,19 @@ class Run:
         steps = sorted(points)
         # Event files have float32, and a point must not change as it moves into one.
         return np.array(steps, np.int64), np.array([points[n] for n in steps], np.float32).astype(np.float64)
+
+    def set(self, settings: Mapping[str, Any]) -> None:
+        """Changes settings, by the dotted keys of `mqrl set`. It returns once a living learner has them."""
+        if not isinstance(settings, Mapping):
+            raise BadInput(f'Give settings by their keys, as in {{"algo.lr": 1e-4}}, not {settings!r:.60}.')
+        location = replace(self._given, run=self.name)
+        with contextlib.closing(snapshot_for_steering(location)) as snapshot, showing_logs():
+            # Under debug=True, the learner goes on only once this call returns.
+            waits = not (self._training and self._training.is_on_this_thread)
+            try:
+                change_settings(location, snapshot, named_settings(settings), waits=waits)
+            except Interrupted as stop:
+                raise passed_on(stop.signal) from None
 
     def stop(self) -> None:
         """Finishes the run as a limit would, on every host, and returns once it has saved."""

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from mqrl.api.terminal import duration, logging_to, number, printable, say, showing_logs
+from mqrl.api.terminal import duration, logging_to, number, printable, say, showing_logs, stage_text
 from mqrl.config.sections import SUCCESS_KEYS
 from mqrl.errors import BadInput, MqrlError, nearest
 from mqrl.fleet.launch import Watcher
@@ -138,6 +138,7 @@ def progress_parts(record: Record, status: Status, summary: dict[str, Any]) -> l
     return [
         *([problem] if problem else []),
         *([f"best {number(summary['best_mean'])}{goal}"] if judged else []),
+        *([stage_text(status["curriculum"])] if status["curriculum"] else []),
         f"return {number(status['return_mean'])}{'' if judged else goal}",
         *(f"success {mean:.0%}" for key, mean in status["info"].items() if key in SUCCESS_KEYS),
         *([f"champion rated {pool[-1]['rating']:.0f}"] if pool else []),

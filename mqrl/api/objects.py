@@ -55,7 +55,7 @@ def recall(table: Table) -> None:
 
     An encoder or an algorithm is found by its name. A part of the task must also be unchanged.
     """
-    of_task = set(names_in([table["env"], table["eval"]]))
+    of_task = set(names_in([table["env"], table["curriculum"], table["eval"]]))
     for name in names_in(table):
         found = None if is_held(name) else getattr(sys.modules["__main__"], label_of(name), None)
         if callable(found) and _hold(found, label_of(name)) != name and name not in of_task:
@@ -72,6 +72,8 @@ def _named(value: Any, key: Key, folders: list[str]) -> Any:
         return [_named(item, (*key, n), folders) for n, item in enumerate(value)]
     match key:
         case ("env" | "eval", "kwargs", _, *_) | ("env", "wrappers", _, "kwargs", _, *_):
+            return _argument_name(value)
+        case ("curriculum", "stages", _, "kwargs", _, *_):
             return _argument_name(value)
         case ("env", "target"):
             return _maker_name(value, "target", folders)

@@ -88,8 +88,13 @@ def order_stop(run: RunSnapshot) -> bool:
     return finished
 
 
-def await_learner(run: RunSnapshot, is_done: Callable[[Status, dict[str, Any]], bool]) -> bool:
-    """Polls the run's status until `is_done`. Returns False if time runs out or no learner is alive."""
+def await_learner(
+    run: RunSnapshot, is_done: Callable[[Status, dict[str, Any]], bool], *, restarts: bool = False
+) -> bool:
+    """Polls the run's status until `is_done`. Returns False if time runs out or no learner is alive.
+
+    Where the order `restarts` a living learner, it waits for the next one.
+    """
     deadline, broker = time.monotonic() + ANSWER_S, run.broker
     while broker and time.monotonic() < deadline:
         try:
@@ -98,7 +103,7 @@ def await_learner(run: RunSnapshot, is_done: Callable[[Status, dict[str, Any]], 
             return is_done(*status_of(run.objects, run.raw_record, None, None))
         if is_done(*status_of(run.objects, run.raw_record, broker, view)):
             return True
-        if not has_a_learner(view):
+        if not has_a_learner(run.view if restarts else view):
             break
         time.sleep(POLL_S)
     return False

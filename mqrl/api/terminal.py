@@ -91,3 +91,7 @@ def duration(seconds: float) -> str:
     """Formats seconds as M:SS or H:MM:SS."""
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+
+
+def stage_text(curriculum: dict[str, int]) -> str:
+    return f"stage {curriculum['stage']} of {curriculum['stages']}"

@@ -103,9 +103,10 @@ def read_totals(broker: Broker) -> Totals:
     )
 
 
-def leading_revision(broker: Broker) -> int:
-    """Returns the revision of the settings under which the last learner led the run."""
-    return int(broker.command("HGET", broker.keys["state"], "revision") or 0)
+def leading_edition(broker: Broker) -> tuple[int, int]:
+    """Returns the revision of the settings under which the last learner led the run, and its live changes."""
+    revision, changes = broker.command("HMGET", broker.keys["state"], "revision", "changes")
+    return int(revision or 0), int(changes or 0)
 
 
 def quarantined(broker: Broker, count: int = 100) -> list[dict[str, Any]]:

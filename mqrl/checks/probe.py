@@ -95,7 +95,7 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
                     | {"apart": apart, "findings": [*summary.spaces(), *findings]}
                 )
 
-            if (known and not thorough) or request.get("spaces_only"):
+            if known and not thorough:
                 yield answer(), LIMIT_S
                 return
             cut_short = "it crashed or stalled in the probe's play" if needs_trial else None

@@ -18,7 +18,7 @@ _COMMANDS = {
     "Run one role": "train.learner train.collector train.evaluator train.gateway train.autoscaler",
     "Look": "listings.status top.top listings.workers listings.runs queue.queue versions.versions "
     "config.config charts.plot charts.events track.track",
-    "Steer": "steer.pause steer.resume steer.stop steer.scale steer.block steer.unblock",
+    "Steer": "set.set_ steer.pause steer.resume steer.stop steer.scale steer.block steer.unblock",
     "Take the policy home": "eval.eval_ eval.export play.play",
 }
 

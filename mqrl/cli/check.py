@@ -26,7 +26,7 @@ from mqrl.fleet.embedded import EmbeddedServer
 from mqrl.fleet.location import READ_TIMEOUT_S, RunLocation
 from mqrl.fleet.revising import Revised, revise
 from mqrl.fleet.supervisor import Interrupted, Supervisor
-from mqrl.fleet.task import check_variant, with_choices
+from mqrl.fleet.task import check_variants, with_choices
 from mqrl.gateway.endpoint import Endpoint
 from mqrl.gateway.protocol import external_spec
 from mqrl.run.catalog import run_names
@@ -150,10 +150,12 @@ def _try_roles(
                         "probe", {"config": config.table(), "slot": slot, "thorough": True}, ""
                     )
                     report.add(*found["findings"])
-                    if config.eval.kwargs:
-                        with report.trying("variant"):
-                            check_variant(config, EnvSpec.from_json(found["spaces"]), supervisor, slot)
-                            report.add(ok("variant", "with eval.kwargs it starts, and has the same spaces"))
+                    with report.trying("variant"):
+                        if tried := check_variants(
+                            config, EnvSpec.from_json(found["spaces"]), supervisor, slot
+                        ):
+                            said = f"with {', '.join(tried):.200} it starts, and has the same spaces"
+                            report.add(ok("variant", said))
                 spaces, config = found["spaces"], _chosen(report, new, found) if new else config
                 _check_fit(location, *with_choices(config, answer_for(config, found)), stored)
         else:

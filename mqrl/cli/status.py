@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mqrl.api.steering import RunSnapshot, take_snapshot
-from mqrl.api.terminal import listed_numbers, number, say
+from mqrl.api.terminal import listed_numbers, number, say, stage_text
 from mqrl.cli.output import counted, labelled, print_result, size, table
 from mqrl.fleet.location import RunLocation
 from mqrl.run.reports.status import Status
@@ -61,6 +61,7 @@ def status_rows(snapshot: RunSnapshot) -> dict[str, object]:
         "run": f"{status['run']}: {status['state']}, {config['algo']['name']} on {config['env']['target']}",
         "device": status["device"],
         "version": f"{status['version']}, after {counted(status['updates'], 'update')}",
+        "stage": status["curriculum"] and stage_text(status["curriculum"]).removeprefix("stage "),
         "return": f"{number(status['return_mean'])}, of {counted(status['episodes'], 'episode')}",
         "info": listed_numbers(status["info"]),
         "best": status["best_greedy_mean"] is not None and best_text(status),

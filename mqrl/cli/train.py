@@ -10,7 +10,7 @@ from typer import Exit, Option
 
 from mqrl.api import training
 from mqrl.api.logs import reporting_failure
-from mqrl.api.terminal import duration, number
+from mqrl.api.terminal import duration, number, stage_text
 from mqrl.cli import STARTED_AT
 from mqrl.cli import options as o
 from mqrl.cli.output import print_result
@@ -168,6 +168,8 @@ def _ending_text(result: dict[str, Any]) -> str:
             f"{result['steps']['consumed']:,} steps and {result['replay']['gradient_steps']:,} gradient steps"
         )
     text = f"Run {result['run']!r} {verdicts[result['reached']]}: {work}, in {duration(result['seconds'])}."
+    if (curriculum := result["curriculum"]) and curriculum["stage"] < curriculum["stages"]:
+        text += f" It got only as far as {stage_text(curriculum)}."
     if result["best_mean"] is not None:
         text += f" Its best version {best_text(result)}"
     if result["version"]:

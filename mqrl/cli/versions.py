@@ -15,6 +15,7 @@ from mqrl.cli.steer import await_receipt, dropped_text, report_order
 from mqrl.errors import BadInput, Unavailable
 from mqrl.fleet.location import RunLocation
 from mqrl.run.record import record_of
+from mqrl.run.reports.changes import described
 from mqrl.run.reports.lineage import lineage
 from mqrl.run.stored import champions
 from mqrl.run.stored import versions as stored
@@ -69,6 +70,8 @@ def show(
     lines = table((">version", ">parent", ">steps", ">score", ""), rows)
     if branches := result["branches"][-MAX_BRANCHES_SHOWN:]:
         lines += ["", *map(_branch_text, branches)]
+    if changes := result["changes"][-MAX_BRANCHES_SHOWN:]:
+        lines += ["", *(f"At {counted(own['steps'], 'step')}: {described(own)}." for own in changes)]
     print_result(
         "\n".join(lines) if rows else f"The run {run.name!r} has no version yet.", result, as_json=as_json
     )

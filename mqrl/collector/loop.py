@@ -14,6 +14,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -21,12 +22,14 @@ import psutil
 from mqrl.acting.rollout import Sampler
 from mqrl.broker.queue import Credit
 from mqrl.broker.versions import Version
+from mqrl.collector.following import Follower, starting_config
 from mqrl.envs.batch import EnvBatch
 from mqrl.envs.gymnasium import VectorBatch
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.envs.processes import ProcessAgents, ProcessCopies
 from mqrl.errors import BadInput
 from mqrl.run.actors import make_envs, make_sampler
+from mqrl.run.changes import Place
 from mqrl.run.forward import await_graphs
 from mqrl.run.queue_client import QueueClient
 from mqrl.run.watchdog import Watchdog
@@ -48,7 +51,8 @@ def run(job: Job) -> Outcome:
             return outcome
         with watchdog.watching(interruptible=True):
             count, together = job.config.collector.envs, not job.config.is_paced
-            envs = make_envs(job.record, count, heartbeat.member.slot, watchdog.progress, together=together)
+            record = replace(job.record, config=starting_config(job))
+            envs = make_envs(record, count, heartbeat.member.slot, watchdog.progress, together=together)
         heartbeat.census = census_of(envs, heartbeat)
         try:
             return Collector(job, heartbeat, envs, watchdog).collect()
@@ -65,7 +69,7 @@ class Collector:
     ) -> None:
         self.job, self.config, self.retrier = job, job.config, job.retrier
         self.heartbeat, self.envs, self.watchdog = heartbeat, envs, watchdog
-        self.queue_client = QueueClient(job, heartbeat)
+        self.queue_client, self.follower = QueueClient(job, heartbeat), Follower(job, envs.arguments)
         self.sampler = self._make_sampler(int(job.worker, 16))
         self.version: Version | None = None
         self.uses = 0  # how many segments have been made with that version
@@ -126,6 +130,7 @@ class Collector:
             return False
         if self.version is None and self.config.staleness.lockstep:
             self.sampler = self._make_sampler(version.update)  # seeded the same in every such run
+        self.follower.follow(Place.of(acting), self.sampler)
         self.sampler.load(acting)
         self.version, self.uses, self.heartbeat.version = version, 0, version.number
         return True

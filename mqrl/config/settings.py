@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import Field, SerializeAsAny, model_validator
 
 from mqrl.config.algo import LearningSettings, RateSettings
+from mqrl.config.curriculum import CurriculumSettings
 from mqrl.config.imports import load_object
 from mqrl.config.section import Settings
 from mqrl.config.sections import (
@@ -52,6 +53,7 @@ class Config(Settings):
     seed: int = Field(0, ge=0, lt=2**63, description="Seeds the weights, the learner and lockstep runs.")
     import_dirs: list[str] = Field([], description="Folders in which import paths are looked up.")
     env: EnvSettings
+    curriculum: CurriculumSettings = CurriculumSettings()
     algo: SerializeAsAny[LearningSettings]
     network: NetworkSettings = NetworkSettings()
     policies: dict[str, PolicySettings] = Field({}, description="Which agents each policy plays.")
@@ -93,6 +95,8 @@ class Config(Settings):
             raise ValueError(f"the algorithm {replay.name} cannot train network.memory; use --algo ppo")
         if replay.offline and not self.start.archive:
             raise ValueError("algo.offline needs start.archive, the name of a run that kept one")
+        if replay.offline and self.curriculum.stages:
+            raise ValueError("an offline run plays no training episodes, so it can have no curriculum")
         if replay.offline and self.archive.enabled:
             raise ValueError("an offline run collects nothing, so archive.enabled would keep nothing")
         if replay.replay_steps < 3 * self.segment_size:
@@ -125,15 +129,21 @@ class Config(Settings):
             raise ValueError("env.kwargs and env.wrappers need a Python environment; remove them")
         if self.eval.kwargs:
             raise ValueError("eval.kwargs needs a Python environment; remove it")
+        if self.curriculum.stages:
+            raise ValueError("a curriculum needs a Python environment; remove it")
         return self
 
     @model_validator(mode="after")
-    def _know_the_metric(self) -> Self:
-        if (key := self.eval.metric_key) not in (known := [*OWN_METRICS, *self.env.episode_metrics]):
-            raise ValueError(
-                f"eval.metric names {key[:80]!r}, which is no episode metric. {nearest(key, known)} "
-                f"A key of `info` becomes one with --set env.episode_info.{key[:80]}=last, sum, mean or max"
-            )
+    def _know_the_metrics(self) -> Self:
+        named = [("eval.metric", self.eval.metric)]
+        named += [("until_metric", key) for stage in self.curriculum.stages for key in stage.until_metric]
+        for setting, signed in named:
+            if (key := signed.removeprefix("-")) not in (known := [*OWN_METRICS, *self.env.episode_metrics]):
+                raise ValueError(
+                    f"{setting} names {key[:80]!r}, which is no episode metric. {nearest(key, known)} "
+                    "A key of `info` becomes one with "
+                    f"--set env.episode_info.{key[:80]}=last, sum, mean or max"
+                )
         return self
 
     @model_validator(mode="after")
@@ -166,10 +176,22 @@ class Config(Settings):
         table = {name: part for name, part in self.table().items() if name not in ("track", "import_dirs")}
         return dict(without_credentials(table))
 
+    def env_table(self) -> list[Any]:
+        """Returns the tables that copies are built from."""
+        return [self.env.model_dump(), self.curriculum.model_dump()]
+
+    def at_stage(self, index: int | None = None) -> "Config":
+        """Returns the config with no curriculum, and one stage's `env.kwargs`: by default the last one's."""
+        if not (stages := self.curriculum.stages):
+            return self
+        stage = stages[-1 if index is None else min(index, self.curriculum.last)]
+        env = self.env.model_copy(update={"kwargs": merge(self.env.kwargs, stage.kwargs)})
+        return self.model_copy(update={"env": env, "curriculum": CurriculumSettings()})
+
     def evaluated(self, given: Table | None = None) -> "Config":
-        """Returns the config that is scored: the variant in `eval.kwargs`, under any `given` settings."""
+        """Returns the config that is scored: `eval.kwargs` over the last stage, under `given` settings."""
         given = given or {}
-        table = merge(self.table(), {"eval": given.get("eval", {})})
+        table = merge(self.at_stage().table(), {"eval": given.get("eval", {})})
         variant = validate(EvalSettings, table["eval"], "eval.").kwargs
         table = merge(merge(table, {"env": {"kwargs": variant}}), given)
         table["eval"] = {**table["eval"], "kwargs": {}}

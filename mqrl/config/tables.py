@@ -160,6 +160,11 @@ def _takes_other_keys(under: Table, over: Table) -> bool:
 
 def differences(old: Table, new: Table) -> dict[str, str]:
     """Returns {dotted key: "old -> new"} for each setting that differs."""
+    return {key: as_arrow(*pair) for key, pair in changed_values(old, new).items()}
+
+
+def changed_values(old: Table, new: Table) -> dict[str, tuple[Any, Any]]:
+    """Returns the old and the new value of each setting that differs, by dotted key."""
     before, after = flatten(old), flatten(new)
     for own, other in ((before, after), (after, before)):
         # A schedule that replaces a number, or that a number replaces, is one change.
@@ -167,11 +172,11 @@ def differences(old: Table, new: Table) -> dict[str, str]:
             parts = [name for name in own if name.startswith(f"{key}.")]
             own[key] = {name.removeprefix(f"{key}."): own.pop(name) for name in parts}
     return {
-        key: f"{_show(before.get(key))} -> {_show(after.get(key))}"
+        key: (before.get(key), after.get(key))
         for key in {**before, **after}
         if before.get(key) != after.get(key)
     }
 
 
-def _show(value: Any) -> str:
-    return "none" if value is None else repr(value)
+def as_arrow(old: Any, new: Any) -> str:
+    return " -> ".join("none" if value is None else repr(value) for value in (old, new))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from mqrl.config.sections import EnvSettings
+from mqrl.envs.arguments import Arguments
 from mqrl.envs.metrics import EpisodeMetrics, Numbers
 from mqrl.errors import MqrlError
 from mqrl.wire.spaces import MASK_KEY, EnvSpec, Leaf
@@ -38,6 +39,7 @@ class EnvBatch(Protocol):
     count: int
     spec: EnvSpec  # known after the first reset
     info: "InfoTotals"
+    arguments: Arguments
     metadata: Mapping[str, Any]  # Gymnasium's
 
     def reset(self, seed: int) -> tuple[list[np.ndarray], np.ndarray | None]:

@@ -1,12 +1,15 @@
 """A copy's own process, and the memory that it shares with its collector.
 
-A call is None for a step with the action in that memory, or else [method, argument]. The replies are
+A call is None for a step with the action in that memory, or else [method, argument]. A reset also has
+the environment's kwargs as JSON, if it is the process's first or they have changed. The replies are
 ["spaces", description] once, ["result", result, totals of `info`], and [kind of error, text] before it ends.
 """
 
 import contextlib
 import faulthandler
 import functools
+import itertools
+import json
 import math
 import mmap
 import signal
@@ -58,7 +61,7 @@ class Shared:
 
 
 def serve(config: Config, slot: int, shared: Shared, n: int, link: socket.socket) -> None:
-    """Makes copy n of the environment, and answers calls until it is told to end."""
+    """Makes copy n of the environment at the first call, and answers calls until it is told to end."""
     from mqrl.envs.gymnasium import PythonBatch  # its collector has imported both
     from mqrl.envs.make import make_batch
 
@@ -73,25 +76,32 @@ def serve(config: Config, slot: int, shared: Shared, n: int, link: socket.socket
         torch.default_generator.seed()
     channel, states = Channel(link, shared.spare[n].data), shared.states
     with contextlib.ExitStack() as open_envs, contextlib.suppress(EOFError, ConnectionError):
+        calls = itertools.chain.from_iterable(iter(channel.receive, None))
+        first = next(calls)
+        env = config.env.model_copy(update={"kwargs": json.loads(first[2])})
         try:
-            envs = open_envs.enter_context(contextlib.closing(make_batch(config, 1, slot, first=n)))
+            made = make_batch(config.model_copy(update={"env": env}), 1, slot, first=n)
+            envs = open_envs.enter_context(contextlib.closing(made))
         except Exception as error:
-            return channel.send(_described(error))
+            channel.send(_described(error))
+            return
         tell_spaces = functools.cache(lambda: channel.send(["spaces", envs.spec.to_json()]))
         if isinstance(envs, PythonBatch):
             answer = _for_one_agent(envs, shared, n, tell_spaces)
         else:
             assert isinstance(envs, MultiAgentBatch)
             answer = _for_several_agents(envs, tell_spaces)
-        while True:
-            for call in channel.receive():
-                states[n] = states[n] and BUSY
-                try:
-                    result = answer(call)
-                except Exception as error:
-                    return channel.send(_described(error))
-                states[n] = IDLE
-                channel.send(["result", result, envs.info.take() if envs.info.fields else None])
+        for call in itertools.chain([first], calls):
+            states[n] = states[n] and BUSY
+            if call and len(call) > 2:
+                envs.arguments.change(json.loads(call[2]))
+            try:
+                result = answer(call)
+            except Exception as error:
+                channel.send(_described(error))
+                return
+            states[n] = IDLE
+            channel.send(["result", result, envs.info.take() if envs.info.fields else None])
 
 
 def _for_one_agent(
@@ -117,7 +127,7 @@ def _for_one_agent(
 
 def _for_several_agents(envs: MultiAgentBatch, tell_spaces: Callable[[], None]) -> Callable[[Any], Any]:
     def answer(call: Any) -> Any:
-        result = (envs.copies[0].step if call[0] == "step" else envs.copies[0].reset)(call[1])
+        result = envs.copies[0].step(call[1]) if call[0] == "step" else envs.reset_copy(0, call[1])
         tell_spaces()
         return result
 

@@ -1,6 +1,7 @@
 """Adapts Gymnasium's environments to `EnvBatch`: a list of ordinary ones, or one vector environment."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from mqrl.config.sections import EnvSettings
+from mqrl.envs.arguments import Arguments, next_seed
 from mqrl.envs.batch import (
     InfoTotals,
     Misbehaved,
@@ -34,11 +36,11 @@ class PythonBatch:
     spec: EnvSpec
 
     def __init__(self, envs: list[gym.Env], settings: EnvSettings, on_progress: Callable[[], None]) -> None:
-        self.count = len(envs)
+        self.count, self.arguments = len(envs), Arguments(settings.kwargs, len(envs))
         self.info, self._finder = InfoTotals(settings), MaskFinder(settings.mask)
         self.metadata: Mapping[str, Any] = envs[0].metadata
         self._envs = envs
-        self._bare, self._limits = zip(*map(_unwrapped, envs), strict=True)
+        self._bare, self._limits = map(list, zip(*map(_unwrapped, envs), strict=True))
         self._steppers = [env.step for env in self._bare]
         self._clock = 0  # steps since the reset
         self._cut_at = list(self._limits)  # when each copy's episode reaches its time limit
@@ -46,7 +48,10 @@ class PythonBatch:
         self._all_valid = np.ones(self.count, bool)
 
     def reset(self, seed: int) -> tuple[list[np.ndarray], np.ndarray | None]:
+        for n in sorted(self.arguments.behind):
+            self._renew(n)
         self._clock, self._cut_at = 0, list(self._limits)
+        self.arguments.seeds = list(range(seed, seed + self.count))
         for n, env in enumerate(self._envs):
             result = env.reset(seed=seed + n)
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
@@ -82,7 +87,7 @@ class PythonBatch:
                 if not ended:
                     final.append(last_leaves(self.spec, obs))
                     final[-1] += [self._read_mask(n, obs, info)] if self.spec.mask_in else []
-                obs, info = self._bare[n].reset()
+                obs, info = self._next_episode(n)
                 self._cut_at[n] = clock + self._limits[n]
             try:
                 row[:] = obs  # a memoryview takes only its own dtype and shape, and is quicker than NumPy
@@ -108,7 +113,7 @@ class PythonBatch:
             self.reset(seed)
             return
         self._clock = 0
-        self._store(0, *self._bare[0].reset())
+        self._store(0, *self._next_episode(0))
         if self._mask is not None:
             require_legal_actions(self.spec, self._mask)
 
@@ -145,6 +150,18 @@ class PythonBatch:
     def close(self) -> None:
         for env in self._envs:
             env.close()
+
+    def _next_episode(self, n: int) -> tuple[Any, dict[str, Any]]:
+        if n not in self.arguments.behind:
+            return self._bare[n].reset()
+        self._renew(n)
+        return self._envs[n].reset(seed=self.arguments.seeds[n])
+
+    def _renew(self, n: int) -> None:
+        self._envs[n] = self.arguments.renew(n)
+        self._bare[n], self._limits[n] = _unwrapped(self._envs[n])
+        self._steppers[n] = self._bare[n].step
+        self._on_progress()
 
     def _prepare(self, spec: EnvSpec) -> None:
         """Allocates the arrays for all copies' observations and masks, once the spaces are known."""
@@ -192,24 +209,28 @@ def _unwrapped(env: gym.Env) -> tuple[gym.Env, float]:
 
 
 class VectorBatch:
-    """Steps a vector environment, in any of Gymnasium's autoreset modes."""
+    """Steps a vector environment, in any of Gymnasium's autoreset modes.
+
+    Its copies get new arguments all at once. So each idles from its episode's end until the last one's.
+    """
 
     spec: EnvSpec
 
     def __init__(
         self, env: gym.vector.VectorEnv, settings: EnvSettings, on_progress: Callable[[], None]
     ) -> None:
-        self.count = env.num_envs
+        self.count, self.arguments = env.num_envs, Arguments(settings.kwargs, 1)
         self.info, self._finder = InfoTotals(settings), MaskFinder(settings.mask)
         self.metadata: Mapping[str, Any] = env.metadata
-        self._env = env
         self._on_progress = on_progress
-        # Instances may share their metadata, so the attribute is more reliable.
-        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._use(env)
         self._resetting = np.zeros(self.count, bool)
+        self._idle: np.ndarray | None = None  # the copies that wait for new arguments, while any do
 
     def reset(self, seed: int) -> tuple[list[np.ndarray], np.ndarray | None]:
+        if self.arguments.behind:
+            self._use(self.arguments.renew(0))
+        self._idle, self.arguments.seeds = None, [seed]
         obs, info = self._env.reset(seed=seed)
         both = self._env.single_observation_space, self._env.single_action_space
         self.spec = describe(*both, self._finder.find(*both, info, lambda name: bool(self._method(name))))
@@ -218,6 +239,28 @@ class VectorBatch:
         return self._leaves(obs), self._checked(self._masks(obs, info))
 
     def step(self, actions: Sequence[np.ndarray]) -> Step:
+        if self._idle is None and not self.arguments.behind:
+            return self._step(actions)
+        idle = self._resetting if self._idle is None else self._idle
+        step = self._step(actions)
+        step = step._replace(
+            reward=np.where(idle, 0.0, step.reward),
+            final=list(itertools.compress(step.final, ~idle[step.truncated])),
+            info={n: numbers for n, numbers in step.info.items() if not idle[n]},
+            **{name: getattr(step, name) & ~idle for name in ("terminated", "truncated", "valid")},
+        )
+        self._idle = idle | step.terminated | step.truncated
+        if not self._idle.all():
+            return step
+        obs, mask = self.reset(next_seed(self.arguments.seeds[0]))
+        return step._replace(obs=obs, mask=mask)
+
+    def _use(self, env: gym.vector.VectorEnv) -> None:
+        # Instances may share their metadata, so the attribute is more reliable.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._env, self._mode = env, AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+
+    def _step(self, actions: Sequence[np.ndarray]) -> Step:
         raw, reward, ended, cut, info = self._env.step(self.spec.action.join(actions))
         self._on_progress()
         valid = ~self._resetting

@@ -1,6 +1,7 @@
 """Builds the environments that a config names."""
 
 import contextlib
+import functools
 import importlib.util
 import inspect
 from collections.abc import Callable
@@ -14,7 +15,9 @@ from gymnasium.envs.registration import load_env_creator
 from mqrl.config.imports import load_object
 from mqrl.config.objects import with_objects
 from mqrl.config.settings import Config, require_python_environment
+from mqrl.config.tables import Table
 from mqrl.envs import atari
+from mqrl.envs.arguments import Arguments, defaults_of, set_in_place
 from mqrl.envs.batch import EnvBatch, InfoTotals
 from mqrl.envs.describe import MaskFinder
 from mqrl.envs.gymnasium import PythonBatch, VectorBatch
@@ -42,17 +45,19 @@ def make_batch(
     """Makes `count` copies, or however many a factory's own vector environment has.
 
     A factory that takes `index` gets `slot * collector.envs + first + n` for copy n. With `sample`, it makes
-    only enough to show the spaces and the number of copies.
+    only enough to show the spaces and the number of copies. Of a curriculum, it makes the last stage.
     """
     require_python_environment(config)
+    config, index = config.at_stage(), slot * config.collector.envs + first
     if sample and not _is_factory(config.env.target):
         count = 1
     kwargs = {**with_objects(config.env.kwargs), **({"render_mode": "rgb_array"} if render else {})}
     make = _maker(config, kwargs, count, native_allowed=not render)
     envs: list[Made] = []
+    renew = functools.partial(_renewed, config, envs, index)
     try:
         for n in range(1 if sample else count):
-            env = _wrapped(make(slot * config.collector.envs + first + n), config)
+            env = _wrapped(make(index + n), config)
             env = OpenSpielEnv(env) if is_game(env) else env
             if envs and _innermost(env) is _innermost(envs[0]):
                 raise BadInput(
@@ -60,7 +65,8 @@ def make_batch(
                     "Make a new one on each call, or set collector.envs=1."
                 )
             if isinstance(env, gym.vector.VectorEnv):
-                return VectorBatch(env, config.env, on_progress)
+                envs.append(env)
+                break
             envs.append(env)
             if config.collector.vector == "native" and not render:
                 raise BadInput(
@@ -72,15 +78,40 @@ def make_batch(
         for made in envs:
             made.close()
         raise
-    if isinstance(envs[0], gym.Env):
-        return PythonBatch(envs, config.env, on_progress)
-    info, at_once = InfoTotals(config.env), config.joint_steps
-    finder = MaskFinder(config.env.mask)
-    return MultiAgentBatch(
-        [pettingzoo_env(env, info, finder, at_once=at_once) if is_pettingzoo(env) else env for env in envs],
-        info,
-        on_progress,
-    )
+    if isinstance(envs[0], gym.Env | gym.vector.VectorEnv):
+        rest = config.env, on_progress
+        batch = PythonBatch(envs, *rest) if isinstance(envs[0], gym.Env) else VectorBatch(envs[0], *rest)
+        batch.arguments = Arguments(config.env.kwargs, len(envs), renew)
+        return batch
+    info, finder = InfoTotals(config.env), MaskFinder(config.env.mask)
+
+    def adapted(env: Made) -> Made:
+        return pettingzoo_env(env, info, finder, at_once=config.joint_steps) if is_pettingzoo(env) else env
+
+    arguments = Arguments(config.env.kwargs, len(envs), lambda *change: adapted(renew(*change)))
+    return MultiAgentBatch([*map(adapted, envs)], info, arguments, on_progress)
+
+
+def _renewed(config: Config, envs: list[Made], index: int, n: int, old: Table, new: Table) -> Made:
+    """Returns `envs[n]` with new arguments: the same one if it has a method for that, or else a new one."""
+    env, kwargs, target = envs[n], with_objects(new), config.env.target
+    if _is_factory(target):
+        defaults = defaults_of(_load_factory(target, config))
+    else:
+        registration = look_up(target, config.import_dirs)
+        defaults = defaults_of(_creator(registration.entry_point)) | registration.kwargs
+    if set_in_place(env, with_objects(old), kwargs, defaults):
+        return env
+    env.close()  # first, since the new one may need its port or its licence
+    count = env.num_envs if isinstance(env, gym.vector.VectorEnv) else 0
+    make = _maker(config, kwargs, count or 1, native_allowed=bool(count))
+    envs[n] = env = _wrapped(make(index + n), config)
+    if count and isinstance(env, gym.Env):  # an id's own vector environment lacks one of the arguments
+        made = [env, *(make(index + other) for other in range(1, count))]
+        envs[n] = env = gym.vector.SyncVectorEnv([lambda own=own: own for own in made])
+    if getattr(env, "num_envs", 0) != count and (count or isinstance(env, gym.vector.VectorEnv)):
+        raise BadInput(f"With the kwargs {new!r:.200}, {target} makes another number of copies than before.")
+    return env
 
 
 def is_well_known(config: Config) -> bool:

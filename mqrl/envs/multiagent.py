@@ -1,11 +1,13 @@
 """The interface of an environment with several agents, which PettingZoo's and OpenSpiel's are adapted to."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from mqrl.envs.arguments import Arguments
 from mqrl.envs.batch import InfoTotals
 from mqrl.envs.metrics import Numbers
 from mqrl.wire.spaces import EnvSpec
@@ -54,9 +56,13 @@ class MultiAgentBatch:
     paced = False  # whether the copies step at their own pace, so that `results` may lack some
 
     def __init__(
-        self, copies: Sequence[MultiAgentEnv], info: InfoTotals, on_progress: Callable[[], None]
+        self,
+        copies: list[MultiAgentEnv],
+        info: InfoTotals,
+        arguments: Arguments,
+        on_progress: Callable[[], None],
     ) -> None:
-        self.copies, self.info, self.on_progress = copies, info, on_progress
+        self.copies, self.info, self.arguments, self.on_progress = copies, info, arguments, on_progress
         self.count, self.metadata = len(copies), copies[0].metadata
         self._started: deque[tuple[int, Callable[[Any], MultiAgentStep], Any]] = deque()
 
@@ -66,12 +72,21 @@ class MultiAgentBatch:
 
     def reset(self, seed: int) -> None:
         """Resets every copy. Copy n gets `seed + n`."""
-        for n, env in enumerate(self.copies):
-            env.reset(seed + n)
+        for n in range(self.count):
+            self.reset_copy(n, seed + n)
             self.on_progress()
 
+    def reset_copy(self, n: int, seed: int | None) -> MultiAgentStep:
+        """Starts copy n's next episode, with any new arguments."""
+        if n in self.arguments.behind:
+            self.copies[n] = self.arguments.renew(n)
+            seed = self.arguments.seeds[n] if seed is None else seed
+        if seed is not None:
+            self.arguments.seeds[n] = seed
+        return self.copies[n].reset(seed)
+
     def start_reset(self, n: int, seed: int | None = None) -> None:
-        self._started.append((n, self.copies[n].reset, seed))
+        self._started.append((n, functools.partial(self.reset_copy, n), seed))
 
     def start_step(self, n: int, actions: Mapping[int, Any]) -> None:
         self._started.append((n, self.copies[n].step, actions))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import logging
 import math
 import os
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from mqrl.config.settings import Config
+from mqrl.envs.arguments import Arguments
 from mqrl.envs.batch import InfoTotals, Step
 from mqrl.envs.channel import Channel
 from mqrl.envs.copy_process import BUSY, DOWN, FATAL, Shared, serve
@@ -65,7 +67,9 @@ class ProcessCopies:
     ) -> None:
         from mqrl.envs.make import is_well_known  # a policy loads without Gymnasium
 
+        config = config.at_stage()
         self.count, self.spec, self.info = count, spec, InfoTotals(config.env)
+        self.arguments = Arguments(config.env.kwargs, count)
         self._last_failure = ""
         self._check_spaces, self._on_progress = check_spaces, on_progress
         self._timeout_s, self._copies = config.collector.step_timeout_s, [_Copy() for _ in range(count)]
@@ -92,7 +96,11 @@ class ProcessCopies:
 
     def start_reset(self, n: int, seed: int | None = None) -> None:
         """A copy that is new, or was lost, needs a seed."""
-        self._call(n, ["reset", seed])
+        if n in self.arguments.behind or not self._copies[n].has_answered:
+            self.arguments.renew(n)
+            self._call(n, ["reset", seed, json.dumps(self.arguments.wanted)])
+        else:
+            self._call(n, ["reset", seed])
 
     def start_step(self, n: int, actions: Mapping[int, Any]) -> None:
         """Starts a step of several agents."""
@@ -238,7 +246,8 @@ class ProcessAgents(MultiAgentBatch):
     """The same for an environment with several agents. If `together`, all copies wait for the slowest."""
 
     def __init__(self, processes: ProcessCopies, on_progress: Callable[[], None], *, together: bool) -> None:
-        super().__init__([processes] * processes.count, processes.info, on_progress)  # type: ignore[list-item]
+        copies: list[Any] = [processes] * processes.count
+        super().__init__(copies, processes.info, processes.arguments, on_progress)
         self.processes, self.paced, self._seeds = processes, not together, dict[int, int]()
 
     def reset(self, seed: int) -> None:

@@ -14,11 +14,14 @@ from typing import Any
 from mqrl.acting.evaluation import Score
 from mqrl.broker.versions import Version, announce_best
 from mqrl.broker.view import View, read_view
+from mqrl.envs.batch import EnvBatch
+from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.errors import Corrupt
 from mqrl.evaluator.gate import Gate
 from mqrl.evaluator.ranking import Ranking
 from mqrl.evaluator.scoring import Scorer
 from mqrl.run.actors import check_envs, make_envs, scoring_copies
+from mqrl.run.changes import read_edition, with_live_settings
 from mqrl.run.pacing import evaluation_pause_s
 from mqrl.run.stored.best import SHIP_SAMPLING, best_score, record_score
 from mqrl.run.stored.events import Row, write_events
@@ -45,9 +48,9 @@ def run(job: Job) -> Outcome:
     """Runs an evaluator until the run ends or its record changes."""
     # Its slot gives its environments their `index`.
     with Heartbeat(job, "evaluator", lowest_spare_slot(job.config)) as heartbeat, ExitStack() as resources:
-        outcome = Evaluator(job, heartbeat, resources).watch()
+        outcome = (evaluator := Evaluator(job, heartbeat, resources)).watch()
     if outcome is Outcome.FINISHED:
-        score = job.retrier.retry("The store", lambda: best_score(job.objects, job.record.task))
+        score = job.retrier.retry("The store", lambda: best_score(job.objects, evaluator.job.record.task))
         if "greedy_mean" in score:
             log.info("Greedy play of the best version, %d, is far worse. %s", score["version"], SHIP_SAMPLING)
     return outcome
@@ -65,6 +68,7 @@ class Evaluator:
         self.ranking = Ranking(job.record)
         self.greedy_only = 0  # evaluations to go before sampled play is tried again
         self.has_warned = False
+        self._envs: EnvBatch | MultiAgentBatch | None = None
 
     def watch(self) -> Outcome:
         """Scores each new version when one is due, and rests in between so that training keeps its cores."""
@@ -78,7 +82,12 @@ class Evaluator:
             view = job.retrier.retry("Redis", lambda: read_view(job.broker))
             if job.is_outdated(view):
                 return Outcome.AGAIN
-            finished, version = view.finished(job.record.revision), _version_of_task(view, job.record.task)
+            if self._follow_changes(view):
+                scored = None
+            finished, version = (
+                view.finished(job.record.revision),
+                _version_of_task(view, self.job.record.task),
+            )
             if self.met_by >= 0:  # nothing may replace the version that met the target as `best`
                 if finished:
                     return Outcome.FINISHED
@@ -93,6 +102,21 @@ class Evaluator:
             elif finished:
                 return Outcome.FINISHED
             job.retrier.sleep(0 if finished else min(0.1, every_s))
+
+    def _follow_changes(self, view: View) -> bool:
+        """Takes the learner's live settings. Returns whether they ask for a new score."""
+        job, edition = self.job, (int(view.state.get("revision", 0)), int(view.state.get("changes", 0)))
+        if edition <= job.record.edition:
+            return False
+        newer = job.retrier.retry("The store", lambda: read_edition(job.objects, edition))
+        self.job = replace(job, record=with_live_settings(job.record, newer))
+        target = newer.config.stop.target_return if newer.config.judged else None
+        if (newer.task, target) == (job.record.task, self.target):
+            return False
+        self.target, self.met_by = target, -1
+        if self._envs:
+            self._envs.arguments.change(self.job.config.evaluated().env.kwargs)
+        return newer.task != job.record.task
 
     def _cpu_s(self) -> float:
         """Returns the CPU time that it has used so far, with any processes of its copies."""
@@ -177,7 +201,7 @@ class Evaluator:
         most = max(config.eval.episodes, config.selfplay.max_games // 2 if config.selfplay.enabled else 0)
         record = replace(job.record, config=config.evaluated()) if config.eval.kwargs else job.record
         envs = make_envs(record, scoring_copies(record, most, capped=True), slot, self.watchdog.progress)
-        self.resources.enter_context(closing(envs))
+        self._envs = self.resources.enter_context(closing(envs))
         check_envs(record, envs)
         job.on_working()
         return Scorer(record, envs, lambda: job.retrier.sleep(0), job.objects)

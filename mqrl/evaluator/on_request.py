@@ -101,7 +101,8 @@ def _summary(objects: RunStore, record: Record) -> dict[str, Any]:
 
 
 def _task(record: Record) -> object:
-    return record.config.env.target, record.config.env.kwargs, record.config.env.wrappers
+    env = record.config.at_stage().env
+    return env.target, env.kwargs, env.wrappers
 
 
 def with_simulations(record: Record, simulations: int | str | None) -> Record:

@@ -23,7 +23,8 @@ from typing import Any
 import numpy as np
 
 from mqrl.broker.connection import Broker
-from mqrl.checks import probe
+from mqrl.checks import probe, variants
+from mqrl.collector.following import starting_config
 from mqrl.collector.loop import Collector
 from mqrl.config.imports import forget_files
 from mqrl.config.tables import merge
@@ -91,6 +92,9 @@ class DebugSupervisor(Supervisor):
     def ask(self, role: str, request: dict[str, Any], headline: str = "") -> Any:
         """Probes one copy here. The answer says so, and the first resume without --debug probes again."""
         config = merge(request["config"], {"collector": {"vector": "python"}})
+        if role == "variants":
+            with _generators_restored():
+                return variants.answer(request | {"config": config, "debug": True}, Retrier())
         with _generators_restored(), _noting_debuggers() as debuggers:
             *_, (found, _) = probe.answers(request | {"config": config, "debug": True}, Retrier())
         assert found
@@ -197,7 +201,9 @@ def _for_debugging(record: Record, copies: int = 1) -> Record:
 def _open_collector(job: Job, resources: contextlib.ExitStack) -> Collector:
     """Returns a collector with one copy, or with those of a vector environment that has a size of its own."""
     heartbeat = resources.enter_context(Heartbeat(job, "collector", lowest_slot=0))
-    envs = resources.enter_context(contextlib.closing(make_batch(job.config, 1, heartbeat.member.slot)))
+    envs = resources.enter_context(
+        contextlib.closing(make_batch(starting_config(job), 1, heartbeat.member.slot))
+    )
     job = replace(job, record=_for_debugging(job.record, envs.count))
 
     def give_way() -> None:

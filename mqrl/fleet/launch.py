@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from mqrl.broker.connection import Broker
 from mqrl.broker.home import check_out
 from mqrl.broker.steering import MAX_COLLECTORS
-from mqrl.broker.view import has_finished, leading_revision
+from mqrl.broker.view import has_finished, leading_edition
 from mqrl.config.objects import names_in, require_held
 from mqrl.config.packages import require_for_role
 from mqrl.config.settings import Config
@@ -216,7 +216,7 @@ def _supervise(
 
     def follow() -> None:
         nonlocal record
-        if leading_revision(broker) > record.revision:
+        if leading_edition(broker) > record.edition:
             record = with_shipped_code(objects, read_record(objects) or record)
         if role == "collector" and not pool.count:
             supervisor.run_has_finished = has_finished(broker, record.revision)
@@ -319,7 +319,7 @@ def _open_for_role(
     if role == "learner" and default_target and default_target == os.environ.get("MQRL_TARGET"):
         _warn_if_ignored(default_target, objects, record)
     if role in ("collector", "evaluator"):
-        require_held(record.config.table()["env"])
+        require_held(record.config.env_table())
     if role == "collector" and record.config.offline:
         raise BadInput(f"The run {objects.run!r} trains from an archive, and takes no collectors.")
     if role not in ("learner", "gateway") and record.config.external:

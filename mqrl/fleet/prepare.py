@@ -25,11 +25,11 @@ from mqrl.fleet.choosing import choice_lines, probe_and_choose
 from mqrl.fleet.copies import CHOSEN
 from mqrl.fleet.embedded import lock
 from mqrl.fleet.location import RunLocation
-from mqrl.fleet.revising import Origins, Revised, check_rates, revise
+from mqrl.fleet.revising import Origins, Revised, check_rates, revise, revise_only
 from mqrl.fleet.shipping import Archive, as_shipped, folder_to_ship, pack
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.fleet.task import (
-    check_variant,
+    check_variants,
     edited_files,
     environment_code,
     imports_another_copy,
@@ -69,6 +69,7 @@ def prepare(
     unless_recorded: bool = False,
     training: bool = True,
     ship: str | None = None,
+    only: bool = False,
     before_revising: Callable[[RunStore, Record], object] = lambda *_: None,
 ) -> tuple[RunStore, Record]:
     """Checks a command's settings, probes the environment, and records the run or its new revision.
@@ -77,7 +78,7 @@ def prepare(
 
     With no `target`, the run must exist. With `unless_recorded`, a record that another command has written is
     taken as it is. `training` is False for `mqrl init`. `before_revising` may refuse to go on with a run.
-    `ship` names a folder whose code is stored with the run.
+    `ship` names a folder whose code is stored with the run. With `only`, no other setting changes.
     """
     if target is None:
         location = replace(location, run=_run_to_resume(location))
@@ -93,7 +94,12 @@ def prepare(
     # Whoever only changes a setting does not mean to bring in an edit as well.
     takes_edits = training or target is not None or not overrides or ship is not None
     folder, stored = folder_to_ship(ship, existing, stored, target, overrides, takes_edits=takes_edits)
-    revised = revise(target, overrides, stored, training=training, finished=finished, store=location.store)
+    if only and stored:
+        revised = revise_only(overrides, stored)
+    else:
+        revised = revise(
+            target, overrides, stored, training=training, finished=finished, store=location.store
+        )
     if training:
         require_held(revised.config.table())
         for tracker in revised.config.track.names:
@@ -114,10 +120,11 @@ def prepare(
     same_minutes = (
         record.config.stop.minutes == stored.config.stop.minutes and "stop.minutes" not in overrides
     )
-    keeps_clock = same_minutes and not (training or finished)
+    keeps_clock = only or (same_minutes and not (training or finished))
     record = replace(
         record,
         revision=max(stored.revision, summary["revision"]) + 1,  # a newer record may have been deleted
+        changes=0,
         clock_from=(stored.clock_from or stored.revision) if keeps_clock else 0,
     )
     _check_resume(stored, record, has_checkpoint=state is not None)
@@ -125,7 +132,7 @@ def prepare(
     supervisor.pause(0)  # the last moment at which a signal leaves nothing recorded
     if archive:
         write_code(existing, archive.shipped, archive.data)
-    record = _record_revision(existing, stored, record)
+    record = _record_revision(existing, stored, record, quietly=only)
     if archive and stored.shipped and stored.shipped.number != archive.shipped.number:
         remove_code_before(existing, stored.shipped)  # which stays for the roles that are just starting
     return existing, record
@@ -218,9 +225,9 @@ def _create(
     return record
 
 
-def _record_revision(objects: RunStore, stored: Record, record: Record) -> Record:
+def _record_revision(objects: RunStore, stored: Record, record: Record, *, quietly: bool) -> Record:
     """Writes a new revision and logs what changed. A changed task gets a new id, and `best` starts afresh."""
-    if changes := differences(stored.config.table(), record.config.table()):
+    if (changes := differences(stored.config.table(), record.config.table())) and not quietly:
         log.info(
             "Settings changed for this run:%s", indented([f"{key}: {text}" for key, text in changes.items()])
         )
@@ -231,9 +238,9 @@ def _record_revision(objects: RunStore, stored: Record, record: Record) -> Recor
     pinned = "".join(
         f" The best so far, version {n}, is now pinned." for n in retire_best(objects, record.task)
     )
-    log.info(
-        "The task has changed:%s\nRecent returns and `best` start afresh.%s", indented(of_the_task), pinned
-    )
+    if not quietly:
+        told = indented(of_the_task)
+        log.info("The task has changed:%s\nRecent returns and `best` start afresh.%s", told, pinned)
     return record
 
 
@@ -257,9 +264,8 @@ def _with_code(
     config, spec, weights, imported = with_environment(
         config, stored, supervisor, code_changed=probe_again or shipped != before, found=found, given=given
     )
-    is_tried = stored and imported is None and stored.config.eval.kwargs == config.eval.kwargs
-    if config.eval.kwargs and not is_tried:
-        check_variant(config, spec, supervisor)
+    if not (stored and imported is None and stored.config.eval.kwargs == config.eval.kwargs):
+        check_variants(config, spec, supervisor)
     for line in () if stored else choice_lines(revised):
         log.info("%s", line)
     if not stored and config.selfplay.enabled and spec.continuous_size:

@@ -128,6 +128,18 @@ def revise(
     return Revised(config, origins, stored, given)
 
 
+def revise_only(overrides: Mapping[str, Any], stored: Record) -> Revised:
+    """Lays some settings over those of a stored run. No other changes, but the length of a decay to 0."""
+    revised = revise(None, overrides, stored, training=False)
+    assert revised.stored
+    before, given = revised.stored.config, revised.given
+    config = build_config(given, before, before.table())
+    zeros = {f"{key}.steps" for key in zero_points(config)} if "stop" in given.table else set()
+    if longer := {key: steps for key, steps in stretched(config, revised.origins).items() if key in zeros}:
+        config = build_config(replace(given, table=merge(given.table, nest(longer))), before, before.table())
+    return replace(revised, config=config)
+
+
 def new_run(given: Given) -> Revised:
     """Returns a new run's settings. Its origins note each choice of mqrl's that has taken effect."""
     config = build_config(given)

@@ -85,18 +85,32 @@ def with_environment(
     return Probed(config, spec, found["weights"], found["imported"])
 
 
-def check_variant(config: Config, spec: EnvSpec, supervisor: Supervisor, slot: int = 0) -> None:
-    """Makes the variant in `eval.kwargs` once, and raises unless the run's policy can play it."""
-    request = {"config": config.evaluated().table(), "slot": slot, "spaces_only": True}
-    try:
-        found = supervisor.ask("probe", request, "The variant in eval.kwargs could not be started.")
-    except BadInput as error:
-        raise BadInput(f"With eval.kwargs: {error}") from None
-    if changes := spec.differences(EnvSpec.from_json(found["spaces"])):
-        raise BadInput(
-            f"eval.kwargs changes the spaces, so the policy could not play that variant:{indented(changes)}\n"
-            "Give all variants the same spaces."
-        )
+def check_variants(
+    config: Config, spec: EnvSpec, supervisor: Supervisor, slot: int = 0, *, the_task_too: bool = False
+) -> list[str]:
+    """Makes each earlier stage and the variant in `eval.kwargs` once, and raises unless the policy fits them.
+
+    Returns the names of those that it tried.
+    """
+    if config.curriculum.stages and spec.game:
+        raise BadInput("A game of OpenSpiel's can have no curriculum. Use --set selfplay.enabled=true.")
+    variants = {f"stage {n + 1}'s kwargs": config.at_stage(n) for n in range(config.curriculum.last)}
+    variants |= {"env.kwargs": config.at_stage()} if the_task_too else {}
+    variants |= {"eval.kwargs": config.evaluated()} if config.eval.kwargs else {}
+    if not variants:
+        return []
+    each = [own.env.kwargs for own in variants.values()]
+    request = {"config": config.at_stage().table(), "slot": slot, "variants": each}
+    headline = f"The environment could not be started with {', '.join(variants):.200}."
+    for name, found in zip(variants, supervisor.ask("variants", request, headline), strict=False):
+        if isinstance(found, str):
+            raise BadInput(f"With {name}: {found}")
+        if changes := spec.differences(EnvSpec.from_json(found)):
+            raise BadInput(
+                f"With {name} the spaces change, so the policy could not play it:{indented(changes)}\n"
+                "Give all variants the same spaces."
+            )
+    return list(variants)
 
 
 def with_choices(
@@ -147,7 +161,7 @@ def _choices(config: Config, spec: EnvSpec, found: dict[str, Any]) -> str | None
 
 def _what_is_probed(config: Config) -> object:
     """Returns the settings that the probe's answer depends on."""
-    return config.env, config.collector.envs, config.collector.vector
+    return config.env, config.curriculum, config.collector.envs, config.collector.vector
 
 
 def imports_code(config: Config) -> bool:
@@ -219,6 +233,7 @@ def _settings(record: Record) -> dict[str, Any]:
     kind = env.episode_metrics.get(scored.metric_key)  # scores under two metrics cannot be compared either
     return {
         "env": {"target": without_folder(env.target), "kwargs": env.kwargs, "wrappers": wrappers},
+        "curriculum": record.config.curriculum.model_dump(),
         "eval": {"kwargs": scored.kwargs, "metric": f"{scored.metric} ({kind})" if kind else scored.metric},
     }
 

@@ -13,7 +13,8 @@ from mqrl.errors import MqrlError
 from mqrl.learner.publisher import SAVE_GRACE_S, Draft, Publisher
 from mqrl.learner.state import LearnerState
 from mqrl.run import pacing
-from mqrl.run.catalog import latest_revision
+from mqrl.run.catalog import latest_edition
+from mqrl.run.record import Record
 from mqrl.run.retry import Stopped
 from mqrl.run.stored.checkpoints import Checkpoint
 from mqrl.run.stored.epochs import Epoch, newest_epoch_number
@@ -35,7 +36,7 @@ class Checkpointer:
     """
 
     def __init__(self, job: Job, state: LearnerState, lease: Lease, epoch: Epoch, publisher: Publisher):
-        self.revised = False  # the store has newer settings than this learner
+        self.stored_edition = job.record.edition  # the newest record that it has seen there
         self._objects, self._record, self._retrier = job.objects, job.record, job.retrier
         self._state, self._intake, self._publisher = state, state.intake, publisher
         self._lease, self._epoch = lease, epoch
@@ -43,7 +44,7 @@ class Checkpointer:
         self._saving: Future[int] | None = None
         self._looking: Future[None] | None = None  # for a revision
         self._count = 0
-        self._charted = False  # it has written charts, and with them these settings
+        self._charted: Record | None = None  # whose settings it has written beside the charts
         self._saved: tuple[int, int, int] | None = None  # the marks of the last checkpoint
         self._queue_bytes = pacing.queue_bytes(job.objects.store, job.record)
         self._bytes_covered = self._intake.bytes_read
@@ -53,6 +54,11 @@ class Checkpointer:
         self._cleaned_at = self._paused_look_due = -math.inf
         # S3 bills each request, so checkpoints are rare there unless the user has set their pace.
         self._sparing = pacing.is_billed(job.objects.store) and not job.config.checkpoint.every_s
+
+    @property
+    def revised(self) -> bool:
+        """Whether the store has settings that this learner must restart for."""
+        return self.stored_edition[0] > self._record.revision
 
     def save_if_due(self) -> None:
         """Starts a checkpoint when its time has come, or sooner if the queue needs the room."""
@@ -95,10 +101,13 @@ class Checkpointer:
             saving, self._saving = self._saving, None
             self._state.charts.note_written(saving.result())
 
+    def look_for_revision(self) -> None:
+        self._in_store(self._read_revision)
+
     def note_idle(self, idle: IdleState) -> None:
         """Learns whether the collectors wait for a learner with newer settings, or for room in the queue."""
         if idle.revision > self._record.revision:
-            self._in_store(self._read_revision)
+            self.look_for_revision()
         self._queue_is_full = idle.full
 
     def while_paused(self) -> None:
@@ -106,7 +115,7 @@ class Checkpointer:
         if (now := time.monotonic()) > self._paused_look_due:
             every_s = pacing.paced(self._objects.store, PAUSED_REVISION_S, pacing.COMMANDS_S)
             self._paused_look_due = now + every_s
-            self._in_store(self._read_revision)
+            self.look_for_revision()
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -148,9 +157,9 @@ class Checkpointer:
         rows = state["charts"]["rows"] if charts else []
         if rows:
             self._in_store(lambda: write_events(objects, "learner", state["charts"]["files"], rows))
-            if not self._charted:
-                self._in_store(lambda: write_hyperparameters(objects, config.shared_table()))
-                self._charted = True
+            if self._charted is not (present := self._state.record):
+                self._in_store(lambda: write_hyperparameters(objects, present.config.shared_table()))
+                self._charted = present
         spared = {("versions", published), ("versions", state["summary"]["version"])}
         self._in_store(lambda: objects.remove(b for b in expired if (b.kind, b.number) not in spared))
         self._in_store(lambda: remove_segments(objects, segments))
@@ -183,7 +192,7 @@ class Checkpointer:
 
     def _read_revision(self) -> None:
         self._looked_at = time.monotonic()
-        self.revised = latest_revision(self._objects) > self._record.revision
+        self.stored_edition = latest_edition(self._objects)
 
     def _in_store(self, action: Callable[[], T]) -> T:
         return self._retrier.retry("The store", action, SAVE_GRACE_S)

@@ -117,7 +117,7 @@ class Learner:
         self._state.begin_task_if_new(self._publisher.first_version, published_update)
         self._intake.mark_backlog()
         self._publisher.begin_catching_up()  # the backlog repeats updates that are published already
-        self._target.poll()
+        self._target.poll(self._state.record)
         self._publisher.open_gate()
 
     def _train(self) -> None:
@@ -160,7 +160,7 @@ class Learner:
     def _tend(self) -> None:
         """Gives each part its turn at what it does now and then. Their threads' failures surface here."""
         self._publisher.tend()
-        self._target.poll()
+        self._target.poll(self._state.record)
         self._checkpointer.collect()
         self._intake.reconcile_if_due()
         self._checkpointer.save_if_due()

@@ -1,6 +1,7 @@
-"""Carries out the admin orders between two updates: pause, stop, block, purge and rollback."""
+"""Carries out the admin orders between two updates: pause, stop, block, purge, rollback and set."""
 
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -9,11 +10,14 @@ from typing import Any
 
 from mqrl.broker.queue import Entry, position
 from mqrl.broker.steering import copied_orders
-from mqrl.errors import BadInput, Corrupt, Unavailable
+from mqrl.errors import BadInput, Corrupt, NewerFormat, Unavailable
 from mqrl.learner.checkpointer import Checkpointer
 from mqrl.learner.publisher import Publisher
 from mqrl.learner.state import LearnerState
+from mqrl.run.catalog import Edition
+from mqrl.run.changes import read_edition
 from mqrl.run.pacing import COMMANDS_S, paced
+from mqrl.run.stored.best import present_task, retire_best
 from mqrl.run.stored.orders import Order, Orders, read_orders
 from mqrl.run.stored.versions import read_pinned
 from mqrl.run.worker import Job
@@ -43,6 +47,8 @@ class AdminOrders:
         self._reading: Future[Orders] | None = None
         self._orders, self._halted = Orders(), False
         self._pending: list[Order] = []
+        self._announced: Edition = (0, 0)
+        self._unreadable: Edition | None = None
         self._heard = -1  # the number of orders in Redis's copy when the store was last read
         self._store_poll_s = paced(job.objects.store, STORE_POLL_S, COMMANDS_S)
         self._redis_due = self._store_due = 0.0
@@ -50,7 +56,7 @@ class AdminOrders:
     @property
     def run_is_over(self) -> bool:
         """Whether a limit is met, and no order waits. A rollback may leave a target to be reached again."""
-        return self._state.is_finished and not self._pending
+        return self._state.is_finished and not (self._pending or self._newer_edition())
 
     @property
     def paused(self) -> bool:
@@ -66,8 +72,11 @@ class AdminOrders:
         """Carries out any new orders. Returns True if the run is paused or over, and so must not update."""
         self._listen()
         # The updates that an earlier learner published are repeated first, from the same data.
-        if not (self._pending or self._halted) or not self._publisher.end_catching_up_if_level():
+        edition = self._newer_edition()
+        if not (self._pending or self._halted or edition) or not self._publisher.end_catching_up_if_level():
             return False
+        if edition:
+            self._change_settings(edition)
         while self._pending:
             self._carry_out(self._pending.pop(0))
         self._state.note_stop_order(self._orders.stop(self._record.revision))
@@ -96,7 +105,39 @@ class AdminOrders:
         if self._orders.paused and not orders.paused:
             log.info("Resumed.")
         self._orders, self._pending = orders, orders.pending(self._state.receipts)
+        self._announced = orders.edition
+        if self._announced[0] > self._record.revision:
+            self._checkpointer.look_for_revision()
         self._halted = orders.paused or orders.stop(self._record.revision)
+
+    def _newer_edition(self) -> Edition | None:
+        """Returns the record with live changes that the learner has yet to take, if there is one.
+
+        The checkpointer finds one whose command was killed before it gave its order.
+        """
+        own, newest = self._state.record.edition, max(self._announced, self._checkpointer.stored_edition)
+        return newest if newest > own and newest[0] == own[0] and newest != self._unreadable else None
+
+    def _change_settings(self, edition: Edition) -> None:
+        """Takes new settings, and saves before the next update, so that a kill cannot move the change."""
+        state, objects = self._state, self._objects
+        try:
+            before, after = (
+                self._retry("The store", functools.partial(read_edition, objects, own))
+                for own in (state.record.edition, edition)
+            )
+        except (Corrupt, Missing, NewerFormat) as error:
+            log.warning("Going on with the same settings. %s", error)
+            self._unreadable = edition
+            return
+        self._checkpointer.collect(wait=True)  # a stop that cuts this short must leave nothing half done
+        state.apply_settings(after)
+        told = state.note_change(before, after)
+        is_new_task = state.begin_live_task_if_new(self._publisher.hold_back_version())
+        self._checkpointer.save_now()
+        if is_new_task:  # the command may have been killed before it had
+            self._retry("The store", lambda: retire_best(objects, present_task(objects)))
+        log.info("Changed at update %s: %s.", f"{state.updates:,}", told or "nothing, in the end")
 
     def _carry_out(self, order: Order) -> None:
         """Stores an order's effect and its receipt in one checkpoint, so that a kill splits nothing."""

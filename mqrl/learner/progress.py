@@ -10,7 +10,9 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from mqrl.broker.versions import announced_best
+from mqrl.config.settings import Config
 from mqrl.envs.metrics import EpisodeMetrics, Numbers
+from mqrl.learner.curriculum import why_over
 from mqrl.learner.intake import Accepted
 from mqrl.run.ledger import Ledger
 from mqrl.run.record import Record
@@ -34,6 +36,8 @@ class Progress:
         self._clock_from, self._config = record.clock_from or record.revision, record.config
         self.task = ""  # the one that the returns are of
         self.task_from = 0  # the first version of the present task, whose episodes are the first to count
+        self.stage = 0  # of the curriculum, by its index
+        self.stage_from = [0, 0]  # the updates and the steps before it
         self.best_mean: float | None = None  # the evaluator's
         self.revision = record.revision
         self.updates = self.episodes = self.max_lag = 0
@@ -66,7 +70,9 @@ class Progress:
         for accepted in batch:
             episodes = accepted.segment.arrays["episodes"]
             self.episodes += len(episodes)
-            if accepted.segment.version >= self.task_from:
+            # A version's update says which stage it names, also when a learner repeats lost updates.
+            of_the_stage = self.stage_from[0] <= accepted.entry.update or not self.stage
+            if accepted.segment.version >= self.task_from and of_the_stage:
                 rows = episodes[:, 1].nonzero()[0][-WINDOW_EPISODES:]  # the others are only counted
                 returns, lengths = episodes[rows].T.tolist()
                 self.returns.extend(returns)
@@ -76,6 +82,29 @@ class Progress:
             self.max_lag = max(self.max_lag, accepted.lag)
         if self.metric_means or any(self.metrics):
             self.metric_means = self._metrics.means(self.metrics, self.metric_means)
+
+    def apply_settings(self, config: Config) -> None:
+        self._config, self.stage = config, min(self.stage, config.curriculum.last)
+
+    def leave_stage_if_over(self, steps: int) -> str | None:
+        """Goes on to the next stage if this one has met a condition, and then returns what met it."""
+        if not self._config.curriculum.stages:  # one that is added later begins then
+            self.stage_from = [0, steps]
+        if self.stage >= self._config.curriculum.last:
+            return None
+        stage, episodes = (
+            self._config.curriculum.stages[self.stage],
+            (self.returns, self.lengths, self.metrics),
+        )
+        if why := why_over(stage, steps - self.stage_from[1], episodes, self._metrics):
+            self.stage, self.stage_from = self.stage + 1, [self.updates, steps]
+        return why
+
+    @property
+    def curriculum(self) -> dict[str, int] | None:
+        """Its part of the status, in which stages count from 1."""
+        stages = len(self._config.curriculum.stages)
+        return {"stage": self.stage + 1, "stages": stages} if stages else None
 
     def forget_returns(self) -> None:
         self.metrics.clear()
@@ -89,6 +118,8 @@ class Progress:
             return None
         if self._config.judged:  # by the evaluator, since training episodes explore
             return self.best_mean is not None and self.best_mean >= target
+        if self.stage < self._config.curriculum.last:
+            return False
         return len(self.returns) == WINDOW_EPISODES and sum(self.returns) / WINDOW_EPISODES >= target
 
     def limit_met(self, consumed: int) -> bool:
@@ -108,6 +139,7 @@ class Progress:
             "best_mean": self.best_mean,
             "task": self.task,
             "task_from": self.task_from,
+            "curriculum": self.curriculum,
             "lag": {"p50": lags[len(lags) // 2], "p95": lags[len(lags) * 95 // 100], "max": self.max_lag},
             "learner_seconds": self.seconds,
             "train_seconds": 0.0 if self.first_batch_s is None else self.last_update_s - self.first_batch_s,
@@ -126,6 +158,8 @@ class Progress:
             self.metrics.extend(state["metrics"])
             self.metric_means = state["metric_means"]
         self.task, self.task_from = state.get("task", ""), state.get("task_from", 0)
+        self.stage = min(state.get("stage", 0), self._config.curriculum.last)
+        self.stage_from = state.get("stage_from", [0, 0])
         self.earlier_s = state["earlier_s"]
         if self._clock_from <= state["revision"] <= self.revision:
             self.first_batch_s, self.last_update_s = state["first_batch_s"], state["last_update_s"]
@@ -142,16 +176,21 @@ class TargetWatcher:
 
     def __init__(self, job: Job, on_change: Callable[[float | None], None]) -> None:
         self._job, self._on_change = job, on_change
-        is_needed = job.config.judged and job.config.stop.target_return is not None
-        self._due_at = -math.inf if is_needed else math.inf
-        self._heard: bytes | None = b""  # no announcement equals this, so the store is read once at the start
+        self._record: Record | None = None
+        self._due_at = math.inf
+        self._heard: bytes | None = None
 
-    def poll(self) -> None:
+    def poll(self, record: Record) -> None:
+        """`record` has the learner's present settings."""
+        if record is not self._record:
+            is_needed = record.config.judged and record.config.stop.target_return is not None
+            self._record, self._due_at = record, -math.inf if is_needed else math.inf
+            self._heard = b""  # no announcement equals this, so the store is read once
         if time.monotonic() < self._due_at:
             return
         job, self._due_at = self._job, time.monotonic() + TARGET_POLL_S
         if (announced := job.retrier.retry("Redis", lambda: announced_best(job.broker))) != self._heard:
-            self._on_change(job.retrier.retry("The store", lambda: judged_mean(job.objects, job.record.task)))
+            self._on_change(job.retrier.retry("The store", lambda: judged_mean(job.objects, record.task)))
             self._heard = announced
 
 
@@ -217,6 +256,7 @@ class Charts:
             "episodes/return": _mean(progress.returns),
             "episodes/length": _mean(progress.lengths),
             **{f"episodes/{key}": mean for key, mean in progress.metric_means.items()},
+            "curriculum/stage": progress.curriculum and progress.stage + 1,
             "pipeline/seconds": seconds,
             "pipeline/steps_per_s": self.stopwatch.rates(steps)[0],
             "pipeline/lag": _mean(progress.lags),

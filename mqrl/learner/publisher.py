@@ -14,6 +14,7 @@ from mqrl.broker.lease import IdleState, Lease, rules
 from mqrl.broker.versions import Version, current_version
 from mqrl.errors import MqrlError
 from mqrl.learner.state import LearnerState
+from mqrl.run.changes import Place
 from mqrl.run.pacing import CHECKPOINT_S, paced, queue_bytes
 from mqrl.run.stored.epochs import BLOCK, Epoch
 from mqrl.run.worker import Job
@@ -69,8 +70,8 @@ class Publisher:
         self._inherited_update = -1  # of the version that an earlier learner published
         self._reported_drops = 0
         self._reported_at = self._published_at = time.monotonic()
-        self._held_back: Draft | None = None  # a rollback's version, until a checkpoint has it
-        self._copying: tuple[Callable[[], dict[str, Tensors]], int] | None = None  # weights, and their update
+        self._held_back: Draft | None = None  # an order's version, until a checkpoint has it
+        self._copying: tuple[Callable[[], dict[str, Tensors]], int, Place] | None = None  # and their update
 
     @property
     def is_copying(self) -> bool:
@@ -116,15 +117,15 @@ class Publisher:
         if not self.publish_copied():
             self.report()
         if due and copy:
-            self._copying = copy, updates
+            self._copying = copy, updates, self._state.place
         return due
 
     def publish_copied(self) -> bool:
         """Waits for the weights that are on their way from the GPU, and publishes them. False with none."""
         if not self._copying:
             return False
-        weights, update = self._copying
-        self._publish(self._number(weights(), update))
+        weights, update, place = self._copying
+        self._publish(self._number(weights(), update, place))
         return True
 
     def before_waiting(self) -> None:
@@ -199,11 +200,11 @@ class Publisher:
         self._uploader.close()
 
     def _draft(self) -> Draft:
-        return self._number(self._state.trainer.weights(), self._state.updates)
+        return self._number(self._state.trainer.weights(), self._state.updates, self._state.place)
 
-    def _number(self, weights: dict[str, Tensors], update: int) -> Draft:
+    def _number(self, weights: dict[str, Tensors], update: int, place: Place) -> Draft:
         self._copying = None  # it is these weights, or older ones
-        draft = self._uploader.draft(weights, update)
+        draft = self._uploader.draft(weights | {"acting": weights["acting"] | place.as_tensors()}, update)
         self._state.note_version(draft.version.number)
         return draft
 

@@ -11,9 +11,11 @@ from mqrl.broker.versions import current_version
 from mqrl.broker.view import has_whole_log, read_totals, read_view
 from mqrl.errors import Corrupt, MqrlError
 from mqrl.learner.state import LearnerState
-from mqrl.run.catalog import latest_revision
+from mqrl.run.catalog import Edition, latest_revision
+from mqrl.run.changes import read_edition
 from mqrl.run.home import require_own_redis
-from mqrl.run.stored.best import retire_best
+from mqrl.run.record import Record
+from mqrl.run.stored.best import present_task, retire_best
 from mqrl.run.stored.checkpoints import newest_checkpoint
 from mqrl.run.stored.epochs import Epoch, current_epoch, newest_epoch_number, owned, successor
 from mqrl.run.stored.events import event_keys, read_events
@@ -83,10 +85,18 @@ class Recovery:
             self._checkpoints = self._retry("The store", lambda: owned(objects, "checkpoints", before))
             return
         checkpoint, self._checkpoints = self._retry("The store", lambda: newest_checkpoint(objects, before))
+        summary = checkpoint.state["summary"] if checkpoint else {}
+        saved = summary.get("revision", 0), summary.get("changes", 0)
+        # Lost updates are repeated under the settings that they had. Later changes are then orders to do.
+        start = saved if saved[0] == self._record.revision else (self._record.revision, 0)
+        if start != state.record.edition and (earlier := self._read(start)):
+            state.apply_settings(earlier)
         if not checkpoint:
             self._start_without_checkpoint()
             return
         state.restore(checkpoint)
+        if saved != start and (then := self._read(saved)) and (now := self._read(start)):
+            state.note_change(then, now)
         log.info("Resuming at update %s, %s steps.", f"{state.updates:,}", f"{state.steps:,}")
         if self._record.config.offline and (replay := state.trainer.replay) and not replay.steps:
             self._fill_replay()  # its one increment is damaged, and no collector will bring new steps
@@ -107,9 +117,15 @@ class Recovery:
             if state.last_version is None:  # it starts from the very beginning
                 retry("Redis", lambda: lease.report({"whole_log": 1}))
             retry("The store", lambda: state.charts.rewind_files(objects))
-            if task := self._record.task:  # the command that changed the task may have been killed
-                retry("The store", lambda: retire_best(objects, task))
+            if state.record.task:  # the command that changed the task may have been killed
+                retry("The store", lambda: retire_best(objects, present_task(objects)))
         return lease, epoch
+
+    def _read(self, edition: Edition) -> Record | None:
+        """Returns an earlier record, unless it has been deleted or damaged."""
+        with contextlib.suppress(Missing, Corrupt):
+            return self._retry("The store", lambda: read_edition(self._objects, edition))
+        return None
 
     def _start_without_checkpoint(self) -> None:
         config = self._record.config

@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 
 from mqrl.broker.view import Totals
+from mqrl.config.tables import changed_values
 from mqrl.errors import BadInput, Corrupt
 from mqrl.learner.intake import Accepted, Intake
 from mqrl.learner.progress import Charts, Progress
+from mqrl.run.changes import Place, with_live_settings
 from mqrl.run.record import Record
+from mqrl.run.reports.changes import described
 from mqrl.run.stored.checkpoints import Checkpoint, History
 from mqrl.run.stored.increments import Chain, newest_first
 from mqrl.run.worker import Job
@@ -41,7 +44,7 @@ class LearnerState:
     """
 
     def __init__(self, job: Job, trainer: Trainable, device: str | None) -> None:
-        self._record, self._retrier, self._device = job.record, job.retrier, device
+        self.record, self._retrier, self._device = job.record, job.retrier, device
         self._progress, self._history = Progress(job.record), History()
         self.trainer = trainer
         self.intake = Intake(job, trainer.accepts_segment)
@@ -49,6 +52,7 @@ class LearnerState:
         self.increments = Increments(job.record, job.objects, trainer.replay)
         self.epoch = 0  # the last one in which this state led the run, if any
         self.told_to_stop = False
+        self._changed_at: dict[str, int] | None = None  # when this process last took other settings
 
     @property
     def updates(self) -> int:
@@ -57,13 +61,17 @@ class LearnerState:
     @property
     def steps(self) -> int:
         """The steps that limits, schedules and charts count. Offline, each update stands for a batch."""
-        config = self._record.config
+        config = self.record.config
         return self.updates * config.batch_size if config.offline else self.intake.ledger.consumed
 
     @property
     def is_finished(self) -> bool:
         """Whether the run has met one of its limits, or was told to stop."""
         return self.told_to_stop or self._progress.limit_met(self.steps)
+
+    @property
+    def place(self) -> Place:
+        return Place(*self.record.edition, self._progress.stage)
 
     @property
     def last_version(self) -> int | None:
@@ -76,7 +84,7 @@ class LearnerState:
 
     def next_batch(self) -> list[Accepted] | None:
         """Returns the next update's segments, or None if too few have been read. Offline it needs none."""
-        return [] if self._record.config.offline else self.intake.next_batch(self.updates)
+        return [] if self.record.config.offline else self.intake.next_batch(self.updates)
 
     def update(self, batch: Sequence[Accepted]) -> None:
         """Trains on a batch, and counts it."""
@@ -87,6 +95,35 @@ class LearnerState:
         self._progress.count(batch, started_s)
         self.increments.archive(batch)
         self.charts.add_row(self.intake.ledger, self.steps)
+        if why := self._progress.leave_stage_if_over(self.steps):
+            self._forget_returns()
+            stage, stages = self._progress.stage + 1, len(self.record.config.curriculum.stages)
+            self._history.change(self.updates, self.steps, stage=stage, why=why)
+            log.info("Stage %d of %d begins at %s steps, after %s.", stage, stages, f"{self.steps:,}", why)
+
+    def apply_settings(self, other: Record) -> None:
+        """Takes the live settings of another edition of its record."""
+        record = self.record = with_live_settings(self.record, other)
+        self.trainer.apply_settings(record.config, {name: e.config for name, e in record.policies.items()})
+        self._progress.apply_settings(record.config)
+
+    def note_change(self, before: Record, after: Record) -> str | None:
+        """Adds to the history how two editions differ, if they do. Returns that in words."""
+        self._changed_at = {"updates": self.updates, "steps": self.steps}
+        settings = changed_values(before.config.table(), after.config.table())
+        settings.pop("import_dirs", None)
+        if not settings and before.task == after.task:
+            return None
+        self._history.change(self.updates, self.steps, settings=settings, new_task=before.task != after.task)
+        return described(self._history.changes[-1])
+
+    def begin_live_task_if_new(self, first_version: int) -> bool:
+        """If a live change has made a new task, scores it from this version on. No segment is dropped."""
+        progress = self._progress
+        if is_new := progress.task != self.record.task:
+            progress.task, progress.task_from, progress.best_mean = self.record.task, first_version, None
+            self._forget_returns()
+        return is_new
 
     def begin_epoch(self, number: int) -> None:
         self.epoch = number
@@ -103,8 +140,8 @@ class LearnerState:
         Like a rollback it counts as an update, so that data from before can be told from data after.
         """
         progress = self._progress
-        if progress.task != self._record.task:
-            progress.task, progress.task_from = self._record.task, first_version
+        if progress.task != self.record.task:
+            progress.task, progress.task_from = self.record.task, first_version
             progress.updates = max(progress.updates, published_update) + 1
             self.intake.drop_older_than(progress.updates)
 
@@ -125,12 +162,12 @@ class LearnerState:
             return f"It does not fit the run's present settings ({error!r:.200})."
         self._progress.updates += 1
         self._progress.forget_returns()
-        self.intake.drop_older_than(self.updates if self._record.config.replay is None else 0)
+        self.intake.drop_older_than(self.updates if self.record.config.replay is None else 0)
         return None
 
     def salvage(self, version: int, steps: int, chart_files: int, totals: Totals, published: int) -> None:
         """Sets the counts of a run that goes on from a version, past the `published` update."""
-        config = self._record.config
+        config = self.record.config
         self.note_version(version)
         self.charts.restore({"rows": [], "files": chart_files})
         if not config.offline:
@@ -165,6 +202,7 @@ class LearnerState:
         summary, intake = self._summary(run_state, version), self.intake
         return {
             "updates": self.updates,
+            "changes": self.record.changes,
             "settled": summary["seen"] - summary["held"]["steps"],
             "surplus": intake.surplus,
             "cursor": intake.ledger.cursor,
@@ -179,7 +217,7 @@ class LearnerState:
         intake, held = self.intake.save()
         saved = {
             "summary": self._summary(run_state, version),
-            "segments": self._record.schema.shape,
+            "segments": self.record.schema.shape,
             "history": asdict(self._history),
             "intake": intake,
             "progress": self._progress.save(),
@@ -195,21 +233,26 @@ class LearnerState:
         self._retrier.retry("The store", lambda: self.increments.restore(saved))
         self.intake.restore(saved["intake"], checkpoint.tensors)
         self._progress.restore(saved["progress"])
-        if self._progress.task != self._record.task:
-            self.trainer.forget_returns()
-            self._progress.forget_returns()
+        if self._progress.task != self.record.task:
+            self._forget_returns()
         self.charts.restore(saved["charts"])
         self._history = History(**saved["history"])
-        if saved["segments"] != self._record.schema.shape:
+        if saved["segments"] != self.record.schema.shape:
             self.intake.drop_held()  # made under other settings, through no fault of their sender
+
+    def _forget_returns(self) -> None:
+        self.trainer.forget_returns()
+        self._progress.forget_returns()
 
     def _summary(self, run_state: str, version: int) -> dict[str, Any]:
         """Returns what the run's status is made from. `run_state` is running, stopped or finished."""
         steps_per_s, waiting = self.charts.stopwatch.rates(self.steps)
         return {
             "state": run_state,
-            "revision": self._record.revision,
-            "algo": self._record.config.algo.name,
+            "revision": self.record.revision,
+            "changes": self.record.changes,
+            "changed_at": self._changed_at,
+            "algo": self.record.config.algo.name,
             "device": self._device,
             "version": version,
             **self._progress.summary(),
@@ -217,7 +260,7 @@ class LearnerState:
             "waiting": waiting,
             "trained_steps": self.steps,
             **self.trainer.status_fields(),
-            "advice": self._record.algorithm.advice,
+            "advice": self.record.algorithm.advice,
             **self.intake.summary(),
             "receipts": len(self.receipts),
         }

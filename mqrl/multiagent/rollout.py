@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from mqrl.acting.paced_rollout import ENDLESS_STEPS, EpisodeSample
+from mqrl.acting.rollout import FirstRound
 from mqrl.acting.trajectories import build_trajectory
 from mqrl.config.settings import Config
 from mqrl.envs.metrics import Numbers
@@ -32,6 +33,8 @@ from mqrl.wire.trajectory import TrajectorySchema
 OPPONENTS_A_SEGMENT = 4  # drawn for a segment's new games; each one adds a forward pass to every step
 
 Rows = dict[str, list[tuple[float, float]]]  # of a segment's `episodes`, `returns` and `outcomes`
+
+_ONLY_COUNTED: tuple[Rows, Numbers] = {"episodes": [(0, 0)]}, {}
 
 
 class Matchmaker(Protocol):
@@ -148,6 +151,7 @@ class MultiAgentRollout:
         self._ready: list[int] = []
         self._assignments: list[Assignment] = []
         self._sample = EpisodeSample[tuple[Rows, Numbers]](envs.count) if envs.paced else None
+        self._round: FirstRound | None = None
         self._taken = [0] * envs.count  # each copy's steps in this segment
         for copy in range(envs.count):
             envs.start_reset(copy)
@@ -162,6 +166,10 @@ class MultiAgentRollout:
         self._matchmaker.begin(self._acting)
         self._assignments = self._assignments or [self._matchmaker.assign(n) for n in range(self._envs.count)]
         self._full_steps = (length or self._config.collector.segment_steps) * self._envs.count
+        if self._envs.arguments.take_news():
+            self._round = FirstRound(self._envs.count, self._envs.arguments)
+            if self._sample:
+                self._sample.forget()
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
         self._taken = taken = [0] * self._envs.count
@@ -216,7 +224,7 @@ class MultiAgentRollout:
                 self._episodes[copy] = MultiAgentEpisode(self._envs.copies[copy], result)
                 self._ready.append(copy)
                 if self._sample:
-                    self._sample.start(copy)
+                    self._sample.start(copy, is_outdated=copy in self._envs.arguments.behind)
             else:
                 self._recorder.add(episode, episode.advance(result), self._assignments[copy])
                 self._taken[copy] += 1
@@ -236,8 +244,10 @@ class MultiAgentRollout:
         self._reports["outcomes"] += rows.pop("outcomes")
         if self._sample:
             self._sample.finish(copy, (rows, metrics))
-        else:
+        elif self._round is None or self._round.counts(copy):
             self._report(rows, metrics)
+        else:
+            self._report(*_ONLY_COUNTED)
         self._assignments[copy] = self._matchmaker.assign(copy)
         self._envs.start_reset(copy)
 
@@ -267,7 +277,7 @@ class MultiAgentRollout:
         """Returns the recorder's parts and the reports as one segment."""
         steps = sum(self._taken)
         for sampled in self._sample.take(steps) if self._sample else ():
-            self._report(*sampled or ({"episodes": [(0, 0)]}, {}))
+            self._report(*sampled or _ONLY_COUNTED)
         self.episodes = self._sample.finished if self._sample else self.episodes
         arrays = {name: np.array(rows, np.float64).reshape(-1, 2) for name, rows in self._reports.items()}
         arrays |= {"steps": np.array(steps, np.int64), "info": self._envs.info.take()}

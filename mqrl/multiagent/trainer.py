@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -104,6 +105,13 @@ class Population(Trainable):
         for name, own in self._trajectories(segments):
             if own:
                 self.map[name].remember(own)
+
+    def apply_settings(self, config: Config, of_policy: Mapping[str, Config]) -> None:
+        self._mapping = {
+            name: replace(entry, config=of_policy[name]) for name, entry in self._mapping.items()
+        }
+        for name, trainer in self.map.resident.items():
+            trainer.apply_settings(of_policy[name], {})
 
     def status_fields(self) -> dict[str, Any]:
         return {"replay": self.replay and replay_status(self.replay.steps, list(self._counts.values()))}
@@ -233,6 +241,9 @@ class MultiAgentTrainer(Trainable):
 
     def remember(self, segments: Sequence[Tensors]) -> None:
         self.trainer.remember(segments)
+
+    def apply_settings(self, config: Config, of_policy: Mapping[str, Config]) -> None:
+        self.trainer.apply_settings(config, of_policy)
 
     def forget_returns(self) -> None:
         for own in self._returns:

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 _NAME = re.compile(r"\w([\w .+=,-]{0,62}[\w+=-])?")
 
 
+Edition = tuple[int, int]  # of a record: its revision, and the live changes made to that
+
+
 class NoSuchRun(BadInput):
     """The store does not hold that run, or not yet."""
 
@@ -36,6 +39,7 @@ class RawRecord:
     clock_from: int = 0
     host: str | None = None
     shipped: dict[str, Any] | None = None
+    changes: int = 0
 
     @property
     def algo_name(self) -> str:
@@ -109,22 +113,28 @@ def find_run(store: Store, name: str | None) -> RunStore:
 
 
 def latest_revision(objects: RunStore) -> int:
-    return max((bundle.number for bundle in objects.bundles("config")), default=0)
+    return latest_edition(objects)[0]
 
 
-def read_raw_record(objects: RunStore) -> RawRecord | None:
-    """Returns the newest record, with its paths adjusted if the store has moved; or None if it has none."""
-    if not (bundles := objects.bundles("config")):
+def latest_edition(objects: RunStore) -> Edition:
+    return max(((bundle.number, bundle.epoch) for bundle in objects.bundles("config")), default=(0, 0))
+
+
+def read_raw_record(objects: RunStore, edition: Edition | None = None) -> RawRecord | None:
+    """Returns that record or the newest, with its paths adjusted if the store has moved; or None."""
+    bundles = {(bundle.number, bundle.epoch): bundle for bundle in objects.bundles("config")}
+    if (edition := edition or max(bundles, default=(0, 0))) not in bundles:
         return None
     try:
-        data = objects.read_json(bundles[-1], "record")
+        data = objects.read_json(bundles[edition], "record")
     except Corrupt as error:
         raise Corrupt(
             f"The run's record is damaged: {error}. Restore it, or delete it to use the one before."
         ) from None
     optional = ("task", "code", "origins", "clock_from", "host", "shipped")
     later = {key: data[key] for key in optional if key in data}
-    raw = RawRecord(data["id"], bundles[-1].number, data["config"], data["spaces"], data["weights"], **later)
+    later["changes"] = edition[1]
+    raw = RawRecord(data["id"], edition[0], data["config"], data["spaces"], data["weights"], **later)
     if not raw.config.get("import_dirs"):
         return raw
     from mqrl.config.paths import move_with_store  # most runs import nothing of the user's

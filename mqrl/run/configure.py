@@ -439,4 +439,5 @@ def _refuse_changes(old: Table, new: Table, *fixed: str) -> None:
         if (plain := of_any_policy(key)) in fixed
         or (plain.startswith(FIXED_FOR_A_RUN) and plain != "start.store" and not replaces_an_object(key))
     ):
-        raise BadInput(f"These cannot change when a run resumes:{listed}\nUndo them, or pick another --run.")
+        fix = "Undo them, or start another run."
+        raise BadInput(f"These cannot change once a run is recorded:{listed}\n{fix}")

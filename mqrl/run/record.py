@@ -14,7 +14,7 @@ from mqrl.config.settings import Config
 from mqrl.config.shipped import Shipped
 from mqrl.errors import BadInput, indented
 from mqrl.multiagent.mapping import PolicyEntry, PolicyMapping, find_policy, listed, map_policies
-from mqrl.run.catalog import RawRecord, open_raw_run, read_raw_record
+from mqrl.run.catalog import Edition, RawRecord, open_raw_run, read_raw_record
 from mqrl.run.configure import checked_config, stored_config
 from mqrl.store import Store
 from mqrl.store.layout import RunStore
@@ -43,11 +43,16 @@ class Record:
     clock_from: int = 0  # the earlier revision since which `stop.minutes` counts, or 0 for this one
     host: str | None = None  # where the code was hashed
     shipped: Shipped | None = None  # the archive of its code, if the store has one
+    changes: int = 0  # that `mqrl set` has made to this revision, with no role restarted
 
     @classmethod
     def first(cls, config: Config, spec: EnvSpec, weights: int = 0) -> "Record":
         """Returns the first revision of a new run, with a new id."""
         return cls(secrets.token_hex(4), 1, config, spec, weights)
+
+    @property
+    def edition(self) -> Edition:
+        return self.revision, self.changes
 
     @property
     def algo_name(self) -> str:
@@ -161,7 +166,8 @@ def record_of(raw: RawRecord) -> Record:
     config, spec = stored_config(raw.config), EnvSpec.from_json(raw.spaces)
     code = None if raw.code is None else tuple(SourceFile(**file) for file in raw.code)
     rest = (raw.weights, raw.task, code, raw.origins, raw.clock_from, raw.host)
-    return Record(raw.id, raw.revision, config, spec, *rest, Shipped(**raw.shipped) if raw.shipped else None)
+    shipped = Shipped(**raw.shipped) if raw.shipped else None
+    return Record(raw.id, raw.revision, config, spec, *rest, shipped, raw.changes)
 
 
 def open_run(store: Store, name: str | None) -> tuple[RunStore, Record]:
@@ -173,17 +179,17 @@ def open_run(store: Store, name: str | None) -> tuple[RunStore, Record]:
 def write_record(objects: RunStore, record: Record) -> None:
     raw = _raw_record_of(record)
     raw = raw.with_paths(record.shipped.original) if record.shipped else raw
-    data = {key: value for key, value in vars(raw).items() if key != "revision"}
+    data = {key: value for key, value in vars(raw).items() if key not in ("revision", "changes")}
     if record.config.import_dirs and objects.store.path:
         data["store"] = str(store_location(objects.store.path))
-    objects.write_json("config", record.revision, 0, data)
+    objects.write_json("config", *record.edition, data)
 
 
 def _raw_record_of(record: Record) -> RawRecord:
     code = None if record.code is None else [asdict(file) for file in record.code]
     rest = (record.weights, record.task, code, record.origins, record.clock_from, record.host)
     raw = RawRecord(record.id, record.revision, record.config.table(), record.spec.to_json(), *rest)
-    return replace(raw, shipped=asdict(record.shipped)) if record.shipped else raw
+    return replace(raw, shipped=asdict(record.shipped) if record.shipped else None, changes=record.changes)
 
 
 def describe(objects: RunStore, record: Record) -> str:
@@ -201,6 +207,8 @@ def describe(objects: RunStore, record: Record) -> str:
         lines.append(f"network {entry.net_spec}")
     if len(record.policies) > SHOWN_POLICIES:
         lines.append(f"and {len(record.policies) - SHOWN_POLICIES:,} more policies")
+    if stages := config.curriculum.stages:
+        lines.append(f"a curriculum of {len(stages)} stages")
     collector = config.collector
     if config.shares:
         lines.append(f"generations of {config.shares} shares, each played in {collector.envs} environments")

@@ -21,7 +21,7 @@ from mqrl.store.backend import Store
 FORMAT = 1
 
 PARTS = {
-    "config": {"record": "json"},  # numbered by revision
+    "config": {"record": "json"},  # numbered by revision; its epoch counts the live changes to that
     "code": {"files": "zip"},  # numbered by the revision that shipped it
     "epochs": {"record": "json"},  # numbered by the end of its block of version numbers
     "versions": {"acting": "safetensors", "rest": "safetensors"},

@@ -62,7 +62,7 @@ class Sender:
             self._tracker: Tracker = module.open_tracker(settings, objects.run, identity)
             self._tracker.configure(record.config.shared_table())
         self.place: str = without_credentials(self._tracker.place)
-        self._sent, self._revision = dict(self._tracker.sent), record.revision
+        self._sent, self._edition = dict(self._tracker.sent), record.edition
         self._state: RunState = "stopped"
 
     def catch_up(self) -> int:
@@ -73,10 +73,11 @@ class Sender:
         if saved:
             self._state = saved["summary"]["state"]
             charts["learner"] = [*charts.get("learner", ()), *saved["charts"]["rows"]]
-            if saved["summary"]["revision"] > self._revision and (record := read_record(self._objects)):
+            edition = saved["summary"]["revision"], saved["summary"].get("changes", 0)
+            if edition > self._edition and (record := read_record(self._objects)):
                 with self._explaining():
                     self._tracker.configure(record.config.shared_table())
-                self._revision = record.revision
+                self._edition = record.edition
         count = 0
         for role, rows in charts.items():
             if new := _after(rows, self._sent.get(role, -1)):

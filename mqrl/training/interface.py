@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mqrl.acting.input_statistics import FIRST_RELEASE
+from mqrl.config.settings import Config
 from mqrl.nets.network import load_tensor
 from mqrl.training.gpu.transfer import Parts, Weights
 from mqrl.wire.tensors import Tensors
@@ -60,6 +61,10 @@ class Trainable(ABC):
 
     def remember(self, segments: Sequence[Tensors]) -> None:
         """Adds segments to the replay without training. It is called only where there is a replay."""
+        raise NotImplementedError
+
+    def apply_settings(self, config: Config, of_policy: Mapping[str, Config]) -> None:
+        """Goes on with other values of its live settings. `of_policy` has each policy's config, by name."""
         raise NotImplementedError
 
     def accepts_segment(self, segment: Tensors) -> bool:

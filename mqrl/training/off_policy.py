@@ -188,10 +188,15 @@ class OffPolicyTrainer(ReplayTrainer):
 
     def adopt(self, config: Config) -> None:
         """Takes the settings of another policy of the same shape, whose state `restore` then brings."""
-        self.settings, self._seed, self.charts = self._typed_settings(config), config.seed, {}
+        self._seed, self.charts = config.seed, {}
+        self._runner.stop_capturing()  # policies take turns too often for a graph to pay
+        self.apply_settings(config, {})
+
+    def apply_settings(self, config: Config, of_policy: Mapping[str, Config]) -> None:
+        super().apply_settings(config, of_policy)
+        self.settings = self._typed_settings(config)
         for optimizer in self.optimizers.values():
             optimizer.configure(self.settings.max_grad_norm, self._lr_ratio)
-        self._runner.stop_capturing()  # a graph holds the settings that it was captured with
 
     def join(self, ranks: ProcessGroup) -> None:
         """Makes the replay one shard of several, which gives its share of each minibatch."""

@@ -58,9 +58,14 @@ class Trainer(Trainable):
 
     def adopt(self, config: Config) -> None:
         """Takes the settings of another policy of the same shape, whose state `restore` then brings."""
-        self.settings, self._seed = self.Settings.model_validate(config.algo.model_dump()), config.seed
+        self._seed = config.seed
+        self._runner.stop_capturing()  # policies take turns too often for a graph to pay
+        self.apply_settings(config, {})
+
+    def apply_settings(self, config: Config, of_policy: Mapping[str, Config]) -> None:
+        self.settings = self.Settings.model_validate(config.algo.model_dump())
         self._optimizer.configure(self.settings.max_grad_norm, self._lr_ratio)
-        self._runner.stop_capturing()  # a graph holds the settings that it was captured with
+        self._runner.capture_again()
 
     def join(self, ranks: ProcessGroup) -> None:
         """Makes it one of several ranks, whose `update` is given its own part of each batch."""

@@ -74,6 +74,10 @@ class ReplayTrainer(Trainable):
         """While this is false, samples are still earned, and are trained on later."""
         return self.replay.ready
 
+    def apply_settings(self, config: Config, of_policy: Mapping[str, Config]) -> None:
+        self.settings = config.algo
+        self._runner.capture_again()
+
     def remember(self, segments: Sequence[Tensors]) -> None:
         self.counts["remembered"] += self.add_to_replay(segments)
 

@@ -155,7 +155,7 @@ def test_a_run_cannot_change_the_kind_of_its_algorithm(tmp_path):
     file = write(tmp_path, "dpg")
     stored = load_config("Pendulum-v1", {"algo.name": f"{file}:Dpg"})
     plain = stored.model_copy(update={"plugin": None})
-    with pytest.raises(mqrl.BadInput, match="cannot change when a run resumes:\n  plugin"):
+    with pytest.raises(mqrl.BadInput, match="cannot change once a run is recorded:\n  plugin"):
         load_config("Pendulum-v1", {}, plain)
 
 
@@ -205,7 +205,7 @@ def test_its_own_defaults_rate_and_fixed_settings_are_heeded(tmp_path):
     run.train(1)
     moved = {name for name, array in run.state().items() if not np.array_equal(array, before[name])}
     assert ("policy.weight" in moved, "critic.head.0.weight" in moved) == (True, False)
-    with pytest.raises(mqrl.BadInput, match="cannot change when a run resumes:\n  algo.noise"):
+    with pytest.raises(mqrl.BadInput, match="cannot change once a run is recorded:\n  algo.noise"):
         load_config("Pendulum-v1", {"algo.noise": 0.5}, config)
 
 

@@ -151,7 +151,7 @@ def test_eval_takes_a_seed_sampled_actions_and_a_variant_over_the_evaluators(cli
 @pytest.mark.slow
 def test_a_variant_is_tried_before_it_is_recorded_and_is_part_of_the_task(cli):
     init = ("init", LOCK, "--run", "lock", "--set")
-    for setting, complaint in (("prise=2", "Did you mean 'prize'"), ("sight=2", "changes the spaces")):
+    for setting, complaint in (("prise=2", "Did you mean 'prize'"), ("sight=2", "the spaces change")):
         ended = cli(*init, f"eval.kwargs.{setting}")
         assert (ended.status, complaint in ended.err, list(Path().glob("runs/*/config"))) == (2, True, [])
     assert cli(*init, "eval.kwargs.prize=2").status == 0

@@ -281,7 +281,7 @@ def test_a_resume_keeps_what_is_not_mentioned_but_for_limits():
 def test_a_change_that_cannot_apply_on_resume_is_refused(typed, message):
     stored = load("network.hidden=[4]")
     assert load("network.hidden=[4]", "algo.name=PPO", stored=stored) == stored
-    with refused(f"cannot change when a run resumes:\n  {message}"):
+    with refused(f"cannot change once a run is recorded:\n  {message}"):
         load(typed, stored=stored)
 
 

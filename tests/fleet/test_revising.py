@@ -109,7 +109,7 @@ def test_a_deleted_line_is_listed_and_goes_back_to_the_default_of_the_runs_own_d
 def test_a_deleted_line_that_cannot_change_is_refused(run):
     run("network.hidden = [4]")
     with pytest.raises(
-        BadInput, match=r"cannot change when a run resumes:\n  network.hidden: \[4\] -> \[64, 64\]"
+        BadInput, match=r"cannot change once a run is recorded:\n  network.hidden: \[4\] -> \[64, 64\]"
     ):
         run("")
 

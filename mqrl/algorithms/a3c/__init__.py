@@ -84,6 +84,10 @@ class A3c(Algorithm):
 
         return GradientSampler(super().make_sampler(run, envs, rng, seed), run.policy.net_spec, self.config)
 
+    def apply_to_sampler(self, sampler: Any) -> None:
+        """Its collectors work out the loss."""
+        sampler.trainer.apply_settings(self.config, {})
+
     def trainer_class(self) -> "type[Trainer]":
         from mqrl.algorithms.a3c.trainer import A3cTrainer
 

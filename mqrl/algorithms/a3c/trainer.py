@@ -104,8 +104,8 @@ class GradientSampler:
 
     def __init__(self, rollout: Sampler, net_spec: NetworkSpec, config: Config) -> None:
         torch.set_num_threads(1)
-        self._rollout, self._trainer = rollout, A3cTrainer(net_spec, config, torch.device("cpu"))
-        self._blank = self._trainer.save()  # the first release's versions have no statistics in this part
+        self._rollout, self.trainer = rollout, A3cTrainer(net_spec, config, torch.device("cpu"))
+        self._blank = self.trainer.save()  # the first release's versions have no statistics in this part
         self.begin = rollout.begin
 
     @property
@@ -118,9 +118,9 @@ class GradientSampler:
 
     def load(self, acting: Tensors) -> None:
         self._rollout.load(acting)
-        self._trainer.load_weights(self._blank | acting)
-        self._trainer.steps = int(acting["orders.steps"])
+        self.trainer.load_weights(self._blank | acting)
+        self.trainer.steps = int(acting["orders.steps"])
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
         rollout = self._rollout.record(should_end)
-        return rollout and self._trainer.gradient_segment(rollout)
+        return rollout and self.trainer.gradient_segment(rollout)

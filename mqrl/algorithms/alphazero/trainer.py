@@ -47,6 +47,10 @@ class AlphaZeroTrainer(ReplayTrainer):
         self._games = 0  # that the champion has played
         self._forgotten = 0  # steps of earlier champions that were taken out of the replay
 
+    def apply_settings(self, config: Config, of_policy: Mapping[str, Config]) -> None:
+        super().apply_settings(config, of_policy)
+        self._optimizer.configure(self.settings.max_grad_norm)
+
     def learn(self, rows: Numbers) -> dict[str, Tensor]:
         s = self.settings
         obs, mask, visits = (rows[name] for name in ("obs.0", "mask", "visits"))

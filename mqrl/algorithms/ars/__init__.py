@@ -67,6 +67,7 @@ class ArsSettings(LearningSettings):
 
 class Ars(Algorithm):
     Settings = ArsSettings
+    live_settings = ("max_grad_norm", "top_share")
     Actor = GreedyActor
     family = "ars"
     search_space: ClassVar[dict[str, dict[str, Any]]] = {

@@ -4,7 +4,7 @@ A version names each direction by its seed. Collectors play both signs, and the 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -80,6 +80,11 @@ class ArsTrainer(Trainable):
             "grad_norm": self._optimizer.grad_norm,
             "skipped": self._optimizer.skipped,
         }
+
+    def apply_settings(self, config: Config, of_policy: Mapping[str, Config]) -> None:
+        assert isinstance(config.algo, ArsSettings)
+        self.settings = config.algo
+        self._optimizer.configure(self.settings.max_grad_norm)
 
     def load_weights(self, arrays: Tensors) -> None:
         self.network.load_arrays(arrays)

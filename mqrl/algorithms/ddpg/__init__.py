@@ -39,6 +39,7 @@ class Td3Settings(DdpgSettings):
 
 class Ddpg(OffPolicyAlgorithm):
     Settings = DdpgSettings
+    live_settings = (*OffPolicyAlgorithm.live_settings, "target_noise", "actor_every_minibatches", "bc_alpha")
     Actor = NoisyActor
     family = "ddpg"
     search_space = OffPolicyAlgorithm.search_space | {

@@ -28,6 +28,7 @@ class Impala(Algorithm):
         "algo.entropy": log_range(1e-4, 0.05),
         "algo.gae_lambda": {"choices": [0.8, 0.9, 0.95, 0.98]},
     }
+    live_settings = (*Algorithm.live_settings, "max_rho", "max_c")
     self_play_defaults = SAMPLED_SELF_PLAY_DEFAULTS
 
     def trainer_class(self) -> "type[Trainer]":

@@ -91,6 +91,15 @@ class MaddpgTrainer(ReplayTrainer):
         charts = super().update(segments, updates, steps)
         return {**charts, "skipped": sum(own.skipped for p in self.policies for own in p.optimizers.values())}
 
+    def apply_settings(self, config: Config, of_policy: Mapping[str, Config]) -> None:
+        super().apply_settings(config, of_policy)
+        for policy in self.policies:
+            settings = of_policy[policy.entry.name].algo
+            assert isinstance(settings, MaddpgSettings)
+            policy.settings = settings
+            for optimizer in policy.optimizers.values():
+                optimizer.configure(settings.max_grad_norm)
+
     def add_to_replay(self, segments: Sequence[Tensors]) -> int:
         joint = [parts[JOINT] for parts in map(by_part, segments) if JOINT in parts]
         for policy in self.policies:

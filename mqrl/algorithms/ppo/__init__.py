@@ -51,6 +51,7 @@ class Ppo(Algorithm):
         "algo.gae_lambda": {"choices": [0.8, 0.9, 0.95, 0.98]},
         "algo.epochs": {"choices": [2, 4, 8]},
     }
+    live_settings = (*Algorithm.live_settings, "clip")
     self_play_defaults = SAMPLED_SELF_PLAY_DEFAULTS
     before_the_setting: ClassVar[dict[str, Any]] = {"absorb_shifts": False}
 

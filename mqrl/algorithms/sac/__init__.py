@@ -64,6 +64,13 @@ class SacSettings(CriticSettings):
 
 class Sac(OffPolicyAlgorithm):
     Settings = SacSettings
+    live_settings = (
+        *OffPolicyAlgorithm.live_settings,
+        "actor_every_minibatches",
+        "temperature_lr_ratio",
+        "entropy_per_dimension",
+        "target_entropy",
+    )
     Actor = SquashedGaussianActor
     samples = True
     family = "sac"

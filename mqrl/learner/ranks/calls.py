@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 from mqrl.learner.loop import threads
 from mqrl.learner.ranks.division import RankTrainer, backend, make_rank_trainer, require_divisible
 from mqrl.learner.ranks.group import PROTOCOL, TorchGroup
 from mqrl.run.catalog import RawRecord
+from mqrl.run.configure import stored_config
 from mqrl.run.record import Record, record_of
 from mqrl.training.gpu.device import explaining_memory
 from mqrl.training.gpu.transfer import Parts
@@ -72,6 +74,10 @@ class Leader(Trainable):
 
     def remember(self, segments: Sequence[Tensors]) -> None:
         self._own.remember(self._distribute("remember", segments))
+
+    def apply_settings(self, config: Config, of_policy: Mapping[str, Config]) -> None:
+        self._own.apply_settings(config, {})
+        _broadcast(self._group, "apply_settings", json.dumps(config.table()))
 
     def load_weights(self, arrays: Tensors) -> None:
         self._own.load_weights(arrays)  # first, so that what does not fit reaches no other rank
@@ -199,6 +205,8 @@ def _carry_out(call: list[Any], trainer: RankTrainer, group: TorchGroup) -> None
             trainer.update(segments, updates, steps)
         case ["remember", segments]:
             trainer.remember(segments)
+        case ["apply_settings", table]:
+            trainer.apply_settings(stored_config(json.loads(table)), {})
         case ["restore", arrays]:
             trainer.restore(arrays)
         case ["load_weights", arrays]:

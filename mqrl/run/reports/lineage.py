@@ -15,7 +15,7 @@ from mqrl.store.layout import RunStore
 
 
 def lineage(objects: RunStore, published: Version | None, *, everything: bool) -> dict[str, Any]:
-    """Returns the kept versions, and the branches that they lie on.
+    """Returns the kept versions, the branches that they lie on, and the changes of settings and stages.
 
     With `everything`, it also lists the versions of which only a score is left.
     """
@@ -49,7 +49,7 @@ def lineage(objects: RunStore, published: Version | None, *, everything: bool) -
         for number, bundle in sorted(listed.items())
     ]
     branches = [{key: value for key, value in b.items() if key != "epoch"} for b in history.branches]
-    return {"run": objects.run, "versions": versions, "branches": branches}
+    return {"run": objects.run, "versions": versions, "branches": branches, "changes": history.changes}
 
 
 def _checkpointed(objects: RunStore) -> dict[int, int]:

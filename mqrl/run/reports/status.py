@@ -88,6 +88,8 @@ class Recorded(Protocol):
     @property
     def revision(self) -> int: ...
     @property
+    def changes(self) -> int: ...
+    @property
     def task(self) -> str: ...
     @property
     def algo_name(self) -> str: ...
@@ -113,7 +115,8 @@ def status_of(
         summary = json.loads(live.state["summary"])
     else:
         summary = state["summary"] if (state := newest_state(objects)) else _EMPTY_SUMMARY
-    if summary["revision"] < record.revision and summary.get("task", "") != record.task:
+    is_behind = (summary["revision"], summary.get("changes", 0)) < (record.revision, record.changes)
+    if is_behind and summary.get("task", "") != record.task:
         summary = {**summary, "return_mean": None, "best_mean": None, "reached": None}
         summary |= {"info": {}, "recent_episodes": 0}
     held, counts, refused = summary["held"], summary["steps"], summary["quarantined_entries"]
@@ -135,6 +138,7 @@ def status_of(
         **{key: summary[key] for key in ("updates", "episodes", "return_mean")},
         "info": summary.get("info", {}),
         "recent_episodes": summary.get("recent_episodes", 0),
+        "curriculum": summary.get("curriculum"),
         "steps_per_s": round(summary.get("steps_per_s", 0.0), 1) if running else 0.0,
         "copies": sum(worker["copies"] or 0 for worker in workers),
         "busy_copies": round(sum(worker["busy"] for worker in workers), 1),

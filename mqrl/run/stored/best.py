@@ -22,7 +22,7 @@ SHIP_SAMPLING = "Ship it with sampled actions: policy.act(obs, deterministic=Fal
 def best(objects: RunStore, task: str | None = None) -> tuple[Bundle, dict[str, Any]] | None:
     """Returns `best` and its score. It is the promoted or highest scoring version; of equals, the newest."""
     kept = _kept(objects)
-    task = _present_task(objects) if kept and task is None else task
+    task = present_task(objects) if kept and task is None else task
     return _leader([pair for pair in kept if _task_of(pair[1]) == task])
 
 
@@ -74,7 +74,7 @@ def record_score(objects: RunStore, version: Version, parts: dict[str, bytes], s
 
 def make_best(objects: RunStore, bundle: Bundle, parts: dict[str, bytes]) -> None:
     """Makes a version `best` by a person's choice, until a later one scores as much as any has so far."""
-    task = _present_task(objects)
+    task = present_task(objects)
     retire_best(objects, task)
     for _ in range(5):  # an evaluator may be replacing `best` at this moment
         leader = best(objects, task)
@@ -95,7 +95,7 @@ def make_best(objects: RunStore, bundle: Bundle, parts: dict[str, bytes]) -> Non
 
 def scores(objects: RunStore, numbers: Container[int]) -> dict[int, dict[str, Any]]:
     """Returns the scores that these versions have on the present task."""
-    found, task = {}, _present_task(objects)
+    found, task = {}, present_task(objects)
     for bundle in objects.bundles("scores"):
         with contextlib.suppress(Missing, Corrupt):
             if bundle.number in numbers and _task_of(score := objects.read_json(bundle, "score")) == task:
@@ -103,7 +103,7 @@ def scores(objects: RunStore, numbers: Container[int]) -> dict[int, dict[str, An
     return found
 
 
-def _present_task(objects: RunStore) -> str:
+def present_task(objects: RunStore) -> str:
     return raw.task if (raw := read_raw_record(objects)) else ""
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_BRANCHES = 200
+MAX_CHANGES = 1000
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def _cost(objects: RunStore, damaged: Bundle, fallback: Checkpoint) -> str:
 
 @dataclass
 class History:
-    """What a checkpoint remembers of the run's past: the lineage of versions, and the orders carried out.
+    """What a checkpoint remembers of the run's past: its lineage, its changes, and the orders done.
 
     Within a branch, each version comes from the one before.
     """
@@ -103,6 +104,10 @@ class History:
     branches: list[dict[str, Any]] = field(default_factory=list)
     receipts: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the order's id
     version: int | None = None  # the last one made
+    changes: list[dict[str, Any]] = field(default_factory=list)  # of settings and of stages
+
+    def change(self, updates: int, steps: int, **what: Any) -> None:
+        self.changes = [*self.changes, {"updates": updates, "steps": steps, **what}][-MAX_CHANGES:]
 
     def branch(self, how: str, first: int, epoch: int, parent: int | None, updates: int, steps: int) -> None:
         """Begins a branch at the version `first`. `how` is start, resume or rollback."""

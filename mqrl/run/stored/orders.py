@@ -9,9 +9,11 @@ Most orders form a log, which is only ever added to:
 | `stop` | `revision` | holds until the run is revised, and ends a pause |
 | `purge` | `until`, the id of an entry | done once |
 | `rollback` | `version`, which is pinned | done once |
+| `set` | `revision` and `changes`, which name the record that has the new settings | done once |
 
 The learner notes each of these that it has carried out in its checkpoint, together with its effect. That note
-is the order's receipt. The order of `mqrl scale` is kept apart, and each replaces the one before.
+is the order's receipt; for `set`, it is the name of the record. The order of `mqrl scale` is kept apart, and
+each replaces the one before.
 """
 
 import contextlib
@@ -69,6 +71,12 @@ class Orders:
     def stop(self, revision: int) -> bool:
         """Returns whether the run was told to stop under this revision of its settings, or a later one."""
         return any(order.verb == "stop" and order.details["revision"] >= revision for order in self.given)
+
+    @property
+    def edition(self) -> tuple[int, int]:
+        """The newest record that a `set` has announced."""
+        named = (order.details for order in self.given if order.verb == "set")
+        return max(((details["revision"], details["changes"]) for details in named), default=(0, 0))
 
     def pending(self, receipts: dict[str, Any]) -> list[Order]:
         """Returns the orders that need a receipt and have none."""

@@ -148,11 +148,18 @@ class Runner:
             self._recording.schedules[id(schedule)] = schedule
         return self._rates[id(schedule)] if id(schedule) in self._rates else schedule.at(steps)
 
-    def stop_capturing(self) -> None:
-        """Drops all graphs, and runs steps plainly from now on."""
+    def capture_again(self) -> None:
+        """Drops all graphs, since each holds the settings that it was captured with."""
         if self._queued:
             self._queued[-1].synchronize()  # a graph that is still running must keep its memory
-        self.graphs, self._captured = None, {}
+        self._captured, self._calls, self._runs = {}, {}, Counter()
+        if self.graphs is not None:
+            self.graphs = type(self.graphs)()  # a pool of memory ends with its last graph
+
+    def stop_capturing(self) -> None:
+        """Drops all graphs, and runs steps plainly from now on."""
+        self.graphs = None
+        self.capture_again()
 
     @contextlib.contextmanager
     def _searching_for_kernels(self) -> Iterator[None]:

@@ -1,0 +1,94 @@
+"""Records a change of some of a run's settings, for `mqrl set`. It leaves all the others as they are."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mqrl.broker.connection import Broker
+from mqrl.config.objects import names_in, require_held
+from mqrl.config.tables import changed_values
+from mqrl.errors import BadInput
+from mqrl.fleet.location import RunLocation
+from mqrl.fleet.prepare import creation_lock, prepare
+from mqrl.fleet.revising import check_rates, revise_only
+from mqrl.fleet.supervisor import Supervisor
+from mqrl.fleet.task import check_variants, task_changes
+from mqrl.run.catalog import latest_edition
+from mqrl.run.changes import is_live
+from mqrl.run.record import Record, open_run, write_record
+from mqrl.run.stored.best import retire_best
+from mqrl.run.stored.code import with_shipped_code
+from mqrl.run.worker import temporary_slot
+from mqrl.store.layout import RunStore
+
+
+class Overtaken(BadInput):
+    """Another command changed the run first."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """A change that the store has."""
+
+    before: Record
+    after: Record
+    restarting: list[str]  # the keys for whose sake the roles restart
+
+    @property
+    def settings(self) -> dict[str, tuple[Any, Any]]:
+        """The old and the new value of each setting that differs."""
+        return changed_values(self.before.config.table(), self.after.config.table())
+
+
+def record_change(
+    location: RunLocation,
+    overrides: Mapping[str, Any],
+    supervisor: Supervisor,
+    summary: dict[str, Any],
+    broker: Broker | None,
+) -> Change:
+    """Checks the settings, and stores them. `summary` is the learner's latest."""
+    objects, stored = open_run(location.store, location.run)
+    revised = revise_only(overrides, stored)
+    stored = revised.stored or stored
+    record = replace(stored, config=revised.config, origins=revised.origins.to_json())
+    if not (keys := list(Change(stored, record, []).settings)):
+        return Change(stored, stored, [])
+    if new := set(names_in(record.config.table())) - set(names_in(stored.config.table())):
+        raise BadInput(
+            f"A run that exists can be given no new Python object, such as {min(new)}, but by mqrl.train. "
+            "Give numbers, strings, lists, tables or arrays of up to 1,000 numbers."
+        )
+    restarting = [key for key in keys if not is_live(record, key)]
+    has_finished = summary["state"] == "finished" and summary["revision"] >= stored.revision
+    # Only a new revision lets a finished run go on, and only new limits are a reason to.
+    if restarting or (has_finished and any(key.startswith("stop.") for key in keys)):
+        location = replace(location, run=objects.run)
+        _, record = prepare(location, None, overrides, supervisor, lambda: None, training=False, only=True)
+        return Change(stored, record, restarting)
+
+    check_rates(record.config, summary["trained_steps"])
+    if task_changes(stored, record):
+        require_held(record.config.env_table())
+        with_shipped_code(objects, record)  # unpacks it for the child
+        supervisor.shipped = record.shipped
+        with temporary_slot(broker, record.config, "check") as slot:
+            check_variants(record.config, record.spec, supervisor, slot, the_task_too=True)
+        record = replace(record, task=secrets.token_hex(4))
+    record = replace(record, changes=stored.changes + 1)
+    _write(objects, stored, record, supervisor)
+    if record.task != stored.task:
+        retire_best(objects, record.task)
+    return Change(stored, record, [])
+
+
+def _write(objects: RunStore, stored: Record, record: Record, supervisor: Supervisor) -> None:
+    """Stores the changed record, unless another command has changed the run since it was read."""
+    with creation_lock(objects, supervisor.pause):
+        supervisor.pause(0)  # the last moment at which a signal leaves nothing recorded
+        if latest_edition(objects) == stored.edition:
+            write_record(objects, record)
+            if latest_edition(objects) == record.edition:
+                return
+    raise Overtaken(f"Another command has just changed the run {objects.run!r}. Repeat this one.")
