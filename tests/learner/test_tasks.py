@@ -53,6 +53,7 @@ def test_a_high_score_on_the_old_task_neither_ends_a_judged_run_nor_stays_best(n
 
     change_task(rig)  # as by a command that was killed before it had pinned the best
     skill.level, learner, evaluator = 10.0, rig.learner(), rig.evaluator()
+    rig.wait_for(state="running")  # the change of task counts as an update
     rig.sender().train(1)
     rig.wait_for(state="running", best_mean=10.0)
     assert best(rig.objects)[0].number > old_best

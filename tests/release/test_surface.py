@@ -59,6 +59,8 @@ def test_the_json_about_a_live_run_has_the_listed_fields(redis_url, tmp_path_fac
         out.run("versions unpin", "latest", "--yes")
         out.run("versions rollback", "latest", "--yes")
         out.run("versions promote", "latest", "--yes")
+        changed = mqrl("set", "algo.lr=1e-4", "--store", rig.objects.store.url, "--redis", redis_url)
+        out.note("mqrl set", changed | {"settings": {}})  # whose keys are those given
         out.run("stop", "--yes")
         out.run("versions gc", "--keep", 1, "--yes")
 
