@@ -16,6 +16,7 @@ from typer import Argument, Option
 from mqrl.api.files import replacing, user_path
 from mqrl.api.terminal import say
 from mqrl.cli import options as o
+from mqrl.cli.marks import Mark, draw_marks, read_marks
 from mqrl.cli.options import Runs
 from mqrl.cli.output import one_line, print_result
 from mqrl.cli.sweep_chart import draw_sweep
@@ -75,6 +76,7 @@ def plot(
                 "x": "settings",
                 "curves": [],
                 "bands": [],
+                "marks": [],
                 "trials": trials,
             }
             print_result(f"Wrote {file}.", result, as_json=as_json)
@@ -87,12 +89,13 @@ def plot(
         records = {objects.run: raw for objects, _ in drawn if (raw := read_raw_record(objects))}
         groups = _labelled_groups(records)
         bands = [band for names in groups.values() if (band := band_of(curves, names, tags[0]))]
-        draw(curves, draft, _title(drawn), seconds=x == "seconds", groups=groups, bands=bands)
+        marks = [mark for objects, _ in drawn for mark in read_marks(objects, seconds=x == "seconds")]
+        draw(curves, draft, _title(drawn), seconds=x == "seconds", groups=groups, bands=bands, marks=marks)
     for objects, _ in runs:
         if all(curve.run != objects.run for curve in curves):
             say(f"The run {objects.run!r} has no {tags[0]} yet, and is left out.")
     result = {"file": str(user_path(file)), "x": x, "curves": [asdict(curve) for curve in curves]}
-    result |= {"bands": [asdict(band) for band in bands]}
+    result |= {"bands": [asdict(band) for band in bands], "marks": [asdict(mark) for mark in marks]}
     print_result(f"Wrote {file}.", result, as_json=as_json)
 
 
@@ -190,6 +193,7 @@ def draw(
     seconds: bool,
     groups: Mapping[str, Sequence[str]],
     bands: Sequence[Band],
+    marks: Sequence[Mark] = (),
 ) -> None:
     """Draws the curves to a file, in a colour for each group of runs. `groups` has those by their labels.
 
@@ -237,6 +241,7 @@ def draw(
         look |= style(curve.tag, places[curve.run]) | ({"linestyle": ""} if own else {})
         axes.add_line(Line2D(curve.x, curve.y, **look))
     axes.autoscale()
+    draw_marks(axes, marks, lambda run: style("", places.get(run) if len(places) > 1 else None)["color"])
 
     keys = {label: style("", n) for n, label in enumerate(groups)} if len(places) > 1 else {}
     keys |= {_LEGENDS[tag]: style(tag, None if len(places) > 1 else 0) for tag in tags if tag in _LEGENDS}

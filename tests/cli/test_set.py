@@ -46,6 +46,8 @@ def test_a_live_run_takes_rates_kwargs_and_limits_with_no_restart_and_refuses_th
         ["collector.envs"],
         ["stop.steps"],
     ]
+    marks = shell.run("plot", "curve.png", "--json").json["marks"]
+    assert (marks[0]["x"], marks[1]["label"]) == (done["steps"], "env.kwargs.prize = 2")
     steps, rates = run.history("train/lr")
     np.testing.assert_allclose(rates[steps > done["steps"]], 1e-5)
     assert rates[steps <= done["steps"]].min() > 1e-4
