@@ -48,6 +48,7 @@ REPLAYS = (
     Replay("dqn", lambda spec: len(spec.discrete_sizes) == 1 and not spec.continuous_size, 1e-3, 0.3e-3),
 )
 CHOICES = (DEFAULT, *(replay.name for replay in REPLAYS))
+FOR_ANY_ACTIONS = "td3"  # where goals call for a replay, and none of those takes the actions
 
 
 def is_costly(step: StepCost | None) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 
 from mqrl.acting import actor as acting
 from mqrl.acting.forward import Forward
+from mqrl.acting.hindsight import HindsightSampler
 from mqrl.acting.network_spec import NetworkSpec
 from mqrl.acting.off_policy_actor import OffPolicyActor
 from mqrl.acting.paced_rollout import PacedRollout
@@ -240,7 +241,7 @@ class Algorithm:
         info = 0 if entry.agents else len(config.env.info)
         priorities = bool(self.first_priorities and config.replay and config.replay.uses_priorities)
         steps, state_size = config.collector.segment_steps, entry.net_spec.state_size
-        return TrajectorySchema(entry.spec, steps, columns, state_size, info, priorities)
+        return TrajectorySchema(entry.spec, steps, columns, state_size, info, priorities, config.hindsight)
 
     def multi_agent_schema(
         self, spec: EnvSpec, policies: PolicyMapping, parts: Mapping[str, Schema], arrays: int
@@ -268,9 +269,13 @@ class Algorithm:
         """Returns what plays a collector's environments. It resets them, with `seed` or with its own."""
         if not isinstance(envs, MultiAgentBatch):
             actor, schema = self.make_actor(run, run.policy, rng), self.trajectory_schema(run.policy)
-            if isinstance(envs, ProcessCopies) and self.config.is_paced:
-                return PacedRollout(envs, actor, schema, seed)
-            return Rollout(envs, actor, schema, seed)
+
+            def rollout() -> Sampler:
+                if isinstance(envs, ProcessCopies) and self.config.is_paced:
+                    return PacedRollout(envs, actor, schema, seed)
+                return Rollout(envs, actor, schema, seed)
+
+            return HindsightSampler(rollout, envs, actor, schema) if schema.hindsight else rollout()
         from mqrl.multiagent.rollout import make_rollout  # a collector of one agent is lighter without
 
         assert isinstance(run.schema, MultiAgentSchema)
@@ -352,6 +357,11 @@ class OffPolicyAlgorithm(Algorithm):
     }
     values_actions = True
     samples = False
+
+    def check_environment(self, spec: EnvSpec) -> None:
+        policies = self.config.policies.values()
+        if spec.agents and (self.config.hindsight or any(own.algo.get("hindsight") for own in policies)):
+            raise BadInput(f"algo.hindsight is for one agent, and {self.config.env.target} has several.")
 
     def check_spaces(self, spec: EnvSpec) -> None:
         settable = isinstance(self.settings, CriticSettings)

@@ -23,6 +23,7 @@ import numpy as np
 
 from mqrl.algorithms import algorithm_of
 from mqrl.checks.findings import Finding, failed, ok, warning
+from mqrl.checks.goals import look_for_goals, try_goals
 from mqrl.checks.info import InfoSummary
 from mqrl.checks.random_play import PlaySummary, random_play, seed_globals
 from mqrl.config.fingerprint import Fingerprint
@@ -83,6 +84,7 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
             found["weights"] = _weights(config, envs.spec) if algorithm_of(config).sends_gradients else 0
             found["vectorized"] = isinstance(envs, VectorBatch)
             found["takes_index"] = not known and takes_index(config)
+            goals = look_for_goals(envs)
             meter.begin_play()
 
             def answer(apart: str | None = None, *findings: Finding) -> Answer:
@@ -93,6 +95,7 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
                     # A first step that never ends counts as one that takes all the time allowed.
                     | {"usual_step_s": None if known else summary.usual_step_s or [LIMIT_S, 0.0]}
                     | {"apart": apart, "findings": [*summary.spaces(), *findings]}
+                    | {"goals": goals and goals.for_the_run()}
                 )
 
             if known and not thorough:
@@ -123,9 +126,14 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
                     yield answer(why if needs_trial else None), LIMIT_S
                 return
             meter.read(summary)
+            if goals and not goals.obstacle:
+                if not thorough:
+                    yield answer(cut_short), LIMIT_S
+                goals = try_goals(envs, most, seconds)
 
         played, alone, verdict = summary.findings(), summary.digests[:brief], Sharing(None)
         played += info.findings() if thorough else []
+        played += goals.findings if goals else ()
         if needs_trial:
             wait_s, why = LIMIT_S + 5 * making_s, "a second copy in the same process crashed or hung"
             yield answer(why, *played, _sharing(why, sure=False)), wait_s

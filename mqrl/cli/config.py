@@ -81,7 +81,7 @@ def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
             return _dropping_nulls(value)
         return (
             "auto"
-            if key in ("count", "threads", "max_mb", "every_s", "reward_scale", "value_range")
+            if key in ("count", "threads", "max_mb", "every_s", "reward_scale", "value_range", "hindsight")
             else "none"
         )
 

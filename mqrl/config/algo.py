@@ -8,6 +8,8 @@ from pydantic import ConfigDict, Field, model_validator
 from mqrl.config.schedule import Schedule
 from mqrl.config.section import Settings
 
+HINDSIGHT_GOALS = 4  # under which each step is relabelled
+
 
 class LearningSettings(Settings):
     """What every algorithm has."""
@@ -95,6 +97,9 @@ class ReplaySettings(RateSettings):
     loss: Literal["huber", "mse"] = Field("huber", description="The loss on a value's error.")
     reward_scale: float | None = Field(
         None, gt=0, description="Rewards are learned from multiplied by this; auto follows their size."
+    )
+    hindsight: bool | None = Field(
+        None, description="Learn from goals that were achieved instead; auto is on where there are goals."
     )
 
     @property

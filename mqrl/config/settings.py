@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, SerializeAsAny, model_validator
 
-from mqrl.config.algo import LearningSettings, RateSettings
+from mqrl.config.algo import LearningSettings, RateSettings, ReplaySettings
 from mqrl.config.curriculum import CurriculumSettings
 from mqrl.config.imports import load_object
 from mqrl.config.section import Settings
@@ -222,6 +222,11 @@ class Config(Settings):
     def replay(self) -> RateSettings | None:
         """The algorithm's settings, if it learns from a replay."""
         return self.algo if isinstance(self.algo, RateSettings) else None
+
+    @property
+    def hindsight(self) -> bool:
+        """Whether steps are relabelled with other goals. A new run on goals records what `auto` chose."""
+        return isinstance(self.algo, ReplaySettings) and bool(self.algo.hindsight)
 
     @property
     def judged(self) -> bool:

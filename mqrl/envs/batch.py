@@ -33,6 +33,23 @@ class Step(NamedTuple):
     info: dict[int, Numbers]  # by copy, what this step gave towards its episode's metrics
 
 
+class Stretch(NamedTuple):
+    """Consecutive steps of one copy, relabelled with other goals. `envs/goals.py` makes them.
+
+    `arrays` has a row for each relabelled step: which `step` of the stretch it is, `obs.N`, `next.N`,
+    `reward`, `terminated`, `truncated` and `reached`. It is empty if the steps could not be relabelled.
+    """
+
+    steps: int
+    arrays: dict[str, np.ndarray]
+    goes_on: bool  # whether any episode has gone on at its goal
+    fault: str | None  # why there are no arrays, if the user should know
+
+
+# It gets a copy's number, the count of that copy's valid steps so far, and the stretch that ends with them.
+OnStretch = Callable[[int, int, Stretch], None]
+
+
 class EnvBatch(Protocol):
     """Copies of an environment with one agent, which step together and reset themselves."""
 
@@ -47,6 +64,9 @@ class EnvBatch(Protocol):
 
     def step(self, actions: Sequence[np.ndarray]) -> Step:
         """Steps every copy, given one [B, ...] array for each leaf. The copies may overwrite those arrays."""
+
+    def relabel(self, on_stretch: OnStretch) -> None:
+        """Makes the copies relabel their steps with other goals. A reset must follow."""
 
     def render(self) -> Any:
         """Returns a picture of the first copy."""

@@ -3,6 +3,7 @@
 A call is None for a step with the action in that memory, or else [method, argument]. A reset also has
 the environment's kwargs as JSON, if it is the process's first or they have changed. The replies are
 ["spaces", description] once, ["result", result, totals of `info`], and [kind of error, text] before it ends.
+A result is followed, in the same reply, by any stretch of steps that the copy has relabelled.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ import numpy as np
 
 from mqrl.config.packages import as_left_out
 from mqrl.config.settings import Config
-from mqrl.envs.batch import Misbehaved
+from mqrl.envs.batch import Misbehaved, Stretch
 from mqrl.envs.channel import SHARED_FROM_BYTES, Channel
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.errors import BadInput, MqrlError, user_traceback
@@ -48,6 +49,7 @@ class Shared:
             return np.ndarray((count, *shape), dtype, mmap.mmap(-1, max(size, 1)))
 
         self.states = rows((), np.uint8).data  # so that they are known also while the collector waits
+        self.relabels = rows((), bool)  # set before the copies start
         sizes = [
             leaf.size * leaf.wire_dtype.itemsize
             for own in spec.agents.values()
@@ -74,7 +76,7 @@ def serve(config: Config, slot: int, shared: Shared, n: int, link: socket.socket
     np.random.seed()  # noqa: NPY002
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
-    channel, states = Channel(link, shared.spare[n].data), shared.states
+    channel, states, stretches = Channel(link, shared.spare[n].data), shared.states, list[Stretch]()
     with contextlib.ExitStack() as open_envs, contextlib.suppress(EOFError, ConnectionError):
         calls = itertools.chain.from_iterable(iter(channel.receive, None))
         first = next(calls)
@@ -82,6 +84,8 @@ def serve(config: Config, slot: int, shared: Shared, n: int, link: socket.socket
         try:
             made = make_batch(config.model_copy(update={"env": env}), 1, slot, first=n)
             envs = open_envs.enter_context(contextlib.closing(made))
+            if shared.relabels[n] and isinstance(envs, PythonBatch):
+                envs.relabel(lambda _copy, _steps, stretch: stretches.append(stretch))
         except Exception as error:
             channel.send(_described(error))
             return
@@ -101,7 +105,8 @@ def serve(config: Config, slot: int, shared: Shared, n: int, link: socket.socket
                 channel.send(_described(error))
                 return
             states[n] = IDLE
-            channel.send(["result", result, envs.info.take() if envs.info.fields else None])
+            channel.send(["result", result, envs.info.take() if envs.info.fields else None, *stretches])
+            stretches.clear()
 
 
 def _for_one_agent(

@@ -15,7 +15,9 @@ from mqrl.envs.arguments import Arguments, next_seed
 from mqrl.envs.batch import (
     InfoTotals,
     Misbehaved,
+    OnStretch,
     Step,
+    Stretch,
     as_number,
     as_numbers,
     last_leaves,
@@ -24,16 +26,20 @@ from mqrl.envs.batch import (
     require_legal_actions,
 )
 from mqrl.envs.describe import MASK_METHODS, MaskFinder, called, describe, has_mask_method, is_mask_source
+from mqrl.envs.goals import relabelling
 from mqrl.envs.metrics import Numbers
+from mqrl.errors import BadInput
 from mqrl.wire.spaces import EnvSpec
 
 _STEP_RETURNS = "step() must return (observation, reward, terminated, truncated, info)."
+NO_COPIES = "a vector environment hides its copies. Name a factory of one, or set collector.vector=python"
 
 
 class PythonBatch:
     """Steps ordinary environments one after another, and resets each as soon as its episode ends."""
 
     spec: EnvSpec
+    _on_stretch: OnStretch | None = None
 
     def __init__(self, envs: list[gym.Env], settings: EnvSettings, on_progress: Callable[[], None]) -> None:
         self.count, self.arguments = len(envs), Arguments(settings.kwargs, len(envs))
@@ -144,6 +150,15 @@ class PythonBatch:
             require_legal_actions(self.spec, self._mask)
         return [as_number(reward), False, False, numbers]
 
+    @property
+    def first_copy(self) -> gym.Env:
+        return self._envs[0]
+
+    def relabel(self, on_stretch: OnStretch) -> None:
+        self._on_stretch = on_stretch
+        for n, env in enumerate(self._envs):
+            self._use(n, env)
+
     def render(self) -> Any:
         return self._envs[0].render()
 
@@ -158,10 +173,14 @@ class PythonBatch:
         return self._envs[n].reset(seed=self.arguments.seeds[n])
 
     def _renew(self, n: int) -> None:
-        self._envs[n] = self.arguments.renew(n)
-        self._bare[n], self._limits[n] = _unwrapped(self._envs[n])
-        self._steppers[n] = self._bare[n].step
+        self._use(n, self.arguments.renew(n))
         self._on_progress()
+
+    def _use(self, n: int, env: gym.Env) -> None:
+        if on_stretch := self._on_stretch:
+            env = relabelling(env, self, lambda stretch: on_stretch(n, self._clock, stretch))
+        self._envs[n], (self._bare[n], self._limits[n]) = env, _unwrapped(env)
+        self._steppers[n] = self._bare[n].step
 
     def _prepare(self, spec: EnvSpec) -> None:
         """Allocates the arrays for all copies' observations and masks, once the spaces are known."""
@@ -215,6 +234,7 @@ class VectorBatch:
     """
 
     spec: EnvSpec
+    _on_stretch: OnStretch | None = None
 
     def __init__(
         self, env: gym.vector.VectorEnv, settings: EnvSettings, on_progress: Callable[[], None]
@@ -226,6 +246,7 @@ class VectorBatch:
         self._use(env)
         self._resetting = np.zeros(self.count, bool)
         self._idle: np.ndarray | None = None  # the copies that wait for new arguments, while any do
+        self._steps = np.zeros(self.count, np.int64)  # each copy's valid ones
 
     def reset(self, seed: int) -> tuple[list[np.ndarray], np.ndarray | None]:
         if self.arguments.behind:
@@ -259,11 +280,22 @@ class VectorBatch:
         # Instances may share their metadata, so the attribute is more reliable.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._env, self._mode = env, AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        if self._on_stretch:
+            if not isinstance(env, gym.vector.SyncVectorEnv):
+                raise BadInput(f"The run has algo.hindsight, but {NO_COPIES}.")
+            for n, copy in enumerate(env.envs):
+                env.envs[n] = relabelling(copy, self, functools.partial(self._pass_on, n))
+
+    def _pass_on(self, n: int, stretch: Stretch) -> None:
+        """Is called from within a step, which is not counted yet. An idle copy's steps are in no segment."""
+        if self._on_stretch and (self._idle is None or not self._idle[n]):
+            self._on_stretch(n, int(self._steps[n]) + 1, stretch)
 
     def _step(self, actions: Sequence[np.ndarray]) -> Step:
         raw, reward, ended, cut, info = self._env.step(self.spec.action.join(actions))
         self._on_progress()
         valid = ~self._resetting
+        self._steps += valid if self._idle is None else valid & ~self._idle
         reward = np.where(valid, as_numbers(reward, self.count), 0.0)
         terminated = np.asarray(ended, bool).reshape(self.count) & valid
         truncated = np.asarray(cut, bool).reshape(self.count) & valid & ~terminated
@@ -289,6 +321,15 @@ class VectorBatch:
             if masks is not None and (fresh_masks := self._masks(raw, info)) is not None:
                 masks[done] = fresh_masks[done]
         return Step(obs, self._checked(masks), reward, terminated, truncated, valid, final, numbers)
+
+    @property
+    def first_copy(self) -> gym.Env | gym.vector.VectorEnv:
+        """Or the whole vector environment, unless its copies are plain ones in this process."""
+        return self._env.envs[0] if isinstance(self._env, gym.vector.SyncVectorEnv) else self._env
+
+    def relabel(self, on_stretch: OnStretch) -> None:
+        self._on_stretch, self._steps[:] = on_stretch, 0
+        self._use(self._env)
 
     def render(self) -> Any:
         pictures = self._env.render()

@@ -17,7 +17,7 @@ import numpy as np
 
 from mqrl.config.settings import Config
 from mqrl.envs.arguments import Arguments
-from mqrl.envs.batch import InfoTotals, Step
+from mqrl.envs.batch import InfoTotals, OnStretch, Step, Stretch
 from mqrl.envs.channel import Channel
 from mqrl.envs.copy_process import BUSY, DOWN, FATAL, Shared, serve
 from mqrl.envs.multiagent import AgentObs, MultiAgentBatch, MultiAgentStep, stack_observations
@@ -76,6 +76,7 @@ class ProcessCopies:
         self._waiting, self._owners = select.poll(), dict[int, int]()  # the copy of each socket
         self._tend_at, self._warned_at, self._has_stepped = 0.0, dict[str, float](), False
         self._shared = Shared(spec, count)
+        self._steps = [0] * count  # of each copy, in all its processes
         package = config.env.target.rpartition(":")[0].partition(".")[0]
         self._template = Template(
             functools.partial(serve, config, slot, self._shared), lambda: is_well_known(config), package
@@ -165,6 +166,9 @@ class ProcessCopies:
         numbers = {n: r[5] for n, r in results.items() if r[5]}
         return Step(obs, mask, reward, terminated, truncated, np.ones(self.count, bool), final, numbers)
 
+    def relabel(self, on_stretch: OnStretch) -> None:
+        self._shared.relabels[:], self._on_stretch, self._steps = True, on_stretch, [0] * self.count
+
     def render(self) -> None:
         """Only a copy in the caller's own process is filmed."""
 
@@ -207,6 +211,9 @@ class ProcessCopies:
         copy, shared = self._copies[n], self._shared
         if copy.call and copy.call[0] == "step":
             copy.failures, self._has_stepped = 0, True
+            self._steps[n] += 1
+        for stretch in message[3:]:
+            self._on_stretch(n, self._steps[n], Stretch(*stretch))
         if message[2] is not None:
             self.info.add_totals(message[2])
         copy.call, copy.has_answered = None, True

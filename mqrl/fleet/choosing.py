@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from mqrl.algorithms import DEFAULT, algorithm_of, auto
 from mqrl.algorithms.interface import Algorithm, Facts, Fitted, StepCost
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
+from mqrl.fleet import hindsight
 from mqrl.fleet.revising import Revised, new_run
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.fleet.task import with_choices
@@ -19,13 +21,17 @@ from mqrl.run.record import Record
 from mqrl.training.host import host_has_gpu, require_room
 from mqrl.wire.spaces import EnvSpec
 
+log = logging.getLogger(__name__)
+
 Answer = dict[str, Any]  # the probe's
 
 
 def needs_probe(revised: Revised) -> bool:
     """Whether the probe's answer could change a new run's algorithm or its defaults."""
     config = revised.config
-    if type(algorithm_of(config)).fitted_defaults is not Algorithm.fitted_defaults:
+    if type(algorithm_of(config)).fitted_defaults is not Algorithm.fitted_defaults or hindsight.is_open(
+        config
+    ):
         return True
     return revised.given.is_open and not _reason_from_settings(revised)
 
@@ -51,11 +57,16 @@ def choose(revised: Revised, found: Answer | None) -> Revised:
         gpu=config.learner.device == "cuda" or (config.learner.device == "auto" and host_has_gpu()),
     )
     if not revised.given.is_open:
-        return _fitted(revised, facts)
+        return _fitted(revised, facts, found)
     if config.algo.name != DEFAULT:
-        return _required_replay(revised, facts)
+        return _required_replay(revised, facts, found)
+    if hindsight.can_relabel(found) and not _reason_from_settings(revised):
+        assert found
+        return _for_goals(revised, facts, found)
     was_stopped = found and found.get("debug") and not (found["steps"] or facts.spec.agents)
     untimed = "the probe did not time its steps" if was_stopped else None
+    if found and found.get("goals") and (obstacle := found["goals"]["obstacle"]):
+        log.warning("The environment has goals, but there can be no hindsight, as %s.", obstacle)
     if why := _reason_from_settings(revised) or untimed or _reason_from_facts(config, facts):
         return _named(revised, DEFAULT, why, facts)
     assert found
@@ -110,8 +121,28 @@ def _soonest(revised: Revised, facts: Facts, found: Answer) -> Revised:
     replay = next((replay for replay in auto.REPLAYS if replay.takes(facts.spec)), None)
     if replay is None:
         return _named(revised, DEFAULT, f"{costly}, but auto has no replay for such actions", facts)
+    chosen = _replay_if_it_fits(
+        revised, replay.name, (costly, "a replay needs far fewer of them"), facts, found
+    )
+    images = algorithm_of(chosen.config).has_images(facts.spec)
+    if not chosen.config.replay or replay.finishes_sooner(facts, images=images):
+        return chosen
+    why = f"steps are cheap ({facts.step}) beside the time that {replay.name} would take to learn from each"
+    return _named(revised, DEFAULT, why, facts)
+
+
+def _for_goals(revised: Revised, facts: Facts, found: Answer) -> Revised:
+    """Chooses a replay whatever a step costs, since without hindsight a goal may never be reached."""
+    name = next((replay.name for replay in auto.REPLAYS if replay.takes(facts.spec)), auto.FOR_ANY_ACTIONS)
+    return _replay_if_it_fits(revised, name, (hindsight.HAS_GOALS, "hindsight needs a replay"), facts, found)
+
+
+def _replay_if_it_fits(
+    revised: Revised, name: str, why: tuple[str, str], facts: Facts, found: Answer
+) -> Revised:
+    """Chooses that algorithm, or `DEFAULT` if it would refuse the run. `why` has a fact, and what follows."""
     try:
-        chosen = _named(revised, replay.name, f"{costly}, and a replay needs far fewer of them", facts)
+        chosen = _named(revised, name, ", and ".join(why), facts, found)
         record = Record.first(*with_choices(chosen.config, answer_for(chosen.config, found)))
         record.check_sizes()
         assert record.config.replay
@@ -119,31 +150,30 @@ def _soonest(revised: Revised, facts: Facts, found: Answer) -> Revised:
         require_room(needed, record.config.replay.replay_steps)
     except BadInput as error:
         refusal = re.split(r"[.;](?:\s|$)", str(error))[0]  # without the fix
-        why = f"{costly}, but a replay would refuse the run: {refusal[0].lower()}{refusal[1:]}"
-        return _named(revised, DEFAULT, why, facts)
-    if replay.finishes_sooner(facts, images=bool(record.net_spec.images)):
-        return chosen
-    why = f"steps are cheap ({facts.step}) beside the time that {replay.name} would take to learn from each"
-    return _named(revised, DEFAULT, why, facts)
+        but = f"a replay would refuse the run: {refusal[0].lower()}{refusal[1:]}"
+        return _named(revised, DEFAULT, f"{why[0]}, but {but}", facts)
+    return chosen
 
 
-def _required_replay(revised: Revised, facts: Facts) -> Revised:
+def _required_replay(revised: Revised, facts: Facts, found: Answer | None) -> Revised:
     """Chooses by the actions, where the settings rule out `DEFAULT`. A misfit is refused later, by name."""
     keys, specs = revised.given.learning_keys, list(facts.spec.agents.values()) or [facts.spec]
     names = auto.choices_for(keys)
     fitting = (r.name for r in auto.REPLAYS if r.name in names and all(map(r.takes, specs)))
     key = auto.deciding_key(keys)
     why = f"{key} is a setting of its family" if key else "the settings need a replay"
-    return _named(revised, next(fitting, revised.config.algo.name), why, facts)
+    return _named(revised, next(fitting, revised.config.algo.name), why, facts, found)
 
 
-def _named(revised: Revised, name: str, why: str, facts: Facts) -> Revised:
+def _named(revised: Revised, name: str, why: str, facts: Facts, found: Answer | None = None) -> Revised:
     given = revised.given
-    return _fitted(new_run(replace(given, fitted={NAME: Fitted(name, why), **given.fitted})), facts)
+    return _fitted(new_run(replace(given, fitted={NAME: Fitted(name, why), **given.fitted})), facts, found)
 
 
-def _fitted(revised: Revised, facts: Facts) -> Revised:
+def _fitted(revised: Revised, facts: Facts, found: Answer | None) -> Revised:
     """Adds the defaults that follow from the facts, unless they would clash with the user's settings."""
+    if choice := hindsight.fitted_hindsight(revised.config, found):  # first, as others may follow from it
+        revised = new_run(replace(revised.given, fitted={**revised.given.fitted, **choice}))
     given = revised.given
     if fitted := algorithm_of(revised.config).fitted_defaults(facts):
         with contextlib.suppress(BadInput):

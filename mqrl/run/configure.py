@@ -30,7 +30,7 @@ from mqrl.config.paths import (
     without_folder,
 )
 from mqrl.config.schedule import default_decays, with_decays, with_length
-from mqrl.config.section import Settings
+from mqrl.config.section import Settings, means_unset
 from mqrl.config.sections import (
     SELF_PLAY_DEFAULTS,
     EnvSettings,
@@ -133,6 +133,7 @@ def read_given(target: str | None, overrides: Mapping[str, Any], file: Table | N
     file, typed = read_toml(path) if path and file is None else file, nest(_plain(overrides))
     if file and file.pop("sweep", None) is not None:
         log.info("This leaves out the [sweep] table of %s, which is for `mqrl sweep`.", path)
+    _drop_auto_hindsight(file or {}, typed)
     named = {} if target is None else {"env": {"target": target}}
     given = copy.deepcopy(merge(named if file is None else file, typed))
     _declare_spaces(given)
@@ -185,6 +186,7 @@ def _build_under(name: str, given: Given, stored: Config | None, kept: Table | N
     config = _validate(table, name, preset)
     if stored:
         fixed = [f"algo.{key}" for key in algorithm_of(config).fixed_keys()]
+        fixed += ["algo.hindsight"] if config.hindsight != stored.hindsight else []  # null is false too
         _refuse_changes(stored.table(), config.table(), *fixed)
     return config
 
@@ -341,6 +343,14 @@ def _defaults(model: type[Settings]) -> Table:
     optional = {name: field for name, field in model.model_fields.items() if not field.is_required()}
     values = {name: field.get_default(call_default_factory=True) for name, field in optional.items()}
     return dict(to_jsonable_python(values))
+
+
+def _drop_auto_hindsight(*layers: Table) -> None:
+    """Makes `hindsight = "auto"` the same as no line, so that it hides no choice and sways no other."""
+    tables = [own for layer in layers if isinstance(own := layer.get("algo"), dict) and "hindsight" in own]
+    if tables and (tables[-1]["hindsight"] is None or means_unset(tables[-1]["hindsight"])):
+        for own in tables:
+            del own["hindsight"]
 
 
 def _declare_spaces(given: Table) -> None:

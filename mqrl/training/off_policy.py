@@ -28,7 +28,8 @@ from mqrl.training.replay.shards import Shard
 from mqrl.training.replay_trainer import Numbers, ReplayTrainer
 from mqrl.training.scales import InputScaler, ValueScale, huber
 from mqrl.wire.spaces import EnvSpec
-from mqrl.wire.tensors import Tensors
+from mqrl.wire.tensors import Tensors, under
+from mqrl.wire.trajectory import HINDSIGHT
 
 PRIORITY_DELAY = 2  # gradient steps that a GPU is given before the errors of an earlier one are asked for
 
@@ -148,13 +149,18 @@ class OffPolicyTrainer(ReplayTrainer):
         return self._runner.noise(lambda rng: rng.gumbel(size=size)[rank], self.rng)
 
     def add_to_replay(self, segments: Sequence[Tensors]) -> int:
-        self._scaler.add_segments(segments, self.ranks)
-        ratio = self.scale.add(*reward_grids(segments, self.settings.clip_rewards), self.settings, self.ranks)
+        s, steps = self.settings, self.replay.extend(segments)
+        # The scales must fit all that is learned from: a goal may never vary, or never pay, in real steps.
+        learned = [*segments, *self._relabelled(segments)]
+        self._scaler.add_segments(learned, self.ranks)
+        ratio = self.scale.add(*reward_grids(learned, s.clip_rewards), s, self.ranks)
+        if s.hindsight:  # real episodes are far longer than relabelled ones, and so may cost far more
+            self.scale.cover_costs(*reward_grids(segments, s.clip_rewards), s, self.ranks)
         if ratio and self.gradient_steps:
             with torch.no_grad():
                 self.keep_values(ratio)
         self.use_scale()
-        return self.replay.extend(segments)
+        return steps
 
     def gradient_step(self, rng: np.random.Generator) -> Mapping[str, Tensor]:
         s = self.settings
@@ -226,6 +232,12 @@ class OffPolicyTrainer(ReplayTrainer):
     def _lr_ratio(self, name: str) -> float:
         """Returns the multiple of its optimiser's rate at which the named weights learn."""
         return 1.0
+
+    def _relabelled(self, segments: Sequence[Tensors]) -> list[Tensors]:
+        """Returns the segments' relabelled trajectories, with the ends that the replay gives them."""
+        parts = [part for own in segments if self.settings.hindsight and (part := under(HINDSIGHT, own))]
+        guesses = not self.replay.goes_on
+        return [part | {"terminated": part["terminated"] | (part["reached"] & guesses)} for part in parts]
 
     def _typed_settings(self, config: Config) -> Any:
         """The record of a user's trainer is read without its file, and so without its settings' types."""

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from mqrl.acting.input_statistics import InputStatistics
-from mqrl.acting.reward_statistics import RewardStatistics
+from mqrl.acting.reward_statistics import MAX_HORIZON, RewardStatistics
 from mqrl.config.algo import ReplaySettings
 from mqrl.nets.inputs import Inputs
 from mqrl.training.gpu.transfer import upload
@@ -102,6 +102,24 @@ class ValueScale:
             outgrown = np.abs(rewards.return_range(settings.gamma)) > np.abs(self._span)
             self._span[outgrown] = rewards.return_range(settings.gamma, room=1.25)[outgrown]
         return before / self.unit if was_valid else None
+
+    def cover_costs(
+        self,
+        grids: Sequence[np.ndarray],
+        steps: int,
+        ends: int,
+        settings: ReplaySettings,
+        ranks: ProcessGroup,
+    ) -> None:
+        """Widens the span down to the return that these steps, among those just added, have by themselves."""
+        lowest, highest = self.rewards.extremes  # which leave wild rewards out
+        total = sum(
+            (np.float32(settings.reward_scale or 1) * own).clip(lowest, highest).sum() for own in grids
+        )
+        steps, ends, total = ranks.gather(np.array([steps, ends, total], np.float64)).sum(axis=0)
+        if steps and self.rewards.known:
+            cost = total / steps / max(1 - settings.gamma * (1 - ends / steps), 1 / MAX_HORIZON)
+            self._span[0] = min(self._span[0], cost)
 
     def for_actors(self) -> Tensors:
         """Returns the arrays that `acting.priorities.ValueUnits` reads from a version."""

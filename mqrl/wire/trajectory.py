@@ -1,9 +1,11 @@
 """The usual segment, a trajectory: T steps of B copies. docs/formats.md says what each array holds."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from mqrl.config.algo import HINDSIGHT_GOALS
 from mqrl.errors import Corrupt
 from mqrl.wire.schema import (
     BOOL,
@@ -19,6 +21,9 @@ from mqrl.wire.schema import (
     size_of,
 )
 from mqrl.wire.spaces import EnvSpec
+from mqrl.wire.tensors import under
+
+HINDSIGHT = "hindsight/"  # starts the names of the arrays that hold relabelled steps
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,13 @@ class TrajectorySchema:
     state_size: int
     info_fields: int
     priorities: bool = False
+    hindsight: bool = False  # whether it may carry a trajectory of relabelled steps
+
+    @cached_property
+    def relabelled(self) -> "TrajectorySchema":
+        """The trajectory under `HINDSIGHT`. It has room to spare, since steps come an episode at a time."""
+        steps = self.max_steps * self.envs * HINDSIGHT_GOALS * 3 // 2
+        return _Relabelled(self.spec, steps, 1, 0, 0, self.priorities)
 
     @property
     def shape(self) -> list[int]:
@@ -63,12 +75,20 @@ class TrajectorySchema:
     def nbytes(self, *, worst_case: bool = False) -> int:
         """Returns a full segment's size before compression. In the worst case, every step ends an episode."""
         ends = self.max_steps * self.envs if worst_case else 0
-        return size_of(self.layout(self.max_steps, ends, ends)) + ends * METRICS_BYTES
+        relabelled = self.relabelled.nbytes(worst_case=worst_case) if self.hindsight else 0
+        return size_of(self.layout(self.max_steps, ends, ends)) + ends * METRICS_BYTES + relabelled
 
     def steps(self, arrays: Arrays) -> int:
         return int(np.count_nonzero(arrays["valid"]))
 
     def check(self, arrays: Arrays, steps: int) -> None:
+        if self.hindsight and (part := under(HINDSIGHT, arrays)):
+            self.check({name: own for name, own in arrays.items() if not name.startswith(HINDSIGHT)}, steps)
+            try:
+                self.relabelled.check(part, np.size(part.get("valid", ())))
+            except Corrupt as error:
+                raise Corrupt(f"among its relabelled steps, {error}") from None
+            return
         check_names(self.layout(0), arrays)
         length = arrays["valid"].shape[0] if arrays["valid"].ndim else 0
         if not 1 <= length <= self.max_steps:
@@ -107,6 +127,12 @@ class TrajectorySchema:
             return f"the field {name!r}"
         leaf = self.spec.observation.leaves[int(n)].name
         return ("the observation" if kind == "obs" else "the final observation") + (leaf and f" {leaf!r}")
+
+
+class _Relabelled(TrajectorySchema):
+    def layout(self, steps: int, truncations: int = 0, episodes: int = 0) -> Layout:
+        flags = {"reached": ((steps, 1), BOOL), "goes_on": ((1,), BOOL)}
+        return super().layout(steps, truncations, episodes) | flags
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def door_key():
         ("popgym:popgym-HigherLowerEasy-v0", 30_000, 0.4),  # chance is 0
         # Its steps are costly, so auto would choose a replay, whose warm-up outlasts these steps.
         ("highway_env:highway-fast-v0 --algo ppo", 600, None),
-        ("gymnasium_robotics:PointMaze_UMaze-v3", 5000, None),
+        ("gymnasium_robotics:PointMaze_UMaze-v3", 640, None),  # for its goals, it gets sac with hindsight
     ],
 )
 def test_it_trains_with_nothing_refused_and_no_warning_of_ours(shell, target, steps, least):
@@ -33,6 +33,10 @@ def test_it_trains_with_nothing_refused_and_no_warning_of_ours(shell, target, st
     ended = shell.run("train", *target.split(), "--steps", steps, "--json", *settings("eval.enabled=false"))
     assert (ended.json["steps"]["quarantined"], balances(ended.json)) == (0, True)
     assert "/mqrl/" not in "".join(line for line in ended.err.splitlines() if "Warning" in line)
+    assert ("algo.hindsight = true" in ended.err, "left out of hindsight" in ended.err) == (
+        "Maze" in target,
+        False,
+    )
     assert load(store=shell.folder / "runs").version > 0
     if least is not None:
         assert ended.json["return_mean"] > least

@@ -163,14 +163,18 @@ class Cluster:
 
 @contextmanager
 def running_cluster(
-    folder: Path, settings: Mapping[str, object], binary: str | None = None, roles: Sequence[str] = ROLES
+    folder: Path,
+    settings: Mapping[str, object],
+    binary: str | None = None,
+    roles: Sequence[str] = ROLES,
+    env: str = "Numbered",
 ) -> Iterator[Cluster]:
     """It has made its first updates."""
     with ExitStack() as resources:
         never_rewrite = ["--auto-aof-rewrite-percentage", "0"]
         redis = resources.enter_context(RedisServer(folder / "redis", binary, never_rewrite, persist=True))
         cluster = Cluster(folder, redis, resources.enter_context(Minio(folder / "minio")), resources)
-        cluster.command("init", "tests.chaos.numbered:Numbered", *assignments({**SETTINGS, **settings}))
+        cluster.command("init", f"tests.chaos.numbered:{env}", *assignments({**SETTINGS, **settings}))
         for role in roles:
             cluster.add(role)
         cluster.wait_for_progress(updates=3)

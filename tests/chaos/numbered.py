@@ -33,3 +33,21 @@ class Numbered(gymnasium.Env):
 
     def _observe(self) -> np.ndarray:
         return np.array([*self._worker, self._steps], np.float32)
+
+
+class NumberedGoals(Numbered):
+    """It achieves what `Numbered` observes, and wants what it never can."""
+
+    observation_space = gymnasium.spaces.Dict(
+        achieved_goal=Numbered.observation_space, desired_goal=Numbered.observation_space
+    )
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return float(np.array_equal(achieved_goal, desired_goal))
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, 0.0, *rest
+
+    def _observe(self):
+        return {"achieved_goal": super()._observe(), "desired_goal": np.zeros(3, np.float32)}

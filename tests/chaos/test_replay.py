@@ -1,3 +1,4 @@
+from collections import Counter
 from signal import SIGKILL
 
 import numpy as np
@@ -10,13 +11,17 @@ from mqrl.run.stored.epochs import current_epoch
 from mqrl.run.stored.increments import segments
 from mqrl.training.replay.buffer import Replay
 from mqrl.wire.segment import decode
+from mqrl.wire.tensors import under
+from mqrl.wire.trajectory import HINDSIGHT
 from tests.chaos.checker import judge, judge_replay
 from tests.chaos.cluster import running_cluster
 from tests.chaos.faults import Storm
 from tests.chaos.hosts import send
+from tests.chaos.numbered import EPISODE_STEPS
 from tests.chaos.rounds import crashes
 from tests.chaos.witness import Span
 from tests.support.parts import step_rows
+from tests.support.small_runs import steps_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -72,3 +77,31 @@ def test_through_a_storm_each_step_reaches_the_replay_and_each_segment_the_archi
     assert (next_worker == worker).all()
     assert set(next_count - count) == {1, 2, 3}
     assert any("Resuming at update" in host.log.read_text() for host in cluster.hosts["learner"])
+
+
+def test_through_a_storm_hindsight_counts_no_step_twice_and_loses_none_that_was_sent(tmp_path):
+    with running_cluster(tmp_path, SETTINGS, env="NumberedGoals") as cluster:
+        Storm(cluster, seed=5, losses=False).blow(5, 1.0)
+        cluster.wait_for_progress(updates=3)
+        send(cluster.learners()[0].workers().values(), SIGKILL)
+        cluster.wait_for_progress(updates=3)
+        evidence = cluster.finish(lambda objects: [span_of(segment) for segment in segments(objects)])
+        sample, held = survivors(cluster.objects)
+        sent = [part for segment in segments(cluster.objects) if (part := under(HINDSIGHT, segment))]
+    (worker, count), (goal_worker, goal_count) = map(named, sample.obs)
+    real, to_go = goal_count == 0, goal_count - count
+
+    steps = list(zip(worker[real].tolist(), count[real].tolist(), strict=True))
+    assert judge_replay(evidence.accepted, steps, held) == []
+    assert judge(evidence).problems == crashes(cluster) == []
+    kept = np.hstack(sample.obs)[~real]
+    np.testing.assert_array_equal(kept, np.hstack([steps_of(sent, "obs.0"), steps_of(sent, "obs.1")]))
+    assert set(Counter(map(tuple, kept[:, :3])).values()) - {1, 2, 3} == {4}
+    assert ((goal_worker == worker) & (to_go > 0) & (to_go <= EPISODE_STEPS - count % EPISODE_STEPS))[
+        ~real
+    ].all()
+    # A return reaches its goal if that is within its three steps, unless the segment after has yet to come.
+    arrived = ~real & (sample.discount == 0)
+    np.testing.assert_allclose(sample.reward[arrived], 0.99 ** (to_go[arrived] - 1), rtol=1e-5)
+    assert not sample.reward[~arrived].any()
+    assert arrived[~real & (to_go <= 3)].mean() > 0.9

@@ -25,6 +25,7 @@ from mqrl.training.gpu.transfer import Parts
 from mqrl.training.interface import Trainable
 from mqrl.training.replay.shards import Shard
 from mqrl.wire.tensors import Tensors
+from mqrl.wire.trajectory import HINDSIGHT
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +138,7 @@ class _Shards:
                     "Raise algo.replay_steps, or start fewer ranks."
                 )
             by_rank[rank := int(heads.argmin())].append(segment)
-            heads[rank] += rows
+            heads[rank] += rows + np.size(segment.get(f"{HINDSIGHT}valid", ()))
         return by_rank
 
     def take_increment(self) -> Tensors | None:

@@ -49,7 +49,7 @@ OF_A_RUN = {
     "mqrl_workers": ("role", "Living workers, on all hosts."),
     "mqrl_failing_workers": ("role", "Those that cannot use Redis or the store."),
     "mqrl_wanted_collectors": (None, "The count that the autoscaler or `mqrl scale` asks for."),
-    "mqrl_replay_steps": (None, "Env steps in the replay."),
+    "mqrl_replay_steps": (None, "Steps in the replay, relabelled ones included."),
     "mqrl_gradient_steps": (None, "A replay learner's gradient steps."),
 }
 

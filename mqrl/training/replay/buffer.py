@@ -12,11 +12,11 @@ import zstandard
 
 from mqrl.acting.network_spec import Image, NetworkSpec
 from mqrl.acting.priorities import in_units, learned_rewards, n_step_returns
-from mqrl.config.algo import ReplaySettings
+from mqrl.config.algo import HINDSIGHT_GOALS, ReplaySettings
 from mqrl.wire.schema import Layout
 from mqrl.wire.spaces import Leaf
-from mqrl.wire.tensors import Tensors
-from mqrl.wire.trajectory import Rows
+from mqrl.wire.tensors import Tensors, under
+from mqrl.wire.trajectory import HINDSIGHT, Rows
 
 WIDTH = 16  # children a node
 MAX_ROOTS = 8192  # up to here, one running sum over a level is quicker than the levels above it
@@ -92,15 +92,19 @@ class Replay:
 
     A segment's last steps point at its closing observations, until the same collector's very next segment
     comes and takes their place. So returns run across segments, and never across one that was dropped.
+
+    Relabelled steps are rows like any other. Where no method of the environment's says which of them end an
+    episode, those that reach their goal do, until a real episode `goes_on` at its own.
     """
 
     def __init__(self, net_spec: NetworkSpec, settings: ReplaySettings) -> None:
         self.rows = _rows(settings)
         self.head = 0  # rows ever written
         self.steps = 0  # that it holds
+        self.goes_on = False
         self.reward_limit, self.reward_unit = math.inf, 1.0  # of samples; the trainer keeps them up to date
         self._settings, self._leaves = settings, len(net_spec.env.observation.leaves)
-        arrays, self._frames = _layout(net_spec), {}
+        arrays, self._frames = _layout(net_spec, settings), {}
         for image in net_spec.images:
             if is_worth_compressing(image, leaf := net_spec.env.observation.leaves[image.index]):
                 self._frames[f"obs.{image.index}"] = Frames(self.rows, image, leaf)
@@ -118,6 +122,13 @@ class Replay:
         return max(self.head - self.rows, 0)
 
     def add(self, segment: Tensors) -> None:
+        """Adds a segment's steps, and under `algo.hindsight` any relabelled ones that it carries."""
+        self._add_trajectory(segment)
+        if self._settings.hindsight and (part := under(HINDSIGHT, segment)):
+            self.goes_on |= bool(part["goes_on"].any())
+            self._add_trajectory(part)
+
+    def _add_trajectory(self, segment: Tensors) -> None:
         flat, (length, envs) = Rows.of(segment), segment["valid"].shape
         (stream, clock), valid = segment["stream"].tolist(), flat.padded(segment["valid"])
         kept: np.ndarray | slice = slice(None)
@@ -127,6 +138,8 @@ class Replay:
         places[kept] = self.head + np.arange(len(places[kept]))
         at = places[kept] % self.rows
         values = {name: flat.padded(segment[name]) for name in ("choice", "terminated", "valid")}
+        if self._settings.hindsight:
+            values["ends"] = flat.padded(segment["terminated"] | segment.get("reached", False))
         values["reward"] = flat.padded(learned_rewards(segment["reward"], self._settings))
         values |= {"real": flat.padded(segment["real"].clip(-1, 1)), "next": places[flat.next] % self.rows}
         values |= {f"obs.{n}": leaf for n, leaf in enumerate(flat.obs)}
@@ -190,8 +203,9 @@ class Replay:
     def at(self, row: np.ndarray, weight: np.ndarray) -> Sample:
         """Returns the transitions that start at these rows."""
         c = self._columns
+        ends = c["ends" if self._settings.hindsight and not self.goes_on else "terminated"]
         reward, discount, last = n_step_returns(
-            row, self._reward_at, c["terminated"], c["valid"], c["next"], self._settings
+            row, self._reward_at, ends, c["valid"], c["next"], self._settings
         )
         obs = [self._frames.get(f"obs.{n}") or c[f"obs.{n}"] for n in range(self._leaves)]
         masks = (c["mask"][row], c["mask"][last]) if "mask" in c else (None, None)
@@ -234,11 +248,12 @@ class Replay:
         """Returns the little that is in no increment."""
         streams = np.array([(stream, *place) for stream, place in self._streams.items()], np.int64)
         top = np.array(self._top_priority)
-        return {"streams": streams.reshape(-1, 3), "top_priority": top, "head": np.array(self.head)}
+        saved = {"streams": streams.reshape(-1, 3), "top_priority": top, "head": np.array(self.head)}
+        return saved | ({"goes_on": np.array(self.goes_on)} if self._settings.hindsight else {})
 
     def restore(self, saved: Tensors) -> None:
         self._streams = {stream: (clock, row) for stream, clock, row in saved["streams"].tolist()}
-        self._top_priority = float(saved["top_priority"])
+        self._top_priority, self.goes_on = float(saved["top_priority"]), bool(saved.get("goes_on", False))
         self.head = self._saved_head = int(saved["head"])
 
     def _reward_at(self, row: np.ndarray) -> np.ndarray:
@@ -253,7 +268,8 @@ class Replay:
 
 def estimated_bytes(net_spec: NetworkSpec, settings: ReplaySettings) -> int:
     """Returns the memory that a full `Replay` takes. It is exact but for compressed images."""
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in _layout(net_spec).items()}
+    layout = _layout(net_spec, settings)
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in layout.items()}
     for image in net_spec.images:
         if is_worth_compressing(image, net_spec.env.observation.leaves[image.index]):
             name = f"obs.{image.index}"
@@ -263,10 +279,11 @@ def estimated_bytes(net_spec: NetworkSpec, settings: ReplaySettings) -> int:
 
 def _rows(settings: ReplaySettings) -> int:
     """Returns the ring's size, with an eighth more for the observations that close segments and episodes."""
-    return settings.replay_steps + settings.replay_steps // 8
+    steps = settings.replay_steps * (1 + HINDSIGHT_GOALS if settings.hindsight else 1)
+    return steps + steps // 8
 
 
-def _layout(net_spec: NetworkSpec) -> Layout:
+def _layout(net_spec: NetworkSpec, settings: ReplaySettings) -> Layout:
     spec, f32, flag = net_spec.env, np.dtype(np.float32), np.dtype(bool)
     arrays: Layout = {
         **{f"obs.{n}": (leaf.shape, leaf.wire_dtype) for n, leaf in enumerate(spec.observation.leaves)},
@@ -277,6 +294,7 @@ def _layout(net_spec: NetworkSpec) -> Layout:
         "valid": ((), flag),
         "next": ((), np.dtype(np.int64)),
     }
+    arrays |= {"ends": ((), flag)} if settings.hindsight else {}
     return arrays | ({"mask": ((spec.logits,), flag)} if spec.mask_in else {})
 
 

@@ -115,6 +115,8 @@ class Shard(Replay):
         self._resharder = None
         for segment in segments:
             self.add(segment)
+        if self._settings.hindsight:
+            self.goes_on = bool(self._ranks.gather(np.array([int(self.goes_on)])).any())
         return self._gather_extents(sum(int(np.count_nonzero(segment["valid"])) for segment in segments))
 
     def sample(
@@ -145,7 +147,8 @@ class Shard(Replay):
             # A whole ring past the old heads, so that the first new increment retires all the old ones.
             start = max(int(shard["head"]) for shard in stored) + self.rows
             top = np.max([shard["top_priority"] for shard in stored])
-            super().restore({"streams": np.zeros((0, 3)), "top_priority": top, "head": np.array(start)})
+            own = {"streams": np.zeros((0, 3)), "top_priority": top, "head": np.array(start)}
+            super().restore(stored[0] | own)
             self._resharder = Resharder([int(shard["rows"]) for shard in stored], ranks, self.rows, start)
             self._extents[:, 0] = start
 
