@@ -132,9 +132,10 @@ class Rollout:
         done = arrays["terminated"] | arrays["truncated"]
         with np.errstate(over="ignore", invalid="ignore"):  # the learner names a reward that is not finite
             episodes = self._tally(reward, arrays["valid"], done)
-        self.episodes += len(episodes)
         if self._round and not self._round.is_over:  # an episode of length 0 is only counted
             episodes[[not self._round.counts(copy) for copy in done.nonzero()[1].tolist()]] = 0
+        # A collector that was recycled for those would never give a score.
+        self.episodes += int(np.count_nonzero(episodes[:, 1]))
         # An infinite reward costs its own segment, not also the later one in which its episode ends.
         arrays["episodes"] = episodes[finite := np.isfinite(episodes[:, 0])]
         if self._tallies or any(numbers):

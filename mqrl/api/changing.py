@@ -7,8 +7,9 @@ from typing import Any
 
 from mqrl.api.steering import RunSnapshot, await_learner
 from mqrl.errors import BadInput
-from mqrl.fleet.changing import Change, Overtaken, record_change
+from mqrl.fleet.changing import Change, record_change
 from mqrl.fleet.location import RunLocation
+from mqrl.fleet.prepare import Overtaken
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.run.stored.orders import give_order
 

@@ -4,7 +4,7 @@ import math
 from contextlib import closing
 from typing import Any
 
-from mqrl.envs.make import make_batch
+from mqrl.envs.make import copies_in_a_collector, make_batch
 from mqrl.errors import BadInput
 from mqrl.run.configure import stored_config
 from mqrl.run.retry import Retrier
@@ -21,6 +21,8 @@ def answer(request: dict[str, Any], retrier: Retrier) -> list[Any]:
             try:
                 with closing(make_batch(own, config.collector.envs, request["slot"], sample=True)) as envs:
                     envs.reset(0)
+                    if (count := copies_in_a_collector(config, envs)) != config.collector.envs:
+                        raise BadInput(f"It makes {count} copies, and the run has {config.collector.envs}.")
                     found.append(envs.spec.to_json())
             except BadInput as error:
                 return [*found, str(error)]

@@ -22,6 +22,7 @@ from mqrl.config.settings import Config
 from mqrl.config.shipped import Shipped
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.choosing import answer_for, choice_lines, choose
+from mqrl.fleet.copies import with_collector
 from mqrl.fleet.embedded import EmbeddedServer
 from mqrl.fleet.location import READ_TIMEOUT_S, RunLocation
 from mqrl.fleet.revising import Revised, revise
@@ -151,8 +152,9 @@ def _try_roles(
                     )
                     report.add(*found["findings"])
                     with report.trying("variant"):
+                        sized = with_collector(config, envs=found["envs"])
                         if tried := check_variants(
-                            config, EnvSpec.from_json(found["spaces"]), supervisor, slot
+                            sized, EnvSpec.from_json(found["spaces"]), supervisor, slot
                         ):
                             said = f"with {', '.join(tried):.200} it starts, and has the same spaces"
                             report.add(ok("variant", said))

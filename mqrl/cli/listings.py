@@ -18,6 +18,7 @@ from mqrl.errors import MqrlError, Unavailable
 from mqrl.fleet.location import READ_TIMEOUT_S, RunLocation
 from mqrl.run.catalog import RawRecord, find_run, run_names
 from mqrl.run.pacing import is_billed
+from mqrl.run.reports.status import training_figures
 from mqrl.run.stored.best import best_score
 from mqrl.store import Store
 from mqrl.sweeps.comparing import differing_settings, figure_of, settings_text
@@ -131,7 +132,7 @@ def _score(run: RunSnapshot, metric: str) -> float | None:
     if status["best_mean"] is None and (
         not config["eval"]["enabled"] or config["env"]["target"] == "external"
     ):
-        return {**status["info"], "return": status["return_mean"]}.get(metric.removeprefix("-"))
+        return training_figures(status).get(metric.removeprefix("-"))
     score = (
         {"mean": status["best_mean"]} if metric == "return" else best_score(run.objects, run.raw_record.task)
     )

@@ -69,6 +69,10 @@ def set_in_place(env: Any, old: Table, new: Table, factory_defaults: Table) -> b
     # `gym.make` keeps that one for its own wrapper.
     if changed - given.keys() or ("max_episode_steps" in changed and "max_episode_steps" not in parameters):
         return False
+    try:
+        inspect.signature(method).bind(**given)
+    except TypeError:  # it needs one that is not given, and whose default is not known
+        return False
     method(**given)
     return True
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from mqrl.config.algo import ActorCriticSettings
 from mqrl.config.objects import require_held
@@ -38,7 +38,7 @@ from mqrl.fleet.task import (
     training_code,
     with_environment,
 )
-from mqrl.run.catalog import NoSuchRun, find_run
+from mqrl.run.catalog import NoSuchRun, find_run, latest_edition
 from mqrl.run.configure import of_any_policy
 from mqrl.run.record import Record, read_record, require_same_spaces, write_record
 from mqrl.run.retry import jitter
@@ -58,6 +58,13 @@ _UNTRAINED: dict[str, Any] = {"state": "created", "revision": 0, "trained_steps"
 ABANDONED_AFTER_S = 30.0  # a claim that a rival has watched for this long has lost its owner
 CLAIM_RETRY_S = 0.4
 
+Only = Literal["revision", "change"]  # what `mqrl set` stores its settings as
+
+
+class Overtaken(BadInput):
+    def __init__(self, run: str) -> None:
+        super().__init__(f"Another command has just changed the run {run!r}. Repeat this one.")
+
 
 def prepare(
     location: RunLocation,
@@ -69,7 +76,7 @@ def prepare(
     unless_recorded: bool = False,
     training: bool = True,
     ship: str | None = None,
-    only: bool = False,
+    only: Only | None = None,
     before_revising: Callable[[RunStore, Record], object] = lambda *_: None,
 ) -> tuple[RunStore, Record]:
     """Checks a command's settings, probes the environment, and records the run or its new revision.
@@ -127,12 +134,18 @@ def prepare(
         changes=0,
         clock_from=(stored.clock_from or stored.revision) if keeps_clock else 0,
     )
+    if only == "change":
+        record = replace(
+            record, revision=stored.revision, changes=stored.changes + 1, clock_from=stored.clock_from
+        )
     _check_resume(stored, record, has_checkpoint=state is not None)
     before_revising(existing, stored)
     supervisor.pause(0)  # the last moment at which a signal leaves nothing recorded
+    if (newest := latest_edition(existing))[0] == stored.revision and newest != stored.edition:
+        raise Overtaken(existing.run)  # or its live change would be undone
     if archive:
         write_code(existing, archive.shipped, archive.data)
-    record = _record_revision(existing, stored, record, quietly=only)
+    record = _record_revision(existing, stored, record, quietly=bool(only))
     if archive and stored.shipped and stored.shipped.number != archive.shipped.number:
         remove_code_before(existing, stored.shipped)  # which stays for the roles that are just starting
     return existing, record

@@ -61,6 +61,11 @@ class Progress:
     def resume_clock(self, seconds: float) -> None:
         self._zero = time.monotonic() - seconds
 
+    def scores(self, accepted: Accepted) -> bool:
+        """Returns whether a segment's episodes are of the present task and stage."""
+        # A version's update says which stage it names, also when a learner repeats lost updates.
+        return accepted.segment.version >= self.task_from and accepted.entry.update >= self.stage_from[0]
+
     def count(self, batch: Sequence[Accepted], started_s: float) -> None:
         """Counts one update, which began at `started_s` on the run's clock."""
         self.updates += 1
@@ -70,9 +75,7 @@ class Progress:
         for accepted in batch:
             episodes = accepted.segment.arrays["episodes"]
             self.episodes += len(episodes)
-            # A version's update says which stage it names, also when a learner repeats lost updates.
-            of_the_stage = self.stage_from[0] <= accepted.entry.update or not self.stage
-            if accepted.segment.version >= self.task_from and of_the_stage:
+            if self.scores(accepted):
                 rows = episodes[:, 1].nonzero()[0][-WINDOW_EPISODES:]  # the others are only counted
                 returns, lengths = episodes[rows].T.tolist()
                 self.returns.extend(returns)

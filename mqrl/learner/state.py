@@ -90,7 +90,7 @@ class LearnerState:
         """Trains on a batch, and counts it."""
         started_s = self._progress.seconds
         steps_before = self.steps - sum(accepted.entry.steps for accepted in batch)
-        segments = [accepted.segment.arrays for accepted in batch]
+        segments = [self._for_the_trainer(accepted) for accepted in batch]
         self.charts.observe(batch, self.trainer.update(segments, self.updates, steps_before))
         self._progress.count(batch, started_s)
         self.increments.archive(batch)
@@ -239,6 +239,12 @@ class LearnerState:
         self._history = History(**saved["history"])
         if saved["segments"] != self.record.schema.shape:
             self.intake.drop_held()  # made under other settings, through no fault of their sender
+
+    def _for_the_trainer(self, accepted: Accepted) -> Tensors:
+        """Returns a segment's arrays, without the policies' returns if those are of an earlier task."""
+        arrays = accepted.segment.arrays
+        is_outdated = self.record.spec.agents and "returns" in arrays and not self._progress.scores(accepted)
+        return arrays | {"returns": arrays["returns"][:0]} if is_outdated else arrays
 
     def _forget_returns(self) -> None:
         self.trainer.forget_returns()

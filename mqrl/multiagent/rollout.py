@@ -236,7 +236,6 @@ class MultiAgentRollout:
 
     def _finish(self, copy: int) -> None:
         """Reports a copy's episode, and starts its next."""
-        self.episodes += not self._sample
         episode, assignment = self._episodes.pop(copy), self._assignments[copy]
         rows = self._rows_of(episode, assignment)
         learners = itertools.compress(episode.agents, assignment.columns)
@@ -245,6 +244,7 @@ class MultiAgentRollout:
         if self._sample:
             self._sample.finish(copy, (rows, metrics))
         elif self._round is None or self._round.counts(copy):
+            self.episodes += 1
             self._report(rows, metrics)
         else:
             self._report(*_ONLY_COUNTED)

@@ -23,7 +23,7 @@ from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.run.catalog import latest_revision
 from mqrl.run.pacing import COMMANDS_S, paced
 from mqrl.run.record import Record, read_record
-from mqrl.run.reports.status import Status, read_status_and_summary
+from mqrl.run.reports.status import Status, read_status_and_summary, training_figures
 from mqrl.run.stored.best import scores
 from mqrl.run.stored.orders import give_order
 from mqrl.store.layout import RunStore
@@ -170,7 +170,7 @@ class Trial:
     def _extend_curve(self, status: Status, summary: dict[str, Any]) -> None:
         metric, points = self._plan.metric, []
         if self._plan.curves == "training":
-            figures = {**status["info"], "return": status["return_mean"]}
+            figures = training_figures(status)
             if status["episodes"] >= LEAST_EPISODES:
                 points = [(summary["trained_steps"], figures.get(metric.removeprefix("-")))]
         elif time.monotonic() >= self._scores_due:

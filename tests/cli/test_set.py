@@ -53,6 +53,7 @@ def test_a_live_run_takes_rates_kwargs_and_limits_with_no_restart_and_refuses_th
     assert rates[steps <= done["steps"]].min() > 1e-4
 
     assert shell.run("set", "algo.lr=2e-5", "--json").json["done"] is False
+    shell.run("set", "checkpoint.keep=7")
     assert shell.status()["state"] == "finished"
     config = shell.run("config", "--run", run.name, "--json").json
     assert (config["algo"]["lr"], config["stop"]["minutes"], config["env"]["kwargs"]) == (
@@ -73,3 +74,11 @@ def test_a_stage_with_other_spaces_or_a_misspelt_argument_is_refused_before_a_ru
         assert "stage 2's kwargs" in error
         assert complaint in error
     assert not list((shell.folder / "runs").glob("*/config"))
+
+
+def test_new_kwargs_are_refused_while_the_file_is_not_the_one_that_the_run_has(shell):
+    (file := shell.folder / "own.py").write_text("from tests.support.staged_envs import Prize\n")
+    shell.run("init", "own.py:Prize")
+    file.write_text("from tests.support.staged_envs import Costly as Prize\n")
+    assert "has it edited" in shell.run("set", "env.kwargs.prize=2", status=2).err
+    assert not shell.run("set", "algo.lr=1e-5", "--json").json["new_task"]

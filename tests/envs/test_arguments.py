@@ -33,6 +33,7 @@ def test_each_open_episode_ends_as_it_began_and_only_new_ones_are_scored(kind):
 
     scored = np.concatenate([segment["episodes"] for segment in after])
     assert set(scored[scored[:, 1] > 0, 0]) == {2.0}
+    assert {value for segment in after for value in segment.get("returns", scored[:0])[:, 1]} <= {2.0}
     trajectories = [by_part(s)["0"] if name == "Pair" else s for s in (*before, *after)]
     for column in range(trajectories[0]["valid"].shape[1]):
         seen = np.concatenate([t["obs.0"][:-1, column][t["valid"][:, column]] for t in trajectories])
@@ -47,8 +48,10 @@ def test_each_open_episode_ends_as_it_began_and_only_new_ones_are_scored(kind):
 def test_the_quick_episodes_that_end_first_after_a_change_are_not_taken_for_all():
     run = small_run(f"{ENVS}:Prize", "ppo", {"longest": 2}, collector__envs=64)
     run.collect()
+    before = run.sampler().episodes
     run.envs().arguments.change({"longest": 40})
     episodes = np.concatenate([run.collect()["episodes"] for _ in range(8)])
+    assert run.sampler().episodes - before == np.count_nonzero(episodes[:, 1])  # which recycling goes by
     first = episodes[episodes[:, 1] > 0, 1][:40]
     assert first.mean() == pytest.approx(21, abs=5)  # those that end first last about 10 steps
 

@@ -233,6 +233,12 @@ def _last_refused(objects: RunStore, broker: Broker | None, entries: int) -> dic
     return {key: notes[0][key] for key in ("sender", "reason")} if notes else None
 
 
+def training_figures(status: Status) -> dict[str, float | None]:
+    """Returns the recent training episodes' return and metrics, unless those are of an easier stage."""
+    is_early = (curriculum := status["curriculum"]) and curriculum["stage"] < curriculum["stages"]
+    return {} if is_early else {**status["info"], "return": status["return_mean"]}
+
+
 def diagnose(summary: dict[str, Any], workers: list[dict[str, Any]], useful: int) -> tuple[str, str]:
     """Returns the bottleneck of a running run, and a sentence of advice.
 
