@@ -61,12 +61,12 @@ def seconds_to_set(rounds: int) -> list[float]:
 
 def main() -> int:
     parser = parser_of("curriculum", __doc__)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=3, help="0 only times `mqrl set`")
     seeds = range(1, parser.parse_args().seeds + 1)
 
     def benchmark() -> int:
         rows = []
-        for variant in VARIANTS:
+        for variant in VARIANTS if seeds else ():
             rows.append([variant, "; ".join(f"{success(variant, seed):.0%}" for seed in seeds)])
             print(*rows[-1], file=sys.stderr, flush=True)
         print(grid(["run", f"success after {STEPS:,} steps"], rows))
