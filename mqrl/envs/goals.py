@@ -9,6 +9,7 @@ import functools
 import inspect
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from mqrl.config.algo import HINDSIGHT_GOALS
 from mqrl.config.sections import SUCCESS_KEYS
 from mqrl.envs.batch import EnvBatch, Misbehaved, Stretch, as_number, finite_number, leaf_value
+from mqrl.envs.describe import takes
 from mqrl.errors import BadInput
 from mqrl.wire.tensors import Tensors
 
@@ -75,7 +77,7 @@ def goal_layer(env: gym.Env) -> gym.Env:
     found = [
         layer
         for layer in layers_of(env)
-        if has_goals(layer.observation_space) and layer.has_wrapper_attr("compute_reward")
+        if has_goals(layer.observation_space) and _method(layer, "compute_reward")
     ]
     if not found:
         raise Obstacle(
@@ -113,7 +115,7 @@ class Relabeller(gym.Wrapper):
         super().__init__(env)
         layer, layers = goal_layer(env), layers_of(env)
         above = layers[: layers.index(layer)][::-1]
-        self.time_limit = self._time = 0  # the steps of the longest truncated episode, and of this one
+        self._time, self._cut_at = 0, Counter[int]()  # this episode's steps, and those of truncated ones
         self.obstacles: list[Obstacle] = []  # the first of each kind
         self.miss: tuple[Any, Any] | None = (
             None  # an achieved and a desired goal that `compute_reward` tells apart
@@ -136,6 +138,13 @@ class Relabeller(gym.Wrapper):
         """Whether `compute_terminated` can be relied on to say where episodes end."""
         return self._terminated.exists and not self.ends_unannounced
 
+    @property
+    def time_limit(self) -> int:
+        """The steps that an episode may take, or 0 if unknown. One truncation may be an accident."""
+        limits = [own._max_episode_steps for own in layers_of(self) if isinstance(own, gym.wrappers.TimeLimit)]
+        longest = max(self._cut_at, default=0)
+        return longest if self._cut_at[longest] > 1 else min(limits, default=0)
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         result = self.env.reset(seed=seed, options=options) if options else self.env.reset(seed=seed)
         if seed is not None:
@@ -150,7 +159,7 @@ class Relabeller(gym.Wrapper):
         self._stretch.append(_Step(self.inner, _copied(obs), as_number(reward), bool(terminated), done))
         self._time += 1
         if truncated:
-            self.time_limit = max(self.time_limit, self._time)
+            self._cut_at[self._time] += 1
         if done or len(self._stretch) >= self._longest:
             self.flush()
         return result
@@ -324,8 +333,8 @@ class _Rule:
     """
 
     def __init__(self, layer: gym.Env, name: str) -> None:
-        self.exists, self._name, self._needs_batch = layer.has_wrapper_attr(name), name, False
-        self._method = layer.get_wrapper_attr(name) if self.exists else None
+        self._method, self._name, self._needs_batch = _method(layer, name), name, False
+        self.exists = self._method is not None
 
     def __call__(self, achieved: Any, goal: Any, info: Any) -> float:
         """Returns 0 if there is no such method."""
@@ -354,6 +363,14 @@ class _Rule:
         if as_batch:
             return as_number(self._method(np.array([achieved]), np.array([goal]), np.array([info])))
         return as_number(self._method(achieved, goal, info))
+
+
+def _method(layer: gym.Env, name: str) -> Any:
+    """Returns the method of that name, if there is one that takes two goals and an `info`."""
+    found = layer.get_wrapper_attr(name) if layer.has_wrapper_attr(name) else None
+    with contextlib.suppress(ValueError):  # it is written in C, and has no signature
+        return found if callable(found) and takes(found, ACHIEVED, DESIRED, {}) else None
+    return found
 
 
 def future_spans(steps: int, rng: np.random.Generator) -> Iterator[tuple[int, int]]:

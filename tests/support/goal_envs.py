@@ -69,7 +69,8 @@ class BatchOnly(Walk):
 
 
 class Unpaid(Walk):
-    compute_reward = property()  # as if it had none
+    def compute_reward(self):
+        """It has the name, and another meaning."""
 
 
 class Broken(Walk):
