@@ -141,7 +141,9 @@ class Relabeller(gym.Wrapper):
     @property
     def time_limit(self) -> int:
         """The steps that an episode may take, or 0 if unknown. One truncation may be an accident."""
-        limits = [own._max_episode_steps for own in layers_of(self) if isinstance(own, gym.wrappers.TimeLimit)]
+        limits = [
+            own._max_episode_steps for own in layers_of(self) if isinstance(own, gym.wrappers.TimeLimit)
+        ]
         longest = max(self._cut_at, default=0)
         return longest if self._cut_at[longest] > 1 else min(limits, default=0)
 

@@ -18,6 +18,7 @@ from tests.learner.ranks.test_shards import Shards
 from tests.support import goal_envs
 from tests.support.goal_envs import CRASH, LENGTH, WALL, cost_of
 from tests.support.parts import step_rows
+from tests.support.scheduling import slow_except
 from tests.support.small_runs import assert_same_tensors, run_with_defaults, small_run, steps_of
 
 ENVS = goal_envs.__name__
@@ -89,9 +90,13 @@ def assert_right(run, segments, *, goal=2, ends=True, whole=True):
         ("Announcing", "ddpg", {"box": True}),
         ("Announcing", "td3", {"goal": 50, "ends": False}),
         ("BatchOnly", "sac", {"box": True}),
-        ("Walk", f"{EXAMPLES}/qr_dqn.py:QrDqn", {}),
+        pytest.param("Walk", f"{EXAMPLES}/qr_dqn.py:QrDqn", {}, marks=pytest.mark.slow),
         ("Walk", f"{EXAMPLES}/dpg.py:Dpg", {"box": True}),
-        *(("vector", "dqn", {"mode": mode}) for mode in ("NEXT_STEP", "SAME_STEP", "DISABLED")),
+        ("vector", "dqn", {"mode": "NEXT_STEP"}),
+        *(
+            pytest.param("vector", "dqn", {"mode": mode}, marks=pytest.mark.slow)
+            for mode in ("SAME_STEP", "DISABLED")
+        ),
     ],
 )
 def test_every_relabelled_return_is_the_plain_sum(env, algo, kwargs):
@@ -232,7 +237,7 @@ def test_relabelled_steps_have_first_priorities_of_their_own_and_are_checked():
         walk(algo__hindsight=False).record.schema.check(segment, 4)
 
 
-@pytest.mark.parametrize("algo", ["dqn", "sac"])
+@pytest.mark.parametrize("algo", slow_except(["dqn", "sac"], "dqn"))
 def test_a_restart_changes_nothing_and_only_real_steps_earn_updates(algo):
     settings = {"algo__warmup_steps": 8, "algo__replay_steps": 24, "algo__minibatch_size": 8}
     steady, restarted = (walk("Walk", algo, {"box": algo == "sac", "ends": False}, **settings) for _ in "ab")

@@ -58,15 +58,20 @@ def survivors(objects):
     return replay.at(step_rows(replay), np.ones(replay.steps)), [span_of(each.arrays) for each in held]
 
 
+def after(storm, faults, cluster):
+    """Returns the evidence, and the `survivors`."""
+    storm.blow(faults, 1.1)
+    cluster.wait_for_progress(updates=3)
+    # Whatever the storm dealt, the last learner has restored its replay from the store.
+    send(cluster.learners()[0].workers().values(), SIGKILL)
+    cluster.wait_for_progress(updates=3)
+    evidence = cluster.finish(lambda objects: [span_of(segment) for segment in segments(objects)])
+    return evidence, *survivors(cluster.objects)
+
+
 def test_through_a_storm_each_step_reaches_the_replay_and_each_segment_the_archive_once(tmp_path):
     with running_cluster(tmp_path, SETTINGS) as cluster:
-        Storm(cluster, seed=4, losses=False).blow(12, 1.1)
-        cluster.wait_for_progress(updates=3)
-        # Whatever the storm dealt, the last learner has restored its replay from the store.
-        send(cluster.learners()[0].workers().values(), SIGKILL)
-        cluster.wait_for_progress(updates=3)
-        evidence = cluster.finish(lambda objects: [span_of(segment) for segment in segments(objects)])
-        sample, held = survivors(cluster.objects)
+        evidence, sample, held = after(Storm(cluster, seed=4, losses=False), 12, cluster)
     (worker, count), (next_worker, next_count) = named(sample.obs[0]), named(sample.next_obs[0])
 
     assert (
@@ -81,12 +86,7 @@ def test_through_a_storm_each_step_reaches_the_replay_and_each_segment_the_archi
 
 def test_through_a_storm_hindsight_counts_no_step_twice_and_loses_none_that_was_sent(tmp_path):
     with running_cluster(tmp_path, SETTINGS, env="NumberedGoals") as cluster:
-        Storm(cluster, seed=5, losses=False).blow(5, 1.0)
-        cluster.wait_for_progress(updates=3)
-        send(cluster.learners()[0].workers().values(), SIGKILL)
-        cluster.wait_for_progress(updates=3)
-        evidence = cluster.finish(lambda objects: [span_of(segment) for segment in segments(objects)])
-        sample, held = survivors(cluster.objects)
+        evidence, sample, held = after(Storm(cluster, seed=5, losses=False), 5, cluster)
         sent = [part for segment in segments(cluster.objects) if (part := under(HINDSIGHT, segment))]
     (worker, count), (goal_worker, goal_count) = map(named, sample.obs)
     real, to_go = goal_count == 0, goal_count - count

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 
 import pytest
 from gymnasium import spaces
@@ -43,7 +44,10 @@ def doubling(what):
         ("Walk", {}, ["FlattenObservation", "NormalizeObservation"], "warning", "changes desired_goal"),
     ],
 )
-def test_the_probe_names_what_keeps_steps_from_being_relabelled(env, kwargs, wrappers, status, text):
+def test_the_probe_names_what_keeps_steps_from_being_relabelled(
+    env, kwargs, wrappers, status, text, monkeypatch
+):
+    monkeypatch.setattr("mqrl.checks.probe.BRIEF", (80, math.inf))  # however busy the host is
     found = probed(f"{ENVS}:{env}", {"env.wrappers": wrappers, "collector.envs": 1}, **kwargs)
     (finding,) = (own for own in found["findings"] if own["name"] == "goals")
     assert (finding["status"], text in finding["text"]) == (status, True), finding
