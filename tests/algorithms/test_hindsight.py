@@ -83,21 +83,22 @@ def assert_right(run, segments, *, goal=2, ends=True, whole=True):
 
 @pytest.mark.parametrize(
     ("env", "algo", "kwargs"),
-    [
+    slow_except(
+        [
+            ("Walk", "dqn", {}),
+            ("Walk", "dqn", {"goal": 50}),  # which no episode reaches
+            ("Walk", "rainbow", {"ends": False, "masked": True}),
+            ("Announcing", "ddpg", {"box": True}),
+            ("Announcing", "td3", {"goal": 50, "ends": False}),
+            ("BatchOnly", "sac", {"box": True}),
+            ("Walk", f"{EXAMPLES}/qr_dqn.py:QrDqn", {}),
+            ("Walk", f"{EXAMPLES}/dpg.py:Dpg", {"box": True}),
+            *(("vector", "dqn", {"mode": mode}) for mode in ("NEXT_STEP", "SAME_STEP", "DISABLED")),
+        ],
         ("Walk", "dqn", {}),
-        ("Walk", "dqn", {"goal": 50}),  # which no episode reaches
         ("Walk", "rainbow", {"ends": False, "masked": True}),
-        ("Announcing", "ddpg", {"box": True}),
-        ("Announcing", "td3", {"goal": 50, "ends": False}),
         ("BatchOnly", "sac", {"box": True}),
-        pytest.param("Walk", f"{EXAMPLES}/qr_dqn.py:QrDqn", {}, marks=pytest.mark.slow),
-        ("Walk", f"{EXAMPLES}/dpg.py:Dpg", {"box": True}),
-        ("vector", "dqn", {"mode": "NEXT_STEP"}),
-        *(
-            pytest.param("vector", "dqn", {"mode": mode}, marks=pytest.mark.slow)
-            for mode in ("SAME_STEP", "DISABLED")
-        ),
-    ],
+    ),
 )
 def test_every_relabelled_return_is_the_plain_sum(env, algo, kwargs):
     run = walk(env, algo, kwargs)

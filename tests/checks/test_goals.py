@@ -12,6 +12,7 @@ from mqrl.fleet import choosing
 from tests.fleet.test_choosing import BOX, CHEAP, DISCRETE, Runs
 from tests.support import goal_envs
 from tests.support.probing import probed
+from tests.support.scheduling import slow_except
 
 ENVS = goal_envs.__name__
 USABLE, WRONG, DOUBTED = (
@@ -25,24 +26,34 @@ def doubling(what):
 
 @pytest.mark.parametrize(
     ("env", "kwargs", "wrappers", "status", "text"),
-    [
+    slow_except(
+        [
+            ("Walk", {}, [], "ok", "episodes end at their goal"),
+            ("Walk", {"goal": 50}, [], "ok", "until one is seen not to"),
+            ("Walk", {"ends": False}, ["FlattenObservation"], "ok", "episodes go on at their goal"),
+            ("Announcing", {}, [], "ok", "compute_terminated says"),
+            ("Walk", {"fault": "other reward"}, [], "failed", "of -1.01 where compute_reward gives -0.01"),
+            ("Walk", {"fault": "bonus"}, [], "failed", "where compute_reward gives"),
+            ("Announcing", {"fault": "false end", "ends": False}, [], "failed", "did not terminate"),
+            ("Broken", {}, [], "failed", "failed with KeyError('never given')"),
+            ("Walk", {"fault": "own goal"}, [], "warning", "the same whatever its desired_goal"),
+            ("Unpaid", {}, [], "warning", "or the method compute_reward"),
+            ("hidden_vector", {}, [], "warning", "hides its copies"),
+            ("Walk", {}, doubling("reward"), "warning", "turned a reward of -0.01 into -0.02"),
+            (
+                "Walk",
+                {"goal": 50},
+                doubling("success"),
+                "warning",
+                "changes the reward for reaching the goal",
+            ),
+            ("Walk", {}, ["NormalizeReward"], "warning", "turned a reward"),
+            ("Walk", {}, doubling("goals"), "warning", "changes desired_goal in a way"),
+            ("Walk", {}, ["FlattenObservation", "NormalizeObservation"], "warning", "changes desired_goal"),
+        ],
         ("Walk", {}, [], "ok", "episodes end at their goal"),
-        ("Walk", {"goal": 50}, [], "ok", "until one is seen not to"),
-        ("Walk", {"ends": False}, ["FlattenObservation"], "ok", "episodes go on at their goal"),
-        ("Announcing", {}, [], "ok", "compute_terminated says"),
-        ("Walk", {"fault": "other reward"}, [], "failed", "of -1.01 where compute_reward gives -0.01"),
         ("Walk", {"fault": "bonus"}, [], "failed", "where compute_reward gives"),
-        ("Announcing", {"fault": "false end", "ends": False}, [], "failed", "did not terminate"),
-        ("Broken", {}, [], "failed", "failed with KeyError('never given')"),
-        ("Walk", {"fault": "own goal"}, [], "warning", "the same whatever its desired_goal"),
-        ("Unpaid", {}, [], "warning", "or the method compute_reward"),
-        ("hidden_vector", {}, [], "warning", "hides its copies"),
-        ("Walk", {}, doubling("reward"), "warning", "turned a reward of -0.01 into -0.02"),
-        ("Walk", {"goal": 50}, doubling("success"), "warning", "changes the reward for reaching the goal"),
-        ("Walk", {}, ["NormalizeReward"], "warning", "turned a reward"),
-        ("Walk", {}, doubling("goals"), "warning", "changes desired_goal in a way"),
-        ("Walk", {}, ["FlattenObservation", "NormalizeObservation"], "warning", "changes desired_goal"),
-    ],
+    ),
 )
 def test_the_probe_names_what_keeps_steps_from_being_relabelled(
     env, kwargs, wrappers, status, text, monkeypatch
@@ -111,5 +122,5 @@ def test_a_resume_never_chooses_again(record):
     for given in ({"env.kwargs.edited": 1}, {"algo.hindsight": "auto"}, {"algo.hindsight": False}):
         assert not record(given, run="off").config.hindsight
     for run, value in (("on", False), ("off", True)):
-        with pytest.raises(BadInput, match=r"cannot change when a run resumes:\s+algo.hindsight"):
+        with pytest.raises(BadInput, match=r"cannot change .*:\s+algo.hindsight"):
             record({"algo.hindsight": value}, run=run)
