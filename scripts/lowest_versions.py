@@ -40,9 +40,10 @@ BRIEF = ["--steps", "2000", "--set", "eval.enabled=false", "--set", "eval.max_ep
 
 
 def lowest_pins() -> list[str]:
-    """Returns each requirement of the package and of its extras but `dev`, pinned to its lower bound."""
+    """Returns each requirement of the package and of its extras but two, pinned to its lower bound."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = {name: needs for name, needs in project["optional-dependencies"].items() if name != "dev"}
+    left_out = ("dev", "minari")  # Minari needs a newer NumPy than the lowest
+    extras = {name: needs for name, needs in project["optional-dependencies"].items() if name not in left_out}
     if untried := extras.keys() - TARGETS.keys():
         sys.exit(f"Add a target for the extras {', '.join(sorted(untried))} to TARGETS in {__file__}.")
     needs = [*project["dependencies"], *(need for group in extras.values() for need in group)]

@@ -115,6 +115,7 @@ class Algorithm:
     )  # fmt: skip
     before_the_setting: ClassVar[dict[str, Any]] = {}  # what an older record means by leaving a setting out
     self_play_defaults: ClassVar[dict[str, Any]] = {}
+    clone_defaults: ClassVar[dict[str, Any]] = {"network.log_std": -1.0}  # by dotted key, with demonstrations
     advice: ClassVar[dict[str, str]] = {}  # what status suggests for a busy `learner` or for few `credits`
     # What `mqrl sweep` searches if it is given no space. Bounds have the type of their setting.
     search_space: ClassVar[dict[str, dict[str, Any]]] = {
@@ -128,6 +129,7 @@ class Algorithm:
     samples: ClassVar[bool] = (
         True  # whether its policy is a distribution, which may play better than its mode
     )
+    takes_demonstrations: ClassVar[bool] = True
     mlp_only: ClassVar[bool] = False
     first_priorities: ClassVar[bool] = False  # whether collectors send a priority with each step
     values_actions: ClassVar[bool] = False  # whether `value_function` gives Q, as opposed to V
@@ -144,6 +146,12 @@ class Algorithm:
         """
         return {}
 
+    def defaults_for_a_clone(self, facts: Facts) -> dict[str, Fitted]:
+        """Returns the defaults that differ where a run has demonstrations. They lie over any preset."""
+        own = self.clone_defaults if self.config.start.demos else {}
+        keys = [key for key in own if key != "network.log_std" or facts.spec.continuous_size]
+        return {key: Fitted(own[key], "the policy starts as a clone of the demonstrator") for key in keys}
+
     # What it accepts. Each check raises `BadInput`.
 
     def check_config(self) -> None:
@@ -153,6 +161,13 @@ class Algorithm:
         if config.start.archive and not config.replay:
             others = names_where(lambda other: issubclass(other, OffPolicyAlgorithm))
             raise BadInput(f"start.archive needs a replay, and {self.name} has none; these have: {others}.")
+        if config.start.demos and not self.takes_demonstrations:
+            others = names_where(lambda other: other.takes_demonstrations)
+            raise BadInput(f"{self.name} cannot learn from start.demos; these can: {others}.")
+        if config.start.controller and config.staleness.lockstep:
+            raise BadInput(
+                "A controller is not played in lockstep. Give start.demos a data set of its steps."
+            )
         if config.archive.enabled and not (self.sends_trajectories or config.replay):
             raise BadInput(f"archive.enabled keeps trajectories, and {self.name} sends none.")
         if config.external and (obstacle := self.gateway_obstacle()):
@@ -174,6 +189,8 @@ class Algorithm:
             return "a gateway serves one agent, with no [policies] and no self-play"
         if config.staleness.lockstep:
             return "a gateway cannot keep staleness.lockstep, since its clients set their own pace"
+        if config.start.controller:
+            return "a gateway cannot play the controller in start.demos; give it a data set of logged steps"
         return "a run with algo.offline collects nothing" if config.offline else None
 
     def fixed_keys(self) -> tuple[str, ...]:
@@ -332,6 +349,10 @@ class Algorithm:
         """Returns the memory that all its replays take when they are full."""
         return 0
 
+    def demonstration_bytes(self, policies: PolicyMapping, rows: int) -> int:
+        """Returns the memory in which it keeps demonstrations with so many observations."""
+        return 0
+
 
 class OffPolicyAlgorithm(Algorithm):
     """Learns from a replay of single steps. Subclass it for an algorithm that acts in a way of its own."""
@@ -357,6 +378,7 @@ class OffPolicyAlgorithm(Algorithm):
     }
     values_actions = True
     samples = False
+    clone_defaults: ClassVar[dict[str, Any]] = {}
 
     def check_environment(self, spec: EnvSpec) -> None:
         policies = self.config.policies.values()
@@ -390,3 +412,6 @@ class OffPolicyAlgorithm(Algorithm):
 
     def replay_bytes(self, policies: PolicyMapping, schema: Schema) -> int:
         return sum(estimated_bytes(entry.net_spec, entry.net_spec.algo) for entry in policies.values())
+
+    def demonstration_bytes(self, policies: PolicyMapping, rows: int) -> int:
+        return estimated_bytes(policies[""].net_spec, self.settings.for_demonstrations(rows))

@@ -140,6 +140,7 @@ def progress_parts(record: Record, status: Status, summary: dict[str, Any]) -> l
         *([f"best {number(summary['best_mean'])}{goal}"] if judged else []),
         *([stage_text(status["curriculum"])] if status["curriculum"] else []),
         f"return {number(status['return_mean'])}{'' if judged else goal}",
+        *_demos_parts(status["demos"]),
         *(f"success {mean:.0%}" for key, mean in status["info"].items() if key in SUCCESS_KEYS),
         *([f"champion rated {pool[-1]['rating']:.0f}"] if pool else []),
         f"{summary['trained_steps']:,} steps",
@@ -149,6 +150,13 @@ def progress_parts(record: Record, status: Status, summary: dict[str, Any]) -> l
         f"lag {status['lag']['p50']}",
         f"version {status['version']}",
     ]
+
+
+def _demos_parts(demos: dict[str, Any] | None) -> list[str]:
+    if not demos or (demos["return_mean"] is None and demos["state"] == "learned"):
+        return []
+    stage = {"playing": f" after {demos['episodes']:,} episodes", "cloning": ", being cloned"}
+    return [f"demonstrator {number(demos['return_mean'])}{stage.get(demos['state'], '')}"]
 
 
 def _plain_lines(show: Callable[[str], None]) -> Watcher:

@@ -22,6 +22,7 @@ from mqrl.config.objects import array_name, cached_again, hold, is_held, label_o
 from mqrl.config.paths import expand_home
 from mqrl.config.tables import Table, merge, nest, read_toml
 from mqrl.errors import BadInput
+from mqrl.run.demos.controller import require_callable
 
 SPELT_OUT = 1000  # the most numbers of an array that a record holds
 
@@ -85,6 +86,8 @@ def _named(value: Any, key: Key, folders: list[str]) -> Any:
             return _maker_name(value, "algorithm", folders)
         case (*_, "network", "encoder"):
             return _maker_name(value, "encoder", folders)
+        case ("start", "demos") if value is not None:
+            return _maker_name(value, "controller", folders)
     return value
 
 
@@ -119,11 +122,13 @@ def _maker_name(value: Any, kind: str, folders: list[str]) -> str:
 
 def _refuse_instance(value: Any, kind: str) -> None:
     """Raises BadInput, with the line to write, unless the value is something that mqrl can call."""
+    if kind == "controller":
+        return require_callable(value)
     is_made = not isinstance(value, type) and any(
         hasattr(value, name) for name in ("step", "forward", "learn")
     )
     if callable(value) and not is_made:
-        return
+        return None
     made = type(value).__name__
     if not is_made:
         raise BadInput(f"The {kind} is {value!r:.60}. Give a name, a class or a function.")

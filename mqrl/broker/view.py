@@ -53,6 +53,11 @@ class View:
         """The worker ids and host names that are blocked."""
         return sorted(name.removeprefix("blocked:") for name in self.state if name.startswith("blocked:"))
 
+    @property
+    def awaits_clone(self) -> bool:
+        """Whether the run has demonstrations that its policy has yet to learn from."""
+        return _demos_state(self.state.get("summary")) in ("playing", "cloning")
+
     def finished(self, revision: int) -> bool:
         """Returns whether the run has finished under this revision of its settings, or a later one."""
         return self.state.get("gate") == "finished" and int(self.state["revision"]) >= revision
@@ -107,6 +112,14 @@ def leading_edition(broker: Broker) -> tuple[int, int]:
     """Returns the revision of the settings under which the last learner led the run, and its live changes."""
     revision, changes = broker.command("HMGET", broker.keys["state"], "revision", "changes")
     return int(revision or 0), int(changes or 0)
+
+
+def has_learned_demonstrations(broker: Broker) -> bool:
+    return _demos_state(broker.command("HGET", broker.keys["state"], "summary")) == "learned"
+
+
+def _demos_state(summary: str | bytes | None) -> str | None:
+    return (json.loads(summary or "{}").get("demos") or {}).get("state")
 
 
 def quarantined(broker: Broker, count: int = 100) -> list[dict[str, Any]]:

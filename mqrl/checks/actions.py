@@ -12,6 +12,7 @@ from mqrl.run.reports.audit import Finding
 from mqrl.run.stored.versions import kept_versions
 from mqrl.store import Missing
 from mqrl.store.layout import RunStore
+from mqrl.wire.demonstrations import MARK
 from mqrl.wire.segment import Segment
 from mqrl.wire.tensors import Tensors, load_tensors
 
@@ -36,7 +37,7 @@ class ActionAudit:
         arrays, finding = segment.arrays, self.finding
         if not {"obs.0", "choice", "real", "logp", "valid"} <= arrays.keys():
             finding.note = "does not apply: this run's segments are not the steps of a single agent"
-        elif self._load(segment.version):
+        elif MARK not in arrays and self._load(segment.version):  # no version chose a demonstration
             if isinstance(found := self._actor.misfits(arrays, self._outputs(arrays), DEVIATIONS), str):
                 finding.note = f"does not apply: {found}"
                 return

@@ -32,6 +32,7 @@ from mqrl.sweeps.stored import StoredSweep
 
 TRAINING, EVALUATION, SECONDS = "episodes/return", "eval/return", "pipeline/seconds"
 SAMPLED = "eval/sampled/return"
+DEMONSTRATOR = "demos/return"
 RATING = "league/rating"
 MAX_POLICIES = 21  # the most that colours and dashes can tell apart
 MOST_CONFIGS = 7  # the best of a sweep, whose curves are drawn
@@ -42,6 +43,7 @@ _LEGENDS = {
     TRAINING: "training (last 100 episodes)",
     EVALUATION: "evaluator (fixed seeds)",
     SAMPLED: "evaluator, with sampled actions",
+    DEMONSTRATOR: "demonstrator",
 }
 _AXES = {RATING: "Elo rating of the champion"}
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -170,7 +172,7 @@ def read_curves(runs: Sequence[RunStore], tags: Sequence[str], *, seconds: bool)
         clock = [(0, 0.0), *((r["step"], r["scalars"][SECONDS]) for r in rows if SECONDS in r["scalars"])]
         for tag in tags:
             if points := sorted((r["step"], r["scalars"][tag]) for r in rows if tag in r["scalars"]):
-                x, y = np.array(points).T
+                x, y = np.array([(0, points[0][1]), *points] if tag == DEMONSTRATOR else points).T
                 if seconds:
                     times = np.array(sorted(clock)).T
                     x = np.interp(x, times[0], times[1])
@@ -217,6 +219,8 @@ def draw(
 
     def style(tag: str, run: int | None) -> dict[str, Any]:
         colour = "#555555" if run is None else _COLOURS[run % len(_COLOURS)]
+        if tag == DEMONSTRATOR:
+            return {"color": colour, "linestyle": (0, (6, 3)), "linewidth": 1.0, "marker": ""}
         if tag in (EVALUATION, SAMPLED, RATING):
             shape = "^" if tag == SAMPLED else "o"
             dots = {"marker": shape, "markersize": 4.5, "markerfacecolor": "white", "markeredgewidth": 1.3}
@@ -280,7 +284,7 @@ def _usual_tags(records: list[Record]) -> list[str]:
         return [RATING]
     if len(records) == 1 and 1 < len(records[0].mapping) <= MAX_POLICIES:
         return [f"policies/{name}/return" for name in records[0].mapping]
-    return [TRAINING, EVALUATION, SAMPLED]
+    return [TRAINING, EVALUATION, SAMPLED, DEMONSTRATOR]
 
 
 def _title(runs: list[tuple[RunStore, Record]]) -> str:

@@ -23,6 +23,7 @@ from mqrl.config.shipped import Shipped
 from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet.choosing import answer_for, choice_lines, choose
 from mqrl.fleet.copies import with_collector
+from mqrl.fleet.demos import check_demonstrations
 from mqrl.fleet.embedded import EmbeddedServer
 from mqrl.fleet.location import READ_TIMEOUT_S, RunLocation
 from mqrl.fleet.revising import Revised, revise
@@ -137,6 +138,7 @@ def _try_roles(
                 report.add(ok("environment", f"outside: {spec.observation!s:.200} -> {spec.action!s:.200}"))
                 spaces, config = spec.to_json(), _chosen(report, new, None) if new else config
                 _check_fit(location, config, spec, stored)
+                _try_demonstrations(report, Record.first(config, spec), supervisor, stored)
             with report.trying("gateway"):
                 report.add(try_gateway(Endpoint.of()))
         elif config:
@@ -159,7 +161,9 @@ def _try_roles(
                             said = f"with {', '.join(tried):.200} it starts, and has the same spaces"
                             report.add(ok("variant", said))
                 spaces, config = found["spaces"], _chosen(report, new, found) if new else config
-                _check_fit(location, *with_choices(config, answer_for(config, found)), stored)
+                fitted = with_choices(config, answer_for(config, found))
+                _check_fit(location, *fitted, stored)
+                _try_demonstrations(report, Record.first(*fitted), supervisor, stored)
         else:
             report.add(warning("environment", "Not tried. Name one, as in: mqrl check CartPole-v1"))
         if is_installed("torch"):
@@ -190,6 +194,14 @@ def _check_fit(location: RunLocation, config: Config, spec: EnvSpec, stored: Rec
     record.check_sizes()
     if config.start.archive and not stored:
         starting_archive(location.store, record)
+
+
+def _try_demonstrations(
+    report: _Report, record: Record, supervisor: Supervisor, stored: Record | None
+) -> None:
+    if record.config.start.demos and not stored:
+        with report.trying("demos"):
+            report.add(ok("demos", check_demonstrations(record, supervisor, learns_here=True)))
 
 
 def try_store(location: RunLocation) -> Finding:

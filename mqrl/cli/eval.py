@@ -14,6 +14,7 @@ from mqrl.api.terminal import number, say
 from mqrl.cli import options as o
 from mqrl.cli.output import print_result
 from mqrl.config.packages import require
+from mqrl.config.paths import kind_of_demos
 from mqrl.config.tables import parse_assignments
 from mqrl.config.validation import validate
 from mqrl.errors import BadInput, MqrlError
@@ -70,7 +71,12 @@ def eval_(
 
 @o.grouped
 def export(
-    file: Annotated[str, Argument(metavar="FILE.onnx", help="The file to write.", show_default=False)],
+    file: Annotated[
+        str,
+        Argument(
+            metavar="FILE.onnx", help="The file to write; or minari:ID, for the archive.", show_default=False
+        ),
+    ],
     version: o.Version = "latest",
     policy: o.Policy = None,
     sample: Annotated[bool, Option("--sample", help="Make the file draw each action at random.")] = False,
@@ -82,6 +88,9 @@ def export(
     as_json: o.Json = False,
 ) -> None:
     """Write a version as one ONNX file: raw observations in, the environment's actions out."""
+    if kind_of_demos(file) == "minari":
+        _export_archive(file.partition(":")[2].strip(), RunLocation.of(*where), as_json=as_json)
+        return
     location = RunLocation.of(*where)
     objects, record = open_run(location.store, location.run)
     record = ready_to_act(objects, record, trusted=trust_code, option="--trust-code")
@@ -130,3 +139,14 @@ def export(
     }
     result |= {label: [asdict(port) for port in side] for label, side in sides.items()}
     print_result("\n".join(lines), result, as_json=as_json)
+
+
+def _export_archive(name: str, location: RunLocation, *, as_json: bool) -> None:
+    """Writes the run's archive as a Minari data set."""
+    from mqrl.run.demos.minari import write_minari
+    from mqrl.run.stored.increments import segments
+
+    objects, record = open_run(location.store, location.run)
+    result = {"run": objects.run, **write_minari(name, record, objects.run, segments(objects))}
+    text = f"Wrote {result['episodes']:,} episodes of {result['steps']:,} steps in all to {result['file']}."
+    print_result(text, result, as_json=as_json)

@@ -65,6 +65,7 @@ def status_rows(snapshot: RunSnapshot) -> dict[str, object]:
         "return": f"{number(status['return_mean'])}, of {counted(status['episodes'], 'episode')}",
         "info": listed_numbers(status["info"]),
         "best": status["best_greedy_mean"] is not None and best_text(status),
+        "demos": status["demos"] and _demos_text(status["demos"]),
         "policies": status["policies"] and _policies_text(status["policies"]),
         "league": status["league"] and _league_text(status["league"]),
         "speed": limit and f"{number(status['steps_per_s'])} steps/s, limited by {limit}",
@@ -119,6 +120,16 @@ def _next_step(status: Status) -> str | None:
         "paused": "`mqrl resume` goes on.",
         "waiting": "No learner leads the run. If none is starting, start one with `mqrl learner`.",
     }.get(status["state"])
+
+
+def _demos_text(demos: dict[str, Any]) -> str:
+    score = (
+        "" if demos["return_mean"] is None else f"{number(demos['return_mean'])} is the return to beat, from "
+    )
+    stage = {"playing": "; the controller is playing", "cloning": "; they are being cloned"}.get(
+        demos["state"], ""
+    )
+    return f"{score}{counted(demos['episodes'], 'episode')} in {counted(demos['steps'], 'step')}{stage}"
 
 
 def _policies_text(policies: dict[str, Any]) -> str:

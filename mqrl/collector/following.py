@@ -7,6 +7,7 @@ from mqrl.broker.view import read_view
 from mqrl.config.settings import Config
 from mqrl.envs.arguments import Arguments
 from mqrl.run.changes import Place, read_edition, with_live_settings
+from mqrl.run.demos.sampler import DemonstratingSampler
 from mqrl.run.stored.checkpoints import newest_state
 from mqrl.run.worker import Job
 
@@ -20,6 +21,7 @@ class Follower:
         self._at: tuple[int, int] | None = None
 
     def follow(self, place: Place, sampler: Sampler) -> None:
+        sampler = sampler.usual if isinstance(sampler, DemonstratingSampler) else sampler
         job, record, is_new = self._job, self._record, sampler is not self._sampler
         # Never backwards: a learner that repeats lost updates takes the newest settings before it goes on.
         if place.revision == record.revision and place.changes > record.changes:

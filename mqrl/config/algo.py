@@ -57,7 +57,7 @@ class RateSettings(LearningSettings):
     minibatch_size: int = Field(128, ge=1, le=2**20, description="Samples a gradient step.")
     samples_per_step: float = Field(32.0, gt=0, le=1e6, description="Samples trained a step collected.")
     tolerance_steps: int | None = Field(None, ge=1, description="Collectors' lead; auto is four batches.")
-    offline: bool = Field(False, description="Train from `start.archive` alone, with no collectors.")
+    offline: bool = Field(False, description="Train from `start.archive` or `start.demos` alone.")
 
     @model_validator(mode="after")
     def _warm_up_fits(self) -> Self:
@@ -106,6 +106,12 @@ class ReplaySettings(RateSettings):
     def uses_priorities(self) -> bool:
         """Offline, no new step ever retires the increments in which changed priorities are saved."""
         return self.prioritized and not self.offline
+
+    def for_demonstrations(self, rows: int) -> Self:
+        """Returns the settings of a replay that holds so many rows, and samples them uniformly."""
+        return self.model_copy(
+            update={"replay_steps": max(rows, 16), "prioritized": False, "hindsight": False}
+        )
 
 
 class CriticSettings(ReplaySettings):

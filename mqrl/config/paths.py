@@ -27,7 +27,17 @@ def importable(table: Table) -> list[tuple[Any, Any]]:
     if isinstance(env.get("wrappers"), list):
         wrappers = env["wrappers"] = [{"name": w} if isinstance(w, str) else w for w in env["wrappers"]]
         candidates += [(wrapper, "name") for wrapper in wrappers if isinstance(wrapper, dict)]
+    if isinstance(start := table.get("start"), dict) and kind_of_demos(start.get("demos")) == "controller":
+        candidates.append((start, "demos"))
     return [(owner, key) for owner, key in candidates if isinstance(owner.get(key), str)]
+
+
+def kind_of_demos(source: object) -> str | None:
+    """Returns what a value of `start.demos` names: "minari", "npz" or "controller"; or None if nothing."""
+    text = source.strip().lower() if isinstance(source, str) else ""
+    if text.endswith(".npz"):
+        return "npz"
+    return "minari" if text.startswith("minari:") else "controller" if ":" in text else None
 
 
 def _with_policies(table: Table) -> list[Table]:
@@ -97,10 +107,20 @@ def anchor(path: str, folders: Sequence[Path]) -> str:
 def anchor_paths(table: Table, folders: list[Path]) -> None:
     """Makes a table's paths absolute: files from `folders`, and stores from the current folder."""
     for owner, key in importable(table):
-        owner[key] = anchor(owner[key].strip(), folders)
+        owner[key] = owner[key] if key == "demos" else anchor(owner[key].strip(), folders)
+    if isinstance(start := table.get("start"), dict) and kind_of_demos(start.get("demos")):
+        start["demos"] = _anchor_demos(start["demos"].strip(), folders)
     for start in (owner.get("start") for owner in _with_policies(table)):
         if isinstance(start, dict) and isinstance(store := start.get("store"), str) and "://" not in store:
             start["store"] = str(Path.cwd() / expand_home(store))
+
+
+def _anchor_demos(source: str, folders: Sequence[Path]) -> str:
+    """Makes the file of `start.demos` absolute. It need not exist, as a resumed run has its own copy."""
+    if not (file := source if kind_of_demos(source) == "npz" else file_of(source)):
+        return source
+    candidates = [folder / expand_home(file) for folder in folders]
+    return f"{next(filter(os.path.isfile, candidates), candidates[0]).resolve()}{source.removeprefix(file)}"
 
 
 def note_import_dirs(table: Table, folders: list[Path]) -> None:

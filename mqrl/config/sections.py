@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
+from mqrl.config.paths import kind_of_demos
 from mqrl.config.section import Settings, means_unset
 from mqrl.config.tables import flatten, without_credentials
 
@@ -276,12 +277,35 @@ class ArchiveSettings(Settings):
 
 
 class StartSettings(Settings):
-    """`[start]` names the runs whose weights or data a new run starts from."""
+    """`[start]` names the weights, the data or the controller that a new run starts from."""
 
     run: str | None = Field(None, description="Start from the weights of this run.")
     version: int | str = Field("latest", description="Its version: a number, `latest`, `best` or `champion`.")
     archive: str | None = Field(None, description="Fill the replay from the archive of this run.")
     store: str | None = Field(None, description="The store of those runs, if that is another.")
+    demos: str | None = Field(
+        None,
+        description="[Demonstrations](demonstrations.md): `file.py:function`, `minari:ID` or `FILE.npz`.",
+    )
+    demo_episodes: int = Field(10, ge=1, le=10**6, description="The episodes that such a function plays.")
+
+    @field_validator("demos")
+    @classmethod
+    def _names_a_source(cls, source: str | None) -> str | None:
+        if not (source := (source or "").strip()) or means_unset(source):
+            return None
+        if not kind_of_demos(source):
+            raise ValueError("should be a function, as in pid.py:controller; or minari:ID; or FILE.npz")
+        return source
+
+    @property
+    def controller(self) -> str | None:
+        """The import path in `demos`, if it has one. Collectors then play the demonstrations."""
+        return self.demos if kind_of_demos(self.demos) == "controller" else None
+
+    @property
+    def minari_id(self) -> str | None:
+        return str(self.demos).partition(":")[2].strip() if kind_of_demos(self.demos) == "minari" else None
 
 
 class StopSettings(Settings):

@@ -93,8 +93,10 @@ class Config(Settings):
             return self
         if self.network.memory != "none":
             raise ValueError(f"the algorithm {replay.name} cannot train network.memory; use --algo ppo")
-        if replay.offline and not self.start.archive:
-            raise ValueError("algo.offline needs start.archive, the name of a run that kept one")
+        if replay.offline and not (self.start.archive or self.start.demos):
+            raise ValueError(
+                "algo.offline needs start.archive, the name of a run that kept one, or start.demos"
+            )
         if replay.offline and self.curriculum.stages:
             raise ValueError("an offline run plays no training episodes, so it can have no curriculum")
         if replay.offline and self.archive.enabled:
@@ -246,7 +248,7 @@ class Config(Settings):
 
     @property
     def offline(self) -> bool:
-        """Whether the run learns from an archive alone, and collects nothing."""
+        """Whether the run learns from an archive or from demonstrations alone, and never plays its policy."""
         return bool(self.replay and self.replay.offline)
 
     @property

@@ -87,6 +87,11 @@ class ProcessCopies:
         states = self._shared.states.tobytes()
         return self.count - states.count(DOWN), states.count(BUSY)
 
+    @property
+    def has_calls(self) -> bool:
+        """Whether any copy has yet to answer."""
+        return any(copy.call for copy in self._copies)
+
     def failures(self, n: int) -> int:
         """Returns how often in a row copy n has failed."""
         return self._copies[n].failures
@@ -144,7 +149,7 @@ class ProcessCopies:
     def await_all(self) -> dict[int, Any]:
         """Returns the result of every call under way, by copy. Raises if one is lost."""
         found: dict[int, Any] = {}
-        while any(copy.call for copy in self._copies):
+        while self.has_calls:
             found.update(self.results())
             if any(result is None for result in found.values()):
                 raise Crashed(self._last_failure)

@@ -88,6 +88,7 @@ class Evaluator:
                 view.finished(job.record.revision),
                 _version_of_task(view, self.job.record.task),
             )
+            version = None if view.awaits_clone else version
             if self.met_by >= 0:  # nothing may replace the version that met the target as `best`
                 if finished:
                     return Outcome.FINISHED

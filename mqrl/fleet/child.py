@@ -29,6 +29,7 @@ ORPHAN_GRACE_S = 7.0
 _ONE_SHOT = {
     "probe": "mqrl.checks.probe",
     "variants": "mqrl.checks.variants",
+    "controller": "mqrl.checks.controller",
     "learner_trial": "mqrl.checks.learner",
     "scorer": "mqrl.evaluator.on_request",
     "tracker": "mqrl.tracking.loop",
@@ -100,7 +101,7 @@ def _run(role: str, channel: socket.socket, send: Callable[..., None]) -> dict[s
         sys.breakpointhook = (lambda *_, **__: None) if request.get("debug") else _refuse_breakpoint
     retrier = Retrier()
     stops = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)  # Slurm may signal every process of a job
-    for number in () if role in ("probe", "variants") else stops:  # these have nothing to save
+    for number in () if role in ("probe", "variants", "controller") else stops:  # these have nothing to save
         signal.signal(number, lambda *_: retrier.stop())
     # A process that an environment forks should die of SIGTERM as usual.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

@@ -29,9 +29,8 @@ Answer = dict[str, Any]  # the probe's
 def needs_probe(revised: Revised) -> bool:
     """Whether the probe's answer could change a new run's algorithm or its defaults."""
     config = revised.config
-    if type(algorithm_of(config)).fitted_defaults is not Algorithm.fitted_defaults or hindsight.is_open(
-        config
-    ):
+    has_fitted = type(algorithm_of(config)).fitted_defaults is not Algorithm.fitted_defaults
+    if has_fitted or config.start.demos or hindsight.is_open(config):
         return True
     return revised.given.is_open and not _reason_from_settings(revised)
 
@@ -175,7 +174,11 @@ def _fitted(revised: Revised, facts: Facts, found: Answer | None) -> Revised:
     if choice := hindsight.fitted_hindsight(revised.config, found):  # first, as others may follow from it
         revised = new_run(replace(revised.given, fitted={**revised.given.fitted, **choice}))
     given = revised.given
-    if fitted := algorithm_of(revised.config).fitted_defaults(facts):
+    algorithm = algorithm_of(revised.config)
+    fitted, cloned = algorithm.fitted_defaults(facts), algorithm.defaults_for_a_clone(facts)
+    if fitted or cloned:
         with contextlib.suppress(BadInput):
-            return new_run(replace(given, fitted={**given.fitted, **fitted}))
+            return new_run(
+                replace(given, fitted={**given.fitted, **fitted}, inherited={**cloned, **given.inherited})
+            )
     return revised

@@ -320,8 +320,8 @@ def _open_for_role(
         _warn_if_ignored(default_target, objects, record)
     if role in ("collector", "evaluator"):
         require_held(record.config.env_table())
-    if role == "collector" and record.config.offline:
-        raise BadInput(f"The run {objects.run!r} trains from an archive, and takes no collectors.")
+    if role == "collector" and record.config.offline and not record.config.start.controller:
+        raise BadInput(f"The run {objects.run!r} trains from stored data, and takes no collectors.")
     if role not in ("learner", "gateway") and record.config.external:
         raise BadInput(
             f"The run {objects.run!r} has no Python environment, and takes no {role}. "

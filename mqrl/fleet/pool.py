@@ -16,7 +16,7 @@ import psutil
 from mqrl.autoscaler.loop import TICK_S, Autoscaler
 from mqrl.broker.connection import Broker
 from mqrl.broker.steering import MAX_COLLECTORS, Host, look_at_scale, remove_host, report_host
-from mqrl.broker.view import is_blocked
+from mqrl.broker.view import has_learned_demonstrations, is_blocked
 from mqrl.config.settings import Config
 from mqrl.errors import MqrlError
 from mqrl.fleet.process import logging_thread
@@ -80,7 +80,10 @@ class Pool:
             report_host(self._broker, self._name, Host(self._fixed))
             return
         if unscalable(config):
-            self.count = self._local_count(config)
+            has_played = (
+                config.offline and config.start.controller and has_learned_demonstrations(self._broker)
+            )
+            self.count = 0 if has_played else self._local_count(config)
             return
         if is_blocked(self._broker, socket.gethostname()) and self._fleet_count(config):
             remove_host(self._broker, self._name)

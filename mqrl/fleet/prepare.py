@@ -23,6 +23,7 @@ from mqrl.config.tables import differences
 from mqrl.errors import BadInput, Unavailable, indented
 from mqrl.fleet.choosing import choice_lines, probe_and_choose
 from mqrl.fleet.copies import CHOSEN
+from mqrl.fleet.demos import check_demonstrations
 from mqrl.fleet.embedded import lock
 from mqrl.fleet.location import RunLocation
 from mqrl.fleet.revising import Origins, Revised, check_rates, revise, revise_only
@@ -45,6 +46,7 @@ from mqrl.run.retry import jitter
 from mqrl.run.stored.best import retire_best
 from mqrl.run.stored.checkpoints import newest_state
 from mqrl.run.stored.code import remove_code_before, write_code
+from mqrl.run.stored.demos import copy_data_set
 from mqrl.run.stored.increments import starting_archive
 from mqrl.run.stored.start import starting_weights, with_inherited_scales
 from mqrl.store import Store
@@ -108,7 +110,8 @@ def prepare(
             target, overrides, stored, training=training, finished=finished, store=location.store
         )
     if training:
-        require_held(revised.config.table())
+        has_played = (summary.get("demos") or {}).get("state") in ("cloning", "learned")
+        require_held(revised.config.table() | ({"start": {}} if has_played else {}))
         for tracker in revised.config.track.names:
             require_tracker(tracker)
     on_config()
@@ -198,6 +201,9 @@ def _record_new(
     config = record.config
     if config.start.archive:
         starting_archive(location.store, record)
+    if config.start.demos:
+        found = check_demonstrations(record, supervisor, learns_here=_learns_here(location))
+        log.info("Demonstrations: %s.", found)
     start = starting_weights(location.store, record) if config.starts_from_weights else None
     supervisor.pause(0)  # the last moment at which a signal leaves nothing recorded
     while not location.run:  # on S3, another command may take the name first
@@ -230,6 +236,9 @@ def _create(
             return existing
         # These are of a command that was killed before its record.
         objects.remove([*objects.bundles("start"), *objects.bundles("code")])
+        objects.remove(objects.bundles("demos", half_written=True))
+        if record.config.start.demos and not record.config.start.controller:
+            copy_data_set(objects, record, lambda: supervisor.pause(0))
         if start:
             objects.write(*start)
         if archive:
@@ -381,6 +390,10 @@ def _check_replay_size(location: RunLocation, record: Record) -> None:
             record.algorithm.replay_bytes(record.policies, record.schema), record.config.replay.replay_steps
         )
     except BadInput as error:
-        if location.store.path and not location.redis and location.shared is None:
+        if _learns_here(location):
             raise
         log.warning("A learner on this host would refuse the run. %s", error)
+
+
+def _learns_here(location: RunLocation) -> bool:
+    return bool(location.store.path and not location.redis and location.shared is None)

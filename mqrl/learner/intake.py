@@ -110,10 +110,13 @@ class Intake:
         self._report_loss(lost)
         return bool(entries)
 
-    def next_batch(self, updates: int) -> list[Accepted] | None:
-        """Sifts the inbox until a batch is full. That counts as consumed as soon as it is returned."""
+    def next_batch(self, updates: int, *, singly: bool = False) -> list[Accepted] | None:
+        """Sifts the inbox until a batch is full. That counts as consumed as soon as it is returned.
+
+        With `singly`, each segment is a batch, whatever its lag.
+        """
         config = self._record.config
-        max_lag = 0 if config.turns else config.staleness.max_lag
+        max_lag = np.inf if singly else 0 if config.turns else config.staleness.max_lag
         while self._inbox:
             entry = self._inbox[0]
             # Weights can be ahead of the learner's, if it lost updates along with Redis's data.
@@ -134,6 +137,8 @@ class Intake:
                 continue
             self._accepted.append(Accepted(entry, segment, lag))
             steps = sum(accepted.entry.steps for accepted in self._accepted)
+            if singly:
+                return self._consume(steps)
             if config.turns:
                 if not self._missing_slots:
                     return sorted(self._consume(steps), key=lambda accepted: accepted.segment.slot)

@@ -307,7 +307,7 @@ def _mean(values: Sequence[float]) -> float | None:
 
 
 def _tag(name: str) -> str:
-    return name if name.startswith(("policies/", "league/")) else f"train/{name}"
+    return name if name.startswith(("policies/", "league/", "demos/")) else f"train/{name}"
 
 
 def _as_float(value: Any) -> float:

@@ -110,7 +110,7 @@ class Publisher:
         if updates > self._inherited_update:
             self.catching_up = False
         due = not (self.catching_up or updates % self._every_updates)
-        if due and not (copy := self._state.trainer.weights_later()):
+        if due and not (copy := None if self._state.demos.pending else self._state.trainer.weights_later()):
             self._publish()
             return True
         # A GPU has only been handed this update. While it works, the version before can be published.
@@ -204,6 +204,7 @@ class Publisher:
 
     def _number(self, weights: dict[str, Tensors], update: int, place: Place) -> Draft:
         self._copying = None  # it is these weights, or older ones
+        weights = self._state.demos.mark(weights)
         draft = self._uploader.draft(weights | {"acting": weights["acting"] | place.as_tensors()}, update)
         self._state.note_version(draft.version.number)
         return draft

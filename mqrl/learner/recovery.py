@@ -98,7 +98,8 @@ class Recovery:
         if saved != start and (then := self._read(saved)) and (now := self._read(start)):
             state.note_change(then, now)
         log.info("Resuming at update %s, %s steps.", f"{state.updates:,}", f"{state.steps:,}")
-        if self._record.config.offline and (replay := state.trainer.replay) and not replay.steps:
+        is_of_archive = self._record.config.offline and self._record.config.start.archive
+        if is_of_archive and (replay := state.trainer.replay) and not replay.steps:
             self._fill_replay()  # its one increment is damaged, and no collector will bring new steps
 
     def begin_epoch(self, lease: Lease) -> tuple[Lease, Epoch]:
@@ -137,6 +138,8 @@ class Recovery:
             self._state.trainer.load_weights(load_tensors(weights))
         if config.start.archive:
             self._fill_replay()
+        if not salvaged:
+            self._state.demos.start_afresh()
 
     def _salvage(self) -> bool:
         """Goes on from the newest sound version, so that nothing trained is lost with the checkpoints.
@@ -146,7 +149,10 @@ class Recovery:
         objects, broker, state, retry = self._objects, self._broker, self._state, self._retry
         if not (copy := retry("The store", lambda: _newest_trained(objects))):
             return False
-        state.trainer.load_weights({n: a for d in copy.parts.values() for n, a in load_tensors(d).items()})
+        state.trainer.load_weights(
+            weights := {n: a for d in copy.parts.values() for n, a in load_tensors(d).items()}
+        )
+        state.demos.salvage(weights)
         retry("The store", lambda: pin(objects, copy))  # a new optimiser or critic may spoil them at first
         steps, chart_files = retry("The store", lambda: _charted(objects))
         totals, published = retry("Redis", lambda: (read_totals(broker), current_version(broker)))

@@ -13,6 +13,7 @@ import numpy as np
 from mqrl.broker.view import Totals
 from mqrl.config.tables import changed_values
 from mqrl.errors import BadInput, Corrupt
+from mqrl.learner.demos import Demonstrations
 from mqrl.learner.intake import Accepted, Intake
 from mqrl.learner.progress import Charts, Progress
 from mqrl.run.changes import Place, with_live_settings
@@ -47,9 +48,12 @@ class LearnerState:
         self.record, self._retrier, self._device = job.record, job.retrier, device
         self._progress, self._history = Progress(job.record), History()
         self.trainer = trainer
-        self.intake = Intake(job, trainer.accepts_segment)
+        self.intake = Intake(
+            job, lambda segment: self.demos.accepts(segment) and trainer.accepts_segment(segment)
+        )
         self.charts = Charts(self._progress, job.config.env.info)
         self.increments = Increments(job.record, job.objects, trainer.replay)
+        self.demos = Demonstrations(job, trainer, self.increments.demos)
         self.epoch = 0  # the last one in which this state led the run, if any
         self.told_to_stop = False
         self._changed_at: dict[str, int] | None = None  # when this process last took other settings
@@ -62,12 +66,14 @@ class LearnerState:
     def steps(self) -> int:
         """The steps that limits, schedules and charts count. Offline, each update stands for a batch."""
         config = self.record.config
-        return self.updates * config.batch_size if config.offline else self.intake.ledger.consumed
+        if not config.offline:
+            return self.intake.ledger.consumed
+        return 0 if self.demos.pending else (self.updates - self.demos.updates) * config.batch_size
 
     @property
     def is_finished(self) -> bool:
         """Whether the run has met one of its limits, or was told to stop."""
-        return self.told_to_stop or self._progress.limit_met(self.steps)
+        return self.told_to_stop or (self._progress.limit_met(self.steps) and not self.demos.unlearned)
 
     @property
     def place(self) -> Place:
@@ -84,14 +90,23 @@ class LearnerState:
 
     def next_batch(self) -> list[Accepted] | None:
         """Returns the next update's segments, or None if too few have been read. Offline it needs none."""
-        return [] if self.record.config.offline else self.intake.next_batch(self.updates)
+        if self.demos.state == "playing" and not self._progress.limit_met(self.steps):
+            return self.intake.next_batch(self.updates, singly=True)
+        return (
+            [] if self.record.config.offline or self.demos.pending else self.intake.next_batch(self.updates)
+        )
 
     def update(self, batch: Sequence[Accepted]) -> None:
         """Trains on a batch, and counts it."""
         started_s = self._progress.seconds
+        if self.demos.pending:
+            self._demonstrate(batch, started_s)
+            return
         steps_before = self.steps - sum(accepted.entry.steps for accepted in batch)
         segments = [self._for_the_trainer(accepted) for accepted in batch]
-        self.charts.observe(batch, self.trainer.update(segments, self.updates, steps_before))
+        self.charts.observe(
+            batch, {**self.trainer.update(segments, self.updates, steps_before), **self.demos.charts}
+        )
         self._progress.count(batch, started_s)
         self.increments.archive(batch)
         self.charts.add_row(self.intake.ledger, self.steps)
@@ -124,6 +139,19 @@ class LearnerState:
             progress.task, progress.task_from, progress.best_mean = self.record.task, first_version, None
             self._forget_returns()
         return is_new
+
+    def _demonstrate(self, batch: Sequence[Accepted], started_s: float) -> None:
+        """Keeps a demonstration, or with an empty batch, learns from all. Either one leads to a version."""
+        every = self.record.config.publish.every_updates
+        updates = self.updates + every - self.updates % every
+        if batch:
+            self.demos.keep(batch[0])
+        else:
+            self.charts.observe([], {**self.demos.learn(updates), **self.demos.charts})
+        self._progress.count([], started_s)  # their returns are not the policy's
+        self._progress.updates = updates
+        self.increments.archive(batch)
+        self.charts.add_row(self.intake.ledger, self.steps)
 
     def begin_epoch(self, number: int) -> None:
         self.epoch = number
@@ -222,6 +250,7 @@ class LearnerState:
             "intake": intake,
             "progress": self._progress.save(),
             "charts": self.charts.save(),
+            **self.demos.save(self.epoch),
             **self.increments.save(self.epoch),
         }
         return Checkpoint(saved, {**self.trainer.save(), **held})
@@ -231,6 +260,7 @@ class LearnerState:
         saved = checkpoint.state
         self.trainer.restore(checkpoint.tensors)
         self._retrier.retry("The store", lambda: self.increments.restore(saved))
+        self.demos.restore(saved)
         self.intake.restore(saved["intake"], checkpoint.tensors)
         self._progress.restore(saved["progress"])
         if self._progress.task != self.record.task:
@@ -248,6 +278,7 @@ class LearnerState:
 
     def _forget_returns(self) -> None:
         self.trainer.forget_returns()
+        self.demos.forget_score()
         self._progress.forget_returns()
 
     def _summary(self, run_state: str, version: int) -> dict[str, Any]:
@@ -266,6 +297,7 @@ class LearnerState:
             "waiting": waiting,
             "trained_steps": self.steps,
             **self.trainer.status_fields(),
+            "demos": self.demos.summary(),
             "advice": self.record.algorithm.advice,
             **self.intake.summary(),
             "receipts": len(self.receipts),
@@ -281,6 +313,8 @@ class Increments:
     def __init__(self, record: Record, objects: RunStore, replay: StoredReplay | None) -> None:
         self._objects, self._replay, self._archiving = objects, replay, record.config.archive.enabled
         self._chains = {kind: Chain(kind) for kind in ("replay", "archive")}
+        self.demos = Chain("demos")  # which `Demonstrations` appends to
+        self._chains |= {"demos": self.demos} if record.config.start.demos else {}
         self._consumed: list[bytes] = []
         # The oldest increment that each of the last checkpoints needs. A fallback may use any that is kept.
         self._needed: deque[int] = deque(maxlen=record.config.checkpoint.keep + 1)

@@ -111,6 +111,11 @@ def make_sampler(
         require_same_spaces(record, envs.spec)
     sampler = record.algorithm.make_sampler(run, envs, rng, seed)
     require_same_spaces(record, envs.spec)
+    if record.config.start.controller and not isinstance(envs, MultiAgentBatch):
+        from mqrl.run.demos.sampler import DemonstratingSampler  # a policy loads without Gymnasium
+
+        again = functools.partial(record.algorithm.make_sampler, run, envs, rng)
+        return DemonstratingSampler(record, envs, rng, sampler, again)
     return sampler
 
 

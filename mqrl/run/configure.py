@@ -26,6 +26,7 @@ from mqrl.config.paths import (
     expand_home,
     importable,
     imports_anything,
+    kind_of_demos,
     note_import_dirs,
     without_folder,
 )
@@ -435,6 +436,8 @@ def _refuse_changes(old: Table, new: Table, *fixed: str) -> None:
     old, new = copy.deepcopy(old), copy.deepcopy(new)
     for owner, key in (*importable(old), *importable(new)):
         owner[key] = without_folder(owner[key])
+    for start in (table.get("start", {}) for table in (old, new)):
+        start |= {"demos": Path(start["demos"]).name} if kind_of_demos(start.get("demos")) == "npz" else {}
     before, after = flatten(old), flatten(new)
 
     def replaces_an_object(key: str) -> bool:

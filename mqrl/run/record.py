@@ -18,6 +18,7 @@ from mqrl.run.catalog import Edition, RawRecord, open_raw_run, read_raw_record
 from mqrl.run.configure import checked_config, stored_config
 from mqrl.store import Store
 from mqrl.store.layout import RunStore
+from mqrl.wire.demonstrations import with_demonstrations
 from mqrl.wire.schema import Schema
 from mqrl.wire.spaces import EnvSpec
 
@@ -90,6 +91,8 @@ class Record:
     def policies(self) -> PolicyMapping:
         """Its policies by name. A run of one agent has one policy."""
         self.algorithm.check_environment(self.spec)
+        if self.config.start.demos and self.spec.agents:
+            raise BadInput(f"start.demos is for one agent, and {self.config.env.target} has several.")
         own = type(self.algorithm)
         return map_policies(
             self.algorithm.config, self.spec, lambda config, spec: own(config).network_spec(spec)
@@ -116,7 +119,8 @@ class Record:
     @cached_property
     def schema(self) -> Schema:
         """What each of its segments must look like."""
-        return self.algorithm.schema(self.spec, self.policies, self.weights)
+        usual = self.algorithm.schema(self.spec, self.policies, self.weights)
+        return with_demonstrations(usual, self.spec, self.config) if self.config.start.controller else usual
 
     @cached_property
     def batch_bytes(self) -> int:

@@ -28,6 +28,7 @@ PARTS = {
     "checkpoints": {"tensors": "safetensors", "state": "json"},
     "replay": {"tensors": "safetensors", "link": "json"},  # increments, numbered along their chain
     "archive": {"tensors": "safetensors", "link": "json"},  # likewise
+    "demos": {"tensors": "safetensors", "link": "json"},  # likewise
     "start": {"weights": "safetensors"},  # a copy of another run's version, under its number there
     "graphs": {"graphs": "msgpack"},  # by the network's place among the run's; its epoch is the revision
     "scale": {"order": "json"},  # what `mqrl scale` last said, numbered by order

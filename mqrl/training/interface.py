@@ -16,6 +16,8 @@ from mqrl.wire.tensors import Tensors
 
 State = Mapping[str, Tensor | np.ndarray]
 
+IMITATION_ROUNDS = 10  # in which a trainer learns from demonstrations; it can be saved after each
+
 # What stands in for the statistics that a checkpoint of the first release lacks. With no peaks it cannot
 # tell which rewards have recurred, so its run believes them all.
 _IF_ABSENT = {
@@ -65,6 +67,18 @@ class Trainable(ABC):
 
     def apply_settings(self, config: Config, of_policy: Mapping[str, Config]) -> None:
         """Goes on with other values of its live settings. `of_policy` has each policy's config, by name."""
+        raise NotImplementedError
+
+    def expect_demonstrations(self, rows: int) -> None:
+        """Makes room for demonstrations with so many observations, in place of any that it has."""
+        raise NotImplementedError
+
+    def add_demonstrations(self, segments: Sequence[Tensors], are_new: bool) -> None:
+        """Takes some of those. Only if they `are_new` do they count in the statistics, which are saved."""
+        raise NotImplementedError
+
+    def imitate(self, round_: int) -> Mapping[str, Any]:
+        """Makes one of `IMITATION_ROUNDS` of learning from them. Returns the numbers to chart."""
         raise NotImplementedError
 
     def accepts_segment(self, segment: Tensors) -> bool:

@@ -19,11 +19,14 @@ from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 from mqrl.nets.critics import BoundedPolicy
 from mqrl.nets.network import ActingNetwork
+from mqrl.training.demo_replay import DemoReplay
 from mqrl.training.gpu.device import tune
 from mqrl.training.gpu.transfer import Download, Parts, Weights
+from mqrl.training.imitation import reward_pieces, steady_inputs
 from mqrl.training.interface import prefixed
 from mqrl.training.optimizer import Optimizer
 from mqrl.training.process_group import ProcessGroup
+from mqrl.training.replay.buffer import Sample
 from mqrl.training.replay.shards import Shard
 from mqrl.training.replay_trainer import Numbers, ReplayTrainer
 from mqrl.training.scales import InputScaler, ValueScale, huber
@@ -47,6 +50,7 @@ class Transitions:
     next_obs: list[Tensor]
     next_mask: Tensor | None
     weight: Tensor  # [N], which undoes the priorities
+    imitation: Tensor | None = None  # [N], above 0 for a demonstrated step while the policy is held to those
 
     @classmethod
     def named(cls, tensors: dict[str, Tensor]) -> "Transitions":
@@ -56,6 +60,7 @@ class Transitions:
             next_obs=[tensor for name, tensor in tensors.items() if name.startswith("next_obs.")],
             mask=tensors.get("mask"),
             next_mask=tensors.get("next_mask"),
+            imitation=tensors.get("imitation"),
             discrete=tensors["discrete"].long(),
             **{name: tensors[name] for name in ("continuous", "reward", "discount", "weight")},
         )
@@ -86,6 +91,7 @@ class OffPolicyTrainer(ReplayTrainer):
         for network in (self.network, self.target):
             tune(network, config, device)
         self.replay = Shard(net_spec, s)
+        self.demos: DemoReplay | None = None
         groups: dict[str, list[tuple[str, Tensor]]] = {}
         for name, tensor in self.network.named_parameters():
             group = "critic" if name.startswith("critic.") else self._policy_optimizer
@@ -118,6 +124,33 @@ class OffPolicyTrainer(ReplayTrainer):
     def newest_of(self) -> int:
         """Each sample is the newest of so many draws from the replay."""
         return 1
+
+    @property
+    def may_train(self) -> bool:
+        return bool(self.demos and self.demos.steps) or self.replay.ready
+
+    def imitation_loss(self, batch: Transitions) -> Tensor | None:
+        """Returns the loss by which the policy clones demonstrated actions, or None if it does not."""
+        return None
+
+    def expect_demonstrations(self, rows: int) -> None:
+        self.demos = DemoReplay(self, self._net_spec, rows)
+
+    def add_demonstrations(self, segments: Sequence[Tensors], are_new: bool) -> None:
+        assert self.demos
+        for segment in segments:
+            self.demos.add(segment)
+        self.counts["remembered"][...] = max(self.counts["remembered"], self.settings.warmup_steps)
+        if are_new:
+            self._scaler.add_segments(segments)
+            self.scale.add(*reward_pieces(segments, self.settings.clip_rewards), self.settings)
+            self.use_scale()
+
+    def imitate(self, round_: int) -> Mapping[str, Any]:
+        assert self.demos
+        self.rng = np.random.default_rng([self._seed, round_, 1])
+        steady_inputs(self._scaler, self.network)
+        return self.demos.imitate(round_)
 
     def keep_values(self, ratio: float) -> None:
         """Called when values in the old unit must be multiplied by `ratio` to be in the new one.
@@ -164,17 +197,20 @@ class OffPolicyTrainer(ReplayTrainer):
 
     def gradient_step(self, rng: np.random.Generator) -> Mapping[str, Tensor]:
         s = self.settings
-        sample = self.replay.sample(
-            s.minibatch_size // self.ranks.size, rng, s.importance_exponent.at(self.steps), self.newest_of
-        )
+
+        def draw(count: int) -> Sample:
+            return self.replay.sample(count, rng, s.importance_exponent.at(self.steps), self.newest_of)
+
+        size = s.minibatch_size // self.ranks.size
+        sample = self.demos.minibatch(size, draw, rng) if self.demos and self.demos.steps else draw(size)
         numbers = dict(self._runner.run(self._learn, sample.arrays(), self.rng, self.steps, self.variant))
         error = numbers.pop("error", None)
-        if s.uses_priorities:
-            if error is None or error.shape != sample.row.shape:
+        if s.uses_priorities and len(sample.row):  # demonstrated steps come last, and have no priorities
+            if error is None or error.shape != sample.weight.shape:
                 raise BadInput(
                     "`learn` must return an `error` for each sample, or set algo.prioritized=false."
                 )
-            self._errors.append((sample.row, Download({"error": error.abs()})))
+            self._errors.append((sample.row, Download({"error": error[: len(sample.row)].abs()})))
             self._reprioritize(leave=self._priority_delay)
         if (self.gradient_steps + 1) % s.target_every_minibatches == 0:
             self._move_target()

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -15,9 +15,11 @@ from mqrl.config.algo import AlgoSettings
 from mqrl.config.settings import Config
 from mqrl.nets.network import ActorCritic, is_acting
 from mqrl.training.batch import Arrays, Batch, batch_arrays
+from mqrl.training.cloning import Cloning, Restraint
 from mqrl.training.gpu.device import make_runner, tune
 from mqrl.training.gpu.transfer import Weights
-from mqrl.training.interface import State, Trainable
+from mqrl.training.imitation import reward_pieces, steady_inputs
+from mqrl.training.interface import IMITATION_ROUNDS, State, Trainable
 from mqrl.training.optimizer import Optimizer
 from mqrl.training.process_group import ALONE, ProcessGroup
 from mqrl.training.scales import InputScaler
@@ -55,6 +57,7 @@ class Trainer(Trainable):
         self._custom = net_spec.custom or not type(self).__module__.startswith("mqrl.")
         self._runner = make_runner(config, device, custom=self._custom)
         self._weights = Weights(self.network.state_dict, changing=net_spec.custom)
+        self._restraint = Restraint(self.network) if config.start.demos else None
 
     def adopt(self, config: Config) -> None:
         """Takes the settings of another policy of the same shape, whose state `restore` then brings."""
@@ -114,7 +117,28 @@ class Trainer(Trainable):
         self._rescale_values(
             self._rewards.add(*reward_grids(segments, self.settings.clip_rewards), self._ranks.gather)
         )
-        return self._after_update(self._learn_from(segments), steps)
+        with self._restrained(steps):
+            charts = self._learn_from(segments)
+        return self._after_update(charts, steps)
+
+    def expect_demonstrations(self, rows: int) -> None:
+        self._cloning = Cloning(self, rows)
+
+    def add_demonstrations(self, segments: Sequence[Tensors], are_new: bool) -> None:
+        for segment in segments:
+            self._cloning.add(segment)
+        if are_new:
+            self._scaler.add_segments(segments)
+            self._rescale_values(self._rewards.add(*reward_pieces(segments, self.settings.clip_rewards)))
+
+    def imitate(self, round_: int) -> Mapping[str, Any]:
+        steady_inputs(self._scaler, self.network)
+        charts = self._cloning.train(
+            round_, np.random.default_rng([self._seed, round_, 1]), self._reward_limit
+        )
+        if round_ == IMITATION_ROUNDS - 1:
+            del self._cloning
+        return charts
 
     def load_weights(self, arrays: Tensors) -> None:
         self.network.load_arrays(arrays)
@@ -122,13 +146,21 @@ class Trainer(Trainable):
         self._rewards.load(arrays)
 
     def saved_state(self) -> State:
-        return {**self.network.state_dict(), **self._statistics(), **self._optimizer.state()}
+        cloned = {"demos.since": self._restraint.since} if self._restraint else {}
+        return {**self.network.state_dict(), **self._statistics(), **self._optimizer.state(), **cloned}
+
+    @property
+    def _reward_limit(self) -> float:
+        return min(self.settings.clip_rewards or 1e38, self._rewards.limit)
+
+    def _restrained(self, steps: int) -> AbstractContextManager[None]:
+        return self._restraint.around_update(steps) if self._restraint else nullcontext()
 
     def _lr_ratio(self, name: str) -> float:
         return 1.0 if is_acting(name) else float(self.settings.value_lr_ratio)
 
     def _learn_from(self, segments: Sequence[Arrays]) -> Mapping[str, Any]:
-        runner, limit = self._runner, min(self.settings.clip_rewards or 1e38, self._rewards.limit)
+        runner, limit = self._runner, self._reward_limit
         arrays = batch_arrays(segments, padded=runner.graphs is not None)
         arrays["reward"] = np.asarray(arrays["reward"]).clip(-limit, limit)
         arrays["least_spread"] = np.array(self._rewards.missing_size(), np.float32)

@@ -51,3 +51,8 @@ class NumberedGoals(Numbered):
 
     def _observe(self):
         return {"achieved_goal": super()._observe(), "desired_goal": np.zeros(3, np.float32)}
+
+
+def alternate(obs):
+    """A controller whose actions follow from the count of steps."""
+    return int(obs[2]) % 2

@@ -24,6 +24,7 @@ from mqrl.run.actors import check_envs, make_actor, make_envs, make_sampler, mak
 from mqrl.run.record import Record
 from mqrl.run.retry import Retrier
 from mqrl.run.stored.checkpoints import Checkpoint
+from mqrl.run.stored.demos import check_data_set, copy_data_set
 from mqrl.run.stored.policies import with_stored_policies
 from mqrl.run.worker import Job
 from mqrl.store import open_store
@@ -141,6 +142,20 @@ class InProcessRun:
             self.update(*self.batch())
         return self
 
+    def demonstrate(self):
+        """Takes the run as far as its clone. Returns the segments that any controller played."""
+        demos, played = self.learner.demos, []
+        if not self.config.start.controller:
+            check_data_set(self.record, lambda: None)
+            copy_data_set(self.objects, self.record, lambda: None)
+            demos.start_afresh()
+        while demos.state == "playing":
+            played.append(self.collect())
+            self.update(played[-1])
+        if demos.pending:
+            self.update()
+        return played
+
     def checkpoint(self):
         """Stores the replay's increment, and returns the checkpoint as it would be read back."""
         saved = self.learner.save("running", self.updates)
@@ -155,7 +170,7 @@ class InProcessRun:
 
     def acting(self):
         """Returns the weights as collectors receive them."""
-        return load_tensors(dump_tensors(self.trainer.weights()["acting"]))
+        return load_tensors(dump_tensors(self.learner.demos.mark(self.trainer.weights())["acting"]))
 
     def version(self):
         """Returns both parts of the present version, with the policies that wait in the store."""

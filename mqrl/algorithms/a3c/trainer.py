@@ -76,7 +76,8 @@ class A3cTrainer(Trainer):
             shares = (sizes / sizes.sum()).astype(segments[0][name].dtype)
             return np.asarray(shares @ np.stack([segment[name] for segment in segments]))
 
-        self._optimizer.apply_flat(mean("gradient"), self.settings.lr.at(steps))
+        with self._restrained(steps):
+            self._optimizer.apply_flat(mean("gradient"), self.settings.lr.at(steps))
         with self._moving_inputs():
             self._scaler.add_summaries(segments)
         keep = self._rewards.add_peaks(

@@ -73,6 +73,7 @@ class AlphaZeroSettings(RateSettings):
 class AlphaZero(Algorithm):
     Settings = AlphaZeroSettings
     live_settings = ("max_grad_norm", "samples_per_step", "value_weight", "searched_share", "weight_decay")
+    takes_demonstrations = False
     family = "alphazero"
     search_space: ClassVar[dict[str, dict[str, Any]]] = {
         "algo.lr": log_range(3e-4, 1e-2),

@@ -68,6 +68,7 @@ class ArsSettings(LearningSettings):
 class Ars(Algorithm):
     Settings = ArsSettings
     live_settings = ("max_grad_norm", "top_share")
+    takes_demonstrations = False
     Actor = GreedyActor
     family = "ars"
     search_space: ClassVar[dict[str, dict[str, Any]]] = {

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mqrl.algorithms.ddpg import DdpgSettings
 from mqrl.training.critics import CriticTrainer
+from mqrl.training.demo_replay import held_near, squashed_error
 from mqrl.training.off_policy import Transitions
 from mqrl.training.replay_trainer import Numbers
 
@@ -34,6 +35,15 @@ class DdpgTrainer(CriticTrainer):
             continuous = (continuous + scale * self.normal(continuous).clamp(-2.5, 2.5)).clamp(-1, 1)
         return batch.reward + batch.discount * self.target_q(seen, target.action_vector(discrete, continuous))
 
+    def imitation_loss(self, batch: Transitions) -> Tensor:
+        net, logits = self.network, self.network.distribution.logits
+        out = net.policy(net.features(batch.obs))
+        loss = squashed_error(out[:, logits:], batch.continuous)
+        if not logits:
+            return loss
+        log_odds = net.distribution.scores(out, batch.mask).log_softmax(-1)
+        return loss - log_odds.gather(-1, batch.discrete[..., None]).mean()
+
     def learn(self, batch: Transitions) -> Numbers:
         s, net = self.settings, self.network
         seen = net.inputs(batch.obs)
@@ -41,6 +51,10 @@ class DdpgTrainer(CriticTrainer):
         if self.variant == "actor too":
             out = net.policy(net.encoder(*seen))
             action = net.relaxed_action(out, batch.mask, self.gumbel)
+            if batch.imitation is not None:
+                held_near(
+                    action, action, net.action_vector(batch.discrete, batch.continuous), batch.imitation
+                )
             q = net.critic(features, action)[0]
             loss = -q.mean()
             if s.bc_alpha:

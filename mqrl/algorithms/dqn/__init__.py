@@ -68,6 +68,7 @@ class Dqn(OffPolicyAlgorithm):
     network_settings = ("dueling", "noisy", "atoms", "value_range")
     before_the_setting: ClassVar[dict[str, Any]] = {"hold_steps": 1}
     first_priorities = True
+    clone_defaults: ClassVar[dict[str, Any]] = {"algo.epsilon": 0.1}
 
     def fitted_defaults(self, facts: Facts) -> dict[str, Fitted]:
         fitted = {}

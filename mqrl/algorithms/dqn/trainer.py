@@ -6,10 +6,13 @@ from torch import Tensor
 
 from mqrl.algorithms.dqn import DqnSettings
 from mqrl.algorithms.dqn.network import QNetwork
+from mqrl.nets.network import ILLEGAL
 from mqrl.training.gpu.transfer import upload
 from mqrl.training.off_policy import OffPolicyTrainer, Transitions
 from mqrl.training.replay_trainer import Numbers
 from mqrl.training.returns import project, widened
+
+MARGIN = 1.0  # by which a demonstrated action is to lead, in the unit of values
 
 
 class DqnTrainer(OffPolicyTrainer):
@@ -55,12 +58,22 @@ class DqnTrainer(OffPolicyTrainer):
             return reward + discount * after
         return project(reward + discount * self.network.support, after.softmax(-1), self.network.support)
 
+    def shortfall(self, atoms: Tensor, batch: Transitions) -> Tensor:
+        """Returns by how much each action fails to lead all others by `MARGIN` (Hester et al. 2018, DQfD)."""
+        q = self.network.expected(atoms)
+        rivals = q + torch.full_like(q, MARGIN).scatter_(1, batch.discrete, 0.0)
+        rivals = rivals if batch.mask is None else rivals.masked_fill(~batch.mask, ILLEGAL)
+        return rivals.amax(1) - q.gather(1, batch.discrete)[:, 0]
+
+    def imitation_loss(self, batch: Transitions) -> Tensor:
+        return self.shortfall(self.network.atoms(batch.obs), batch).mean()
+
     def learn(self, batch: Transitions) -> Numbers:
         s, net = self.settings, self.network
         for network in (net, self.target) if s.noisy else ():
             network.set_noise(self._runner.draw(lambda _, rng: net.draw_noise(rng), self.rng, {}))
         target = self.targets(batch)
-        taken = _of_action(net.atoms(batch.obs), batch.discrete[:, 0])
+        taken = _of_action(atoms := net.atoms(batch.obs), batch.discrete[:, 0])
         q = net.expected(taken.detach())
         if s.atoms == 1:
             error = (taken - target)[:, 0]
@@ -69,7 +82,10 @@ class DqnTrainer(OffPolicyTrainer):
             # The priority is the error of the mean, which is what a collector can work out too.
             error = q - target @ net.support
             loss = -(batch.weight * (target * taken.log_softmax(-1)).sum(-1)).mean()
-        self.descend(loss)
+        held = batch.imitation
+        self.descend(
+            loss if held is None else loss + (held * batch.weight * self.shortfall(atoms, batch)).mean()
+        )
         return {
             "error": error,
             "value_loss": loss,

@@ -66,6 +66,7 @@ class Maddpg(Ddpg):
         key: values for key, values in Ddpg.search_space.items() if key != "algo.n_steps"
     }
     live_settings = (*Ddpg.live_settings, "mse_weight")
+    takes_demonstrations = False
     family = "maddpg"
     fixed_settings = (*Ddpg.fixed_settings, "critic_sees", "ensemble")
     before_the_setting: ClassVar[dict[str, Any]] = {"mse_weight": 1.0}

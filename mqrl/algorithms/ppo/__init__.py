@@ -21,6 +21,7 @@ FOR_BOX_ACTIONS = {
     "algo.minibatches": 8,
     "algo.entropy": 0.0,
 }
+FOR_BOX_CLONES = {"collector.segment_steps": 32, "algo.batch_steps": 512}
 # On a board the policy soon grows certain, and the critic must be heard in the trunk that the two share.
 FOR_BOARDS = {
     "algo.batch_steps": 2048,
@@ -56,10 +57,22 @@ class Ppo(Algorithm):
     before_the_setting: ClassVar[dict[str, Any]] = {"absorb_shifts": False}
 
     def fitted_defaults(self, facts: Facts) -> dict[str, Fitted]:
-        if facts.step and facts.step.wall_s >= LARGE_FLEET_FROM_S:
+        if _is_slow(facts):
             why = "slow steps take many copies, whose segments would otherwise be very short"
             return self._fitted_learning(facts) | {"staleness.max_lag": Fitted(5, why)}
         return self._fitted_learning(facts)
+
+    def defaults_for_a_clone(self, facts: Facts) -> dict[str, Fitted]:
+        fitted = super().defaults_for_a_clone(facts)
+        if (
+            self.config.start.demos
+            and not facts.spec.agents
+            and not self.network_spec(facts.spec).shares_trunk
+        ):
+            fitted |= dict.fromkeys(
+                ("algo.epochs", "algo.minibatches"), Fitted(8, "a run with demonstrations is to save steps")
+            )
+        return fitted
 
     def _fitted_learning(self, facts: Facts) -> dict[str, Fitted]:
         """Fits the defaults of a single agent to its network, its actions and its budget."""
@@ -75,6 +88,11 @@ class Ppo(Algorithm):
             fitted = {
                 key: Fitted(value, "the actions are continuous") for key, value in FOR_BOX_ACTIONS.items()
             }
+            if self.config.start.demos and not _is_slow(facts):
+                fitted |= {
+                    key: Fitted(value, "a clone needs only small changes")
+                    for key, value in FOR_BOX_CLONES.items()
+                }
             if self.settings.batch_steps != PpoSettings().batch_steps:  # the user's, which segments must fit
                 del fitted["collector.segment_steps"]
         if (facts.steps or 0) >= LONG_RUN_STEPS:
@@ -85,3 +103,7 @@ class Ppo(Algorithm):
         from mqrl.algorithms.ppo.trainer import PpoTrainer
 
         return PpoTrainer
+
+
+def _is_slow(facts: Facts) -> bool:
+    return bool(facts.step and facts.step.wall_s >= LARGE_FLEET_FROM_S)

@@ -90,6 +90,7 @@ class Sac(OffPolicyAlgorithm):
     }
     fixed_settings = (*OffPolicyAlgorithm.fixed_settings, "temperature")
     first_priorities = True
+    clone_defaults: ClassVar[dict[str, Any]] = {"algo.temperature": 0.01}
 
     def fitted_defaults(self, facts: Facts) -> dict[str, Fitted]:
         fitted, samples_per_step = {}, self.settings.samples_per_step
@@ -102,7 +103,7 @@ class Sac(OffPolicyAlgorithm):
             fitted["algo.atoms"] = Fitted(1, "algo.loss is for single values")
         if self.config.external:
             fitted["collector.envs"] = Fitted(4, "a gateway's clients share each segment")
-        if self.config.starts_from_weights or self.settings.offline:
+        if self.config.starts_from_weights or self.settings.offline or self.config.start.demos:
             return fitted
         return fitted | self._slow_start(facts, samples_per_step)
 

@@ -65,6 +65,9 @@ def actor_gradients(given: Tensors) -> Tensors:
     lowest = values == (q := values.min(0))
     of_outputs = lowest / (-len(obs) * lowest.sum(0, dtype=np.float32)) * slope
     of_action = critic.input_gradient(critic_layers, of_outputs, action.shape[1])
+    if "pull" in given:  # as `held_near` does
+        away = np.tanh(out[:, : action.shape[1]]) - given["demonstrated"]
+        of_action = of_action + np.sqrt(np.mean(of_action * of_action)) * given["pull"][:, None] * away
     of_logp, log_std, entropy = temperature / len(obs), out[:, action.shape[1] :], -logp.mean()
     of_mean = of_action * (1 - action * action) + 2 * of_logp * action
     of_log_std = (of_mean * spread - of_logp) * (log_std == log_std.clip(*LOG_STD_RANGE))

@@ -13,6 +13,7 @@ from torch import Tensor
 from mqrl.algorithms.sac import numpy_maths
 from mqrl.config.settings import Config
 from mqrl.training import second_core
+from mqrl.training.demo_replay import FIRST_REACH
 from mqrl.training.off_policy import Transitions
 from mqrl.training.optimizer import Rate
 from mqrl.training.replay_trainer import Numbers
@@ -59,6 +60,9 @@ class NumpyStep:
         targets = self._start(numpy_maths.targets, self._policy | self._target | after)
         if trainer.variant == "actor too":
             now = {"obs": obs, "noise": trainer.normal(batch.continuous).numpy()}
+            if trainer.demos:  # also once the hold has ended, as a part must always get the same arrays
+                hold = torch.zeros_like(batch.weight) if batch.imitation is None else batch.imitation
+                now |= {"demonstrated": batch.continuous.numpy(), "pull": hold.numpy() / FIRST_REACH}
             climb = self._start(numpy_maths.actor_gradients, self._policy | self._critic | now)
             self._climb = climb, trainer.at(s.lr)
         taken = {"obs": obs, "action": batch.continuous.numpy(), "weight": batch.weight.numpy()}

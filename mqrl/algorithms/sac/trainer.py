@@ -21,10 +21,13 @@ from mqrl.config.settings import Config
 from mqrl.nets.critics import CriticNetwork
 from mqrl.nets.encoders import Encoder
 from mqrl.training.critics import CriticTrainer, Seen
+from mqrl.training.demo_replay import held_near, squashed_error
 from mqrl.training.gpu.transfer import upload
 from mqrl.training.off_policy import Transitions
 from mqrl.training.replay_trainer import Numbers
 from mqrl.training.returns import project, widened
+
+CLONE_LOG_STD = -1.7  # which has about the entropy that the temperature aims for
 
 
 class SacNetwork(CriticNetwork):
@@ -62,7 +65,8 @@ class SacTrainer(CriticTrainer):
 
     def __init__(self, net_spec: NetworkSpec, config: Config, device: torch.device) -> None:
         super().__init__(net_spec, config, device)
-        self._has_policy = config.starts_from_weights  # which may know of a reward that this run has not seen
+        # Such a policy may know of a reward that this run has not seen.
+        self._has_policy = config.starts_from_weights or bool(config.start.demos)
         usual = net_spec.is_mlp and not self._custom and suits(config, device)
         self._in_numpy = NumpyStep(self, config) if usual else None
 
@@ -92,12 +96,12 @@ class SacTrainer(CriticTrainer):
             return self._in_numpy.learn(batch)
         target, seen, climbs = self.targets(batch), net.inputs(batch.obs), self.variant == "actor too"
         features = net.critic.features(*seen)
-        actor = self.actor_gradients(seen, features.detach()) if climbs and s.simultaneous else None
+        actor = self.actor_gradients(batch, seen, features.detach()) if climbs and s.simultaneous else None
         loss, numbers = self.critic_loss(net.critic.outputs(features, batch.continuous), target, batch.weight)
         self.descend(loss, critic=True, lr=s.critic_lr)
         net.keep_unit_weights("critic")
         if climbs:
-            gradients, own = actor or self.actor_gradients(seen, features.detach())
+            gradients, own = actor or self.actor_gradients(batch, seen, features.detach())
             optimizers["actor"].apply(gradients, self.at(s.lr))
             net.keep_unit_weights("actor")
             numbers |= own
@@ -136,15 +140,27 @@ class SacTrainer(CriticTrainer):
         share = target * (weight[:, None] / -(len(out) * len(weight)))
         return (share * log_odds).sum(), numbers
 
-    def actor_gradients(self, seen: Seen, features: Tensor) -> tuple[Sequence[Tensor], Numbers]:
+    def actor_gradients(
+        self, batch: Transitions, seen: Seen, features: Tensor
+    ) -> tuple[Sequence[Tensor], Numbers]:
         """Returns the gradients of the policy and of the temperature, and the numbers to chart."""
         net = self.network
         action, logp = self.sample_action(seen)
+        if batch.imitation is not None:
+            with torch.no_grad():
+                greedy = net.greedy(net.policy(net.encoder(*seen)), None)[1]
+            held_near(action, greedy, batch.continuous, batch.imitation)
         entropy, temperature = -logp.mean(), net.log_temperature.detach().exp()
         policy_loss = -net.critic(features, action).amin(0).mean() - temperature * entropy
         loss = policy_loss + net.log_temperature * (entropy.detach() - self.target_entropy)
         numbers = {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature}
         return self.optimizers["actor"].gradients(loss), numbers
+
+    def imitation_loss(self, batch: Transitions) -> Tensor:
+        net = self.network
+        net.keep_unit_weights("actor")
+        mean, log_std = net.policy(net.features(batch.obs)).chunk(2, dim=1)
+        return squashed_error(mean, batch.continuous) + 0.1 * (log_std - CLONE_LOG_STD).square().mean()
 
     def sample_action(self, seen: Seen) -> tuple[Tensor, Tensor]:
         """Returns a Gaussian draw squashed by tanh [N, floats], and its log-density [N]."""

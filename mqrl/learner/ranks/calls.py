@@ -39,7 +39,7 @@ class Leader(Trainable):
 
     def __init__(self, group: TorchGroup, record: Record) -> None:
         require_divisible(record, group.size)
-        self._group, self._offline = group, record.config.offline
+        self._group, self._offline = group, record.config.offline and not record.config.start.demos
         self._own = make_rank_trainer(record, group.size)
         chosen = backend(record.config)
         stored = [record.id, record.revision, record.config.table(), record.spec.to_json()]
@@ -55,7 +55,7 @@ class Leader(Trainable):
         group.reduce_on(chosen)
         self._own.join(group)
         # One seed need not give the same weights on another kind of processor.
-        self.load_weights({name: a for part in self._own.weights().values() for name, a in part.items()})
+        self._share_weights()
         self.replay = _Shards(group, own) if isinstance(own := self._own.replay, Shard) else None
         log.info("Training with %d ranks on %s.", group.size, chosen)
 
@@ -79,6 +79,24 @@ class Leader(Trainable):
     def apply_settings(self, config: Config, of_policy: Mapping[str, Config]) -> None:
         self._own.apply_settings(config, {})
         _broadcast(self._group, "apply_settings", json.dumps(config.table()))
+
+    def expect_demonstrations(self, rows: int) -> None:
+        _broadcast(self._group, "expect_demonstrations", rows)
+        self._own.expect_demonstrations(rows)
+
+    def add_demonstrations(self, segments: Sequence[Tensors], are_new: bool) -> None:
+        """Every rank gets all the demonstrations."""
+        _broadcast(self._group, "add_demonstrations", segments, are_new)
+        self._own.add_demonstrations(segments, are_new)
+
+    def imitate(self, round_: int) -> Mapping[str, Any]:
+        _broadcast(self._group, "imitate", round_)
+        charts = self._own.imitate(round_)
+        self._share_weights()  # each rank has cloned by itself
+        return charts
+
+    def _share_weights(self) -> None:
+        self.load_weights({name: a for part in self._own.weights().values() for name, a in part.items()})
 
     def load_weights(self, arrays: Tensors) -> None:
         self._own.load_weights(arrays)  # first, so that what does not fit reaches no other rank
@@ -208,6 +226,12 @@ def _carry_out(call: list[Any], trainer: RankTrainer, group: TorchGroup) -> None
             trainer.remember(segments)
         case ["apply_settings", table]:
             trainer.apply_settings(stored_config(json.loads(table)), {})
+        case ["expect_demonstrations", rows]:
+            trainer.expect_demonstrations(rows)
+        case ["add_demonstrations", segments, are_new]:
+            trainer.add_demonstrations(segments, are_new)
+        case ["imitate", round_]:
+            trainer.imitate(round_)
         case ["restore", arrays]:
             trainer.restore(arrays)
         case ["load_weights", arrays]:

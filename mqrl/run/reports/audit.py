@@ -23,6 +23,7 @@ from mqrl.run.stored.checkpoints import newest_state, saved_entries, stored_refu
 from mqrl.run.stored.epochs import owned
 from mqrl.store import Missing
 from mqrl.store.layout import RunStore, get_segment
+from mqrl.wire.demonstrations import MARK
 from mqrl.wire.segment import Segment, decode
 from mqrl.wire.tensors import Tensors, load_tensors
 
@@ -225,6 +226,8 @@ class Continuity:
         arrays, finding = segment.arrays, self.finding
         if not {"stream", "valid", "terminated", "truncated", "obs.0"} <= arrays.keys():
             finding.note = "does not apply: this run's segments are not the steps of a single agent"
+            return
+        if MARK in arrays:  # which does not show how the episode after its last begins
             return
         if self._in_any_order:
             finding.note = (

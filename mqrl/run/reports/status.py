@@ -119,6 +119,7 @@ def status_of(
     if is_behind and summary.get("task", "") != record.task:
         summary = {**summary, "return_mean": None, "best_mean": None, "reached": None}
         summary |= {"info": {}, "recent_episodes": 0}
+        summary["demos"] = (demos := summary.get("demos")) and {**demos, "return_mean": None}
     held, counts, refused = summary["held"], summary["steps"], summary["quarantined_entries"]
     # After a failover, Redis may know of fewer steps than the learner does.
     produced = max(live.tally.get("produced", 0) if live else 0, summary["seen"])
@@ -165,6 +166,7 @@ def status_of(
             **summary["replay"],
             "waiting": _waiting_side(summary) if running and useful else None,
         },
+        "demos": summary.get("demos"),
         "policies": summary.get("policies"),
         "league": summary.get("league") and _league(objects, summary["league"], running=running),
         "scale": read_scale(broker) if broker else None,

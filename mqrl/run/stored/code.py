@@ -57,7 +57,7 @@ def ready_to_act(objects: RunStore, record: Record, *, trusted: bool, option: st
     """For taking a policy home: uses the shipped code only if it is `trusted`, by the `option` so named."""
     if not record.shipped:
         return record
-    table, plugin = {**record.config.table(), "env": {}}, record.config.plugin
+    table, plugin = {**record.config.table(), "env": {}, "start": {}}, record.config.plugin
     needed = table if plugin and plugin.acts else {**table, "algo": {}}
     if trusted:
         return with_shipped_code(objects, record)

@@ -122,6 +122,8 @@ def give_order(objects: RunStore, broker: Broker | None, verb: str, **details: A
 
 def unscalable(config: "Config") -> tuple[int, str] | None:
     """Returns the collector count and its reason, if neither the autoscaler nor an order may change it."""
+    if config.offline and config.start.controller:
+        return config.collector.count or 1, "An offline run's collectors only play its controller."
     if config.offline:
         return 0, "An offline run takes no collectors."
     if config.external:

@@ -140,7 +140,9 @@ def _sources(
     common = record.config.start
     opened = functools.cache(lambda run, url: open_run(open_store(url) if url else store, run))
     for entry in record.policies.values():
-        start = entry.start or (common.run and PolicyStart(**common.model_dump(exclude={"archive"})))
+        start = entry.start or (
+            common.run and PolicyStart(**common.model_dump(include={"run", "version", "store"}))
+        )
         if not start:
             continue
         objects, source = opened(start.run, start.store)

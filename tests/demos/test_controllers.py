@@ -1,0 +1,139 @@
+import numpy as np
+import pytest
+
+from mqrl.errors import BadInput, MqrlError
+from mqrl.run.configure import load_config
+from mqrl.run.demos.episodes import episodes_of
+from mqrl.wire.demonstrations import MARK
+from tests.support import demonstrators
+from tests.support.demonstrators import STEPS, demo_run
+
+pytestmark = pytest.mark.usefixtures("brief_cloning")
+
+PROCESSES = {"collector__vector": "process", "collector__envs": 3, "collector__segment_steps": 2}
+
+
+def played_by(run):
+    """A segment is not due after every call where copies have processes."""
+    played = []
+    while run.learner.demos.state == "playing":
+        if message := run.message():
+            run.update(segment := run.accept(message))
+            played.append(segment)
+    run.update()
+    return played
+
+
+@pytest.mark.parametrize(
+    ("source", "env", "settings"),
+    [
+        ("Counting", "Pointing", {"collector__envs": 2, "collector__segment_steps": 5}),
+        ("Counting", "in_a_vector", {"collector__envs": 3}),
+        ("resettable", "in_a_vector", {"collector__envs": 3}),
+        pytest.param("Counting", "Pointing", PROCESSES, marks=pytest.mark.slow),
+    ],
+)
+def test_just_so_many_whole_episodes_are_played_each_with_its_own_state(source, env, settings):
+    run = demo_run(source, env=env, start__demo_episodes=5, **settings)
+    episodes = list(episodes_of(played_by(run)))
+
+    assert len(episodes) == 5
+    for episode in episodes:
+        assert episode.obs[0][:STEPS, 1].tolist() == list(range(STEPS))
+        assert episode.terminated or episode.obs[0][STEPS, 1] == STEPS
+        np.testing.assert_allclose(5 + 2 * episode.continuous[:, 0], 4 + np.arange(STEPS) / 4)
+    score = pytest.approx(np.mean([episode.reward.sum() for episode in episodes]))
+    assert run.learner.demos.summary() == {
+        "state": "learned",
+        "episodes": 5,
+        "steps": 35,
+        "return_mean": score,
+    }
+    assert run.steps == 35
+    assert MARK not in run.collect()
+
+
+def test_a_controller_sees_and_gives_the_environments_own_values_and_may_saturate():
+    (episode,) = episodes_of(demo_run("drive", env="Nested", start__demo_episodes=1).demonstrate())
+
+    assert episode.discrete[:, 0].tolist() == [0, 1, 2, 0]
+    assert episode.reward.tolist() == [4, 5, 6, 4]
+    np.testing.assert_allclose(episode.continuous, [[-0.2, 1], [0, 1], [0.2, 1], [-0.2, 1]])
+
+
+def test_the_demonstrators_returns_are_not_the_policys_and_a_limit_waits_for_the_clone():
+    run = demo_run(stop__steps=20, collector__envs=1, start__demo_episodes=100)
+    run.update(run.collect())
+    run.update(run.collect())
+    assert not run.learner.is_finished
+    assert run.learner.next_batch() == []
+
+    assert run.update()["demos/return"] == STEPS
+    assert run.learner.is_finished
+    assert run.learner.save("finished", 0).state["summary"]["return_mean"] is None
+
+
+def test_an_episode_that_never_ends_is_cut_where_an_evaluation_would_be():
+    played = demo_run(eval__max_episode_steps=3, start__demo_episodes=2).demonstrate()
+
+    assert [episode.reward.tolist() for episode in episodes_of(played)] == [[1, 1, 1]] * 2
+
+
+def test_episodes_that_another_collector_took_and_lost_are_played_after_a_while():
+    run = demo_run(start__demo_episodes=4, collector__segment_max_s=0.01)
+    run.update(run.collect(slot=1))  # as the second of two collectors
+    assert run.learner.demos.summary()["episodes"] == 2
+
+    while run.learner.demos.state == "playing":
+        sampler = run.sampler(1)
+        sampler.begin(0, 1)
+        if segment := sampler.record(lambda: False):
+            run.update(segment)
+            sampler.load(run.acting())
+    assert run.learner.demos.summary()["episodes"] >= 4
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (None, "returned None: the action is None, which is not made of numbers"),
+        (np.nan, "the action is nan"),
+        (7, r"the action is 7, outside \[4, 6\]. The action space is Discrete\(3, start=4\)"),
+        (4.5, "the action is 4.5, which int64 cannot hold"),
+        ([4, 5], r"has shape \(2,\), and should have \(\)"),
+        ((np.array(4), None), "Return the action alone"),
+    ],
+)
+def test_a_bad_action_is_named_with_its_step(action, message, monkeypatch):
+    monkeypatch.setattr(demonstrators, "point", lambda obs: action if obs[1] == 2 else 4)
+
+    with pytest.raises(BadInput, match=f"In step 2 of an episode, the controller .*:point.*{message}"):
+        demo_run(kwargs={"discrete": True}).demonstrate()
+
+
+def test_a_masked_action_is_refused(monkeypatch):
+    monkeypatch.setattr(demonstrators, "drive", lambda obs: {"gear": 0, "push": [0, 0]})
+
+    with pytest.raises(BadInput, match="In step 1 .* its mask forbids"):
+        demo_run("drive", env="Nested").demonstrate()
+
+
+def test_a_controller_that_raises_ends_the_run_with_its_own_traceback(monkeypatch):
+    monkeypatch.setattr(demonstrators, "point", lambda obs: 5 + 0 // int(3 - obs[1]))
+
+    with pytest.raises(MqrlError, match=r"(?s)failed in step 3 .*test_controllers.py.*ZeroDivisionError"):
+        demo_run().demonstrate()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"start.demos": "logs.csv"}, "should be a function, as in pid.py:controller"),
+        ({"start.demos": "pid.py"}, "should be a function, as in pid.py:controller"),
+        ({"start.demos": "a.npz", "algo.name": "ars"}, "ars cannot learn from start.demos; these can: ppo"),
+        ({"start.demos": "a:b", "staleness.lockstep": True}, "not played in lockstep"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_settings(settings, message):
+    with pytest.raises(BadInput, match=message):
+        load_config("CartPole-v1", settings)
