@@ -15,11 +15,13 @@ import signal
 import sys
 import tempfile
 import time
+from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import psutil
 
 from benchmarks.arguments import add_names, parser_of
@@ -56,12 +58,14 @@ class Meter:
 
     def __init__(self, shell: Shell) -> None:
         self._shell, self._started, self._used = shell, time.monotonic(), dict[psutil.Process, float]()
+        self.samples: list[tuple[float, float]] = []  # the time of day, and the CPU time until then
 
     def tick(self) -> None:
         time.sleep(0.25)
         for process in self._shell.processes():
             with contextlib.suppress(psutil.Error):
                 self._used[process] = sum(process.cpu_times()[:2])
+        self.samples.append((time.time(), sum(self._used.values())))
         if time.monotonic() > self._started + PATIENCE_S:
             sys.exit("The sweep takes too long.")
 
@@ -69,8 +73,8 @@ class Meter:
         return {"wall_s": round(time.monotonic() - self._started), "cpu_s": round(sum(self._used.values()))}
 
 
-def lunar(shell: Shell, folder: Path, seed: int) -> dict:
-    (shell.folder / "s.toml").write_text(f"seed = {seed}{LUNAR}")
+def lunar(shell: Shell, folder: Path, args: Namespace) -> dict:
+    (shell.folder / "s.toml").write_text(f"seed = {args.seed}{LUNAR}")
     with contextlib.ExitStack() as servers:
         s3 = servers.enter_context(Minio(folder))
         os.environ.update(s3.env(), MQRL_STORE=f"s3://{s3.bucket()}/runs")
@@ -93,13 +97,15 @@ def lunar(shell: Shell, folder: Path, seed: int) -> dict:
             meter.tick()
         figures, results = meter.figures(), [host.ends().json for host in hosts]
         assert results[0] == results[1]
+        if args.plot:
+            shell.start("plot", args.plot.absolute(), "--run", "s").ends()
         sweep = StoredSweep.open(store, "s")
         resumed = [n for n in sweep.trials if len(RunStore(store, sweep.run(n)).bundles("config")) > 1]
         return figures | _summary(sweep, results[0]) | {"resumed": resumed}
 
 
-def unpruned(shell: Shell, folder: Path, seed: int) -> dict:
-    (shell.folder / "s.toml").write_text(f"seed = {seed}{LUNAR}prune = false\n")
+def unpruned(shell: Shell, folder: Path, args: Namespace) -> dict:
+    (shell.folder / "s.toml").write_text(f"seed = {args.seed}{LUNAR}prune = false\nparallel = 2\n")
     meter, command = Meter(shell), shell.start("sweep", "s.toml", "--json")
     while command.process.poll() is None:
         meter.tick()
@@ -137,18 +143,22 @@ def tiny_sweep(shell: Shell, trials: int) -> dict:
     return figures
 
 
-def start(shell: Shell, folder: Path, seed: int) -> dict:
+def start(shell: Shell, folder: Path, args: Namespace) -> dict:
     """Trials of one update. A trial starts when its config is drawn, and has started at that update."""
     count, store = 5, open_store(shell.folder / "runs")
-    whole = tiny_sweep(shell, count)
+    (shell.folder / "s.toml").write_text(TINY)
+    meter, command = Meter(shell), shell.start("sweep", "s.toml", "--set", f"sweep.trials={count}")
+    while command.process.poll() is None:
+        meter.tick()
+    command.ends()
     drawn = [(store.path / key).stat().st_mtime for key in store.keys("s/sweep/configs/")]
     updated = [next(read_events(RunStore(store, f"s-{n}"), "learner"))["time"] for n in range(count)]
-    waits = [round(end - begin, 2) for begin, end in zip(drawn, updated, strict=True)]
-    each = {f"whole_trial_{key}": round(value / count, 2) for key, value in whole.items()}
-    return {"to_first_update_s": median(waits), "of_each": waits, **each}
+    used = np.diff(np.interp([drawn, updated], *np.transpose(meter.samples)), axis=0)[0]
+    each = {"wall_s": np.subtract(updated, drawn).round(2).tolist(), "cpu_s": used.round(2).tolist()}
+    return {"medians": {key: median(own) for key, own in each.items()}, **each, "all": meter.figures()}
 
 
-def many(shell: Shell, folder: Path, seed: int) -> dict:
+def many(shell: Shell, folder: Path, args: Namespace) -> dict:
     """The finished trials are copies of a real one, with other rates. The next trial is real again."""
     tiny_sweep(shell, 1)
     runs, found = shell.folder / "runs", {}
@@ -171,6 +181,7 @@ def main() -> None:
     parser = parser_of("sweeps", __doc__)
     add_names(parser, "case", CASES)
     parser.add_argument("--seed", type=int, default=0, help="of the LunarLander sweeps (default: 0)")
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the sweep of `lunar`")
     args = parser.parse_args()
     for name in args.names or CASES:
         for variable in [variable for variable in os.environ if variable.startswith(("MQRL_", "AWS_"))]:
@@ -180,7 +191,7 @@ def main() -> None:
             contextlib.redirect_stdout(sys.stderr),
             Shell(Path(folder)) as shell,
         ):
-            figures = CASES[name](shell, Path(folder), args.seed)
+            figures = CASES[name](shell, Path(folder), args)
         print(name, json.dumps(figures, indent=2), flush=True)
     print(f"On {hardware()}.")
 

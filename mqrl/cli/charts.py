@@ -236,7 +236,8 @@ def draw(
         if (own := band_by_run.get(curve.run)) and own.tag == curve.tag:
             x = [own.x[-1], *(later for later in curve.x if later > own.x[-1])]
             thin: dict[str, Any] = style("", places[curve.run]) | {"linewidth": 0.7, "alpha": 0.6}
-            axes.add_line(Line2D(x, np.interp(x, curve.x, curve.y), **thin))
+            if x[-1] > 1.02 * x[0]:  # runs with one limit end a little apart
+                axes.add_line(Line2D(x, np.interp(x, curve.x, curve.y), **thin))
             continue
         look: dict[str, Any] = {
             "marker": "." if len(curve.x) == 1 else "",
