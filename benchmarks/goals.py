@@ -28,7 +28,7 @@ class Task:
 
 
 TASKS = {
-    "bits": Task(f"{EXAMPLES}/bit_flip.py:BitFlip", "dqn", 30_000),
+    "bits": Task(f"{EXAMPLES}/bit_flip.py:BitFlip", "dqn", 15_000),
     "reach": Task(f"{EXAMPLES}/reach.py:Reach", "sac", 3000),
 }
 

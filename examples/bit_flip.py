@@ -1,6 +1,6 @@
 """An environment that pays only at its goal, which random play all but never reaches.
 
-mqrl train examples/bit_flip.py:BitFlip --steps 30000
+mqrl train examples/bit_flip.py:BitFlip --steps 15000
 """
 
 import gymnasium as gym
