@@ -61,13 +61,17 @@ supervise() {
     return $((failure ? failure : status))
 }
 
-# After a signal: puts this job back in the queue unless it was cancelled, and returns whether it will go on.
+# If this job was interrupted but not cancelled, puts it back in the queue. Returns whether it will go on.
 requeue() {
     local job
     trap '' TERM # which requeueing brings on
     # With no answer there is no telling, and the other jobs find out at their next check.
-    job=$(scontrol --oneliner show job "$self") || return 0
-    if [[ $job =~ \ Restarts=([0-9]+) ]] && ((BASH_REMATCH[1] > ${SLURM_RESTART_COUNT:-0})); then
+    job=$(scontrol --oneliner show job "$self") || { [[ -n $signal ]] && return 0 || return 1; }
+    # Slurm signals a job's processes one by one, so a role may end of a TERM that has yet to reach this script.
+    [[ $job == *" JobState=RUNNING "* ]] || signal=${signal:-TERM}
+    if [[ -z $signal ]]; then
+        return 1
+    elif [[ $job =~ \ Restarts=([0-9]+) ]] && ((BASH_REMATCH[1] > ${SLURM_RESTART_COUNT:-0})); then
         say "Slurm has requeued it."
     elif [[ $signal == USR1 || $job =~ \ (Reason=TimeLimit|PreemptTime=[0-9]) ]]; then
         say "Requeueing."
@@ -100,7 +104,7 @@ collect() {
     start collector --count auto
     supervise has_learner
     local status=$?
-    [[ -n $signal ]] && requeue && scontrol update JobId="$self" Dependency="after:$MQRL_LEARNER_JOB"
+    requeue && scontrol update JobId="$self" Dependency="after:$MQRL_LEARNER_JOB"
     return $status
 }
 
@@ -148,7 +152,7 @@ lead() {
 
     train "$@"
     status=$?
-    [[ -n $signal ]] && requeue && return 0
+    requeue && return 0
     rm -f "$recorded"
     if [[ -z $signal ]] && ((status == 0 || status == 3)); then
         scancel --user="$UID" --name="$array" --state=PENDING # the others end as the run has finished

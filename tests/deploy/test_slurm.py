@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import subprocess
 
 import psutil
 import pytest
@@ -121,3 +123,17 @@ def test_jobs_come_back_from_a_cancelling_partition_but_end_with_a_cancelled_or_
     assert slurm.jobs()[broken] == ("FAILED", 0)
     assert "Every collector has ended" in (shell.folder / f"slurm-{broken}.out").read_text()
     assert not list(shell.folder.glob(".mqrl-*"))
+
+
+@pytest.mark.parametrize(("state", "last_call"), [("COMPLETING", "scontrol requeue"), ("RUNNING", "scancel")])
+def test_a_role_that_ends_before_the_script_is_signalled_is_still_known_to_be_pre_empted(
+    tmp_path, state, last_call
+):
+    """Real Slurm gives that order only by chance, so stand-ins play it."""
+    job = f"JobId=1 JobState={state} Restarts=0 PreemptTime=2026-01-01T00:00:00"
+    for name, body in {"mqrl": "exit 143", "scontrol": f"echo {job}", "scancel": ""}.items():
+        (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@" >>calls\n{body}\n')
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "1"}
+    subprocess.run(["bash", SCRIPT], cwd=tmp_path, env=env, check=False)
+    assert (tmp_path / "calls").read_text().splitlines()[-1].startswith(last_call)
