@@ -243,7 +243,9 @@ def draw(
             "marker": "." if len(curve.x) == 1 else "",
             "markevery": max(len(curve.x) // 60, 1),
         }
-        look |= style(curve.tag, places[curve.run]) | ({"linestyle": ""} if own else {})
+        look |= style(curve.tag, places[curve.run]) | (
+            {"linestyle": ""} if own and curve.tag != DEMONSTRATOR else {}
+        )
         axes.add_line(Line2D(curve.x, curve.y, **look))
     axes.autoscale()
     draw_marks(axes, marks, lambda run: style("", places.get(run) if len(places) > 1 else None)["color"])

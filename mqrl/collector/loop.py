@@ -35,6 +35,7 @@ from mqrl.run.queue_client import QueueClient
 from mqrl.run.watchdog import Watchdog
 from mqrl.run.worker import Heartbeat, Job, Outcome
 from mqrl.training.host import usage
+from mqrl.wire.demonstrations import MARK
 from mqrl.wire.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -112,9 +113,12 @@ class Collector:
 
     def _make_sampler(self, nonce: int) -> Sampler:
         """Returns a sampler whose seeds follow from the run's seed, this collector's slot and `nonce`."""
-        job, rng = self.job, np.random.default_rng([self.config.seed, self.heartbeat.member.slot, nonce])
+        job, slot = self.job, self.heartbeat.member.slot
+        rng = np.random.default_rng([self.config.seed, slot, nonce])
         with self.watchdog.watching(interruptible=True):
-            sampler = make_sampler(job.record, self.envs, rng, job.objects, job.retrier)
+            sampler = make_sampler(
+                job.record, self.envs, rng, job.objects, job.retrier, slot, self.watchdog.progress
+            )
         if self.envs.count != self.config.collector.envs:
             raise BadInput(
                 f"The vector environment here has {self.envs.count} copies, "
@@ -151,6 +155,8 @@ class Collector:
         turn = credit.rank if self.config.turns else self.heartbeat.member.slot
         self.queue_client.push(arrays, self.last_steps, credit.version, turn)
         rate, self.playing_s = self.last_steps / max(self.playing_s, 1e-6), 0.0
+        if MARK in arrays:  # a demonstration is never late, and says nothing of how fast a policy plays
+            return
         self.heartbeat.rate += (0.3 if self.heartbeat.rate else 1.0) * (rate - self.heartbeat.rate)
         # A collector that is too slow for the fleet's pace sends shorter segments, until they arrive in time.
         longer_s = min(1.1 * self.time_limit_s, self.config.collector.segment_max_s)

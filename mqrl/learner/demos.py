@@ -21,7 +21,7 @@ from mqrl.run.stored.increments import Chain
 from mqrl.run.worker import Job
 from mqrl.training.gpu.transfer import Parts
 from mqrl.training.interface import IMITATION_ROUNDS, Trainable
-from mqrl.wire.demonstrations import EPISODES_LEFT, MARK
+from mqrl.wire.demonstrations import EPISODES_LEFT, MARK, STEPS_KEPT
 from mqrl.wire.segment import decode, encode
 from mqrl.wire.tensors import Tensors
 
@@ -71,12 +71,13 @@ class Demonstrations:
             return weights
         left = self._start.demo_episodes - self._totals.episodes
         left = left if self.state == "playing" else 0 if self.state == "cloning" else -1
-        return {**weights, "acting": {**weights["acting"], EPISODES_LEFT: np.array(left)}}
+        told = {EPISODES_LEFT: np.array(left), STEPS_KEPT: np.array(self._totals.steps)}
+        return {**weights, "acting": {**weights["acting"], **told}}
 
-    def keep(self, accepted: Accepted) -> None:
-        """Takes a segment of the controller's."""
+    def keep(self, accepted: Accepted, *, scores: bool) -> None:
+        """Takes a segment of the controller's. It `scores` if it was played in the present task."""
         self._played.append(accepted.entry.data or encode(accepted.segment))
-        self._totals.add(accepted.segment.arrays)
+        self._totals.add(accepted.segment.arrays, scores=scores)
         if self._totals.episodes >= self._start.demo_episodes:
             self.state = "cloning"
 
@@ -129,9 +130,13 @@ class Demonstrations:
         elif self._trainer.replay:
             self._load(is_new=False)
 
-    def forget_score(self) -> None:
-        """Forgets the demonstrator's returns, since the task has changed."""
-        self._totals.scored, self._totals.returns = 0, 0.0
+    def forget_score(self, *, new_stage: bool = False) -> None:
+        """Forgets the demonstrator's returns, since the task or its stage has changed.
+
+        A controller plays the first stage. Logs are of the task itself, which a curriculum leads up to.
+        """
+        if self._start.controller or not new_stage:
+            self._totals.scored, self._totals.returns = 0, 0.0
 
     def _load(self, *, is_new: bool) -> None:
         """Gives the trainer all the demonstrations. It counts new ones into its statistics."""

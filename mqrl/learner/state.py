@@ -111,7 +111,7 @@ class LearnerState:
         self.increments.archive(batch)
         self.charts.add_row(self.intake.ledger, self.steps)
         if why := self._progress.leave_stage_if_over(self.steps):
-            self._forget_returns()
+            self._forget_returns(new_stage=True)
             stage, stages = self._progress.stage + 1, len(self.record.config.curriculum.stages)
             self._history.change(self.updates, self.steps, stage=stage, why=why)
             log.info("Stage %d of %d begins at %s steps, after %s.", stage, stages, f"{self.steps:,}", why)
@@ -145,7 +145,7 @@ class LearnerState:
         every = self.record.config.publish.every_updates
         updates = self.updates + every - self.updates % every
         if batch:
-            self.demos.keep(batch[0])
+            self.demos.keep(batch[0], scores=self._progress.scores(batch[0]))
         else:
             self.charts.observe([], {**self.demos.learn(updates), **self.demos.charts})
         self._progress.count([], started_s)  # their returns are not the policy's
@@ -276,9 +276,9 @@ class LearnerState:
         is_outdated = self.record.spec.agents and "returns" in arrays and not self._progress.scores(accepted)
         return arrays | {"returns": arrays["returns"][:0]} if is_outdated else arrays
 
-    def _forget_returns(self) -> None:
+    def _forget_returns(self, *, new_stage: bool = False) -> None:
         self.trainer.forget_returns()
-        self.demos.forget_score()
+        self.demos.forget_score(new_stage=new_stage)
         self._progress.forget_returns()
 
     def _summary(self, run_state: str, version: int) -> dict[str, Any]:

@@ -103,6 +103,8 @@ def make_sampler(
     rng: np.random.Generator,
     objects: RunStore,
     retrier: Retrier,
+    slot: int = 0,
+    on_progress: Callable[[], None] = lambda: None,
 ) -> Sampler:
     """Returns what plays a collector's environments. It refuses any that are not the run's."""
     run, seed = run_of(record, objects, retrier, long_lived=True), int(rng.integers(SEEDS_BELOW))
@@ -115,7 +117,7 @@ def make_sampler(
         from mqrl.run.demos.sampler import DemonstratingSampler  # a policy loads without Gymnasium
 
         again = functools.partial(record.algorithm.make_sampler, run, envs, rng)
-        return DemonstratingSampler(record, envs, rng, sampler, again)
+        return DemonstratingSampler(record, envs, rng, sampler, again, slot, on_progress)
     return sampler
 
 

@@ -17,6 +17,7 @@ MARK = "demonstration"  # the name of an empty array, which only such segments h
 # In the acting part of a version: the episodes that the controller has yet to play. While it is there, no
 # collector plays the version's weights. It is 0 while the learner clones, and -1 for good in an offline run.
 EPISODES_LEFT = "orders.demo_episodes"
+STEPS_KEPT = "orders.demo_steps"  # beside it: the steps so far, which show that some collector is playing
 
 
 def marked(trajectory: Arrays) -> dict[str, np.ndarray]:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -33,6 +34,14 @@ class Numbered(gymnasium.Env):
 
     def _observe(self) -> np.ndarray:
         return np.array([*self._worker, self._steps], np.float32)
+
+
+class NumberedHeld(Numbered):
+    """After a process's first two, no episode ends until the working folder has a file named `go`."""
+
+    def step(self, action):
+        obs, reward, ended, *rest = super().step(action)
+        return obs, reward, ended and (self._steps <= 2 * EPISODE_STEPS or Path("go").exists()), *rest
 
 
 class NumberedGoals(Numbered):

@@ -3,6 +3,7 @@ from signal import SIGKILL
 
 import pytest
 
+from mqrl.run.demos.episodes import episodes_of
 from mqrl.run.stored import demos
 from mqrl.run.stored.checkpoints import newest_state
 from mqrl.run.stored.increments import segments
@@ -11,7 +12,6 @@ from mqrl.wire.segment import decode
 from tests.chaos.cluster import ROLES, running_cluster
 from tests.chaos.faults import Storm
 from tests.chaos.hosts import send
-from tests.chaos.numbered import EPISODE_STEPS
 from tests.chaos.rounds import crashes
 from tests.chaos.test_replay import SETTINGS, named, survivors
 from tests.chaos.witness import Span
@@ -28,7 +28,7 @@ def span_of(segment):
 
 def test_through_a_storm_each_demonstrated_step_is_kept_once_and_then_learned_from(tmp_path):
     settings = {**SETTINGS, "start.demos": "tests.chaos.numbered:alternate", "start.demo_episodes": EPISODES}
-    with running_cluster(tmp_path, settings, roles=ROLES[1:]) as cluster:
+    with running_cluster(tmp_path, settings, roles=ROLES[1:], env="NumberedHeld") as cluster:
 
         def stored_state():
             return (newest_state(cluster.objects) or {}).get("demonstrations", {}).get("state")
@@ -37,6 +37,7 @@ def test_through_a_storm_each_demonstrated_step_is_kept_once_and_then_learned_fr
         assert stored_state() == "playing"
         for host in (cluster.learners()[0], cluster.hosts["collector"][0]):
             send(host.workers().values(), SIGKILL)
+        (tmp_path / "go").touch()
         Storm(cluster, seed=5, losses=False).blow(4, 1.0)
         cluster.wait_for(lambda: stored_state() == "learned", "the clone")
         send(cluster.learners()[0].workers().values(), SIGKILL)
@@ -52,7 +53,7 @@ def test_through_a_storm_each_demonstrated_step_is_kept_once_and_then_learned_fr
     assert spans == evidence.accepted[: len(kept)] == [span_of(own) for own in archived if MARK in own]
     assert all((own["choice"].ravel() == own["obs.0"][:-1, 0, 2] % 2).all() for own in kept)
     steps, episodes = sum(span.steps for span in spans), sum(int(own["terminated"].sum()) for own in kept)
-    score = pytest.approx(EPISODE_STEPS / 2, abs=0.5)
+    score = pytest.approx(sum(own.reward.sum() for own in episodes_of(kept) if own.terminated) / EPISODES)
     assert status["demos"] == {"state": "learned", "episodes": EPISODES, "steps": steps, "return_mean": score}
     assert episodes == EPISODES
     assert ledger["consumed"] == sum(span_of(own).steps for own in archived) == steps + len(replay.row)

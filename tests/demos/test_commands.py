@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import mqrl
+from mqrl.cli.charts import DEMONSTRATOR, TRAINING, Curve, band_of, draw
 from mqrl.fleet.choosing import choose
 from mqrl.fleet.revising import revise
 from mqrl.run.configure import load_config
@@ -20,7 +21,7 @@ def test_a_controller_is_tried_first_then_played_once_and_not_needed_again(shell
         ENV,
         "--run",
         "p",
-        *settings("start.demos=pid.py:act", "start.demo_episodes=12"),
+        *settings("start.demos=pid.py:act", "start.demo_episodes=40", "collector.vector=python"),
         *NO_EVALUATOR,
     ]
     failed = shell.run(*train, status=1).err
@@ -29,9 +30,9 @@ def test_a_controller_is_tried_first_then_played_once_and_not_needed_again(shell
     assert not (shell.folder / "runs" / "p").exists()
 
     file.write_text("def act(obs):\n    return obs[0]\n")
-    first = shell.run(*train, "--steps", "1", "--collectors", "1", "--json").json
-    assert first["demos"] == {"state": "learned", "episodes": 12, "steps": 12 * STEPS, "return_mean": STEPS}
-    assert (first["steps"]["produced"], first["return_mean"]) == (12 * STEPS, None)
+    first = shell.run(*train, "--steps", str(40 * STEPS), "--collectors", "1", "--json").json
+    assert first["demos"] == {"state": "learned", "episodes": 40, "steps": 40 * STEPS, "return_mean": STEPS}
+    assert (first["steps"]["consumed"], first["return_mean"]) == (40 * STEPS, None)
     assert mqrl.load("p", store=shell.folder / "runs").act([6, 2], deterministic=True)[0] == pytest.approx(
         6, abs=0.3
     )
@@ -41,7 +42,7 @@ def test_a_controller_is_tried_first_then_played_once_and_not_needed_again(shell
     assert (resumed.json["demos"], balances(resumed.json)) == (first["demos"], True)
     assert resumed.json["return_mean"] is not None
     assert "task has changed" not in resumed.err
-    assert "7 is the return to beat, from 12 episodes" in shell.run("status").out
+    assert "7 is the return to beat, from 40 episodes" in shell.run("status").out
     curves = shell.run("plot", "p.svg", "--json").json["curves"]
     assert {*next(curve["y"] for curve in curves if curve["tag"] == "demos/return")} == {STEPS}
 
@@ -49,11 +50,12 @@ def test_a_controller_is_tried_first_then_played_once_and_not_needed_again(shell
 @pytest.mark.slow
 def test_a_python_function_is_played_for_an_offline_run_of_autos_choice(tmp_path):
     given = {"start.demos": lambda obs: int(obs[0]), "algo.offline": True, "eval.episodes": 4}
+    given["start.demo_episodes"] = 40  # so that, whatever the seeds, every observation is demonstrated
     result = mqrl.train(
         lambda: Pointing(discrete=True), steps=500, settings=given, store=tmp_path, quiet=True
     )
 
-    assert (result.status["algo"], result.steps, result.status["best_mean"]) == ("dqn", 10 * STEPS, STEPS)
+    assert (result.status["algo"], result.steps, result.status["best_mean"]) == ("dqn", 40 * STEPS, STEPS)
 
 
 def test_a_data_set_is_checked_before_the_run_is_recorded_and_may_then_go(cli, tmp_path):
@@ -88,6 +90,17 @@ def test_a_model_in_place_of_a_function_is_refused_with_the_line_to_write():
 
     with pytest.raises(mqrl.BadInput, match=r"instance of Model.*lambda obs: model.predict"):
         mqrl.train("CartPole-v1", settings={"start.demos": Model()})
+    with pytest.raises(mqrl.BadInput, match=r"instance of ndarray.*the path of an .npz file"):
+        mqrl.train("CartPole-v1", settings={"start.demos": np.zeros(3)})
+
+
+def test_the_demonstrators_line_is_drawn_beside_a_band_of_seeds(tmp_path):
+    scores = {TRAINING: [1.0, 3.0], DEMONSTRATOR: [2.0, 2.0]}
+    curves = [Curve(run, tag, [0.0, 9.0], y) for run in "ab" for tag, y in scores.items()]
+    bands, file = [band_of(curves, ["a", "b"], TRAINING)], tmp_path / "seeds.svg"
+    draw(curves, file, "", seconds=False, groups={"a": ["a", "b"]}, bands=bands)
+
+    assert file.read_text().count("stroke-dasharray") == 3  # one for each seed, and the legend's
 
 
 def test_a_clones_defaults_lie_over_a_preset_and_under_the_users_settings():

@@ -1,12 +1,23 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from mqrl.collector.loop import Collector
 from mqrl.errors import BadInput, MqrlError
+from mqrl.run.actors import make_sampler
 from mqrl.run.configure import load_config
 from mqrl.run.demos.episodes import episodes_of
+from mqrl.run.queue_client import QueueClient
+from mqrl.run.retry import Retrier
 from mqrl.wire.demonstrations import MARK
+from mqrl.wire.tensors import under
+from mqrl.wire.trajectory import HINDSIGHT, Rows
 from tests.support import demonstrators
 from tests.support.demonstrators import STEPS, demo_run
+from tests.support.rig import DQN
+from tests.support.servers import wait_until
+from tests.support.small_runs import small_run
 
 pytestmark = pytest.mark.usefixtures("brief_cloning")
 
@@ -91,6 +102,141 @@ def test_episodes_that_another_collector_took_and_lost_are_played_after_a_while(
             run.update(segment)
             sampler.load(run.acting())
     assert run.learner.demos.summary()["episodes"] >= 4
+
+
+def episodes_played(run, slot, rank, fleet):
+    """Returns how many a collector plays before it rests, while the learner hears of none."""
+    sampler = run.sampler(slot)
+    sampler.load(run.acting())
+    sampler.begin(rank, fleet)
+    while sampler.record(lambda: False):
+        pass
+    return sampler.episodes
+
+
+def test_collectors_that_come_one_by_one_play_no_more_episodes_than_are_needed():
+    run = demo_run(env="in_a_vector", collector__envs=3, start__demo_episodes=3)
+
+    # Each sees only those that have asked for a credit before it.
+    assert [episodes_played(run, slot, 0, fleet) for fleet, slot in enumerate((2, 0, 1), 1)] == [0, 3, 0]
+
+
+def test_a_share_shrinks_as_the_fleet_grows():
+    run = demo_run(start__demo_episodes=9)
+    run.update(run.collect(steps=3))  # alone
+
+    assert [episodes_played(run, slot, slot, 3) for slot in range(3)] == [3, 3, 3]
+
+
+def test_a_version_that_is_only_published_again_does_not_put_off_playing_lost_episodes():
+    run = demo_run(start__demo_episodes=1, collector__segment_max_s=0.05)
+    sampler = run.sampler(1)
+
+    def plays():
+        sampler.load(run.acting())
+        sampler.begin(0, 1)
+        return sampler.record(lambda: False)
+
+    assert len(wait_until(plays)["episodes"]) == 1
+
+
+def test_an_object_without_a_reset_sees_one_episode_at_a_time(monkeypatch):
+    monkeypatch.setattr(demonstrators, "unresettable", demonstrators.Counting())
+    played = demo_run(
+        "unresettable", env="in_a_vector", collector__envs=3, start__demo_episodes=3
+    ).demonstrate()
+
+    np.testing.assert_allclose(5 + 2 * played[0]["real"][:STEPS, 0, 0], 4 + np.arange(STEPS) / 4)
+
+
+def test_the_steps_before_a_simulators_crash_are_sent():
+    run = demo_run(kwargs={"fails_after": 4}, collector__envs=1, collector__segment_steps=100)
+    segment = run.accept(run.message())
+
+    assert (len(segment["episodes"]), len(segment["valid"])) == (2, 2 * STEPS + 2)
+    assert isinstance(run.sampler().failure, ConnectionError)
+
+
+def test_each_step_is_progress_for_the_watchdog():
+    run, calls = demo_run(start__demo_episodes=2), []
+    rng = np.random.default_rng(0)
+    sampler = make_sampler(run.record, run.envs(), rng, run.objects, Retrier(), 0, lambda: calls.append(1))
+    sampler.load(run.acting())
+    sampler.begin(0, 1)
+
+    assert len(sampler.record(lambda: False)["valid"]) <= len(calls)
+
+
+def test_after_a_live_change_the_score_is_of_the_new_task_alone():
+    run = demo_run(start__demo_episodes=5, collector__envs=1, collector__segment_steps=10)
+    queued = run.collect()  # an episode, and the start of the next
+    run.learner.apply_settings(replace(run.record, task="another"))
+    run.learner.begin_live_task_if_new(first_version=1)
+    run.update(queued)
+    run.envs().arguments.change({"bonus": 1})
+    run.demonstrate()
+
+    assert run.learner.demos.summary() == {
+        "state": "learned",
+        "episodes": 5,
+        "steps": 5 * STEPS,
+        "return_mean": 2 * STEPS,
+    }
+
+
+def test_a_new_stage_drops_a_controllers_score_and_keeps_that_of_logs(tmp_path):
+    np.savez(file := tmp_path / "logs.npz", **demonstrators.logs())
+    stages = [{"kwargs": {"bonus": 1}, "until_steps": 1}, {}]
+    for source, score in (("point", None), (file, STEPS)):
+        run = demo_run(source, curriculum__stages=stages, start__demo_episodes=1)
+        run.demonstrate()
+        run.train(1)
+
+        assert (run.learner.place.stage, run.learner.demos.summary()["return_mean"]) == (1, score)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        ("Walk", {}),
+        ("vector", {}),
+        pytest.param("Walk", {"collector__vector": "process"}, marks=pytest.mark.slow),
+    ],
+)
+def test_hindsight_takes_up_after_a_controller(env, settings):
+    given = {"start__demos": f"{demonstrators.__name__}:walk_right", "start__demo_episodes": 3, **settings}
+    run = small_run(f"tests.support.goal_envs:{env}", "dqn", algo__hindsight=True, collector__envs=2, **given)
+    played_by(run)
+    segments = []
+    while not any("hindsight/choice" in segment for segment in segments):
+        segments += [run.accept(message)] if (message := run.message()) else []
+    run.update(*segments)
+
+    relabelled = under(HINDSIGHT, segments[-1])
+    rows, place = (
+        Rows.of(relabelled),
+        [leaf.name for leaf in run.record.spec.observation.leaves].index("achieved_goal"),
+    )
+    steps = np.flatnonzero(~relabelled["terminated"])
+    moved = rows.obs[place][rows.next[steps]] - rows.obs[place][steps]
+    assert len(steps)
+    assert moved.ravel().tolist() == (relabelled["choice"].ravel()[steps].astype(int) - 1).tolist()
+
+
+def test_a_demonstration_is_never_late_and_sets_no_pace(new_rig, monkeypatch):
+    monkeypatch.setattr(QueueClient, "too_late", True)
+    source = f"{demonstrators.__name__}:push_left"
+    rig, seen = new_rig({"start.demos": source, "start.demo_episodes": 1000} | DQN), []
+    push = Collector._push
+
+    def noting(self, *arguments):
+        push(self, *arguments)
+        seen.append((self.time_limit_s, self.heartbeat.rate))
+
+    monkeypatch.setattr(Collector, "_push", noting)
+    rig.learner(), rig.collector()
+
+    assert wait_until(lambda: seen)[0] == (rig.record.config.collector.segment_max_s, 0)
 
 
 @pytest.mark.parametrize(

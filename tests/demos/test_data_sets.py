@@ -1,4 +1,6 @@
+import io
 import tracemalloc
+import zipfile
 
 import gymnasium as gym
 import numpy as np
@@ -47,6 +49,7 @@ def with_last_observations(arrays):
 ORDINARY = {
     "float64": lambda a: {name: array.astype(np.float64) for name, array in a.items()},
     "a trailing axis": lambda a: {name: array[..., None] for name, array in a.items()},
+    "a leading axis": lambda a: {name: array[None] for name, array in a.items()},
     "no axis of one": lambda a: a | {"actions": a["actions"].ravel()},
     "no next observations": lambda a: without(a, "next_observations"),
     "no last next observation": lambda a: a | {"next_observations": a["next_observations"][:-1]},
@@ -125,6 +128,11 @@ def changed(name, row, value):
         (lambda a: without(a, "rewards"), "no array 'rewards'. It has: observations, actions"),
         (lambda a: without(a, "terminals", "timeouts"), "no array 'terminals'"),
         (changed("terminals", 4, 0.5), "Row 4 of 'terminals' in logs.npz is 0.5"),
+        (lambda a: a | {"terminals": a["terminals"].astype(str)}, "is 'False', and not 0 or 1"),
+        (
+            lambda a: changed("rewards", 23, np.nan)(without(a, "timeouts")),
+            r"episode 3, step 2 \(row 23\), the reward is nan",
+        ),
         (lambda a: {name: array[:0] for name, array in a.items()}, "has no steps"),
     ],
 )
@@ -140,6 +148,11 @@ def test_a_missing_or_damaged_file_is_refused(tmp_path):
         file.write_bytes(damaged)
         with pytest.raises(BadInput, match="Cannot read"):
             stored.check_data_set(record_for(file), lambda: None)
+    with zipfile.ZipFile(io.BytesIO(data)) as whole, zipfile.ZipFile(file, "w") as archive:
+        for name in whole.namelist():
+            archive.writestr(name, whole.read(name)[: -8 if name == "actions.npy" else None])
+    with pytest.raises(BadInput, match="'actions' is cut short"):
+        stored.check_data_set(record_for(file), lambda: None)
     with pytest.raises(BadInput, match="There is no file"):
         stored.check_data_set(record_for(tmp_path / "other.npz"), lambda: None)
 
@@ -215,7 +228,9 @@ def test_an_archive_loads_in_minari_with_every_step_and_comes_back(minari):
         assert episode.observations["far"][:, 0].tolist() == [t + 0.5 for t in range(len(episode) + 1)]
         np.testing.assert_allclose(episode.actions["push"].sum(axis=1), episode.rewards, atol=1e-5)
         assert (episode.actions["gear"] == episode.observations["action_mask"][:-1].argmax(axis=1)).all()
-    assert stored.check_data_set(record_for("minari:tests/nested-v0", "Nested"), lambda: None).steps == 18
+    again = stored.check_data_set(record_for("minari:tests/nested-v0", "Nested"), lambda: None)
+    score = pytest.approx(np.mean([episode.rewards.sum() for episode in data if len(episode) == 4]))
+    assert (again.steps, again.episodes, again.return_mean) == (18, 6, score)  # the last two never ended
     for name, message in (
         ("tests/nested-v0", "already"),
         ("../nested-v0", "no Minari id"),
@@ -230,5 +245,6 @@ def test_episodes_are_not_joined_across_a_dropped_segment():
     run.demonstrate()
     first, _, *rest = (run.collect() for _ in range(4))
 
-    times = [episode.obs[0][:-1, 1].tolist() for episode in episodes_of([first, *rest])]
-    assert times == [[0, 1, 2], [6], [0, 1, 2, 3, 4]]
+    episodes = list(episodes_of([first, *rest]))
+    assert [own.obs[0][:-1, 1].tolist() for own in episodes] == [[0, 1, 2], [6], [0, 1, 2, 3, 4]]
+    assert not any(own.is_whole for own in episodes)

@@ -15,9 +15,9 @@ class Pointing(gym.Env):
 
     observation_space = spaces.Box(-1, 10, (2,), np.float32)
 
-    def __init__(self, discrete=False, step_s=0.0):
+    def __init__(self, discrete=False, step_s=0.0, bonus=0, fails_after=None):
         self.action_space = spaces.Discrete(3, start=4) if discrete else spaces.Box(3, 7, (1,), np.float32)
-        self._step_s, self._episodes = step_s, 0
+        self._step_s, self._episodes, self._bonus, self._fails_after = step_s, 0, bonus, fails_after
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -26,10 +26,12 @@ class Pointing(gym.Env):
 
     def step(self, action):
         assert self.action_space.contains(action), action
+        if self._time == 2 and self._episodes == self._fails_after:
+            raise ConnectionError("the simulator has gone")
         time.sleep(self._step_s) if self._step_s else None
         reward, self._time = 1 - abs(float(np.ravel(action)[0]) - self._wanted), self._time + 1
         over, odd = self._time == STEPS, self._episodes % 2 == 1
-        return self._observe(), reward, over and not odd, over and odd, {}
+        return self._observe(), reward + self._bonus, over and not odd, over and odd, {}
 
     def _observe(self):
         self._wanted = int(self.np_random.integers(4, 7))
@@ -59,7 +61,15 @@ class _Resettable(Counting):
         self.steps = -1
 
 
-resettable = _Resettable()
+resettable, unresettable = _Resettable(), Counting()
+
+
+def push_left(obs):
+    return 0
+
+
+def walk_right(obs):
+    return 2
 
 
 class Cue(gym.Env):

@@ -86,7 +86,9 @@ class InProcessRun:
     def sampler(self, slot=0):
         if slot not in self._samplers:
             rng = np.random.default_rng(self.config.seed + slot)
-            self._samplers[slot] = make_sampler(self.record, self.envs(slot), rng, self.objects, Retrier())
+            self._samplers[slot] = make_sampler(
+                self.record, self.envs(slot), rng, self.objects, Retrier(), slot
+            )
         return self._samplers[slot]
 
     def message(self, slot=0, steps=None, *, share=0, refresh=True):

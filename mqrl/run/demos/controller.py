@@ -1,8 +1,10 @@
 """Calls the user's controller with the environment's own observations, and checks its actions."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +28,7 @@ class Action(NamedTuple):
 
 
 class Controller:
-    """A function; or a class, of which each episode gets an instance; or an object with a `reset` method."""
+    """A function; or a class, of which each episode gets an instance; or an object, or a method of one."""
 
     def __init__(self, record: Record) -> None:
         path = str(record.config.start.controller)
@@ -36,11 +38,9 @@ class Controller:
         require_callable(self._found)
         owner = getattr(self._found, "__self__", self._found)  # of a bound method
         self._reset = None if isinstance(owner, type) else getattr(owner, "reset", None)
-
-    @property
-    def keeps_state(self) -> bool:
-        """Whether it remembers the episode that it is in, and so can play only one at a time."""
-        return self._reset is not None
+        # An object may remember the episode that it is in, and so can play only one at a time.
+        is_instance = not isinstance(owner, type | FunctionType | functools.partial)
+        self.keeps_state = is_instance or self._reset is not None
 
     def start_episode(self) -> Callable[[AgentObs, int], Action]:
         """Returns a function from an observation, and the number of its step, to the action."""
@@ -110,6 +110,8 @@ def require_callable(found: Any) -> None:
     fix = "a function from an observation to an action"
     if hasattr(found, "predict"):
         fix += ", such as lambda obs: model.predict(obs, deterministic=True)[0]"
+    else:
+        fix += '; or for logged steps, the path of an .npz file, or "minari:ID"'
     raise BadInput(
         f"start.demos is an instance of {type(found).__name__}, which cannot be called. Give {fix}."
     )

@@ -1,7 +1,7 @@
 """Joins the steps of an archive's trajectories into episodes again."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +19,7 @@ class Episode:
     continuous: np.ndarray
     reward: np.ndarray
     terminated: bool
+    is_whole: bool = False  # whether it is known to have every step from its reset to its end
 
 
 def episodes_of(segments: Iterable[Tensors]) -> Iterator[Episode]:
@@ -26,27 +27,28 @@ def episodes_of(segments: Iterable[Tensors]) -> Iterator[Episode]:
 
     A segment does not have the observation after a termination, so there the one before is repeated.
     """
-    # By stream and column: the clock of the segment that would continue it, and its pieces so far.
-    unfinished: dict[tuple[int, int], tuple[int, list[Episode]]] = {}
+    # By stream and column: the clock of the segment that would continue it, its pieces so far, and
+    # whether those begin with a reset.
+    unfinished: dict[tuple[int, int], tuple[int, list[Episode], bool]] = {}
     for segment in segments:
         rows, (length, columns) = Rows.of(segment), segment["valid"].shape
         (stream, clock), done = segment["stream"].tolist(), segment["terminated"] | segment["truncated"]
         for column in range(columns):
-            expected, pieces = unfinished.pop((stream, column), (clock, []))
+            # Copies at their own pace start a new stream, with a negative id, whenever one of them is lost.
+            expected, pieces, has_start = unfinished.get((stream, column), (0, [], stream >= 0))
             if expected != clock:  # a segment between the two was dropped
-                yield _joined(pieces)
-                pieces = []
+                yield from [_joined(pieces)] if pieces else ()
+                pieces, has_start = [], False
             steps = np.flatnonzero(segment["valid"][:, column])
             for own in np.split(steps, np.flatnonzero(done[steps, column]) + 1):
                 if len(own):
                     pieces.append(_piece(segment, rows, own, column))
                     if done[own[-1], column]:
-                        yield _joined(pieces)
-                        pieces = []
-            if pieces:  # a stream with a negative id counts segments, and any other counts steps
-                unfinished[stream, column] = clock + (1 if stream < 0 else length), pieces
-    for _, pieces in unfinished.values():
-        yield _joined(pieces)
+                        yield replace(_joined(pieces), is_whole=has_start)
+                        pieces, has_start = [], True
+            # A stream with a negative id counts segments, and any other counts steps.
+            unfinished[stream, column] = clock + (1 if stream < 0 else length), pieces, has_start
+    yield from (_joined(pieces) for _, pieces, _ in unfinished.values() if pieces)
 
 
 def _piece(segment: Tensors, rows: Rows, steps: np.ndarray, column: int) -> Episode:

@@ -21,6 +21,8 @@ from mqrl.run.record import Record
 from mqrl.wire.spaces import MASK_KEY, EnvSpec, Leaf, Space, Tree
 from mqrl.wire.tensors import Tensors
 
+PARTIAL = "partial"  # in an episode's metadata: it may lack its start or its end, and so has no return
+
 
 def read_minari(name: str, spec: EnvSpec) -> Iterator[Steps]:
     """Yields the steps of one episode after another."""
@@ -32,7 +34,9 @@ def read_minari(name: str, spec: EnvSpec) -> Iterator[Steps]:
                 f"{nearest(name, minari.list_local_datasets())} "
                 "A published one must be fetched first, with `minari download`."
             )
-        for number, episode in enumerate(minari.load_dataset(name).iterate_episodes()):
+        data = minari.load_dataset(name)
+        notes = data.storage.get_episode_metadata(data.episode_indices)
+        for number, (episode, noted) in enumerate(zip(data.iterate_episodes(), notes, strict=True)):
             if not (count := len(episode.rewards)):
                 continue
             where = f"Episode {number} of minari:{name}"
@@ -46,6 +50,7 @@ def read_minari(name: str, spec: EnvSpec) -> Iterator[Steps]:
             is_last = np.arange(count) == count - 1
             terminated = is_last & bool(np.ravel(episode.terminations)[-1])
             whole = terminated | (is_last & bool(np.ravel(episode.truncations)[-1]))
+            whole &= not noted.get(PARTIAL)
             for first in range(0, count, size):
                 rows = slice(first, min(first + size, count))
                 yield Steps(
@@ -72,6 +77,14 @@ def write_minari(name: str, record: Record, run: str, segments: Iterable[Tensors
     observation = _gym_space(spec.observation)
     if spec.mask_in == "observation":
         observation[spec.mask_name] = spaces.MultiBinary(spec.logits)
+    notes: list[dict[str, bool]] = []
+
+    def buffers() -> Iterator[Any]:
+        for episode in episodes_of(segments):
+            # A gateway cuts its episodes into pieces, and marks each as truncated.
+            notes.append({PARTIAL: not episode.is_whole or record.config.external})
+            yield minari.data_collector.EpisodeBuffer(**_fields(episode, record))
+
     with _explained(f"Cannot write the Minari data set {name!r}"), warnings.catch_warnings():
         if (path := minari.storage.get_dataset_path(name)).exists():
             raise BadInput(f"There is a Minari data set at {path} already. Give another name or version.")
@@ -79,10 +92,7 @@ def write_minari(name: str, record: Record, run: str, segments: Iterable[Tensors
         try:
             written = minari.create_dataset_from_buffers(
                 name,
-                (
-                    minari.data_collector.EpisodeBuffer(**_fields(own, record))
-                    for own in episodes_of(segments)
-                ),
+                buffers(),
                 env=_registered(record),
                 observation_space=observation,
                 action_space=_gym_space(spec.action),
@@ -90,6 +100,7 @@ def write_minari(name: str, record: Record, run: str, segments: Iterable[Tensors
                 description=f"The archive of the mqrl run {run!r}.",
                 jpeg_encoding=False,
             )
+            written.storage.update_episode_metadata(notes)
         except BaseException:
             shutil.rmtree(path, ignore_errors=True)
             raise

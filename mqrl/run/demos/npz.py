@@ -42,7 +42,7 @@ def read_npz(path: str, spec: EnvSpec) -> Iterator[Steps]:
 class _Array:
     """One array of the file, which is read from its first row on."""
 
-    def __init__(self, archive: zipfile.ZipFile, member: str, file: str) -> None:
+    def __init__(self, archive: zipfile.ZipFile, member: str, file: str, *, is_one_step: bool) -> None:
         self.name, self._stream = member.removesuffix(".npy"), archive.open(member)
         is_first_format = npy.read_magic(self._stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_first_format else npy.read_array_header_2_0
@@ -50,17 +50,25 @@ class _Array:
         if self._dtype.hasobject:
             raise BadInput(
                 f"{self.name!r} in {file} holds Python objects, and mqrl loads no pickle. Save one array of "
-                f"numbers with a row for each step: join episodes with numpy.concatenate, and give each key "
-                f"of a dict an array such as '{self.name}/KEY'."
+                f"numbers with a row for each step: join episodes with numpy.concatenate, convert a table "
+                f"with astype(float), and give each key of a dict an array such as '{self.name}/KEY'."
             )
         if not self.shape:
             raise BadInput(f"{self.name!r} in {file} is a single value. It needs a row for each step.")
+        if archive.getinfo(member).file_size - self._stream.tell() < self.size * self._dtype.itemsize:
+            raise EOFError(f"{self.name!r} is cut short")
+        while not is_one_step and len(self.shape) > 1 and self.shape[0] == 1:  # a row vector, or one batch
+            self.shape = self.shape[1:]
         self._ahead = np.zeros((0, *self.shape[1:]), self._dtype)  # read, and not yet taken
         if by_column:  # so its rows cannot be read one after another
             self._ahead = np.frombuffer(self._stream.read(), self._dtype).reshape(self.shape, order="F")
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def peek(self, count: int) -> np.ndarray:
         """Returns the next rows, or as many as are left."""
@@ -79,9 +87,11 @@ class _Log:
 
     def __init__(self, archive: zipfile.ZipFile, file: str, spec: EnvSpec) -> None:
         self._archive, self._file, self._size = archive, file, block_steps(spec)
+        self._is_one_step = False
+        self._reward = self._require(REWARDS)
+        self._is_one_step = self._reward.size == 1
         self._obs = [self._require(OBSERVATIONS, leaf) for leaf in spec.observation.leaves]
         self._action = [self._require(ACTIONS, leaf) for leaf in spec.action.leaves]
-        self._reward = self._require(REWARDS)
         masks = (self._find(OBSERVATIONS, spec.mask_name), self._find(MASKS)) if spec.mask_in else ()
         self._mask = next((array for array in masks if array is not None), None)
         self._count = len(self._reward)
@@ -91,6 +101,7 @@ class _Log:
             self._require_rows(array, self._count)
         self._terminated, self._truncated = self._flags()
         self._ends = np.flatnonzero(self._terminated | self._truncated)
+        self._has_timeouts = self._truncated.any()
         episodes = int(np.count_nonzero(self._ends < self._count - 1)) + 1
         self._require_rows(self._obs[0], self._count, self._count + 1, self._count + episodes)
         self._has_finals = len(self._obs[0]) > self._count + 1  # each episode's last, after its steps
@@ -125,6 +136,8 @@ class _Log:
                 functools.partial(self._place, rows),
             )
             yield self._with_leaps(steps, rows, leaps, after) if leaps.any() else steps
+        for array in self._obs:
+            array.take(1)  # any last observation, since a checksum is compared only at an array's end
 
     def _observed(self, array: _Array, ends: np.ndarray) -> np.ndarray:
         """Takes the rows at which steps were taken, and passes over any that only close an episode."""
@@ -151,6 +164,9 @@ class _Log:
 
         If most steps leap, the rows are not in the order of play, and tell nothing of returns.
         """
+        is_in_order = leaps.mean() <= 0.5
+        if is_in_order and not self._has_timeouts:  # with those, a leap more likely shows a wrong value
+            self._ends = np.insert(self._ends, self._ends.searchsorted(rows[leaps]), rows[leaps])
         taken = np.repeat(np.arange(len(rows)), 1 + leaps)
         added = np.diff(taken, prepend=-1) == 0
         obs = [
@@ -163,7 +179,7 @@ class _Log:
         if mask is not None:
             mask[added] = 1
         flags = steps.terminated[taken], np.where(leaps[taken], added, steps.truncated[taken])
-        scored = (steps.scored[taken] | added) & (leaps.mean() <= 0.5)
+        scored = (steps.scored[taken] | added) & is_in_order
         action, place = [own[taken] for own in steps.action], functools.partial(self._place, rows[taken])
         return Steps(obs, action, mask, reward, *flags, scored, place)
 
@@ -193,7 +209,9 @@ class _Log:
         flags = array.take(self._count).reshape(-1)
         if not (fit := np.isin(flags, (0, 1))).all():
             row = int(fit.argmin())
-            raise BadInput(f"Row {row} of {array.name!r} in {self._file} is {flags[row]}, and not 0 or 1.")
+            raise BadInput(
+                f"Row {row} of {array.name!r} in {self._file} is {flags[row].item()!r}, and not 0 or 1."
+            )
         return flags.astype(bool)
 
     def _require_rows(self, array: _Array, *allowed: int) -> None:
@@ -214,7 +232,7 @@ class _Log:
             for member in self._archive.namelist():
                 found, *rest = re.split(r"[/.]", member.removesuffix(".npy").strip())
                 if found.lower() == name and rest == (re.split(r"[/.]", key) if key else []):
-                    return _Array(self._archive, member, self._file)
+                    return _Array(self._archive, member, self._file, is_one_step=self._is_one_step)
         return None
 
     def _lacking(self, name: str) -> BadInput:

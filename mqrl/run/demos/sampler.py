@@ -1,14 +1,15 @@
 """A collector's sampler in a run with a controller. It plays that for as long as the versions ask it to.
 
-Each collector takes its share of the episodes that are left, and plays them to their ends on no more copies
-than that takes. Playing all its copies would cost many times the steps, and favour short episodes.
+Each collector takes its share of the episodes, and plays them to their ends on no more copies
+than that takes. Playing all its copies would cost many times the steps, and favour short episodes. Shares go
+by slot, since the first collector to get a credit cannot know how many others are about to.
 """
 
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from mqrl.envs.multiagent import AgentObs, stack_observations
 from mqrl.envs.processes import ProcessCopies
 from mqrl.run.demos.controller import Action, Controller
 from mqrl.run.record import Record
-from mqrl.wire.demonstrations import EPISODES_LEFT, WithDemonstrations, marked
+from mqrl.wire.demonstrations import EPISODES_LEFT, STEPS_KEPT, WithDemonstrations, marked
 from mqrl.wire.tensors import Tensors
 
 IDLE_S = 0.02
@@ -43,15 +44,18 @@ class DemonstratingSampler:
         rng: np.random.Generator,
         usual: Sampler,
         make_usual: Callable[[int], Sampler],
+        slot: int,
+        on_progress: Callable[[], None],
     ) -> None:
         """`make_usual` takes a seed, and makes the algorithm's sampler anew once it has the copies back."""
-        self._record, self._envs, self._rng = record, envs, rng
+        self._envs, self._rng = envs, rng
+        self._make_demonstrator = partial(Demonstrator, record, envs, rng, slot, on_progress)
         self.usual, self._make_usual = usual, make_usual
         self._demonstrator: Demonstrator | None = None
 
     @property
     def episodes(self) -> int:
-        return self.usual.episodes
+        return (self._demonstrator or self.usual).episodes
 
     @property
     def failure(self) -> Exception | None:
@@ -59,8 +63,8 @@ class DemonstratingSampler:
 
     def load(self, acting: Tensors) -> None:
         if EPISODES_LEFT in acting:
-            self._demonstrator = self._demonstrator or Demonstrator(self._record, self._envs, self._rng)
-            self._demonstrator.ask_for(int(acting[EPISODES_LEFT]))
+            self._demonstrator = self._demonstrator or self._make_demonstrator()
+            self._demonstrator.ask_for(int(acting[EPISODES_LEFT]), int(acting[STEPS_KEPT]))
             return
         if self._demonstrator:
             _await_calls(self._envs)
@@ -88,19 +92,29 @@ class _Copy:
     move: Transition[AgentObs] | None = None  # the step under way
     total: float = 0.0
     length: int = 0
+    is_outdated: bool = False  # whether that episode began with other arguments, and so has no score
 
 
 class Demonstrator:
     """Plays whole episodes with the controller. Each segment has the steps of one copy."""
 
-    def __init__(self, record: Record, envs: EnvBatch, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        record: Record,
+        envs: EnvBatch,
+        rng: np.random.Generator,
+        slot: int,
+        on_progress: Callable[[], None],
+    ) -> None:
         assert isinstance(record.schema, WithDemonstrations)
-        self.failure: Exception | None = None
-        self._record, self._schema, self._rng, self._info = (
-            record,
-            record.schema.demonstrations,
-            rng,
+        self.episodes = 0  # that it has sent
+        self._failure: Exception | None = None
+        self._record, self._schema, self._rng = record, record.schema.demonstrations, rng
+        self._info, self._arguments, self._slot, self._on_progress = (
             envs.info,
+            envs.arguments,
+            slot,
+            on_progress,
         )
         _await_calls(envs)
         self._envs: ProcessCopies | _FirstCopy | _InWaves
@@ -110,37 +124,53 @@ class Demonstrator:
             self._envs = _FirstCopy(envs) if isinstance(envs, PythonBatch) else _InWaves(envs, rng)
         self._playing: dict[int, _Copy] = {}
         self._finished = deque[Tensors]()
-        self._left = self._owed = 0  # episodes: of the whole fleet's, and those that it is yet to start
-        self._has_shared, self._heard_at = False, time.monotonic()
+        self._left = 0  # the episodes that the learner lacks
+        self._share = self._owed = 0  # its own, and those of them that it is yet to start
+        self._steps_kept, self._heard_at = 0, time.monotonic()
 
-    def ask_for(self, episodes: int) -> None:
-        """Notes how many episodes the learner still lacks."""
-        self._left, self._heard_at = max(episodes, 0), time.monotonic()
-        self._owed = min(self._owed, self._left)
+    @property
+    def failure(self) -> Exception | None:
+        """The environment's error, once the steps before it have been sent."""
+        return None if self._left and self._finished else self._failure
+
+    def ask_for(self, episodes: int, steps_kept: int) -> None:
+        """Notes how many episodes the learner still lacks, and whether it has had more steps."""
+        if steps_kept != self._steps_kept:  # a version is also published again when it has gone stale
+            self._steps_kept, self._heard_at = steps_kept, time.monotonic()
+        self._left = max(episodes, 0)
 
     def take_share(self, rank: int, fleet: int) -> None:
-        """Takes on its part of those episodes: at first, and again if nobody seems to be playing them."""
+        """Fits its part of the episodes to the fleet, and takes on more if nobody seems to be playing."""
+        if self._arguments.take_news():
+            self._forget_scores()
+        if not self._left:
+            return
+        config, at_once, slot = self._record.config, self._at_once, self._slot
+        rounds, rest = divmod(config.start.demo_episodes, at_once * max(fleet, slot + 1))
+        share = rounds * at_once + min(max(rest - slot * at_once, 0), at_once)
+        self._owed, self._share = min(self._owed + share - self._share, self._left), share
         quiet_s = time.monotonic() - self._heard_at
-        is_stalled = not self._playing and quiet_s > PATIENCE * self._record.config.collector.segment_max_s
-        if is_stalled or not self._has_shared:
-            self._owed = len(range(rank, self._left, fleet))
-            self._has_shared, self._heard_at = True, time.monotonic()
+        if not self._playing and self._owed <= 0 and quiet_s > PATIENCE * config.collector.segment_max_s:
+            self._owed, self._heard_at = len(range(rank, self._left, fleet)), time.monotonic()
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
-        while self._left and not self._finished and self._start_episodes():
+        while self._left and not (self._finished or self._failure) and self._start_episodes():
             try:
                 results = self._envs.results()
             except Exception as error:
-                self.failure = error
-                break
+                self._failure, results = error, []
             for n, result in results:
                 self._advance(n, result)
-            if should_end():
+            self._on_progress()
+            if self._failure or should_end():
                 for copy in self._playing.values():
                     self._close_segment(copy)
                 break
         if self._left and self._finished:
-            self._heard_at = time.monotonic()
+            self._heard_at, self.episodes = (
+                time.monotonic(),
+                self.episodes + len(self._finished[0]["episodes"]),
+            )
             return self._finished.popleft()
         time.sleep(0 if self._left and self._playing else IDLE_S)
         return None
@@ -149,19 +179,28 @@ class Demonstrator:
     def _controller(self) -> Controller:
         return Controller(self._record)
 
+    @property
+    def _at_once(self) -> int:
+        return 1 if self._controller.keeps_state else self._envs.count
+
+    def _forget_scores(self) -> None:
+        """Gives a length of 0, which no score counts, to the episodes that are open or not yet sent."""
+        for segment in self._finished:
+            segment["episodes"][:] = 0
+        for copy in self._playing.values():
+            copy.episodes, copy.is_outdated = [(0.0, 0)] * len(copy.episodes), True
+
     def _start_episodes(self) -> bool:
         """Starts what it owes in idle copies. Returns whether any copy is playing."""
-        if self._owed and len(self._playing) < (
-            most := 1 if self._controller.keeps_state else self._envs.count
-        ):
+        if self._owed > 0 and (room := self._at_once - len(self._playing)):
             idle = sorted(set(range(self._envs.count)) - self._playing.keys(), key=self._envs.failures)
-            for n in idle[: min(self._owed, most - len(self._playing))]:
+            for n in idle[: min(self._owed, room)]:
                 self._playing[n] = _Copy(np.array([self._rng.integers(2**63), 0]))
                 self._reset(n)
         return bool(self._playing)
 
     def _reset(self, n: int) -> None:
-        self._owed -= 1
+        self._owed, self._playing[n].is_outdated = self._owed - 1, False
         self._envs.start_reset(n, int(self._rng.integers(SEEDS_BELOW)))
 
     def _advance(self, n: int, result: list[Any] | None) -> None:
@@ -179,8 +218,8 @@ class Demonstrator:
             move.truncated = result[4] or (is_endless and not move.terminated)
             copy.steps.append(move)
             if move.done:
-                copy.episodes.append((copy.total, copy.length))
-            if len(copy.steps) == self._schema.max_steps or (move.done and not self._owed):
+                copy.episodes.append((0.0, 0) if copy.is_outdated else (copy.total, copy.length))
+            if len(copy.steps) == self._schema.max_steps or (move.done and self._owed <= 0):
                 self._close_segment(copy)
         else:
             copy.act, copy.total, copy.length = self._controller.start_episode(), 0.0, 0
@@ -189,7 +228,7 @@ class Demonstrator:
             action = copy.act(seen, copy.length)
             copy.move = Transition(seen, b"", action.discrete, action.continuous, 0.0)
             self._envs.start_steps([n], action.leaves)
-        elif self._owed:
+        elif self._owed > 0:
             self._reset(n)
         else:
             del self._playing[n]

@@ -43,11 +43,12 @@ class Totals:
     def return_mean(self) -> float | None:
         return self.returns / self.scored if self.scored else None
 
-    def add(self, segment: Tensors) -> None:
+    def add(self, segment: Tensors, *, scores: bool = True) -> None:
         episodes = segment["episodes"]
+        returns = episodes[(episodes[:, 1] > 0) & scores, 0]  # one of length 0 is only counted
         self.steps, self.rows = self.steps + int(segment["valid"].sum()), self.rows + rows_in(segment)
-        self.episodes, self.scored = self.episodes + len(episodes), self.scored + len(episodes)
-        self.returns += float(episodes[:, 0].sum())
+        self.episodes, self.scored = self.episodes + len(episodes), self.scored + len(returns)
+        self.returns += float(returns.sum())
 
     def __str__(self) -> str:
         score = f", with a mean return of {self.return_mean:.5g}" if self.scored else ""
