@@ -28,18 +28,16 @@ class HindsightSampler:
         """`make` returns the sampler that plays `envs` with `actor`."""
         self._actor, self._schema = actor, schema.relabelled
         self._stretches: list[tuple[int, int, Stretch]] = []
-        envs.relabel(lambda *given: self._stretches.append(given))
+        self._is_playing = self._has_warned = False
+        envs.relabel(self._note)
         self._sampler = make()
         # Each copy's actions and masks since its last stretch, a segment at a time; and the steps before.
         self._moves: list[list[Tensors]] = [[] for _ in range(envs.count)]
         self._before = [0] * envs.count
         self._waiting = deque[Tensors]()
         self._stream = np.array([actor.rng.spawn(1)[0].integers(2**63), 0])
-        self._goes_on = self._has_warned = False
-
-    @property
-    def episodes(self) -> int:
-        return self._sampler.episodes
+        self._goes_on: list[bool | None] = [None] * envs.count  # as each copy last said
+        self.episodes = 0  # whose relabelled steps have all been sent, so that recycling loses none
 
     @property
     def failure(self) -> Exception | None:
@@ -52,6 +50,7 @@ class HindsightSampler:
         self._sampler.begin(rank, fleet, length)
 
     def record(self, should_end: Callable[[], bool]) -> Tensors | None:
+        self._is_playing = True
         if (arrays := self._sampler.record(should_end)) is None:
             return None
         self._keep_moves(arrays)
@@ -60,7 +59,13 @@ class HindsightSampler:
         self._stretches.clear()
         if self._waiting:
             arrays |= {HINDSIGHT + name: array for name, array in self._trajectory().items()}
+        if not self._waiting:
+            self.episodes = self._sampler.episodes
         return arrays
+
+    def _note(self, copy: int, taken: int, stretch: Stretch) -> None:
+        if self._is_playing:  # a controller may have the copies first
+            self._stretches.append((copy, taken, stretch))
 
     def _keep_moves(self, arrays: Tensors) -> None:
         valid, moves = arrays["valid"], {name: arrays[name] for name in ("choice", "real")}
@@ -74,7 +79,7 @@ class HindsightSampler:
 
     def _take(self, copy: int, taken: int, stretch: Stretch) -> None:
         """Gives a stretch's steps their actions, which its copy has seen only in the environment's form."""
-        self._goes_on |= stretch.goes_on
+        self._goes_on[copy] = stretch.goes_on
         if stretch.fault and not self._has_warned:
             self._has_warned = True
             log.warning("Some episodes are left out of hindsight, as %s.", stretch.fault)
@@ -112,10 +117,15 @@ class HindsightSampler:
         arrays = builder.finish(length)
         arrays |= {"stream": self._stream.copy(), "reached": steps["reached"][:, None]}
         self._stream[1] += length
+        goes_on = any(self._goes_on)
+        arrays |= {
+            "goes_on": np.array([goes_on]),
+            "stops": np.array([not goes_on and False in self._goes_on]),
+        }
         # First priorities are for the ends that the replay will see.
-        judged = arrays | {"terminated": arrays["terminated"] | (arrays["reached"] & (not self._goes_on))}
+        judged = arrays | {"terminated": arrays["terminated"] | (arrays["reached"] & (not goes_on))}
         self._actor.annotate(judged)
-        return judged | {"terminated": arrays["terminated"], "goes_on": np.array([self._goes_on])}
+        return judged | {"terminated": arrays["terminated"]}
 
 
 def _joined(parts: list[Tensors]) -> Tensors:

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -13,6 +14,7 @@ from mqrl.envs.batch import EnvBatch
 from mqrl.envs.goals import (
     ACHIEVED,
     DESIRED,
+    IGNORES_GOAL,
     Disagreement,
     Obstacle,
     Relabeller,
@@ -64,15 +66,14 @@ def try_goals(envs: Any, most: int, seconds: float) -> Goals:
     with contextlib.suppress(Exception):  # a simulator may fail now and then, which the first play reports
         while len(seen) <= most and (len(seen) < 3 or time.monotonic() < deadline):
             next(play)
-            seen.append(copy.inner.obs)
+            seen.append(copy.unfollowed)
         with copy.pretending():
             next(play)
     copy.flush()
     if copy.obstacles:
         return _stopped_by(min(copy.obstacles, key=lambda error: not isinstance(error, Disagreement)))
     if len(seen) > LEAST_STEPS and not copy.miss:
-        why = f"compute_reward paid the same whatever its {DESIRED} was. Have it use that, not self.goal"
-        return _stopped_by(Obstacle(why))._replace(sure=False)
+        return _stopped_by(Obstacle(IGNORES_GOAL))._replace(sure=False)
     findings = [ok("goals", f"compute_reward agrees with step(), so hindsight can relabel; {_ends(copy)}")]
     if key := _holder_of_goal(seen):
         text = f"observation[{key!r}] holds the goal too, and hindsight changes only {DESIRED}."
@@ -88,16 +89,16 @@ def _stopped_by(error: Obstacle) -> Goals:
 def _ends(copy: Relabeller) -> str:
     if copy.knows_ends:
         return "compute_terminated says where episodes end"
-    if copy.goes_on:
-        return "episodes go on at their goal"
-    return "episodes end at their goal" + ("" if copy.ends_unannounced else ", until one is seen not to")
+    if copy.ends.goes_on is not None:
+        return f"episodes {'go on' if copy.ends.goes_on else 'end'} at their goal"
+    return f"episodes {'end' if copy.ends.is_reached(0) else 'go on'} at their goal, until one is seen not to"
 
 
 def _holder_of_goal(seen: list[dict[str, Any]]) -> str | None:
     """Returns another key of these observations under which the goal, or the way to it, can be found."""
     columns = {}
-    for key in seen[0] if seen else ():
-        with contextlib.suppress(TypeError, ValueError):  # text, or parts within parts
+    for key in seen[0] if seen and isinstance(seen[0], Mapping) else ():
+        with contextlib.suppress(KeyError, TypeError, ValueError):  # text, or parts within parts
             if np.size(seen[0][key]) <= MOST_NUMBERS:
                 columns[key] = np.array([np.ravel(obs[key]) for obs in seen], np.float64).T
     if not {ACHIEVED, DESIRED} <= columns.keys():

@@ -84,7 +84,7 @@ def answers(request: dict[str, Any], retrier: Retrier) -> Iterator[tuple[Answer 
             found["weights"] = _weights(config, envs.spec) if algorithm_of(config).sends_gradients else 0
             found["vectorized"] = isinstance(envs, VectorBatch)
             found["takes_index"] = not known and takes_index(config)
-            goals = look_for_goals(envs)
+            goals = look_for_goals(envs) if request.get("goals", True) else None
             meter.begin_play()
 
             def answer(apart: str | None = None, *findings: Finding) -> Answer:

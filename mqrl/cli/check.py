@@ -21,7 +21,7 @@ from mqrl.config.packages import is_installed
 from mqrl.config.settings import Config
 from mqrl.config.shipped import Shipped
 from mqrl.errors import BadInput, MqrlError
-from mqrl.fleet.choosing import answer_for, choice_lines, choose
+from mqrl.fleet.choosing import answer_for, choice_lines, choose, seeks_goals
 from mqrl.fleet.copies import with_collector
 from mqrl.fleet.demos import check_demonstrations
 from mqrl.fleet.embedded import EmbeddedServer
@@ -149,9 +149,8 @@ def _try_roles(
                     else None
                 )
                 with temporary_slot(broker, config, "check") as slot:
-                    found = supervisor.ask(
-                        "probe", {"config": config.table(), "slot": slot, "thorough": True}, ""
-                    )
+                    how = {"thorough": True, "goals": seeks_goals(new) if new else config.hindsight}
+                    found = supervisor.ask("probe", {"config": config.table(), "slot": slot, **how}, "")
                     report.add(*found["findings"])
                     with report.trying("variant"):
                         sized = with_collector(config, envs=found["envs"])

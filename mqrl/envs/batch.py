@@ -42,7 +42,7 @@ class Stretch(NamedTuple):
 
     steps: int
     arrays: dict[str, np.ndarray]
-    goes_on: bool  # whether any episode has gone on at its goal
+    goes_on: bool | None  # whether the copy's episodes go on at their goal, if one has shown that
     fault: str | None  # why there are no arrays, if the user should know
 
 

@@ -5,6 +5,7 @@ Before it relabels any steps, it works them out under their true goal, and compa
 """
 
 import contextlib
+import copy
 import functools
 import inspect
 import itertools
@@ -12,6 +13,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -20,8 +22,9 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from mqrl.config.algo import HINDSIGHT_GOALS
 from mqrl.config.sections import SUCCESS_KEYS
-from mqrl.envs.batch import EnvBatch, Misbehaved, Stretch, as_number, finite_number, leaf_value
+from mqrl.envs.batch import EnvBatch, Misbehaved, Stretch, as_number, finite_number, info_value, leaf_value
 from mqrl.envs.describe import takes
+from mqrl.envs.goal_ends import GoalEnds
 from mqrl.errors import BadInput
 from mqrl.wire.tensors import Tensors
 
@@ -30,8 +33,16 @@ ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 # A longer episode is relabelled in stretches, so that neither the wait nor the memory has no bound.
 STRETCH_RANGE, STRETCH_BYTES = (32, 1000), 4 << 20
 
-_OWN_REWARD = "Make it a gymnasium.RewardWrapper, or give it a compute_reward of its own"
-_OWN_OBSERVATION = "Make it a gymnasium.ObservationWrapper that keeps no state, or remove it"
+IGNORES_GOAL = f"compute_reward paid the same whatever its {DESIRED} was. Have it use that, not self.goal"
+IGNORED_STEPS = 200  # after which a collector says so
+
+_OWN_REWARD = (
+    "Make it a gymnasium.RewardWrapper that keeps no state, give it a compute_reward of its own, or remove it"
+)
+_OWN_OBSERVATION = (
+    "Change what depends on the goal in a gymnasium.ObservationWrapper with no state and no noise, and all "
+    "else in the step and reset of a plain gymnasium.Wrapper; or remove it"
+)
 
 
 class Obstacle(Exception):
@@ -101,6 +112,8 @@ def relabelling(env: gym.Env, batch: EnvBatch, on_stretch: Callable[[Stretch], N
         wrapped = env if isinstance(env, Relabeller) else Relabeller(env, batch)
     except Obstacle as error:
         raise BadInput(f"The run has algo.hindsight, but {error}.") from None
+    if wrapped.kwargs != batch.arguments.wanted:  # it was changed in place, and may end elsewhere now
+        wrapped.kwargs, wrapped.ends = batch.arguments.wanted, GoalEnds()
     wrapped.on_stretch = on_stretch
     return wrapped
 
@@ -115,37 +128,40 @@ class Relabeller(gym.Wrapper):
         super().__init__(env)
         layer, layers = goal_layer(env), layers_of(env)
         above = layers[: layers.index(layer)][::-1]
-        self._time, self._cut_at = 0, Counter[int]()  # this episode's steps, and those of truncated ones
+        self._steps = self._time = self._most_time = 0  # steps: in all, of this episode, and of the longest
+        self._cut_at = Counter[int]()  # the steps of truncated episodes
         self.obstacles: list[Obstacle] = []  # the first of each kind
-        self.miss: tuple[Any, Any] | None = (
-            None  # an achieved and a desired goal that `compute_reward` tells apart
-        )
-        self.ends_unannounced = False  # whether one ended at its goal where no `compute_terminated` said so
-        self.goes_on = False  # whether an episode has gone on at its goal
+        self.miss: tuple[Any, Any] | None = None  # two goals that `compute_reward` tells apart
+        self.kwargs, self.ends = batch.arguments.wanted, GoalEnds()
         self._batch, self._rng = batch, np.random.default_rng()
         self._reward = _Rule(layer, "compute_reward")
         self._terminated = _Rule(layer, "compute_terminated")
         self._reward_changes = [own.reward for own in above if isinstance(own, gym.RewardWrapper)]
         self._observation_changes = [change for own in above if (change := _observation_change(own))]
         self._stretch: list[_Step] = []
-        # How far a step's reward may be from its best, in those that ended in success and those that went on.
-        self._widest_success, self._nearest_miss = 0.0, math.inf
         self._pretending = False
         self._listen_to(layer)
 
     @property
     def knows_ends(self) -> bool:
         """Whether `compute_terminated` can be relied on to say where episodes end."""
-        return self._terminated.exists and not self.ends_unannounced
+        return self._terminated.exists and not self.ends.unannounced
 
     @property
     def time_limit(self) -> int:
-        """The steps that an episode may take, or 0 if unknown. One truncation may be an accident."""
+        """The steps that an episode may take, or 0 if unknown. Truncations may have other causes."""
         limits = [
             own._max_episode_steps for own in layers_of(self) if isinstance(own, gym.wrappers.TimeLimit)
         ]
-        longest = max(self._cut_at, default=0)
-        return longest if self._cut_at[longest] > 1 else min(limits, default=0)
+        is_limit = len(self._cut_at) == 1 and self._cut_at[self._most_time] > 1
+        return self._most_time if is_limit else min(limits, default=0)
+
+    @property
+    def unfollowed(self) -> Any:
+        """The latest observation, in which relabelling changes nothing but the desired goal."""
+        if self._observation_changes:
+            return self.inner.obs
+        return self._stretch[-1].obs if self._stretch else self._first[1]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         result = self.env.reset(seed=seed, options=options) if options else self.env.reset(seed=seed)
@@ -159,7 +175,8 @@ class Relabeller(gym.Wrapper):
         obs, reward, terminated, truncated, _ = result
         done = bool(terminated or truncated)
         self._stretch.append(_Step(self.inner, _copied(obs), as_number(reward), bool(terminated), done))
-        self._time += 1
+        self._steps, self._time = self._steps + 1, self._time + 1
+        self._most_time = max(self._most_time, self._time)
         if truncated:
             self._cut_at[self._time] += 1
         if done or len(self._stretch) >= self._longest:
@@ -176,12 +193,13 @@ class Relabeller(gym.Wrapper):
         try:
             if not self._pretending:
                 arrays = self._relabelled(steps, [inner, *(step.inner.obs for step in steps)], seen)
+                fault = IGNORES_GOAL if not self.miss and self._steps >= IGNORED_STEPS else None
             elif not _close(steps[0].reward, self._wrapped_reward(steps[0].inner.reward)):
                 raise Obstacle(f"a wrapper changes the reward for reaching the goal. {_OWN_REWARD}")
         except Obstacle as error:
             fault = str(error)
             self.obstacles += [error] if type(error) not in map(type, self.obstacles) else []
-        self.on_stretch(Stretch(len(steps), arrays, self.goes_on, fault))
+        self.on_stretch(Stretch(len(steps), arrays, self.ends.goes_on, fault))
 
     @contextlib.contextmanager
     def pretending(self) -> Iterator[None]:
@@ -200,22 +218,21 @@ class Relabeller(gym.Wrapper):
         return int(np.clip(STRETCH_BYTES // size, *STRETCH_RANGE))
 
     def _listen_to(self, layer: Any) -> None:
-        """Replaces the layer's methods, since a wrapper around it would hide its attributes from the next."""
-        reset, step = layer.reset, layer.step
+        """Has each of the layer's results noted in `inner`."""
 
-        def noting_reset(**arguments: Any) -> Any:
-            result = reset(**arguments)
+        def note_reset(result: Any) -> Any:
             self.inner = Outcome(_copied(result[0]), 0.0, False, {})
             return result
 
-        def noting_step(action: Any) -> Any:
-            obs, reward, terminated, truncated, info = step(action)
+        def note_step(result: Any) -> Any:
+            obs, reward, terminated, truncated, info = result
             if self._pretending:
                 reward = self._reward(obs[ACHIEVED], obs[ACHIEVED], info)
             self.inner = Outcome(_copied(obs), as_number(reward), bool(terminated), _copied(info))
             return obs, reward, terminated, truncated, info
 
-        layer.reset, layer.step = noting_reset, noting_step
+        _intercept(layer, "reset", note_reset)
+        _intercept(layer, "step", note_step)
 
     def _relabelled(self, steps: list[_Step], inner: list[dict[str, Any]], first: Any) -> Tensors:
         """Returns each step under several goals, as `Stretch.arrays`. `inner` has one more observation."""
@@ -235,6 +252,8 @@ class Relabeller(gym.Wrapper):
             return {}
         for step, before in zip(steps, inner, strict=False):
             self._verify(step, before[DESIRED])
+        if not self.miss:  # it may read `self.goal`, and so pay relabelled steps for the real one
+            return {}
         true = self._views(inner, None)
         pieces = []
         rounds = (future_spans(len(steps), self._rng) for _ in range(HINDSIGHT_GOALS))
@@ -249,7 +268,7 @@ class Relabeller(gym.Wrapper):
         arrays = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
         for n, leaf in enumerate(leaves):
             if misfit := leaf.misfit(arrays[f"obs.{n}"]) or leaf.misfit(arrays[f"next.{n}"]):
-                raise Disagreement(f"an {ACHIEVED} is no {DESIRED}: {misfit}. Give them the same space")
+                raise _no_goal(misfit)
         return arrays
 
     def _verify(self, step: _Step, goal_before: Any) -> None:
@@ -261,11 +280,12 @@ class Relabeller(gym.Wrapper):
             paid, goal = before, goal_before  # the observation shows the next goal already
         step.best = self._reward(achieved, achieved, info)
         if gap := _gap(step.best, paid):
+            if self.miss and not self.ends.graded and _gap(gap, self.ends.nearest_miss):
+                self.ends.graded = bool(_gap(paid, self._reward(*self.miss, info)))
             self.miss = achieved, goal
         else:
             step.can_succeed = bool(self.miss and _gap(step.best, self._reward(*self.miss, info)))
-        at_goal = step.can_succeed and not gap
-        succeeded = at_goal or any(finite_number(info.get(key)) for key in SUCCESS_KEYS)
+        succeeded = (step.can_succeed and not gap) or _success_in(info)
         if not _close(paid, reward):
             if succeeded or not terminated:
                 raise Disagreement(
@@ -280,24 +300,21 @@ class Relabeller(gym.Wrapper):
             raise Disagreement(
                 "compute_terminated is true of a step that did not terminate. Have step() return its result"
             )
-        if step.terminated and succeeded:
-            self.ends_unannounced |= not announced
-            self._widest_success = max(self._widest_success, gap)
+        if step.terminated and (succeeded or step.can_succeed):
+            self.ends.add_end(gap, succeeded, announced=bool(announced), early=self._time < self._most_time)
         elif step.can_succeed and not step.done:
-            self.goes_on |= at_goal
-            self._nearest_miss = min(self._nearest_miss, gap)
+            self.ends.add_step(gap, succeeded)
 
     def _outcomes(self, steps: list[_Step], goal: Any) -> Tensors:
         """Returns the rewards and ends of consecutive steps under one goal."""
         rewards, terminated, reached, guesses = [], [], [], not self.knows_ends
-        margin = self._widest_success if self._widest_success < self._nearest_miss else 0.0
         for step in steps:
             achieved, info = step.inner.obs[ACHIEVED], step.inner.info
             paid = self._reward(achieved, goal, info)
             rewards.append(self._wrapped_reward(paid + step.extra))
             # A step that terminated is its episode's last, and so has what it achieved as its goal.
             terminated.append(step.terminated or bool(self._terminated(achieved, goal, info)))
-            reached.append(guesses and step.can_succeed and _gap(step.best, paid) <= margin)
+            reached.append(guesses and step.can_succeed and self.ends.is_reached(_gap(step.best, paid)))
         ends = {"terminated": np.array(terminated), "reached": np.array(reached)}
         ends["truncated"] = (np.arange(len(steps)) == len(steps) - 1) & ~ends["terminated"]
         return {"reward": np.array(rewards, np.float32), **ends}
@@ -322,6 +339,8 @@ class Relabeller(gym.Wrapper):
                 views = [change(_copied(obs)) for obs in views]
             found = {n: np.stack([leaf_value(leaf, obs) for obs in views]) for n, leaf in leaves.items()}
         except Exception as error:
+            if goal is not None:  # the true goals have passed
+                raise _no_goal(f"{error!s:.200}".partition(". ")[0].rstrip(".")) from None
             raise Obstacle(f"a wrapper reshapes observations ({error!s:.200}). {_OWN_OBSERVATION}") from None
         if not found:
             raise Obstacle(f"a wrapper takes {DESIRED} out of the observation. {_OWN_OBSERVATION}")
@@ -367,6 +386,29 @@ class _Rule:
         return as_number(self._method(achieved, goal, info))
 
 
+def _intercept(layer: Any, name: str, then: Callable[[Any], Any]) -> None:
+    """Passes a method's results through `then`. A wrapper would hide the layer's attributes from the next."""
+    method = getattr(layer, name)
+
+    @functools.wraps(method)
+    def call(own: Any, *arguments: Any, **keywords: Any) -> Any:
+        if own is not layer:  # a deep copy, such as an environment makes to look ahead
+            return getattr(type(own), name)(own, *arguments, **keywords)
+        return then(method(*arguments, **keywords))
+
+    setattr(layer, name, MethodType(call, layer))
+
+
+def _no_goal(why: str) -> Disagreement:
+    return Disagreement(f"an {ACHIEVED} cannot stand in for {DESIRED} ({why}). Give them the same space")
+
+
+def _success_in(info: Any) -> bool | None:
+    """Returns whether a step's `info` tells of success, or None if it does not say."""
+    told = [number for key in SUCCESS_KEYS if (number := finite_number(info_value(info, key))) is not None]
+    return any(told) if told else None
+
+
 def _method(layer: gym.Env, name: str) -> Any:
     """Returns the method of that name, if there is one that takes two goals and an `info`."""
     found = layer.get_wrapper_attr(name) if layer.has_wrapper_attr(name) else None
@@ -402,7 +444,7 @@ def _patched(seen: np.ndarray, true: np.ndarray, relabelled: np.ndarray) -> np.n
     """
     differs = relabelled != true
     if (unlike := differs & (true != seen)).any() and not np.allclose(true[unlike], seen[unlike], 1e-4, 0):
-        raise Obstacle(f"a wrapper changes {DESIRED} in a way that cannot be repeated. {_OWN_OBSERVATION}")
+        raise Obstacle(f"a wrapper changes observations in a way that cannot be repeated. {_OWN_OBSERVATION}")
     return np.where(differs, relabelled, seen)
 
 
@@ -420,5 +462,10 @@ def _copied(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.copy()
     if isinstance(value, Mapping):
-        return {key: _copied(item) for key, item in value.items()}
+        own = copy.copy(value) if isinstance(value, dict) else {}  # a subclass may have defaults or methods
+        for key, item in value.items():
+            own[key] = _copied(item)
+        return own
+    if hasattr(value, "detach"):  # a tensor of torch's
+        return value.detach().clone()
     return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value

@@ -35,11 +35,18 @@ def needs_probe(revised: Revised) -> bool:
     return revised.given.is_open and not _reason_from_settings(revised)
 
 
+def seeks_goals(revised: Revised) -> bool:
+    """Whether a new run could have hindsight. No other is to wait for its trial, or to fail by it."""
+    if revised.config.hindsight or hindsight.is_open(revised.config):
+        return True
+    return revised.given.is_open and not (revised.config.replay or _reason_from_settings(revised))
+
+
 def probe_and_choose(revised: Revised, supervisor: Supervisor) -> tuple[Revised, Answer | None]:
     """Returns a new run's final settings, and the probe's answer unless the simulator is an outside one."""
     if revised.config.external:
         return choose(revised, None), None
-    found = supervisor.ask("probe", {"config": revised.config.table()})
+    found = supervisor.ask("probe", {"config": revised.config.table(), "goals": seeks_goals(revised)})
     chosen = choose(revised, found)
     if found["weights"] and chosen.config.network != revised.config.network:  # they size its segments
         return chosen, supervisor.ask("probe", {"config": chosen.config.table()})
@@ -158,10 +165,12 @@ def _required_replay(revised: Revised, facts: Facts, found: Answer | None) -> Re
     """Chooses by the actions, where the settings rule out `DEFAULT`. A misfit is refused later, by name."""
     keys, specs = revised.given.learning_keys, list(facts.spec.agents.values()) or [facts.spec]
     names = auto.choices_for(keys)
-    fitting = (r.name for r in auto.REPLAYS if r.name in names and all(map(r.takes, specs)))
+    fitting = [r.name for r in auto.REPLAYS if r.name in names and all(map(r.takes, specs))]
+    if found and found.get("goals") and all(auto.has_setting(auto.FOR_ANY_ACTIONS, key) for key in keys):
+        fitting.append(auto.FOR_ANY_ACTIONS)
     key = auto.deciding_key(keys)
     why = f"{key} is a setting of its family" if key else "the settings need a replay"
-    return _named(revised, next(fitting, revised.config.algo.name), why, facts, found)
+    return _named(revised, [*fitting, revised.config.algo.name][0], why, facts, found)
 
 
 def _named(revised: Revised, name: str, why: str, facts: Facts, found: Answer | None = None) -> Revised:

@@ -1,5 +1,6 @@
 """Decides whether a new run relabels its steps, from its settings and what the probe found of goals."""
 
+import logging
 from typing import Any
 
 from mqrl.algorithms.interface import Fitted
@@ -7,9 +8,15 @@ from mqrl.config.algo import ReplaySettings
 from mqrl.config.settings import Config
 from mqrl.errors import BadInput
 
+log = logging.getLogger(__name__)
+
 KEY = "algo.hindsight"
 HAS_GOALS = "the environment has goals"
 LEAST_GAMMA = 0.9
+_NEEDS = (
+    f"{KEY} needs a Python environment of one agent, with achieved_goal and desired_goal in a Dict "
+    "observation, and the method compute_reward(achieved_goal, desired_goal, info)."
+)
 
 
 def can_relabel(found: dict[str, Any] | None) -> bool:
@@ -25,15 +32,15 @@ def is_open(config: Config) -> bool:
 def fitted_hindsight(config: Config, found: dict[str, Any] | None) -> dict[str, Fitted]:
     """Returns the choices for an environment with goals. Refuses hindsight that is asked for in vain."""
     goals = found.get("goals") if found else None
-    if config.hindsight and not goals:
-        raise BadInput(
-            f"{KEY} needs a Python environment of one agent, with achieved_goal and desired_goal in a Dict "
-            "observation, and the method compute_reward(achieved_goal, desired_goal, info)."
-        )
+    if refusal := _refusal(config, goals):
+        raise BadInput(refusal)
     if not (goals and isinstance(config.algo, ReplaySettings)):
         return {}
-    if config.hindsight and goals["obstacle"] and goals["sure"]:
-        raise BadInput(f"{KEY} is true, but {goals['obstacle']}.")
+    if config.offline and not config.start.archive:
+        why = "an offline run has only its demonstrations, which are not relabelled"
+        if config.hindsight:
+            raise BadInput(f"{KEY} is true, but {why}.")
+        return {KEY: Fitted(False, why)}
     fitted = {KEY: Fitted(not goals["obstacle"], goals["obstacle"] or HAS_GOALS)}
     if config.hindsight or (is_open(config) and not goals["obstacle"]):
         fitted["algo.n_steps"] = Fitted(1, "the actions that follow a relabelled step had another goal")
@@ -43,3 +50,20 @@ def fitted_hindsight(config: Config, found: dict[str, Any] | None) -> dict[str, 
                 gamma, f"an episode has {goals['time_limit']} steps to reach its goal"
             )
     return fitted
+
+
+def confirm(config: Config, found: dict[str, Any]) -> None:
+    """Refuses an environment that a run with hindsight can no longer relabel, and logs the probe's doubts."""
+    if refusal := _refusal(config, found.get("goals")):
+        raise BadInput(f"{refusal} To do without hindsight, pick another --run.")
+    for finding in found["findings"] if config.hindsight and can_relabel(found) else ():
+        if (finding["name"], finding["status"]) == ("goals", "warning"):
+            log.warning("%s", finding["text"])
+
+
+def _refusal(config: Config, goals: dict[str, Any] | None) -> str | None:
+    if not config.hindsight:
+        return None
+    if not goals:
+        return _NEEDS
+    return f"{KEY} is true, but {goals['obstacle']}." if goals["obstacle"] and goals["sure"] else None

@@ -19,6 +19,7 @@ from mqrl.config.paths import entry_files, file_of, importable, without_folder
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
 from mqrl.errors import BadInput, MqrlError, indented
+from mqrl.fleet import hindsight
 from mqrl.fleet.copies import CHOSEN, arranged, why_processes, with_collector
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.gateway.protocol import external_spec
@@ -71,7 +72,11 @@ def with_environment(
         return Probed(
             *_with_copies(asked, stored.spec, stored.spec.probed or {}, given), stored.weights, None
         )
-    config, found = asked, found or supervisor.ask("probe", {"config": asked.table()})
+    config, found = (
+        asked,
+        found or supervisor.ask("probe", {"config": asked.table(), "goals": asked.hindsight}),
+    )
+    hindsight.confirm(config, found)
     if stored and stored.code is None and not found.get("proven"):
         # A run that was recorded without a probe goes on as it was, unless that is seen to be wrong.
         found |= {"apart": None, "usual_step_s": None}

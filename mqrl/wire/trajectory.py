@@ -131,7 +131,7 @@ class TrajectorySchema:
 
 class _Relabelled(TrajectorySchema):
     def layout(self, steps: int, truncations: int = 0, episodes: int = 0) -> Layout:
-        flags = {"reached": ((steps, 1), BOOL), "goes_on": ((1,), BOOL)}
+        flags = {"reached": ((steps, 1), BOOL), "goes_on": ((1,), BOOL), "stops": ((1,), BOOL)}
         return super().layout(steps, truncations, episodes) | flags
 
 

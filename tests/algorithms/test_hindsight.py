@@ -91,6 +91,8 @@ def assert_right(run, segments, *, goal=2, ends=True, whole=True):
             ("Announcing", "ddpg", {"box": True}),
             ("Announcing", "td3", {"goal": 50, "ends": False}),
             ("BatchOnly", "sac", {"box": True}),
+            ("Foreseeing", "dqn", {}),
+            ("Tensors", "dqn", {}),
             ("Walk", f"{EXAMPLES}/qr_dqn.py:QrDqn", {}),
             ("Walk", f"{EXAMPLES}/dpg.py:Dpg", {"box": True}),
             *(("vector", "dqn", {"mode": mode}) for mode in ("NEXT_STEP", "SAME_STEP", "DISABLED")),
@@ -131,8 +133,12 @@ def test_copies_that_are_made_anew_for_other_arguments_go_on_relabelling(env, ve
     run = walk(env, collector__vector=vector)
     segments = [run.collect() for _ in range(7)]
     run.envs().arguments.change({"fault": "none"})
-    segments += [run.accept(message) for _ in range(50) if (message := run.message())]
-    assert not run.envs().arguments.behind
+    left = 40
+    while left:  # a copy with a process of its own may be any number of segments late
+        segments += [run.accept(message) for message in [run.message()] if message]
+        left -= not run.envs().arguments.behind
+    if vector == "process":
+        run.close()
     run.trainer.remember(segments)
     assert_right(run, segments, whole=False)
 
@@ -159,12 +165,64 @@ def test_ends_that_were_guessed_are_taken_back_once_any_episode_goes_on_at_its_g
     assert (known.discount[: len(guessed.row)][~crashes] > 0).all()
 
 
-def test_a_reward_by_distance_ends_relabelled_episodes_as_near_as_real_successes_were():
-    run = walk("Near", kwargs={"goal": 3})
-    late = parts_of([run.collect() for _ in range(80)])[-10:]
-    reward, ended = steps_of(late, "reward"), steps_of(late, "reached") | steps_of(late, "terminated")
-    assert {0, -1, -2} <= set(reward)
-    np.testing.assert_array_equal(ended, reward >= -1)
+def test_ends_follow_a_change_of_arguments_both_ways():
+    run, seen = walk("Switching", kwargs={"ends": False}), []
+    for ends in (False, True, False):
+        run.envs().arguments.change({"ends": ends})
+        run.trainer.remember([run.collect() for _ in range(60)])
+        seen.append(run.trainer.replay.goes_on)
+    assert seen == [True, False, True]
+
+
+def late_ends(run, segments=80):
+    """Returns the last relabelled rewards, and which of those steps end their episodes."""
+    late = parts_of([run.collect() for _ in range(segments)])[-15:]
+    guesses = not late[-1]["goes_on"][0]
+    return steps_of(late, "reward"), (steps_of(late, "reached") & guesses) | steps_of(late, "terminated")
+
+
+@pytest.mark.parametrize("tells", [True, False])
+def test_a_reward_by_distance_ends_relabelled_episodes_as_near_as_real_successes_were(tells):
+    run = walk("Near", kwargs={"goal": 3, "tells": tells})
+    for radius in (1, 0, 1):  # as in a curriculum
+        run.envs().arguments.change({"goal": 2 + radius, "radius": radius, "tells": tells})
+        reward, ended = late_ends(run)
+        assert {0, -1, -2} <= set(reward)
+        np.testing.assert_array_equal(ended, reward >= -radius)
+
+
+@pytest.mark.parametrize("tells", [True, False])
+def test_a_reward_by_distance_ends_none_where_real_episodes_go_on_near_a_goal_that_they_never_match(tells):
+    reward, ended = late_ends(walk("Near", kwargs={"goal": 1.5, "ends": False, "tells": tells}), 30)
+    assert (0 in reward, ended.any()) == (True, False)
+
+
+def test_a_reward_that_ignores_its_goal_relabels_nothing_though_no_probe_has_found_that(caplog):
+    run = walk(kwargs={"fault": "own goal"}, collector__segment_steps=110)
+    assert not parts_of([run.collect(), run.collect()])
+    assert ["not self.goal" in line for line in caplog.messages] == [True]
+
+
+def test_an_episode_counts_towards_recycling_once_its_relabelled_steps_are_sent():
+    run, segments = walk(kwargs={"goal": 50}, collector__envs=1, collector__segment_steps=1), []
+    while not run.sampler().episodes:
+        segments.append(run.collect())
+    ends = np.flatnonzero(steps_of(segments, "terminated") | steps_of(segments, "truncated"))
+    assert len(steps_of(parts_of(segments), "reward")) == 4 * (ends[-1] + 1) > 6
+
+
+@pytest.mark.parametrize("vector", ["python", pytest.param("process", marks=pytest.mark.slow)])
+def test_after_a_controller_the_runs_own_steps_are_relabelled(vector):
+    run = walk(start__demos=f"{ENVS}:onwards", start__demo_episodes=3, collector__vector=vector)
+    first = run.sampler().usual
+    run.trainer.imitate = lambda _: {}  # the clone is beside the point
+    assert not parts_of(run.demonstrate())
+    assert not first._stretches
+    run.trainer.counts["remembered"][...] = 0
+    run.trainer.remember(segments := [run.collect() for _ in range(60)])
+    if vector == "process":
+        run.close()
+    assert_right(run, segments, whole=False)
 
 
 def test_a_step_whose_info_rules_out_success_neither_ends_an_episode_nor_shows_that_they_go_on():

@@ -100,8 +100,8 @@ def test_through_a_storm_hindsight_counts_no_step_twice_and_loses_none_that_was_
     assert ((goal_worker == worker) & (to_go > 0) & (to_go <= EPISODE_STEPS - count % EPISODE_STEPS))[
         ~real
     ].all()
-    # A return reaches its goal if that is within its three steps, unless the segment after has yet to come.
+    # A return reaches its goal if that is within its three steps, but for each collector's very last two.
     arrived = ~real & (sample.discount == 0)
     np.testing.assert_allclose(sample.reward[arrived], 0.99 ** (to_go[arrived] - 1), rtol=1e-5)
     assert not sample.reward[~arrived].any()
-    assert arrived[~real & (to_go <= 3)].mean() > 0.9
+    assert np.count_nonzero(~arrived[~real & (to_go <= 3)]) <= 2 * len(set(worker))

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from mqrl.errors import BadInput
 from mqrl.fleet import choosing
+from mqrl.fleet.revising import revise
 from tests.fleet.test_choosing import BOX, CHEAP, DISCRETE, Runs
 from tests.support import goal_envs
 from tests.support.probing import probed
@@ -36,6 +37,14 @@ def doubling(what):
             ("Walk", {"fault": "bonus"}, [], "failed", "where compute_reward gives"),
             ("Announcing", {"fault": "false end", "ends": False}, [], "failed", "did not terminate"),
             ("Broken", {}, [], "failed", "failed with KeyError('never given')"),
+            (
+                "OffTheGrid",
+                {},
+                [],
+                "failed",
+                "achieved_goal cannot stand in for desired_goal (The observation",
+            ),
+            ("Near", {"goal": 50, "tells": False}, [], "ok", "go on at their goal, until one is seen not to"),
             ("Walk", {"fault": "own goal"}, [], "warning", "the same whatever its desired_goal"),
             ("Unpaid", {}, [], "warning", "or the method compute_reward"),
             ("hidden_vector", {}, [], "warning", "hides its copies"),
@@ -48,8 +57,8 @@ def doubling(what):
                 "changes the reward for reaching the goal",
             ),
             ("Walk", {}, ["NormalizeReward"], "warning", "turned a reward"),
-            ("Walk", {}, doubling("goals"), "warning", "changes desired_goal in a way"),
-            ("Walk", {}, ["FlattenObservation", "NormalizeObservation"], "warning", "changes desired_goal"),
+            ("Walk", {}, doubling("goals"), "warning", "changes observations in a way"),
+            ("Walk", {}, ["FlattenObservation", "NormalizeObservation"], "warning", "or remove it"),
         ],
         ("Walk", {}, [], "ok", "episodes end at their goal"),
         ("Walk", {"fault": "bonus"}, [], "failed", "where compute_reward gives"),
@@ -66,10 +75,16 @@ def test_the_probe_names_what_keeps_steps_from_being_relabelled(
     assert found["goals"]["time_limit"] == (goal_envs.LENGTH if status == "ok" else 0)
 
 
-def test_a_goal_that_is_elsewhere_in_the_observation_too_is_named():
-    found = probed(f"{ENVS}:Telling", {"collector.envs": 1})
-    assert "observation['observation'] holds the goal too" in found["findings"][-1]["text"]
+def test_truncations_at_several_times_are_no_time_limit():
+    assert probed(f"{ENVS}:Straying", {"collector.envs": 1}, goal=50)["goals"]["time_limit"] == 0
     assert probed("tests.support.awkward_envs:Cue", {"collector.envs": 1})["goals"] is None
+
+
+@pytest.mark.parametrize(("env", "wrappers"), [("Telling", []), ("Walk", [f"{ENVS}:Hinting"])])
+def test_a_goal_that_is_elsewhere_in_the_observation_too_is_named(record, caplog, env, wrappers):
+    found = probed(f"{ENVS}:{env}", {"collector.envs": 1, "env.wrappers": wrappers})
+    assert record(findings=found["findings"]).config.hindsight
+    assert "observation['observation'] holds the goal too" in caplog.text
 
 
 @pytest.fixture
@@ -85,6 +100,7 @@ def record(tmp_path, monkeypatch, caplog):
         ({}, DISCRETE, "dqn"),
         ({"algo.hindsight": "Auto"}, BOX, "sac"),
         ({}, spaces.MultiDiscrete([2, 2]), "td3"),
+        ({"algo.replay_steps": 9000}, spaces.MultiBinary(2), "td3"),
         ({"algo.name": "ddpg"}, BOX, "ddpg"),
         ({"algo.replay_steps": 9000}, DISCRETE, "dqn"),
     ],
@@ -113,6 +129,35 @@ def test_a_run_does_without_where_it_must_or_is_told_to_and_says_why(record, cap
     for goals, why in ((WRONG, "is true, but it is wrong"), (None, "needs a Python environment")):
         with pytest.raises(BadInput, match=why):
             record({"algo.hindsight": True}, goals=goals)
+
+
+def test_only_a_run_that_could_have_hindsight_tries_it():
+    def seeks(given):
+        return choosing.seeks_goals(revise(f"{ENVS}:Walk", given, None))
+
+    assert all(map(seeks, [{}, {"algo.name": "dqn"}, {"algo.hindsight": True}]))
+    assert not any(map(seeks, [{"algo.name": "ppo"}, {"algo.entropy": 0}, {"algo.hindsight": False}]))
+
+
+@pytest.mark.slow
+def test_check_does_not_fail_by_a_compute_reward_that_the_run_would_never_call(shell):
+    assert shell.run("check", f"{goal_envs.__file__}:Broken", "--algo", "ppo", "--json").json["ok"]
+
+
+def test_a_run_that_learns_offline_from_demonstrations_does_without(record, monkeypatch):
+    monkeypatch.setattr("mqrl.fleet.prepare.check_demonstrations", lambda *_, **__: "")
+    offline = {"algo.offline": True, "start.demos": f"{ENVS}:onwards"}
+    algo = record(offline).config.algo
+    assert (algo.hindsight, algo.n_steps, algo.gamma) == (False, 3, 0.99)
+    with pytest.raises(BadInput, match="is true, but an offline run has only its demonstrations"):
+        record({**offline, "algo.hindsight": True}, run="told")
+
+
+def test_a_change_that_stands_in_the_way_of_a_runs_hindsight_is_refused(record):
+    record()
+    with pytest.raises(BadInput, match="but it is wrong. To do without hindsight, pick another --run"):
+        record({"env.kwargs.edited": 1}, goals=WRONG)
+    assert record().config.env.kwargs == {}
 
 
 def test_a_resume_never_chooses_again(record):

@@ -1,5 +1,6 @@
 """A goal environment whose every step can be worked out again, with its faults and some wrappers."""
 
+import collections
 import copy
 
 import gymnasium as gym
@@ -27,7 +28,7 @@ class Walk(gym.Env):
         self.action_space = spaces.Box(-1, 1, (1,)) if box else spaces.Discrete(3)
         self.goal, self.ends, self.masked, self.fault = goal, ends, masked, fault
         self.obs = {key: np.zeros(space.shape, np.float32) for key, space in self.observation_space.items()}
-        self.info = {}
+        self.info, self.episode = {}, 0
 
     def compute_reward(self, achieved_goal, desired_goal, info):
         (place,), (goal,) = achieved_goal, [self.goal] if self.fault == "own goal" else desired_goal
@@ -35,7 +36,8 @@ class Walk(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.obs["observation"][:] = self.np_random.integers(2**24), 0
+        self.episode = self.episode + 1 if seed is None else self.np_random.integers(2**24 - 2**16)
+        self.obs["observation"][:] = self.episode, 0
         self.obs["achieved_goal"][:], self.obs["desired_goal"][:] = 0, self.goal
         self.info["cost"] = np.zeros(1)
         return self.obs, self._info()
@@ -79,7 +81,14 @@ class Broken(Walk):
 
 
 class Near(Walk):
-    """Pays by distance, and ends in success one place from its goal."""
+    """Pays by distance, and succeeds within `radius` of its goal. Only if it `tells` does `info` say so."""
+
+    def __init__(self, goal=2, *, radius=1, tells=True, **kwargs):
+        super().__init__(goal, **kwargs)
+        self.radius, self.tells = radius, tells
+
+    def set_kwargs(self, goal=2, radius=1):
+        self.goal, self.radius = goal, radius
 
     def compute_reward(self, achieved_goal, desired_goal, info):
         return -abs(float(achieved_goal[0] - desired_goal[0]))
@@ -87,7 +96,63 @@ class Near(Walk):
     def step(self, action):
         obs, _, _, truncated, info = super().step(action)
         reward = self.compute_reward(obs["achieved_goal"], obs["desired_goal"], info)
-        return obs, reward, reward >= -1, truncated, {"is_success": reward >= -1}
+        success = reward >= -self.radius
+        return obs, reward, success and self.ends, truncated, {"is_success": success} if self.tells else None
+
+
+class Switching(Walk):
+    def set_kwargs(self, ends):
+        self.ends = ends
+
+
+class Foreseeing(Walk):
+    """Tries each step on a copy of itself first, and passes its seed by position."""
+
+    is_trial = False
+
+    def reset(self, seed=None, options=None):
+        return self.reset(seed, {}) if options is None else super().reset(seed=seed)
+
+    def step(self, action):
+        if not self.is_trial:
+            trial = copy.deepcopy(self)
+            trial.is_trial = True
+            trial.step(action)
+        return super().step(action)
+
+
+class Tensors(Walk):
+    """Its observation is of tensors, which it reuses. Its `info` has a default that its reward relies on."""
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return super().compute_reward(achieved_goal, desired_goal, info) + info["bonus"]
+
+    def step(self, action):
+        import torch
+
+        obs, *rest, info = super().step(action)
+        obs = {key: torch.from_numpy(own) for key, own in obs.items()}
+        return obs, *rest, collections.defaultdict(float, info)
+
+
+class Straying(Walk):
+    """Is truncated where it strays, which says nothing of how long an episode may be."""
+
+    def step(self, action):
+        obs, reward, terminated, _, info = super().step(action)
+        return obs, reward, terminated, obs["observation"][1] > self.episode % 3, info
+
+
+class OffTheGrid(Walk):
+    """Its goals are whole numbers, and what it achieves is not."""
+
+    def __init__(self):
+        super().__init__(50)
+        self.observation_space["desired_goal"] = spaces.Box(-100, 100, (1,), np.int64)
+
+    def step(self, action):
+        self.obs["achieved_goal"] += 0.25
+        return super().step(action)
 
 
 class Gated(Walk):
@@ -117,6 +182,22 @@ class Telling(Walk):
 
     def _told(self, obs):
         return {**obs, "observation": np.array([0, *(obs["desired_goal"] - obs["achieved_goal"])], "f4")}
+
+
+class Hinting(gym.Wrapper):
+    """Does what `Telling` does, in a wrapper that cannot be followed."""
+
+    def step(self, action):
+        obs, *rest = self.env.step(action)
+        return Telling._told(self, obs), *rest
+
+    def reset(self, **arguments):
+        obs, info = self.env.reset(**arguments)
+        return Telling._told(self, obs), info
+
+
+def onwards(obs):
+    return 2
 
 
 def tenfold(env):

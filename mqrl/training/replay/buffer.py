@@ -94,7 +94,7 @@ class Replay:
     comes and takes their place. So returns run across segments, and never across one that was dropped.
 
     Relabelled steps are rows like any other. Where no method of the environment's says which of them end an
-    episode, those that reach their goal do, until a real episode `goes_on` at its own.
+    episode, those that reach their goal do, unless real episodes were last seen to go on at their own.
     """
 
     def __init__(self, net_spec: NetworkSpec, settings: ReplaySettings) -> None:
@@ -125,7 +125,7 @@ class Replay:
         """Adds a segment's steps, and under `algo.hindsight` any relabelled ones that it carries."""
         self._add_trajectory(segment)
         if self._settings.hindsight and (part := under(HINDSIGHT, segment)):
-            self.goes_on |= bool(part["goes_on"].any())
+            self.goes_on = bool(part["goes_on"][0] or (self.goes_on and not part["stops"][0]))
             self._add_trajectory(part)
 
     def _add_trajectory(self, segment: Tensors) -> None:

@@ -112,11 +112,11 @@ class Shard(Replay):
 
     def extend(self, segments: Sequence[Tensors]) -> int:
         """Adds this rank's segments. Returns how many steps all the shards were given."""
-        self._resharder = None
+        self._resharder, before = None, self.goes_on
         for segment in segments:
             self.add(segment)
-        if self._settings.hindsight:
-            self.goes_on = bool(self._ranks.gather(np.array([int(self.goes_on)])).any())
+        if self._settings.hindsight:  # what any rank has newly seen holds for all
+            self.goes_on = before != bool(self._ranks.gather(np.array([int(self.goes_on != before)])).any())
         return self._gather_extents(sum(int(np.count_nonzero(segment["valid"])) for segment in segments))
 
     def sample(
