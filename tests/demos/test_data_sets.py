@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+from mqrl.envs.describe import describe
 from mqrl.errors import BadInput
 from mqrl.run.demos import steps
 from mqrl.run.demos.episodes import episodes_of
@@ -84,6 +85,37 @@ def test_ordinary_differences_give_the_very_same_demonstrations(tmp_path, discre
         found = read(tmp_path, change(clean), save=np.savez_compressed, discrete=discrete)
         for ours, theirs in zip(found, expected, strict=True):
             assert_same_tensors(ours, theirs)
+
+
+@pytest.mark.parametrize("separator", "/.")
+def test_each_part_of_a_dict_is_an_array_and_the_mask_is_checked(tmp_path, separator):
+    time = np.arange(12) % 4
+    parts = {
+        "observations": {"at": time % 3 - 1, "far": np.c_[time, time], "action_mask": np.eye(3)[time % 3]},
+        "actions": {"gear": time % 3, "push": np.c_[time, -time]},
+    }
+    arrays = {f"{name}{separator}{key}": own for name in parts for key, own in parts[name].items()}
+    arrays |= {"rewards": time, "timeouts": time == 3}
+    found, learned = read(tmp_path, arrays, env="Nested"), time[time < 3]
+
+    np.testing.assert_array_equal(steps_of(found, "mask"), np.eye(3)[learned])
+    np.testing.assert_allclose(5 * steps_of(found, "real"), np.c_[learned, -learned], atol=1e-6)
+    with pytest.raises(BadInput, match=r"episode 0, step 1 .* its mask forbids"):
+        read(tmp_path, arrays | {f"actions{separator}gear": 0 * time}, env="Nested")
+    with pytest.raises(BadInput, match="no array 'observations/far'"):
+        read(tmp_path, without(arrays, f"observations{separator}far"), env="Nested")
+
+
+def test_damage_is_found_in_an_array_whose_last_row_is_not_needed(tmp_path):
+    obs = np.zeros((3, 210, 160, 3), np.uint8)
+    flags = {"rewards": np.zeros(2), "terminals": [0, 1]}
+    np.savez(file := tmp_path / "logs.npz", observations=obs, actions=np.zeros(2), **flags)
+    data = file.read_bytes()
+    file.write_bytes(data[:1000] + b"\x01" + data[1001:])
+    spec = describe(gym.spaces.Box(0, 255, obs.shape[1:], np.uint8), gym.spaces.Discrete(2), None)
+
+    with pytest.raises(BadInput, match="Bad CRC"):
+        list(read_npz(str(file), spec))
 
 
 def test_rows_in_any_order_keep_their_own_next_observations_and_have_no_score(tmp_path):
