@@ -121,6 +121,12 @@ def test_collectors_that_come_one_by_one_play_no_more_episodes_than_are_needed()
     assert [episodes_played(run, slot, 0, fleet) for fleet, slot in enumerate((2, 0, 1), 1)] == [0, 3, 0]
 
 
+def test_episodes_count_towards_recycling_once_none_would_be_lost_by_it():
+    run = demo_run(env="in_a_vector", collector__envs=3, start__demo_episodes=3)
+
+    assert [run.collect() and run.sampler().episodes for _ in range(3)] == [0, 0, 3]
+
+
 def test_a_share_shrinks_as_the_fleet_grows():
     run = demo_run(start__demo_episodes=9)
     run.update(run.collect(steps=3))  # alone

@@ -107,7 +107,7 @@ class Demonstrator:
         on_progress: Callable[[], None],
     ) -> None:
         assert isinstance(record.schema, WithDemonstrations)
-        self.episodes = 0  # that it has sent
+        self._sent = 0  # episodes
         self._failure: Exception | None = None
         self._record, self._schema, self._rng = record, record.schema.demonstrations, rng
         self._info, self._arguments, self._slot, self._on_progress = (
@@ -127,6 +127,11 @@ class Demonstrator:
         self._left = 0  # the episodes that the learner lacks
         self._share = self._owed = 0  # its own, and those of them that it is yet to start
         self._steps_kept, self._heard_at = 0, time.monotonic()
+
+    @property
+    def episodes(self) -> int:
+        """The number that it has sent, or 0 while recycling the collector would lose other copies' play."""
+        return 0 if self._finished or len(self._playing) > 1 else self._sent
 
     @property
     def failure(self) -> Exception | None:
@@ -167,9 +172,9 @@ class Demonstrator:
                     self._close_segment(copy)
                 break
         if self._left and self._finished:
-            self._heard_at, self.episodes = (
+            self._heard_at, self._sent = (
                 time.monotonic(),
-                self.episodes + len(self._finished[0]["episodes"]),
+                self._sent + len(self._finished[0]["episodes"]),
             )
             return self._finished.popleft()
         time.sleep(0 if self._left and self._playing else IDLE_S)
