@@ -12,12 +12,13 @@ from mqrl.api.terminal import number
 from mqrl.cli import options as o
 from mqrl.cli.config import as_toml
 from mqrl.cli.output import counted, one_line, print_result, table
-from mqrl.errors import MqrlError
+from mqrl.config.tables import parse_assignments
+from mqrl.errors import BadInput, MqrlError
 from mqrl.fleet import torchrun
 from mqrl.fleet.location import RunLocation
 from mqrl.run.catalog import checked_name
 from mqrl.sweeps.comparing import settings_text
-from mqrl.sweeps.file import read_sweep_file
+from mqrl.sweeps.file import SweepFile, read_sweep_file
 from mqrl.sweeps.loop import Outcome, run_sweep
 from mqrl.sweeps.stored import Result
 
@@ -39,8 +40,8 @@ def sweep(
     """Search over settings or seeds, and print the best config. Repeat it to resume, or to add a host."""
     with reporting_failure(None), logging_as(None, progress=False):
         torchrun.refuse_ranks()
-        location, asked = RunLocation.of(*where), read_sweep_file(file, given.overrides())
-        outcome = run_sweep(replace(location, run=location.run or checked_name(asked.path.stem)), asked)
+        location, asked = RunLocation.of(*where), read_sweep_file(file, _overrides(given))
+        outcome = run_sweep(replace(location, run=location.run or _name_of(asked)), asked)
         log.info("%s", _trials_text(outcome))
         if as_json or outcome.winner:
             print_result(_winner_text(outcome), _as_json(outcome), as_json=as_json)
@@ -48,7 +49,24 @@ def sweep(
             log.info("Stopped, with %s left. Repeat the command to go on.", counted(outcome.left, "trial"))
         elif not outcome.winner:
             problems = [result.problem for result in outcome.sweep.results.values() if result.problem]
-            raise MqrlError(f"No config of the sweep finished. {''.join(problems[:1])}")
+            raise MqrlError(
+                f"No config of the sweep finished. {''.join(problems[:1])}\n"
+                "A trial that failed is not tried again. Mend the cause, and pick another --run."
+            )
+
+
+def _overrides(given: o.Given) -> dict[str, Any]:
+    """Returns the options' settings, with numbers as numbers, since they are compared and printed as TOML."""
+    texts = given._replace(settings=None).overrides()
+    numbers = parse_assignments(f"{key}={text}" for key, text in texts.items() if text.strip())
+    return given.overrides() | numbers
+
+
+def _name_of(file: SweepFile) -> str:
+    try:
+        return checked_name(file.path.stem)
+    except BadInput as error:
+        raise BadInput(f"Without --run, a sweep is named after its file. {error}") from None
 
 
 def _as_json(outcome: Outcome) -> dict[str, Any]:

@@ -69,8 +69,13 @@ def train(
     supervisor: Supervisor,
     on_checked: Callable[[], object] = lambda: None,
     on_recorded: Callable[[RunStore, Record], object] = lambda *_: None,
+    on_admitted: Callable[[], object] = lambda: None,
+    as_recorded: bool = False,
 ) -> TrainOutcome:
-    """Records or resumes a run, and runs all its roles until it finishes or a signal comes."""
+    """Records or resumes a run, and runs all its roles until it finishes or a signal comes.
+
+    With `as_recorded`, a stored run gets no new revision, so it keeps its clock and any order to stop.
+    """
     require_for_role("learner")
     with _supervised(supervisor, http) as session:
 
@@ -81,11 +86,12 @@ def train(
 
         # A command that is refused must leave no revision behind, or the live run would restart with it.
         enter = functools.partial(session.home, location, learns=True)
-        objects, record = prepare(
-            location, target, overrides, supervisor, start_importing, ship=ship, before_revising=enter
-        )
+        asked = location, target, overrides, supervisor, start_importing
+        objects, record = prepare(*asked, unless_recorded=as_recorded, ship=ship, before_revising=enter)
         on_recorded(objects, record)
         log.info("%s", describe(objects, record))
+        enter(objects, record)
+        on_admitted()
         _supervise(session, location, objects, with_shipped_code(objects, record), None, None, {}, watch)
     record = read_record(objects) or record  # `init` may have given it other limits meanwhile
     return TrainOutcome(last_status(objects, record, started_at), supervisor.stopped_by)

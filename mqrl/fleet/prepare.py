@@ -39,7 +39,7 @@ from mqrl.fleet.task import (
     training_code,
     with_environment,
 )
-from mqrl.run.catalog import NoSuchRun, find_run, latest_edition
+from mqrl.run.catalog import NoSuchRun, find_run, is_sweep, latest_edition
 from mqrl.run.configure import of_any_policy
 from mqrl.run.record import Record, read_record, require_same_spaces, write_record
 from mqrl.run.retry import jitter
@@ -97,6 +97,8 @@ def prepare(
         return existing, stored
     if existing and not stored:
         _refuse_if_trained(existing)
+        if is_sweep(location.store, existing.run):
+            raise BadInput(f"{existing.run!r} is the name of a sweep. Pick another --run.")
     state = newest_state(existing) if existing and stored else None
     summary = state["summary"] if state else _UNTRAINED
     finished = bool(stored and summary["state"] == "finished" and summary["revision"] >= stored.revision)
@@ -366,6 +368,8 @@ def _free_name(store: Store, target: str) -> str:
     name = name.rpartition("/")[2]
     stem = re.sub(r"[^a-z0-9]+", "-", re.sub(r"-v\d+$", "", name).lower())[:40].strip("-") or "run"
     taken = set(store.folders())
+    if stem in taken and is_sweep(store, stem):  # whose trials need the numbered names
+        stem += "-run"
     for candidate in itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2))):
         if candidate not in taken and _reserve(store, candidate):
             break

@@ -93,11 +93,15 @@ def plan_key(name: str) -> str:
     return f"{name}/sweep/plan.json"
 
 
+def is_sweep(store: Store, name: str) -> bool:
+    return plan_key(name) in store.keys(f"{name}/sweep/")
+
+
 def find_run(store: Store, name: str | None) -> RunStore:
     """Returns the objects of the named run, or with no name those of the store's only run."""
     if name is not None and RunStore(store, checked_name(name)).bundles("config"):
         return RunStore(store, name)
-    if name is not None and plan_key(name) in store.keys(f"{name}/sweep/"):
+    if name is not None and is_sweep(store, name):
         raise NoSuchRun(f"{name!r} is a sweep. Name one of its trials, such as {name + '-0'!r}.")
     known = run_names(store)
     if not known:

@@ -1,5 +1,6 @@
 """Reads a sweep's file: its `[sweep]` table, the space in that, and the config that the rest of it is."""
 
+import copy
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,7 @@ from pydantic import Field
 
 from mqrl.config.paths import expand_home, note_import_dirs
 from mqrl.config.section import Settings
-from mqrl.config.tables import Table, merge, nest, read_toml
+from mqrl.config.tables import Table, flatten, merge, nest, read_toml
 from mqrl.config.validation import validate
 from mqrl.errors import BadInput
 from mqrl.run.configure import read_given
@@ -65,16 +66,14 @@ class SweepFile:
 
     def config(self, settings: Mapping[str, Any]) -> Table:
         """Returns the config under these settings, with paths that hold in any folder."""
-        given = read_given(str(self.path), settings, self.table)
+        given = read_given(str(self.path), settings, copy.deepcopy(self.table))
         note_import_dirs(given.table, given.folders)
         return given.table
 
     def configs_in(self, space: Space) -> int:
-        """Returns how many configs the sweep is to try."""
-        wanted, size = self.settings.trials, size_of(space)
-        if self.settings.method == "grid" or not space:
-            return int(min(wanted or size, size))
-        return wanted or int(min(USUAL_TRIALS, size))
+        """Returns how many configs the sweep is to try. None is tried twice."""
+        usual = MAX_TRIALS if self.settings.method == "grid" else USUAL_TRIALS
+        return int(min(self.settings.trials or usual, size_of(space)))
 
 
 def read_sweep_file(file: str, overrides: Mapping[str, Any]) -> SweepFile:
@@ -82,12 +81,12 @@ def read_sweep_file(file: str, overrides: Mapping[str, Any]) -> SweepFile:
     if not file.strip().lower().endswith(".toml"):
         raise BadInput(f"A sweep is described by a .toml file with a [sweep] table, not by {file[:80]!r}.")
     path = expand_home(file.strip())
-    table = merge(read_toml(path), nest(overrides))
+    table = merge(nest(read_toml(path)), typed := nest(overrides))
     if not isinstance(own := table.pop("sweep", {}), dict):
         raise BadInput("sweep is a table. Write [sweep], and under it lines such as trials = 12.")
     settings = validate(SweepSettings, own, "sweep.")
-    space = None if settings.space is None else dict(sorted(_dimensions(settings.space), key=lambda d: d[0]))
-    if space is None and (settings.trials == 1 or ("seeds" in own and not own.keys() & {"trials", "method"})):
+    space = dict(sorted(_dimensions(settings.space or {}), key=lambda d: d[0])) or None
+    if space is None and "seeds" in own and (settings.trials == 1 or not own.keys() & {"trials", "method"}):
         space = {}
     if space is None and settings.method == "grid":
         raise BadInput(
@@ -98,6 +97,8 @@ def read_sweep_file(file: str, overrides: Mapping[str, Any]) -> SweepFile:
             raise BadInput(f"sweep.space cannot have {key}: scores by two metrics cannot be compared.")
         if key == "seed" and settings.seeds > 1:
             raise BadInput("sweep.space has seed, and so has sweep.seeds. Remove one of them.")
+        if key in flatten(typed):
+            raise BadInput(f"An option sets {key}, and sweep.space searches it. Remove one of them.")
     return SweepFile(path, settings, space, table)
 
 

@@ -16,18 +16,20 @@ from mqrl.config.packages import is_installed, require_for_role, require_tracker
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences, flatten
 from mqrl.errors import BadInput, MqrlError, indented
-from mqrl.fleet.choosing import probe_and_choose
+from mqrl.fleet.choosing import Answer, probe_and_choose
 from mqrl.fleet.location import RunLocation
 from mqrl.fleet.prepare import creation_lock
 from mqrl.fleet.revising import Revised, revise
 from mqrl.fleet.supervisor import Supervisor
-from mqrl.fleet.task import environment_code, training_code
-from mqrl.run.catalog import run_names
+from mqrl.fleet.task import check_variants, environment_code, training_code, with_choices
+from mqrl.run.catalog import is_sweep, run_names
 from mqrl.run.configure import NAME
+from mqrl.run.record import Record
 from mqrl.store import Store
 from mqrl.store.layout import RunStore
 from mqrl.sweeps.file import MAX_TRIALS, Space, SweepFile, size_of
 from mqrl.sweeps.stored import Plan, StoredSweep
+from mqrl.training.host import host_has_gpu
 
 log = logging.getLogger(__name__)
 
@@ -109,12 +111,23 @@ def _try_out(
         _require_fit(asked.config, file)
         try:
             chosen, found = probe_and_choose(asked, supervisor)
+            _require_trainable(chosen.config, found, supervisor)
         except MqrlError as error:
             failures.append(error)
             continue
         of_task = environment_code(chosen.config, found["imported"] if found else ())
         return asked, chosen, [*of_task, *training_code(chosen.config, of_task)]
     raise failures[0]
+
+
+def _require_trainable(config: Config, found: Answer | None, supervisor: Supervisor) -> None:
+    """Raises what each trial would meet after its probe. This host would fail them all, for good."""
+    if config.learner.device == "cuda" and not host_has_gpu():
+        raise BadInput("learner.device is cuda, but this host has no GPU. Run the sweep on one that has.")
+    if found:
+        config, spec = with_choices(config, found)
+        Record.first(config, spec, found["weights"]).check_sizes()
+        check_variants(config, spec, supervisor)
 
 
 def _possible_configs(file: SweepFile, store: Store, algo: str | None) -> Iterator[Revised]:
@@ -211,6 +224,13 @@ def _record(sweep: StoredSweep, chosen: Revised) -> StoredSweep:
             f"The sweep {sweep.name!r} needs that name, and {sweep.run(0)}, {sweep.run(1)} and so on for its "
             f"trials, but {sweep.store.url} has a run {taken[0]!r}. Pick another --run."
         )
+    for other in sweep.store.folders():
+        short, long = sorted((sweep.name, other), key=len)
+        if re.fullmatch(rf"{re.escape(short)}-\d+", long) and is_sweep(sweep.store, other):
+            raise BadInput(
+                f"{sweep.store.url} has a sweep {other!r}, and {long!r} would also name a trial of "
+                f"{short!r}. Pick another --run."
+            )
     sweep.write_plan()
     if sweep.plan.algo:
         log.info("Chose %s for all trials, as %s.", sweep.plan.algo, chosen.origins.chosen[NAME])

@@ -1,11 +1,14 @@
 """A trial's score by `eval.metric`: that of its best version, at its end and again on fresh episodes."""
 
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
 from mqrl.acting.evaluation import FIRST_SEED
 from mqrl.api.evaluating import Question, Report, report_on
+from mqrl.errors import BadInput
 from mqrl.fleet.location import RunLocation
+from mqrl.fleet.task import edited_files
 from mqrl.run.record import Record, open_run
 from mqrl.run.stored.best import best_score, scores
 from mqrl.store.layout import RunStore
@@ -14,6 +17,10 @@ from mqrl.sweeps.stored import Result, sign_of
 
 FRESH_SEED = FIRST_SEED + 10**6  # beyond the episodes of any evaluator
 FRESH_FACTOR, MOST_FRESH = 3, 100_000  # times `eval.episodes`
+
+
+class Edited(BadInput):
+    """A trial cannot be played, as its environment's code is no longer the one that it trained on."""
 
 
 def with_score(result: Result, location: RunLocation, objects: RunStore, record: Record) -> Result:
@@ -53,6 +60,12 @@ def _is_last_scored(objects: RunStore, record: Record, result: Result) -> bool:
 def _play(
     location: RunLocation, version: str, episodes: int | None, seed: int | None, *, sample: bool
 ) -> Report:
+    record = open_run(location.store, location.run)[1]
+    if edited := [file.name for file in edited_files(record) if Path(file.path).exists()]:
+        raise Edited(
+            f"{', '.join(edited)} changed after {location.run} began, so it would be scored on another task. "
+            "Undo the edit, and repeat the command."
+        )
     unused = dict.fromkeys(("policy", "against", "simulations", "video"))
     return report_on(
         location, Question(version=version, episodes=episodes, sample=sample, seed=seed, **unused), {}

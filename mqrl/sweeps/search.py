@@ -19,12 +19,12 @@ from optuna.distributions import (
 from optuna.samplers import BaseSampler, GridSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from mqrl.sweeps.file import values_of
-from mqrl.sweeps.stored import Curve, StoredSweep
+from mqrl.sweeps.file import size_of, values_of
+from mqrl.sweeps.stored import Curve, Plan, StoredSweep
 
 LEAST_RIVALS = 2  # the other configs that must have come as far, before one is pruned
 RANDOM_FIRST = (4, 10)  # TPE draws a third of its configs at random, within these bounds
-REDRAWS = 50  # of a config that has been tried already
+REDRAWS = 1000  # of a config that has been tried already
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
@@ -36,9 +36,12 @@ def propose(sweep: StoredSweep, config: int, configs: int) -> dict[str, Any]:
     """
     space, seed = sweep.plan.space, sweep.plan.seed
     distributions = {key: _distribution(dimension) for key, dimension in space.items()}
-    study = optuna.create_study(direction="maximize", sampler=_sampler(sweep, config, configs))
+    # If all are to be tried, a grid's order keeps hosts that draw at the same moment from drawing the same.
+    is_grid = sweep.plan.method == "grid" or size_of(space) <= configs
+    sampler = _grid(sweep.plan) if is_grid else _sampler(sweep.plan, config, configs)
+    study = optuna.create_study(direction="maximize", sampler=sampler)
     # A grid goes by the number of earlier trials, so those that are still being drawn must count too.
-    known = range(config) if sweep.plan.method == "grid" else sorted(sweep.configs)
+    known = range(config) if is_grid else sorted(sweep.configs)
     study.add_trials(_as_trial(sweep, other, distributions) for other in known)
     for attempt in range(1, REDRAWS):
         drawn = study.ask(distributions).params
@@ -81,13 +84,13 @@ def _scores_at(sweep: StoredSweep, config: int, steps: float, curves: Mapping[in
     return scores
 
 
-def _sampler(sweep: StoredSweep, config: int, configs: int) -> BaseSampler:
-    plan = sweep.plan
-    if plan.method == "grid":  # which Optuna shuffles, so that pruning meets the good ones early too
-        grid = {
-            key: [_param(own, value) for value in values_of(own) or ()] for key, own in plan.space.items()
-        }
-        return GridSampler(grid, seed=_seed(plan.seed))
+def _grid(plan: Plan) -> BaseSampler:
+    """Optuna shuffles a grid, so that pruning meets the good configs early too."""
+    grid = {key: [_param(own, value) for value in values_of(own) or ()] for key, own in plan.space.items()}
+    return GridSampler(grid, seed=_seed(plan.seed))
+
+
+def _sampler(plan: Plan, config: int, configs: int) -> BaseSampler:
     if plan.method == "random":
         return RandomSampler(_seed(plan.seed, config))
     first = min(max(configs // 3, RANDOM_FIRST[0]), RANDOM_FIRST[1])

@@ -8,7 +8,6 @@ import math
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from mqrl.api.logs import logging_as, progress_parts
@@ -23,13 +22,13 @@ from mqrl.fleet.supervisor import Interrupted, Supervisor
 from mqrl.run.catalog import latest_revision
 from mqrl.run.pacing import COMMANDS_S, paced
 from mqrl.run.record import Record, read_record
-from mqrl.run.reports.status import Status, read_status_and_summary, training_figures
+from mqrl.run.reports.status import Status, read_status, read_status_and_summary, training_figures
 from mqrl.run.stored.best import scores
 from mqrl.run.stored.orders import give_order
 from mqrl.store.layout import RunStore
 from mqrl.sweeps.comparing import figure_of
 from mqrl.sweeps.leases import Lease
-from mqrl.sweeps.scoring import with_score
+from mqrl.sweeps.scoring import Edited, with_score
 from mqrl.sweeps.stored import Plan, Result
 
 RUNGS = (1 / 8, 1 / 4, 1 / 2)  # the shares of its limit at which a trial is compared with the others
@@ -58,6 +57,7 @@ class Trial:
         self._location, self._plan, self._config, self._wake = location, plan, config, wake
         self._objects, self._supervisor = RunStore(location.store, self.name), Supervisor()
         self._record: Record | None = None  # from when this host has recorded or resumed the run
+        self._is_admitted = False  # to the run's Redis
         self._is_ordered_to_stop, self._news = False, (0, False)
         self._scored_version, self._scores_due = -1, 0.0
 
@@ -101,12 +101,12 @@ class Trial:
             elif not stored:  # its config was pruned under another seed
                 return Result("pruned")
             return None if self.is_interrupted else self._result()
-        except (Interrupted, Unavailable):
+        except (Interrupted, Unavailable, Edited):
             raise
         except Exception as error:
             if self.is_interrupted:
                 return None
-            if stored and not (self._record or self.is_scoring):  # it has started well before
+            if (stored or self._record) and not (self._is_admitted or self.is_scoring):  # its settings passed
                 raise
             self._location.check("learner")
             problem = str(error) if isinstance(error, MqrlError) else user_traceback(error)
@@ -114,20 +114,27 @@ class Trial:
             return Result("failed", steps=steps, curve=progress.curve, problem=problem[-4000:])
 
     def _train(self, stored: Record | None) -> None:
-        if stored:
-            status, summary = read_status_and_summary(self._objects, stored, None)
-            if status["state"] == "finished":
-                return
-            target, overrides = None, _limits_left(stored, summary)
-        else:
-            overrides = self._config()
-            target = overrides["env"]["target"]
+        if stored and read_status(self._objects, stored, None)["state"] == "finished":
+            return
+        overrides = {} if stored else self._config()
 
-        def note(_: RunStore, record: Record) -> None:
+        def note_record(_: RunStore, record: Record) -> None:
             self._record = record
 
-        where = self._location, target, overrides
-        launch.train(*where, self._watch, time.monotonic(), supervisor=self._supervisor, on_recorded=note)
+        def note_admission() -> None:
+            self._is_admitted = True
+
+        launch.train(
+            self._location,
+            None if stored else overrides["env"]["target"],
+            overrides,
+            self._watch,
+            time.monotonic(),
+            supervisor=self._supervisor,
+            on_recorded=note_record,
+            on_admitted=note_admission,
+            as_recorded=bool(stored),
+        )
 
     def _result(self) -> Result:
         self.is_scoring, self.rung = True, None
@@ -141,10 +148,10 @@ class Trial:
         is_cut = self.lease.progress.pruned and not reached and _share_done(record, summary) < 1
         if status["state"] == "finished":
             self._free_redis(record)
-        result = Result("pruned" if is_cut else "finished", steps=steps, reached=reached)
-        return with_score(
-            replace(result, curve=self.lease.progress.curve), self._location, self._objects, record
-        )
+        curve = self.lease.progress.curve
+        so_far = curve[-1][1] if is_cut and curve else None  # for want of an evaluator's score
+        result = Result("pruned" if is_cut else "finished", so_far, steps=steps, reached=reached, curve=curve)
+        return with_score(result, self._location, self._objects, record)
 
     def _free_redis(self, record: Record) -> None:
         """Empties a finished run's keys, or a long sweep would fill the user's Redis with cached weights."""
@@ -192,13 +199,3 @@ def _share_done(record: Record, summary: dict[str, Any]) -> float:
     stop = record.config.stop
     by_time = summary["learner_seconds"] / (60 * (stop.minutes or math.inf))
     return float(max(summary["trained_steps"] / (stop.steps or math.inf), by_time))
-
-
-def _limits_left(record: Record, summary: dict[str, Any]) -> dict[str, Any]:
-    """Returns the limits with which to resume a run. A plain resume would give it all its minutes again."""
-    stop = record.config.stop
-    if not stop.minutes or summary["revision"] < (record.clock_from or record.revision):
-        return {}
-    return {
-        "stop": stop.model_dump() | {"minutes": max(stop.minutes - summary["learner_seconds"] / 60, 1e-6)}
-    }

@@ -8,12 +8,16 @@ import numpy as np
 
 
 class Pays(gym.Env):
-    """One step, which costs `cost` and pays as much. It crawls from a step on, or until a file exists."""
+    """One step, which costs `cost` and pays as much.
+
+    Its first steps are slow enough for a sweep to see them on a loaded machine. From the step `crawls_from`
+    on, it all but stands still until the file `crawls_until` exists.
+    """
 
     observation_space = gym.spaces.Box(0, 1, (1,))
     action_space = gym.spaces.Discrete(2)
 
-    def __init__(self, cost=0.0, crawls_from=10**9, crawls_until=".", broken=False):
+    def __init__(self, cost=0.0, crawls_from=10**9, crawls_until="go", broken=False):
         self.cost, self.crawls_from, self.signal, self.steps = cost, crawls_from, Path(crawls_until), 0
         if broken:
             raise RuntimeError("no licence for the simulator")
@@ -24,6 +28,7 @@ class Pays(gym.Env):
 
     def step(self, action):
         self.steps += 1
-        time.sleep(0.02 if self.steps > self.crawls_from or not self.signal.exists() else 0.001)
+        crawls = self.steps > self.crawls_from and not self.signal.exists()
+        time.sleep(0.5 if crawls else 0.01 if self.steps <= 320 else 0)
         cost = self.cost + self.np_random.random() / 100
         return np.zeros(1, np.float32), cost, True, False, {"cost": cost}

@@ -24,11 +24,11 @@ def add_config(sweep, settings, *results):
         sweep.write("results", trial, 1, asdict(result))
 
 
-def finished_sweep(store, file):
+def finished_sweep(store, file, options=None):
     """Writes a sweep's file, and stores that sweep as if it had run."""
     file.write_text('env.target = "CartPole-v1"\nsweep = { trials = 2, space.algo.lr = [1e-4, 1e-3] }\n')
     space = {"algo.lr": {"choices": [1e-4, 1e-3]}}
-    sweep = stored_sweep(store, space, file.stem, file=read_sweep_file(str(file), {}).identity)
+    sweep = stored_sweep(store, space, file.stem, file=read_sweep_file(str(file), options or {}).identity)
     add_config(sweep, {"algo.lr": 1e-4}, 20.0)
     add_config(sweep, {"algo.lr": 1e-3}, 300.0)
     sweep.write("rescores", 1, 0, {"score": 280.0, "episodes": 30})

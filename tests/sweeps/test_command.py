@@ -6,10 +6,13 @@ from pathlib import Path
 import pytest
 import tomli_w
 
+from mqrl.errors import MqrlError
+from mqrl.fleet import launch
 from mqrl.run.stored.checkpoints import newest_state
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
 from mqrl.sweeps.search import propose
+from mqrl.sweeps.stored import StoredSweep
 from tests.support import paying_env
 from tests.support.shell import balances
 from tests.support.sweeps import stored_sweep
@@ -48,8 +51,8 @@ def test_a_killed_sweep_goes_on_past_failures_prunes_and_prints_a_config_that_tr
         {"kwargs": {"broken": True}},
         {"kwargs": {"cost": 2.0}},
         {"mask": "(("},
-        {"kwargs": {"cost": 1.0, "crawls_until": "go"}},
-        {"kwargs": {"cost": 5.0, "crawls_from": STEPS // 2 + 64}},
+        {"kwargs": {"cost": 1.0, "crawls_from": 320}},
+        {"kwargs": {"cost": 5.0, "crawls_from": STEPS // 2 + 64, "crawls_until": "never"}},
     ]
     write_sweep(shell, {"method": "grid", "space": {"env": {"choices": in_grid_order(envs, tmp_path)}}})
     store = open_store(shell.folder / "runs")
@@ -72,7 +75,11 @@ def test_a_killed_sweep_goes_on_past_failures_prunes_and_prints_a_config_that_tr
     assert [trial["score"] and int(trial["score"]) for trial in trials] == [None, 2, None, 1, 5]
     assert (best["run"], best["score"]) == ("s-3", pytest.approx(1.005, abs=0.005))
     assert best["score"] != trials[3]["score"]  # other episodes
-    assert [shell.open(f"s-{n}")[1].revision for n in (1, 3, 4)] == [1, 2, 1]
+    assert [line.split(":")[0] for line in second.err.splitlines() if ": env=" in line] == [
+        "s-3 resumes",
+        "s-4 starts",
+    ]
+    assert shell.open("s-3")[1].revision == 1  # so its clock of minutes went on
     statuses = [shell.status(f"s-{n}") for n in (1, 3, 4)]
     assert all(map(balances, statuses))
     assert [status["steps"]["consumed"] >= STEPS for status in statuses] == [True, True, False]
@@ -86,9 +93,21 @@ def test_a_killed_sweep_goes_on_past_failures_prunes_and_prints_a_config_that_tr
     assert trained.json["info"]["cost"] == pytest.approx(1.005, abs=0.005)
 
 
+def test_neither_a_misfit_algorithm_nor_a_hosts_own_fault_uses_up_trials(cli, monkeypatch):
+    def no_server(*_, **__):
+        raise MqrlError("The embedded server did not start.")
+
+    Path("s.toml").write_text('env.target = "Pendulum-v1"\nstop.steps = 64\nsweep.seeds = 2\n')
+    assert "dqn" in cli("sweep", "s.toml", "--algo", "dqn").err
+    assert not Path("runs").exists()
+    monkeypatch.setattr(launch, "enter_home", no_server)
+    assert "s-0, which is left for later. The embedded" in cli("sweep", "s.toml", "--algo", "ppo").err
+    assert StoredSweep.open(open_store("runs"), "s").results == {}
+
+
 def test_two_hosts_share_the_seeds_on_s3_and_one_takes_over_when_the_other_stops(shell, minio_url, redis_url):
     shell.env |= {"MQRL_STORE": minio_url, "MQRL_REDIS": redis_url}
-    env = {"target": "pays.py:Pays", "kwargs": {"cost": 3.0, "crawls_until": "go"}}
+    env = {"target": "pays.py:Pays", "kwargs": {"cost": 3.0, "crawls_from": 320}}
     write_sweep(shell, {"seeds": 2}, env=env, eval={"enabled": False}, seed=5)
     hosts, store = [shell.start("sweep", "s.toml", "--json") for _ in range(2)], open_store(minio_url)
     hosts[0].until(

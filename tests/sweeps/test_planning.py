@@ -1,19 +1,24 @@
 """A sweep's file, and the plan that its first command makes of it."""
 
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from mqrl.algorithms import BUILT_IN, built_in
+from mqrl.config.imports import SourceFile
 from mqrl.errors import BadInput
+from mqrl.fleet import prepare
 from mqrl.fleet.location import RunLocation
 from mqrl.run.configure import load_config
+from mqrl.run.record import write_record
+from mqrl.store import open_store
 from mqrl.sweeps import planning
 from mqrl.sweeps.file import read_sweep_file
 from tests.support.paying_env import Pays
 from tests.support.runs import record_run
-from tests.support.sweeps import finished_sweep
+from tests.support.sweeps import finished_sweep, stored_sweep
 
 POLE = 'env.target = "CartPole-v1"\nstop.steps = 1000\n'
 
@@ -22,6 +27,7 @@ POLE = 'env.target = "CartPole-v1"\nstop.steps = 1000\n'
 def plan(tmp_path, monkeypatch):
     """Records a sweep. The probe is left out, as it costs a process; the tests of the command have it."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(planning, "probe_and_choose", lambda asked, _: (asked, None))
 
     def record(sweep, config=f'{POLE}algo.name = "ppo"\n'):
@@ -54,6 +60,10 @@ def test_a_range_takes_the_type_of_its_setting_however_it_is_written(plan):
     [
         ("seeds = 3", 0, 3),
         ("seeds = 3\ntrials = 4", len(built_in("ppo").search_space), 12),
+        ("seeds = 3\ntrials = 1", 0, 3),
+        ("trials = 1", len(built_in("ppo").search_space), 1),
+        ("trials = 4\n[sweep.space]", len(built_in("ppo").search_space), 4),
+        ("trials = 12\nspace.algo.epochs = [2, 4]", 1, 2),
         ("", len(built_in("ppo").search_space), 20),
         ('method = "Grid"\nspace = { algo.epochs = { low = 1, high = 3 }, algo.lr = [-1, 1e-3] }', 2, 6),
     ],
@@ -98,6 +108,7 @@ def test_each_end_of_an_algorithms_space_is_a_valid_config(name):
         ('space.eval.metric = ["length"]', "cannot be compared"),
         ("seeds = 2\nspace.seed = [1, 2]", "Remove one"),
         ('space.stop.steps = ["none"]', "need a limit"),
+        ('seeds = 2\n[learner]\ndevice = "cuda"', "has no GPU"),
     ],
 )
 def test_a_mistake_that_every_trial_would_meet_is_refused_and_records_nothing(plan, sweep, complaint):
@@ -111,6 +122,34 @@ def test_a_sweep_may_grow_but_not_change(plan):
     assert plan('parallel = 2\ntrials = 9\n# more\nspace."algo.lr" = { high = 0.01, low = 0.0001 }')[1] == 9
     with pytest.raises(BadInput, match=r"sweep.space.algo.lr.high: 0.01 -> 0.1\n"):
         plan("trials = 4\nspace.algo.lr = { low = 1e-4, high = 1e-1 }")
+
+
+def test_a_file_that_mqrl_config_has_spelt_out_is_the_same_sweep_again(plan):
+    config = f'{POLE}algo = {{ name = "dqn", hindsight = "auto" }}\n'
+    assert plan("seeds = 2", config) == plan("seeds = 2", config)
+
+
+def test_a_key_in_quotes_is_no_other_than_the_one_that_is_searched(tmp_path):
+    (file := tmp_path / "s.toml").write_text(f'algo.name = "ppo"\n"algo.lr" = 0.5\n{POLE}')
+    assert read_sweep_file(str(file), {}).config({"algo.lr": 0.1}) == {
+        "algo": {"name": "ppo", "lr": 0.1},
+        **tomllib.loads(POLE),
+    }
+
+
+@pytest.mark.parametrize("other", ["s-2", "s"])
+def test_no_sweep_is_named_like_a_trial_of_another(plan, other):
+    stored_sweep("runs", name=other)
+    Path("s.toml").write_text(POLE)
+    location = RunLocation.of("s" if other == "s-2" else "s-2", None, "runs")
+    with pytest.raises(BadInput, match="'s-2' would also name a trial of 's'"):
+        planning.open_sweep(location, read_sweep_file("s.toml", {}))
+
+
+def test_a_run_takes_no_name_from_a_sweep(cli):
+    stored_sweep("runs", name="cartpole")
+    assert "is the name of a sweep" in cli("init", "CartPole-v1", "--run", "cartpole").err
+    assert prepare._free_name(open_store("runs"), "CartPole-v1") == "cartpole-run"
 
 
 def test_a_sweep_takes_no_name_from_a_run(plan):
@@ -133,3 +172,21 @@ def test_a_finished_sweep_prints_its_winner_again_and_other_commands_leave_its_t
     assert "280 on 30 fresh episodes" in ended.out
     assert load_config("rates.toml", {}) == load_config("CartPole-v1", {})
     assert "is a sweep. Name one of its trials" in cli("status", "--run", "rates").err
+
+
+def test_options_are_numbers_however_they_are_typed_and_none_is_silently_searched_over(cli):
+    finished_sweep("runs", Path("rates.toml"), {"stop.steps": 1000})
+    for steps in ("1000", "1e3"):
+        assert tomllib.loads(cli("sweep", "rates.toml", "--steps", steps).out)["stop"] == {"steps": 1000}
+    assert "An option sets algo.lr" in cli("sweep", "rates.toml", "--set", "algo.lr=0.1").err
+    Path("rates.toml").rename("rates (1).toml")
+    assert "Without --run" in cli("sweep", "rates (1).toml").err
+
+
+def test_the_winner_is_not_scored_on_an_edited_environment(cli):
+    store = finished_sweep("runs", Path("rates.toml")).store
+    store.delete(store.keys("rates/sweep/rescores/"))
+    objects, record = record_run("runs", "rates-1", "Own-v0", Pays.observation_space, Pays.action_space)
+    (code := Path("own.py").absolute()).write_text("edited")
+    write_record(objects, replace(record, revision=2, code=(SourceFile(str(code), "own", "0" * 64, True),)))
+    assert "own.py changed after rates-1 began" in cli("sweep", "rates.toml").err

@@ -27,8 +27,9 @@ def test_random_search_follows_from_the_seed_and_repeats_no_config_while_others_
     add_config(same, {"algo.lr": 0.05}, 1.0)
     assert propose(first, 1, 9) == propose(same, 1, 9) != propose(other, 1, 9)
     few = stored_sweep(tmp_path, {"a": {"choices": [1, 2, 3, 4, 5]}})
+    assert sorted(propose(few, config, 5)["a"] for config in range(5)) == [1, 2, 3, 4, 5]  # all at one moment
     for config in range(5):
-        add_config(few, propose(few, config, 5))
+        add_config(few, propose(few, config, max(config + 1, 3)))  # the sweep grows
     assert sorted(own["a"] for own in few.configs.values()) == [1, 2, 3, 4, 5]
 
 
