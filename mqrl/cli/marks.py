@@ -29,7 +29,8 @@ def read_marks(objects: RunStore, *, seconds: bool) -> list[Mark]:
     places = [change["steps"] for change in changes]
     if changes and seconds:
         rows = [(row["step"], row["scalars"]["pipeline/seconds"]) for row in read_events(objects, "learner")]
-        places = np.interp(places, *zip((0, 0.0), *sorted(rows), strict=True)).tolist()
+        steps, times = np.array([(0, 0.0), *sorted(rows)]).T
+        places = np.interp(places, steps, times).tolist()
     return [Mark(objects.run, x, _label(change)) for x, change in zip(places, changes, strict=True)]
 
 
