@@ -10,8 +10,7 @@ import numpy as np
 class Pays(gym.Env):
     """One step, which costs `cost` and pays as much.
 
-    Its first steps are slow enough for a sweep to see them on a loaded machine. From the step `crawls_from`
-    on, it all but stands still until the file `crawls_until` exists.
+    After `crawls_from` steps it all but stands still, until the file `crawls_until` exists.
     """
 
     observation_space = gym.spaces.Box(0, 1, (1,))
@@ -29,6 +28,6 @@ class Pays(gym.Env):
     def step(self, action):
         self.steps += 1
         crawls = self.steps > self.crawls_from and not self.signal.exists()
-        time.sleep(0.5 if crawls else 0.01 if self.steps <= 320 else 0)
+        time.sleep(0.5 if crawls else 0.001)
         cost = self.cost + self.np_random.random() / 100
         return np.zeros(1, np.float32), cost, True, False, {"cost": cost}

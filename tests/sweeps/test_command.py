@@ -11,6 +11,7 @@ from mqrl.fleet import launch
 from mqrl.run.stored.checkpoints import newest_state
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
+from mqrl.sweeps.leases import Leases
 from mqrl.sweeps.search import propose
 from mqrl.sweeps.stored import StoredSweep
 from tests.support import paying_env
@@ -46,10 +47,17 @@ def has_trained(store, run):
     return (state := newest_state(RunStore(store, run))) and state["summary"]["updates"]
 
 
+def has_curve(store, trial):
+    if sweep := StoredSweep.open(store, "s"):
+        (leases := Leases(sweep)).look()
+        return trial in (progress := leases.progress()) and progress[trial].curve
+    return False
+
+
 def test_a_killed_sweep_goes_on_past_failures_prunes_and_prints_a_config_that_trains(shell, tmp_path):
     envs = [
         {"kwargs": {"broken": True}},
-        {"kwargs": {"cost": 2.0}},
+        {"kwargs": {"cost": 2.0, "crawls_from": 320, "crawls_until": "seen"}},
         {"mask": "(("},
         {"kwargs": {"cost": 1.0, "crawls_from": 320}},
         {"kwargs": {"cost": 5.0, "crawls_from": STEPS // 2 + 64, "crawls_until": "never"}},
@@ -57,7 +65,10 @@ def test_a_killed_sweep_goes_on_past_failures_prunes_and_prints_a_config_that_tr
     write_sweep(shell, {"method": "grid", "space": {"env": {"choices": in_grid_order(envs, tmp_path)}}})
     store = open_store(shell.folder / "runs")
     first = shell.start("sweep", "s.toml")
-    first.until(lambda: has_trained(store, "s-3"), "the fourth trial's first checkpoint")
+    # The last trial can be pruned only by curves that begin early enough.
+    first.until(lambda: has_curve(store, 1), "the second trial's first score")
+    (shell.folder / "seen").touch()
+    first.until(lambda: has_curve(store, 3) and has_trained(store, "s-3"), "the fourth trial's checkpoint")
     first.stop(signal.SIGKILL, -signal.SIGKILL)
     shell.falls_silent()
     assert "no licence for the simulator" in first.err
