@@ -57,7 +57,7 @@ class Task:
 ONLINE = {
     "lunar-ppo": Task("LunarLander-v3", "ppo", f"{CONTROLLERS}:lander", 100_000, 4096),
     "inventory-ppo": Task(f"{INVENTORY}:Inventory", "ppo", f"{INVENTORY}:base_stock", 50_000, 2048),
-    "lunar-sac": Task("LunarLanderContinuous-v3", "sac", f"{CONTROLLERS}:continuous_lander", 12_000, 1024),
+    "lunar-sac": Task("LunarLanderContinuous-v3", "sac", f"{CONTROLLERS}:continuous_lander", 30_000, 1024),
     "inventory-sac": Task(f"{INVENTORY}:Inventory", "sac", f"{INVENTORY}:base_stock", 10_000, 256),
 }
 OFFLINE = {

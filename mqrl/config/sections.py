@@ -287,7 +287,7 @@ class StartSettings(Settings):
         None,
         description="[Demonstrations](demonstrations.md): `file.py:function`, `minari:ID` or `FILE.npz`.",
     )
-    demo_episodes: int = Field(10, ge=1, le=10**6, description="The episodes that such a function plays.")
+    demo_episodes: int = Field(20, ge=1, le=10**6, description="The episodes that such a function plays.")
 
     @field_validator("demos")
     @classmethod

@@ -1,13 +1,19 @@
 """The trainer of an actor that climbs its critics: what deterministic and soft actor-critics share."""
 
-from typing import ClassVar
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from mqrl.acting.network_spec import NetworkSpec
+from mqrl.config.settings import Config
 from mqrl.nets.critics import CriticNetwork
+from mqrl.training.interface import prefixed
 from mqrl.training.off_policy import OffPolicyTrainer, Transitions
 from mqrl.training.replay_trainer import Numbers
+from mqrl.wire.tensors import Tensors
 
 Seen = tuple[Tensor | None, list[Tensor]]  # what `Inputs` makes of observations
 
@@ -17,6 +23,36 @@ class CriticTrainer(OffPolicyTrainer):
 
     network: CriticNetwork
     target: CriticNetwork
+
+    def __init__(self, net_spec: NetworkSpec, config: Config, device: torch.device) -> None:
+        super().__init__(net_spec, config, device)
+        self._clone: CriticNetwork | None = None  # the policy as it came from the demonstrations
+        if config.start.demos:
+            self._clone = copy.deepcopy(self.network).requires_grad_(False)
+            del self._clone.critic
+
+    def imitate(self, round_: int) -> Mapping[str, Any]:
+        self._keep_clone()
+        return super().imitate(round_)
+
+    def update(self, segments: Sequence[Tensors], updates: int, steps: int) -> Mapping[str, Any]:
+        if not self.counts["trained"]:
+            self._keep_clone()
+        return super().update(segments, updates, steps)
+
+    def _keep_clone(self) -> None:
+        if self._clone:
+            self._clone.load_state_dict(self.network.state_dict(), strict=False)
+
+    @torch.no_grad()
+    def cloned_action(self, batch: Transitions) -> Tensor:
+        """Returns the `action_vector` that the demonstrator's clone would take."""
+        clone = self._clone
+        assert clone
+        return clone.action_vector(*clone.greedy(clone.policy(clone.features(batch.obs)), batch.mask))
+
+    def saved_state(self) -> dict[str, Any]:
+        return super().saved_state() | prefixed("clone.", self._clone.state_dict() if self._clone else {})
 
     def exploration(self) -> dict[str, float]:
         return {"warming_up": float(self.warming_up)}

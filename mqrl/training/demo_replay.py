@@ -28,9 +28,9 @@ if TYPE_CHECKING:
 CLONING_ROUNDS = 4  # the others fit the critics
 MOST_CRITIC_STEPS = 1000
 LONG_RETURNS = 8  # steps, while the policy is still the demonstrator
-FIRST_REACH = 0.03  # how far the critics may move an action from the demonstrated one, in half-ranges
+FIRST_REACH = 0.03  # how far the critics may move an action from that of the clone, in half-ranges
 # Once its own steps come in, that reach grows by itself every so many gradient steps, and also doubles.
-GROWTH_STEPS, DOUBLING_STEPS = 250, 2000
+GROWTH_STEPS, DOUBLING_STEPS = 250, 4000
 LEAST_HOLD = 2**-7
 NEAR_BOUND = 0.98
 
@@ -67,11 +67,9 @@ class DemoReplay(Replay):
         self.reward_limit, self.reward_unit = replay.reward_limit, replay.reward_unit
         count = min(size // 2, int(replay.extents[:, 1].min()))
         shown, hold = self.sample(size - count, rng, 0.0), self.hold
-        held = (
-            np.repeat(np.array([0, hold * size / (size - count)], np.float32), [count, size - count])
-            if hold
-            else None
-        )
+        # An actor is held to its clone in its own states too, where its critics mislead it most.
+        holds = [hold * ("critic" in self._trainer.optimizers), hold * size / (size - count)]
+        held = np.repeat(np.array(holds, np.float32), [count, size - count]) if hold else None
         if not count:
             return MixedSample(**vars(replace(shown, row=shown.row[:0])), imitation=held)
         own = draw(count)
@@ -118,12 +116,12 @@ class DemoReplay(Replay):
         return {"imitation_loss": loss.detach()}
 
 
-def held_near(action: Tensor, greedy: Tensor, demonstrated: Tensor, hold: Tensor) -> None:
-    """Adds a pull towards the demonstrated action to the gradient that the critics will give `action` [N, A].
+def held_near(action: Tensor, greedy: Tensor, cloned: Tensor, hold: Tensor) -> None:
+    """Adds a pull towards the `cloned` action to the gradient that the critics will give `action` [N, A].
 
     It is as strong as theirs where the `greedy` action is `FIRST_REACH / hold` away, at any scale.
     """
-    pull = (greedy.detach() - demonstrated) * (hold[:, None] / FIRST_REACH)
+    pull = (greedy.detach() - cloned) * (hold[:, None] / FIRST_REACH)
     action.register_hook(lambda gradient: torch.addcmul(gradient, gradient.square().mean().sqrt(), pull))
 
 

@@ -50,7 +50,7 @@ class Transitions:
     next_obs: list[Tensor]
     next_mask: Tensor | None
     weight: Tensor  # [N], which undoes the priorities
-    imitation: Tensor | None = None  # [N], above 0 for a demonstrated step while the policy is held to those
+    imitation: Tensor | None = None  # [N], how firmly the policy is held to the demonstrator, while it is
 
     @classmethod
     def named(cls, tensors: dict[str, Tensor]) -> "Transitions":

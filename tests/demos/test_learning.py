@@ -108,12 +108,15 @@ def test_demonstrations_stay_half_of_each_minibatch_while_the_hold_fades(monkeyp
     assert not run.acting()["orders.warming_up"]
     batches, learn = [], run.trainer.learn
     monkeypatch.setattr(run.trainer, "learn", lambda batch: batches.append(batch) or learn(batch))
+    cloned = run.state()["policy.weight"].copy()
     run.train(5)
 
+    assert not np.array_equal(run.state()["policy.weight"], cloned)
+    np.testing.assert_array_equal(run.state()["clone.policy.weight"], cloned)
     for batch in batches:
         demonstrated = torch.isclose(5 + 2 * batch.continuous[:, 0], 4 + batch.obs[0][:, 1] / 4)
         assert demonstrated.tolist() == [False] * 16 + [True] * 16
-    assert batches[0].imitation.tolist() == [0] * 16 + [2] * 16
+    assert batches[0].imitation.tolist() == [1] * 16 + [2] * 16
     assert batches[3].imitation[-1] == pytest.approx(1, rel=0.02)
     assert batches[-1].imitation is None
 

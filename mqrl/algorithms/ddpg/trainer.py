@@ -52,9 +52,7 @@ class DdpgTrainer(CriticTrainer):
             out = net.policy(net.encoder(*seen))
             action = net.relaxed_action(out, batch.mask, self.gumbel)
             if batch.imitation is not None:
-                held_near(
-                    action, action, net.action_vector(batch.discrete, batch.continuous), batch.imitation
-                )
+                held_near(action, action, self.cloned_action(batch), batch.imitation)
             q = net.critic(features, action)[0]
             loss = -q.mean()
             if s.bc_alpha:

@@ -66,7 +66,7 @@ def actor_gradients(given: Tensors) -> Tensors:
     of_outputs = lowest / (-len(obs) * lowest.sum(0, dtype=np.float32)) * slope
     of_action = critic.input_gradient(critic_layers, of_outputs, action.shape[1])
     if "pull" in given:  # as `held_near` does
-        away = np.tanh(out[:, : action.shape[1]]) - given["demonstrated"]
+        away = np.tanh(out[:, : action.shape[1]]) - given["cloned"]
         of_action = of_action + np.sqrt(np.mean(of_action * of_action)) * given["pull"][:, None] * away
     of_logp, log_std, entropy = temperature / len(obs), out[:, action.shape[1] :], -logp.mean()
     of_mean = of_action * (1 - action * action) + 2 * of_logp * action

@@ -60,9 +60,11 @@ class NumpyStep:
         targets = self._start(numpy_maths.targets, self._policy | self._target | after)
         if trainer.variant == "actor too":
             now = {"obs": obs, "noise": trainer.normal(batch.continuous).numpy()}
-            if trainer.demos:  # also once the hold has ended, as a part must always get the same arrays
-                hold = torch.zeros_like(batch.weight) if batch.imitation is None else batch.imitation
-                now |= {"demonstrated": batch.continuous.numpy(), "pull": hold.numpy() / FIRST_REACH}
+            if batch.imitation is not None:
+                pull = batch.imitation.numpy() / FIRST_REACH
+                now |= {"cloned": trainer.cloned_action(batch).numpy(), "pull": pull}
+            elif trainer.demos:  # the hold has ended, but a part must always get the same arrays
+                now |= {"cloned": batch.continuous.numpy(), "pull": np.zeros(len(obs), np.float32)}
             climb = self._start(numpy_maths.actor_gradients, self._policy | self._critic | now)
             self._climb = climb, trainer.at(s.lr)
         taken = {"obs": obs, "action": batch.continuous.numpy(), "weight": batch.weight.numpy()}

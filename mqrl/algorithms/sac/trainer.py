@@ -149,7 +149,7 @@ class SacTrainer(CriticTrainer):
         if batch.imitation is not None:
             with torch.no_grad():
                 greedy = net.greedy(net.policy(net.encoder(*seen)), None)[1]
-            held_near(action, greedy, batch.continuous, batch.imitation)
+            held_near(action, greedy, self.cloned_action(batch), batch.imitation)
         entropy, temperature = -logp.mean(), net.log_temperature.detach().exp()
         policy_loss = -net.critic(features, action).amin(0).mean() - temperature * entropy
         loss = policy_loss + net.log_temperature * (entropy.detach() - self.target_entropy)
