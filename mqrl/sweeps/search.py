@@ -23,6 +23,7 @@ from mqrl.sweeps.file import size_of, values_of
 from mqrl.sweeps.stored import Curve, Plan, StoredSweep
 
 LEAST_RIVALS = 2  # the other configs that must have come as far, before one is pruned
+KEPT_PERCENT = 100 / 3  # at each rung, as in successive halving (Li et al. 2020, "ASHA")
 RANDOM_FIRST = (4, 10)  # TPE draws a third of its configs at random, within these bounds
 REDRAWS = 1000  # of a config that has been tried already
 
@@ -53,14 +54,14 @@ def propose(sweep: StoredSweep, config: int, configs: int) -> dict[str, Any]:
 
 
 def is_behind(sweep: StoredSweep, config: int, steps: float, curves: Mapping[int, Curve]) -> bool:
-    """Returns whether a config's score after so many steps is worse than the median of the other configs'.
+    """Returns whether a config's score after so many steps is outside the best third of the other configs'.
 
     `curves` has those of the trials that have not ended.
     """
     scores = {other: _scores_at(sweep, other, steps, curves) for other in sweep.configs}
     if len(own := scores.pop(config)) < min(sweep.plan.seeds, 2):  # one unlucky seed condemns no config
         return False
-    pruner = optuna.pruners.MedianPruner(n_startup_trials=LEAST_RIVALS)
+    pruner = optuna.pruners.PercentilePruner(KEPT_PERCENT, n_startup_trials=LEAST_RIVALS)
     study = optuna.create_study(direction="maximize", sampler=RandomSampler(), pruner=pruner)
     rivals = (fmean(values) for values in scores.values() if values)
     study.add_trials(create_trial(value=value, intermediate_values={0: value}) for value in rivals)

@@ -55,6 +55,7 @@ def ended(state, *curve, reached=False):
         ([ended("finished", (0, 0), (1000, 50)), ended("finished", (0, 0), (1000, 70))], "-cost", True),
         ([ended("pruned", (0, 0), (200, 30)), ended("finished", (50, 11), (900, 0))], "return", True),
         ([ended("finished", (0, 10), (900, 10))] * 3, "return", False),
+        ([ended("finished", (0, n), (900, n)) for n in (0, 5, 9, 20, 30)], "return", True),
         ([ended("finished", (0, 90), (900, 90)), ended("pruned", (0, 90), (50, 90))], "return", False),
         ([ended("finished", (0, 0), (50, 90), reached=True)] * 2, "return", True),
     ],
