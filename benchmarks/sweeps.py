@@ -26,7 +26,6 @@ import psutil
 
 from benchmarks.arguments import add_names, parser_of
 from benchmarks.machine import hardware
-from mqrl.run.stored.epochs import newest_epoch_number
 from mqrl.run.stored.events import read_events
 from mqrl.store import open_store
 from mqrl.store.layout import RunStore
@@ -101,8 +100,7 @@ def lunar(shell: Shell, folder: Path, args: Namespace) -> dict:
         if args.plot:
             shell.start("plot", args.plot.absolute(), "--run", "s").ends()
         sweep = StoredSweep.open(store, "s")
-        resumed = [n for n in sweep.trials if newest_epoch_number(RunStore(store, sweep.run(n))) > 1]
-        return figures | _summary(sweep, results[0]) | {"resumed": resumed}
+        return figures | _summary(sweep, results[0])
 
 
 def unpruned(shell: Shell, folder: Path, args: Namespace) -> dict:

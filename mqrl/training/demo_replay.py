@@ -30,8 +30,8 @@ MOST_CRITIC_STEPS = 1000
 LONG_RETURNS = 8  # steps, while the policy is still the demonstrator
 FIRST_REACH = 0.03  # how far the critics may move an action from that of the clone, in half-ranges
 # Once its own steps come in, that reach grows by itself every so many gradient steps, and also doubles.
-GROWTH_STEPS, DOUBLING_STEPS = 250, 4000
-LEAST_HOLD = 2**-7
+GROWTH_STEPS, DOUBLING_STEPS = 250, 1500
+LEAST_HOLD = 2**-12  # most of the critics' gradients are far below their mean, so even a slight pull holds
 NEAR_BOUND = 0.98
 
 
