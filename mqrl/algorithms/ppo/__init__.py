@@ -72,6 +72,9 @@ class Ppo(Algorithm):
             fitted |= dict.fromkeys(
                 ("algo.epochs", "algo.minibatches"), Fitted(8, "a run with demonstrations is to save steps")
             )
+            if not facts.spec.logits:
+                fitted["algo.gae_lambda"] = Fitted(0.8, "the critic starts fitted, and can be trusted sooner")
+                fitted["network.log_std"] = Fitted(-0.6, "a clone learns from how its actions vary")
         return fitted
 
     def _fitted_learning(self, facts: Facts) -> dict[str, Fitted]:
