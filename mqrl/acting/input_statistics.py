@@ -171,14 +171,19 @@ class InputStatistics:
         size, pictures = len(self._normalizer.mean), sum(own.summary_size for own in self._ranges)
         return {"observations": np.zeros((2, size)), "strays": np.zeros(size), "pictures": np.zeros(pictures)}
 
-    def summarize(self, leaves: Mapping[int, np.ndarray]) -> Tensors:
-        """Summarises one or more samples [N, ...] of each `needed` leaf. It changes no statistic."""
+    def summarize(self, leaves: Mapping[int, np.ndarray], *, demonstrated: bool = False) -> Tensors:
+        """Summarises one or more samples [N, ...] of each `needed` leaf. It changes no statistic.
+
+        `demonstrated` ones are counted only once, so their fence cannot wait to widen. And a good controller
+        spends most steps at its set point, beside which all its work would look wild.
+        """
         summary = self.blank_summary()
         with np.errstate(invalid="ignore"):  # a collector may hold a NaN, for the learner to refuse
             if self._vectors:
                 flat = [leaves[n].reshape(len(leaves[n]), -1) for n in self._vectors]
                 samples = np.concatenate(flat, axis=1, dtype=np.float64)
-                cut, fence, summary["strays"] = self._normalizer.winsorize(samples)
+                least = _reach(samples) / FENCE if demonstrated else 0
+                cut, fence, summary["strays"] = self._normalizer.winsorize(samples, least)
                 if cut is not samples and (wild := _wildest(samples, cut, fence)):
                     self._report(self._feature_name(wild[0]), wild[1])
                 summary["observations"] = moments_of(cut)
@@ -240,6 +245,13 @@ def moments_of(samples: np.ndarray) -> np.ndarray:
     mean = np.einsum("ij->j", samples) / len(samples)  # several times faster than mean() on narrow arrays
     centred = samples - mean
     return np.stack([mean, np.einsum("ij,ij->j", centred, centred) / len(samples)])
+
+
+def _reach(samples: np.ndarray) -> np.ndarray:
+    """Returns how far from its median each feature goes, but for samples too rare to widen a fence."""
+    distance = np.abs(samples - np.median(samples, axis=0))
+    reach: np.ndarray = np.quantile(distance, 1 - FENCE**-2, axis=0, method="lower")
+    return reach
 
 
 def _wildest(samples: np.ndarray, cut: np.ndarray, fence: np.ndarray) -> tuple[int, float] | None:

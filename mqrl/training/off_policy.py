@@ -142,7 +142,7 @@ class OffPolicyTrainer(ReplayTrainer):
             self.demos.add(segment)
         self.counts["remembered"][...] = max(self.counts["remembered"], self.settings.warmup_steps)
         if are_new:
-            self._scaler.add_segments(segments)
+            self._scaler.add_demonstrations(segments)
             self.scale.add(*reward_pieces(segments, self.settings.clip_rewards), self.settings)
             self.use_scale()
 

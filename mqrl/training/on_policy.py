@@ -128,7 +128,7 @@ class Trainer(Trainable):
         for segment in segments:
             self._cloning.add(segment)
         if are_new:
-            self._scaler.add_segments(segments)
+            self._scaler.add_demonstrations(segments)
             self._rescale_values(self._rewards.add(*reward_pieces(segments, self.settings.clip_rewards)))
 
     def imitate(self, round_: int) -> Mapping[str, Any]:

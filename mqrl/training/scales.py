@@ -26,6 +26,11 @@ class InputScaler(InputStatistics):
         """Counts the observations of trajectories, and those of the other ranks."""
         self.add(self.steps_of(segments), ranks)
 
+    def add_demonstrations(self, segments: Sequence[Tensors]) -> None:
+        leaves = self.steps_of(segments)
+        if leaves and (count := len(leaves[self.needed[0]])):
+            self.add_summaries([self.summarize(leaves, demonstrated=True) | {"steps": np.array(count)}])
+
     def add(self, leaves: Mapping[int, np.ndarray], ranks: ProcessGroup = ALONE) -> None:
         """Counts observations [N, ...] of each leaf that is `needed`, and those of the other ranks."""
         if not self.needed:

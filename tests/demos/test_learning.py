@@ -161,3 +161,14 @@ def test_a_users_own_algorithms_take_demonstrations():
         run.demonstrate()
 
         assert run.update(*run.batch())["demos/return"] == STEPS
+
+
+@pytest.mark.usefixtures("brief_cloning")
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_a_controller_that_rests_at_its_set_point_still_scales_the_inputs_by_its_way_there(algo, caplog):
+    settings = {"start.demos": "benchmarks.controllers:pendulum", "start.demo_episodes": 3}
+    run = run_with_defaults("Pendulum-v1", algo, settings | {"collector.vector": "python"})
+    seen = np.concatenate([segment["obs.0"][:-1][segment["valid"]] for segment in run.demonstrate()])
+
+    np.testing.assert_allclose(1 / run.state()["inputs.scale"], seen.std(axis=0), rtol=0.05)
+    assert "wild" not in caplog.text
