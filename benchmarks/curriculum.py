@@ -17,7 +17,7 @@ from benchmarks.live import OVERRUN_S, RUN, Live, assignments, finish, live
 from benchmarks.markdown import grid
 from benchmarks.processes import exit_status
 
-CONFIG = str(Path(__file__).parents[1] / "examples" / "docking.toml")
+CONFIG = str(Path(__file__).parents[1] / "examples" / "harbour.toml")
 STEPS, EPISODES, LIMIT_S = 100_000, 200, 600
 VARIANTS = {"no curriculum": assignments("curriculum.stages=[]"), "curriculum": [], "curriculum, killed": []}
 
