@@ -25,7 +25,7 @@ def main() -> None:
     with contextlib.ExitStack() as early:
         try:
             words = sys.argv[1:]
-            if words and words[0] in _FIRST_CHILD and not {"-h", "--help", "--debug"} & set(words):
+            if words and words[0] in _FIRST_CHILD and {"-h", "--help", "--debug"}.isdisjoint(words):
                 from mqrl.fleet.spawn import early_child
 
                 early.enter_context(early_child(_FIRST_CHILD[words[0]]))

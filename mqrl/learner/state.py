@@ -48,12 +48,11 @@ class LearnerState:
         self.record, self._retrier, self._device = job.record, job.retrier, device
         self._progress, self._history = Progress(job.record), History()
         self.trainer = trainer
-        self.intake = Intake(
-            job, lambda segment: self.demos.accepts(segment) and trainer.accepts_segment(segment)
-        )
         self.charts = Charts(self._progress, job.config.env.info)
         self.increments = Increments(job.record, job.objects, trainer.replay)
-        self.demos = Demonstrations(job, trainer, self.increments.demos)
+        self.demos = demos = Demonstrations(job, trainer, self.increments.demos)
+        # It must not refer to `self`, or a replay that is let go would wait for the garbage collector.
+        self.intake = Intake(job, lambda segment: demos.accepts(segment) and trainer.accepts_segment(segment))
         self.epoch = 0  # the last one in which this state led the run, if any
         self.told_to_stop = False
         self._changed_at: dict[str, int] | None = None  # when this process last took other settings

@@ -19,6 +19,8 @@ def news(state="learning"):
     status = {
         "state": "running",
         "version": 39,
+        "curriculum": None,
+        "demos": None,
         "return_mean": 431.2,
         "info": {"cost": 3.0, "is_success": 0.25},
         "steps_per_s": 2000.0,

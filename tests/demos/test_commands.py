@@ -114,6 +114,6 @@ def test_a_clones_defaults_lie_over_a_preset_and_under_the_users_settings():
         "ppo",
         3,
         8,
-        -1,
+        -0.6,
     )
     assert plain.network.log_std != -1

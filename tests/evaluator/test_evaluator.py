@@ -101,7 +101,9 @@ def test_the_pause_grows_with_the_evaluators_age_up_to_ten_minutes(job, monkeypa
         now[0] += 10
         version = SimpleNamespace(update=now[0]) if now[0] < 100_000 else None
         state = {"summary": json.dumps({"trained_steps": 0})}
-        return SimpleNamespace(state=state, version=version, finished=lambda _: version is None)
+        return SimpleNamespace(
+            state=state, version=version, awaits_clone=False, finished=lambda _: version is None
+        )
 
     monkeypatch.setattr(evaluator, "read_view", look)
     monkeypatch.setattr(evaluator, "time", SimpleNamespace(monotonic=lambda: now[0], process_time=lambda: 0))

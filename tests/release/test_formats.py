@@ -100,7 +100,8 @@ def test_every_stored_file_has_a_documented_name_its_hash_and_a_number():
             assert fields["format"] == NUMBERS["store"]
             assert not undescribed(fields.keys() - {"format"}, "The store"), key
         kinds.add(kind)
-    assert layout.PARTS.keys() - kinds == {"start", "code"}  # a file like any other of weights, and a ZIP
+    # These are a file like any other of weights, a ZIP, and a chain like an archive's.
+    assert layout.PARTS.keys() - kinds == {"start", "code", "demos"}
 
 
 @pytest.mark.parametrize(
