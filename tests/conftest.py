@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from hypothesis import settings
 
 from tests.support.scheduling import pytest_collection_modifyitems, pytest_xdist_auto_num_workers  # noqa: F401
 from tests.support.servers import Minio, MissingServer, Moto, RedisServer
+
+CLEAN_UP_S = 120
 
 # Done at import, so that no test or child process can reach the developer's own runs or cloud account.
 for name in [
@@ -55,6 +58,18 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     return (yield from _skip_slow_test_without_its_server(item))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """pytest-timeout stops its clock when a test fails, and a hung test tends to hang in its clean-up too."""
+    before = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("The test's clean-up hangs."))
+    signal.setitimer(signal.ITIMER_REAL, CLEAN_UP_S, CLEAN_UP_S)
+    try:
+        return (yield)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
 
 @pytest.fixture

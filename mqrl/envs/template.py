@@ -44,7 +44,7 @@ class Template:
             self._link.close()
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 signal.signal(number, lambda *_: None)  # not ignored, as programs would inherit that
-            _import_libraries(import_target, package)
+            _import_libraries(import_target, package, theirs)
             gc.freeze()  # or each collection in a copy would write to the shared pages
             _serve_requests(theirs, serve)
 
@@ -76,11 +76,22 @@ class Template:
 
 def _fork(run: Callable[[], object]) -> int:
     """Runs a function in a new process with a group of its own, and returns its id."""
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # it needs no thread's lock
-        if pid := os.fork():
-            with contextlib.suppress(OSError):  # it has ended
-                os.setpgid(pid, pid)
-            return pid
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of the threads' locks
+            pid = os.fork()
+        if not pid:
+            # The parent's garbage is not the child's to finalise: that would delete the parent's temporary
+            # folders, or wait for ever for threads that only the parent has.
+            gc.freeze()
+    finally:
+        if was_collecting:
+            gc.enable()
+    if pid:
+        with contextlib.suppress(OSError):  # it has ended
+            os.setpgid(pid, pid)
+        return pid
     status = 1
     try:
         os.setpgid(0, 0)
@@ -94,8 +105,11 @@ def _fork(run: Callable[[], object]) -> int:
         os._exit(status)
 
 
-def _import_libraries(import_target: Callable[[], object], package: str) -> None:
-    """Finds out in a passing process which libraries the target imports, and imports those here."""
+def _import_libraries(import_target: Callable[[], object], package: str, link: socket.socket) -> None:
+    """Finds out in a passing process which libraries the target imports, and imports those here.
+
+    The user's import may never end, so this gives up once the other end of `link` is closed.
+    """
     ours, theirs = socket.socketpair()
     folders = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 
@@ -113,7 +127,11 @@ def _import_libraries(import_target: Callable[[], object], package: str) -> None
     with ours, ours.makefile("rb") as lines:
         with theirs:
             pid = _fork(functools.partial(_marked, report))
-        names, variables = json.loads(lines.readline() or "[[], {}]")
+        waiting = select.poll()
+        waiting.register(ours, select.POLLIN)
+        waiting.register(link, select.POLLHUP)
+        has_reported = link.fileno() not in dict(waiting.poll())
+        names, variables = json.loads((has_reported and lines.readline()) or "[[], {}]")
     _kill(pid)
     os.waitpid(pid, 0)
     if not names:
