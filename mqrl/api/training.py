@@ -159,8 +159,10 @@ def serve_role(
     on_end: Callable[[Status], None] | None = None,
 ) -> int:
     """Runs one role under a supervisor, gives `on_end` the run's last status, and returns an exit status."""
+    from mqrl.fleet import serving  # which `train` does without
+
     with logging_as(log_format, progress=role == "learner") as watch:
-        objects, record = launch.serve(location, role, count, overrides, default_target, watch, http)
+        objects, record = serving.serve(location, role, count, overrides, default_target, watch, http)
     if on_end:
         on_end(read_status(objects, record, None))
     if role != "learner":

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -17,13 +17,15 @@ from mqrl.envs.goals import (
     IGNORES_GOAL,
     Disagreement,
     Obstacle,
-    Relabeller,
     goal_layer,
     has_goals,
     layers_of,
 )
 from mqrl.envs.gymnasium import NO_COPIES, PythonBatch, VectorBatch
 from mqrl.envs.multiagent import MultiAgentBatch
+
+if TYPE_CHECKING:
+    from mqrl.envs.relabelling import Relabeller
 
 LEAST_STEPS = 20  # from which a play can show that the goal makes no difference
 MOST_NUMBERS = 256  # in a part of the observation that is searched for the goal
@@ -86,7 +88,7 @@ def _stopped_by(error: Obstacle) -> Goals:
     return Goals(str(error), findings=(report("goals", f"There can be no hindsight, as {error}."),))
 
 
-def _ends(copy: Relabeller) -> str:
+def _ends(copy: "Relabeller") -> str:
     if copy.knows_ends:
         return "compute_terminated says where episodes end"
     if copy.ends.goes_on is not None:

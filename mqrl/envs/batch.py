@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """Consecutive steps of one copy, relabelled with other goals. `envs/goals.py` makes them.
+    """Consecutive steps of one copy, relabelled with other goals. `envs/relabelling.py` makes them.
 
     `arrays` has a row for each relabelled step: which `step` of the stretch it is, `obs.N`, `next.N`,
     `reward`, `terminated`, `truncated` and `reached`. It is empty if the steps could not be relabelled.

@@ -26,7 +26,6 @@ from mqrl.envs.batch import (
     require_legal_actions,
 )
 from mqrl.envs.describe import MASK_METHODS, MaskFinder, called, describe, has_mask_method, is_mask_source
-from mqrl.envs.goals import relabelling
 from mqrl.envs.metrics import Numbers
 from mqrl.errors import BadInput
 from mqrl.wire.spaces import EnvSpec
@@ -178,6 +177,8 @@ class PythonBatch:
 
     def _use(self, n: int, env: gym.Env) -> None:
         if on_stretch := self._on_stretch:
+            from mqrl.envs.relabelling import relabelling  # only runs with hindsight need it
+
             env = relabelling(env, self, lambda stretch: on_stretch(n, self._clock, stretch))
         self._envs[n], (self._bare[n], self._limits[n]) = env, _unwrapped(env)
         self._steppers[n] = self._bare[n].step
@@ -283,6 +284,8 @@ class VectorBatch:
         if self._on_stretch:
             if not isinstance(env, gym.vector.SyncVectorEnv):
                 raise BadInput(f"The run has algo.hindsight, but {NO_COPIES}.")
+            from mqrl.envs.relabelling import relabelling
+
             for n, copy in enumerate(env.envs):
                 env.envs[n] = relabelling(copy, self, functools.partial(self._pass_on, n))
 

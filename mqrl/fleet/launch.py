@@ -1,38 +1,34 @@
-"""Runs roles under a supervisor: all of them for `train`, or one for `serve`."""
+"""Runs roles under a supervisor: all of them for `train`, or the one that `serving.py` has admitted."""
 
 import contextlib
 import functools
 import itertools
 import logging
 import os
-import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mqrl.broker.connection import Broker
 from mqrl.broker.home import check_out
-from mqrl.broker.steering import MAX_COLLECTORS
 from mqrl.broker.view import has_finished, leading_edition
-from mqrl.config.objects import names_in, require_held
+from mqrl.config.objects import names_in
 from mqrl.config.packages import require_for_role
 from mqrl.config.settings import Config
-from mqrl.errors import BadInput, Unavailable, nearest
-from mqrl.fleet.location import SHARED_ADDRESS, RunLocation, running_shared_url
+from mqrl.errors import Unavailable
+from mqrl.fleet.location import SHARED_ADDRESS, RunLocation
 from mqrl.fleet.membership import Home, RegistryUpdater, enter_home
 from mqrl.fleet.pool import Pool
-from mqrl.fleet.prepare import creation_lock, prepare
+from mqrl.fleet.prepare import prepare
 from mqrl.fleet.supervisor import Interrupted, Supervisor
-from mqrl.fleet.task import HeldSources, edited_files
+from mqrl.fleet.task import HeldSources
 from mqrl.fleet.trackers import Trackers
-from mqrl.run.catalog import NoSuchRun, run_names
-from mqrl.run.configure import load_config, with_local_settings
-from mqrl.run.record import Record, describe, open_run, read_record
+from mqrl.run.record import Record, describe, read_record
 from mqrl.run.reports.status import Status, read_status, read_status_and_summary
 from mqrl.run.stored.best import judged_mean
-from mqrl.run.stored.code import has_project, with_shipped_code
+from mqrl.run.stored.code import with_shipped_code
 from mqrl.store.layout import RunStore
 
 if TYPE_CHECKING:
@@ -40,11 +36,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-ROLES = ("learner", "collector", "evaluator", "autoscaler", "gateway")
 
 Watcher = Callable[[Record, Status, dict[str, Any]], None]
 
-DEFAULT_RUN = "default"
 
 LOOK_EVERY_S = 10  # at the store, for the end of a run whose shared Redis is away
 
@@ -77,7 +71,7 @@ def train(
     With `as_recorded`, a stored run gets no new revision, so it keeps its clock and any order to stop.
     """
     require_for_role("learner")
-    with _supervised(supervisor, http) as session:
+    with supervised(supervisor, http) as session:
 
         def start_importing() -> None:
             location.check("learner")
@@ -92,7 +86,7 @@ def train(
         log.info("%s", describe(objects, record))
         enter(objects, record)
         on_admitted()
-        _supervise(session, location, objects, with_shipped_code(objects, record), None, None, {}, watch)
+        supervise(session, location, objects, with_shipped_code(objects, record), None, None, {}, watch)
     record = read_record(objects) or record  # `init` may have given it other limits meanwhile
     return TrainOutcome(last_status(objects, record, started_at), supervisor.stopped_by)
 
@@ -121,46 +115,8 @@ def new_supervisor(*, debug: bool) -> Supervisor:
     return DebugSupervisor()
 
 
-def serve(
-    location: RunLocation,
-    role: str,
-    count: int | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    default_target: str | None = None,
-    watch: Watcher | None = None,
-    http: str | None = None,
-) -> tuple[RunStore, Record]:
-    """Runs one role until the run finishes or a signal comes. The run need not exist yet.
-
-    Collectors with no `count` follow the run's count.
-    """
-    if role not in ROLES:
-        raise BadInput(f"There is no role {role!r}. {nearest(role, ROLES)}")
-    if count is not None and not (role == "collector" and 1 <= count <= MAX_COLLECTORS):
-        raise BadInput(
-            f"Only collectors have a count, from 1 to {MAX_COLLECTORS}. It cannot be {count} for a {role}."
-        )
-    require_for_role(role)
-    location.check("learner" if role == "autoscaler" else role)  # both write the control keys
-    with _supervised(supervisor := Supervisor(), http) as session:
-        objects, record = _open_for_role(supervisor, location, role, default_target)
-        with_local_settings(record.config, overrides or {})
-        # No learner would come to say that the run has finished.
-        if role != "learner" and not _can_join(session, location, objects, record):
-            log.info("%s", _finished_text(objects))
-            return objects, record
-        log.info(
-            "%s", describe(objects, record) if role == "learner" else f"Serving the run {objects.run!r}."
-        )
-        _supervise(session, location, objects, record, role, count, overrides or {}, watch)
-    record = read_record(objects) or record  # it may have been revised meanwhile
-    if not supervisor.stopping:
-        log.info("%s", _finished_text(objects))
-    return objects, record
-
-
 @dataclass
-class _Session:
+class Session:
     """A supervisor, with what it holds open for as long as the command runs."""
 
     supervisor: Supervisor
@@ -178,7 +134,7 @@ class _Session:
 
 
 @contextlib.contextmanager
-def _supervised(supervisor: Supervisor, http: str | None) -> Iterator[_Session]:
+def supervised(supervisor: Supervisor, http: str | None) -> Iterator[Session]:
     """Opens a session, with an HTTP endpoint if one is asked for."""
     with contextlib.ExitStack() as resources, supervisor:
         endpoint = None
@@ -186,11 +142,11 @@ def _supervised(supervisor: Supervisor, http: str | None) -> Iterator[_Session]:
             from mqrl.fleet.endpoint import Endpoint  # most commands serve nothing
 
             endpoint = resources.enter_context(Endpoint(str(http), supervisor))
-        yield _Session(supervisor, resources, endpoint)
+        yield Session(supervisor, resources, endpoint)
 
 
-def _supervise(
-    session: _Session,
+def supervise(
+    session: Session,
     location: RunLocation,
     objects: RunStore,
     record: Record,
@@ -269,29 +225,14 @@ def _supervise(
             _await_other_members(supervisor, broker)
 
 
-def _can_join(session: _Session, location: RunLocation, objects: RunStore, record: Record) -> bool:
-    """Returns False if the run has finished. It first waits for a learner to serve a shared Redis."""
-    if location.shared is None or not location.store.path:
-        return not _is_finished(objects, record)
-    for second in itertools.count():
-        if not second % LOOK_EVERY_S and _is_finished(objects, read_record(objects) or record):
-            break
-        if running_shared_url(location.store.path / objects.run):
-            with contextlib.suppress(Unavailable):  # that learner has just left
-                session.home(location, objects, record, learns=False)
-                return True
-        if not second:
-            log.info("Waiting for a learner to start the run's shared Redis.")
-        session.supervisor.pause(1)
-    return False
+def is_finished(objects: RunStore, record: Record) -> bool:
+    return bool(read_status(objects, record, None)["state"] == "finished")
 
 
 def _has_ended_unheard(folder: Path, objects: RunStore, record: Record) -> bool:
     """Whether the run has finished, and the shared Redis that would have said so has gone."""
     with contextlib.suppress(Unavailable):
-        return not (folder / SHARED_ADDRESS).exists() and _is_finished(
-            objects, read_record(objects) or record
-        )
+        return not (folder / SHARED_ADDRESS).exists() and is_finished(objects, read_record(objects) or record)
     return False
 
 
@@ -310,95 +251,3 @@ def _counts(role: str | None, config: Config, collectors: int) -> dict[str, int]
     if config.external:
         return {"learner": 1, "gateway": 1}
     return {"learner": 1, "collector": collectors, "evaluator": int(config.eval.enabled)}
-
-
-def _open_for_role(
-    supervisor: Supervisor, location: RunLocation, role: str, default_target: str | None
-) -> tuple[RunStore, Record]:
-    """Opens the run that a single role is to join, and raises unless the run takes that role."""
-    if default_target and location.run is None:
-        location = replace(location, run=_unfinished_run(location) or DEFAULT_RUN)
-    objects, record = _await_run(supervisor, location, role, default_target)
-    is_at_home = record.host == socket.gethostname() and (not record.shipped or has_project(record))
-    if default_target and is_at_home and edited_files(record):
-        record = _with_edits(supervisor, replace(location, run=objects.run), objects)
-    if role == "learner" and default_target and default_target == os.environ.get("MQRL_TARGET"):
-        _warn_if_ignored(default_target, objects, record)
-    if role in ("collector", "evaluator"):
-        require_held(record.config.env_table())
-    if role == "collector" and record.config.offline and not record.config.start.controller:
-        raise BadInput(f"The run {objects.run!r} trains from stored data, and takes no collectors.")
-    if role not in ("learner", "gateway") and record.config.external:
-        raise BadInput(
-            f"The run {objects.run!r} has no Python environment, and takes no {role}. "
-            "Its simulator plays through `mqrl gateway`."
-        )
-    return objects, with_shipped_code(objects, record)
-
-
-def _finished_text(objects: RunStore) -> str:
-    return f"The run {objects.run!r} has finished. To go on, give it new limits with `mqrl init`."
-
-
-def _with_edits(supervisor: Supervisor, location: RunLocation, objects: RunStore) -> Record:
-    """Records edits to the user's files. Under honcho no other command does, so the first role must."""
-    with creation_lock(objects, supervisor.pause):
-        record = open_run(location.store, location.run)[1]
-        if edited_files(record) and not _is_finished(objects, record):
-            return prepare(location, None, {}, supervisor, lambda: None, training=False)[1]
-    return record
-
-
-def _warn_if_ignored(target: str, objects: RunStore, record: Record) -> None:
-    """Warns if MQRL_TARGET names another environment than the existing run trains on."""
-    with contextlib.suppress(BadInput):
-        if load_config(target, {}).env.target == record.config.env.target:
-            return
-    log.warning(
-        "MQRL_TARGET=%s is ignored, since the run %r exists and trains on %s. Set MQRL_RUN to a new name.",
-        target,
-        objects.run,
-        record.config.env.target,
-    )
-
-
-def _unfinished_run(location: RunLocation) -> str | None:
-    """Returns the name of the store's only run, unless that has finished."""
-    names = run_names(location.store)
-    return names[0] if len(names) == 1 and not _is_finished(*open_run(location.store, names[0])) else None
-
-
-def _is_finished(objects: RunStore, record: Record) -> bool:
-    return bool(read_status(objects, record, None)["state"] == "finished")
-
-
-def _holds_only_others(location: RunLocation) -> bool:
-    """Whether the store has runs, but not the awaited one, which may have been recorded just now."""
-    names = run_names(location.store)
-    return bool(location.run and names) and location.run not in names
-
-
-def _await_run(
-    supervisor: Supervisor, location: RunLocation, role: str, default_target: str | None
-) -> tuple[RunStore, Record]:
-    """Opens the run. If there is none, a learner with a default target records it, and other roles wait."""
-    told = False
-    while True:
-        try:
-            return open_run(location.store, location.run)
-        except NoSuchRun as error:
-            if default_target and role == "learner":
-                return prepare(
-                    location,
-                    default_target,
-                    {},
-                    supervisor,
-                    lambda: supervisor.spawn_early(role),
-                    unless_recorded=True,
-                )
-            if not default_target and (role == "learner" or _holds_only_others(location)):
-                raise  # most likely a misspelt name
-            if not told and not default_target:
-                log.info("%s Waiting for it.", error)
-            told = True
-        supervisor.pause(0.2)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from mqrl.acting.priorities import first_priorities
-from mqrl.envs.goals import future_spans
+from mqrl.envs.relabelling import future_spans
 from mqrl.errors import Corrupt
 from mqrl.wire.tensors import under
 from mqrl.wire.trajectory import HINDSIGHT
@@ -233,7 +233,7 @@ def test_a_step_whose_info_rules_out_success_neither_ends_an_episode_nor_shows_t
 
 
 def test_an_endless_episode_is_relabelled_in_stretches(monkeypatch):
-    monkeypatch.setattr("mqrl.envs.goals.STRETCH_RANGE", (4, 4))
+    monkeypatch.setattr("mqrl.envs.relabelling.STRETCH_RANGE", (4, 4))
     run = walk(kwargs={"ends": False})
     assert parts_of([run.collect(), second := run.collect()]) == parts_of([second]) != []
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from mqrl.errors import BadInput
-from mqrl.fleet import launch, prepare
+from mqrl.fleet import prepare, serving
 from mqrl.fleet.location import RunLocation
 from mqrl.run.actors import make_trainer
 from mqrl.run.record import open_run
@@ -100,12 +100,12 @@ def test_a_target_that_was_asked_for_is_not_ignored_in_silence(
     tmp_path, monkeypatch, caplog, variable, target, warns
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(launch, "_supervise", lambda *_: None)
+    monkeypatch.setattr(serving, "supervise", lambda *_: None)
     if variable:
         monkeypatch.setenv("MQRL_TARGET", variable)
     (tmp_path / "same.toml").write_text('[env]\ntarget = "CartPole-v1"\n')
     record(RunLocation.of("run", None, "runs"))
-    launch.serve(RunLocation.of(None, None, "runs"), "learner", default_target=target)
+    serving.serve(RunLocation.of(None, None, "runs"), "learner", default_target=target)
     assert ("is ignored, since the run 'run' exists and trains on CartPole-v1" in caplog.text) is warns
 
 
