@@ -1,6 +1,6 @@
 # One machine, with every service. In this folder:
 #   ./make-secrets.sh cartpole && docker compose up --build --detach
-# docs/operations.md has the rest.
+# docs/containers.md has the rest.
 name: mqrl
 
 x-settings: &settings

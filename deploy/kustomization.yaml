@@ -1,4 +1,4 @@
-# One run on Kubernetes, in a namespace of its own. This is the file to edit; docs/operations.md explains.
+# One run on Kubernetes, in a namespace of its own. This is the file to edit; docs/containers.md explains.
 #   deploy/make-secrets.sh cartpole && $EDITOR deploy/secrets/store.env && kubectl apply -k deploy
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization

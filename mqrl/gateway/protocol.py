@@ -1,4 +1,4 @@
-"""Parses and checks what clients send. docs/gateway-protocol.md specifies the requests and error codes."""
+"""Parses and checks what clients send. docs/gateway.md specifies the requests and error codes."""
 
 import math
 import struct

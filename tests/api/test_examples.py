@@ -73,8 +73,8 @@ def test_hidden_velocity_shows_position_and_angle_and_trains_with_memory(cli):
 @pytest.mark.parametrize(
     ("page", "example"),
     [
-        ("your-own-environment", "docking.py"),
-        ("your-own-environment", "docking.toml"),
+        ("environments", "docking.py"),
+        ("environments", "docking.toml"),
         ("extending", "fourier_encoder.py"),
         ("extending", "a2c.py"),
         ("extending", "dpg.py"),

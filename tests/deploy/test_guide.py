@@ -29,7 +29,7 @@ def test_the_manual_lists_every_metric_and_alert():
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_commands_for_two_hosts_solve_cartpole(tmp_path):
-    section = (ROOT / "docs/operations.md").read_text().split("## Two hosts")[1].split("\n## ")[0]
+    section = (ROOT / "docs/hosts.md").read_text().split("## Two hosts")[1].split("\n## ")[0]
     serving, collecting = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
     with Network() as network, Shell(tmp_path) as shell:
         programs = [str(Path(find_program(name)).parent) for name in ("valkey-server", "weed")]

@@ -11,7 +11,7 @@ import pytest
 from tests.gateway.offline import MIXED, MIXED_OBS, OfflineGateway, closing, opening, stepping
 from tests.gateway.simulator import CHECKOUT
 
-PAGE = CHECKOUT / "docs" / "gateway-protocol.md"
+PAGE = CHECKOUT / "docs" / "gateway.md"
 TWO_CHOICES = {"kind": "multi_discrete", "nvec": [2, 3]}
 CODES = {
     "bad_request", "bad_version", "bad_seq", "too_large", "bad_shape", "not_finite", "out_of_range",
