@@ -13,8 +13,8 @@ components:
   - kubernetes/pods # last, as it completes the others
 
 images:
-  - {name: mqrl-learner, newName: registry.example/mqrl-learner, newTag: 0.1.0}
-  - {name: mqrl-collector, newName: registry.example/mqrl-collector, newTag: 0.1.0}
+  - {name: mqrl-learner, newName: registry.example/mqrl-learner, newTag: 0.2.0}
+  - {name: mqrl-collector, newName: registry.example/mqrl-collector, newTag: 0.2.0}
 
 configMapGenerator:
   - {name: project, files: [project/run.toml]}

@@ -24,6 +24,10 @@ _TINY = {"network.hidden": [4], "collector.envs": 2, "collector.segment_steps": 
 _PLAYED = {
     "trajectory": ("CartPole-v1", {"network.memory": "lstm", "network.memory_size": 2}),
     "priorities": ("Pendulum-v1", {"algo.name": "ddpg", "algo.replay_steps": 1000}),
+    "relabelled": (
+        "examples.bit_flip:BitFlip",
+        {"algo.name": "dqn", "algo.hindsight": True, "env.kwargs.bits": 3},
+    ),
     "gradient": ("CartPole-v1", {"algo.name": "a3c"}),
     "trials": ("CartPole-v1", {"algo.name": "ars"}),
     "match": ("OpenSpiel/tic_tac_toe", {}),

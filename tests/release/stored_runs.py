@@ -16,12 +16,26 @@ RELEASES = sorted(
 )
 
 RUNS = [
-    (release, run.parent.name) for release in RELEASES for run in sorted((STORED / release).glob("*/config"))
+    (release, facts.stem)
+    for release in RELEASES
+    for facts in sorted((STORED / release).glob("*.json"))
+    if (facts.with_suffix("") / "config").exists()
 ]
 
+HOME = "/example"  # the folder in which stored runs have their project and their store
 
-def copy_store(release, folder):
-    return Path(shutil.copytree(STORED / release, folder / "runs"))
+
+def copy_store(release, home):
+    """Returns the store. Its project goes beside it, so the runs are as if they had been moved there."""
+    store = Path(shutil.copytree(STORED / release, home / "runs"))
+    if (project := store / "project.zip").exists():
+        shutil.unpack_archive(project, home / "project")
+    return store
+
+
+def as_stored(document, home):
+    """With `HOME` in place of the folder that the runs are in now."""
+    return json.loads(json.dumps(document).replace(str(home), HOME))
 
 
 def recorded(release, run):
@@ -32,7 +46,10 @@ def answers(policy, questions):
     """The questions are the steps of one episode, so that memory counts."""
     actions, values, state = [], [], None
     for question in questions:
-        obs, mask = np.float32(question["obs"]), question["mask"] and np.array(question["mask"])
+        obs, mask = question["obs"], question["mask"] and np.array(question["mask"])
+        obs = (
+            {key: np.float32(part) for key, part in obs.items()} if isinstance(obs, dict) else np.float32(obs)
+        )
         with contextlib.suppress(mqrl.BadInput):  # ars and maddpg have none
             values.append(policy.value(obs, state, mask))
         action, state = policy.act(obs, state, mask)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import struct
+import zipfile
 
 import msgpack
 import numpy as np
@@ -83,7 +84,7 @@ def test_every_stored_file_has_a_documented_name_its_hash_and_a_number():
     kinds = set()
     for file in (file for run in NEWEST.glob("*/config") for file in run.parent.rglob("*") if file.is_file()):
         key, data = "/".join(file.relative_to(NEWEST).parts[1:]), file.read_bytes()
-        if re.fullmatch(r"tensorboard/(learner|evaluator)/events\.out\.tfevents\.\d{10}", key):
+        if re.fullmatch(r"tensorboard/((learner|evaluator)/)?events\.out\.tfevents\.\d{10}", key):
             assert b"brain.Event:2" in data[:64]
             continue
         if key == "graphs/wanted":
@@ -95,19 +96,32 @@ def test_every_stored_file_has_a_documented_name_its_hash_and_a_number():
         assert (layout.PARTS[kind][part], hashlib.sha256(data).hexdigest()) == (suffix, sha256)
         if suffix == "safetensors":
             assert header_of(data)["__metadata__"] == {"mqrl.format": str(NUMBERS["tensors"])}
+        elif suffix == "zip":
+            members = zipfile.ZipFile(file).infolist()
+            assert {(own.date_time[0], own.external_attr >> 16 & 0o777) for own in members} == {(1980, 0o644)}
         else:
             fields = json.loads(data) if suffix == "json" else msgpack.unpackb(data)
             assert fields["format"] == NUMBERS["store"]
             assert not undescribed(fields.keys() - {"format"}, "The store"), key
         kinds.add(kind)
-    # These are a file like any other of weights, a ZIP, and a chain like an archive's.
-    assert layout.PARTS.keys() - kinds == {"start", "code", "demos"}
+    assert kinds == layout.PARTS.keys()
+
+
+def test_every_object_of_a_stored_sweep_has_a_documented_name_its_fields_and_a_number():
+    for name, described in table("object of a sweep"):
+        pattern = re.sub(r"NUMBER|GENERATION|RANDOM", "*", spans(name)[0])
+        files = list(NEWEST.glob(f"sweep/sweep/{pattern}"))
+        assert files, pattern
+        for fields in (json.loads(file.read_bytes()) for file in files):
+            assert fields.pop("format") == NUMBERS["store"]
+            assert fields.keys() == set(spans(described)) - {"auto"}
 
 
 @pytest.mark.parametrize(
     ("kind", "headings"),
     [
         ("versions", ["Weights"]),
+        ("start", ["Weights"]),
         ("checkpoints", ["Weights", "Checkpoints"]),
         ("replay", ["Replay increments and archives", "Other kinds"]),
     ],
@@ -198,6 +212,7 @@ def contents(store):
         ("on-policy/scores/*", "versions"),
         ("on-policy/best/*.json", "versions promote latest --yes"),
         ("self-play/champions/*.json", "versions promote latest --yes"),
+        ("sweep/sweep/plan.json", "runs"),
     ],
 )
 def test_a_command_refuses_a_newer_format_and_changes_nothing(pattern, command, store, capsys):
