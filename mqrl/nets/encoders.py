@@ -37,6 +37,8 @@ class Encoder(nn.Module):
                 activation = nn.Sequential(norm, activation)
             self.mlp.extend([nn.Linear(self.width, width), activation])
             self.width = width
+        # The activation, if nothing else stands between the MLP's dense layers.
+        self.plain_activation = None if net_spec.settings.layer_norm else net_spec.settings.activation
         for layer in self.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 initialize(layer, math.sqrt(2))

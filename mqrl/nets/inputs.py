@@ -53,7 +53,7 @@ class Inputs(nn.Module):
 
     def _scaled(self, pixels: Tensor, image: Image) -> Tensor:
         """Brings an image into [-1, 1], by its declared bounds or by the range that it has shown."""
-        dtype, pixels = self.image_dtype, _as_planes(pixels, image, self.image_dtype)
+        dtype, pixels = self.image_dtype, _as_planes(pixels, image, trains=self.training)
         if image.scale is not None:
             return pixels.to(dtype, copy=True).mul_(image.scale)
         # bfloat16 holds every byte, but would round a wider number before its offset is taken off.
@@ -69,12 +69,12 @@ def join(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
-def _as_planes(pixels: Tensor, image: Image, dtype: torch.dtype) -> Tensor:
+def _as_planes(pixels: Tensor, image: Image, *, trains: bool) -> Tensor:
     """Returns an image as [N, C, H, W], with the channels innermost in memory."""
     if image.channels_last:
         pixels = pixels.movedim(pixels.ndim - 1, pixels.ndim - 3)  # tracing mistranslates negative ones
     # Convolutions are nearly twice as fast with the channels innermost; reorder while it is still bytes.
     pixels = pixels.reshape(-1, *image.shape)
-    if dtype == torch.bfloat16 and pixels.is_cpu and pixels.is_contiguous() and image.shape[0] <= 4:
+    if trains and pixels.is_cpu and pixels.is_contiguous() and 1 < image.shape[0] <= 4:
         pixels = torch.stack(pixels.unbind(1), -1).movedim(-1, 1)  # for few planes, twice as fast as a copy
     return pixels.contiguous(memory_format=torch.channels_last)

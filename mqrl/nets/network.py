@@ -143,6 +143,12 @@ class ActorCritic(ActingNetwork):
     def with_noise(self, out: Tensor, gumbel: Tensor, normal: Tensor) -> Tensor:
         return out + torch.cat([gumbel, self.log_std.exp() * normal], dim=1)
 
+    def heads(self, flat: Tensor | None, images: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Returns the policy's output [N, outputs] and the values [N], for a network with no memory."""
+        features = self.encoder(flat, images)
+        value = self.value_of(self.value_encoder(flat, images) if self.value_encoder else features)
+        return self.policy(features), value
+
     def value_of(self, features: Tensor) -> Tensor:
         """Returns the value head's estimates, in units of reward."""
         value: Tensor = self.value(features).squeeze(-1) * self.value_scale

@@ -89,7 +89,7 @@ class OffPolicyTrainer(ReplayTrainer):
         self.target: Any = copy.deepcopy(self.network).requires_grad_(False)
         self.target.inputs = self.network.inputs
         for network in (self.network, self.target):
-            tune(network, config, device)
+            tune(network, config, device, custom=self._custom)
         self.replay = Shard(net_spec, s)
         self.demos: DemoReplay | None = None
         groups: dict[str, list[tuple[str, Tensor]]] = {}

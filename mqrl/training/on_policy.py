@@ -46,7 +46,6 @@ class Trainer(Trainable):
         self.rng = np.random.default_rng(config.seed)
         torch.manual_seed(config.seed)
         self.network = ActorCritic(net_spec).to(device)
-        tune(self.network, config, device)
         self._net_spec, self._seed = net_spec, config.seed
         s = self.settings
         self._optimizer = Optimizer(
@@ -55,6 +54,7 @@ class Trainer(Trainable):
         self._scaler, self._rewards = InputScaler(self.network.inputs), RewardStatistics()
         self._ranks = ALONE
         self._custom = net_spec.custom or not type(self).__module__.startswith("mqrl.")
+        tune(self.network, config, device, custom=self._custom)
         self._runner = make_runner(config, device, custom=self._custom)
         self._weights = Weights(self.network.state_dict, changing=net_spec.custom)
         self._restraint = Restraint(self.network) if config.start.demos else None
@@ -84,12 +84,12 @@ class Trainer(Trainable):
         """Runs the present network on a batch, with its masks and memory."""
         net = self.network
         inputs = net.inputs(batch.obs)
-        features = net.encoder(*inputs)
         if net.core is None:
-            values = net.value_of(net.value_encoder(*inputs) if net.value_encoder else features)
-            out, value = _rows(net.policy(features), batch.row), _rows(values, batch.row)
+            outputs, values = net.heads(*inputs)
+            out, value = _rows(outputs, batch.row), _rows(values, batch.row)
             next_value = _rows(values.detach(), batch.next_row)
         else:
+            features = net.encoder(*inputs)
             states = net.core.unroll(_rows(features, batch.row), batch.state, batch.continues)
             memory = states[..., : net.core.size]
             out, value = net.policy(memory), net.value_of(memory)

@@ -38,7 +38,7 @@ class AlphaZeroTrainer(ReplayTrainer):
         s = self.settings
         self.replay = Window(columns, s.replay_steps)
         self.network = ActingNetwork(net_spec).to(device)
-        tune(self.network, config, device)
+        tune(self.network, config, device, custom=self._custom)
         self._optimizer = Optimizer(self.network.named_parameters(), s.max_grad_norm, kind=s.optimizer)
         self._scaler = InputScaler(self.network.inputs)
         self._weights = Weights(self.network.state_dict, changing=net_spec.custom)

@@ -18,6 +18,7 @@ from mqrl.nets.encoders import Encoder, UserEncoder
 from mqrl.nets.network import ActingNetwork
 from mqrl.training.gpu.runner import CudaGraphs, Runner, first_line
 from mqrl.training.host import host_has_gpu
+from mqrl.training.numpy_layers import use_numpy
 
 log = logging.getLogger(__name__)
 
@@ -104,8 +105,8 @@ def _smaller_step(config: Config) -> str:
     return f"{fix}, raise algo.minibatches" if "minibatches" in settings else fix
 
 
-def tune(network: ActingNetwork, config: Config, device: torch.device) -> None:
-    """Runs a network's encoders in bfloat16, and compiles them, where the settings ask for it or it pays.
+def tune(network: ActingNetwork, config: Config, device: torch.device, *, custom: bool) -> None:
+    """Runs a network's layers in bfloat16, compiled, or in NumPy, where the settings ask for it or it pays.
 
     Call it after any `deepcopy`. It wraps `forward`, not the module, so that weights keep their names.
     """
@@ -125,6 +126,8 @@ def tune(network: ActingNetwork, config: Config, device: torch.device) -> None:
     if config.learner.compile or (large and _is_on(config, device)):
         for encoder in encoders:
             encoder.forward = _compiled(encoder.forward)  # type: ignore[method-assign]
+    elif device.type == "cpu" and config.learner.precision != "bfloat16" and not custom:
+        use_numpy(network)
 
 
 def make_runner(config: Config, device: torch.device, *, custom: bool) -> Runner:

@@ -16,6 +16,7 @@ from tests.training.gpu.tape import TapeGraphs
 def pair(monkeypatch):
     """A plain run, and one with graphs."""
     monkeypatch.setattr(encoders._Tanh, "forward", lambda self, x: x.tanh())  # as on a GPU
+    monkeypatch.setattr(tuning, "use_numpy", lambda network: None)
 
     def make(name, **settings):
         plain = make_run(name, **settings)
