@@ -11,6 +11,7 @@ from tests.support.scheduling import pytest_collection_modifyitems, pytest_xdist
 from tests.support.servers import Minio, MissingServer, Moto, RedisServer
 
 CLEAN_UP_S = 120
+_handle = signal.signal  # which a test may have replaced until its clean-up is over
 
 # Done at import, so that no test or child process can reach the developer's own runs or cloud account.
 for name in [
@@ -63,13 +64,13 @@ def pytest_runtest_call(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item):
     """pytest-timeout stops its clock when a test fails, and a hung test tends to hang in its clean-up too."""
-    before = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("The test's clean-up hangs."))
+    before = _handle(signal.SIGALRM, lambda *_: pytest.fail("The test's clean-up hangs."))
     signal.setitimer(signal.ITIMER_REAL, CLEAN_UP_S, CLEAN_UP_S)
     try:
         return (yield)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
+        _handle(signal.SIGALRM, before)
 
 
 @pytest.fixture

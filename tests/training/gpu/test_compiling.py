@@ -44,6 +44,7 @@ def test_a_compiler_that_fails_costs_only_speed(monkeypatch, caplog):
         raise RuntimeError("Failed to find C compiler.\nAnd a page more.")
 
     monkeypatch.setattr(torch, "compile", lambda forward: broken)
+    monkeypatch.setattr(tuning, "use_numpy", lambda network: None)  # which rounds otherwise
     trained_alike("sac", atol=0)
     assert set(caplog.messages) == {
         "Training without torch.compile, as it failed: Failed to find C compiler."
