@@ -40,9 +40,10 @@ BRIEF = ["--steps", "2000", "--set", "eval.enabled=false", "--set", "eval.max_ep
 
 
 def lowest_pins() -> list[str]:
-    """Returns each requirement of the package and of its extras but two, pinned to its lower bound."""
+    """Returns each requirement of the package and of its extras but three, pinned to its lower bound."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    left_out = ("dev", "minari")  # Minari needs a newer NumPy than the lowest
+    # Minari needs a newer NumPy than the lowest. EnvPool's bound is its last release for Python 3.11.
+    left_out = ("dev", "envpool", "minari")
     extras = {name: needs for name, needs in project["optional-dependencies"].items() if name not in left_out}
     if untried := extras.keys() - TARGETS.keys():
         sys.exit(f"Add a target for the extras {', '.join(sorted(untried))} to TARGETS in {__file__}.")

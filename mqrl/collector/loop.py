@@ -51,9 +51,8 @@ def run(job: Job) -> Outcome:
         if outcome := await_graphs(job, heartbeat):
             return outcome
         with watchdog.watching(interruptible=True):
-            count, together = job.config.collector.envs, not job.config.is_paced
-            record = replace(job.record, config=starting_config(job))
-            envs = make_envs(record, count, heartbeat.member.slot, watchdog.progress, together=together)
+            count, record = job.config.collector.envs, replace(job.record, config=starting_config(job))
+            envs = make_envs(record, count, heartbeat.member.slot, watchdog.progress, collecting=True)
         heartbeat.census = census_of(envs, heartbeat)
         try:
             return Collector(job, heartbeat, envs, watchdog).collect()

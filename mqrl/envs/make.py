@@ -25,6 +25,7 @@ from mqrl.envs.ids import look_up, missing_extra, needs_extra
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.envs.openspiel import OpenSpielEnv, is_game, load_game, names_a_game
 from mqrl.envs.pettingzoo import is_pettingzoo, pettingzoo_env
+from mqrl.envs.pool import Pool, suits_pool
 from mqrl.errors import BadInput, nearest
 
 _WELL_KNOWN = ("gymnasium.envs.", "ale_py.", "minatar.")
@@ -40,19 +41,21 @@ def make_batch(
     render: bool = False,
     sample: bool = False,
     first: int = 0,
+    pooled: bool = False,
     on_progress: Callable[[], None] = lambda: None,
 ) -> EnvBatch | MultiAgentBatch:
     """Makes `count` copies, or however many a factory's own vector environment has.
 
     A factory that takes `index` gets `slot * collector.envs + first + n` for copy n. With `sample`, it makes
     only enough to show the spaces and the number of copies. Of a curriculum, it makes the last stage.
+    With `pooled`, EnvPool may stand in for Gymnasium.
     """
     require_python_environment(config)
     config, index = config.at_stage(), slot * config.collector.envs + first
     if sample and not _is_factory(config.env.target):
         count = 1
     kwargs = {**with_objects(config.env.kwargs), **({"render_mode": "rgb_array"} if render else {})}
-    make = _maker(config, kwargs, count, native_allowed=not render)
+    make = _maker(config, kwargs, count, native_allowed=not render, pooled=pooled)
     envs: list[Made] = []
     renew = functools.partial(_renewed, config, envs, index)
     try:
@@ -148,10 +151,12 @@ def has_own_size(config: Config, sample: EnvBatch | MultiAgentBatch) -> bool:
 
 
 def _maker(
-    config: Config, kwargs: dict[str, Any], count: int, *, native_allowed: bool
+    config: Config, kwargs: dict[str, Any], count: int, *, native_allowed: bool, pooled: bool = False
 ) -> Callable[[int], Made]:
     """Returns a function that makes the copy with a given index, or a vector environment of all `count`."""
     target = config.env.target
+    if pooled and suits_pool(config, count):
+        return lambda index: Pool(target, count)
     if names_a_game(target):
         game = load_game(target, config.env.kwargs)
         return lambda index: game

@@ -62,19 +62,20 @@ def make_actor(
 
 
 def make_envs(
-    record: Record, count: int, slot: int, on_progress: Callable[[], None], *, together: bool = False
+    record: Record, count: int, slot: int, on_progress: Callable[[], None], *, collecting: bool = False
 ) -> EnvBatch | MultiAgentBatch:
-    """Returns so many copies of the run's environment. Unless `together`, processes keep their own pace.
+    """Returns so many copies of the run's environment. A single one needs no process but the caller's.
 
-    A single copy needs no process but the caller's.
+    Only for `collecting` may EnvPool stand in, so that a score is always that of the task itself.
     """
     from mqrl.envs.make import make_batch  # a policy loads without Gymnasium
 
     config = record.config
     if config.collector.vector != "process" or count == 1:
-        return make_batch(config, count, slot, on_progress=on_progress)
+        return make_batch(config, count, slot, pooled=collecting, on_progress=on_progress)
     check = functools.partial(require_same_spaces, record)
     copies = ProcessCopies(config, record.spec, count, slot, check, on_progress)
+    together = collecting and not config.is_paced
     return ProcessAgents(copies, on_progress, together=together) if record.spec.agents else copies
 
 

@@ -77,7 +77,7 @@ class InProcessRun:
     def envs(self, slot=0):
         if slot not in self._envs:
             self._envs[slot] = envs = make_envs(
-                self.record, self.config.collector.envs, slot, lambda: None, together=not self.config.is_paced
+                self.record, self.config.collector.envs, slot, lambda: None, collecting=True
             )
             if self.config.collector.vector == "process":
                 self.close = weakref.finalize(self, envs.close)
