@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib.figure
 from matplotlib.axes import Axes
 
-from benchmarks.comparisons import LIBRARIES, MEMORY, MQRL, START, W1, W2, W3, W4, W5, Row
+from benchmarks.comparisons import LIBRARIES, MEMORY, MQRL, START, W1, W2, W3, W4, W5, W6, Row
 from benchmarks.results import Results, figure
 from benchmarks.table import number
 
@@ -15,6 +15,8 @@ PANELS = {
     W2: ("Solve CartPole", "seconds"),
     W3: ("Solve Pendulum with SAC", "seconds"),
     W5: ("Train plain SAC on HalfCheetah", "gradient steps a second"),
+    W6[0]: ("Score 5,000 on HalfCheetah, mqrl with no settings", "seconds"),
+    W6[1]: ("Score 2,500 on Walker2d, likewise", "seconds"),
     MEMORY: ("Memory while training on CartPole", "MB in all processes"),
     START: ("Command to first update", "seconds"),
 }

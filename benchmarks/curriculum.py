@@ -3,9 +3,6 @@
 It also times how long `mqrl set` takes to change a rate, from the command's start to the learner's receipt.
 """
 
-import json
-import os
-import signal
 import statistics
 import sys
 import time
@@ -13,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import machine
 from benchmarks.arguments import parser_of
-from benchmarks.live import OVERRUN_S, RUN, Live, assignments, finish, live
+from benchmarks.live import OVERRUN_S, RUN, assignments, finish, live
 from benchmarks.markdown import grid
 from benchmarks.processes import exit_status
 
@@ -33,19 +30,9 @@ def success(variant: str, seed: int) -> float:
                 OVERRUN_S,
                 0.01,
             )
-            run.tree.wait_for(lambda: _kill_learner(run), "a learner", OVERRUN_S, 0.01)
+            run.tree.wait_for(run.kill_learner, "a learner", OVERRUN_S, 0.01)
         run.tree.process.wait(LIMIT_S)
         return finish(["eval", "--episodes", str(EPISODES), *where], LIMIT_S).report["info"]["is_success"]
-
-
-def _kill_learner(run: Live) -> bool:
-    """Kills the leading learner, unless that is dead already."""
-    holder = run.redis.hget(run.redis.keys("*:ctl:*:state")[0], "holder")
-    about = holder and run.redis.hget(run.redis.keys("*:workers")[0], holder)
-    try:
-        return bool(about) and os.kill(json.loads(about)["pid"], signal.SIGKILL) is None
-    except ProcessLookupError:
-        return False
 
 
 def seconds_to_set(rounds: int) -> list[float]:

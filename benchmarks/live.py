@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,6 +41,18 @@ class Live:
     def await_first_update(self) -> None:
         self.tree.wait_for(lambda: self.summary().get("updates"), "an update", OVERRUN_S, FIRST_UPDATE_POLL_S)
 
+    def consumed(self) -> int:
+        return self.summary().get("steps", {}).get("consumed", 0)
+
+    def kill_learner(self) -> bool:
+        """Kills the leading learner, unless that is dead already."""
+        holder = self.redis.hget(self.redis.keys("*:ctl:*:state")[0], "holder")
+        about = holder and self.redis.hget(self.redis.keys("*:workers")[0], holder)
+        try:
+            return bool(about) and os.kill(json.loads(about)["pid"], signal.SIGKILL) is None
+        except ProcessLookupError:
+            return False
+
     def server(self) -> psutil.Process:
         return psutil.Process(read_address(self.folder)["pid"])
 
@@ -56,8 +69,10 @@ def assignments(*settings: str) -> list[str]:
 
 
 def environment() -> dict[str, str]:
-    # MQRL_REDIS in the caller's shell would point the benchmark at a real server.
-    return {name: value for name, value in os.environ.items() if not name.startswith("MQRL_")}
+    # MQRL_REDIS in the caller's shell would point the benchmark at a real server. Without byte code on
+    # disk, each process would compile the package, which no installed one does.
+    left_out = ("MQRL_", "PYTHONDONTWRITEBYTECODE")
+    return {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
 
 
 def finish(words: Sequence[str], timeout_s: float) -> Finished:

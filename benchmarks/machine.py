@@ -10,12 +10,20 @@ import psutil
 
 
 def hardware() -> str:
-    model = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    about = dict(
+        re.findall(r"^(model name|cpu family)\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    )
+    # A virtual machine gives all generations of a CPU one name.
+    family = f" (family {about['cpu family']})" if "cpu family" in about else ""
     return (
-        f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
+        f"{about.get('model name', platform.machine())}{family}, {len(os.sched_getaffinity(0))} cores, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()} {platform.release()}, "
         f"Python {platform.python_version()}"
     )
+
+
+def has_bfloat16() -> bool:
+    return (file := Path("/proc/cpuinfo")).exists() and "_bf16" in file.read_text()
 
 
 def mqrl_versions() -> dict[str, str]:

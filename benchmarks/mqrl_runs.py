@@ -1,9 +1,10 @@
 """The workloads as `mqrl train` commands."""
 
 import json
+from pathlib import Path
 
 from benchmarks import workloads
-from benchmarks.live import assignments, finish, live, train_words
+from benchmarks.live import RUN, assignments, finish, live, train_words
 from benchmarks.workloads import Run
 
 TRAIN_ONCE_ON_ROLLOUTS_OF_32 = ("collector.segment_steps=32", "algo.epochs=1", "algo.minibatches=1")
@@ -62,6 +63,24 @@ def w5(seed: int) -> Run:
     settings = assignments(*(f"{key}={json.dumps(value)}" for key, value in PLAIN_SAC.items()))
     arguments = ["HalfCheetah-v5", "--algo", "sac", *settings]
     return _throughput(arguments, seed, workloads.W5_WARM_S, workloads.W5_MEASURE_S)
+
+
+def w6(seed: int, env_id: str, target_return: float) -> Run:
+    """The evaluator says when, as it scores 10 episodes with no setting."""
+    # Only now: a library that this process shared with a run would lower that run's PSS.
+    from benchmarks.unnamed import factory_name
+    from mqrl.run.record import open_run
+    from mqrl.run.stored.best import best_score
+    from mqrl.store import open_store
+
+    with live([f"{Path(__file__).with_name('unnamed.py')}:{factory_name(env_id)}"], seed) as run:
+        run.await_first_update()
+        objects, record = open_run(open_store(run.folder.parent), RUN)
+        while run.tree.seconds < workloads.W6_LIMIT_S:
+            run.tree.let_run(0.5)
+            if (score := best_score(objects, record.task)) and score["mean"] >= target_return:
+                return Run(seed, score["steps"], run.tree.seconds, solved=True)
+        return Run(seed, run.consumed(), run.tree.seconds, solved=False)
 
 
 def first_update(seed: int) -> Run:

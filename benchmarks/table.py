@@ -3,7 +3,19 @@
 from collections.abc import Sequence
 
 from benchmarks import comparisons
-from benchmarks.comparisons import BACKENDS, CEILING, LIBRARIES, MQRL, NATIVE, W1, W2, Row, Target
+from benchmarks.comparisons import (
+    BACKENDS,
+    BFLOAT16,
+    CEILING,
+    LIBRARIES,
+    MQRL,
+    NATIVE,
+    W1,
+    W2,
+    W4,
+    Row,
+    Target,
+)
 from benchmarks.markdown import grid
 from benchmarks.results import Figure, Results, figure
 
@@ -28,7 +40,7 @@ def judge(target: Target, results: Results) -> list[str] | None:
     row = target.row
     if row.workload not in results:
         return None
-    bound = f"{target.ratio:.2g} or {'more' if row.more_is_better else 'less'}"
+    bound = f"{target.ratio:.3g} or {'more' if row.more_is_better else 'less'}"
     ours, *theirs = figures = [figure(results, row, runner) for runner in (MQRL, *target.peers)]
     if not all(one and one.runs == one.rounds for one in figures):
         return [row.label, ", ".join(target.peers), "", bound, "runs are missing"]
@@ -73,15 +85,17 @@ def _figures(results: Results, rows: Sequence[Row], runners: Sequence[str]) -> s
 
 
 def _apart(results: Results) -> list[list[str]]:
-    ours, ceiling = (figure(results, W1, runner) for runner in (MQRL, CEILING))
     lines = [
-        ["W1's ceiling, its environments alone with no learning: steps/s", cell(W1, ceiling)],
         [
-            "The share of that ceiling that mqrl reaches",
-            ours and ceiling and f"{ours.median / ceiling.median:.0%}",
+            "W1's ceiling, its environments alone with no learning: steps/s",
+            cell(W1, figure(results, W1, CEILING)),
         ],
         ["W1 for mqrl on the native vector environment: steps/s", cell(W1, figure(results, W1, NATIVE))],
         ["W2 for mqrl on it, as the default command runs: seconds", cell(W2, figure(results, W2, NATIVE))],
+        [
+            "W4 for mqrl in bfloat16, its default on this CPU: steps/s",
+            cell(W4, figure(results, W4, BFLOAT16)),
+        ],
     ]
     return [line for line in lines if line[1]]
 

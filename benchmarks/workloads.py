@@ -9,9 +9,13 @@ w3     SAC on Pendulum-v1 with settings tuned for each library, once for each of
        seconds from process start until an evaluation of 20 episodes, on the same seeds, averages -200.
 w4     ALE/Pong-v5 at 84x84x4 on ale-py's C++ vector environment, with the Nature CNN, rollouts of 32 steps
        and 256 samples a gradient step, each trained on once. The figure is agent steps trained on per
-       second, after warm-up.
+       second, after warm-up, in float32. Where the CPU has bfloat16, mqrl also runs in that.
 w5     HalfCheetah-v5 with plain SAC: 256x256, 256 samples a gradient step, one gradient step for each step
        collected, and the actor on every one. The figure is gradient steps per second, after warm-up.
+w6-cheetah, w6-walker
+       HalfCheetah-v4 to 5,000, and Walker2d-v4 to 2,500. mqrl has no settings and no preset, and a peer has
+       its published ones. The figure is seconds from process start until 10 episodes average that. A peer
+       is stopped at three times mqrl's median so far. These two take hours, and run only when named.
 start  Seconds from process start until the first update on CartPole-v1 is done, five times.
 
 Dropped steps do not count. A peer may use whatever number of environments and processes suits it best.
@@ -30,6 +34,8 @@ W2_TARGET_RETURN = 475.0
 W2_LIMIT_S = 60.0
 W3_TARGET_RETURN = -200.0
 W3_LIMIT_S = 150.0
+W6_TASKS = {"w6-cheetah": ("HalfCheetah-v4", 5000.0), "w6-walker": ("Walker2d-v4", 2500.0)}
+W6_LIMIT_S, W6_PEER_FACTOR = 1200.0, 3
 FIRST_UPDATE_POLL_S = 0.01
 
 # Time beyond a run's own limit, for starting and stopping, after which it is taken to hang.

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 FIRST_EVALUATION_SEED = 2**30  # as in mqrl
+W6_EPISODES, W6_EVERY_S = 10, 15.0  # likewise
 
 
 class Job:
@@ -24,8 +25,10 @@ class Job:
     def __init__(self, args: argparse.Namespace) -> None:
         self.seed: int = args.seed
         self.copies: int = args.copies
+        self.env: str | None = args.env
         self._args, self._deadline = args, time.perf_counter() + args.seconds
-        self._returns: deque[float] = deque(maxlen=100)
+        self._returns: deque[float] = deque(maxlen=W6_EPISODES if args.job == "w6" else 100)
+        self._untimed_s, self._due = 0.0, time.perf_counter() + W6_EVERY_S
         self._warm_at: float | None = None
         self._start: tuple[int, float] | None = None
         # Libraries print, and standard output is for the report alone.
@@ -58,14 +61,29 @@ class Job:
             mean, over = mean + float(reward.mean()), truncated.all()
         self._judge(mean, steps)
 
+    def evaluate_if_due(self, act: Callable[[Any], Any], steps: int) -> None:
+        """Plays W6's episodes with the clock stopped, since mqrl's evaluator runs beside its training."""
+        if (start := time.perf_counter()) < self._due:
+            return
+        import gymnasium
+
+        envs = gymnasium.make_vec(self.env, W6_EPISODES, disable_env_checker=True)
+        obs, total, live = envs.reset(seed=FIRST_EVALUATION_SEED)[0], 0.0, True
+        while live is True or live.any():
+            obs, reward, terminated, truncated, _ = envs.step(act(obs))
+            total, live = total + float((reward * live).sum()), live & ~(terminated | truncated)
+        self._untimed_s += time.perf_counter() - start
+        self._due = time.perf_counter() + W6_EVERY_S
+        self._judge(total / W6_EPISODES, steps)
+
     def finish(self, **report: Any) -> NoReturn:
         os.write(self._output, json.dumps(report).encode())
         os._exit(0)  # which ends the whole process namespace
 
     def _judge(self, mean: float, steps: int) -> None:
         solved = mean >= self._args.target_return
-        if solved or time.perf_counter() > self._deadline:
-            self.finish(steps=steps, solved=solved)
+        if solved or time.perf_counter() - self._untimed_s > self._deadline:
+            self.finish(steps=steps, solved=solved, untimed_s=self._untimed_s)
 
 
 def serve(jobs: Mapping[str, Callable[[Job], None]], packages: Sequence[str]) -> None:
@@ -74,6 +92,7 @@ def serve(jobs: Mapping[str, Callable[[Job], None]], packages: Sequence[str]) ->
     parser = argparse.ArgumentParser()
     parser.add_argument("job", choices=[*jobs, "versions"])
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--env")
     parser.add_argument("--copies", type=int, default=1)
     parser.add_argument("--warm-seconds", type=float, default=0.0)
     parser.add_argument("--seconds", type=float, default=0.0)

@@ -33,6 +33,9 @@ class Peer:
     def w5(self, seed: int) -> Run:
         return self._throughput("w5", seed, workloads.W5_WARM_S, workloads.W5_MEASURE_S)
 
+    def w6(self, seed: int, env_id: str, target_return: float, limit_s: float) -> Run:
+        return self._solve("w6", seed, target_return, limit_s, f"--env={env_id}")
+
     def w7(self, seed: int, copies: int) -> Run:
         return self._throughput("w7", seed, 0, workloads.W7_MEASURE_S, f"--copies={copies}")
 
@@ -56,10 +59,10 @@ class Peer:
         report, _, peak_pss_mb = self._run(arguments, warm_s + measure_s, watch_memory=True)
         return Run(seed, report["steps"], report["seconds"], peak_pss_mb=peak_pss_mb)
 
-    def _solve(self, job: str, seed: int, target_return: float, limit_s: float) -> Run:
+    def _solve(self, job: str, seed: int, target_return: float, limit_s: float, *more: str) -> Run:
         arguments = [job, f"--seed={seed}", f"--target-return={target_return}", f"--seconds={limit_s}"]
-        report, seconds, _ = self._run(arguments, limit_s)
-        return Run(seed, report["steps"], seconds, solved=report["solved"])
+        report, seconds, _ = self._run([*arguments, *more], limit_s * 1.5)
+        return Run(seed, report["steps"], seconds - report["untimed_s"], solved=report["solved"])
 
     def _run(
         self, arguments: list[str], limit_s: float = 0, *, watch_memory: bool = False, poll_s: float = 0.05
@@ -73,8 +76,9 @@ class Peer:
             return report, tree.seconds, tree.peak_pss_mb
 
 
-SB3 = Peer("Stable-Baselines3", "sb3", ("stable-baselines3==2.9.2", "gymnasium==1.4.0", "ale-py==0.12.1"))
-SAMPLE_FACTORY = Peer("Sample Factory", "sample-factory", ("sample-factory==2.1.1", "ale-py==0.12.1"))
+SIMULATORS = ("ale-py==0.12.1", "mujoco==4.2.0", "imageio")
+SB3 = Peer("Stable-Baselines3", "sb3", ("stable-baselines3==2.9.2", "gymnasium==1.4.0", *SIMULATORS))
+SAMPLE_FACTORY = Peer("Sample Factory", "sample-factory", ("sample-factory==2.1.1", *SIMULATORS))
 RLLIB = Peer("RLlib", "rllib", ("ray[rllib]==2.60.0",))
 SBX = Peer("SBX", "sbx", ("sbx-rl==0.28.0", "gymnasium[mujoco]"))
 PEERS = (SB3, SAMPLE_FACTORY, RLLIB, SBX)

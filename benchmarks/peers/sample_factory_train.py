@@ -65,6 +65,8 @@ W4 = {
     "num_batches_per_epoch": 8,
     "normalize_input": False,
 }
+# Its published settings have 64 environments in 8 workers. These are as many, in a worker for each core.
+W6 = {"num_workers": 2, "worker_num_splits": 1, "copies": 32, "rollout": 64, "num_epochs": 2}
 
 
 class Many(gymnasium.Env):
@@ -81,16 +83,17 @@ class Many(gymnasium.Env):
         raise NotImplementedError
 
 
-class CartPoles(Many):
+class PythonCopies(Many):
     def build(self, cfg: Any) -> None:
-        self.envs = [gymnasium.make("CartPole-v1", disable_env_checker=True) for _ in range(cfg.copies)]
+        self.envs = [gymnasium.make(cfg.task, disable_env_checker=True) for _ in range(cfg.copies)]
         self.observation_space, self.action_space = self.envs[0].observation_space, self.envs[0].action_space
 
     def reset(self, **_: Any) -> tuple[np.ndarray, dict[str, Any]]:
         return np.array([env.reset(seed=self.first_seed + n)[0] for n, env in enumerate(self.envs)]), {}
 
     def step(self, actions: np.ndarray) -> tuple[Any, ...]:
-        results = [env.step(action) for env, action in zip(self.envs, actions.tolist(), strict=True)]
+        each = actions.tolist() if actions.ndim == 1 else actions
+        results = [env.step(action) for env, action in zip(self.envs, each, strict=True)]
         obs, reward, terminated, truncated = map(np.array, list(zip(*results, strict=True))[:4])
         for n in np.flatnonzero(terminated | truncated):
             obs[n] = self.envs[n].reset()[0]
@@ -138,6 +141,11 @@ def make(job: Job, env: type[Many], settings: dict[str, Any]) -> Runner:
         argv += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
     parser, _ = parse_sf_args(argv)
     parser.add_argument("--copies", type=int)
+    parser.add_argument("--task", default=job.env or "CartPole-v1")
+    if job.env:
+        from sf_examples.mujoco.mujoco_params import mujoco_override_defaults
+
+        mujoco_override_defaults(job.env, parser)
     return make_runner(parse_full_cfg(parser, argv))[1]
 
 
@@ -148,12 +156,12 @@ def train(runner: Runner, key: str, listen: Any) -> None:
 
 
 def w1(job: Job) -> None:
-    train(make(job, CartPoles, W1), LEARNER_ENV_STEPS, job.trained)
+    train(make(job, PythonCopies, W1), LEARNER_ENV_STEPS, job.trained)
 
 
 def w2(job: Job) -> None:
     torch.set_num_threads(1)
-    runner = make(job, CartPoles, W2)
+    runner = make(job, PythonCopies, W2)
     train(runner, EPISODIC, lambda ended: job.played(ended["reward"], runner.env_steps.get(0, 0)))
 
 
@@ -161,5 +169,12 @@ def w4(job: Job) -> None:
     train(make(job, Pongs, W4), LEARNER_ENV_STEPS, job.trained)
 
 
+def w6(job: Job) -> None:
+    runner = make(job, PythonCopies, W6)
+    train(runner, EPISODIC, lambda ended: job.played(ended["reward"], runner.env_steps.get(0, 0)))
+
+
 if __name__ == "__main__":
-    serve({"w1": w1, "w2": w2, "w4": w4}, ("sample-factory", "torch", "numpy", "gymnasium", "ale-py"))
+    serve(
+        {"w1": w1, "w2": w2, "w4": w4, "w6": w6}, ("sample-factory", "torch", "numpy", "gymnasium", "ale-py")
+    )

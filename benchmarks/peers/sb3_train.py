@@ -139,6 +139,15 @@ def w4(job: Job) -> None:
     throughput(job, "CnnPolicy", NativePong(64), 256)
 
 
+def w6(job: Job) -> None:
+    """RL Zoo's SAC for MuJoCo has the defaults, with 10,000 random steps first."""
+    torch.set_num_threads(SAC_THREADS)
+    model = SAC("MlpPolicy", gymnasium.make(job.env), learning_starts=10_000, seed=job.seed, device="cpu")
+    while True:
+        model.learn(EVALUATE_EVERY_STEPS, Episodes(job), reset_num_timesteps=False, log_interval=None)
+        job.evaluate_if_due(lambda obs: model.predict(obs, deterministic=True)[0], model.num_timesteps)
+
+
 def w7(job: Job) -> None:
     """Rollouts of 8 steps, so that the measurement spans several updates."""
     sys.path.append(str(Path(__file__).parents[1]))
@@ -159,6 +168,6 @@ def first_update(job: Job) -> None:
 
 if __name__ == "__main__":
     serve(
-        {"w1": w1, "w2": w2, "w3": w3, "w4": w4, "w7": w7, "first-update": first_update},
+        {"w1": w1, "w2": w2, "w3": w3, "w4": w4, "w6": w6, "w7": w7, "first-update": first_update},
         ("stable-baselines3", "torch", "numpy", "gymnasium", "ale-py"),
     )

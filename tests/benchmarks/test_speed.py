@@ -78,7 +78,7 @@ def test_the_table_and_the_chart_are_rebuilt_from_the_json(tmp_path, monkeypatch
     save({"w1": w1, "w2": part({MQRL: times(3, 3, 3), RLLIB: times(*[CAP_S] * 3)})}, tmp_path / "speed.json")
     assert command(monkeypatch, "--rebuild", "--out", tmp_path) == 0
     text = (tmp_path / "speed.md").read_text()
-    assert f"| {SB3} | 3.00 | 2.5 or more | met |" in text
+    assert f"| {SB3} | 3.00 | 2.8 or more | met |" in text
     assert "over 60 s, 0 of 3 solved" in text
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 

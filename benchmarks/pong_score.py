@@ -1,0 +1,55 @@
+"""Trains Pong from pixels with its preset until 100 games average +15, through a kill and a stop.
+
+The learner gets SIGKILL after a tenth of --interrupt-by steps, and the run is stopped and resumed after all
+of them. The run is kept in --folder, so the same command goes on after it is stopped.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from benchmarks import machine
+from benchmarks.arguments import parser_of
+from benchmarks.live import MQRL_COMMAND, RUN, Live, environment, finish
+from benchmarks.processes import exit_status, running
+from benchmarks.workloads import OVERRUN_S
+
+LIMIT_S = 12 * 3600
+EPISODES = 20
+
+
+def interrupt(train: list[str], folder: Path, steps: int) -> None:
+    """Trains for so many steps, with a kill on the way."""
+    with running([*MQRL_COMMAND, *train], environment(), grace_s=OVERRUN_S) as tree:
+        run = Live(tree, folder / RUN)
+        tree.wait_for(lambda: run.consumed() >= steps / 10, "the kill", LIMIT_S, 1)
+        tree.wait_for(run.kill_learner, "a learner", OVERRUN_S)
+        goal = max(steps, run.consumed() + 1)
+        tree.wait_for(lambda: run.consumed() >= goal, "the stop", LIMIT_S, 1)
+
+
+def benchmark(folder: Path, target: float, steps: int) -> int:
+    where = ["--run", RUN, "--store", str(folder)]
+    train = ["train", "ALE/Pong-v5", "--seed", "1", f"--target-return={target}", *where]
+    if not (receipt := folder / "interrupted").exists():
+        interrupt(train, folder, steps)
+        receipt.touch()
+    status = finish(train, LIMIT_S).report
+    score = finish(["eval", "--episodes", str(EPISODES), *where], LIMIT_S).report["mean"]
+    print(f"Reached {target:+g}: {status['reached']}, after {status['train_seconds'] / 60:.1f} minutes.")
+    print(f"Steps: {json.dumps(status['steps'])}")
+    print(f"The last version scores {score:+.1f} over {EPISODES} games.\nHardware: {machine.hardware()}")
+    return 0 if status["reached"] else 1
+
+
+def main() -> int:
+    parser = parser_of("pong_score", __doc__)
+    parser.add_argument("--folder", type=Path, default=Path("build/pong"), help="empty it after a change")
+    parser.add_argument("--target", type=float, default=15.0, help="the mean return (default: 15)")
+    parser.add_argument("--interrupt-by", type=int, default=500_000, metavar="STEPS")
+    asked = parser.parse_args()
+    return exit_status(lambda: benchmark(asked.folder.resolve(), asked.target, asked.interrupt_by))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
