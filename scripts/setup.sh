@@ -25,7 +25,8 @@ if [ ! -x .venv/bin/pip ] && ! "$python" -m venv .venv; then
 fi
 
 echo "Installing Python packages into .venv; the first time takes a few minutes."
-pip=(.venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt)
+# Compiling would take half of the time, and most of these modules are never imported.
+pip=(.venv/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt)
 # Alone and first, so that no other package's range chooses a different build of several gigabytes.
 "${pip[@]}" "$(grep '^torch==' constraints.txt)"
 "${pip[@]}" --editable '.[dev]'

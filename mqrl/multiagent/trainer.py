@@ -161,6 +161,8 @@ class Population(Trainable):
             self._away[name] = dict.fromkeys(("acting", "rest", "trainer"), own)
             if POINTER not in own or entry.frozen:  # its version is known only once it has been in a trainer
                 self.map[name]
+            else:  # if it is gone, collectors would wait for it in silence, and no update would ever ask
+                self._policy_store.get(own[POINTER], "acting")
 
     def shape(self, key: str) -> Hashable:
         return self._mapping[key].shape

@@ -1,6 +1,5 @@
 """The trainer of an actor that climbs its critics: what deterministic and soft actor-critics share."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from mqrl.acting.network_spec import NetworkSpec
 from mqrl.config.settings import Config
 from mqrl.nets.critics import CriticNetwork
+from mqrl.training.gpu.device import frozen_copy
 from mqrl.training.interface import prefixed
 from mqrl.training.off_policy import OffPolicyTrainer, Transitions
 from mqrl.training.replay_trainer import Numbers
@@ -28,7 +28,7 @@ class CriticTrainer(OffPolicyTrainer):
         super().__init__(net_spec, config, device)
         self._clone: CriticNetwork | None = None  # the policy as it came from the demonstrations
         if config.start.demos:
-            self._clone = copy.deepcopy(self.network).requires_grad_(False)
+            self._clone = frozen_copy(self.network, config, device, custom=self._custom)
             del self._clone.critic
 
     def imitate(self, round_: int) -> Mapping[str, Any]:

@@ -1,6 +1,5 @@
 """The trainer of one policy from a replay of single steps, with a target network and a unit for values."""
 
-import copy
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -20,7 +19,7 @@ from mqrl.errors import BadInput
 from mqrl.nets.critics import BoundedPolicy
 from mqrl.nets.network import ActingNetwork
 from mqrl.training.demo_replay import DemoReplay
-from mqrl.training.gpu.device import tune
+from mqrl.training.gpu.device import frozen_copy, tune
 from mqrl.training.gpu.transfer import Download, Parts, Weights
 from mqrl.training.imitation import reward_pieces, steady_inputs
 from mqrl.training.interface import prefixed
@@ -86,10 +85,9 @@ class OffPolicyTrainer(ReplayTrainer):
         super().__init__(config, device, custom=net_spec.custom or users)
         s = self.settings = self._typed_settings(config)
         self.network: Any = self.Network(replace(net_spec, algo=s)).to(device)
-        self.target: Any = copy.deepcopy(self.network).requires_grad_(False)
+        tune(self.network, config, device, custom=self._custom)
+        self.target: Any = frozen_copy(self.network, config, device, custom=self._custom)
         self.target.inputs = self.network.inputs
-        for network in (self.network, self.target):
-            tune(network, config, device, custom=self._custom)
         self.replay = Shard(net_spec, s)
         self.demos: DemoReplay | None = None
         groups: dict[str, list[tuple[str, Tensor]]] = {}

@@ -172,3 +172,17 @@ def test_a_controller_that_rests_at_its_set_point_still_scales_the_inputs_by_its
 
     np.testing.assert_allclose(1 / run.state()["inputs.scale"], seen.std(axis=0), rtol=0.05)
     assert "wild" not in caplog.text
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_the_clone_and_the_target_keep_their_own_weights_however_layers_are_run(precision):
+    trainer = demo_run(algo="td3", learner__precision=precision).trainer
+    obs, threads = [torch.tensor([[5.0, 1.0]])], torch.get_num_threads()
+    torch.set_num_threads(1)  # as in a learner, where float32 then runs in NumPy
+    networks = trainer.network, trainer.target, trainer._clone
+    before = [network.features(obs).detach() for network in networks]
+    with torch.no_grad():
+        trainer.network.encoder.mlp[0].bias += 1
+    same = [torch.equal(network.features(obs), old) for network, old in zip(networks, before, strict=True)]
+    torch.set_num_threads(threads)
+    assert same == [False, True, True]

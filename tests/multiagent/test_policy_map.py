@@ -5,6 +5,7 @@ import pytest
 
 from mqrl.multiagent.policy_map import PolicyMap
 from mqrl.run.configure import load_config
+from mqrl.store import Missing
 from tests.support.scheduling import slow_except
 from tests.support.small_runs import SEPARATE, assert_same_tensors, multiagent_run
 
@@ -117,6 +118,15 @@ def test_a_collector_whose_version_has_left_the_store_waits_for_a_newer_one():
     assert (run.sampler().record(lambda: False), run.sampler().failure) == (None, None)
     run.sampler().load(multiagent_run("Cues", kwargs=FIVE, policies=SEPARATE).trainer.weights()["acting"])
     assert run.collect(refresh=False)["steps"] == 128
+
+
+def test_a_learner_whose_checkpoint_points_to_a_policy_that_is_gone_says_so_before_any_update():
+    run = multiagent_run("Cues", kwargs=FIVE, policies=SEPARATE, policy_map={"capacity": 1, "spill": "store"})
+    run.train(1)
+    checkpoint = run.checkpoint()
+    run.objects.remove(run.objects.bundles("policies"))
+    with pytest.raises(Missing, match="has no run/policies/"):
+        run.restart(checkpoint)
 
 
 def test_a_resume_may_change_the_map_and_freeze_a_policy_in_the_store():

@@ -4,10 +4,11 @@ Weights, heads and losses always stay float32.
 """
 
 import contextlib
+import copy
 import logging
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,8 @@ from mqrl.training.host import host_has_gpu
 from mqrl.training.numpy_layers import use_numpy
 
 log = logging.getLogger(__name__)
+
+Network = TypeVar("Network", bound=ActingNetwork)
 
 
 # Only torch's own allocator raises OutOfMemoryError. The driver and the libraries have their own words.
@@ -108,7 +111,7 @@ def _smaller_step(config: Config) -> str:
 def tune(network: ActingNetwork, config: Config, device: torch.device, *, custom: bool) -> None:
     """Runs a network's layers in bfloat16, compiled, or in NumPy, where the settings ask for it or it pays.
 
-    Call it after any `deepcopy`. It wraps `forward`, not the module, so that weights keep their names.
+    It wraps `forward`, not the module, so that weights keep their names. Copy it only with `frozen_copy`.
     """
     encoders = [module for module in network.modules() if isinstance(module, Encoder | UserEncoder)]
     cnns = [cnn for encoder in encoders if isinstance(encoder, Encoder) for cnn in encoder.cnns]
@@ -128,6 +131,17 @@ def tune(network: ActingNetwork, config: Config, device: torch.device, *, custom
             encoder.forward = _compiled(encoder.forward)  # type: ignore[method-assign]
     elif device.type == "cpu" and config.learner.precision != "bfloat16" and not custom:
         use_numpy(network)
+
+
+def frozen_copy(network: Network, config: Config, device: torch.device, *, custom: bool) -> Network:
+    """Returns a tuned copy with no gradients. A plain `deepcopy` would run the original's wrapped layers."""
+    twin = copy.deepcopy(network).requires_grad_(False)
+    for module in twin.modules():
+        for name in ("forward", "heads"):
+            if getattr(vars(module).get(name), "__module__", "").startswith("mqrl.training."):
+                delattr(module, name)
+    tune(twin, config, device, custom=custom)
+    return twin
 
 
 def make_runner(config: Config, device: torch.device, *, custom: bool) -> Runner:
