@@ -32,7 +32,7 @@ from tests.release import recipes
 from tests.release.commands import mqrl
 from tests.release.messages import store_messages
 from tests.release.networks import describe_networks
-from tests.release.stored_runs import STORED, answers, archive_digest, as_stored
+from tests.release.stored_runs import HOME, STORED, answers, archive_digest, as_stored
 from tests.release.tracked import dump_mlflow
 from tests.support.shell import CHECKOUT
 
@@ -102,7 +102,7 @@ def _move_home(objects, home):
             rewritten = json.dumps(moved).encode()
             file.with_name(file.name.replace(sha256(data), sha256(rewritten))).write_bytes(rewritten)
     config = objects.read_json(objects.bundles("config")[-1], "record")["config"]
-    if config["import_dirs"]:
+    if HOME in json.dumps(config):
         write_hyperparameters(objects, config)
 
 
