@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from mqrl.acting.blas import warm_up_products
 from mqrl.acting.network_spec import NORM_EPSILON, NORMALIZED_LIMIT, NetworkSpec, one_hot_offsets
 from mqrl.wire.tensors import Tensors
 
@@ -31,6 +32,7 @@ class NumpyForward:
     """
 
     def __init__(self, net_spec: NetworkSpec) -> None:
+        warm_up_products()
         self._net_spec = net_spec
         leaves = net_spec.env.observation.leaves
         self._one_hot = {

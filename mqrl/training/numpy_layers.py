@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mqrl.acting.blas import warm_up_products
 from mqrl.nets.encoders import Encoder
 from mqrl.nets.network import ActorCritic
 
@@ -24,6 +25,7 @@ LEAST_ROWS, LEAST_WORK = 1024, 4_000_000
 
 def use_numpy(module: Any) -> None:
     """Wraps the passes through this module's built-in MLPs, and through its other dense layers."""
+    warm_up_products()
     for child in module.children():
         use_numpy(child)
     if type(module) is nn.Linear:

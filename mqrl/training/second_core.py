@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 
+from mqrl.acting.blas import warm_up_products
 from mqrl.config.settings import Config
 from mqrl.training.host import keep_freed_memory, usable_cores
 from mqrl.wire.tensors import Tensors
@@ -131,6 +132,7 @@ def _end(process: "subprocess.Popen[Any]", memory: int) -> None:
 
 def _serve(connection: Connection, memory: int) -> None:
     keep_freed_memory()
+    warm_up_products()
     parts: dict[bytes, tuple[Part, Tensors, Tensors]] = {}
     with contextlib.suppress(EOFError, OSError, KeyboardInterrupt):  # the learner has gone
         while request := connection.recv_bytes():
