@@ -171,7 +171,7 @@ def test_a_run_loses_nothing_to_migrations_and_goes_on_after_a_failover(binary, 
         for collector in fleet:
             collector.stop()
         status = rig.wait(lambda status: status["steps"]["queued"] < 2 * SEGMENT)
-        assert status["steps"]["consumed"] == len(learner.trainer.tags) * SEGMENT
+        assert status["steps"]["consumed"] == learner.trainer.steps
         assert status["steps"]["produced"] == sum(end for _, end in read_totals(rig.broker).senders.values())
         learner.stop()  # its checkpoint covers what it had read and the replica lacked
         audit(rig)

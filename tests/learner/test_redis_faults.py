@@ -87,7 +87,7 @@ def test_the_run_goes_on_when_redis_goes_back_in_time_with_the_lease_intact(new_
     rig.collector()
     after = rig.wait(lambda now: now["updates"] > status["updates"] + 5)
     assert after["steps"]["lost"] == 0
-    assert len(learner.trainer.tags) * SEGMENT >= after["steps"]["consumed"]
+    assert learner.trainer.steps >= after["steps"]["consumed"]
 
 
 def test_a_failover_does_not_hand_the_run_back_to_a_deposed_learner(new_rig):
@@ -175,7 +175,7 @@ def test_a_run_rides_out_a_sentinel_failover(new_rig, tmp_path, caplog):
         status = rig.wait(lambda status: status["updates"] > updates + 20)
         learner.stop()
     assert status["steps"]["lost"] <= 3 * BATCH
-    assert len(learner.trainer.tags) * SEGMENT == rig.saved()["steps"]["consumed"]
+    assert learner.trainer.steps == rig.saved()["steps"]["consumed"]
     assert "Retrying" in caplog.text
     assert "kqz" not in caplog.text
 

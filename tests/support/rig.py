@@ -68,16 +68,17 @@ def _cartpole():
 
 
 class Recorder(Trainable):
-    """A trainer whose whole state is the tags that it was given. After update N its policy picks N % 2."""
+    """A trainer that keeps the tags and counts the steps it gets. After update N its policy picks N % 2."""
 
     def __init__(self):
-        self.tags, self.updates = [], 0
+        self.tags, self.steps, self.updates = [], 0, 0
         self.bias = 100.0
         self.before_update = lambda: None
 
     def update(self, segments, updates, steps):
         self.before_update()
         self.tags += [int(segment["reward"][0, 0]) for segment in segments]
+        self.steps += sum(segment["reward"].size for segment in segments)  # a real collector's may be short
         self.updates = updates + 1
         return {}
 
@@ -95,10 +96,10 @@ class Recorder(Trainable):
         self.updates = int(arrays["updates"][0])
 
     def save(self):
-        return {"tags": np.array(self.tags, np.int64), "updates": np.array([self.updates])}
+        return {"tags": np.array(self.tags, np.int64), "counts": np.array([self.steps, self.updates])}
 
     def restore(self, arrays):
-        self.tags, self.updates = arrays["tags"].tolist(), int(arrays["updates"][0])
+        self.tags, (self.steps, self.updates) = arrays["tags"].tolist(), arrays["counts"].tolist()
 
 
 def up_to(last, first=1):
