@@ -1,4 +1,4 @@
-"""Trains Pong from pixels with its preset until 100 games average +15, through a kill and a stop.
+"""Trains examples/pong_cpu.toml until 100 games average +15, through a kill and a stop.
 
 The learner gets SIGKILL after a tenth of --interrupt-by steps, and the run is stopped and resumed after all
 of them. The run is kept in --folder, so the same command goes on after it is stopped.
@@ -14,6 +14,7 @@ from benchmarks.live import MQRL_COMMAND, RUN, Live, environment, finish
 from benchmarks.processes import exit_status, running
 from benchmarks.workloads import OVERRUN_S
 
+CONFIG = Path(__file__).resolve().parents[1] / "examples" / "pong_cpu.toml"
 LIMIT_S = 12 * 3600
 EPISODES = 20
 
@@ -30,7 +31,7 @@ def interrupt(train: list[str], folder: Path, steps: int) -> None:
 
 def benchmark(folder: Path, target: float, steps: int) -> int:
     where = ["--run", RUN, "--store", str(folder)]
-    train = ["train", "ALE/Pong-v5", "--seed", "1", f"--target-return={target}", *where]
+    train = ["train", str(CONFIG), "--seed", "1", f"--target-return={target}", *where]
     if not (receipt := folder / "interrupted").exists():
         interrupt(train, folder, steps)
         receipt.touch()

@@ -14,7 +14,7 @@ from mqrl.wire.spaces import EnvSpec, Leaf
 NORMALIZED_LIMIT = 10.0
 NORM_EPSILON = 1e-5  # added to the variance by which a layer is standardised
 
-_MIN_SIDE = {"nature": 36, "resnet": 8, "board": 1, "tower": 1}
+_MIN_SIDE = {"nature": 36, "small": 20, "resnet": 8, "board": 1, "tower": 1}
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ class NetworkSettings(Settings):
     """`[network]` gives the network's shape."""
 
     encoder: str = Field(
-        "auto", description="`auto`, `mlp`, `nature`, `resnet`, `board`, `tower`, or an import path."
+        "auto", description="`auto`, `mlp`, `nature`, `small`, `resnet`, `board`, `tower`, or an import path."
     )
     options: dict[str, Any] = Field({}, description="The settings of your own encoder.")
     channels: Literal["auto", "first", "last"] = Field("auto", description="An image's channel axis.")

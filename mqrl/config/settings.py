@@ -36,7 +36,7 @@ from mqrl.config.tables import Table, merge, without_credentials
 from mqrl.config.validation import validate
 from mqrl.errors import BadInput, nearest
 
-ENCODERS = ("auto", "mlp", "nature", "resnet", "board", "tower")
+ENCODERS = ("auto", "mlp", "nature", "small", "resnet", "board", "tower")
 FULL_FLEET = 512  # the copies that the defaults keep busy
 EXTERNAL = "external"  # the target of a run whose spaces are in its config
 # What a record means by leaving out a setting that came after the first release.

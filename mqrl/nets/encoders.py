@@ -109,6 +109,14 @@ def _nature(image: Image, settings: NetworkSettings) -> tuple[nn.Module, int]:
     return _with_dense_layer(layers, image, 512)
 
 
+def _small(image: Image, settings: NetworkSettings) -> tuple[nn.Module, int]:
+    """Builds the CNN of Mnih et al. 2013, "Playing Atari with deep reinforcement learning"."""
+    layers: list[nn.Module] = []
+    for before, after, kernel, stride in ((image.shape[0], 16, 8, 4), (16, 32, 4, 2)):
+        layers += [nn.Conv2d(before, after, kernel, stride), nn.ReLU(inplace=True)]
+    return _with_dense_layer(layers, image, 256)
+
+
 def _resnet(image: Image, settings: NetworkSettings) -> tuple[nn.Module, int]:
     """Builds the deep network of Espeholt et al. 2018, "IMPALA"."""
     layers: list[nn.Module] = []
@@ -193,7 +201,7 @@ class _Residual(nn.Module):
         return x + change
 
 
-_CNNS = {"nature": _nature, "resnet": _resnet, "board": _board, "tower": _tower}
+_CNNS = {"nature": _nature, "small": _small, "resnet": _resnet, "board": _board, "tower": _tower}
 
 
 class Core(nn.Module):

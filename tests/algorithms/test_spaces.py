@@ -37,6 +37,7 @@ def test_a_space_works_for_observations_and_actions_in_its_declared_form(algo, s
         ("4x48x64x3", "auto", "nature CNN on the image (12x48x64, from channels last)"),
         ("5x5x12", "auto", "board CNN on the image (12x5x5, from channels last)"),
         ("10x10x4", "auto", "board CNN on the image (4x10x10, from channels last)"),
+        ("48x64x3", "small", "small CNN on the image (3x48x64, from channels last)"),
         ("48x64x3", "resnet", "resnet CNN on the image (3x48x64, from channels last)"),
         ("10x10x4", "mlp", "MLP 16 tanh"),
         ("camera and joints", "auto", "nature CNN on camera (1x40x40, from channels last) + MLP 16 tanh"),
