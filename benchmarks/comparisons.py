@@ -59,12 +59,17 @@ RUNNERS: dict[str, Runners] = {
     "w1-backends": {b: lambda seed, b=b: mqrl_runs.w1(seed, f"collector.backend={b}") for b in BACKENDS},
     "w4-backends": {b: lambda seed, b=b: mqrl_runs.w4(seed, f"collector.backend={b}") for b in BACKENDS},
 }
-AGAINST_PEERS = ("w1", "w2", "w3", "w4", "w5", "start")
+AGAINST_PEERS = ("w1", "w2", "w3", "w4", "w5", *workloads.W6_TASKS, "start")
 
 
 def seeds(workload: str, rounds: int | None) -> range:
     """One for each round."""
     return range(1, 1 + (rounds or (5 if workload in ("w2", "start") else 3)))
+
+
+def runs_once(workload: str, runner: str) -> bool:
+    """On W6, a peer's SAC is far from the score when it is stopped, and takes most of a round."""
+    return workload in workloads.W6_TASKS and runner in (SBX.name, SB3.name)
 
 
 @dataclass(frozen=True)

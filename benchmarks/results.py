@@ -5,7 +5,7 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from benchmarks.comparisons import Row
+from benchmarks.comparisons import Row, runs_once
 from benchmarks.processes import BenchmarkError
 from benchmarks.workloads import Run
 
@@ -44,7 +44,8 @@ def figure(results: Results, row: Row, runner: str) -> Figure | None:
         return None
     values = [getattr(run, row.figure) for run in runs]
     unsolved = sum(run.solved is False for run in runs)
-    return Figure(statistics.median(values), min(values), max(values), unsolved, len(runs), part.rounds)
+    rounds = 1 if runs_once(row.workload, runner) else part.rounds
+    return Figure(statistics.median(values), min(values), max(values), unsolved, len(runs), rounds)
 
 
 def save(results: Results, file: Path) -> None:

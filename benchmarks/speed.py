@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import machine, table, workloads
 from benchmarks.arguments import add_names, parser_of
-from benchmarks.comparisons import AGAINST_PEERS, MQRL, RUNNERS, Runners, seeds
+from benchmarks.comparisons import AGAINST_PEERS, MQRL, RUNNERS, Runners, runs_once, seeds
 from benchmarks.peers.peer import PEERS
 from benchmarks.processes import BenchmarkError, exit_status
 from benchmarks.results import Part, Results, load, save
@@ -40,6 +40,8 @@ def measure(chosen: dict[str, Runners], rounds: int | None, json_file: Path) -> 
         its_versions = {side: found for side, found in versions.items() if side == MQRL or side in runners}
         part = results[workload] = Part(machine.hardware(), its_versions, len(its_seeds))
         for runner, seed in turns(list(runners), its_seeds):
+            if runs_once(workload, runner) and seed != its_seeds[0]:
+                continue
             try:
                 run = runners[runner](seed)
             except BenchmarkError as error:

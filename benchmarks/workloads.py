@@ -15,7 +15,7 @@ w5     HalfCheetah-v5 with plain SAC: 256x256, 256 samples a gradient step, one 
 w6-cheetah, w6-walker
        HalfCheetah-v4 to 5,000, and Walker2d-v4 to 2,500. mqrl has no settings and no preset, and a peer has
        its published ones. The figure is seconds from process start until 10 episodes average that. A peer
-       is stopped at three times mqrl's median so far. These two take hours, and run only when named.
+       is stopped at three times mqrl's median so far, and those with SAC run only the first round.
 start  Seconds from process start until the first update on CartPole-v1 is done, five times.
 
 Dropped steps do not count. A peer may use whatever number of environments and processes suits it best.

@@ -11,8 +11,8 @@ from mqrl.config.sections import EnvSettings
 from mqrl.config.settings import Config
 
 # These have Gymnasium's dynamics, spaces and time limits, and step faster. Its Pendulum moves otherwise
-# at top speed, its Box2D tasks have other spaces, its MuJoCo and Atari are about as fast as they are without
-# it, and CartPole has a vector environment of its own.
+# at top speed, its Box2D tasks have other spaces, its MuJoCo tasks bring their own build of the engine, and
+# CartPole and Atari games have vector environments of their own, which are as fast.
 SAME_TASKS = ("Acrobot-v1", "FrozenLake-v1", "FrozenLake8x8-v1", "MountainCar-v0")
 LEAST_COPIES = 8  # a call costs as much as several steps in Python
 

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from benchmarks import speed, table
-from benchmarks.comparisons import LIBRARIES, MQRL, W1, W2, W4, Target
+from benchmarks.comparisons import LIBRARIES, MQRL, W1, W2, W4, W6, Target
 from benchmarks.processes import BenchmarkError
 from benchmarks.results import Part, figure, load, save
 from benchmarks.workloads import Run
@@ -51,6 +51,14 @@ def test_a_peer_that_was_stopped_at_its_limit_is_shown_as_a_bound():
 def test_no_target_is_judged_on_fewer_runs_than_were_planned():
     results = {"w1": part({MQRL: rates(900, 900, 900), SB3: rates(1, 1)})}
     assert table.judge(Target(W1, (SB3,), 2.5), results)[-1] == "runs are missing"
+
+
+def test_a_peer_that_runs_only_the_first_round_of_w6_has_no_runs_missing(tmp_path):
+    runners = dict.fromkeys((MQRL, SB3, FACTORY), lambda seed: Run(seed, 10, 1.0, solved=True))
+    assert speed.measure({W6[0].workload: runners}, None, tmp_path / "speed.json")
+    results = load(tmp_path / "speed.json")
+    assert [len(runs) for runs in results[W6[0].workload].runs.values()] == [3, 1, 3]
+    assert table.judge(Target(W6[0], (SB3, FACTORY), 1), results)[-1] == "met"
 
 
 def test_runs_take_turns_and_a_failure_loses_no_other_run(tmp_path):
