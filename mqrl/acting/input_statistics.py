@@ -22,6 +22,7 @@ FENCE = 30.0
 SHIFT_SAMPLES = 64  # fewer might all come from one bad moment
 LEAST_DEVIATION = 1e-12  # smaller ones are the rounding errors of float64
 FIRST_RELEASE = {"normalizer.least": np.array(1e-8)}  # what stored weights without it were trained with
+BACKGROUND_EVERY = 7  # frames, since neighbours are much alike
 NEAR_RANGES = 4.0  # a frame whose extremes lie within so many ranges of the usual ones is never wild
 OWN_SCALE_BELOW = 1 / 30  # of its channel's range: a cell of a board that varies less is scaled by itself
 
@@ -95,10 +96,11 @@ class ImageRange:
         self.image = image
         self.extremes = Normalizer(2 * image.shape[0])  # of each frame: its channels' lows, then their highs
         self.bounds = np.zeros((2, *image.scale_shape))
+        self.background = np.zeros(image.shape if image.centered else 0)  # each pixel's mean
 
     @property
     def summary_size(self) -> int:
-        return 3 * len(self.extremes.mean) + self.bounds.size
+        return 3 * len(self.extremes.mean) + self.bounds.size + self.background.size
 
     def summarize(self, pixels: np.ndarray) -> tuple[np.ndarray, float | None]:
         """Returns a flat summary of frames [N, ...] for `merge`, and a wild value if there is one."""
@@ -128,19 +130,31 @@ class ImageRange:
         usual = np.median(cut, axis=0).reshape(2, channels, 1, 1) if np.isnan(bounds).any() else 0
         bounds = np.where(np.isnan(bounds), usual, bounds)
         summary, wild = [moments_of(cut), strays, bounds], _wildest(found, cut, fence)
+        if image.centered:
+            frames = pixels[np.flatnonzero(sound.all(axis=1))[::BACKGROUND_EVERY]]
+            summary.append(frames.mean(axis=0, dtype=np.float64) if len(frames) else self.background)
         return np.concatenate([part.ravel() for part in summary]), wild and wild[1]
 
     def merge(self, count: float, summary: np.ndarray) -> None:
-        extremes, bounds = np.split(summary, [3 * len(self.extremes.mean)])
+        extremes, rest = np.split(summary, [3 * len(self.extremes.mean)])
+        bounds, background = np.split(rest, [self.bounds.size])
         low, high = bounds.reshape(self.bounds.shape)
         if self.extremes.count:
             low, high = np.minimum(low, self.bounds[0]), np.maximum(high, self.bounds[1])
         self.bounds[:] = low, high
         self.extremes.merge(count, *extremes.reshape(3, -1))
+        change = background.reshape(self.background.shape) - self.background
+        self.background += change * count / self.extremes.count
 
     def offset_and_scale(self) -> np.ndarray:
-        """Returns what brings the range into [-1, 1]. If it includes 0, as of an empty cell, that stays 0."""
+        """Returns what brings the range into [-1, 1]. If it includes 0, as of an empty cell, that stays 0.
+
+        Or the offset is the background, which would otherwise drown what moves in front of a fixed camera.
+        """
         low, high = self.bounds
+        if self.image.centered:
+            least = np.maximum(1e-6 * np.abs(high), LEAST_DEVIATION)
+            return np.stack(np.broadcast_arrays(self.background, 1 / np.maximum(high - low, least)))
         channel = _into_unit_range(low.min(axis=(1, 2), keepdims=True), high.max(axis=(1, 2), keepdims=True))
         drowned = (high > low) & ((high - low) * channel[1] < OWN_SCALE_BELOW)
         return np.where(drowned, _into_unit_range(low, high), channel)
@@ -213,6 +227,7 @@ class InputStatistics:
         arrays = {f"normalizer.{name}": array for name, array in vars(self._normalizer).items()}
         for own in self._ranges:
             named = {**vars(own.extremes), "bounds": own.bounds}
+            named |= {"background": own.background} if own.image.centered else {}
             arrays |= {f"normalizer.image.{own.image.index}.{name}": array for name, array in named.items()}
         return arrays
 

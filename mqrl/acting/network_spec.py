@@ -27,6 +27,7 @@ class Image:
     shape: tuple[int, int, int]
     scale: float | None  # brings its declared bounds into [-1, 1]; None if the values that occur decide
     scale_shape: tuple[int, int, int]  # of those values' ranges: one for each channel, or for each cell
+    centered: bool  # whether each pixel's mean is taken off
 
 
 @dataclass(frozen=True)
@@ -138,10 +139,10 @@ def _as_image(index: int, leaf: Leaf, settings: NetworkSettings) -> Image | None
     )
     height, width = leaf.shape[-3:-1] if last else leaf.shape[-2:]
     side, peak = min(height, width), float(np.abs([leaf.low, leaf.high]).max())
-    encoder, bounded = settings.encoder, leaf.bounded.all()
+    encoder, bounded, declared = settings.encoder, leaf.bounded.all(), settings.image_scale == "declared"
     if encoder not in _MIN_SIDE:
         # A small array is more likely a table of features, if it has two dimensions or no bounds.
-        picture = settings.image_scale == "seen" and len(leaf.shape) == 3 and side >= _MIN_SIDE["nature"]
+        picture = not declared and len(leaf.shape) == 3 and side >= _MIN_SIDE["nature"]
         if not (bounded or picture) or side < 3 or (len(leaf.shape) == 2 and side < _MIN_SIDE["nature"]):
             return None
         encoder = "nature" if side >= _MIN_SIDE["nature"] else "board"
@@ -152,13 +153,13 @@ def _as_image(index: int, leaf: Leaf, settings: NetworkSettings) -> Image | None
             f"network.encoder = {encoder!r} needs images of {_MIN_SIDE[encoder]} pixels a side or more, "
             f"not {height}x{width}. Use board or auto, or set network.channels."
         )
-    scale = None if settings.image_scale == "seen" else 1 / peak if bounded and peak else 1.0
+    scale = None if not declared else 1 / peak if bounded and peak else 1.0
     shape = (leaf.size // (height * width), height, width)
     # A small board, or one plane of wide numbers, may be a table, whose cells differ in their units.
     table = encoder == "board" or (len(leaf.shape) == 2 and leaf.wire_dtype.itemsize > 1)
-    return Image(
-        index, encoder, last, shape, scale, shape if table and leaf.size <= 2**14 else (shape[0], 1, 1)
-    )
+    by_cell = table and leaf.size <= 2**14
+    centered = settings.image_scale == "centered" and not by_cell
+    return Image(index, encoder, last, shape, scale, shape if by_cell else (shape[0], 1, 1), centered)
 
 
 def _looks_channels_last(shape: tuple[int, ...]) -> bool:

@@ -90,8 +90,10 @@ class NetworkSettings(Settings):
     memory: Literal["none", "gru", "lstm"] = Field("none", description="A recurrent core after the encoder.")
     memory_size: int = Field(64, ge=1, le=8192, description="The width of the core.")
     normalize_obs: bool = Field(True, description="Standardise Box observations, images aside.")
-    image_scale: Literal["seen", "declared"] = Field(
-        "seen", description="Bring images into [-1, 1] by the values that occur, or by their space's bounds."
+    image_scale: Literal["seen", "centered", "declared"] = Field(
+        "seen",
+        description="Bring images into [-1, 1] by the values that occur; by those, after taking off "
+        "each pixel's mean; or by their space's bounds.",
     )
     log_std: float = Field(-0.5, ge=-10, le=2, description="First log noise of Box actions, in half-ranges.")
 

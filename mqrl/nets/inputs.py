@@ -22,7 +22,8 @@ class Inputs(nn.Module):
         self.register_buffer("scale", torch.ones(net_spec.vector_size))
         for image in net_spec.images:
             if image.scale is None:  # its offset, and its scale
-                blank = torch.stack([torch.zeros(image.scale_shape), torch.ones(image.scale_shape)])
+                shape = image.shape if image.centered else image.scale_shape
+                blank = torch.stack([torch.zeros(shape), torch.ones(shape)])
                 self.register_buffer(f"range_{image.index}", blank)
         leaves = net_spec.env.observation.leaves
         self.widths = {n: leaves[n].size for n in net_spec.vectors}  # of each leaf of the flat input

@@ -83,6 +83,27 @@ def test_each_channel_is_scaled_by_its_own_values_and_not_by_a_wild_frame(side, 
     assert "observation was 1e+06" in caplog.text
 
 
+@pytest.mark.parametrize("last", [False, True])
+def test_centering_takes_off_a_fixed_background_and_not_a_wild_frame(last):
+    rng = np.random.default_rng(0)
+    background = rng.uniform(100, 150, (3, 40, 44)).astype(np.float32)
+    frames = np.repeat(background[None], 280, axis=0)
+    frames[70:, :, 5, 6] += 80  # lit for three quarters of the time
+    frames[140, :, 1, 1] = 1e6
+    expected = background.copy()
+    expected[:, 5, 6] += 60
+    given = np.moveaxis(frames, 1, -1) if last else frames
+    offset, scale = counted(np.split(given, [70]), image_scale="centered")["range_0"]
+    np.testing.assert_allclose(offset, expected, rtol=1e-5)
+    reach = frames[-1].max(axis=(1, 2)) - background.min(axis=(1, 2))
+    np.testing.assert_allclose(1 / scale, np.broadcast_to(reach[:, None, None], scale.shape), rtol=1e-5)
+
+
+def test_a_board_is_not_centered():
+    boards = [np.random.default_rng(0).integers(0, 2, (50, 5, 5, 3)).astype(np.float32)]
+    assert not counted(boards, image_scale="centered")["range_0"][0].any()
+
+
 def test_a_rare_code_on_a_board_widens_its_range_and_a_table_keeps_its_small_cells():
     boards = np.random.default_rng(0).integers(0, 2, (4000, 4, 4, 2)).astype(np.float32)
     boards[1000::100, 2, 2, 0] = 20

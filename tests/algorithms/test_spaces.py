@@ -51,6 +51,16 @@ def test_an_image_gets_a_fitting_encoder_and_keeps_its_dtype(algo, space, encode
     assert segment["obs.0"].dtype == run.evaluate(segment)[0].obs[0].numpy().dtype == dtype
 
 
+@pytest.mark.parametrize("space", ["48x64x3", "4x48x64x3"])
+def test_collectors_and_a_restarted_learner_take_off_the_same_background(algo, space):
+    run = small_run("Strict", algo, {"observation": space}, network__image_scale="centered", **FEW)
+    assert_it_trains_and_plays(run)
+    offsets = run.trainer.weights()["acting"]["inputs.range_0"][0].copy()
+    assert offsets.mean() == pytest.approx(127.5, abs=2)  # the pixels are random
+    run.restart(run.checkpoint())
+    np.testing.assert_allclose(run.trainer.save()["normalizer.image.0.background"], offsets, rtol=1e-6)
+
+
 def lamp(algo, encoder, lr):
     return small_run(
         "Lamp", algo, network__encoder=encoder, collector__segment_steps=6,

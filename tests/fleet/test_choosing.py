@@ -357,6 +357,12 @@ def test_the_sources_shape_lies_over_a_preset_and_a_fitted_default(record, fits,
     assert "Chose network.hidden = [7], as the run starts from the weights of 'source'." in caplog.messages
 
 
+def test_a_run_centers_its_pictures_if_the_one_that_it_starts_from_did(record, fits):
+    camera = spaces.Box(0, 255, (40, 40, 3), "uint8")
+    record({"algo.name": "ppo", "network.image_scale": "centered"}, obs=camera, run="source")
+    assert record(fits, obs=camera).config.network.image_scale == "centered"
+
+
 def test_a_shape_that_the_user_gives_is_not_replaced(record, fits):
     record({"network.hidden": [7]}, run="source")
     with pytest.raises(BadInput, match=r"network.hidden: \[7\] -> \[9\]"):

@@ -74,6 +74,7 @@ def observations(net_spec, space, count):
         *(("nested", {"memory": memory}) for memory in ("gru", "lstm")),
         *(("camera and joints", {"memory": memory}) for memory in ("none", "gru", "lstm")),
         ("10x10x4", {"encoder": "resnet"}),
+        ("48x64x3", {"encoder": "small", "image_scale": "centered"}),
         ("10x10x4", {"encoder": "mlp", "activation": "relu"}),
         ("unbounded", {"normalize_obs": False, "hidden": []}),
         ("unbounded", {"encoder": f"{__file__}:Normalised", "memory": "gru"}),

@@ -25,7 +25,7 @@ _REPLAY = {"algo.replay_steps": 1000}
 _NETWORKS = {  # the observation, the action and the settings
     "lstm": (_MIXED, _MIXED, {"network.memory": "lstm", "network.memory_size": 4}),
     "nature": (_image(4, 36, 36), _VECTOR, {"network.encoder": "nature"}),
-    "small": (_image(4, 20, 20), _VECTOR, {"network.encoder": "small"}),
+    "small": (_image(4, 20, 20), _VECTOR, {"network.encoder": "small", "network.image_scale": "centered"}),
     "resnet": (_image(36, 36, 3), _VECTOR, {"network.encoder": "resnet", "algo.name": "impala"}),
     "board": ({"kind": "tuple", "spaces": [_image(2, 5, 5), _VECTOR]}, _VECTOR, {"network.encoder": "board"}),
     "tower": (_image(2, 5, 5), _VECTOR, {"network.encoder": "tower", "network.blocks": 1}),

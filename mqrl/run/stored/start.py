@@ -104,7 +104,8 @@ def with_inherited_scales(store: Store, record: Record) -> Record:
     """
     config = record.config
     for _, _, theirs, _ in _sources(store, record):
-        network = {"image_scale": "declared"} if any(image.scale for image in theirs.net_spec.images) else {}
+        is_own = any(image.scale or image.centered for image in theirs.net_spec.images)
+        network = {"image_scale": theirs.config.network.image_scale} if is_own else {}
         fixed = theirs.config.algo.model_dump(include={"reward_scale", "value_range"}, exclude_none=True)
         algo = {key: value for key, value in fixed.items() if getattr(config.algo, key, 0) is None}
         own = {
