@@ -15,8 +15,8 @@ PANELS = {
     W2: ("Solve CartPole", "seconds"),
     W3: ("Solve Pendulum with SAC", "seconds"),
     W5: ("Train plain SAC on HalfCheetah", "gradient steps a second"),
-    W6[0]: ("Score 5,000 on HalfCheetah, mqrl with no settings", "seconds"),
-    W6[1]: ("Score 2,500 on Walker2d, likewise", "seconds"),
+    W6[0]: ("Score 5,000 on HalfCheetah", "seconds, mqrl untuned"),
+    W6[1]: ("Score 2,500 on Walker2d", "seconds, mqrl untuned"),
     MEMORY: ("Memory while training on CartPole", "MB in all processes"),
     START: ("Command to first update", "seconds"),
 }
