@@ -53,7 +53,8 @@ def test_no_target_is_judged_on_fewer_runs_than_were_planned():
     assert table.judge(Target(W1, (SB3,), 2.5), results)[-1] == "runs are missing"
 
 
-def test_a_peer_that_runs_only_the_first_round_of_w6_has_no_runs_missing(tmp_path):
+def test_a_peer_that_runs_only_the_first_round_of_w6_has_no_runs_missing(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.peers.peer.Peer.versions", lambda peer: {peer.folder: "1"})
     runners = dict.fromkeys((MQRL, SB3, FACTORY), lambda seed: Run(seed, 10, 1.0, solved=True))
     assert speed.measure({W6[0].workload: runners}, None, tmp_path / "speed.json")
     results = load(tmp_path / "speed.json")
