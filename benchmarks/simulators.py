@@ -19,10 +19,10 @@ from benchmarks.markdown import grid
 from mqrl.config.packages import is_installed
 from mqrl.config.sections import EnvSettings
 from mqrl.envs import atari
-from mqrl.envs.gymnasium import VectorBatch
 from mqrl.envs.ids import look_up
 from mqrl.envs.make import make_batch
 from mqrl.envs.pool import SAME_TASKS, Pool
+from mqrl.envs.vector import VectorBatch
 from mqrl.errors import BadInput
 from mqrl.run.configure import load_config
 

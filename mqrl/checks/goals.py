@@ -21,8 +21,9 @@ from mqrl.envs.goals import (
     has_goals,
     layers_of,
 )
-from mqrl.envs.gymnasium import NO_COPIES, PythonBatch, VectorBatch
+from mqrl.envs.gymnasium import PythonBatch
 from mqrl.envs.multiagent import MultiAgentBatch
+from mqrl.envs.vector import NO_COPIES, VectorBatch
 
 if TYPE_CHECKING:
     from mqrl.envs.relabelling import Relabeller

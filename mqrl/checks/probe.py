@@ -30,9 +30,9 @@ from mqrl.config.fingerprint import Fingerprint
 from mqrl.config.objects import label_of, objects_in_use
 from mqrl.config.settings import Config
 from mqrl.envs.batch import EnvBatch, Misbehaved
-from mqrl.envs.gymnasium import VectorBatch
 from mqrl.envs.make import copies_in_a_collector, has_own_size, is_well_known, make_batch, takes_index
 from mqrl.envs.multiagent import MultiAgentBatch
+from mqrl.envs.vector import VectorBatch
 from mqrl.run.configure import stored_config
 from mqrl.run.retry import Retrier
 from mqrl.run.watchdog import Watchdog

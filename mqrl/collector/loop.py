@@ -24,9 +24,9 @@ from mqrl.broker.queue import Credit
 from mqrl.broker.versions import Version
 from mqrl.collector.following import Follower, starting_config
 from mqrl.envs.batch import EnvBatch
-from mqrl.envs.gymnasium import VectorBatch
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.envs.processes import ProcessAgents, ProcessCopies
+from mqrl.envs.vector import VectorBatch
 from mqrl.errors import BadInput
 from mqrl.run.actors import make_envs, make_sampler
 from mqrl.run.changes import Place

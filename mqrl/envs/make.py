@@ -20,12 +20,13 @@ from mqrl.envs import atari
 from mqrl.envs.arguments import Arguments, defaults_of, set_in_place
 from mqrl.envs.batch import EnvBatch, InfoTotals
 from mqrl.envs.describe import MaskFinder
-from mqrl.envs.gymnasium import PythonBatch, VectorBatch
+from mqrl.envs.gymnasium import PythonBatch
 from mqrl.envs.ids import look_up, missing_extra, needs_extra
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.envs.openspiel import OpenSpielEnv, is_game, load_game, names_a_game
 from mqrl.envs.pettingzoo import is_pettingzoo, pettingzoo_env
 from mqrl.envs.pool import Pool, suits_pool
+from mqrl.envs.vector import VectorBatch
 from mqrl.errors import BadInput, nearest
 
 _WELL_KNOWN = ("gymnasium.envs.", "ale_py.", "minatar.")

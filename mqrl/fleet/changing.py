@@ -10,8 +10,9 @@ from mqrl.broker.connection import Broker
 from mqrl.config.objects import names_in, require_held
 from mqrl.config.tables import changed_values
 from mqrl.errors import BadInput
+from mqrl.fleet.claims import creation_lock
 from mqrl.fleet.location import RunLocation
-from mqrl.fleet.prepare import Only, Overtaken, creation_lock, prepare
+from mqrl.fleet.prepare import Only, Overtaken, prepare
 from mqrl.fleet.revising import check_rates, revise_only
 from mqrl.fleet.shipping import folder_to_ship
 from mqrl.fleet.supervisor import Supervisor

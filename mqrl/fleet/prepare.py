@@ -1,15 +1,9 @@
 """Records a new run, or a new revision of an existing one."""
 
-import contextlib
-import fcntl
-import itertools
 import logging
-import os
-import re
 import secrets
 import socket
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -20,11 +14,11 @@ from mqrl.config.packages import require_tracker
 from mqrl.config.paths import entry_files
 from mqrl.config.settings import Config
 from mqrl.config.tables import differences
-from mqrl.errors import BadInput, Unavailable, indented
+from mqrl.errors import BadInput, indented
 from mqrl.fleet.choosing import choice_lines, probe_and_choose
+from mqrl.fleet.claims import creation_lock, free_name
 from mqrl.fleet.copies import CHOSEN
 from mqrl.fleet.demos import check_demonstrations
-from mqrl.fleet.embedded import lock
 from mqrl.fleet.location import RunLocation
 from mqrl.fleet.revising import Origins, Revised, check_rates, revise, revise_only
 from mqrl.fleet.shipping import Archive, as_shipped, folder_to_ship, pack
@@ -42,14 +36,12 @@ from mqrl.fleet.task import (
 from mqrl.run.catalog import NoSuchRun, find_run, is_sweep, latest_edition
 from mqrl.run.configure import of_any_policy
 from mqrl.run.record import Record, read_record, require_same_spaces, write_record
-from mqrl.run.retry import jitter
 from mqrl.run.stored.best import retire_best
 from mqrl.run.stored.checkpoints import newest_state
 from mqrl.run.stored.code import remove_code_before, write_code
 from mqrl.run.stored.demos import copy_data_set
 from mqrl.run.stored.increments import starting_archive
 from mqrl.run.stored.start import starting_weights, with_inherited_scales
-from mqrl.store import Store
 from mqrl.store.layout import Bundle, RunStore
 from mqrl.training.host import require_room
 
@@ -57,8 +49,6 @@ log = logging.getLogger(__name__)
 
 _UNTRAINED: dict[str, Any] = {"state": "created", "revision": 0, "trained_steps": 0}
 
-ABANDONED_AFTER_S = 30.0  # a claim that a rival has watched for this long has lost its owner
-CLAIM_RETRY_S = 0.4
 
 Only = Literal["revision", "change"]  # what `mqrl set` stores its settings as
 
@@ -156,39 +146,6 @@ def prepare(
     return existing, record
 
 
-@contextlib.contextmanager
-def creation_lock(objects: RunStore, pause: Callable[[float], None]) -> Iterator[None]:
-    """Lets one command at a time record a run: by a file lock in a directory, and by claims on S3."""
-    with contextlib.ExitStack() as held:
-        if root := objects.store.path:
-            try:
-                (root / objects.run).mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise Unavailable(f"Cannot make {root / objects.run}: {error.strerror}.") from None
-            with contextlib.suppress(OSError):  # some mounts have no locks
-                held.callback(os.close, lock(root / objects.run / "record.lock", fcntl.LOCK_EX))
-        else:
-            held.callback(objects.store.delete, [_claim(objects, pause)])
-        yield
-
-
-def _claim(objects: RunStore, pause: Callable[[float], None]) -> str:
-    """Returns the key of this command's claim, once it is the only one.
-
-    Each command writes its claim and then lists all, so at least one of two rivals sees the other.
-    """
-    store, folder = objects.store, f"{objects.run}/claims/"
-    first_seen: dict[str, float] = {}
-    while True:
-        store.put(mine := folder + secrets.token_hex(8), b"")
-        if not (rivals := [key for key in store.keys(folder) if key != mine]):
-            return mine
-        now = time.monotonic()
-        abandoned = [key for key in rivals if now - first_seen.setdefault(key, now) > ABANDONED_AFTER_S]
-        store.delete([mine, *abandoned])
-        pause(CLAIM_RETRY_S * jitter())
-
-
 def _record_new(
     location: RunLocation,
     target: str,
@@ -209,7 +166,7 @@ def _record_new(
     start = starting_weights(location.store, record) if config.starts_from_weights else None
     supervisor.pause(0)  # the last moment at which a signal leaves nothing recorded
     while not location.run:  # on S3, another command may take the name first
-        objects = RunStore(location.store, _free_name(location.store, _name_source(config, target)))
+        objects = RunStore(location.store, free_name(location.store, _name_source(config, target)))
         if _create(objects, record, start, archive, supervisor) is record:
             return objects, record
     objects = RunStore(location.store, location.run)
@@ -356,34 +313,6 @@ def _refuse_if_trained(objects: RunStore) -> None:
 def _name_source(config: Config, target: str) -> str:
     """Returns the text from which a run with no name gets one."""
     return Path(target.strip()).stem if config.external else config.env.target
-
-
-def _free_name(store: Store, target: str) -> str:
-    """Returns a short name for a run on `target` that no run in the store has."""
-    source, _, name = target.rpartition(":")
-    if source.endswith(".py"):
-        name = Path(source).stem
-    elif name in ("env", "parallel_env", "raw_env"):  # as all of PettingZoo's are called
-        name = re.sub(r"_v\d+$", "", source.rpartition(".")[2])
-    name = name.rpartition("/")[2]
-    stem = re.sub(r"[^a-z0-9]+", "-", re.sub(r"-v\d+$", "", name).lower())[:40].strip("-") or "run"
-    taken = set(store.folders())
-    if stem in taken and is_sweep(store, stem):  # whose trials need the numbered names
-        stem += "-run"
-    for candidate in itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2))):
-        if candidate not in taken and _reserve(store, candidate):
-            break
-    return candidate
-
-
-def _reserve(store: Store, name: str) -> bool:
-    """Makes the run's folder in a directory store, so that two commands at once get different names."""
-    try:
-        if store.path:
-            (store.path / name).mkdir(parents=True)
-    except FileExistsError:
-        return False
-    return True
 
 
 def _check_replay_size(location: RunLocation, record: Record) -> None:

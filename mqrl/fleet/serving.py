@@ -13,9 +13,10 @@ from mqrl.broker.steering import MAX_COLLECTORS
 from mqrl.config.objects import require_held
 from mqrl.config.packages import require_for_role
 from mqrl.errors import BadInput, Unavailable, nearest
+from mqrl.fleet.claims import creation_lock
 from mqrl.fleet.launch import LOOK_EVERY_S, Session, Watcher, is_finished, supervise, supervised
 from mqrl.fleet.location import RunLocation, running_shared_url
-from mqrl.fleet.prepare import creation_lock, prepare
+from mqrl.fleet.prepare import prepare
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.fleet.task import edited_files
 from mqrl.run.catalog import NoSuchRun, run_names

@@ -17,8 +17,8 @@ from mqrl.config.settings import Config
 from mqrl.config.tables import differences, flatten
 from mqrl.errors import BadInput, MqrlError, indented
 from mqrl.fleet.choosing import Answer, probe_and_choose
+from mqrl.fleet.claims import creation_lock
 from mqrl.fleet.location import RunLocation
-from mqrl.fleet.prepare import creation_lock
 from mqrl.fleet.revising import Revised, revise
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.fleet.task import check_variants, environment_code, training_code, with_choices

@@ -14,8 +14,8 @@ from mqrl.training.gpu.device import make_runner
 from mqrl.training.interface import Trainable, prefixed
 from mqrl.training.optimizer import Rate
 from mqrl.training.process_group import ALONE
-from mqrl.training.replay.buffer import Window
 from mqrl.training.replay.shards import Shard
+from mqrl.training.replay.window import Window
 from mqrl.wire.tensors import Tensors, under
 
 Numbers = dict[str, Tensor]

@@ -5,7 +5,7 @@ import pytest
 from mqrl.api.policy import Policy
 from mqrl.errors import BadInput, Corrupt
 from mqrl.evaluator.scoring import Scorer
-from mqrl.training.replay.buffer import Window
+from mqrl.training.replay.window import Window
 from tests.support.games import ALPHAZERO, TIC_TAC_TOE, game_record, game_run, make_champion, watch_games
 from tests.support.small_runs import assert_same_tensors
 

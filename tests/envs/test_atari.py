@@ -3,8 +3,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from mqrl.envs.gymnasium import PythonBatch, VectorBatch
+from mqrl.envs.gymnasium import PythonBatch
 from mqrl.envs.make import make_batch
+from mqrl.envs.vector import VectorBatch
 from mqrl.run.configure import load_config
 from tests.support.small_runs import small_run
 

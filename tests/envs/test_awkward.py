@@ -16,7 +16,8 @@ from mqrl.acting.forward import open_session
 from mqrl.config.sections import EnvSettings
 from mqrl.envs.batch import Misbehaved
 from mqrl.envs.describe import describe
-from mqrl.envs.gymnasium import PythonBatch, VectorBatch
+from mqrl.envs.gymnasium import PythonBatch
+from mqrl.envs.vector import VectorBatch
 from mqrl.errors import Corrupt
 from mqrl.gateway.protocol import Observations, Refusal
 from mqrl.nets.export import to_onnx

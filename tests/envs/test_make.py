@@ -5,8 +5,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from mqrl.envs.gymnasium import PythonBatch, VectorBatch
+from mqrl.envs.gymnasium import PythonBatch
 from mqrl.envs.make import copies_in_a_collector, make_batch
+from mqrl.envs.vector import VectorBatch
 from mqrl.errors import BadInput
 from mqrl.run.configure import load_config
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mqrl.config.sections import EnvSettings
-from mqrl.envs.gymnasium import VectorBatch
+from mqrl.envs.vector import VectorBatch
 from tests.support.known_answers import uneven
 
 

@@ -55,7 +55,7 @@ def test_on_s3_a_first_learner_waits_for_a_slow_rival(s3_url, monkeypatch):
 
 
 def test_on_s3_the_claim_of_a_killed_command_is_passed_over(s3_url, monkeypatch):
-    monkeypatch.setattr("mqrl.fleet.prepare.ABANDONED_AFTER_S", 0.1)
+    monkeypatch.setattr("mqrl.fleet.claims.ABANDONED_AFTER_S", 0.1)
     place = RunLocation.of("run", None, s3_url)
     place.store.put("run/claims/killed", b"")
     assert record(place).id == open_run(place.store, "run")[1].id
@@ -63,14 +63,14 @@ def test_on_s3_the_claim_of_a_killed_command_is_passed_over(s3_url, monkeypatch)
 
 
 def test_on_s3_commands_that_name_no_run_get_one_each(s3_url, monkeypatch):
-    place, together, free_name = RunLocation.of(None, None, s3_url), threading.Barrier(2), prepare._free_name
+    place, together, free_name = RunLocation.of(None, None, s3_url), threading.Barrier(2), prepare.free_name
 
     def at_once(*args):
         if (name := free_name(*args)) == "cartpole":
             together.wait(60)
         return name
 
-    monkeypatch.setattr(prepare, "_free_name", at_once)
+    monkeypatch.setattr(prepare, "free_name", at_once)
     with ThreadPoolExecutor(2) as pool:
         ids = {found.id for found in pool.map(lambda _: record(place, pause=time.sleep), range(2))}
     assert ids == {open_run(place.store, name)[1].id for name in ("cartpole", "cartpole-2")}

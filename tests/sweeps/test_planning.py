@@ -9,7 +9,7 @@ import pytest
 from mqrl.algorithms import BUILT_IN, built_in
 from mqrl.config.imports import SourceFile
 from mqrl.errors import BadInput
-from mqrl.fleet import prepare
+from mqrl.fleet.claims import free_name
 from mqrl.fleet.location import RunLocation
 from mqrl.run.configure import load_config
 from mqrl.run.record import write_record
@@ -149,7 +149,7 @@ def test_no_sweep_is_named_like_a_trial_of_another(plan, other):
 def test_a_run_takes_no_name_from_a_sweep(cli):
     stored_sweep("runs", name="cartpole")
     assert "is the name of a sweep" in cli("init", "CartPole-v1", "--run", "cartpole").err
-    assert prepare._free_name(open_store("runs"), "CartPole-v1") == "cartpole-run"
+    assert free_name(open_store("runs"), "CartPole-v1") == "cartpole-run"
 
 
 def test_a_sweep_takes_no_name_from_a_run(plan):

@@ -15,7 +15,7 @@ from mqrl.nets.network import ILLEGAL, ActingNetwork
 from mqrl.training.gpu.device import tune
 from mqrl.training.gpu.transfer import Parts, Weights
 from mqrl.training.optimizer import Optimizer
-from mqrl.training.replay.buffer import Window
+from mqrl.training.replay.window import Window
 from mqrl.training.replay_trainer import Numbers, ReplayTrainer
 from mqrl.training.scales import InputScaler
 from mqrl.wire.schema import Layout

@@ -21,7 +21,7 @@ from mqrl.training.gpu.runner import Runner
 from mqrl.training.gpu.transfer import Parts, Weights
 from mqrl.training.interface import prefixed
 from mqrl.training.optimizer import Optimizer
-from mqrl.training.replay.buffer import Window
+from mqrl.training.replay.window import Window
 from mqrl.training.replay_trainer import Numbers, ReplayTrainer
 from mqrl.training.scales import InputScaler, ValueScale, huber
 from mqrl.wire.multiagent import JOINT, by_part

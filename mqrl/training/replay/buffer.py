@@ -1,20 +1,18 @@
-"""Replay buffers: `Replay` samples n-step transitions by priority, and `Window` samples rows uniformly.
+"""The replay buffer, which samples n-step transitions by priority.
 
-Both are too large to save whole, so they are stored as increments: what has changed since the last one.
+It is too large to save whole, so it is stored as increments: what has changed since the last one.
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import zstandard
 
-from mqrl.acting.network_spec import Image, NetworkSpec
+from mqrl.acting.network_spec import NetworkSpec
 from mqrl.acting.priorities import in_units, learned_rewards, n_step_returns
 from mqrl.config.algo import HINDSIGHT_GOALS, ReplaySettings
+from mqrl.training.replay.frames import Frames, is_worth_compressing
 from mqrl.wire.schema import Layout
-from mqrl.wire.spaces import Leaf
 from mqrl.wire.tensors import Tensors, under
 from mqrl.wire.trajectory import HINDSIGHT, Rows
 
@@ -22,7 +20,6 @@ WIDTH = 16  # children a node
 MAX_ROOTS = 8192  # up to here, one running sum over a level is quicker than the levels above it
 MAX_STREAMS = 4096  # collectors, or copies at their own pace, whose last steps await their next segment
 MIN_ERROR = 1e-3  # so that every step can be sampled again
-RECENT_BYTES = 32 << 20  # of raw planes, among which a repeated one is looked for
 ASSUMED_SHRINKAGE = 16  # four frames a stack, each to a quarter; Pong's shrink far more
 
 
@@ -296,123 +293,3 @@ def _layout(net_spec: NetworkSpec, settings: ReplaySettings) -> Layout:
     }
     arrays |= {"ends": ((), flag)} if settings.hindsight else {}
     return arrays | ({"mask": ((spec.logits,), flag)} if spec.mask_in else {})
-
-
-def is_worth_compressing(image: Image, leaf: Leaf) -> bool:
-    return leaf.wire_dtype.itemsize == 1 and image.shape[1] * image.shape[2] >= 1024
-
-
-class Frames:
-    """A column of images. Each plane is compressed once, and shared by all the stacks that show it.
-
-    A row holds references to its planes, so a plane is freed along with the last row that shows it.
-    """
-
-    def __init__(self, rows: int, image: Image, leaf: Leaf) -> None:
-        self._image, self._leaf = image, leaf
-        self._planes = np.full((rows, image.shape[0]), b"", object)
-        self._recent: dict[bytes, bytes] = {}  # raw -> compressed, oldest first
-        self._compressor, self._decompressor = zstandard.ZstdCompressor(level=1), zstandard.ZstdDecompressor()
-
-    def __setitem__(self, rows: np.ndarray, pixels: np.ndarray) -> None:
-        planes = np.moveaxis(pixels, -1, -3) if self._image.channels_last else pixels
-        flat = planes.reshape(len(rows) * self._image.shape[0], -1)
-        packed = np.empty(len(flat), object)
-        packed[:] = [self._pack(plane.tobytes()) for plane in flat]
-        self._planes[rows] = packed.reshape(len(rows), -1)
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        data = bytearray().join(map(self._decompressor.decompress, self._planes[rows].flat))
-        shape, pixels = self._leaf.shape, np.frombuffer(data, self._leaf.wire_dtype)
-        if not self._image.channels_last:
-            return pixels.reshape(len(rows), *shape)
-        return np.moveaxis(pixels.reshape(len(rows), *shape[:-3], shape[-1], *shape[-3:-1]), -3, -1)
-
-    def dump(self, rows: np.ndarray) -> Tensors:
-        """Returns the rows' distinct planes, still compressed, and the index that `load` needs."""
-        numbers: dict[bytes, int] = {}
-        index = [numbers.setdefault(plane, len(numbers)) for plane in self._planes[rows].flat]
-        ends = np.cumsum([len(plane) for plane in numbers], dtype=np.int64)
-        data = np.frombuffer(b"".join(numbers), np.uint8)
-        return {"index": np.array(index, np.int32), "ends": ends, "data": data}
-
-    def load(self, rows: np.ndarray, dumped: Tensors) -> None:
-        data, ends = dumped["data"].tobytes(), dumped["ends"].tolist()
-        planes = np.empty(len(ends), object)
-        planes[:] = [data[start:end] for start, end in zip([0, *ends], ends, strict=False)]
-        self._planes[rows] = planes[dumped["index"]].reshape(len(rows), self._image.shape[0])
-
-    def _pack(self, raw: bytes) -> bytes:
-        if (packed := self._recent.get(raw)) is None:
-            # Copied, since zstd's result keeps the whole buffer that the worst case would have needed.
-            packed = self._recent[raw] = bytes(memoryview(self._compressor.compress(raw)))
-            if len(self._recent) * len(raw) > RECENT_BYTES:
-                self._recent = dict(list(self._recent.items())[len(self._recent) // 2 :])
-        return packed
-
-
-class Window:
-    """A ring of the latest rows of any named columns, sampled uniformly."""
-
-    def __init__(self, columns: Layout, rows: int) -> None:
-        self.head = 0  # rows ever written
-        self._columns = {name: np.zeros((rows, *shape), dtype) for name, (shape, dtype) in columns.items()}
-        self._rows, self._saved_head = rows, 0
-        self._forgotten = 0  # the rows before this position
-        self._held_from = 0  # the first position that increments brought back; the oldest may be damaged
-
-    @property
-    def tail(self) -> int:
-        return max(self.head - self._rows, self._forgotten, self._held_from)
-
-    @property
-    def steps(self) -> int:
-        return self.head - self.tail
-
-    total_steps = steps  # it has no shards
-
-    @property
-    def ready(self) -> bool:
-        return self.steps > 0
-
-    def add(self, rows: Mapping[str, np.ndarray]) -> int:
-        count = len(rows[next(iter(self._columns))])
-        self.head += count
-        self._write(rows, self.head, count)
-        return count
-
-    def sample(self, count: int, rng: np.random.Generator) -> Tensors:
-        return self._at(rng.integers(self.tail, self.head, count))
-
-    def forget(self) -> int:
-        """Drops all its rows, and returns how many there were."""
-        steps, self._forgotten = self.steps, self.head
-        return steps
-
-    def take_increment(self) -> Tensors | None:
-        new, self._saved_head = np.arange(max(self._saved_head, self.tail), self.head), self.head
-        return {**self._at(new), "head": np.array(self.head)} if len(new) else None
-
-    def apply_increment(self, increment: Tensors) -> None:
-        """Puts an increment back, after `restore`. They come oldest first; the oldest may be left out."""
-        end, count = int(increment["head"]), len(increment[next(iter(self._columns))])
-        self._write(increment, end, count)
-        self._held_from = min(self._held_from, end - count)
-
-    def save(self) -> Tensors:
-        """Returns the little that is in no increment."""
-        return {"head": np.array(self.head), "forgotten": np.array(self._forgotten)}
-
-    def restore(self, saved: Tensors) -> None:
-        self._forgotten = int(saved["forgotten"])
-        if saved["head"] != self.head:  # the rows are missing until their increments are applied
-            self.head = self._saved_head = self._held_from = int(saved["head"])
-
-    def _write(self, rows: Mapping[str, np.ndarray], end: int, count: int) -> None:
-        kept = min(count, self._rows)
-        for name, column in self._columns.items():
-            column[np.arange(end - kept, end) % self._rows] = rows[name][count - kept :]
-
-    def _at(self, positions: np.ndarray) -> Tensors:
-        rows = positions % self._rows
-        return {name: column[rows] for name, column in self._columns.items()}
