@@ -1,7 +1,6 @@
 """The workloads as `mqrl train` commands."""
 
 import json
-from pathlib import Path
 
 from benchmarks import workloads
 from benchmarks.live import RUN, assignments, finish, live, train_words
@@ -40,6 +39,13 @@ def w4_arguments(*settings: str) -> list[str]:
     ]
 
 
+def w6_arguments(env_id: str, *settings: str) -> list[str]:
+    # Only now: a library that this process shared with a run would lower that run's PSS.
+    from benchmarks import unnamed
+
+    return [f"{unnamed.__file__}:{unnamed.factory_name(env_id)}", *assignments(*settings)]
+
+
 def w1(seed: int, *settings: str) -> Run:
     return _throughput(w1_arguments(*settings), seed, workloads.W1_WARM_S, workloads.W1_MEASURE_S)
 
@@ -68,12 +74,11 @@ def w5(seed: int) -> Run:
 def w6(seed: int, env_id: str, target_return: float) -> Run:
     """The evaluator says when, as it scores 10 episodes with no setting."""
     # Only now: a library that this process shared with a run would lower that run's PSS.
-    from benchmarks.unnamed import factory_name
     from mqrl.run.record import open_run
     from mqrl.run.stored.best import best_score
     from mqrl.store import open_store
 
-    with live([f"{Path(__file__).with_name('unnamed.py')}:{factory_name(env_id)}"], seed) as run:
+    with live(w6_arguments(env_id), seed) as run:
         run.await_first_update()
         objects, record = open_run(open_store(run.folder.parent), RUN)
         while run.tree.seconds < workloads.W6_LIMIT_S:

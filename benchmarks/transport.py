@@ -1,4 +1,4 @@
-"""Measures transport's share of the CPU time of collectors and the learner, on W1 and W4 after warm-up.
+"""Measures transport's share of the CPU time of collectors and the learner, on W1, W4 and W6 after warm-up.
 
 Each process samples its main thread's stack for every 4 ms of CPU time that it uses, user and system.
 A sample is transport if its stack passes through the queue's client, the intake, the publisher, the
@@ -32,6 +32,7 @@ SAMPLER = Path(__file__).with_name("sampler")
 WORKLOADS = {
     "w1": (mqrl_runs.w1_arguments, workloads.W1_WARM_S),
     "w4": (mqrl_runs.w4_arguments, workloads.W4_WARM_S),
+    "w6": (lambda *settings: mqrl_runs.w6_arguments("HalfCheetah-v4", *settings), workloads.W5_WARM_S),
 }
 
 # Beginnings of frames, which read FILE:FUNCTION. The first kind that a stack has is its kind.
