@@ -4,8 +4,11 @@ The learner gets SIGKILL after a tenth of --interrupt-by steps, and the run is s
 of them. The run is kept in --folder, so the same command goes on after it is stopped.
 """
 
+import contextlib
 import json
 import sys
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import machine
@@ -17,6 +20,17 @@ from benchmarks.workloads import OVERRUN_S
 CONFIG = Path(__file__).resolve().parents[1] / "examples" / "pong_cpu.toml"
 LIMIT_S = 12 * 3600
 EPISODES = 20
+
+
+@contextlib.contextmanager
+def timed(file: Path) -> Iterator[None]:
+    """Adds a line with the seconds spent. A run's own clock starts anew with each learner."""
+    started = time.monotonic()
+    try:
+        yield
+    finally:
+        with file.open("a") as lines:
+            print(time.monotonic() - started, file=lines)
 
 
 def interrupt(train: list[str], folder: Path, steps: int) -> None:
@@ -32,12 +46,15 @@ def interrupt(train: list[str], folder: Path, steps: int) -> None:
 def benchmark(folder: Path, target: float, steps: int) -> int:
     where = ["--run", RUN, "--store", str(folder)]
     train = ["train", str(CONFIG), "--seed", "1", f"--target-return={target}", *where]
-    if not (receipt := folder / "interrupted").exists():
-        interrupt(train, folder, steps)
-        receipt.touch()
-    status = finish(train, LIMIT_S).report
+    folder.mkdir(parents=True, exist_ok=True)
+    with timed(clock := folder / "seconds"):
+        if not (receipt := folder / "interrupted").exists():
+            interrupt(train, folder, steps)
+            receipt.touch()
+        status = finish(train, LIMIT_S).report
+    minutes = sum(map(float, clock.read_text().split())) / 60
     score = finish(["eval", "--episodes", str(EPISODES), *where], LIMIT_S).report["mean"]
-    print(f"Reached {target:+g}: {status['reached']}, after {status['train_seconds'] / 60:.1f} minutes.")
+    print(f"Reached {target:+g}: {status['reached']}, after {minutes:.1f} minutes.")
     print(f"Steps: {json.dumps(status['steps'])}")
     print(f"The last version scores {score:+.1f} over {EPISODES} games.\nHardware: {machine.hardware()}")
     return 0 if status["reached"] else 1
