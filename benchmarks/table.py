@@ -23,7 +23,7 @@ HEADING = """# Speed
 
 Written by `python -m benchmarks.speed`. [Performance](performance.md) has the method, and
 [what was tried](performance.md#where-the-time-goes) against each miss, beside transport's share of the time.
-W7, on a slow simulator, has [a benchmark of its own](copies.md#measured), and so has [the GPU](gpu.md#the-benchmark)."""
+[W7](copies.md#measured) and [the GPU](gpu.md#the-benchmark) have benchmarks of their own."""
 LEGEND = "Figures are medians, with the range in brackets. A ratio is mqrl's median over the peer's."
 
 
