@@ -141,6 +141,7 @@ def test_a_frozen_learner_that_wakes_neither_publishes_nor_trims_and_is_never_us
     hold = threading.Event()
     new = rig.learner(on_call=lambda *call: MOMENTS["storing a checkpoint"](*call) and hold.wait(60))
     wait_until(lambda: new.trainer.updates == 2)
+    rig.wait_for(updates=2)  # reported too, since `train` counts on from the status
     sender.train(1)
     wait_until(lambda: rig.version().update == 3)
 
