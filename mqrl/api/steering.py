@@ -3,6 +3,7 @@
 `mqrl status` needs this module, so it imports no NumPy or pydantic.
 """
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -59,13 +60,13 @@ def take_snapshot(location: RunLocation) -> RunSnapshot:
     broker = location.live_broker(objects, raw_record)
     try:
         view = read_view(broker) if broker else None
+        return RunSnapshot(objects, raw_record, broker, view, *status_of(objects, raw_record, broker, view))
     except Unavailable as error:
         status, summary = status_of(objects, raw_record, None, None)
         if status["state"] != "finished":
             raise
         say(f"{error} The run has finished, so this is from the store.")
         return RunSnapshot(objects, raw_record, None, None, status, summary)
-    return RunSnapshot(objects, raw_record, broker, view, *status_of(objects, raw_record, broker, view))
 
 
 def snapshot_for_steering(location: RunLocation) -> RunSnapshot:
@@ -83,8 +84,9 @@ def order_stop(run: RunSnapshot) -> bool:
     """Tells the run to finish, and returns whether its learner has saved and done so."""
     give_order(run.objects, run.broker, "stop", revision=run.raw_record.revision)
     finished = await_learner(run, lambda status, _: status["state"] == "finished")
-    if not finished and run.broker and not has_a_learner(read_view(run.broker)):
-        mark_finished(run.broker, run.raw_record.revision)
+    with contextlib.suppress(Unavailable):  # the order is in the store, and stands without Redis
+        if not finished and run.broker and not has_a_learner(read_view(run.broker)):
+            mark_finished(run.broker, run.raw_record.revision)
     return finished
 
 
@@ -99,9 +101,10 @@ def await_learner(
     while broker and time.monotonic() < deadline:
         try:
             view = read_view(broker)
+            status, summary = status_of(run.objects, run.raw_record, broker, view)
         except Unavailable:  # an embedded server ends with its run
             return is_done(*status_of(run.objects, run.raw_record, None, None))
-        if is_done(*status_of(run.objects, run.raw_record, broker, view)):
+        if is_done(status, summary):
             return True
         if not has_a_learner(run.view if restarts else view):
             break

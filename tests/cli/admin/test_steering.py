@@ -1,5 +1,8 @@
+import threading
+
 import pytest
 
+from mqrl.broker.connection import Broker
 from mqrl.broker.queue import Credit
 from mqrl.run.worker import Outcome
 from tests.support.rig import BATCH, SEGMENT
@@ -90,6 +93,30 @@ def test_stop_finishes_the_run_until_it_is_recorded_again(new_rig, mqrl, paused)
     rig.revise()
     rig.learner()
     rig.sender().train(1)
+
+
+@pytest.mark.parametrize("before", ["view", "scale"])
+@pytest.mark.parametrize("words", [["stop", "--yes"], ["status"]], ids=["stop", "status"])
+def test_a_redis_that_ends_with_its_run_is_no_failure_between_any_two_reads(
+    new_rig, mqrl, redis_server, monkeypatch, words, before
+):
+    rig = new_rig()
+    learner = rig.learner()
+    rig.sender().train(1)
+    script = Broker.script
+
+    def end_first(broker, name, *args):
+        is_the_commands = threading.current_thread() is threading.main_thread()
+        if is_the_commands and name == before and rig.objects.bundles("orders") and redis_server.alive:
+            learner.join()
+            redis_server.kill()
+        return script(broker, name, *args)
+
+    if words == ["status"]:
+        mqrl("stop", "--yes")
+    monkeypatch.setattr(Broker, "script", end_first)
+    assert "finished" in mqrl(*words).out
+    assert not redis_server.alive
 
 
 def test_stop_with_no_learner_sends_the_other_roles_home(new_rig, mqrl):
