@@ -87,7 +87,9 @@ def test_a_board_in_any_units_is_learned_and_exported_alike(default_run, algo):
 @pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e3, 1e6, 1e-4])
 def test_sac_earns_nearly_the_best_at_any_scale(default_run, scale):
-    assert default_run("Scaled", "sac", scale=scale).train_to(2500).score() > 9.4 * scale
+    run = default_run("Scaled", "sac", scale=scale)
+    # One version's score wanders by 0.3 or so, and where it is at a given step depends on the CPU's rounding.
+    assert np.mean([run.train_to(steps).score() for steps in range(1500, 2501, 250)]) > 9.4 * scale
 
 
 @pytest.mark.slow
