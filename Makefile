@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup train test test-slow lint servers
+.PHONY: setup train test test-slow lint servers fetch-servers
 
 setup: .venv/.ready
 
@@ -31,5 +31,8 @@ SERVERS += seaweedfs kubernetes bubblewrap iproute2 onnxruntime
 SERVERS += $(if $(shell command -v apt-get),slurm)
 endif
 
-servers: setup
+servers: setup fetch-servers
+
+# Apart, so that `make --jobs` can do it while pip works.
+fetch-servers:
 	@for kind in $(SERVERS); do bash scripts/get-server.sh $$kind || exit; done

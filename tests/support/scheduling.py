@@ -12,9 +12,9 @@ _CHEAP = {"binary", "minio", "moto", "tmp_path_factory"}
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """One more than there are cores, since many tests mostly wait for processes and timers."""
+    """Two more than there are cores, since many tests mostly wait for processes and timers."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores + 1, MOST_WORKERS)
+    return min(cores + 2, MOST_WORKERS)
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
