@@ -54,8 +54,9 @@ def early_child(role: str) -> Iterator[None]:
         yield
     finally:
         while _waiting:
-            with _waiting.pop()[1].process as process:
-                process.kill()
+            child = _waiting.pop()[1]
+            with child.socket, child.process:
+                child.process.kill()
 
 
 def take_early_children() -> tuple[str, list[Spawned]]:

@@ -5,10 +5,12 @@ import sys
 import time
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from mqrl.errors import MqrlError
 from mqrl.fleet.process import SHORT_LIFE_S, Restarts, delay_after
+from mqrl.fleet.spawn import early_child
 from mqrl.fleet.supervisor import Supervisor
 from mqrl.run.configure import load_config
 from mqrl.training.host import usable_cores
@@ -143,3 +145,11 @@ def test_a_commands_first_child_waits_for_no_large_import():
 def test_the_evaluator_of_a_run_of_one_update_starts_late_and_still_scores_it(shell):
     shell.run("train", "CartPole-v1", "--steps", 1)
     assert shell.open()[0].bundles("scores")
+
+
+@pytest.mark.filterwarnings("error")  # as a socket that is dropped while open gives one
+def test_an_early_child_that_nobody_takes_over_is_ended_and_its_socket_closed():
+    before = set(psutil.Process().children())
+    with early_child("probe"):
+        (child,) = set(psutil.Process().children()) - before
+    assert not is_alive(child)
