@@ -70,14 +70,14 @@ class PythonBatch:
         on_progress, each = self._on_progress, self.spec.action.each(actions)
         clock = self._clock = self._clock + 1
         for n, step, action, cut_at, row in zip(
-            range(self.count), self._steppers, each, self._cut_at, self._rows, strict=True
+            range(self.count), self._steppers, each, self._cut_at, self._step_rows, strict=True
         ):
             result = step(action)
             try:
                 obs, reward, ended, cut, info = result
             except (TypeError, ValueError):
                 raise Misbehaved(_STEP_RETURNS) from None
-            rewards.append(reward if type(reward) is float else as_number(reward))
+            rewards.append(reward if isinstance(reward, float) else as_number(reward))
             if info and (given := self.info.add(info)):
                 numbers[n] = given
             if ended or cut or clock >= cut_at:
@@ -91,10 +91,15 @@ class PythonBatch:
                 row[:] = obs  # a memoryview takes only its own dtype and shape, and is quicker than NumPy
             except (TypeError, ValueError, BufferError):
                 self._store(n, obs, info)
+                if self._doubles is not None:
+                    self._doubles[n] = self._obs[0][n]
             else:
                 if info:
                     self._store_mask(n, obs, info)
             on_progress()
+        if self._doubles is not None:
+            with np.errstate(over="ignore"):  # the learner names what float32 cannot hold
+                self._obs[0][:] = self._doubles
         if self._mask is not None:
             require_legal_actions(self.spec, self._mask)
         outcomes = np.array(rewards), terminated, truncated, self._all_valid
@@ -185,6 +190,9 @@ class PythonBatch:
         first = leaves[0]
         is_vector = not first.path and not spec.mask_in and len(first.shape) == 1
         self._rows: list[Any] = [row.data if is_vector else None for row in self._obs[0]]
+        # A step gathers float64 vectors as they are, and then casts them all at once.
+        self._doubles = np.zeros(self._obs[0].shape) if is_vector and first.dtype == np.float64 else None
+        self._step_rows = self._rows if self._doubles is None else [row.data for row in self._doubles]
         # Only floats can be copied in unchecked: a cast to integers may lose values silently.
         self._plain_shape = first.shape if not first.path and first.dtype.kind == "f" else None
 

@@ -2,6 +2,7 @@
 
 import re
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -127,3 +128,28 @@ def test_an_environment_that_breaks_the_contract_is_told_what_to_return(method, 
     envs = PythonBatch([env], EnvSettings(target=""), lambda: None)
     with misbehaved(message):
         try_it()
+
+
+@pytest.mark.filterwarnings("error")
+def test_copies_that_declare_float64_may_each_give_another_form_on_each_step():
+    forms = [np.float64, np.float32, list, lambda pair: np.float64(pair).repeat(2)[::2]]
+
+    class Varying(gym.Env):
+        observation_space, action_space = box(2, dtype=np.float64), spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            self.t = seed
+            return np.zeros(2), {}
+
+        def step(self, action):
+            self.t += 1
+            obs = np.array([1e300, 0]) if action else forms[self.t % 4]([self.t, 0.1])
+            return obs, np.float64(0.1), False, False, {}
+
+    envs = PythonBatch([Varying() for _ in forms], EnvSettings(target=""), lambda: None)
+    envs.reset(0)
+    for t in range(1, 5):
+        step = envs.step([np.zeros(4, int)])
+        np.testing.assert_array_equal(step.obs[0], np.float32([[t + n, 0.1] for n in range(4)]), strict=True)
+        assert step.reward.tolist() == [0.1] * 4
+    assert envs.step([np.ones(4, int)]).obs[0].tolist() == [[np.inf, 0]] * 4
