@@ -1,6 +1,7 @@
 """Plays an environment with random legal actions, repeatably, and sums up its speed and its faults."""
 
 import math
+import os
 import random
 import sys
 import time
@@ -17,7 +18,10 @@ from mqrl.envs.batch import EnvBatch
 from mqrl.envs.multiagent import MultiAgentBatch
 from mqrl.multiagent.episode import MultiAgentEpisode, choose_actions
 from mqrl.multiagent.mapping import listed
+from mqrl.training.host import seconds_queued
 from mqrl.wire.spaces import EnvSpec
+
+Seconds = tuple[float, float, float]  # on the clock, of CPU time, and of waiting for a core
 
 
 class Observations(NamedTuple):
@@ -36,7 +40,7 @@ class Timestep:
     observations: list[Observations]
     rewards: list[float] = field(default_factory=list)
     returns: list[float] = field(default_factory=list)  # of the episodes that it ended
-    seconds: tuple[float, float] = (0.0, 0.0)  # that the step took: on the clock, and of CPU time
+    seconds: Seconds = (0.0, 0.0, 0.0)  # that the step took
 
     @property
     def digest(self) -> int:
@@ -113,13 +117,14 @@ def _multi_agent(envs: MultiAgentBatch, seed: int, rng: np.random.Generator) -> 
         yield Timestep(waiting() + finals, [move.reward for move in moves.values()], returns, seconds)
 
 
-def _clocks() -> tuple[float, float]:
-    return time.perf_counter(), time.process_time()
+def _clocks() -> Seconds:
+    queued_s = seconds_queued(os.getpid())  # first, since reading it takes as long as a cheap step
+    return time.perf_counter(), time.process_time(), queued_s
 
 
-def _since(started: tuple[float, float]) -> tuple[float, float]:
-    wall, cpu = _clocks()
-    return wall - started[0], cpu - started[1]
+def _since(started: Seconds) -> Seconds:
+    wall_s, cpu_s = time.perf_counter() - started[0], time.process_time() - started[1]
+    return wall_s, cpu_s, seconds_queued(os.getpid()) - started[2]
 
 
 class PlaySummary:
@@ -137,7 +142,7 @@ class PlaySummary:
         self._unfit_steps = self._unfit_streaks = 0  # a streak lasts until a fit step, or an episode's end
         self._in_a_streak = False
         self._spec, self._copies = spec, copies
-        self._seconds: list[tuple[float, float]] = []  # of each step
+        self._seconds: list[Seconds] = []  # of each step
         self._ended: list[bool] = []  # whether it ended an episode, and so includes a reset
         self._distinct_obs: set[int] = set()
         self._returns: list[float] = []
@@ -147,20 +152,22 @@ class PlaySummary:
     def step_s(self) -> list[float]:
         """The seconds that one copy's step takes: on the clock, and of this process's CPU time."""
         seconds: list[float] = (np.sum(self._seconds, axis=0) / max(self.steps * self._copies, 1)).tolist()
-        return seconds
+        return seconds[:2]
 
     @property
     def usual_step_s(self) -> list[float] | None:
         """The same two figures without what a busy host or a first call adds, or None before any step.
 
-        A busy host delays a few steps by much, so the clock's is a median. Steps that end an episode have a
-        median of their own, since a reset may cost more than all the rest.
+        The wait for a core is left out. A busy host may also delay a simulator's own programs, so the clock's
+        figure is a median. Steps that end an episode have a median of their own, since a reset may cost more
+        than all the rest.
         """
         if self.steps < 1:
             return None
         first = min(self.steps, 2)  # the reset is no step, and the first step may compile or connect
-        (wall, cpu), ended = np.transpose(self._seconds[first:]), np.array(self._ended[first:])
-        wall_s = sum(np.median(wall[kind]) * kind.mean() for kind in (ended, ~ended) if kind.any())
+        (wall, cpu, queued), ended = np.transpose(self._seconds[first:]), np.array(self._ended[first:])
+        own = np.maximum(wall - queued, 0)
+        wall_s = sum(np.median(own[kind]) * kind.mean() for kind in (ended, ~ended) if kind.any())
         cpu_s = np.minimum(cpu, wall).mean()
         return [float(seconds) / self._copies for seconds in (max(wall_s, cpu_s), cpu_s)]
 

@@ -113,10 +113,17 @@ def usage(pid: int, *, memory: bool = False) -> Usage:
     with contextlib.suppress(psutil.Error):
         processes = [parent := psutil.Process(pid), *parent.children(recursive=True)]
     for process in processes:
-        with contextlib.suppress(psutil.Error, OSError, ValueError, IndexError):
+        with contextlib.suppress(psutil.Error, OSError):
             cpu_s += sum(process.cpu_times()[:4])
             if memory:
                 found = process.memory_full_info() if psutil.LINUX else process.memory_info()
                 total += getattr(found, "pss", found.rss)
-            queued_s += int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[1]) / 1e9
+            queued_s += seconds_queued(process.pid)
     return Usage(cpu_s, queued_s, total)
+
+
+def seconds_queued(pid: int) -> float:
+    """Returns how long a process's first thread has waited for a core, or 0 where that is not counted."""
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        return int(Path(f"/proc/{pid}/schedstat").read_bytes().split()[1]) / 1e9
+    return 0.0

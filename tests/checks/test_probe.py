@@ -1,11 +1,17 @@
 """What the probe finds, and what `train`, `init` and `check` make of it."""
 
+import itertools
+import os
 import shutil
+import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
-from mqrl.checks.random_play import PlaySummary, Timestep
+from mqrl.checks.random_play import PlaySummary, Timestep, random_play
+from mqrl.config.sections import EnvSettings
+from mqrl.envs.gymnasium import PythonBatch
 from mqrl.wire.spaces import EnvSpec
 from tests.support import awkward_envs as faults
 from tests.support import awkward_multiagent_envs
@@ -67,8 +73,34 @@ def test_a_steps_usual_cost_counts_the_simulators_time_and_not_the_hosts(steps, 
     summary = PlaySummary(EnvSpec.from_json(cartpole_probed()["spaces"]), 1)
     summary.add(Timestep([]))
     for wall_s, cpu_s, ended in steps:
-        summary.add(Timestep([], [0.0], [0.0] * ended, (wall_s, cpu_s)))
+        summary.add(Timestep([], [0.0], [0.0] * ended, (wall_s, cpu_s, 0.0)))
     assert summary.usual_step_s == pytest.approx(usual_s)
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="only Linux counts the wait for a core")
+def test_the_wait_for_a_core_does_not_make_even_the_only_timed_step_look_costly():
+    class Yielding(faults.Cue):
+        def step(self, action):
+            until = time.monotonic() + 0.1
+            while time.monotonic() < until:
+                os.sched_yield()
+            return super().step(action)
+
+    envs, cores = PythonBatch([Yielding()], EnvSettings(target=""), lambda: None), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    rivals = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(3)]
+    try:
+        timesteps = list(itertools.islice(random_play(envs, 0), 2))
+    finally:
+        os.sched_setaffinity(0, cores)
+        for rival in rivals:
+            rival.kill()
+            rival.wait()
+    summary = PlaySummary(envs.spec, 1)
+    for timestep in timesteps:
+        summary.add(timestep)
+    assert summary.step_s[0] >= 0.1
+    assert summary.usual_step_s[0] < 0.6 * summary.step_s[0]
 
 
 @pytest.mark.parametrize("fault", ["raises", "dies", pytest.param("stalls", marks=pytest.mark.slow)])
