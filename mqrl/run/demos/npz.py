@@ -29,7 +29,8 @@ MASKS = ("action_masks", "action_mask")
 def read_npz(path: str, spec: EnvSpec) -> Iterator[Steps]:
     """Yields the file's steps in order, or raises BadInput if they cannot be told apart."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        # Opened apart, since a ZipFile keeps its own file open for as long as any array refers to it.
+        with Path(path).open("rb") as file, zipfile.ZipFile(file) as archive:
             yield from _Log(archive, Path(path).name, spec).blocks()
     except FileNotFoundError:
         raise BadInput(f"There is no file {path} for start.demos.") from None
