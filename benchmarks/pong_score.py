@@ -43,9 +43,10 @@ def interrupt(train: list[str], folder: Path, steps: int) -> None:
         tree.wait_for(lambda: run.consumed() >= goal, "the stop", LIMIT_S, 1)
 
 
-def benchmark(folder: Path, target: float, steps: int) -> int:
+def benchmark(folder: Path, target: float, steps: int, sticky: bool) -> int:
     where = ["--run", RUN, "--store", str(folder)]
     train = ["train", str(CONFIG), "--seed", "1", f"--target-return={target}", *where]
+    train += ["--set", "env.target=ALE/Pong-v5"] if sticky else []
     folder.mkdir(parents=True, exist_ok=True)
     with timed(clock := folder / "seconds"):
         if not (receipt := folder / "interrupted").exists():
@@ -65,8 +66,10 @@ def main() -> int:
     parser.add_argument("--folder", type=Path, default=Path("build/pong"), help="empty it after a change")
     parser.add_argument("--target", type=float, default=15.0, help="the mean return (default: 15)")
     parser.add_argument("--interrupt-by", type=int, default=500_000, metavar="STEPS")
+    parser.add_argument("--sticky", action="store_true", help="play ALE/Pong-v5, whose actions stick")
     asked = parser.parse_args()
-    return exit_status(lambda: benchmark(asked.folder.resolve(), asked.target, asked.interrupt_by))
+    folder = asked.folder.resolve()
+    return exit_status(lambda: benchmark(folder, asked.target, asked.interrupt_by, asked.sticky))
 
 
 if __name__ == "__main__":
