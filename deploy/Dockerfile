@@ -5,7 +5,7 @@
 # Add --build-arg CUDA=cu126 for a driver before 580, or a GPU before Turing.
 
 FROM python:3.11-slim AS python
-RUN python -m venv /app
+RUN python3 -m venv /app
 # The user has no account, so libraries get its name and a writable home from here.
 ENV PATH=/app/bin:$PATH HOME=/tmp USER=mqrl PIP_NO_CACHE_DIR=1
 WORKDIR /src
