@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support.garbage import pytest_runtest_protocol  # noqa: F401
+from tests.support.garbage import pytest_collection, pytest_runtest_protocol  # noqa: F401
 from tests.support.scheduling import pytest_collection_modifyitems, pytest_xdist_auto_num_workers  # noqa: F401
 from tests.support.servers import Minio, MissingServer, Moto, RedisServer
 

@@ -27,7 +27,8 @@ REPEATABLE = " ".join(["--seed 1", *settings("staleness.lockstep=true"), *DEFAUL
         ("popgym:popgym-RepeatFirstEasy-v0", 4000, None),
         ("popgym:popgym-HigherLowerEasy-v0", 30_000, 0.4),  # chance is 0
         # Its steps are costly, so auto would choose a replay, whose warm-up outlasts these steps.
-        ("highway_env:highway-fast-v0 --algo ppo", 600, None),
+        # So would one batch of the default size, several times over.
+        ("highway_env:highway-fast-v0 --algo ppo --set algo.batch_steps=256", 600, None),
         ("gymnasium_robotics:PointMaze_UMaze-v3", 640, None),  # for its goals, it gets sac with hindsight
     ],
     ids=lambda value: str(value).split()[0],

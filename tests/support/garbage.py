@@ -13,3 +13,14 @@ def pytest_runtest_protocol():
     gc.collect()
     gc.freeze()  # what is older than this test is not looked at again, which also keeps collections short
     return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the tests leaves little garbage, and looking for it would take seconds."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
