@@ -44,6 +44,7 @@ def test_both_back_ends_serve_one_run_of_a_users_encoder_and_algorithm(shell, li
     shell.run("init", "CartPole-v1", "--algo", f"{CHECKOUT}/examples/a2c.py:A2c", *settings(FOURIER))
     learner = shell.start("learner")
     collector = shell.spawn(light, "collector", PYTHONPATH="")
+    collector.until(lambda: shell.status()["updates"], "the export")  # which training would only hold up
     shell.start("collector", *settings("collector.backend=torch"))
     collector.until(lambda: sum(w["rate"] > 0 for w in shell.workers("collector")) == 2, "both have sent")
     shell.trains(learner)
@@ -75,6 +76,7 @@ def test_a_network_that_cannot_be_exported_trains_on_torch_and_is_an_error_under
     train.says("Collectors stay off ONNX Runtime")
     shell.trains(train)
     assert train.err.count("cannot be exported") == 1
+    shell.run("pause")  # or it would take both cores from the two that follow
     refused = shell.run("collector", *settings("collector.backend=onnx"), status=2)
     assert "Branching cannot be exported" in refused.err
     assert "with torch" in shell.spawn(light, "collector", PYTHONPATH="").ends(2).err
