@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import io
 import math
 import os
 import shutil
@@ -124,6 +125,7 @@ def usage(pid: int, *, memory: bool = False) -> Usage:
 
 def seconds_queued(pid: int) -> float:
     """Returns how long a process's first thread has waited for a core, or 0 where that is not counted."""
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        return int(Path(f"/proc/{pid}/schedstat").read_bytes().split()[1]) / 1e9
+    # The probe asks twice a step, and a Path with a buffer would take most of the time.
+    with contextlib.suppress(OSError, ValueError, IndexError), io.FileIO(f"/proc/{pid}/schedstat") as file:
+        return int(file.read(128).split()[1]) / 1e9
     return 0.0
